@@ -1,0 +1,50 @@
+"""twindiff: finds the devices of a fleet that have drifted from what they should be.
+
+The names in `__all__` are the public interface. They load on first use, so that the command's
+help starts without Polars, DuckDB or pyarrow.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pipeline.errors import TransientError, TwindiffError, UsageError
+from pipeline.version import VERSION as __version__  # noqa: N811
+
+if TYPE_CHECKING:
+    from pipeline.frames import compare_pairs, explode_documents
+    from pipeline.job import run
+    from pipeline.layout import Layout
+    from pipeline.report.views import open_report
+    from pipeline.settings import Job
+    from pipeline.summary import Summary
+
+__all__ = [
+    "Job",
+    "Layout",
+    "Summary",
+    "TransientError",
+    "TwindiffError",
+    "UsageError",
+    "__version__",
+    "compare_pairs",
+    "explode_documents",
+    "open_report",
+    "run",
+]
+
+_HOMES = {
+    "Job": "settings",
+    "Layout": "layout",
+    "Summary": "summary",
+    "compare_pairs": "frames",
+    "explode_documents": "frames",
+    "open_report": "report.views",
+    "run": "job",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,34 @@
+"""JSON Pointers (RFC 6901)."""
+
+import re
+
+Pointer = tuple[str, ...]
+
+_POINTER = re.compile(r"(/([^/~]|~[01])*)*")
+
+
+def escape(key: str) -> str:
+    return key.replace("~", "~0").replace("/", "~1")
+
+
+def is_valid(text: str) -> bool:
+    return bool(_POINTER.fullmatch(text))
+
+
+def parse(text: str) -> Pointer:
+    """The keys that a pointer walks through; none for the whole record."""
+    return tuple(key.replace("~1", "/").replace("~0", "~") for key in text.split("/")[1:])
+
+
+def show(pointer: Pointer) -> str:
+    return "".join(f"/{escape(key)}" for key in pointer)
+
+
+def reading_order(path: str) -> list[tuple[int, str]]:
+    """A key for sorting paths, with /9 before /10."""
+    return [(len(key) if key.isdigit() else 0, key) for key in path.split("/")]
+
+
+def from_dots(text: str) -> str:
+    """What someone who writes `pump.sensors[0].id` or `$.pump.rpm` most likely means."""
+    return "/" + re.sub(r"[.\[]", "/", text.removeprefix("$").replace("]", "")).lstrip("/")

@@ -1,0 +1,1 @@
+"""The validated options, and which of them a path gets."""

@@ -1,0 +1,77 @@
+"""The rules of a batch of pairs, worked out once for each distinct case."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from pipeline.codes import Ints, factorize, factorize_pairs
+from pipeline.errors import RecordError
+from pipeline.rules.book import Labels, Matcher, Rulebook
+from pipeline.rules.options import ArrayNaming
+from pipeline.rules.ruleset import Rule
+
+Thing = TypeVar("Thing", bound=Hashable)
+
+
+class BatchRules:
+    """`labels` and `own_options` have an item for each pair."""
+
+    def __init__(
+        self, book: Rulebook, labels: Sequence[Labels], own_options: Sequence[bytes | None]
+    ) -> None:
+        self._book = book
+        self.of_pair, cases = _number(zip(map(book.layers_for, labels), own_options, strict=True))
+        self.rulesets = []
+        self.faults: dict[int, RecordError] = {}
+        """The rulesets whose own options are not valid."""
+        for number, (layers, options) in enumerate(cases):
+            try:
+                self.rulesets.append(book.ruleset(layers, options))
+            except RecordError as error:
+                self.rulesets.append(book.ruleset(layers))
+                self.faults[number] = error
+        tops = (ruleset.layers[-1] for ruleset in self.rulesets)
+        self._own = Matcher([layer.options for layer in tops if layer.level == len(book.layers)])
+        self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
+        self.used: set[tuple[str, str | int]] = {
+            ("override", layer.level - 1) for layers, _ in cases for layer in layers[1:]
+        }
+        """Which overrides applied, and which of the file's patterns matched a row or an array."""
+
+    def setting(self, option: str) -> NDArray[Any]:
+        """The value of a scalar option in each ruleset."""
+        return np.array([getattr(ruleset, option) for ruleset in self.rulesets])
+
+    def layout_of_pair(self) -> Ints:
+        """One number for the pairs whose rules give equal documents the same paths."""
+        return _number(ruleset.layout() for ruleset in self.rulesets)[0].take(self.of_pair)
+
+    def naming(self, ruleset: int, path: str) -> ArrayNaming | None:
+        shared = self._book.matcher.arrays.matching(path)
+        self.used.update(("array", pattern) for pattern in shared)
+        return self.rulesets[ruleset].naming(shared + self._own.arrays.matching(path))
+
+    def assign(self, ruleset: Ints, path: Ints, paths: pl.Series) -> tuple[Ints, list[Rule]]:
+        """For rows given by their ruleset and path, a position in a list of distinct rules."""
+        path, used = factorize(path)
+        texts = paths.gather(used).to_list()
+        shared = map(self._book.matching, texts)
+        own = map(self._own.rows.matching, texts) if self._own.rows.patterns else [()] * len(texts)
+        matches_of_path, matches = _number(zip(shared, own, strict=True))
+        self.used.update(("row", pattern) for patterns, _ in matches for pattern in patterns)
+        case, ruleset, match = factorize_pairs(ruleset, matches_of_path.take(path))
+        patterns = [shared + own for shared, own in matches]
+        rule, rules = _number(
+            self.rulesets[one].rule(patterns[other])
+            for one, other in zip(ruleset.tolist(), match.tolist(), strict=True)
+        )
+        return rule.take(case), rules
+
+
+def _number(things: Iterable[Thing]) -> tuple[Ints, list[Thing]]:
+    distinct: dict[Thing, int] = {}
+    codes = [distinct.setdefault(thing, len(distinct)) for thing in things]
+    return np.array(codes, np.int32), list(distinct)

@@ -1,0 +1,51 @@
+"""A run's rules, ready to answer for any document and path."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from pipeline.rules.options import Options, Rules
+from pipeline.rules.patterns import PatternSet
+from pipeline.rules.ruleset import Layer, Ruleset
+from pipeline.rules.validation import record_options
+
+Labels = tuple[tuple[str, str], ...]
+
+_REMEMBERED = 1 << 14
+_LONGEST_REMEMBERED_PATH = 256
+
+
+class Matcher:
+    """The patterns of some sets of options, matched all at once."""
+
+    def __init__(self, options: Sequence[Options]) -> None:
+        self.rows = PatternSet(pattern for one in options for pattern in one.path_patterns())
+        self.arrays = PatternSet(
+            (naming.field for one in options for naming in one.arrays), subtrees=False
+        )
+
+
+class Rulebook:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.layers = [Layer(one, level) for level, one in enumerate([rules, *rules.overrides])]
+        self.matcher = Matcher([layer.options for layer in self.layers])
+        self.layers_for = lru_cache(_REMEMBERED)(self._layers_for)
+        self._remembered = lru_cache(_REMEMBERED)(self.matcher.rows.matching)
+
+    def ruleset(self, layers: tuple[Layer, ...], own_options: bytes | None = None) -> Ruleset:
+        """A record's own options, in JSON, lie on top of all that the file has."""
+        if own_options is not None:
+            layers += (Layer(record_options(own_options), len(self.layers)),)
+        return Ruleset(layers)
+
+    def matching(self, path: str) -> tuple[str, ...]:
+        """The file's patterns that match a row's path."""
+        if len(path) > _LONGEST_REMEMBERED_PATH:
+            return self.matcher.rows.matching(path)
+        return self._remembered(path)
+
+    def _layers_for(self, labels: Labels) -> tuple[Layer, ...]:
+        """The file's own options, then the overrides for these labels."""
+        named = dict(labels)
+        overrides = zip(self.rules.overrides, self.layers[1:], strict=True)
+        return self.layers[0], *(layer for one, layer in overrides if one.applies_to(named))

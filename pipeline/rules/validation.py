@@ -1,0 +1,83 @@
+"""Turns parsed options into validated ones, or into a message that names every offender."""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any
+
+from pydantic import ValidationError
+
+from pipeline import pointers
+from pipeline.errors import RecordError, UsageError
+from pipeline.rules.options import ArrayNaming, Override, RecordOptions, Rules, Tolerance
+
+_OFFENDERS_SHOWN = 20
+_NAMES = {
+    name for model in (Rules, Override, Tolerance, ArrayNaming) for name in model.model_fields
+}
+_EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
+
+
+def file_rules(data: object, origin: str) -> Rules:
+    try:
+        return Rules.model_validate(data)
+    except ValidationError as error:
+        faults = [_fault(detail) + _offender(detail, data) for detail in error.errors()]
+        raise _refusal(origin, faults) from None
+
+
+def record_options(text: bytes) -> RecordOptions:
+    try:
+        return RecordOptions.model_validate(_EXACT_JSON.decode(text.decode()))
+    except ValidationError as error:
+        faults = [_fault(detail) for detail in error.errors()[:_OFFENDERS_SHOWN]]
+        raise RecordError("invalid_rules", "; ".join(faults)) from None
+    except (ArithmeticError, RecursionError):
+        raise RecordError("invalid_rules", "an option's value is far out of range") from None
+
+
+def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:
+    """An override on a label that no document can have would silently never apply."""
+    faults = [
+        f"overrides[{index}].when.{name}: no such label; define it with --label {name}=POINTER"
+        for index, override in enumerate(rules.overrides)
+        for name in override.when
+        if name not in defined
+    ]
+    if faults:
+        raise _refusal(origin, faults)
+
+
+def _refusal(origin: str, faults: list[str]) -> UsageError:
+    if len(faults) > _OFFENDERS_SHOWN:
+        faults[_OFFENDERS_SHOWN:] = [f"and {len(faults) - _OFFENDERS_SHOWN} more"]
+    return UsageError("\n  ".join([f"{origin} is not valid:", *faults]))
+
+
+def _fault(detail: Mapping[str, Any]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in detail["loc"])
+    place = "".join(steps).removeprefix(".") or "the top level"
+    if detail["type"] == "extra_forbidden":
+        name = str(detail["loc"][-1])
+        if name in _NAMES:
+            return f"{place}: this option is not allowed here"
+        likely = difflib.get_close_matches(name[:64], _NAMES, n=1)
+        return f"{place}: unknown option" + "".join(f"; did you mean {one}?" for one in likely)
+    if detail["type"] == "model_type":
+        return f"{place}: expected an object"
+    message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    return f"{place}: {message[0].lower()}{message[1:]}"
+
+
+def _offender(detail: Mapping[str, Any], data: Any) -> str:
+    """A file's messages may quote it, which helps to find one entry among thousands."""
+    given = detail["input"]
+    if detail["type"] == "value_error" and "starts with /" in detail["msg"]:
+        return f" (for {given!r}, did you mean {pointers.from_dots(given)!r}?)"
+    for step in detail["loc"]:
+        if isinstance(data, list) or (isinstance(data, dict) and step in data):
+            data = data[step]
+        if isinstance(data, dict) and isinstance(data.get("field"), str):
+            return f" (the entry for {data['field'][:400]})"
+    return ""

@@ -1,0 +1,44 @@
+"""The words and limits that every stage shares."""
+
+from enum import IntEnum
+from typing import Literal
+
+MAX_RECORD_BYTES = 16 << 20
+MAX_DEPTH = 64
+MAX_PATH_BYTES = 4 << 10
+
+SIDES = ("target", "observed")
+
+Reason = Literal[
+    "invalid_json",
+    "invalid_record",
+    "invalid_rules",
+    "too_many_fields",
+    "too_large",
+    "duplicate_id",
+    "unknown_target",
+    "stale",
+]
+
+
+class JsonType(IntEnum):
+    """Scalars come first, so that one comparison tells them from containers."""
+
+    NUMBER = 0
+    STRING = 1
+    BOOLEAN = 2
+    NULL = 3
+    OBJECT = 4
+    ARRAY = 5
+
+
+class Status(IntEnum):
+    IN_TOLERANCE = 0
+    OUT_OF_TOLERANCE = 1
+    MISSING_IN_OBSERVED = 2
+    UNEXPECTED_IN_OBSERVED = 3
+    TYPE_MISMATCH = 4
+
+
+TYPE_NAMES = tuple(member.name.lower() for member in JsonType)
+STATUS_NAMES = tuple(member.name.lower() for member in Status)
