@@ -1,0 +1,140 @@
+"""Arrow columns as JSON: what each Parquet type means to twindiff."""
+
+import base64
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from pipeline.vocabulary import JsonType
+
+TEXT = pa.large_string()
+
+
+class UnreadableTypeError(Exception):
+    """An Arrow type that has no meaning as JSON."""
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """Without the wrappers that do not change what the values mean."""
+    if types.is_dictionary(array.type):
+        return plain(array.dictionary_decode())
+    if isinstance(array.type, pa.BaseExtensionType) and array.type.extension_name not in _KNOWN:
+        return plain(array.storage)
+    return array
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return types.is_nested(type_) and not (types.is_struct(type_) or types.is_union(type_))
+
+
+def children(array: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The elements of a list column, or the entries of a map column, and each row's count."""
+    if types.is_map(array.type):
+        array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+    return pc.list_flatten(array), pc.list_value_length(array).fill_null(0)
+
+
+def scalar_type(type_: pa.DataType) -> JsonType:
+    if types.is_integer(type_) or types.is_floating(type_) or types.is_decimal(type_):
+        return JsonType.NUMBER
+    if types.is_boolean(type_):
+        return JsonType.BOOLEAN
+    return JsonType.NULL if types.is_null(type_) else JsonType.STRING
+
+
+def scalar_text(array: pa.Array) -> pa.Array:
+    """Each value as the report shows it, strings without quotes. Nulls stay null."""
+    type_ = array.type
+    if type_ in _CAST_AS_IS or types.is_integer(type_):
+        return array.cast(TEXT)
+    if types.is_floating(type_):
+        return _floats(array)
+    if types.is_decimal(type_):
+        return _each(array, "{:f}".format)
+    if isinstance(type_, pa.UuidType):
+        return _each(array.storage, lambda value: str(uuid.UUID(bytes=value)))
+    if type_ in _BINARY or types.is_fixed_size_binary(type_):
+        return _each(array.cast(pa.large_binary()), lambda value: base64.b64encode(value).decode())
+    if types.is_date(type_) or types.is_timestamp(type_):
+        return _instants(array)
+    if types.is_time(type_):
+        return _without_trailing_zeros(array.cast(TEXT))
+    raise UnreadableTypeError(f"{type_} has no counterpart in JSON")
+
+
+def quoted(text: pa.Array) -> pa.Array:
+    return _each(text, lambda value: msgspec.json.encode(value).decode())
+
+
+def render(array: pa.Array, scalars: Callable[[pa.Array], pa.Array], null: str) -> pa.Array:
+    """Brackets, keys and commas around what `scalars` writes. Null rows stay null.
+
+    A struct's null field is left out, as Parquet cannot tell it from an absent one.
+    """
+    array = plain(array)
+    if types.is_struct(array.type):
+        members = [
+            _concat(f",{msgspec.json.encode(field.name).decode()}:", render(child, scalars, null))
+            for field, child in zip(array.type, array.flatten(), strict=True)
+        ]
+        opened = pc.if_else(array.is_valid(), pa.scalar("", TEXT), None)
+        body = _concat(opened, *(member.fill_null("") for member in members))
+        return _concat(pc.binary_replace_slice(body, 0, 1, "{"), "}")
+    if not is_list(array.type):
+        return scalars(array)
+    items, counts = children(array)
+    if types.is_map(array.type):
+        keys, values = items.flatten()
+        written = render(values, scalars, null).fill_null(null)
+        items, brackets = _concat(quoted(scalar_text(plain(keys))), ":", written), "{}"
+    else:
+        items, brackets = render(items, scalars, null).fill_null(null), "[]"
+    offsets = np.append(0, np.cumsum(counts.to_numpy(), dtype=np.int64))
+    rows = pa.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
+    return _concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
+
+
+def _concat(*parts: pa.Array | str) -> pa.Array:
+    texts = (pa.scalar(part, TEXT) if isinstance(part, str) else part for part in (*parts, ""))
+    return pc.binary_join_element_wise(*texts)
+
+
+def _each(array: pa.Array, spell: Callable[[Any], str]) -> pa.Array:
+    spelled = [None if value is None else spell(value) for value in array.to_pylist()]
+    return pa.array(spelled, TEXT)
+
+
+def _floats(array: pa.Array) -> pa.Array:
+    """The shortest decimal that reads back as the same float, at the column's own width."""
+    if types.is_float16(array.type):
+        array = _each(array, lambda value: str(np.float16(value))).cast(pa.float64())
+    floats = pl.Series(array)
+    text = floats.cast(pl.String)
+    if floats.is_infinite().any():
+        text = text.replace({"inf": "Infinity", "-inf": "-Infinity"})
+    return text.to_arrow()
+
+
+def _instants(array: pa.Array) -> pa.Array:
+    """Through NumPy, whose calendar does not end with the year 9999."""
+    is_date = types.is_date(array.type)
+    moments = (array.cast(pa.date32()) if is_date else array).to_numpy(zero_copy_only=False)
+    spelled = pa.array(np.datetime_as_string(moments), TEXT, mask=np.isnat(moments))
+    expanded = pc.replace_substring_regex(spelled, r"^([0-9]{5})", r"+\1")
+    return _concat(_without_trailing_zeros(expanded), "" if is_date or not array.type.tz else "Z")
+
+
+def _without_trailing_zeros(times: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(times, r"(\.[0-9]*[1-9])0+$|\.0+$", r"\1")
+
+
+_KNOWN = ("arrow.json", "arrow.uuid")
+_CAST_AS_IS = (pa.string(), TEXT, pa.string_view(), pa.bool_(), pa.null())
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())

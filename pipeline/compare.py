@@ -1,0 +1,84 @@
+"""Compares one batch of pairs: explode, join, judge. Every caller comes through here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from pipeline.codes import Flags
+from pipeline.errors import RecordError
+from pipeline.explode.documents import Documents
+from pipeline.explode.paths import PathsTooLargeError
+from pipeline.explode.structs import split_structs
+from pipeline.explode.table import explode
+from pipeline.explode.text import split_text
+from pipeline.join import join, with_values
+from pipeline.judge.verdicts import Judge
+from pipeline.rules.batch import BatchRules
+from pipeline.rules.book import Rulebook
+from pipeline.vocabulary import SIDES
+
+_BATCH_PATH_BYTES = 16 << 20
+_PAIR_PATH_BYTES = 128 << 20
+_OUT_OF_RANGE = RecordError("too_large", "a compared number lies beyond the range of a double")
+_PATHS_TOO_LARGE = RecordError(
+    "too_large", f"the pair's distinct paths add up to more than {_PAIR_PATH_BYTES >> 20} MiB"
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    records: pa.Table
+    rows: pl.DataFrame
+    """`pair` is a position in `records`, and `path` one in `paths`."""
+    paths: pl.Series
+    has_target_leaf: Flags
+    faults: dict[int, RecordError]
+    """The pairs that turned out to be rejects. They have no rows."""
+    used_rules: set[tuple[str, str | int]]
+
+
+def compare(records: pa.Table, book: Rulebook) -> Iterator[Comparison]:
+    """One comparison, or several when the batch's paths would not fit in memory together."""
+    if not len(records):
+        return
+    try:
+        yield _compare(records, book, _BATCH_PATH_BYTES if len(records) > 1 else _PAIR_PATH_BYTES)
+    except PathsTooLargeError:
+        if len(records) > 1:
+            yield from compare(records[: len(records) // 2], book)
+            yield from compare(records[len(records) // 2 :], book)
+        else:
+            emptied = records.drop_columns(list(SIDES))
+            for side in SIDES:
+                emptied = emptied.append_column(side, pa.array([b"{}"], pa.large_binary()))
+            refused = _compare(emptied, book, _PAIR_PATH_BYTES)
+            refused.faults[0] = _PATHS_TOO_LARGE
+            yield refused
+
+
+def _compare(records: pa.Table, book: Rulebook, max_path_bytes: int) -> Comparison:
+    labels = records["labels"].to_pylist() if book.rules.overrides else [()] * len(records)
+    rules = BatchRules(book, list(map(tuple, labels)), records["options"].to_pylist())
+    documents = _split(records)
+    table = explode(documents, rules, max_path_bytes)
+    plan = join(table, rules)
+    judge = Judge(plan.rules)
+    verdicts = judge.decide(with_values(judge.prepare(plan.rows), plan.group_of_pair, documents))
+
+    faults = dict.fromkeys(verdicts.out_of_range, _OUT_OF_RANGE)
+    for group_of_pair, errors in (
+        (table.model_of_pair, table.faults),
+        (rules.of_pair, rules.faults),
+    ):
+        for pair in np.flatnonzero(np.isin(group_of_pair, list(errors))).tolist():
+            faults[pair] = errors[group_of_pair[pair]]
+    rows = verdicts.rows.filter(~pl.col("pair").is_in(list(faults))) if faults else verdicts.rows
+    return Comparison(records, rows, table.paths, plan.has_target_leaf, faults, rules.used)
+
+
+def _split(records: pa.Table) -> Documents:
+    sides = [records[side].combine_chunks() for side in SIDES]
+    return split_text(sides) if sides[0].type == pa.large_binary() else split_structs(sides)

@@ -1,0 +1,1 @@
+"""Documents to the long table: one row for each path of a document, with its type and value."""

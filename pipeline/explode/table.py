@@ -1,0 +1,122 @@
+"""Builds the long table, for one model of each group of pairs that are laid out alike."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from pipeline.codes import Flags, Ints, factorize_arrow, factorize_pairs, pieces, spread, starts_of
+from pipeline.errors import RecordError
+from pipeline.explode.documents import EMPTY_ARRAY, EMPTY_OBJECT, NO_VALUE, Documents
+from pipeline.explode.naming import ElementNamer
+from pipeline.explode.nodes import Nodes, nodes_of
+from pipeline.explode.paths import number_paths
+from pipeline.rules.batch import BatchRules
+from pipeline.rules.options import FILE_FIELDS
+from pipeline.vocabulary import MAX_DEPTH, MAX_PATH_BYTES, SIDES, JsonType
+
+
+@dataclass(frozen=True)
+class LongTable:
+    model_of_pair: Ints
+    target: pl.DataFrame
+    """`model`, `path` (a position in `paths`), `type`, and the `slot` of the value."""
+    observed: pl.DataFrame
+    paths: pl.Series
+    faults: dict[int, RecordError]
+    """The models that are over a limit. They have no rows."""
+
+
+def explode(documents: Documents, rules: BatchRules, max_path_bytes: int) -> LongTable:
+    shape, _ = factorize_arrow(documents.shapes)
+    model, _, _ = factorize_pairs(shape[: documents.pairs], shape[documents.pairs :])
+    model, _, _ = factorize_pairs(model, rules.layout_of_pair())
+    while True:
+        models = _Models(documents, rules, model)
+        table, consulted = models.explode(max_path_bytes)
+        # Values that name array elements are part of the layout, so they may split a group.
+        model = models.split_by(*consulted)
+        if model.max() + 1 == models.count:
+            return table
+
+
+class _Models:
+    """The first pair of each group: their targets, then their observed documents."""
+
+    def __init__(self, documents: Documents, rules: BatchRules, model_of_pair: Ints) -> None:
+        self._documents, self._rules, self._model_of_pair = documents, rules, model_of_pair
+        _, pairs = np.unique(model_of_pair, return_index=True)
+        self.count = len(pairs)
+        self._source = np.concatenate([pairs, pairs + documents.pairs])
+        self._ruleset = np.tile(rules.of_pair.take(pairs), 2)
+        self._faults: dict[int, RecordError] = {}
+
+    def explode(self, max_path_bytes: int) -> tuple[LongTable, tuple[Ints, Ints]]:
+        """The table, and the document and slot of each value that went into a path."""
+        nodes = nodes_of(self._documents.shapes.take(self._source))
+        is_too_deep = (nodes.depth >= MAX_DEPTH) & (nodes.type >= JsonType.OBJECT.value)
+        self._refuse(nodes, is_too_deep, f"is nested deeper than {MAX_DEPTH}")
+        nodes = self._without_faults(nodes).without_shadowed()
+        nodes = nodes.without_null_members(self._rules.setting("null_is_absent")[self._ruleset])
+        self._count_fields(nodes)
+        nodes = self._without_faults(nodes)
+
+        namer = ElementNamer(nodes, self._documents, self._source, self._rules)
+        paths = number_paths(nodes, namer, max_path_bytes)
+        if paths.text.has_nulls():
+            is_too_long = paths.is_too_long.take(paths.of_node)
+            self._refuse(nodes, is_too_long, f"has a path over {MAX_PATH_BYTES >> 10} KiB")
+        consulted = np.concatenate([np.empty(0, np.intp), *namer.consulted])
+        target, observed = self._sides(nodes, paths.of_node)
+        table = LongTable(self._model_of_pair, target, observed, paths.text, self._faults)
+        return table, (nodes.document.take(consulted), nodes.slot.take(consulted))
+
+    def split_by(self, document: Ints, slot: Ints) -> Ints:
+        """Finer groups, within which the pairs also agree on the given values."""
+        if not len(slot) or self.count == self._documents.pairs:
+            return self._model_of_pair
+        side, model = np.divmod(document, self.count)
+        order = np.argsort(model, kind="stable")
+        sizes = np.bincount(model, minlength=self.count)
+        pair, row = spread(sizes, self._model_of_pair)
+        row = order.take(row)
+        values = self._documents.values(pair + side[row] * self._documents.pairs, slot[row])
+        value, _ = factorize_arrow(values)
+        cuts = starts_of(sizes.take(self._model_of_pair)) * value.itemsize
+        signature, _ = factorize_arrow(pieces(value.view(np.uint8), cuts))
+        return factorize_pairs(self._model_of_pair, signature)[0]
+
+    def _refuse(self, nodes: Nodes, offends: Flags, fault: str) -> None:
+        for document in np.unique(nodes.document[offends]).tolist():
+            side, model = divmod(document, self.count)
+            error = RecordError("too_large", f"the {SIDES[side]} document {fault}")
+            self._faults.setdefault(model, error)
+
+    def _count_fields(self, nodes: Nodes) -> None:
+        by_side = np.bincount(nodes.document[nodes.is_leaf], minlength=2 * self.count)
+        leaves = by_side[: self.count] + by_side[self.count :]
+        limits = self._rules.setting("max_fields").take(self._ruleset[: self.count])
+        for model in np.flatnonzero(leaves > limits).tolist():
+            self._faults[model] = RecordError(
+                "too_many_fields",
+                f"more leaves than max_fields, which a rules file can raise to {FILE_FIELDS}"
+                f" (the pair has {leaves[model]}, the limit is {limits[model]})",
+            )
+
+    def _without_faults(self, nodes: Nodes) -> Nodes:
+        if not self._faults:
+            return nodes
+        return nodes.keep(~np.isin(nodes.document % self.count, list(self._faults)))
+
+    def _sides(self, nodes: Nodes, path: Ints) -> tuple[pl.DataFrame, pl.DataFrame]:
+        empty = np.where(nodes.type == JsonType.OBJECT.value, EMPTY_OBJECT, EMPTY_ARRAY)
+        container = np.where(nodes.is_leaf, empty, NO_VALUE)
+        slot = np.where(nodes.type < JsonType.OBJECT.value, nodes.slot, container).astype(np.int32)
+        model = nodes.document % self.count
+        table = pl.DataFrame({"model": model, "path": path, "type": nodes.type, "slot": slot})
+        targets = int(np.searchsorted(nodes.document, self.count))
+        target, observed = table[:targets], table[targets:]
+        if not self._faults:
+            return target, observed
+        is_sound = ~pl.col("model").is_in(list(self._faults))
+        return target.filter(is_sound), observed.filter(is_sound)

@@ -1,0 +1,78 @@
+"""Lines target up with observed, and gives every pair its rows, rules and values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from pipeline.codes import Flags, Ints, factorize_pairs, spread
+from pipeline.explode.documents import NO_VALUE, Documents
+from pipeline.explode.table import LongTable
+from pipeline.rules.batch import BatchRules
+from pipeline.rules.ruleset import Rule
+
+_TARGET_IS_LEAF = pl.col("target_slot") != NO_VALUE
+_OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
+_TYPES_DIFFER = (pl.col("target_type") != pl.col("observed_type")).fill_null(False)
+# An empty container that meets one with content has no row: the content tells the story.
+_FILLED_ON_ONE_SIDE = (_TARGET_IS_LEAF != _OBSERVED_IS_LEAF) & (
+    pl.col("target_type") == pl.col("observed_type")
+).fill_null(False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The rows of one pair from each group of pairs with the same layout and the same rules."""
+
+    rows: pl.DataFrame
+    """`group`, `path`, `rule` (a position in `rules`), and each side's `type` and `slot`."""
+    rules: list[Rule]
+    group_of_pair: Ints
+    has_target_leaf: Flags
+    """For each pair: whether anything of its target is left to judge."""
+
+
+def join(table: LongTable, rules: BatchRules) -> Plan:
+    rows = _line_up(table)
+    group_of_pair, model, ruleset = factorize_pairs(table.model_of_pair, rules.of_pair)
+    group, row = spread(np.bincount(rows["model"], minlength=model.max() + 1), model)
+    rows = rows.drop("model")[row]
+    rule, distinct = rules.assign(ruleset.take(group), rows["path"].to_numpy(), table.paths)
+    is_ignored = np.array([one.ignored for one in distinct], np.bool_).take(rule)
+    rows = rows.with_columns(group=group, rule=rule).filter(~is_ignored)
+    judged = np.bincount(rows.filter(_TARGET_IS_LEAF)["group"], minlength=len(model)) > 0
+    return Plan(rows.filter(~_FILLED_ON_ONE_SIDE), distinct, group_of_pair, judged[group_of_pair])
+
+
+def with_values(rows: pl.DataFrame, group_of_pair: Ints, documents: Documents) -> pl.DataFrame:
+    """A plan's rows for every `pair`, with each side's `value` in place of its slot."""
+    sizes = np.bincount(rows["group"], minlength=group_of_pair.max() + 1)
+    pair, row = spread(sizes, group_of_pair)
+    target_slot = rows["target_slot"].to_numpy().take(row)
+    observed_slot = rows["observed_slot"].to_numpy().take(row)
+    return rows.drop("group", "target_slot", "observed_slot")[row].with_columns(
+        pair=pair,
+        target_value=pl.Series(documents.values(pair, target_slot)),
+        observed_value=pl.Series(documents.values(pair + documents.pairs, observed_slot)),
+    )
+
+
+def _line_up(table: LongTable) -> pl.DataFrame:
+    """One row for each path at which a model has a leaf or two types, model by model."""
+    place = pl.col("model").cast(pl.Int64) * len(table.paths) + pl.col("path")
+    target, observed = (
+        frame.lazy().select(place.alias("place"), pl.col("type", "slot").name.prefix(side))
+        for side, frame in (("target_", table.target), ("observed_", table.observed))
+    )
+    return (
+        target.join(observed, on="place", how="full", coalesce=True)
+        .with_columns(pl.col("target_slot", "observed_slot").fill_null(NO_VALUE))
+        .filter(_TARGET_IS_LEAF | _OBSERVED_IS_LEAF | _TYPES_DIFFER)
+        .sort("place")
+        .with_columns(
+            model=(pl.col("place") // len(table.paths)).cast(pl.Int32),
+            path=(pl.col("place") % len(table.paths)).cast(pl.Int32),
+        )
+        .drop("place")
+        .collect(engine="in-memory")
+    )

@@ -1,0 +1,1 @@
+"""Verdicts: Polars expressions for every row, exact arithmetic for the few too close to call."""
