@@ -1,0 +1,38 @@
+"""The hidden folder in which a run writes, until it is published."""
+
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+
+from pipeline.storage import Location
+
+RUNS = ".runs"
+SCRATCH = "scratch"
+
+
+@dataclass(frozen=True)
+class Draft:
+    run_id: str
+    run_date: date
+    folder: Location
+    scratch: Location
+
+    def file(self, table: str, number: int) -> str:
+        """Its name below the date's folder. The run's id in it keeps two runs from ever mixing."""
+        return f"{table}/{self.run_id}-{number:05}.parquet"
+
+    def shard_file(self, table: str, number: int) -> Location:
+        """A shard knows only its own share of `paths`, which is added up later."""
+        return (
+            self.scratch / f"paths-{number}"
+            if table == "paths"
+            else self.folder / self.file(table, number)
+        )
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}"
+
+
+def run_of(file_name: str) -> str:
+    return file_name.rpartition("/")[2].rpartition("-")[0]

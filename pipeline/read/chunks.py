@@ -1,0 +1,22 @@
+"""What every file format hands on."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from pipeline.errors import RecordError
+from pipeline.read.raw import Members
+from pipeline.vocabulary import MAX_RECORD_BYTES
+
+TOO_LARGE = RecordError("too_large", f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB")
+
+
+class Chunk(NamedTuple):
+    """Some consecutive lines or rows of a file."""
+
+    length: int
+    """How many, blank ones included."""
+    entries: list[tuple[int, Members | RecordError]]
+    """Those that are not blank, each with its number in the chunk, from 1."""
+    structs: tuple[pa.Array, pa.Array] | None = None
+    """The two sides of every entry, where they stay in Arrow. The entries then hold `{}`."""

@@ -1,0 +1,100 @@
+"""The first pass over the input: validates every record, and stores it in a part."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import pyarrow as pa
+
+from pipeline.errors import TransientError
+from pipeline.layout import Feed, Layout
+from pipeline.read.chunks import Chunk
+from pipeline.read.files import InputFile, Slice, cut
+from pipeline.read.jsonl import read_text
+from pipeline.read.parquet import read_parquet
+from pipeline.read.parts import Origin, Part, PartWriter
+from pipeline.read.records import RecordReader
+from pipeline.storage import Location, redact
+from pipeline.tally import Tally
+from pipeline.workers import Workers
+
+_SMALLEST_PART, _LARGEST_PART = 1 << 20, 64 << 20
+_PARTS_A_WORKER = 8
+
+
+@dataclass(frozen=True)
+class _Task:
+    feed: Feed
+    slices: Sequence[Slice]
+    layout: Layout
+    prefix: Location
+    part_bytes: int
+
+
+def take_in(
+    feeds: dict[Feed, list[InputFile]],
+    layout: Layout,
+    scratch: Location,
+    workers: Workers,
+    tally: Tally,
+) -> list[Part]:
+    """All the records, in the order of the inputs."""
+    weight = sum(file.weight for files in feeds.values() for file in files)
+    share = weight // (_PARTS_A_WORKER * workers.count) if workers.count > 1 else _LARGEST_PART
+    part_bytes = min(max(share, _SMALLEST_PART), _LARGEST_PART)
+    tasks = [
+        _Task(feed, slices, layout, scratch / f"{feed}-{number}", part_bytes)
+        for feed, files in feeds.items()
+        for number, slices in enumerate(cut(files, part_bytes))
+    ]
+    parts: list[Part] = []
+    lines_before = 0
+    for task, (found, lines, noticed) in zip(
+        tasks, workers.map("reading", _read, tasks), strict=True
+    ):
+        lines_before = lines_before if task.slices[0].start else 0
+        parts += [replace(part, lines_before=lines_before) for part in found]
+        lines_before += lines
+        tally.add(noticed)
+    return parts
+
+
+def _read(task: _Task) -> tuple[list[Part], int, Tally]:
+    tally = Tally()
+    reader = RecordReader(task.layout, task.feed, tally)
+    # A file that swells when it is unpacked must not fill the disk.
+    compress = any(one.file.codec for one in task.slices)
+    with PartWriter(task.feed, task.prefix, task.part_bytes, compress=compress) as writer:
+        lines = [_read_slice(one, reader, writer, tally) for one in task.slices]
+        writer.flush()
+    tally.counts[f"{task.feed} records"] = sum(part.length for part in writer.parts)
+    return writer.parts, lines[-1], tally
+
+
+def _read_slice(part: Slice, reader: RecordReader, writer: PartWriter, tally: Tally) -> int:
+    file, lines = part.file, 0
+    chunks = _chunks(part, reader)
+    start = list(islice(chunks, 2))
+    entries = [entry for chunk in start for _, entry in chunk.entries]
+    is_all = len(start) < 2 and part == Slice(file)
+    stem = file.stem if is_all and len(entries) == 1 else None
+    if is_all and not entries:
+        tally.note("empty files", [file.location.shown])
+    for chunk in chain(start, chunks):
+        numbered = [
+            (lines + number, record)
+            for number, entry in chunk.entries
+            for record in reader.read(entry, stem)
+        ]
+        writer.add(Origin(file.name, file.location.shown), numbered, chunk.structs)
+        lines += chunk.length
+    return lines
+
+
+def _chunks(part: Slice, reader: RecordReader) -> Iterator[Chunk]:
+    is_parquet = part.file.format == "parquet"
+    try:
+        yield from read_parquet(part, reader.wanted) if is_parquet else read_text(part)
+    except (OSError, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TransientError(redact(f"cannot read {part.file.location}: {cause}")) from None

@@ -1,0 +1,31 @@
+"""What a finished run tells its caller."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+
+@dataclass(frozen=True)
+class WorstPath:
+    path: str
+    deviations: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The headline figures of a published run. Its manifest has the rest."""
+
+    run_id: str
+    run_date: date
+    report: str
+    """The date's folder."""
+    records: int
+    documents: int
+    conforming: int
+    nonconforming: int
+    rejects: int
+    leaves: Mapping[str, int]
+    """The number of rows with each status."""
+    worst_paths: Sequence[WorstPath]
+    warnings: Sequence[str]
+    seconds: float
