@@ -1,0 +1,108 @@
+"""Writes the sample fleet of pumps: `python data/samples/generate.py`. The values are made up."""
+
+import copy
+import json
+import random
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+HERE = Path(__file__).parent
+SITES = ["Lyon", "Oslo", "São Paulo", "東京"]
+NIGHTS = [1, 2, 3, 5, 6, 7]
+"""The days of March 2026. No run was made on the fourth."""
+PUMPS = range(1, 41)
+
+
+def site_and_model(number):
+    return SITES[number % 4], "PX-200" if number % 3 else "PX-400"
+
+
+def target_of(model):
+    is_large = model == "PX-400"
+    return {
+        "firmware": "2.4.1",
+        "pump": {
+            "pressure_bar": 6 if is_large else 4,
+            "flow_lpm": 320 if is_large else 180,
+            "mode": "auto",
+        },
+        "network": {"port": 8883, "dns": ["192.0.2.1", "192.0.2.2"]},
+        "sensors": [{"id": "inlet", "limit_c": 60}, {"id": "bearing", "limit_c": 85}],
+    }
+
+
+def observed_of(number, night):
+    rng = random.Random(number * 100 + night)
+    site, model = site_and_model(number)
+    state = copy.deepcopy(target_of(model))
+    pump, network = state["pump"], state["network"]
+    wear = 0.04 * night if number in (5, 17, 30) else 0
+    pump["pressure_bar"] = round(pump["pressure_bar"] + wear + rng.uniform(-0.08, 0.08), 2)
+    pump["flow_lpm"] = round(pump["flow_lpm"] * rng.uniform(0.987, 1.013), 1)
+    rng.shuffle(network["dns"])
+    rng.shuffle(state["sensors"])
+    state["meta"] = {"uptime_s": rng.randint(1000, 9_000_000)}
+    # A rollback spreads over one site, while other faults come and go.
+    if site == "Oslo" and night >= 5 and number <= 9 * (night - 4):
+        state["firmware"] = "2.3.9"
+    if number == 8 and night < 7:
+        pump["mode"] = "manual"
+    if number == 12 and night >= 3:
+        network["port"] = "8883"
+    if number == 22 and night == 7:
+        state["sensors"] = [one for one in state["sensors"] if one["id"] == "inlet"]
+        pump["flow_lpm"] = 121.4
+    if number == 3 and night in (2, 7):
+        state["debug"] = {"level": 2}
+    return state
+
+
+def pairs_of(night):
+    for number in PUMPS:
+        site, model = site_and_model(number)
+        if (number, night) != (27, 7):
+            yield {
+                "doc_id": f"pump-{number:02}",
+                "site": site,
+                "model": model,
+                "target": target_of(model),
+                "observed": None if (number, night) == (34, 7) else observed_of(number, night),
+            }
+
+
+def write_lines(name, records):
+    (HERE / name).parent.mkdir(exist_ok=True)
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    (HERE / name).write_text("".join(lines), "utf-8")
+
+
+def write_feeds():
+    """Eight pumps: their own targets, a golden one for each model, and two readings of each."""
+    models = {f"pump-{number:02}": site_and_model(number)[1] for number in range(1, 9)}
+    write_lines("feeds/golden.jsonl", ({"model": m, **target_of(m)} for m in ("PX-200", "PX-400")))
+    desired = [{"device": device, **target_of(model)} for device, model in models.items()]
+    pq.write_table(pa.Table.from_pylist(desired), HERE / "feeds/desired.parquet")
+    write_lines(
+        "feeds/telemetry.jsonl",
+        (
+            {"device": device, "model": model, "at": f"2026-03-{night:02}T02:00:00Z"}
+            | {"state": observed_of(number, night)}
+            for night in (7, 6)
+            for number, (device, model) in enumerate(models.items(), start=1)
+            if (number, night) != (4, 7)
+        ),
+    )
+
+
+if __name__ == "__main__":
+    for night in NIGHTS:
+        write_lines(f"nights/2026-03-{night:02}.jsonl", pairs_of(night))
+    last = [
+        {k: v for k, v in p.items() if k not in ("site", "model")} for p in pairs_of(NIGHTS[-1])
+    ]
+    write_lines("fleet.jsonl", last)
+    as_text = [p | {side: json.dumps(p[side]) for side in ("target", "observed")} for p in last]
+    pq.write_table(pa.Table.from_pylist(as_text), HERE / "fleet.parquet")
+    write_feeds()

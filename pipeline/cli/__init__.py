@@ -1,0 +1,89 @@
+"""The command line. Each command parses, calls one library function, and prints.
+
+Commands import that function when they run, so that `--help` starts quickly.
+"""
+
+import io
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from pipeline.cli import pairs, reports, rules
+from pipeline.cli.terminal import Exit, say
+from pipeline.errors import TwindiffError, UsageError
+from pipeline.storage import redact
+from pipeline.version import VERSION
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (
+    *(pairs.run, pairs.diff),
+    *(reports.query, reports.views, reports.html, reports.check, reports.prune),
+    *(rules.explain, rules.schema),
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"twindiff {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _twindiff(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Finds the devices of a fleet that have drifted from what they should be.
+
+    \b
+    Example:
+      twindiff run fleet.jsonl --rules rules.yaml --out report
+      twindiff query report "FROM deviations LIMIT 10"
+
+    \b
+    Exit codes:
+      0 done; 1 failed, and a retry may help; 2 wrong usage, rules or input;
+      3 does not conform (diff and check).
+    """
+
+
+class _Stopped(BaseException):
+    """Not an Exception, so that it passes every handler on its way out, and every cleanup runs."""
+
+
+def _stop(number: int, _frame: object) -> NoReturn:
+    for ignored in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ignored, signal.SIG_IGN)
+    raise _Stopped(f"stopped by {signal.Signals(number).name}")
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        app(prog_name="twindiff")
+    except (Exception, _Stopped) as error:
+        if os.environ.get("TWINDIFF_DEBUG"):
+            raise
+        message = str(error)
+        if not isinstance(error, TwindiffError | OSError | _Stopped):
+            message = f"{type(error).__name__}: {error} (set TWINDIFF_DEBUG=1 for the traceback)"
+        say(f"error: {redact(message)}")
+        sys.exit(Exit.WRONG if isinstance(error, UsageError) else Exit.RETRY)
+    sys.exit(Exit.DONE)

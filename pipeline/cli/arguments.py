@@ -1,0 +1,42 @@
+"""Arguments that several commands share, and how they are parsed."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.errors import UsageError
+
+Report = Annotated[str, typer.Argument(metavar="DIR", help="The report: a folder or a URL.")]
+RulesFile = Annotated[
+    str | None, typer.Option("--rules", metavar="FILE", help="Rules in JSON, YAML or TOML.")
+]
+
+
+def option(metavar: str, help_: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help_, show_default=False)
+
+
+def parse_date(text: str) -> date:
+    if re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text):
+        with suppress(ValueError):
+            return date.fromisoformat(text)
+    raise UsageError(f"--run-date takes a date as YYYY-MM-DD, not {text!r}")
+
+
+def parse_date_or_latest(text: str) -> date | None:
+    return None if text == "latest" else parse_date(text)
+
+
+def parse_labels(given: Sequence[str] | None, right_side: str) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in given or ():
+        name, has_sign, value = text.partition("=")
+        if not (name and has_sign):
+            raise UsageError(f"--label takes NAME={right_side}, not {text!r}")
+        if labels.setdefault(name, value) != value:
+            raise UsageError(f"--label {name} is given twice")
+    return labels

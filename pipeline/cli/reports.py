@@ -1,0 +1,150 @@
+"""The commands that work on a published report."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from pipeline.cli.arguments import Report, option, parse_date_or_latest
+from pipeline.cli.formats import print_csv, print_json, print_table
+from pipeline.cli.terminal import Exit, say
+from pipeline.errors import UsageError
+from pipeline.report.gate import Limit, Limits
+from pipeline.report_format import choose_date, today
+from pipeline.storage import Location
+
+_PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
+
+
+def query(
+    report: Report,
+    sql: Annotated[
+        str | None, typer.Argument(metavar="SQL", help="Leave out to list the views.")
+    ] = None,
+    file: Annotated[
+        str | None, option("FILE", "Read the SQL from this file; - is stdin.", "--file", "-f")
+    ] = None,
+    format_: Annotated[
+        Literal["table", "csv", "json"], typer.Option("--format", help="How to print.")
+    ] = "table",
+) -> None:
+    """Query a report in DuckDB's SQL.
+
+    \b
+    Examples:
+      twindiff query report
+      twindiff query report "FROM drift_changes WHERE change = 'new'"
+      twindiff query report --file weekly.sql --format csv > weekly.csv
+    """
+    from pipeline.report.query import query as run_query
+    from pipeline.report.views import meanings
+
+    location = Location.of(report)
+    if file is not None:
+        if sql is not None:
+            raise UsageError("give either SQL or --file, not both")
+        sql = _sql_in(file)
+    if sql is None:
+        choose_date(location, None)
+        _PRINTERS[format_](["view", "meaning"], meanings().items())
+        return
+    with run_query(location, sql) as result:
+        _PRINTERS[format_](result.columns, result.rows)
+
+
+def views(report: Report) -> None:
+    """Print SQL that sets up the report's views in a stock DuckDB.
+
+    \b
+    Example:
+      twindiff views report > views.sql && duckdb -init views.sql
+    """
+    from pipeline.report.views import views_sql
+
+    print(views_sql(Location.of(report)), end="")
+
+
+def html(
+    report: Report,
+    out: Annotated[str, option("FILE", "The page to write.")],
+    run_date: Annotated[
+        str, typer.Option(metavar="YYYY-MM-DD", help="The date to show.")
+    ] = "latest",
+) -> None:
+    """Write one date as a self-contained page.
+
+    \b
+    Example:
+      twindiff html report --out drift.html
+    """
+    from pipeline.report.page.render import write_page
+
+    page = Location.of(out)
+    shown = write_page(Location.of(report), parse_date_or_latest(run_date), page)
+    say(f"Wrote {page} for {shown}")
+
+
+def check(
+    report: Report,
+    run_date: Annotated[
+        str | None, option("YYYY-MM-DD", "Or latest. Today in UTC if not given.")
+    ] = None,
+    max_nonconforming: Annotated[str, typer.Option(metavar="N|N%", help="Of the documents.")] = "0",
+    max_rejects: Annotated[str, typer.Option(metavar="N|N%", help="Of the records read.")] = "0",
+    min_documents: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Fewer fail the gate.")
+    ] = None,
+    max_absent: Annotated[str | None, option("N|N%", "Of the previous run's documents.")] = None,
+) -> None:
+    """Hold one date to limits. Exits with 3 if one fails, and 2 if the date has no run.
+
+    \b
+    Example:
+      twindiff check report --max-nonconforming 2% --max-rejects 10 --max-absent 1%
+    """
+    from pipeline.report.gate import check as hold_to
+
+    limits = Limits(
+        max_nonconforming=Limit("--max-nonconforming", max_nonconforming),
+        max_rejects=Limit("--max-rejects", max_rejects),
+        min_documents=min_documents,
+        max_absent=None if max_absent is None else Limit("--max-absent", max_absent),
+    )
+    wanted = today() if run_date is None else parse_date_or_latest(run_date)
+    checked, findings = hold_to(Location.of(report), wanted, limits)
+    passed = all(finding.passed for finding in findings)
+    print(f"{checked} {'passes' if passed else 'fails'} the gate")
+    for finding in findings:
+        print(f"  {'ok' if finding.passed else 'FAILED':6} {finding.text}")
+    raise typer.Exit(Exit.DONE if passed else Exit.DOES_NOT_CONFORM)
+
+
+def prune(
+    report: Report,
+    keep_days: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Keep today and the N days before.")
+    ],
+) -> None:
+    """Remove old dates and what dead runs left. The newest date always stays.
+
+    \b
+    Example:
+      twindiff prune report --keep-days 90
+    """
+    from pipeline.publish.prune import prune as remove_old
+
+    pruned = remove_old(Location.of(report), keep_days)
+    dates = ", ".join(map(str, pruned.dates)) or "none"
+    say(f"Dates removed: {dates}. Dead runs removed: {pruned.dead_runs}.")
+
+
+def _sql_in(file: str) -> str:
+    try:
+        return (sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()).decode(
+            "utf-8-sig"
+        )
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8; save it as UTF-8") from None

@@ -1,0 +1,41 @@
+"""The commands that help to write rules."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.arguments import option, parse_labels
+from pipeline.inert import visible
+
+
+def explain(
+    rules: Annotated[str, typer.Argument(metavar="RULES", help="A rules file.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A path, as the report shows it.")],
+    label: Annotated[
+        list[str] | None, option("NAME=VALUE", "A label of the document. Repeatable.")
+    ] = None,
+) -> None:
+    """Say which rule a path gets, and which others matched and lost.
+
+    \b
+    Example:
+      twindiff explain rules.yaml /pump/pressure_bar --label model=PX-200
+    """
+    from pipeline.rules.explain import explain as explain_path
+
+    for heading, text in explain_path(rules, path, parse_labels(label, "VALUE")):
+        print(f"{heading:11}{visible(text)}")
+
+
+def schema() -> None:
+    """Print the JSON Schema of rules files, for editors.
+
+    \b
+    Example:
+      twindiff schema > rules.schema.json
+    """
+    from pipeline.rules.options import Rules
+
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    print(json.dumps(dialect | Rules.model_json_schema(), indent=2))

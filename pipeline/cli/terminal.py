@@ -1,0 +1,80 @@
+"""Messages and progress for people, on stderr."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from pipeline.inert import visible
+from pipeline.summary import Summary
+
+if TYPE_CHECKING:
+    from pipeline.workers import Progress
+
+_SECONDS_BETWEEN_LINES = 30
+_WARNINGS_SHOWN = 20
+
+
+class Exit(IntEnum):
+    DONE = 0
+    RETRY = 1
+    WRONG = 2
+    DOES_NOT_CONFORM = 3
+
+
+def say(message: str) -> None:
+    """Lines after the first are indented, so that text from a device cannot pose as a message."""
+    first, *rest = map(visible, message.split("\n"))
+    print(
+        first,
+        *(line if line.startswith("  ") else f"  {line}" for line in rest),
+        sep="\n",
+        file=sys.stderr,
+    )
+
+
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings[:_WARNINGS_SHOWN]:
+        say(f"warning: {visible(warning)}")
+    if len(warnings) > _WARNINGS_SHOWN:
+        say(f"warning: and {len(warnings) - _WARNINGS_SHOWN:,} more")
+
+
+def say_summary(summary: Summary) -> None:
+    warn(summary.warnings)
+    say(f"Published {summary.report} in {summary.seconds:.1f} s")
+    statuses = ", ".join(f"{count:,} {status}" for status, count in summary.leaves.items() if count)
+    verdicts = f"{summary.conforming:,} conform, {summary.nonconforming:,} do not"
+    say(f"  documents    {summary.documents:,}: {verdicts}")
+    say(f"  leaves       {statuses}")
+    say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
+    for place, worst in enumerate(summary.worst_paths):
+        say(f"  {'' if place else 'worst paths':12} {visible(worst.path)} ({worst.deviations:,})")
+
+
+@contextmanager
+def showing_progress() -> Iterator["Progress"]:
+    """A bar on a terminal; under cron, a plain line when a stage starts and then now and again."""
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    from rich.console import Console
+    from rich.progress import Progress as Bars
+
+    with Bars(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+        bar = bars.add_task("starting", total=None)
+        yield lambda stage, done, total: bars.update(
+            bar, description=stage, completed=done, total=total
+        )
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._last = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if done == 0 or time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES:
+            self._last = time.monotonic()
+            say(f"{stage}: {done} of {total}" if done else stage)

@@ -1,0 +1,8 @@
+-- One row is a leaf that counts against conformance, with its document's labels.
+SELECT
+    leaves.* EXCLUDE (deviates),
+    abs(delta) / nullif(allowed, 0) AS allowance_used,
+    labels
+FROM leaves
+JOIN documents USING (run_date, doc_id)
+WHERE deviates

@@ -1,0 +1,7 @@
+-- One row is a date, with the date of the run before it and whether their rules differ.
+SELECT
+    run_date,
+    lag(run_date) OVER by_date AS previous_run_date,
+    coalesce(rules_hash <> lag(rules_hash) OVER by_date, false) AS rules_changed
+FROM runs
+WINDOW by_date AS (ORDER BY run_date)

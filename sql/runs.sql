@@ -1,0 +1,17 @@
+-- One row is a date: its documents, conforming share, leaves of each status, rejects and rules.
+SELECT
+    run_date,
+    counts.documents AS documents,
+    counts.conforming AS conforming,
+    counts.conforming / counts.documents AS conforming_share,
+    counts.in_tolerance AS in_tolerance,
+    counts.out_of_tolerance AS out_of_tolerance,
+    counts.missing_in_observed AS missing_in_observed,
+    counts.unexpected_in_observed AS unexpected_in_observed,
+    counts.type_mismatch AS type_mismatch,
+    counts.deviations AS deviations,
+    counts.rejects AS rejects,
+    rules_hash,
+    only_deviations,
+    run_id
+FROM manifests
