@@ -47,7 +47,7 @@ class TableWriter(ExitStack):
 
     def write(self, rows: pa.Table) -> None:
         if len(rows):
-            self._pending.append(rows)
+            self._pending.append(rows.cast(self._schema))
             self._pending_bytes += rows.get_total_buffer_size()
         if sum(map(len, self._pending)) >= _GROUP_ROWS or self._pending_bytes >= _GROUP_BYTES:
             self._flush()
@@ -63,6 +63,6 @@ class TableWriter(ExitStack):
 
     def _flush(self) -> None:
         if self._pending:
-            rows = pa.concat_tables(self._pending).cast(self._schema)
+            rows = pa.concat_tables(self._pending)
             self.open().write_table(rows.unify_dictionaries())
             self._pending, self._pending_bytes = [], 0

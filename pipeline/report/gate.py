@@ -74,7 +74,7 @@ def _absent(report: Location, run_date: date, limit: Limit) -> Finding:
 
     with connect(report) as db:
         previous = db.execute(
-            "SELECT run_date, documents FROM runs WHERE run_date < ? ORDER BY run_date DESC LIMIT 1",
+            "SELECT run_date, documents FROM runs WHERE run_date < ? ORDER BY 1 DESC LIMIT 1",
             [run_date],
         ).fetchall()
         if not previous:

@@ -1,0 +1,183 @@
+"""Awkward documents and rules for hypothesis, and awkward ways to write them."""
+
+import json
+
+from hypothesis import strategies as st
+
+from tests.reference import Number
+
+KEYS = ["a", "b", "id", "0", "1", "", "*", "~", "~1", "x/y", 'q"', "\\", ":", "é", "e\u0301", "東"]
+NUMBERS = [
+    *(
+        "0",
+        "-0.0",
+        "0e5",
+        "0.000000",
+        "1",
+        "1.0",
+        "10e-1",
+        "0.99",
+        "4",
+        "4.0",
+        "4.2",
+        "3.8",
+        "-4.2",
+    ),
+    *(
+        "4.2000000000000001",
+        "4.1999999999999999",
+        "12",
+        "12.121",
+        "12.1213",
+        "1e3",
+        "1.0E+3",
+        "0.005",
+    ),
+    *("9007199254740992", "9007199254740993", "-9223372036854775808", "1" + "0" * 40, "1e40"),
+    *("1.7976931348623157e308", "-1.7e308", "5e-324", "4.9e-324", "NaN", "Infinity", "-Infinity"),
+]
+STRINGS = [
+    *(
+        "",
+        "a",
+        "A",
+        "1",
+        "true",
+        "null",
+        "é",
+        "e\u0301",
+        "É",
+        "Maßband",
+        "MASSBAND",
+        "😀",
+        "\n\t\0",
+    ),
+    *('{"a": [1, 2]}', "\\", '\\"', '", "', ": ", "x/~y", "NaN", "long " * 30),
+    *("2026-03-01T12:00:00Z", "2026-03-01t14:00:00.2+02:00", "2026-03-01T11:30:01.000000001-00:30"),
+    *("2026-02-30T12:00:00Z", "2026-03-01T12:00:00", "9999-12-31T23:59:59.9999999999z"),
+]
+
+keys = st.sampled_from(KEYS[:3]) | st.sampled_from(KEYS)
+decimals = st.decimals(-(10**7), 10**7, places=3) | st.floats(allow_nan=False, allow_infinity=False)
+numbers = (st.sampled_from(NUMBERS) | decimals.map(str)).map(Number)
+strings = st.sampled_from(STRINGS) | st.text(st.characters(codec="utf-8"), max_size=4)
+scalars = st.one_of(numbers, strings, st.booleans(), st.none())
+values = st.recursive(
+    scalars,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=4),
+        st.dictionaries(keys, inner, max_size=4),
+        st.lists(st.fixed_dictionaries({"id": scalars, "a": inner}), max_size=3),
+    ),
+    max_leaves=10,
+)
+documents = st.dictionaries(keys, values, max_size=4)
+
+
+def respell(value, rng, chance):
+    """The same shape, with some scalars changed for others of their type."""
+    if isinstance(value, dict):
+        return {key: respell(one, rng, chance) for key, one in value.items()}
+    if isinstance(value, list):
+        return [respell(one, rng, chance) for one in value]
+    if rng.random() >= chance or not isinstance(value, str):
+        return value
+    return Number(rng.choice(NUMBERS)) if isinstance(value, Number) else rng.choice(STRINGS)
+
+
+def drift(value, rng):
+    """Something like the value: reordered, with parts lost and parts of another type."""
+    if isinstance(value, dict | list):
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
+        items = [(key, drift(one, rng)) for key, one in items if rng.random() > 0.1]
+        if rng.random() < 0.3:
+            rng.shuffle(items)
+        return dict(items) if isinstance(value, dict) else [one for _, one in items]
+    return (
+        rng.choice([None, {}, [], {"0": value}, [value]])
+        if rng.random() < 0.1
+        else respell(value, rng, 0.5)
+    )
+
+
+def write(value, rng):
+    """JSON with white space, escapes and repeated keys wherever they may be."""
+
+    def space():
+        return rng.choice(["", "", "", " ", "\t \r", " " * 70])
+
+    if isinstance(value, Number):
+        return value
+    if isinstance(value, dict):
+        members = list(value.items())
+        if members and rng.random() < 0.1:
+            members.insert(0, (rng.choice(members)[0], {"shadowed": [Number("1")]}))
+        texts = (
+            f"{space()}{write(k, rng)}{space()}:{space()}{write(v, rng)}{space()}"
+            for k, v in members
+        )
+        return "{" + (",".join(texts) or space()) + "}"
+    if isinstance(value, list):
+        return (
+            "[" + (",".join(space() + write(one, rng) + space() for one in value) or space()) + "]"
+        )
+    text = json.dumps(value, ensure_ascii=rng.random() < 0.5)
+    return text.replace("/", "\\/") if rng.random() < 0.5 else text
+
+
+segments = st.sampled_from(
+    ["*", "*", "*", "a", "a", "b", "id", "0", "1", "", "~2", "~0", "x~1y", "~#1"]
+)
+patterns = st.lists(segments, min_size=1, max_size=3).map(lambda parts: "/" + "/".join(parts))
+amounts = st.sampled_from(["0", "0.2", "1", "1e-3", "0.005", "1e300"]).map(Number)
+ratios = st.sampled_from(["0", "0.01", "0.05", "1"]).map(Number)
+
+
+def entry(**required):
+    return st.fixed_dictionaries(
+        {"field": patterns, **required}, optional={"unit": st.sampled_from(["bar", "°C"])}
+    )
+
+
+OPTIONS = {
+    "tolerances": st.lists(
+        st.one_of(
+            entry(),
+            entry(tolerance_abs=amounts),
+            entry(tolerance_ratio=ratios),
+            entry(tolerance_ratio=ratios, min_abs=amounts),
+            entry(tolerance_seconds=amounts),
+        ),
+        max_size=4,
+    ),
+    "ignore_fields": st.lists(patterns.filter(lambda pattern: pattern != "/*"), max_size=1),
+    "arrays": st.lists(
+        st.fixed_dictionaries({"field": patterns, "key": st.sampled_from(["id", "id", "a"])})
+        | st.fixed_dictionaries({"field": patterns, "unordered": st.just(True)}),
+        max_size=4,
+    ),
+    "default_tolerance_ratio": ratios,
+    "case_insensitive_strings": st.booleans(),
+    "null_is_absent": st.booleans(),
+    "allow_unexpected": st.booleans(),
+}
+options = st.fixed_dictionaries({}, optional=OPTIONS)
+when = st.fixed_dictionaries({"model": st.sampled_from(["p1", ["p1", "p2"]])})
+overrides = st.lists(st.fixed_dictionaries({"when": when}, optional=OPTIONS), max_size=2)
+rules = st.fixed_dictionaries({}, optional=OPTIONS | {"overrides": overrides})
+
+
+@st.composite
+def fleets(draw):
+    """Records in which shapes repeat with other values, as the engine groups by shape."""
+    rng, records = draw(st.randoms(use_true_random=True)), []
+    for target in draw(st.lists(documents, min_size=1, max_size=4)):
+        observed, own = drift(target, rng), draw(st.just({}) | options)
+        for chance in (0, 0, 0.3, 1):
+            sides = {
+                "target": respell(target, rng, chance),
+                "observed": respell(observed, rng, chance),
+            }
+            labels = {"doc_id": str(len(records)), "model": rng.choice(["p1", "p2", "p3"])}
+            records.append(labels | sides | (own if rng.random() < 0.7 else {}))
+    return records

@@ -1,0 +1,92 @@
+"""What many tests need: samples, input files, and a report as a stock DuckDB sees it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import duckdb
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "data/samples"
+TWINDIFF = [sys.executable, "-m", "pipeline"]
+
+
+def pair(doc_id, target, observed, **more):
+    return {"doc_id": doc_id, "target": target, "observed": observed, **more}
+
+
+def fleet(count, observed=1, leaves=1):
+    keys = [f"v{number}" for number in range(leaves)]
+    return [
+        pair(f"d{n}", dict.fromkeys(keys, 1), dict.fromkeys(keys, observed)) for n in range(count)
+    ]
+
+
+def lines(records):
+    """A record that is text or bytes already is written as it is."""
+    texts = (
+        one if isinstance(one, str | bytes) else json.dumps(one, ensure_ascii=False)
+        for one in records
+    )
+    return b"".join((text.encode() if isinstance(text, str) else text) + b"\n" for text in texts)
+
+
+def write(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_lines(name, records):
+    return write(name, lines(records))
+
+
+def sql(query, *parameters):
+    with duckdb.connect() as db:
+        return db.execute(query, parameters).fetchall()
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*TWINDIFF, *map(str, arguments)], **(pipes | options))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return found
+
+
+class Report:
+    """One date's folder."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.manifest = json.loads((self.folder / "manifest.json").read_text())
+        self.counts, self.warnings = self.manifest["counts"], self.manifest["warnings"]
+        for feed in self.manifest["feeds"].values():
+            assert sum(feed.values()) == 2 * feed["records"], "every record is accounted for"
+
+    def rows(self, table, columns="*", where="true"):
+        source = "read_parquet(?, hive_partitioning = false)"
+        query = f"SELECT {columns} FROM {source} WHERE {where} ORDER BY ALL"
+        return sql(query, f"{self.folder}/{table}/*.parquet")
+
+    def leaves(self):
+        return [row for (row,) in self.rows("leaves", "struct_pack(*COLUMNS(*))")]
+
+    def statuses(self):
+        return self.rows("leaves", "doc_id, path, status")
+
+    def rejects(self):
+        return self.rows("rejects", "record, doc_id, reason")
+
+    def tables(self):
+        """All but where the rejects lay, which depends on the files."""
+        whole = {table: self.rows(table) for table in ("leaves", "documents", "paths")}
+        return whole | {"rejects": self.rows("rejects", "doc_id, reason")}

@@ -1,0 +1,94 @@
+"""`check`, and the metrics that monitoring reads."""
+
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from pipeline.report_format import today
+from pipeline.storage import redact
+from tests.support import fleet, pair, write_lines
+
+LENIENT = {"--max-nonconforming": "100%", "--max-rejects": "100%"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "passing", "failing", "message"),
+    [
+        ("--max-nonconforming", "2", "1", "2 of 8 documents do not conform (25.00%), 1 more than the 1 allowed"),
+        ("--max-nonconforming", "25%", "24.9%", "1 more than the 1 allowed"),
+        ("--max-rejects", "2", "0", "2 of 10 records were rejected (20.00%), 2 more than the 0 allowed"),
+        ("--max-rejects", "20%", "19%", "1 more than the 1 allowed"),
+        ("--min-documents", "8", "11", "8 documents, 3 too few"),
+        ("--max-absent", "4", "3", "4 of 10 documents of 2026-03-01 are absent (40.00%), 1 more"),
+        ("--max-absent", "40%", "39%", "1 more than the 3 allowed"),
+    ],
+)  # fmt: skip
+def test_each_limit(cli, run, flag, passing, failing, message):
+    run(fleet(10))
+    run([*fleet(6), pair("x", {"v": 1}, {}), pair("y", {"v": 1}, {}), "{", "{"], run_date=today())
+
+    def check(limit):
+        return cli(
+            "check", "report", *(word for one in (LENIENT | {flag: limit}).items() for word in one)
+        )
+
+    assert check(passing).code == 0
+    failed = check(failing)
+    (line,) = [line for line in failed.out.splitlines() if "FAILED" in line]
+    assert (failed.code, f"{flag} {failing}: " in line, message in line) == (3, True, True), line
+
+
+def test_both_limits_default_to_nothing(cli, run):
+    for records, code in [(fleet(1), 0), (fleet(1, observed=2), 3), ([*fleet(1), "{"], 3)]:
+        run(records, run_date=today())
+        assert cli("check", "report", "--max-absent", "0").code == code
+
+
+def test_a_night_with_no_run_does_not_pass_on_the_night_before(cli, run):
+    run(fleet(1))
+    outcome = cli("check", "report")
+    assert (outcome.code, f"no run for {today()}" in outcome.err) == (2, True)
+    assert cli("check", "report", "--run-date", "latest").code == 0
+    assert cli("check", "report", "--run-date", "latest", "--max-rejects", "0,5%").code == 2
+
+
+def gauges():
+    families = text_string_to_metric_families(Path("twindiff.prom").read_text())
+    samples = (sample for family in families for sample in family.samples)
+    return {(s.name.removeprefix("twindiff_"), *s.labels.values()): s.value for s in samples}
+
+
+def test_a_failed_run_does_not_erase_the_last_success(cli):
+    arguments = ("--out", "report", "--metrics", "twindiff.prom")
+    assert cli("run", "late.jsonl", *arguments).code == 1
+    assert gauges()["last_run_success",] == 0
+    assert ("last_success_timestamp_seconds",) not in gauges()
+
+    assert cli("run", write_lines("f.jsonl", fleet(3, observed=2)), *arguments).code == 0
+    good = gauges()
+    assert (good["last_run_success",], good["documents",], good["leaves", "out_of_tolerance"]) == (
+        1,
+        3,
+        3,
+    )
+
+    assert cli("run", "f.jsonl", "--rules", "none.json", *arguments).code == 2
+    changed = {name for (name, *rest), value in gauges().items() if value != good[name, *rest]}
+    assert changed == {
+        "last_run_success",
+        "last_run_timestamp_seconds",
+        "last_run_duration_seconds",
+    }
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("sftp://me:se/cr@t@host.example/f.jsonl", "sftp://host.example/f.jsonl"),
+        ("https://token@host.example/f?Signature=abc&x=1", "https://host.example/f"),
+        ("s3://bucket/night-?/a@b.jsonl", "s3://bucket/night-?/a@b.jsonl"),
+    ],
+)
+def test_credentials_in_a_url_are_never_shown(url, shown):
+    assert redact(f"cannot read {url} today") == f"cannot read {shown} today"
