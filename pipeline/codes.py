@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer[Any]]
@@ -48,7 +49,9 @@ def starts_of(lengths: Ints) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`range(start, start + length)` for each, end to end."""
     laid = starts_of(lengths)
-    return np.repeat(starts - laid[:-1], lengths) + np.arange(laid[-1])
+    found = np.repeat((starts - laid[:-1]).astype(np.int32), lengths)
+    found += np.arange(laid[-1], dtype=np.int32)
+    return found
 
 
 def spread(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
@@ -57,7 +60,7 @@ def spread(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
     Returns the member and the row, for each row of each member.
     """
     lengths = sizes.take(group_of_member)
-    members = np.repeat(np.arange(len(lengths)), lengths)
+    members = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     return members, ranges(starts_of(sizes).take(group_of_member), lengths)
 
 
@@ -67,8 +70,22 @@ def pieces(data: Bytes, cuts: Ints) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, buffers)
 
 
+def take(array: pa.Array, positions: Ints | pa.Array) -> pa.Array:
+    """For positions that are known to be in range."""
+    return pc.take(array, positions, boundscheck=False)
+
+
 def unpack(array: pa.Array) -> tuple[Bytes, Ints]:
     """The reverse of `pieces`, for large strings too."""
     _, offsets, data = array.buffers()
     cuts = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-    return np.frombuffer(data or b"", np.uint8)[cuts[0] : cuts[-1]], cuts - cuts[0]
+    data = np.frombuffer(data or b"", np.uint8)[cuts[0] : cuts[-1]]
+    return data, cuts - cuts[0] if cuts[0] else cuts
+
+
+def keep_freed_memory() -> None:
+    """Spares a batch's arrays a page fault for every 4 KiB.
+
+    glibc gives large blocks back to the system at once, until it has seen a larger one freed.
+    """
+    np.empty(31 << 20, np.uint8)

@@ -81,27 +81,27 @@ def render(array: pa.Array, scalars: Callable[[pa.Array], pa.Array], null: str) 
     array = plain(array)
     if types.is_struct(array.type):
         members = [
-            _concat(f",{msgspec.json.encode(field.name).decode()}:", render(child, scalars, null))
+            concat(f",{msgspec.json.encode(field.name).decode()}:", render(child, scalars, null))
             for field, child in zip(array.type, array.flatten(), strict=True)
         ]
         opened = pc.if_else(array.is_valid(), pa.scalar("", TEXT), None)
-        body = _concat(opened, *(member.fill_null("") for member in members))
-        return _concat(pc.binary_replace_slice(body, 0, 1, "{"), "}")
+        body = concat(opened, *(member.fill_null("") for member in members))
+        return concat(pc.binary_replace_slice(body, 0, 1, "{"), "}")
     if not is_list(array.type):
         return scalars(array)
     items, counts = children(array)
     if types.is_map(array.type):
         keys, values = items.flatten()
         written = render(values, scalars, null).fill_null(null)
-        items, brackets = _concat(quoted(scalar_text(plain(keys))), ":", written), "{}"
+        items, brackets = concat(quoted(scalar_text(plain(keys))), ":", written), "{}"
     else:
         items, brackets = render(items, scalars, null).fill_null(null), "[]"
     offsets = np.append(0, np.cumsum(counts.to_numpy(), dtype=np.int64))
     rows = pa.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
-    return _concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
+    return concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
 
 
-def _concat(*parts: pa.Array | str) -> pa.Array:
+def concat(*parts: pa.Array | str) -> pa.Array:
     texts = (pa.scalar(part, TEXT) if isinstance(part, str) else part for part in (*parts, ""))
     return pc.binary_join_element_wise(*texts)
 
@@ -128,7 +128,7 @@ def _instants(array: pa.Array) -> pa.Array:
     moments = (array.cast(pa.date32()) if is_date else array).to_numpy(zero_copy_only=False)
     spelled = pa.array(np.datetime_as_string(moments), TEXT, mask=np.isnat(moments))
     expanded = pc.replace_substring_regex(spelled, r"^([0-9]{5})", r"+\1")
-    return _concat(_without_trailing_zeros(expanded), "" if is_date or not array.type.tz else "Z")
+    return concat(_without_trailing_zeros(expanded), "" if is_date or not array.type.tz else "Z")
 
 
 def _without_trailing_zeros(times: pa.Array) -> pa.Array:

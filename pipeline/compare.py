@@ -33,7 +33,7 @@ class Comparison:
     records: pa.Table
     rows: pl.DataFrame
     """`pair` is a position in `records`, and `path` one in `paths`."""
-    paths: pl.Series
+    paths: pa.Array
     has_target_leaf: Flags
     faults: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
@@ -80,5 +80,6 @@ def _compare(records: pa.Table, book: Rulebook, max_path_bytes: int) -> Comparis
 
 
 def _split(records: pa.Table) -> Documents:
-    sides = [records[side].combine_chunks() for side in SIDES]
+    sides = [records[side] for side in SIDES]
+    sides = [side.chunk(0) if side.num_chunks == 1 else side.combine_chunks() for side in sides]
     return split_text(sides) if sides[0].type == pa.large_binary() else split_structs(sides)

@@ -10,7 +10,7 @@ from pipeline.compare import compare
 from pipeline.errors import UsageError
 from pipeline.layout import Layout, check_layout
 from pipeline.publish.tables import SCHEMAS, Tables, tables_of
-from pipeline.read.ledger import REJECTIONS
+from pipeline.read.outcomes import REJECTIONS
 from pipeline.read.parts import BATCH_BYTES, BATCH_RECORDS, Origin, numbered, to_table
 from pipeline.read.records import RecordReader
 from pipeline.read.tables import chunk_of

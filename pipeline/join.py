@@ -36,7 +36,7 @@ def join(table: LongTable, rules: BatchRules) -> Plan:
     rows = _line_up(table)
     group_of_pair, model, ruleset = factorize_pairs(table.model_of_pair, rules.of_pair)
     group, row = spread(np.bincount(rows["model"], minlength=model.max() + 1), model)
-    rows = rows.drop("model")[row]
+    rows = rows.drop("model")[pl.Series(row.view(np.uint32))]
     rule, distinct = rules.assign(ruleset.take(group), rows["path"].to_numpy(), table.paths)
     is_ignored = np.array([one.ignored for one in distinct], np.bool_).take(rule)
     rows = rows.with_columns(group=group, rule=rule).filter(~is_ignored)
@@ -50,7 +50,9 @@ def with_values(rows: pl.DataFrame, group_of_pair: Ints, documents: Documents) -
     pair, row = spread(sizes, group_of_pair)
     target_slot = rows["target_slot"].to_numpy().take(row)
     observed_slot = rows["observed_slot"].to_numpy().take(row)
-    return rows.drop("group", "target_slot", "observed_slot")[row].with_columns(
+    return rows.drop("group", "target_slot", "observed_slot")[
+        pl.Series(row.view(np.uint32))
+    ].with_columns(
         pair=pair,
         target_value=pl.Series(documents.values(pair, target_slot)),
         observed_value=pl.Series(documents.values(pair + documents.pairs, observed_slot)),
@@ -58,21 +60,29 @@ def with_values(rows: pl.DataFrame, group_of_pair: Ints, documents: Documents) -
 
 
 def _line_up(table: LongTable) -> pl.DataFrame:
-    """One row for each path at which a model has a leaf or two types, model by model."""
-    place = pl.col("model").cast(pl.Int64) * len(table.paths) + pl.col("path")
-    target, observed = (
-        frame.lazy().select(place.alias("place"), pl.col("type", "slot").name.prefix(side))
-        for side, frame in (("target_", table.target), ("observed_", table.observed))
-    )
+    """A full join on model and path, of the rows that have a leaf or two types, model by model.
+
+    It sorts and merges, which takes a third of the time of a hash join and its sort. With the
+    row's number in the low bits of its key, one column is all that has to be sorted.
+    """
+    nodes = table.rows
+    row_bits = len(nodes).bit_length()
+    place = nodes["model"].to_numpy() * np.int64(len(table.paths)) + nodes["path"].to_numpy()
+    keys = np.sort(place << row_bits | np.arange(len(nodes)))
+    row, place = (keys & (1 << row_bits) - 1).astype(np.uint32), keys >> row_bits
+    bounds = np.flatnonzero(np.diff(place, prepend=-1, append=-1))
+    # A place has one row or two, and the target's comes first.
+    first, last = pl.Series(row.take(bounds[:-1])), pl.Series(row.take(bounds[1:] - 1))
+    target = nodes[first].rename({"type": "target_type", "slot": "target_slot"})
+    observed = nodes[["type", "slot"]][last].rename(lambda name: f"observed_{name}")
+    sides = {"target": first < table.target_rows, "observed": last >= table.target_rows}
     return (
-        target.join(observed, on="place", how="full", coalesce=True)
-        .with_columns(pl.col("target_slot", "observed_slot").fill_null(NO_VALUE))
-        .filter(_TARGET_IS_LEAF | _OBSERVED_IS_LEAF | _TYPES_DIFFER)
-        .sort("place")
+        target.hstack(observed)
+        .lazy()
         .with_columns(
-            model=(pl.col("place") // len(table.paths)).cast(pl.Int32),
-            path=(pl.col("place") % len(table.paths)).cast(pl.Int32),
+            *(pl.when(has).then(f"{side}_type") for side, has in sides.items()),
+            *(pl.when(has).then(f"{side}_slot").otherwise(NO_VALUE) for side, has in sides.items()),
         )
-        .drop("place")
+        .filter(_TARGET_IS_LEAF | _OBSERVED_IS_LEAF | _TYPES_DIFFER)
         .collect(engine="in-memory")
     )

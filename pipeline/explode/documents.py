@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from pipeline.codes import Ints
+from pipeline.codes import Ints, take
 
 LETTERS = b"nsbz{["
 """What stands for each `JsonType` in a shape."""
@@ -46,4 +46,4 @@ class Documents:
         indices = pa.Array.from_buffers(
             pa.from_numpy_dtype(in_pool.dtype), len(slot), [present, pa.py_buffer(in_pool)]
         )
-        return self.pool.take(indices).view(pa.large_string())
+        return take(self.pool, indices).view(pa.large_string())

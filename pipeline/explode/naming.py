@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.canonical import canonical_string, plain_decimal
 from pipeline.codes import Ints, factorize_arrow, factorize_pairs
+from pipeline.columns import TEXT, concat
 from pipeline.explode.documents import Documents
 from pipeline.explode.nodes import Nodes
 from pipeline.rules.batch import BatchRules
@@ -20,8 +22,8 @@ class Named(NamedTuple):
 
     rows: Ints
     codes: Ints
-    names: pl.Series
-    suffixes: pl.Series
+    names: pa.Array
+    suffixes: pa.Array
 
 
 class ElementNamer:
@@ -34,7 +36,7 @@ class ElementNamer:
         self.consulted: list[Ints] = []
         """The nodes whose values went into a name."""
 
-    def names(self, depth: int, path_of_node: Ints, paths_above: pl.Series) -> Named | None:
+    def names(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
         if not self._rules.names_elements:
             return None
         nodes, level = self._nodes, self._nodes.levels[depth]
@@ -46,14 +48,14 @@ class ElementNamer:
         name, names = self._spell(elements, self._givers(depth, elements, naming))
         return _numbered(rows, nodes.parent.take(elements), name, names)
 
-    def _namings(self, above: Ints, path_of_node: Ints, paths: pl.Series) -> Ints:
+    def _namings(self, above: Ints, path_of_node: Ints, paths: pa.Array) -> Ints:
         """For every node, the code of the key that names its elements, or one of the marks."""
         nodes = self._nodes
         arrays = above[nodes.type.take(above) == JsonType.ARRAY.value]
         case, ruleset, path = factorize_pairs(
             self._ruleset.take(nodes.document.take(arrays)), path_of_node.take(arrays)
         )
-        marks = map(self._mark, ruleset.tolist(), paths.gather(path).fill_null(""))
+        marks = map(self._mark, ruleset.tolist(), paths.take(path).fill_null("").to_pylist())
         naming = np.full(len(nodes.type), _BY_INDEX, np.int32)
         naming[arrays] = np.fromiter(marks, np.int32, len(path)).take(case)
         return naming
@@ -65,8 +67,8 @@ class ElementNamer:
         if naming.key is None:
             return _BY_VALUE
         if naming.key not in self._key_codes:
-            code = self._nodes.keys.index_of(naming.key)
-            self._key_codes[naming.key] = _KEY_NOT_SEEN if code is None else code
+            code = self._nodes.keys.index(naming.key).as_py()
+            self._key_codes[naming.key] = _KEY_NOT_SEEN if code < 0 else code
         return self._key_codes[naming.key]
 
     def _givers(self, depth: int, elements: Ints, naming: Ints) -> Ints:
@@ -82,7 +84,7 @@ class ElementNamer:
         found = giver.take(elements)
         return np.where(nodes.type.take(found) < JsonType.OBJECT.value, found, -1)
 
-    def _spell(self, elements: Ints, givers: Ints) -> tuple[Ints, pl.Series]:
+    def _spell(self, elements: Ints, givers: Ints) -> tuple[Ints, pa.Array]:
         """A code for each element's name, and the names: null for having none."""
         nodes = self._nodes
         has_name = givers >= 0
@@ -95,10 +97,10 @@ class ElementNamer:
         folds = self._rules.setting("case_insensitive_strings").take(self._ruleset.take(document))
         case, text, manner = factorize_pairs(text, nodes.type.take(givers) * 2 + folds)
         spelled = map(_name, texts.take(text).to_pylist(), manner // 2, manner % 2 == 1)
-        same, names = factorize_arrow(pl.Series([None, *spelled], dtype=pl.String).to_arrow())
+        same, names = factorize_arrow(pa.array([None, *spelled], TEXT))
         name = np.full(len(elements), same[0], np.int32)
         name[has_name] = same[1:].take(case)
-        return name, pl.Series(names)
+        return name, names
 
 
 def _name(text: str, type_: int, fold_case: bool) -> str:
@@ -107,7 +109,7 @@ def _name(text: str, type_: int, fold_case: bool) -> str:
     return plain_decimal(text) if type_ == JsonType.NUMBER else text
 
 
-def _numbered(rows: Ints, array: Ints, name: Ints, names: pl.Series) -> Named:
+def _numbered(rows: Ints, array: Ints, name: Ints, names: pa.Array) -> Named:
     """Counts the uses of each name within one array."""
     places = array * np.int64(len(names)) + name
     order = np.argsort(places, kind="stable")
@@ -116,9 +118,7 @@ def _numbered(rows: Ints, array: Ints, name: Ints, names: pl.Series) -> Named:
     earlier_uses = np.empty(len(order), np.int64)
     earlier_uses[order] = position - np.maximum.accumulate(np.where(is_first, position, 0))
     codes, name, use = factorize_pairs(name, earlier_uses + 1)
-    needs_number = (pl.col("use") > 1) | pl.col("name").is_null()
-    distinct = pl.DataFrame({"name": names.gather(name), "use": use}).select(
-        pl.col("name").fill_null(""),
-        suffix=pl.when(needs_number).then(pl.format("~#{}", "use")).otherwise(pl.lit("")),
-    )
-    return Named(rows, codes, distinct["name"], distinct["suffix"])
+    names = names.take(name)
+    needs_number = pc.or_(use > 1, names.is_null())
+    suffixes = pc.if_else(needs_number, concat("~#", pa.array(use).cast(TEXT)), "")
+    return Named(rows, codes, names.fill_null(""), suffixes)

@@ -8,9 +8,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.codes import Bytes, Flags, Ints, factorize_arrow, pieces, unpack
+from pipeline import lexer
+from pipeline.codes import Bytes, Flags, Ints, factorize_arrow, pieces, take, unpack
 from pipeline.explode.documents import LETTERS
-from pipeline.lexer import inside_strings, unescape
 from pipeline.vocabulary import JsonType
 
 _OBJECT = JsonType.OBJECT.value
@@ -29,7 +29,7 @@ class Nodes:
     """The position of the container. A root's is its own."""
     step: Ints
     """For a member, the position of its key in `keys`; for element `i`, `~i`."""
-    keys: pl.Series
+    keys: pa.Array
     levels: list[Ints]
     """The positions at each depth, roots first."""
 
@@ -77,9 +77,12 @@ class Nodes:
 
 def nodes_of(shapes: pa.Array) -> Nodes:
     text, _ = unpack(shapes)
-    in_key = inside_strings(text)
     # Outside its keys, a shape has nothing past the colon but letters and brackets.
-    tokens = text.take(np.flatnonzero((text > ord(":")) > in_key))
+    quotes, backslash, is_token = lexer.masks(
+        text, lexer.is_quote, lexer.is_backslash, lambda part: part > ord(":")
+    )
+    in_key = lexer.strings(quotes, lexer.positions(backslash))
+    tokens = text.take(lexer.positions(is_token & ~in_key))
     kind = np.frombuffer(tokens.tobytes().translate(_KIND_OF_BYTE), np.uint8)
     closes = kind == _CLOSE
     opens = (kind >= _OBJECT) ^ closes
@@ -130,12 +133,12 @@ def _family(levels: list[Ints], depth: Ints) -> tuple[Ints, Ints]:
     return parent, step
 
 
-def _keys(text: Bytes, in_key: Flags) -> tuple[Ints, pl.Series]:
-    cuts = np.flatnonzero(np.append(in_key[1:] != in_key[:-1], True)) + 1
+def _keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:
+    cuts = np.append(lexer.positions(lexer.edges(in_key)), len(text))
     cuts[:-1:2] += 1
-    written = pieces(text, cuts).take(np.arange(0, len(cuts) - 1, 2))
+    written = take(pieces(text, cuts), np.arange(0, len(cuts) - 1, 2, dtype=np.int32))
     spelling, spellings = factorize_arrow(written)
     if not pc.any(pc.match_substring(spellings, "\\")).as_py():
-        return spelling, pl.Series(spellings.cast(pa.large_string()))
-    key, keys = factorize_arrow(unescape(spellings))
-    return key.take(spelling), pl.Series(keys)
+        return spelling, spellings.view(pa.large_string())
+    key, keys = factorize_arrow(lexer.unescape(spellings))
+    return key.take(spelling), keys

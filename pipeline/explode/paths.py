@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.codes import Flags, Ints, factorize, factorize_arrow, factorize_pairs
+from pipeline.codes import Ints, factorize, factorize_arrow, factorize_pairs
+from pipeline.columns import TEXT, concat
 from pipeline.explode.naming import ElementNamer
 from pipeline.explode.nodes import Nodes
 from pipeline.vocabulary import MAX_PATH_BYTES
@@ -18,55 +20,53 @@ class PathsTooLargeError(Exception):
 @dataclass(frozen=True)
 class Paths:
     of_node: Ints
-    text: pl.Series
+    text: pa.Array
     """Null for a path that is over the limit."""
-
-    @property
-    def is_too_long(self) -> Flags:
-        return self.text.is_null().to_numpy()
 
 
 def number_paths(nodes: Nodes, namer: ElementNamer, max_bytes: int) -> Paths:
     keys = _escaped(nodes.keys)
     # Within the loop a path's number counts from the start of its level.
     of_node = np.zeros(len(nodes.type), np.int32)
-    spelled = [pl.Series([""])]
+    spelled = [pa.array([""], TEXT)]
     for depth, level in enumerate(nodes.levels[1:], start=1):
         step, names = _steps(nodes.step.take(level), keys)
         if named := namer.names(depth, of_node, spelled[-1]):
             step[named.rows] = len(names) + named.codes
-            names = pl.concat([names, _escaped(named.names) + named.suffixes])
+            names = pa.concat_arrays([names, concat(_escaped(named.names), named.suffixes)])
         path, above, name = factorize_pairs(of_node.take(nodes.parent.take(level)), step)
-        halves = pl.DataFrame({"above": spelled[-1].gather(above), "name": names.gather(name)})
-        size = pl.col("above").str.len_bytes() + 1 + pl.col("name").str.len_bytes()
-        max_bytes -= halves.select(size.filter(size <= MAX_PATH_BYTES).cast(pl.Int64).sum()).item()
+        sizes = _sizes(spelled[-1]).take(above) + 1 + _sizes(names).take(name)
+        is_too_long = sizes > MAX_PATH_BYTES
+        max_bytes -= int(sizes[~is_too_long].sum())
         if max_bytes < 0:
             raise PathsTooLargeError
-        fitting = (pl.when(size <= MAX_PATH_BYTES).then(half) for half in halves.columns)
-        text = halves.select(pl.concat_str(fitting, separator="/")).to_series()
+        halves = (
+            spelled[-1].take(pa.array(above, mask=is_too_long)),
+            names.take(pa.array(name, mask=is_too_long)),
+        )
         # The key "0" and the index 0 are different steps to one path.
-        same, distinct = factorize_arrow(text.rechunk().to_arrow())
+        same, distinct = factorize_arrow(concat(halves[0], "/", halves[1]))
         of_node[level] = same.take(path)
-        spelled.append(pl.Series(distinct))
+        spelled.append(distinct)
     first_of_level = np.cumsum([0, *map(len, spelled)], dtype=np.int32)
-    return Paths(of_node + first_of_level.take(nodes.depth), pl.concat(spelled, rechunk=True))
+    return Paths(of_node + first_of_level.take(nodes.depth), pa.concat_arrays(spelled))
 
 
-def _steps(step: Ints, keys: pl.Series) -> tuple[Ints, pl.Series]:
+def _steps(step: Ints, keys: pa.Array) -> tuple[Ints, pa.Array]:
     """Keys and indexes as codes into one list of names, which holds only those in use."""
     elements = max(-int(step.min()), 0)
     codes, used = factorize(step + elements)
-    order = np.argsort(used)
-    codes, used = np.argsort(order).take(codes), used.take(order)
     is_index = used < elements
-    names = pl.concat(
-        [
-            pl.Series(elements - 1 - used[is_index]).cast(pl.String),
-            keys.gather(used[~is_index] - elements),
-        ]
+    indexes = pa.array(elements - 1 - used, mask=~is_index).cast(TEXT)
+    return np.array(codes), pc.coalesce(
+        indexes, keys.take(pa.array(used - elements, mask=is_index))
     )
-    return codes, names
 
 
-def _escaped(keys: pl.Series) -> pl.Series:
-    return keys.str.replace_many(["~", "/"], ["~0", "~1"])
+def _sizes(texts: pa.Array) -> Ints:
+    sizes: Ints = pc.binary_length(texts).fill_null(MAX_PATH_BYTES).to_numpy()
+    return sizes
+
+
+def _escaped(keys: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.replace_substring(keys, "~", "~0"), "/", "~1")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from pipeline.codes import Flags, Ints, factorize_arrow, factorize_pairs, pieces, spread, starts_of
 from pipeline.errors import RecordError
@@ -19,10 +20,11 @@ from pipeline.vocabulary import MAX_DEPTH, MAX_PATH_BYTES, SIDES, JsonType
 @dataclass(frozen=True)
 class LongTable:
     model_of_pair: Ints
-    target: pl.DataFrame
+    rows: pl.DataFrame
     """`model`, `path` (a position in `paths`), `type`, and the `slot` of the value."""
-    observed: pl.DataFrame
-    paths: pl.Series
+    target_rows: int
+    """So many rows are the targets', and the rest are observed."""
+    paths: pa.Array
     faults: dict[int, RecordError]
     """The models that are over a limit. They have no rows."""
 
@@ -63,12 +65,13 @@ class _Models:
 
         namer = ElementNamer(nodes, self._documents, self._source, self._rules)
         paths = number_paths(nodes, namer, max_path_bytes)
-        if paths.text.has_nulls():
-            is_too_long = paths.is_too_long.take(paths.of_node)
+        if paths.text.null_count:
+            is_too_long = paths.text.is_null().to_numpy(zero_copy_only=False).take(paths.of_node)
             self._refuse(nodes, is_too_long, f"has a path over {MAX_PATH_BYTES >> 10} KiB")
         consulted = np.concatenate([np.empty(0, np.intp), *namer.consulted])
-        target, observed = self._sides(nodes, paths.of_node)
-        table = LongTable(self._model_of_pair, target, observed, paths.text, self._faults)
+        table = LongTable(
+            self._model_of_pair, *self._rows(nodes, paths.of_node), paths.text, self._faults
+        )
         return table, (nodes.document.take(consulted), nodes.slot.take(consulted))
 
     def split_by(self, document: Ints, slot: Ints) -> Ints:
@@ -93,7 +96,9 @@ class _Models:
             self._faults.setdefault(model, error)
 
     def _count_fields(self, nodes: Nodes) -> None:
-        by_side = np.bincount(nodes.document[nodes.is_leaf], minlength=2 * self.count)
+        by_side = np.zeros(2 * self.count, np.int64)
+        roots = nodes.levels[0]
+        by_side[nodes.document[roots]] = np.add.reduceat(nodes.is_leaf, roots, dtype=np.int64)
         leaves = by_side[: self.count] + by_side[self.count :]
         limits = self._rules.setting("max_fields").take(self._ruleset[: self.count])
         for model in np.flatnonzero(leaves > limits).tolist():
@@ -108,15 +113,15 @@ class _Models:
             return nodes
         return nodes.keep(~np.isin(nodes.document % self.count, list(self._faults)))
 
-    def _sides(self, nodes: Nodes, path: Ints) -> tuple[pl.DataFrame, pl.DataFrame]:
-        empty = np.where(nodes.type == JsonType.OBJECT.value, EMPTY_OBJECT, EMPTY_ARRAY)
-        container = np.where(nodes.is_leaf, empty, NO_VALUE)
-        slot = np.where(nodes.type < JsonType.OBJECT.value, nodes.slot, container).astype(np.int32)
-        model = nodes.document % self.count
-        table = pl.DataFrame({"model": model, "path": path, "type": nodes.type, "slot": slot})
-        targets = int(np.searchsorted(nodes.document, self.count))
-        target, observed = table[:targets], table[targets:]
-        if not self._faults:
-            return target, observed
-        is_sound = ~pl.col("model").is_in(list(self._faults))
-        return target.filter(is_sound), observed.filter(is_sound)
+    def _rows(self, nodes: Nodes, path: Ints) -> tuple[pl.DataFrame, int]:
+        slot = nodes.slot.copy()
+        containers = np.flatnonzero(nodes.type >= JsonType.OBJECT.value)
+        empty = np.where(nodes.type[containers] == JsonType.OBJECT.value, EMPTY_OBJECT, EMPTY_ARRAY)
+        slot[containers] = np.where(nodes.is_leaf[containers], empty, NO_VALUE)
+        is_target = nodes.document < self.count
+        model = nodes.document - ~is_target * np.int32(self.count)
+        rows = pl.DataFrame({"model": model, "path": path, "type": nodes.type, "slot": slot})
+        if self._faults:
+            is_sound = ~np.isin(model, list(self._faults))
+            rows, is_target = rows.filter(is_sound), is_target[is_sound]
+        return rows, int(np.count_nonzero(is_target))

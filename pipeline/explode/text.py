@@ -6,33 +6,32 @@ No value is converted on the way: numbers stay as they were written.
 import numpy as np
 import pyarrow as pa
 
-from pipeline.codes import Bytes, Ints, pieces, ranges, unpack
+from pipeline import lexer
+from pipeline.codes import Bytes, Ints, pieces, ranges, take, unpack
 from pipeline.explode.documents import EMPTY_CONTAINERS, Documents
-from pipeline.lexer import backslashes_in, packed_strings, unescape
 
 _LETTER_BY_FIRST_BYTE = bytes(
     ord({'"': "s", "t": "b", "f": "b", "n": "z"}.get(chr(byte), "n")) for byte in range(256)
 )
 _HEAD = np.frombuffer(b"".join(EMPTY_CONTAINERS), np.uint8)
-_CACHED_BYTES = 1 << 18
 
 
 def split_text(sides: list[pa.Array]) -> Documents:
     """Arrays of JSON objects, one after the other."""
     unpacked = [unpack(side) for side in sides]
     text = np.concatenate([_HEAD, *(data for data, _ in unpacked)])
-    sizes = np.concatenate([[len(_HEAD)], *(np.diff(cuts) for _, cuts in unpacked)])
-    bounds = np.cumsum(sizes)
-    backslashes = backslashes_in(text)
+    bounds = np.cumsum(np.concatenate([[len(_HEAD)], *(np.diff(cuts) for _, cuts in unpacked)]))
+    edges, backslashes = _scan(text)
     # The pieces are the two empty containers, a gap, then scalars and gaps in turn.
-    cuts = np.concatenate(([0, 2, len(_HEAD)], _scalar_edges(text, backslashes), [len(text)]))
+    cuts = np.concatenate(([0, 2, len(_HEAD)], edges, [len(text)]), dtype=np.int64)
     starts, ends = cuts[3:-1:2], cuts[4:-1:2]
-    first_scalar = np.append(0, np.searchsorted(cuts, bounds[1:]) // 2 - 1)
+    first_scalar = np.searchsorted(edges, bounds.astype(edges.dtype)) // 2
     letters = np.frombuffer(text[starts].tobytes().translate(_LETTER_BY_FIRST_BYTE), np.uint8)
 
     # A gap takes the first byte of the scalar after it along, to make room for the letter.
     starts += 1
-    gaps, gap_cuts = unpack(pieces(text, cuts).take(np.arange(2, len(cuts) - 1, 2)))
+    gap_pieces = np.arange(2, len(cuts) - 1, 2, dtype=np.int32)
+    gaps, gap_cuts = unpack(take(pieces(text, cuts), gap_pieces))
     gaps[gap_cuts[1:-1] - 1] = letters
     shape_cuts = gap_cuts[first_scalar] + bounds - cuts[2::2][first_scalar]
 
@@ -40,40 +39,29 @@ def split_text(sides: list[pa.Array]) -> Documents:
     starts -= ~is_string
     ends -= is_string
     _unescape_in_place(text, cuts, backslashes)
-    return Documents(
-        shapes=pieces(gaps, shape_cuts),
-        pool=pieces(text, cuts),
-        scalars=np.arange(3, len(cuts), 2, dtype=np.int32),
-        first_scalar=first_scalar,
+    return Documents(pieces(gaps, shape_cuts), pieces(text, cuts), gap_pieces + 1, first_scalar)
+
+
+def _scan(text: Bytes) -> tuple[Ints, Ints]:
+    """Where each scalar value starts and ends, and where the backslashes are."""
+    quotes, backslash, colon, space, bracket, comma = lexer.masks(
+        text,
+        lexer.is_quote,
+        lexer.is_backslash,
+        lambda part: part == ord(":"),
+        lambda part: part <= ord(" "),
+        lexer.is_bracket,
+        lambda part: part == ord(","),
     )
-
-
-def _scalar_edges(text: Bytes, backslashes: Ints) -> Ints:
-    """Where each scalar value starts and ends. All masks here hold one bit a byte."""
-    outside = ~packed_strings(text, backslashes)
-    colon, space, punctuation = _byte_classes(text) & outside
-    between = ~(colon | punctuation)
+    backslashes = lexer.positions(backslash)
+    outside = ~lexer.strings(quotes, backslashes)
+    between = ~((colon | comma | bracket) & outside)
     between[-1] &= 0xFF << -len(text) % 8 & 0xFF
     # Adding one to a run of set bits clears it. Read as one integer, the last byte lowest,
     # a carry from each colon so runs backwards over the whole key before it.
-    carried = int.from_bytes(between.tobytes()) + (int.from_bytes(colon.tobytes()) << 1)
-    scalar = np.frombuffer(carried.to_bytes(len(between)), np.uint8) & between & ~space
-    edge = scalar ^ (scalar >> 1)
-    edge[1:] ^= scalar[:-1] * np.uint8(0x80)
-    return np.flatnonzero(np.unpackbits(edge).view(np.bool_))
-
-
-def _byte_classes(text: Bytes) -> Bytes:
-    """Colons, white space, and commas and brackets. Right outside strings only."""
-    classes = np.empty((3, -(-len(text) // 8)), np.uint8)
-    for start in range(0, len(text), _CACHED_BYTES):
-        part = text[start : start + _CACHED_BYTES]
-        colon, space, punctuation = classes[:, start // 8 : (start + _CACHED_BYTES) // 8]
-        colon[:] = np.packbits(part == ord(":"))
-        space[:] = np.packbits(part <= ord(" "))
-        # With the case bit set, only the four brackets lie past "z".
-        punctuation[:] = np.packbits((part | 0x20) > ord("z")) | np.packbits(part == ord(","))
-    return classes
+    carried = int.from_bytes(between.tobytes()) + (int.from_bytes((colon & outside).tobytes()) << 1)
+    not_a_key = np.frombuffer(carried.to_bytes(len(between)), np.uint8)
+    return lexer.positions(lexer.edges(between & not_a_key & ~(space & outside))), backslashes
 
 
 def _unescape_in_place(text: Bytes, cuts: Ints, backslashes: Ints) -> None:
@@ -81,7 +69,7 @@ def _unescape_in_place(text: Bytes, cuts: Ints, backslashes: Ints) -> None:
     holders = np.searchsorted(cuts, backslashes, "right") - 1
     is_new_scalar = (holders % 2 == 1) & (np.diff(holders, prepend=0) > 0)
     escaped = holders[is_new_scalar]
-    data, plain_cuts = unpack(unescape(pieces(text, cuts).take(escaped)))
+    data, plain_cuts = unpack(lexer.unescape(take(pieces(text, cuts), escaped)))
     lengths = np.diff(plain_cuts)
     text[ranges(cuts[escaped], lengths)] = data
     cuts[escaped + 1] = cuts[escaped] + lengths

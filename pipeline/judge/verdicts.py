@@ -1,4 +1,4 @@
-"""Runs the expressions over a batch, and has their doubtful rows settled."""
+"""Passes a batch through the sieves, and has what falls through all of them settled exactly."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ _RESULT = [
     *("pair", "path", "status", "deviates", "target_type", "observed_type"),
     *("target_value", "observed_value", "delta", "allowed", "unit", "field"),
 ]
-_SETTLED = {"agrees": pl.Boolean, "delta": pl.Float64, "allowed": pl.Float64}
+_ANSWER = {"agrees": pl.Boolean, "delta": pl.Float64, "allowed": pl.Float64}
+_QUESTION = ["target_value", "observed_value", "is_numbers", "rule"]
+_FOR_EVERY_ROW = ["floor", "ratio", "unit", "field", "allow_unexpected", "has_seconds"]
+_FOR_A_CLOSER_LOOK = ["fold_case", "seconds", "nanoseconds", "seconds_field"]
 
 
 @dataclass(frozen=True)
@@ -30,70 +33,72 @@ class Verdicts:
 
 class Judge:
     def __init__(self, rules: list[Rule]) -> None:
-        self._rules = rules
-        self._has_time_rules = any(rule.seconds is not None for rule in rules)
+        self._rules, self._table = rules, _rule_table(rules)
 
     def prepare(self, plan: pl.DataFrame) -> pl.DataFrame:
         """Adds all that follows from a row's types and its rule."""
-        rule_of_row = self._rule_table()[plan["rule"]]
-        return expressions.by_types(plan.hstack(rule_of_row).lazy()).collect(engine="in-memory")
+        return _collect(expressions.by_types(self._with_rule(plan, _FOR_EVERY_ROW).lazy()))
 
     def decide(self, rows: pl.DataFrame) -> Verdicts:
-        rows = (
-            expressions.by_values(rows.lazy(), has_time_rules=self._has_time_rules)
-            .select(
-                *{*_RESULT} - {"deviates"},
-                "rule",
-                "is_numbers",
-                "allow_unexpected",
-                "agrees",
-                "doubtful",
-            )
-            .collect(engine="in-memory")
-        )
-        rows = self._settled(rows)
+        rows = _collect(expressions.by_text(rows.lazy()))
+        columns = [*_QUESTION, "target", "floor", "ratio", "may_be_times"]
+        closer = rows[columns].with_row_index("at").filter(rows["doubtful"])
+        closer = self._with_rule(closer, _FOR_A_CLOSER_LOOK)
+        judged = _collect(expressions.by_values(closer.lazy()))
+        doubtful = judged[_QUESTION].with_row_index("at").filter(judged["doubtful"])
+        rows = _answered(rows, _answered(judged, self._settled(doubtful), _ANSWER), _ANSWER)
+        if closer["may_be_times"].any():
+            times = _collect(expressions.as_timestamps(closer.lazy()))
+            rows = _answered(rows, times, [*_ANSWER, "field"])
         out_of_range = rows["pair"].filter(rows["agrees"].is_null()).unique().to_list()
-        decided = expressions.verdict(rows.lazy()).select(_RESULT).collect(engine="in-memory")
-        return Verdicts(decided, out_of_range)
+        return Verdicts(_collect(expressions.verdict(rows.lazy()).select(_RESULT)), out_of_range)
 
-    def _settled(self, rows: pl.DataFrame) -> pl.DataFrame:
-        doubtful = rows["doubtful"].arg_true()
+    def _with_rule(self, rows: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+        return rows.hstack(self._table[columns][rows["rule"]])
+
+    def _settled(self, doubtful: pl.DataFrame) -> pl.DataFrame:
+        """Each distinct question is answered once."""
         if doubtful.is_empty():
-            return rows
-        cases = rows.select("target_value", "observed_value", "is_numbers", "rule")[doubtful]
-        distinct = cases.unique()
-        answers = pl.DataFrame(
-            [
-                settle(target, observed, is_numbers, self._rules[rule])
-                for target, observed, is_numbers, rule in distinct.iter_rows()
-            ],
-            schema=_SETTLED,
-            orient="row",
-        )
-        cases = cases.join(distinct.hstack(answers), cases.columns, "left", maintain_order="left")
-        return rows.with_columns(rows[name].scatter(doubtful, cases[name]) for name in _SETTLED)
+            return doubtful
+        distinct = doubtful[_QUESTION].unique()
+        answers = [
+            settle(target, observed, is_numbers, self._rules[rule])
+            for target, observed, is_numbers, rule in distinct.iter_rows()
+        ]
+        distinct = distinct.hstack(pl.DataFrame(answers, schema=_ANSWER, orient="row"))
+        return doubtful.join(distinct, _QUESTION, maintain_order="left")
 
-    def _rule_table(self) -> pl.DataFrame:
-        rules = self._rules
-        units = _enum(rule.unit for rule in rules)
-        fields = _enum(field for rule in rules for field in (rule.number_field, rule.seconds_field))
-        columns = [
+
+def _answered(rows: pl.DataFrame, answers: pl.DataFrame, columns: Iterable[str]) -> pl.DataFrame:
+    if answers.is_empty():
+        return rows
+    return rows.with_columns(rows[name].scatter(answers["at"], answers[name]) for name in columns)
+
+
+def _collect(rows: pl.LazyFrame) -> pl.DataFrame:
+    """A batch is small enough that planning and streaming would cost more than they save."""
+    return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
+
+def _rule_table(rules: list[Rule]) -> pl.DataFrame:
+    units = _enum(rule.unit for rule in rules)
+    fields = _enum(field for rule in rules for field in (rule.number_field, rule.seconds_field))
+    seconds = [rule.seconds or Decimal(0) for rule in rules]
+    whole = [int(EXACT.scaleb(min(one, _FOREVER), 9)) for one in seconds]
+    return pl.DataFrame(
+        [
             pl.Series("floor", [float(rule.floor) for rule in rules], pl.Float64),
             pl.Series("ratio", [float(rule.ratio) for rule in rules], pl.Float64),
             pl.Series("unit", [rule.unit for rule in rules], units),
-            pl.Series("number_field", [rule.number_field for rule in rules], fields),
-            pl.Series("fold_case", [rule.fold_case for rule in rules], pl.Boolean),
+            pl.Series("field", [rule.number_field for rule in rules], fields),
             pl.Series("allow_unexpected", [rule.allow_unexpected for rule in rules], pl.Boolean),
+            pl.Series("fold_case", [rule.fold_case for rule in rules], pl.Boolean),
+            pl.Series("has_seconds", [rule.seconds is not None for rule in rules], pl.Boolean),
+            pl.Series("seconds", list(map(float, seconds)), pl.Float64),
+            pl.Series("nanoseconds", whole, pl.Int128),
+            pl.Series("seconds_field", [rule.seconds_field for rule in rules], fields),
         ]
-        if self._has_time_rules:
-            seconds = [rule.seconds for rule in rules]
-            whole = [int(EXACT.scaleb(min(one or Decimal(0), _FOREVER), 9)) for one in seconds]
-            columns += [
-                pl.Series("seconds", [None if one is None else float(one) for one in seconds]),
-                pl.Series("nanoseconds", whole, pl.Int128),
-                pl.Series("seconds_field", [rule.seconds_field for rule in rules], fields),
-            ]
-        return pl.DataFrame(columns)
+    )
 
 
 def _enum(words: Iterable[str | None]) -> pl.Enum:

@@ -69,7 +69,7 @@ def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> Table
 
 def _leaves(rows: pl.DataFrame, comparison: Comparison) -> pa.Table:
     def words(codes: str, spellings: pa.Array) -> pa.Array:
-        indices = rows[codes].to_physical().cast(pl.Int32).to_arrow()
+        indices = rows[codes].to_physical().to_arrow().cast(pa.int32(), safe=False)
         return pa.DictionaryArray.from_arrays(
             indices, spellings.cast(pa.large_string()), safe=False
         )
@@ -81,7 +81,7 @@ def _leaves(rows: pl.DataFrame, comparison: Comparison) -> pa.Table:
     rows = rows.with_columns(path=path)
     columns = [
         words("pair", comparison.records["doc_id"].combine_chunks()),
-        words("path", comparison.paths.gather(used).to_arrow()),
+        words("path", comparison.paths.take(used)),
         words("status", pa.array(STATUS_NAMES)),
         as_is("deviates"),
         *(words(name, pa.array(TYPE_NAMES)) for name in ("target_type", "observed_type")),
@@ -103,7 +103,7 @@ def _documents(comparison: Comparison) -> pa.Table:
 def _paths(comparison: Comparison) -> pa.Table:
     counts = _counts(comparison.rows, "path", len(comparison.paths))
     used = np.flatnonzero(sum(counts[name] for name in STATUS_NAMES))
-    columns = [comparison.paths.gather(used).to_arrow(), *(counts[name][used] for name in COUNTS)]
+    columns = [comparison.paths.take(used), *(counts[name][used] for name in COUNTS)]
     return pa.table(columns, schema=SCHEMAS["paths"])
 
 

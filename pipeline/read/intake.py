@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
+from pipeline.codes import keep_freed_memory
 from pipeline.errors import TransientError
 from pipeline.layout import Feed, Layout
 from pipeline.read.chunks import Chunk
@@ -60,6 +61,7 @@ def take_in(
 
 
 def _read(task: _Task) -> tuple[list[Part], int, Tally]:
+    keep_freed_memory()
     tally = Tally()
     reader = RecordReader(task.layout, task.feed, tally)
     # A file that swells when it is unpacked must not fill the disk.

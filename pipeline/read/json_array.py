@@ -9,9 +9,9 @@ from itertools import chain, dropwhile
 
 import numpy as np
 
-from pipeline.codes import Bytes
+from pipeline import lexer
+from pipeline.codes import Bytes, Flags
 from pipeline.errors import RecordError
-from pipeline.lexer import inside_strings
 from pipeline.read.raw import parse_record
 
 _NEWLINE = ord("\n")
@@ -30,7 +30,9 @@ def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         # The context reopens a string or an escape that the block before left open,
         # and the two last bytes show whether this one does.
         text = np.frombuffer(context + block + b'" ', np.uint8)
-        is_inside = inside_strings(text)
+        quotes, backslash = lexer.masks(text, lexer.is_quote, lexer.is_backslash)
+        in_string = lexer.strings(quotes, lexer.positions(backslash))
+        is_inside = np.unpackbits(in_string, count=len(text)).view(np.bool_)
         content = slice(len(context), -2)
         lines, depth = _break_up(text[content], ~is_inside[content], depth, is_array)
         context = (b'"\\' if is_inside[-1] else b'"') if is_inside[-3] else b""
@@ -48,7 +50,7 @@ def _starts_with_a_record(block: bytes) -> bool:
     return True
 
 
-def _break_up(text: Bytes, is_outside: np.ndarray, depth: int, is_array: bool) -> tuple[bytes, int]:
+def _break_up(text: Bytes, is_outside: Flags, depth: int, is_array: bool) -> tuple[bytes, int]:
     opens, closes = (
         ((text | 0x20) == ord("{")) & is_outside,
         ((text | 0x20) == ord("}")) & is_outside,

@@ -9,25 +9,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.errors import RecordError
 from pipeline.layout import Layout, oldest_allowed
 from pipeline.read.parts import Part
 from pipeline.scratch_db import load, scratch_db
 from pipeline.storage import Location
-
-REJECTIONS = {
-    "repeated": RecordError("duplicate_id", "an earlier record has this id"),
-    "tied": RecordError("duplicate_id", "an earlier record has this id and the same --latest-by"),
-    "unordered": RecordError(
-        "invalid_record", "--latest-by finds both numbers and timestamps for this id"
-    ),
-    "too_old": RecordError("stale", "the latest record of this id is older than --not-before"),
-    "no_target": RecordError("unknown_target", "no good target has the id at --target-key"),
-    "no_key": RecordError("unknown_target", "the record has nothing at --target-key"),
-}
-"""The outcomes that make a record a reject. The others are `compared`, `superseded`, and in
-feeds `other_side_rejected`, `unused` for a golden target, and `delivered` for a target that is
-compared where its observed record is."""
 
 _STANDINGS = """
 CREATE TABLE standings AS

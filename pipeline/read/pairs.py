@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.read.ledger import REJECTIONS
+from pipeline.read.outcomes import REJECTIONS
 from pipeline.read.parts import BATCH_BYTES, LABELS
 from pipeline.read.shards import Shard
 from pipeline.tally import Tally

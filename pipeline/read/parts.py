@@ -15,7 +15,7 @@ from pipeline.read.records import Record
 from pipeline.storage import Location
 from pipeline.vocabulary import SIDES
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 8 << 20
 BATCH_RECORDS = 20_000
 LABELS = pa.map_(pa.string(), pa.string())
 KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id", "size"]

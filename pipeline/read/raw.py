@@ -22,6 +22,9 @@ Decoded = TypeVar("Decoded")
 
 EMPTY_OBJECT = Raw(b"{}")
 
+QUOTE, _BRACE, _BRACKET = b'"{['
+
+_STRING = msgspec.json.Decoder(str)
 _OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder(Raw)
@@ -62,40 +65,42 @@ def validated(text: bytes, what: str) -> Raw:
     raise RecordError("invalid_json", f"{what} {cause}")
 
 
-def first_byte(value: Value) -> bytes:
-    return b'"' if isinstance(value, Text) else bytes(memoryview(value)[:1])
+def first_byte(value: Value) -> int:
+    return QUOTE if isinstance(value, Text) else memoryview(value)[0]
 
 
 def is_object(value: Value | None) -> bool:
-    return value is not None and first_byte(value) == b"{"
+    return value is not None and first_byte(value) == _BRACE
 
 
 def is_absent(value: Value | None) -> bool:
-    return value is None or first_byte(value) == b"n"
+    return value is None or first_byte(value) == ord("n")
 
 
 def scalar_text(value: Value) -> str:
     """A string's content, or any other value as it was written."""
     if isinstance(value, Text):
         return value.decode(errors="replace")
-    return (
-        msgspec.json.decode(value, type=str) if first_byte(value) == b'"' else bytes(value).decode()
-    )
+    return _STRING.decode(value) if memoryview(value)[0] == QUOTE else bytes(value).decode()
 
 
 def id_text(value: Value | None, what: str) -> str | None:
     if value is None:
         return None
-    if first_byte(value) != b'"' and not bytes(value).removeprefix(b"-").isdigit():
+    if first_byte(value) != QUOTE and not bytes(value).removeprefix(b"-").isdigit():
         raise RecordError("invalid_record", f"{what} is neither a string nor an integer")
     return scalar_text(value)
 
 
 def as_object(value: Value, what: str) -> Raw:
     """An object, or the one that a string holds."""
-    if first_byte(value) == b'"':
-        value = validated(value if isinstance(value, Text) else scalar_text(value).encode(), what)
-    if isinstance(value, Text) or first_byte(value) != b"{":
+    if isinstance(value, Text):
+        value = validated(value, what)
+    elif (first := memoryview(value)[0]) == _BRACE:
+        return value
+    elif first == QUOTE:
+        value = validated(_STRING.decode(value).encode(), what)
+    if not is_object(value):
         raise RecordError("invalid_record", f"{what} is not a JSON object")
     return value
 
@@ -109,7 +114,7 @@ def members_of(value: Value | None, what: str) -> Members:
 
 
 def elements_of(value: Value, what: str) -> list[Raw]:
-    if isinstance(value, Text) or first_byte(value) != b"[":
+    if isinstance(value, Text) or first_byte(value) != _BRACKET:
         raise RecordError("invalid_record", f"{what} is not a JSON array")
     return _open(value, _ARRAY)
 
@@ -123,10 +128,12 @@ def at(members: Members, pointer: Pointer) -> Value | None:
     if not pointer:
         return encode(members)
     value = members.get(pointer[0])
+    if len(pointer) == 1:
+        return value
     for key in pointer[1:]:
         if value is None:
             break
-        if first_byte(value) == b"[":
+        if first_byte(value) == _BRACKET:
             elements = elements_of(value, "")
             value = (
                 elements[int(key)] if _INDEX.fullmatch(key) and int(key) < len(elements) else None

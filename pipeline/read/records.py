@@ -160,7 +160,7 @@ class RecordReader:
     def _rank(self, value: Value | None) -> Rank:
         if value is None or raw.is_absent(value):
             return NO_RANK
-        rank = rank_of(raw.scalar_text(value), is_number=raw.first_byte(value) != b'"')
+        rank = rank_of(raw.scalar_text(value), is_number=raw.first_byte(value) != raw.QUOTE)
         if rank is None:
             raise RecordError(
                 "invalid_record", "--latest-by finds neither a number nor a timestamp"

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.codes import Ints, factorize, factorize_pairs
@@ -54,10 +54,10 @@ class BatchRules:
         self.used.update(("array", pattern) for pattern in shared)
         return self.rulesets[ruleset].naming(shared + self._own.arrays.matching(path))
 
-    def assign(self, ruleset: Ints, path: Ints, paths: pl.Series) -> tuple[Ints, list[Rule]]:
+    def assign(self, ruleset: Ints, path: Ints, paths: pa.Array) -> tuple[Ints, list[Rule]]:
         """For rows given by their ruleset and path, a position in a list of distinct rules."""
         path, used = factorize(path)
-        texts = paths.gather(used).to_list()
+        texts = paths.take(used).to_pylist()
         shared = map(self._book.matching, texts)
         own = map(self._own.rows.matching, texts) if self._own.rows.patterns else [()] * len(texts)
         matches_of_path, matches = _number(zip(shared, own, strict=True))

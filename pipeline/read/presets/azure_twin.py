@@ -1,7 +1,7 @@
 """Azure IoT Hub: the bulk export `devices.txt`, twins, and query results."""
 
 from pipeline.read.presets.preset import Preset, Twin
-from pipeline.read.raw import Members, Value, encode, first_byte, id_text, is_absent, members_of
+from pipeline.read.raw import Members, Value, encode, id_text, is_absent, is_object, members_of
 
 _BOOKKEEPING = frozenset({"$metadata", "$version"})
 _ACKNOWLEDGEMENT = frozenset({"value", "ac", "av"})
@@ -32,7 +32,7 @@ def _cleaned(members: Members, depth: int) -> Value:
 
 
 def _value(value: Value, depth: int) -> Value:
-    if first_byte(value) != b"{" or depth > _DEEPEST:
+    if not is_object(value) or depth > _DEEPEST:
         return value
     members = members_of(value, "")
     if members.keys() - {"ad"} == _ACKNOWLEDGEMENT:
