@@ -4,6 +4,8 @@ The standard pools import the caller's main script again, cannot give a child it
 environment, and leave their children behind after `kill -9`. A helper ends when its pipe does.
 """
 
+import atexit
+import gc
 import os
 import pickle
 import subprocess
@@ -18,8 +20,16 @@ from typing import IO, Any, NamedTuple
 
 from pipeline.errors import TransientError
 
-ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-"""With one process a core, more threads would only get in each other's way."""
+_ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def become_a_worker() -> None:
+    """For a process of our own, before it imports the engine."""
+    # With one process a core, more threads would only get in each other's way.
+    os.environ.update(_ONE_THREAD)
+    # Imports and records make many objects and hardly any cycles, and none matter at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 class Call(NamedTuple):
@@ -37,7 +47,7 @@ class Helper:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             # Ctrl-C is for the parent alone, which then ends its helpers.
             start_new_session=True,
         )
@@ -72,6 +82,7 @@ class Helper:
 
 
 def _serve() -> None:
+    become_a_worker()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     requests: SimpleQueue[tuple[Callable[[Any], Any], Any]] = SimpleQueue()

@@ -1,6 +1,5 @@
 """The commands that compare: `run` and `diff`."""
 
-import os
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +8,7 @@ from pipeline.cli.arguments import RulesFile, option, parse_date, parse_labels
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import Exit, say_summary, showing_progress, warn
 from pipeline.errors import UsageError
-from pipeline.helper import ONE_THREAD
+from pipeline.helper import become_a_worker
 from pipeline.layout import Layout, PresetName
 from pipeline.storage import Location
 
@@ -74,7 +73,7 @@ def run(
       twindiff run --target desired.parquet --observed 'telemetry/*.jsonl.gz' --out report
       twindiff run devices.txt --preset azure-twin --label site=/tags/site --out report
     """
-    os.environ.update(ONE_THREAD)
+    become_a_worker()
     from pipeline.job import run as run_job
     from pipeline.settings import Job
 

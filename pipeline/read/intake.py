@@ -41,7 +41,7 @@ def take_in(
 ) -> list[Part]:
     """All the records, in the order of the inputs."""
     weight = sum(file.weight for files in feeds.values() for file in files)
-    share = weight // (_PARTS_A_WORKER * workers.count) if workers.count > 1 else _LARGEST_PART
+    share = weight // (_PARTS_A_WORKER * workers.count) + 1 if workers.count > 1 else _LARGEST_PART
     part_bytes = min(max(share, _SMALLEST_PART), _LARGEST_PART)
     tasks = [
         _Task(feed, slices, layout, scratch / f"{feed}-{number}", part_bytes)
