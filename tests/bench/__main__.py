@@ -1,0 +1,125 @@
+"""The benchmarks: `python -m tests.bench [NAME...]`. Every figure is a ratio within one run."""
+
+import argparse
+import os
+import sys
+import time
+
+import pipeline
+from pipeline.report.views import QUESTIONS
+from tests.bench import inputs
+from tests.bench.measure import in_turn
+from tests.bench.others import floor_seconds
+
+PAIRS = 100_000
+
+
+def twindiff(*arguments, rules=inputs.RULES):
+    out = inputs.FOLDER / "out/report"
+    return [sys.executable, "-m", "pipeline", "run", *arguments, "--rules", rules, "--out", out]
+
+
+def script(name, *arguments):
+    return [sys.executable, inputs.HERE / name, *arguments]
+
+
+def peer(source):
+    return script("peer_loop.py", source, inputs.RULES, inputs.FOLDER / "out/peer")
+
+
+def table(title, commands, rounds):
+    """Each command against the first."""
+    inputs.scratch().mkdir()
+    found = in_turn(commands, rounds)
+    base = next(iter(found.values()))
+    print(f"\n{title}\n{'':36}{'seconds':>8}{'MiB':>7}{'time':>8}{'speed':>8}")
+    for name, one in found.items():
+        ratio = one.seconds / base.seconds
+        print(
+            f"{name:36}{one.seconds:8.1f}{one.mib:7.0f}{ratio:7.2f}x{1 / ratio:7.2f}x", flush=True
+        )
+    return found
+
+
+def speed(rounds):
+    for kind in ("uniform", "ragged"):
+        source = inputs.fleet(kind, PAIRS)
+        table(
+            f"{PAIRS:,} {kind} pairs",
+            {"peer_loop.py": peer(source), "twindiff": twindiff(source)},
+            rounds,
+        )
+
+
+def options(rounds):
+    source = inputs.fleet("uniform", PAIRS)
+    keyed = inputs.rules_with("keyed", arrays=[{"field": "/sensors", "key": "id"}])
+    commands = {
+        "JSONL, every leaf": twindiff(source),
+        "--only-deviations": twindiff(source, "--only-deviations"),
+        "Parquet structs": twindiff(inputs.structs(PAIRS)),
+        "/sensors keyed by id": twindiff(source, rules=keyed),
+        "10,000 entries": twindiff(source, rules=inputs.many_rules()),
+        "other rules on every record": twindiff(inputs.with_own_rules(PAIRS)),
+    }
+    table(f"{PAIRS:,} uniform pairs", commands, rounds)
+
+
+def scale(rounds):
+    feeds = [
+        word
+        for side in ("target", "observed")
+        for word in (f"--{side}", inputs.feed(side, 5 * PAIRS))
+    ]
+    commands = {
+        f"{5 * PAIRS:,} pairs": twindiff(inputs.fleet("uniform", 5 * PAIRS)),
+        f"{PAIRS // 2:,} pairs": twindiff(inputs.fleet("uniform", PAIRS // 2)),
+        f"{5 * PAIRS:,} devices in shuffled feeds": twindiff(*feeds),
+    }
+    table("Scale", commands, rounds)
+
+
+def others(rounds):
+    source, sample, out = (
+        inputs.fleet("uniform", PAIRS),
+        inputs.fleet("uniform", PAIRS // 50),
+        inputs.FOLDER / "out/other",
+    )
+    commands = {
+        "twindiff": twindiff(source),
+        "peer_loop.py": peer(source),
+        "DuckDB json_tree": script("others.py", "json_tree", source, out),
+        "DeepDiff, a 50th of them, one core": script("others.py", "deepdiff", sample, out),
+    }
+    table(f"{PAIRS:,} uniform pairs", commands, rounds)
+    (leaves,) = (inputs.FOLDER / "out/report").glob("run_date=*/leaves")
+    floor = floor_seconds(source, leaves) / os.cpu_count()
+    print(f"{'the floor, if spread over all cores':36}{floor:8.1f}")
+
+
+def views(rounds):
+    def seconds(report, view):
+        with pipeline.open_report(report) as db:
+            started = time.perf_counter()
+            db.execute(
+                f"SELECT max(hash(v)) FROM {view} v WHERE run_date = '2026-01-30'"
+            ).fetchall()
+            return time.perf_counter() - started
+
+    reports = [inputs.nights(count, PAIRS // 2) for count in (2, 30)]
+    print(f"\nA view of one date, in ms\n{'':20}{'2 dates':>9}{'30 dates':>9}{'time':>8}")
+    for view in QUESTIONS:
+        times = [[seconds(report, view) for report in reports] for _ in range(3 * rounds)]
+        few, many = map(min, zip(*times, strict=True))
+        print(f"{view:20}{few * 1000:9.0f}{many * 1000:9.0f}{many / few:7.2f}x", flush=True)
+
+
+BENCHMARKS = {one.__name__: one for one in (speed, options, scale, others, views)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; all if none")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    for name in arguments.names or BENCHMARKS:
+        BENCHMARKS[name](arguments.rounds)

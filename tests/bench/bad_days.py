@@ -1,0 +1,92 @@
+"""Hostile inputs at full size, under caps: `python -m tests.bench.bad_days [NAME...]`."""
+
+import gzip
+import json
+import sys
+
+from tests.bench import inputs
+from tests.bench.measure import measure
+
+MAX_MIB, MAX_SECONDS = 2048, 120
+GOOD = b'{"doc_id": "good", "target": {"v": 1}, "observed": {"v": 1}}\n'
+
+
+def pair(doc_id, target, observed=None):
+    record = {
+        "doc_id": doc_id,
+        "target": target,
+        "observed": target if observed is None else observed,
+    }
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def gigabyte_line():
+    yield b'{"doc_id": "x", "target": {"v": "'
+    yield from [b"a" * 2**20] * 1024
+    yield b'"}, "observed": {}}\n'
+
+
+def swelling_gzip():
+    """A gigabyte each of blank lines and of valid records that are nearly all one letter."""
+    yield from [b"\n" * 2**20] * 1024
+    yield from (pair(number, {"v": "a" * 2**19}) for number in range(1024))
+
+
+def deep_nesting():
+    yield b'{"observed": {}, "target": ' + b'{"a":' * 100_000 + b"1" + b"}" * 100_001 + b"\n"
+
+
+def million_leaves():
+    yield pair("x", {f"k{number}": number for number in range(500_000)})
+
+
+def eight_million_leaves():
+    yield pair("x", {"v": [0] * 4_000_000})
+
+
+def long_key():
+    yield pair("huge", {"k" * 4000: [0] * 500_000})
+    yield from (pair(number, {f"{number:04000}": [0] * 1000}) for number in range(300))
+
+
+def unique_keys():
+    for number in range(100_000):
+        yield pair(number, {f"{number:x}-{key}": key for key in range(60)})
+
+
+def million_bad_records():
+    yield from (b'{"doc_id": %d, "target": [%s\n' % (n, b"]}" * (n % 2)) for n in range(1_000_000))
+
+
+def one_id():
+    yield from [GOOD] * 1_000_000
+
+
+DAYS = [
+    *(gigabyte_line, swelling_gzip, deep_nesting, million_leaves, eight_million_leaves),
+    *(long_key, unique_keys, million_bad_records, one_id),
+]
+
+
+def try_day(day):
+    is_packed = day is swelling_gzip
+
+    def make(path):
+        with (gzip.open if is_packed else open)(path, "wb") as file:
+            file.writelines([GOOD, *day()])
+
+    source = inputs.kept(f"{day.__name__}.jsonl{'.gz' * is_packed}", make)
+    rules = inputs.kept("raised.json", lambda path: path.write_text('{"max_fields": 1000000}'))
+    out = inputs.scratch()
+    command = [sys.executable, "-m", "pipeline", "run", source, "--rules", rules, "--out", out]
+    found = measure(command, max_mib=MAX_MIB, max_seconds=MAX_SECONDS)
+    outcome = f"exit {found.code}: {found.errors[-200:]}"
+    for file in out.glob("run_date=*/manifest.json"):
+        manifest = json.loads(file.read_text())
+        outcome = f"{manifest['counts']['documents']} documents, {manifest['rejects_by_reason']}"
+    print(f"{day.__name__:22}{found.seconds:6.1f} s{found.mib:6.0f} MiB  {outcome}", flush=True)
+    return found.code
+
+
+if __name__ == "__main__":
+    sys.exit(any([try_day(day) for day in DAYS if day.__name__ in sys.argv or not sys.argv[1:]]))
