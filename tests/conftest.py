@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import sys
 from datetime import date
@@ -9,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pipeline
-from pipeline.cli import main
+from pipeline.cli import main, pairs
 from tests.support import Report, write_lines
 
 settings.register_profile(
@@ -45,7 +44,7 @@ def _in_its_own_folder(tmp_path, monkeypatch):
 def cli(capsys, monkeypatch):
     """The real command, in this process, which spares each test a second of imports."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(pairs, "become_a_worker", lambda: None)
 
     def invoke(*arguments):
         monkeypatch.setattr(sys, "argv", ["twindiff", *map(str, arguments)])

@@ -78,6 +78,12 @@ def test_sparks_legacy_timestamps_neither_wrap_nor_lose_digits(run, moment, text
     assert run(inputs=file).rows("leaves", "target_value") == [(text,)]
 
 
+def test_a_legacy_timestamp_that_readers_disagree_on_is_refused(run):
+    side = struct(v=pa.array([9 * 10**18], pa.timestamp("us")))
+    with pytest.raises(pipeline.UsageError, match="column 'target' of type INT96"):
+        run(inputs=write_pairs(side, use_deprecated_int96_timestamps=True, store_schema=False))
+
+
 @pytest.mark.parametrize("rows", [1, 1000])
 def test_a_type_that_cannot_be_read_is_named(run, rows):
     with pytest.raises(pipeline.UsageError, match=r"column 'target' .* duration\[s\]"):

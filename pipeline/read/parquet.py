@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from pipeline.errors import UsageError
 from pipeline.read.chunks import Chunk
 from pipeline.read.files import Slice
 from pipeline.read.tables import Wanted, chunk_of
@@ -18,6 +19,7 @@ _FEWEST_ROWS_KEPT_IN_ARROW = 1000
 """The rows of smaller files go through JSON text, in which many files can share one batch."""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _NANOSECOND_RANGE_IN_MS = 2**63 // 10**6
+_YEAR_10000_IN_MS = 253_402_300_800_000
 
 
 def read_parquet(part: Slice, wanted: Wanted) -> Iterator[Chunk]:
@@ -26,13 +28,14 @@ def read_parquet(part: Slice, wanted: Wanted) -> Iterator[Chunk]:
         groups = _row_groups(metadata, part)
         if not groups:
             return
-        file = _open(stream, metadata, _int96_unit(_open(stream, metadata, "ms"), groups))
+        source = str(part.file.location)
+        file = _open(stream, metadata, _int96_unit(_open(stream, metadata, "ms"), groups, source))
         keep_structs = metadata.num_rows >= _FEWEST_ROWS_KEPT_IN_ARROW
         for batch in file.iter_batches(_rows_a_chunk(file, groups), groups, use_threads=False):
             for key, value in part.file.partitions:
                 if key not in batch.schema.names and value != _NULL_PARTITION:
                     batch = batch.append_column(key, pa.repeat(value, len(batch)))
-            yield chunk_of(batch, wanted, str(part.file.location), keep_structs=keep_structs)
+            yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
 
 
 def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.ParquetFile:
@@ -69,15 +72,21 @@ def _rows_a_chunk(file: pq.ParquetFile, groups: list[int]) -> int:
     return int(min(max(_CHUNK_BYTES // row_bytes, 1), _MAX_ROWS))
 
 
-def _int96_unit(in_milliseconds: pq.ParquetFile, groups: list[int]) -> str:
+def _int96_unit(in_milliseconds: pq.ParquetFile, groups: list[int], source: str) -> str:
     """Read as nanoseconds, Spark's 9999-12-31 would silently wrap round into another century."""
-    schema = in_milliseconds.schema
-    legacy = [column.path for column in schema if column.physical_type == "INT96"]
+    legacy = [one.path for one in in_milliseconds.schema if one.physical_type == "INT96"]
+    unit = "ns"
     for batch in in_milliseconds.iter_batches(row_groups=groups, columns=legacy) if legacy else ():
-        for times in _timestamps(batch.to_struct_array()):
-            if (pc.max(pc.abs(times.cast(pa.int64()))).as_py() or 0) >= _NANOSECOND_RANGE_IN_MS:
-                return "us"
-    return "ns"
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            extremes = (pc.max(pc.abs(times.cast(pa.int64()))) for times in _timestamps(column))
+            farthest = max((one.as_py() or 0 for one in extremes), default=0)
+            if farthest >= _YEAR_10000_IN_MS:
+                raise UsageError(
+                    f"{source}: cannot read the column {name!r} of type INT96: it has a timestamp"
+                    " past the year 9999, on whose meaning writers and readers disagree"
+                )
+            unit = "us" if farthest >= _NANOSECOND_RANGE_IN_MS else unit
+    return unit
 
 
 def _timestamps(array: pa.Array) -> Iterator[pa.Array]:

@@ -1,0 +1,62 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TWINDIFF := $(BIN)/twindiff
+SAMPLES := data/samples
+
+.PHONY: demo test lint fuzz test-integration bench bad-days chromium clean
+
+demo: .venv/base  ## Six nights of the sample fleet, a query and the page
+	@rm -rf build/demo && mkdir -p build/demo
+	@for night in $(SAMPLES)/nights/*.jsonl; do \
+		$(TWINDIFF) run $$night --rules $(SAMPLES)/rules.yaml --out build/demo/report \
+			--label site=/site --label model=/model --run-date $$(basename $$night .jsonl) \
+			2> build/demo/run.log || { cat build/demo/run.log; exit 1; }; \
+	done
+	@cat build/demo/run.log
+	$(TWINDIFF) query build/demo/report \
+		"SELECT doc_id, path, target_value, observed_value, since FROM open_drift ORDER BY ALL"
+	$(TWINDIFF) html build/demo/report --out build/demo/drift.html
+
+test: .venv/dev
+	$(BIN)/pytest -q
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+fuzz: .venv/dev  ## The property tests on fresh examples, for many minutes
+	$(BIN)/pytest -q tests/test_properties.py --hypothesis-profile long
+
+test-integration: .venv/dev .venv/integration .venv-airflow/ready build/seaweedfs/bin/weed chromium
+	$(BIN)/pytest -q tests/integration
+
+bench: .venv/bench  ## All benchmarks, or some: make bench ONLY="speed options"
+	$(BIN)/python -m tests.bench $(ONLY)
+
+bad-days: .venv/bench
+	$(BIN)/python -m tests.bench.bad_days $(ONLY)
+
+clean:
+	rm -rf .venv .venv-airflow build
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q pipeline
+	@touch $@
+
+.venv/dev .venv/bench .venv/integration: .venv/base
+	$(BIN)/pip install --quiet --editable ".[$(@F)]"
+	@touch $@
+
+.venv-airflow/ready:
+	$(PYTHON) -m venv .venv-airflow
+	.venv-airflow/bin/pip install --quiet "apache-airflow>=3.3,<4"
+	@touch $@
+
+build/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs
+
+chromium:
+	@command -v chromium > /dev/null || { apt-get update -qq && apt-get install -qq --yes chromium; }

@@ -1,0 +1,115 @@
+"""Every command against a real S3 server."""
+
+import json
+import signal
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from pipeline.publish import objects
+from pipeline.report_format import today
+from tests.integration.conftest import KEY, SECRET
+from tests.support import SAMPLES, fleet, lines, start, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+TOTALS = "SELECT run_date, observed_value, count(*) AS n FROM leaves GROUP BY ALL ORDER BY ALL"
+
+
+@pytest.fixture
+def root(s3, request):
+    return f"s3://fleet/{request.node.name}"
+
+
+def totals(cli, report):
+    return [tuple(row.values()) for row in cli("query", report, TOTALS, "--format", "json").json]
+
+
+def assert_holds_only_published_files(s3, report):
+    expected = []
+    for manifest in s3.glob(f"{report}/run_date=*/manifest.json"):
+        names = [*json.loads(s3.cat_file(manifest))["files"], "manifest.json"]
+        expected += [manifest.replace("manifest.json", name) for name in names]
+    assert sorted(s3.find(report)) == sorted(expected)
+
+
+def test_run_rerun_query_check_html_and_prune(cli, s3, root):
+    report, old, new = f"{root}/report", str(today() - timedelta(9)), str(today())
+    s3.pipe_file(f"{root}/in/a [1].jsonl", lines(fleet(3, observed=2)))
+    s3.pipe_file(f"{root}/rules.toml", b"default_tolerance_ratio = 0.6")
+    outcome = cli("run", f"{root}/in/", "--out", report, "--run-date", old)
+    assert cli("run", f"{root}/in/*.jsonl", "--out", report).code == 0
+    assert (outcome.code, cli("check", report).code) == (0, 3)
+
+    s3.pipe_file(f"{root}/in/a [1].jsonl", lines(fleet(2, observed=1.5)))
+    assert (
+        cli("run", f"{root}/in/a [1].jsonl", "--rules", f"{root}/rules.toml", "--out", report).code
+        == 0
+    )
+    assert totals(cli, report) == [(old, "2", 3), (new, "1.5", 2)]
+    assert (cli("check", report).code, cli("check", report, "--max-absent", "0").code) == (0, 3)
+    assert cli("html", report, "--out", f"{root}/page.html").code == 0
+    assert b"Fixed <b>2</b>" in s3.cat_file(f"{root}/page.html")
+    shown = (
+        outcome.err
+        + cli("views", report).out
+        + s3.cat_file(f"{report}/run_date={new}/manifest.json").decode()
+    )
+    assert KEY not in shown
+    assert SECRET not in shown
+
+    assert cli("prune", report, "--keep-days", "3").code == 0
+    assert totals(cli, report) == [(new, "1.5", 2)]
+    assert_holds_only_published_files(s3, report)
+
+
+def test_parquet_and_diff_from_a_bucket(cli, s3, root):
+    for name in ("fleet.parquet", "request.json"):
+        s3.put_file(str(SAMPLES / name), f"{root}/{name}")
+    assert cli("run", f"{root}/fleet.parquet", "--out", "report", "--json").json["documents"] == 38
+    assert cli("diff", f"{root}/request.json").code == 3
+    assert cli("run", f"{root}/late.jsonl", "--out", "report").code == 1
+    assert cli("check", f"{root}/nothing").code == 2
+
+
+def test_wrong_credentials_fail_clearly_and_are_not_shown(s3, root, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    process = start("run", SAMPLES / "fleet.jsonl", "--out", f"{root}/report")
+    _, errors = process.communicate()
+    assert (process.returncode, "wrong-secret" in errors, "Traceback" in errors) == (
+        1,
+        False,
+        False,
+    )
+
+
+def test_a_killed_run_leaves_the_earlier_report_whole(cli, s3, root, large, monkeypatch):
+    report, date = f"{root}/report", str(today())
+    Path("small.jsonl").write_bytes(lines(fleet(5)))
+    cli("run", "small.jsonl", "--out", report)
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
+    process = start("run", large, "--out", report)
+    (written, *_) = wait_until(lambda: s3.glob(f"{report}/.runs/*/leaves/*"))
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    # As if it had got as far as copying its first file into place.
+    s3.cp_file(written, f"{report}/run_date={date}/leaves/{written.rpartition('/')[2]}")
+    assert totals(cli, report) == [(date, "1", 5)]
+
+    assert "Dead runs removed: 0" in cli("prune", report, "--keep-days", "9").err
+    monkeypatch.setattr(objects, "DEAD_AFTER", timedelta(0))
+    assert "Dead runs removed: 1" in cli("prune", report, "--keep-days", "9").err
+    assert totals(cli, report) == [(date, "1", 5)]
+    assert_holds_only_published_files(s3, report)
+
+
+def test_a_cluster_over_a_bucket(cli, s3, root, cluster):
+    for side in ("target", "observed"):
+        s3.pipe_file(
+            f"{root}/{side}.jsonl",
+            lines({"doc_id": r["doc_id"], **r[side]} for r in fleet(3000, 2, 100)),
+        )
+    feeds = ("--target", f"{root}/target.jsonl", "--observed", f"{root}/observed.jsonl")
+    assert cli("run", *feeds, "--out", f"{root}/report", "--scheduler", cluster[0]).code == 0
+    assert totals(cli, f"{root}/report") == [(str(today()), "2", 300_000)]
+    assert_holds_only_published_files(s3, f"{root}/report")
