@@ -64,9 +64,18 @@ def test_diff_of_two_documents(cli):
     outcome = cli("diff", *files, "--rules", rules, "--label", "m=/m", "--json")
     assert (outcome.code, outcome.json["counts"]["in_tolerance"]) == (0, 3)
     assert outcome.json["leaves"][1] == {
-        "doc_id": "o.json:1", "path": "/a/1", "status": "in_tolerance", "deviates": False,
-        "target_type": "number", "observed_type": "number", "target_value": "2",
-        "observed_value": "2.5", "delta": 0.5, "allowed": 0.5, "unit": None, "rule": None,
+        "doc_id": "o.json:1",
+        "path": "/a/1",
+        "status": "in_tolerance",
+        "deviates": False,
+        "target_type": "number",
+        "observed_type": "number",
+        "target_value": "2",
+        "observed_value": "2.5",
+        "delta": 0.5,
+        "allowed": 0.5,
+        "unit": None,
+        "rule": None,
     }
 
 
@@ -95,7 +104,7 @@ def report(run):
 
 
 def test_query_formats(cli, report):
-    query = "SELECT doc_id, target_value, -1.5 AS n, run_date, NULL AS n, 'nan'::DOUBLE AS x FROM leaves"
+    query = "SELECT doc_id, target_value, -1.5 n, run_date, NULL n, 'nan'::DOUBLE x FROM leaves"
     assert cli("query", report, query, "--format", "json").json == [
         {
             "doc_id": HOSTILE,

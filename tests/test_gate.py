@@ -15,15 +15,25 @@ LENIENT = {"--max-nonconforming": "100%", "--max-rejects": "100%"}
 @pytest.mark.parametrize(
     ("flag", "passing", "failing", "message"),
     [
-        ("--max-nonconforming", "2", "1", "2 of 8 documents do not conform (25.00%), 1 more than the 1 allowed"),
+        (
+            "--max-nonconforming",
+            "2",
+            "1",
+            "2 of 8 documents do not conform (25.00%), 1 more than the 1 allowed",
+        ),
         ("--max-nonconforming", "25%", "24.9%", "1 more than the 1 allowed"),
-        ("--max-rejects", "2", "0", "2 of 10 records were rejected (20.00%), 2 more than the 0 allowed"),
+        (
+            "--max-rejects",
+            "2",
+            "0",
+            "2 of 10 records were rejected (20.00%), 2 more than the 0 allowed",
+        ),
         ("--max-rejects", "20%", "19%", "1 more than the 1 allowed"),
         ("--min-documents", "8", "11", "8 documents, 3 too few"),
         ("--max-absent", "4", "3", "4 of 10 documents of 2026-03-01 are absent (40.00%), 1 more"),
         ("--max-absent", "40%", "39%", "1 more than the 3 allowed"),
     ],
-)  # fmt: skip
+)
 def test_each_limit(cli, run, flag, passing, failing, message):
     run(fleet(10))
     run([*fleet(6), pair("x", {"v": 1}, {}), pair("y", {"v": 1}, {}), "{", "{"], run_date=today())

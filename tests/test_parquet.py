@@ -27,13 +27,21 @@ VALUES = {
     "date": (pa.array([date(2026, 3, 1)]), "string", "2026-03-01"),
     "time": (pa.array([time(12, 0, 10)], pa.time64("us")), "string", "12:00:10"),
     "local": (pa.array([NOON]), "string", "2026-03-01T12:00:00.5"),
-    "zoned": (pa.array([NOON.replace(tzinfo=UTC)], pa.timestamp("ns", "Asia/Tokyo")), "string", "2026-03-01T12:00:00.5Z"),
-    "nanoseconds": (pa.array([1], pa.timestamp("ns", "UTC")), "string", "1970-01-01T00:00:00.000000001Z"),
+    "zoned": (
+        pa.array([NOON.replace(tzinfo=UTC)], pa.timestamp("ns", "Asia/Tokyo")),
+        "string",
+        "2026-03-01T12:00:00.5Z",
+    ),
+    "nanoseconds": (
+        pa.array([1], pa.timestamp("ns", "UTC")),
+        "string",
+        "1970-01-01T00:00:00.000000001Z",
+    ),
     "json": (pa.array(["1.50"], pa.json_()), "number", "1.50"),
     "no json": (pa.array(['1, "x": 2'], pa.json_()), "string", '1, "x": 2'),
     "empty list": (pa.array([[]], pa.list_(pa.int8())), "array", "[]"),
     "empty map": (pa.array([[]], pa.map_(pa.int8(), pa.int8())), "object", "{}"),
-}  # fmt: skip
+}
 
 
 def write_pairs(side, rows=1, **options):

@@ -146,8 +146,8 @@ def test_two_runs_at_once_never_mix(earlier, large):
 
 
 def test_a_script_needs_no_main_guard_to_use_every_core(large):
-    script = f"import pipeline; print(pipeline.run(pipeline.Job(inputs={str(large[2])!r}, out='report', workers=2)).documents)"
-    Path("nightly.py").write_text(script)
+    job = f"pipeline.Job(inputs={str(large[2])!r}, out='report', workers=2)"
+    Path("nightly.py").write_text(f"import pipeline; print(pipeline.run({job}).documents)")
     assert subprocess.check_output([sys.executable, "nightly.py"], text=True) == "10000\n"
 
 

@@ -20,7 +20,11 @@ def with_target(text):
 
 BAD = {
     "cut short": ('{"doc_id": "x", "target": {"SECRET": ', None, "invalid_json"),
-    "not UTF-8": (b'{"doc_id": "x", "target": {"SECRET": "\xe9"}, "observed": {}}', None, "invalid_json"),
+    "not UTF-8": (
+        b'{"doc_id": "x", "target": {"SECRET": "\xe9"}, "observed": {}}',
+        None,
+        "invalid_json",
+    ),
     "half a surrogate": (with_target('{"SECRET": "\\ud800", "n": NaN}'), None, "invalid_json"),
     "two on a line": (json.dumps(GOOD) * 2, None, "invalid_json"),
     "side is no JSON": (with_target('"{SECRET"'), "x", "invalid_json"),
@@ -34,13 +38,17 @@ BAD = {
     "201 patterns": (pair("x", {}, {}, ignore_fields=["/a"] * 201), "x", "invalid_rules"),
     "a file's limit": (pair("x", {}, {}, max_fields=2001), "x", "invalid_rules"),
     "a file's option": (pair("x", {}, {}, overrides=[]), "x", "invalid_rules"),
-    "ignored leaves count": (pair("x", {"a": 1}, {"a": []}, max_fields=1, ignore_fields=["/a"]), "x", "too_many_fields"),
+    "ignored leaves count": (
+        pair("x", {"a": 1}, {"a": []}, max_fields=1, ignore_fields=["/a"]),
+        "x",
+        "too_many_fields",
+    ),
     "65 deep": (with_target(nested(65)), "x", "too_large"),
     "100,000 deep": (with_target(nested(100_000)), None, "too_large"),
     "long path": (pair("x", {}, {"SECRET" * 400: {"SECRET" * 400: 1}}), "x", "too_large"),
     "17 MiB": (pair("x", {"v": "SECRET" * 3_000_000}, {}), None, "too_large"),
     "id again": (GOOD, "good", "duplicate_id"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("record", "doc_id", "reason"), BAD.values(), ids=BAD)
@@ -130,7 +138,10 @@ def test_documents_with_nothing_to_judge_are_counted(run):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lines([{"id": 1, "desired": {}, "reported": {}}] * 9), "found are id, desired, reported; try --target-at /desired --observed-at /reported"),
+        (
+            lines([{"id": 1, "desired": {}, "reported": {}}] * 9),
+            "found are id, desired, reported; try --target-at /desired --observed-at /reported",
+        ),
         (lines([{"state": {}}]), "try --preset aws-shadow"),
         (lines(fleet(3)).decode().encode("utf-16"), "looks like UTF-16: save it as UTF-8"),
         (b"doc_id;target;observed\n1;2;3\n", "looks like CSV"),
@@ -138,7 +149,7 @@ def test_documents_with_nothing_to_judge_are_counted(run):
         (lines(fleet(3)).replace(b"\n", b"\r"), "CR alone"),
         (b"\n\n", "the input holds no records"),
     ],
-)  # fmt: skip
+)
 def test_one_cause_for_all_rejects_is_said_once(cli, content, message):
     outcome = cli("run", write("fleet.jsonl", content), "--out", "report")
     assert (outcome.code, outcome.err.count(message)) == (2, 1), outcome.err

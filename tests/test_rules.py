@@ -7,11 +7,15 @@ import pytest
 
 from tests.support import fleet, pair, write, write_lines
 
+LONG = "0.10000000000000000001"
 SAME_RULES = {
-    "r.json": '\ufeff{"tolerances": [{"field": "/v", "tolerance_abs": 1e-3, "unit": "no"}],\r\n "default_tolerance_ratio": 0.10000000000000000001}',
-    "r.YAML": "tolerances:\n  - {field: /v, tolerance_abs: 1e-3, unit: no}\ndefault_tolerance_ratio: 0.10000000000000000001\nallow_unexpected: false",
-    "r.toml": 'default_tolerance_ratio = 0.10000000000000000001\n[[tolerances]]\nfield = "/v"\ntolerance_abs = 0.0010\nunit = "no"',
-}  # fmt: skip
+    "r.json": '\ufeff{"tolerances": [{"field": "/v", "tolerance_abs": 1e-3, "unit": "no"}],\r\n'
+    f'"default_tolerance_ratio": {LONG}}}',
+    "r.YAML": "tolerances:\n  - {field: /v, tolerance_abs: 1e-3, unit: no}\n"
+    f"default_tolerance_ratio: {LONG}\nallow_unexpected: false",
+    "r.toml": f"default_tolerance_ratio = {LONG}\n"
+    '[[tolerances]]\nfield = "/v"\ntolerance_abs = 0.0010\nunit = "no"',
+}
 
 
 def test_every_language_gives_the_same_exact_rules(run):
@@ -36,7 +40,10 @@ def entry(**options):
     ("rules", "message"),
     [
         ({"tolerance": []}, "tolerance: unknown option; did you mean tolerances?"),
-        (entry(tolerance_abs=-1), "tolerances[1].tolerance_abs: expected greater than or equal to 0"),
+        (
+            entry(tolerance_abs=-1),
+            "tolerances[1].tolerance_abs: expected greater than or equal to 0",
+        ),
         (entry(tolerance_abs="0,2"), "tolerances[1].tolerance_abs: expected a number"),
         (entry(tolerance_abs=True), "tolerances[1].tolerance_abs: expected a number"),
         (entry(tolerance_ratio=2), "(the entry for /v)"),
@@ -54,7 +61,7 @@ def entry(**options):
         ({"overrides": [{"when": {"model": "a"}}]}, "overrides[0].when.model: no such label"),
         ([], "the top level: expected an object"),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("name", ["rules.json", "rules.yaml"])
 def test_bad_rules_are_refused_before_any_work(cli, tmp_path, name, rules, message):
     outcome = cli(

@@ -28,12 +28,40 @@ def leaf(target, observed, **tolerance):
         ("0e999999999999999999999", "0", {}, False, 0, 0),
         ("NaN", "1", {"tolerance_abs": 9}, True, None, None),
         ("Infinity", "Infinity", {"tolerance_ratio": 1}, False, None, None),
-        ('"2026-03-01T12:00:00.2Z"', '"2026-03-01T13:00:00.5+01:00"', {"tolerance_seconds": 0.3}, False, 0.3, 0.3),
-        ('"2016-12-31T23:59:60Z"', '"2016-12-31T23:59:59Z"', {"tolerance_seconds": 1}, False, -1, 1),
-        ('"2026-03-01T12:00:00Z"', '"2026-03-01T12:00:00.000000001Z"', {"tolerance_seconds": 0}, True, 1e-9, 0),
-        ('"2026-03-01T12:00:00"', '"2026-03-01T12:00:01"', {"tolerance_seconds": 5}, True, None, None),
+        (
+            '"2026-03-01T12:00:00.2Z"',
+            '"2026-03-01T13:00:00.5+01:00"',
+            {"tolerance_seconds": 0.3},
+            False,
+            0.3,
+            0.3,
+        ),
+        (
+            '"2016-12-31T23:59:60Z"',
+            '"2016-12-31T23:59:59Z"',
+            {"tolerance_seconds": 1},
+            False,
+            -1,
+            1,
+        ),
+        (
+            '"2026-03-01T12:00:00Z"',
+            '"2026-03-01T12:00:00.000000001Z"',
+            {"tolerance_seconds": 0},
+            True,
+            1e-9,
+            0,
+        ),
+        (
+            '"2026-03-01T12:00:00"',
+            '"2026-03-01T12:00:01"',
+            {"tolerance_seconds": 5},
+            True,
+            None,
+            None,
+        ),
     ],
-)  # fmt: skip
+)
 def test_delta_and_allowed(target, observed, tolerance, deviates, delta, allowed):
     row = leaf(target, observed, **tolerance)
     assert (row["deviates"], row["delta"], row["allowed"]) == (deviates, delta, allowed)

@@ -43,8 +43,8 @@ def rows(request, tmp_path_factory):
 
 
 def test_runs(rows):
-    columns = "run_date, documents, conforming_share, in_tolerance, out_of_tolerance, type_mismatch, rejects"
-    assert rows(f"SELECT {columns} FROM runs") == [
+    counts = "in_tolerance, out_of_tolerance, type_mismatch, rejects"
+    assert rows(f"SELECT run_date, documents, conforming_share, {counts} FROM runs") == [
         (FIRST, 6, 0, 6, 6, 0, 0),
         (SECOND, 5, 0.2, 6, 4, 0, 0),
         (FIFTH, 4, 0.25, 5, 2, 1, 1),

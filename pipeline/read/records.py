@@ -155,7 +155,7 @@ class RecordReader:
         if value is None:
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
-        return raw.as_object(value, f"the {side}")
+        return raw.as_object(value, f"the {side} side")
 
     def _rank(self, value: Value | None) -> Rank:
         if value is None or raw.is_absent(value):

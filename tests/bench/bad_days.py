@@ -89,4 +89,4 @@ def try_day(day):
 
 
 if __name__ == "__main__":
-    sys.exit(any([try_day(day) for day in DAYS if day.__name__ in sys.argv or not sys.argv[1:]]))
+    sys.exit(sum(try_day(day) != 0 for day in DAYS if day.__name__ in sys.argv or not sys.argv[1:]))

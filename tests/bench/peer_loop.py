@@ -105,7 +105,10 @@ def compare_chunk(job):
             pair = orjson.loads(line)
             walk(pair["doc_id"], "", pair["target"], pair["observed"])
     if rows:
-        columns = [pa.array(column, field.type) for column, field in zip(zip(*rows), SCHEMA)]
+        columns = [
+            pa.array(column, field.type)
+            for column, field in zip(zip(*rows, strict=False), SCHEMA, strict=False)
+        ]
         table = pa.table(columns, schema=SCHEMA)
         pq.write_table(table, f"{out}/{start:014}.parquet", compression="zstd")
     count = len(rows)

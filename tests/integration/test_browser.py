@@ -18,7 +18,7 @@ OFFLINE = [
 
 @pytest.fixture
 def show(cli):
-    """Opens the report's page, and checks at the end that it asked for nothing and broke nothing."""
+    """Opens the report's page, and checks at the end that it fetched and broke nothing."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         requests, complaints = set(), []

@@ -21,7 +21,8 @@ from airflow.models.asset import AssetEvent
 from airflow.utils.session import create_session
 from twindiff_dag import twindiff_nightly
 
-run = twindiff_nightly().test(logical_date=datetime.fromisoformat(sys.argv[1]) if sys.argv[1] else None)
+logical_date = datetime.fromisoformat(sys.argv[1]) if sys.argv[1] else None
+run = twindiff_nightly().test(logical_date=logical_date)
 with create_session() as session:
     events = session.query(AssetEvent).filter_by(source_run_id=run.run_id).count()
 tasks = {one.task_id: [one.state, one.try_number] for one in run.get_task_instances()}
@@ -41,12 +42,17 @@ def airflow(tmp_path_factory):
         "AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "1",
         "PYTHONPATH": str(home / "dags"),
         "TWINDIFF_COMMAND": str(BIN / "twindiff"),
+        "TWINDIFF_FLEET": str(home / "fleet"),
     }
     subprocess.run([AIRFLOW / "airflow", "db", "migrate"], env=environment, check=True)
 
     def run_dag(logical_date):
-        own = environment | {"TWINDIFF_FLEET": str(Path.cwd())}
-        subprocess.run([AIRFLOW / "python", "-c", DRIVER, logical_date], env=own, check=True)
+        # Airflow refuses an asset whose address changes, so the link does instead.
+        (home / "fleet").unlink(missing_ok=True)
+        (home / "fleet").symlink_to(Path.cwd())
+        subprocess.run(
+            [AIRFLOW / "python", "-c", DRIVER, logical_date], env=environment, check=True
+        )
         return json.loads(Path("outcome.json").read_text())
 
     return run_dag

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 WIDTH, HEIGHT = 960, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 920, 16, 196
-_DATE_TICKS = 7
+_DATE_TICKS = 6
 
 
 class Point(NamedTuple):
@@ -45,7 +45,7 @@ def chart_of(runs: Sequence[dict[str, Any]]) -> Chart:
         points.append(Point(x, height(100 * run["conforming_share"]), run))
     date_ticks = [points[-1]]
     for point in reversed(points):
-        if date_ticks[-1].x - point.x >= (_RIGHT - _LEFT) / (_DATE_TICKS + 2):
+        if date_ticks[-1].x - point.x >= (_RIGHT - _LEFT) / _DATE_TICKS:
             date_ticks.append(point)
     percents = (100 - number * step for number in range(steps + 1))
     return Chart(points, date_ticks, [(height(percent), percent) for percent in percents])
