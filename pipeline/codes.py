@@ -41,6 +41,20 @@ def factorize_arrow(array: pa.Array) -> tuple[Ints, pa.Array]:
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
+def factorize_runs(numbers: Ints, lengths: Ints) -> Ints:
+    """A code for each run of numbers, where the runs lie end to end with these lengths."""
+    cuts = starts_of(lengths) * numbers.itemsize
+    return factorize_arrow(pieces(np.ascontiguousarray(numbers).view(np.uint8), cuts))[0]
+
+
+def examples(numbers: Ints) -> tuple[Ints, Ints]:
+    """A code for each of some natural numbers, and for each code one position that has it."""
+    codes, distinct = factorize(numbers)
+    position = np.empty(len(distinct), np.intp)
+    position[codes] = np.arange(len(codes))
+    return codes, position
+
+
 def starts_of(lengths: Ints) -> Ints:
     """Where runs of these lengths start when laid end to end, and where the last one ends."""
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))

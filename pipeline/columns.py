@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from pipeline.codes import Ints
 from pipeline.vocabulary import JsonType
 
 TEXT = pa.large_string()
@@ -34,11 +35,11 @@ def is_list(type_: pa.DataType) -> bool:
     return types.is_nested(type_) and not (types.is_struct(type_) or types.is_union(type_))
 
 
-def children(array: pa.Array) -> tuple[pa.Array, pa.Array]:
+def children(array: pa.Array) -> tuple[pa.Array, Ints]:
     """The elements of a list column, or the entries of a map column, and each row's count."""
     if types.is_map(array.type):
         array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
-    return pc.list_flatten(array), pc.list_value_length(array).fill_null(0)
+    return pc.list_flatten(array), pc.list_value_length(array).fill_null(0).to_numpy()
 
 
 def scalar_type(type_: pa.DataType) -> JsonType:
@@ -57,11 +58,11 @@ def scalar_text(array: pa.Array) -> pa.Array:
     if types.is_floating(type_):
         return _floats(array)
     if types.is_decimal(type_):
-        return _each(array, "{:f}".format)
+        return each(array, "{:f}".format)
     if isinstance(type_, pa.UuidType):
-        return _each(array.storage, lambda value: str(uuid.UUID(bytes=value)))
+        return each(array.storage, lambda value: str(uuid.UUID(bytes=value)))
     if type_ in _BINARY or types.is_fixed_size_binary(type_):
-        return _each(array.cast(pa.large_binary()), lambda value: base64.b64encode(value).decode())
+        return each(array.cast(pa.large_binary()), lambda value: base64.b64encode(value).decode())
     if types.is_date(type_) or types.is_timestamp(type_):
         return _instants(array)
     if types.is_time(type_):
@@ -69,36 +70,8 @@ def scalar_text(array: pa.Array) -> pa.Array:
     raise UnreadableTypeError(f"{type_} has no counterpart in JSON")
 
 
-def quoted(text: pa.Array) -> pa.Array:
-    return _each(text, lambda value: msgspec.json.encode(value).decode())
-
-
-def render(array: pa.Array, scalars: Callable[[pa.Array], pa.Array], null: str) -> pa.Array:
-    """Brackets, keys and commas around what `scalars` writes. Null rows stay null.
-
-    A struct's null field is left out, as Parquet cannot tell it from an absent one.
-    """
-    array = plain(array)
-    if types.is_struct(array.type):
-        members = [
-            concat(f",{msgspec.json.encode(field.name).decode()}:", render(child, scalars, null))
-            for field, child in zip(array.type, array.flatten(), strict=True)
-        ]
-        opened = pc.if_else(array.is_valid(), pa.scalar("", TEXT), None)
-        body = concat(opened, *(member.fill_null("") for member in members))
-        return concat(pc.binary_replace_slice(body, 0, 1, "{"), "}")
-    if not is_list(array.type):
-        return scalars(array)
-    items, counts = children(array)
-    if types.is_map(array.type):
-        keys, values = items.flatten()
-        written = render(values, scalars, null).fill_null(null)
-        items, brackets = concat(quoted(scalar_text(plain(keys))), ":", written), "{}"
-    else:
-        items, brackets = render(items, scalars, null).fill_null(null), "[]"
-    offsets = np.append(0, np.cumsum(counts.to_numpy(), dtype=np.int64))
-    rows = pa.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
-    return concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
+def quote(text: str) -> str:
+    return msgspec.json.encode(text).decode()
 
 
 def concat(*parts: pa.Array | str) -> pa.Array:
@@ -106,7 +79,7 @@ def concat(*parts: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(*texts)
 
 
-def _each(array: pa.Array, spell: Callable[[Any], str]) -> pa.Array:
+def each(array: pa.Array, spell: Callable[[Any], str]) -> pa.Array:
     spelled = [None if value is None else spell(value) for value in array.to_pylist()]
     return pa.array(spelled, TEXT)
 
@@ -114,10 +87,10 @@ def _each(array: pa.Array, spell: Callable[[Any], str]) -> pa.Array:
 def _floats(array: pa.Array) -> pa.Array:
     """The shortest decimal that reads back as the same float, at the column's own width."""
     if types.is_float16(array.type):
-        array = _each(array, lambda value: str(np.float16(value))).cast(pa.float64())
+        array = each(array, lambda value: str(np.float16(value))).cast(pa.float64())
     floats = pl.Series(array)
     text = floats.cast(pl.String)
-    if floats.is_infinite().any():
+    if np.isinf(floats.to_numpy()).any():
         text = text.replace({"inf": "Infinity", "-inf": "-Infinity"})
     return text.to_arrow()
 

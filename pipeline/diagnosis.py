@@ -62,16 +62,15 @@ def warnings_of(plan: RunPlan, tally: Tally, draft: Draft) -> list[str]:
 def _common_rejects(plan: RunPlan, tally: Tally, share: float) -> Iterator[str]:
     """Says once what many rejects have in common, if they are over `share` of their feed."""
     for feed, files in plan.files.items():
-        causes = [(cause, count) for cause, count in tally.causes.most_common() if cause[0] == feed]
-        records = tally.counts[f"{feed} records"]
-        if not causes:
+        cause = next((cause for cause, _ in tally.causes.most_common() if cause[0] == feed), None)
+        if cause is None:
             continue
-        (_, reason, cause), _ = causes[0]
-        if tally.outcomes[feed, reason] <= share * records:
+        reason, records = cause[1], tally.counts[f"{feed} records"]
+        if (count := tally.outcomes[feed, reason]) <= share * records:
             continue
         whose = "" if feed == "pairs" else f" {feed}"
-        count = tally.outcomes[feed, reason]
-        text = f"{count:,} of {records:,}{whose} records were rejected as {reason}: {cause}"
+        text = f"{count:,} of {records:,}{whose} records were rejected as {reason}"
+        text += f", such as {tally.examples[cause]}"
         fields = tally.notes[f"{feed} fields"]
         if reason == "invalid_json":
             text += next(

@@ -46,7 +46,7 @@ def positions(mask: Bytes) -> Ints:
 
 def edges(mask: Bytes) -> Bytes:
     """The first bit of each run of set bits, and the first bit after it."""
-    found: Bytes = mask ^ (mask >> 1)
+    found: Bytes = np.bitwise_xor(mask, mask >> 1)
     found[1:] ^= mask[:-1] * np.uint8(0x80)
     return found
 
@@ -61,7 +61,8 @@ def is_backslash(text: Bytes) -> Flags:
 
 def is_bracket(text: Bytes) -> Flags:
     """Right outside strings, where only the four brackets lie past "z" once in lower case."""
-    return np.greater(text | 0x20, ord("z"))
+    found: Flags = (text | 0x20) > ord("z")
+    return found
 
 
 def strings(quotes: Bytes, backslashes: Ints) -> Bytes:

@@ -34,10 +34,12 @@ def plan_run(job: Job) -> RunPlan:
     started, inputs, report = datetime.now(UTC), checked_feeds(job), Location.of(job.out)
     defaults = PRESETS[job.layout.preset].rules if job.layout.preset else {}
     rules = load_rules(job.rules, job.layout.labels, defaults)
-    own = [report / "run_date="]
-    if isinstance(job.rules, str | os.PathLike):
-        own.append(Location.of(job.rules))
-    found = {feed: find_files(paths, own) for feed, paths in inputs.items()}
+    rules_file = Location.of(job.rules).path if isinstance(job.rules, str | os.PathLike) else None
+
+    def is_own(file: Location) -> bool:
+        return file.path == rules_file or file.path.startswith((report / "run_date=").path)
+
+    found = {feed: find_files(paths, is_own) for feed, paths in inputs.items()}
     return RunPlan(
         job=job,
         started=started,

@@ -20,6 +20,8 @@ from pipeline.rules.book import Rulebook
 from pipeline.rules.files import rules_from_json
 from pipeline.tally import Tally
 
+_EXAMPLES_A_SHARD = 40
+
 
 @dataclass(frozen=True)
 class ShardTask:
@@ -80,7 +82,12 @@ def _count(comparison: Comparison, tables: Tables, feed: Feed, tally: Tally) -> 
 
 def _count_rejects(rejects: pa.Table, feed: Feed, tally: Tally) -> None:
     """A message's details stand in brackets at its end; what comes before them is its cause."""
-    why = zip(rejects["reason"].to_pylist(), rejects["message"].to_pylist(), strict=True)
+    why = list(zip(rejects["reason"].to_pylist(), rejects["message"].to_pylist(), strict=True))
     for (reason, message), count in Counter(why).items():
         tally.outcomes[feed, reason] += count
-        tally.causes[feed, reason, message.partition(" (")[0]] += count
+        cause = feed, reason, message.partition(" (")[0]
+        if cause not in tally.examples and len(tally.examples) < _EXAMPLES_A_SHARD:
+            (first,) = rejects.slice(why.index((reason, message)), 1).to_pylist()
+            tally.examples[cause] = "{source}:{record}: {message}".format_map(first)
+        if cause in tally.examples:
+            tally.causes[cause] += count

@@ -16,6 +16,8 @@ class Tally:
     """What became of the records: by feed, and by outcome or reason for rejection."""
     causes: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """The commonest rejects: by feed, reason and message."""
+    examples: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    """Where each of those causes was first seen, with its whole message."""
     notes: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     """The first few names seen, by topic."""
     used_rules: set[tuple[str, str | int]] = field(default_factory=set)
@@ -28,7 +30,8 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.outcomes.update(other.outcomes)
-        self.causes.update(dict(other.causes.most_common(_NOTES_A_TOPIC)))
+        self.causes.update(other.causes)
+        self.examples = other.examples | self.examples
         self.used_rules |= other.used_rules
         for topic, names in other.notes.items():
             self.note(topic, names)

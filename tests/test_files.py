@@ -72,7 +72,14 @@ def test_a_folder_of_thousands_of_one_record_files(run):
 def test_a_report_and_rules_inside_the_input_folder_are_not_input(run):
     write_lines("fleet.jsonl", fleet(2))
     for _ in range(2):
-        assert run(inputs=".", rules=write("rules.json", "{}")).counts["records"] == 2
+        assert run(inputs=".", rules=write("fleet.json", "{}")).counts["records"] == 2
+
+
+def test_files_with_no_records_are_named(run):
+    report = run(
+        inputs=[write_lines("a.jsonl", fleet(1)), write("b.json", ""), write("c.json", "[ ]")]
+    )
+    assert report.warnings == ["files hold no records: b.json, c.json"]
 
 
 def test_a_name_that_is_not_utf8(run):
@@ -89,15 +96,17 @@ def test_hive_partitions_are_columns(run):
     assert report.rows("documents", "doc_id, labels") == [("d0", {"site": "São Paulo"}), ("d1", {})]
 
 
-@pytest.mark.parametrize("format_", ["jsonl", "parquet"])
-def test_slices_of_one_file_lose_nothing_and_keep_their_numbers(run, format_):
+@pytest.mark.parametrize(
+    ("format_", "group"), [("jsonl", 400), ("parquet", 400), ("parquet", 5000)]
+)
+def test_slices_of_one_file_lose_nothing_and_keep_their_numbers(run, format_, group):
     records = [
         {"target": {"v": os.urandom(number % 700).hex()}, "observed": {}} for number in range(5000)
     ]
     records = [record | {"observed": "{}"} for record in records]
     records[10]["doc_id"] = records[4990]["doc_id"] = "twice"
     write_lines("f.jsonl", records)
-    pq.write_table(pa.Table.from_struct_array(pa.array(records)), "f.parquet", row_group_size=400)
+    pq.write_table(pa.Table.from_struct_array(pa.array(records)), "f.parquet", row_group_size=group)
     report = run(inputs=f"f.{format_}", workers=2)
     assert len([name for name in report.manifest["files"] if name.startswith("leaves")]) > 2
     assert report.rejects() == [(4991, "twice", "duplicate_id")]

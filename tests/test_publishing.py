@@ -160,8 +160,12 @@ def test_prune_keeps_recent_dates_and_always_the_newest(cli, run):
     days = [today() - timedelta(age) for age in (40, 9, 8, 7)]
     for day in days:
         run(fleet(1), run_date=day)
-    Path("report/notes.txt").write_text("mine")
+    Path("report/.runs/notes.txt").write_text("mine")
     assert cli("prune", "report", "--keep-days", "8").code == 0
     assert dates() == [str(day) for day in days[2:]]
     assert cli("prune", "report", "--keep-days", "0").code == 0
-    assert (dates(), len(drafts()), Path("report/notes.txt").exists()) == ([str(days[3])], 1, True)
+    assert (dates(), len(drafts()), Path("report/.runs/notes.txt").exists()) == (
+        [str(days[3])],
+        1,
+        True,
+    )

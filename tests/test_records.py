@@ -158,5 +158,5 @@ def test_one_cause_for_all_rejects_is_said_once(cli, content, message):
 def test_one_cause_for_most_rejects_is_a_warning(run):
     (warning,) = run([GOOD, {"doc_id": 1, "target": {}}, {"doc_id": 2, "target": {}}]).warnings
     assert warning.startswith(
-        "2 of 3 records were rejected as invalid_record: the record has no observed"
+        "2 of 3 records were rejected as invalid_record, such as fleet.jsonl:2:"
     )

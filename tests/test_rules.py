@@ -80,7 +80,8 @@ def test_bad_rules_are_refused_before_any_work(cli, tmp_path, name, rules, messa
         ("r.json", '{"default_tolerance_ratio": 1e-999999999}', "range of a double"),
         ("r.json", "{}".encode("utf-16"), "save the file as UTF-8"),
         ("r.yaml", "max_fields: 5\nmax_fields: 6", "duplicate key"),
-        ("r.yaml", "", "expected an object"),
+        ("r.yaml", "", "is empty"),
+        ("r.toml", "\n", "is empty"),
         ("r.toml", "max_fields = ", "not valid TOML"),
     ],
 )

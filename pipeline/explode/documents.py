@@ -26,6 +26,8 @@ EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = ~0, ~1, ~2
 class Documents:
     """The targets of a batch of pairs, then its observed documents in the same order."""
 
+    shape: Ints
+    """For each document, a position in `shapes`."""
     shapes: pa.Array
     pool: pa.Array
     """The text of every value, in any order, after the `EMPTY_CONTAINERS`."""
@@ -36,7 +38,7 @@ class Documents:
 
     @property
     def pairs(self) -> int:
-        return len(self.shapes) // 2
+        return len(self.shape) // 2
 
     def values(self, document: Ints, slot: Ints) -> pa.Array:
         in_pool = self.scalars.take(self.first_scalar.take(document) + slot, mode="clip")

@@ -1,55 +1,71 @@
 """Arrow structs and maps to shapes and values, without a detour through JSON text."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline import columns
-from pipeline.codes import Ints, starts_of
+from pipeline.codes import (
+    Flags,
+    Ints,
+    examples,
+    factorize_arrow,
+    factorize_pairs,
+    factorize_runs,
+    starts_of,
+)
 from pipeline.explode.documents import EMPTY_CONTAINERS, LETTERS, Documents
 from pipeline.vocabulary import JsonType
 
-_NULL_LETTER = chr(LETTERS[JsonType.NULL])
+_NULL = chr(LETTERS[JsonType.NULL])
 
-Place = Callable[[Ints], None]
+
+class _Column(NamedTuple):
+    shape: Ints
+    """For each row, a position in `shapes`."""
+    shapes: list[str]
+    """Empty text for a null."""
+    counts: Ints
+    """How many scalars each row holds."""
+    place: Callable[[Ints], None]
+    """Notes where the column's values are, given where each row's slots begin."""
 
 
 def split_structs(sides: list[pa.Array]) -> Documents:
     pool = _Pool()
-    counts, places = zip(*(pool.collect(side) for side in sides), strict=True)
-    first_scalar = starts_of(np.concatenate(counts))
+    target, observed = map(pool.collect, sides)
+    first_scalar = starts_of(np.concatenate([target.counts, observed.counts]))
     # What no column claims is a null in a list or a map.
     pool.scalars = np.full(first_scalar[-1] + 1, len(EMPTY_CONTAINERS), np.int32)
-    for place, starts in zip(places, np.split(first_scalar[:-1], len(sides)), strict=True):
-        place(starts)
-    shapes = pa.concat_arrays([columns.render(side, _letters, _NULL_LETTER) for side in sides])
-    return Documents(shapes, pa.concat_arrays(pool.texts), pool.scalars, first_scalar)
-
-
-def _letters(array: pa.Array) -> pa.Array:
-    letter = chr(LETTERS[columns.scalar_type(array.type)])
-    return pc.if_else(array.is_valid(), pa.scalar(letter, columns.TEXT), None)
+    target.place(first_scalar[: len(target.counts)])
+    observed.place(first_scalar[len(target.counts) : -1])
+    return Documents(
+        shape=np.concatenate([target.shape, observed.shape + np.int32(len(target.shapes))]),
+        shapes=pa.array(target.shapes + observed.shapes, pa.large_binary()),
+        pool=pa.concat_arrays(pool.texts),
+        scalars=pool.scalars,
+        first_scalar=first_scalar,
+    )
 
 
 class _Pool:
-    """Gathers values column by column, and finds each one's slot in its document."""
+    """Gathers values column by column, and spells each distinct shape once."""
 
     def __init__(self) -> None:
         self.texts = [pa.array([*EMPTY_CONTAINERS, "null"], columns.TEXT)]
         self.scalars: Ints = np.empty(0, np.int32)
         self._size = len(self.texts[0])
 
-    def collect(self, array: pa.Array) -> tuple[Ints, Place]:
-        """How many scalars each row holds, and what to call with where each row's begin."""
+    def collect(self, array: pa.Array) -> _Column:
         array = columns.plain(array)
-        if pa.types.is_struct(array.type):
-            return self._struct(array)
-        return self._list(array) if columns.is_list(array.type) else self._scalars(array)
-
-    def _scalars(self, array: pa.Array) -> tuple[Ints, Place]:
         is_valid = array.is_valid().to_numpy(zero_copy_only=False)
+        if pa.types.is_struct(array.type):
+            return self._struct(array, is_valid)
+        return (self._list if columns.is_list(array.type) else self._scalars)(array, is_valid)
+
+    def _scalars(self, array: pa.Array, is_valid: Flags) -> _Column:
         rows = np.flatnonzero(is_valid)
         in_pool = self._size + rows
         self.texts.append(columns.scalar_text(array))
@@ -58,28 +74,59 @@ class _Pool:
         def place(starts: Ints) -> None:
             self.scalars[starts.take(rows)] = in_pool
 
-        return is_valid.view(np.int8), place
+        letter = chr(LETTERS[columns.scalar_type(array.type)])
+        return _Column(is_valid.view(np.int8), ["", letter], is_valid.view(np.int8), place)
 
-    def _struct(self, array: pa.Array) -> tuple[Ints, Place]:
+    def _struct(self, array: pa.Array, is_valid: Flags) -> _Column:
         fields = [self.collect(child) for child in array.flatten()]
+        shape: Ints = is_valid.view(np.int8)
+        for field in fields:
+            if (field.shape != field.shape[:1]).any():
+                shape = factorize_pairs(shape, field.shape)[0]
+        shape, rows = examples(shape)
+        members = [
+            [
+                text and f"{key}:{text}"
+                for text in map(field.shapes.__getitem__, field.shape[rows].tolist())
+            ]
+            for key, field in zip(map(columns.quote, array.type.names), fields, strict=True)
+        ]
+        shapes = [
+            "{" + ",".join(filter(None, texts)) + "}" if is_there else ""
+            for is_there, *texts in zip(is_valid[rows], *members, strict=True)
+        ]
 
         def place(starts: Ints) -> None:
-            for counts, place_field in fields:
-                place_field(starts)
-                starts = starts + counts
+            for field in fields:
+                field.place(starts)
+                starts = starts + field.counts
 
-        return sum((counts for counts, _ in fields), np.zeros(len(array), np.int64)), place
+        counts = sum((field.counts for field in fields), np.zeros(len(array), np.int64))
+        return _Column(shape, shapes, counts, place)
 
-    def _list(self, array: pa.Array) -> tuple[Ints, Place]:
-        items, counts = columns.children(array)
-        if pa.types.is_map(array.type):
-            items = items.flatten()[1]
-        item_counts, place_items = self.collect(items)
-        lengths = counts.to_numpy()
-        before_item = starts_of(item_counts + items.is_null().to_numpy(zero_copy_only=False))
-        before_row = before_item.take(starts_of(lengths))
+    def _list(self, array: pa.Array, is_valid: Flags) -> _Column:
+        values, lengths = columns.children(array)
+        is_map = pa.types.is_map(array.type)
+        keys, values = values.flatten() if is_map else (None, values)
+        items = self.collect(values)
+        item, texts = items.shape, [text or _NULL for text in items.shapes]
+        if is_map:
+            key, distinct = factorize_arrow(columns.scalar_text(columns.plain(keys)))
+            item, key, value = factorize_pairs(key, item)
+            quoted = map(columns.quote, distinct.take(key).to_pylist())
+            texts = [f"{one}:{texts[other]}" for one, other in zip(quoted, value, strict=True)]
+        first_item = starts_of(lengths)
+        shape, rows = examples(factorize_runs(item, lengths) * 2 + is_valid)
+        opening, closing = "{}" if is_map else "[]"
+        runs = (item[first_item[row] : first_item[row + 1]].tolist() for row in rows)
+        shapes = [
+            opening + ",".join(map(texts.__getitem__, run)) + closing if is_there else ""
+            for is_there, run in zip(is_valid[rows], runs, strict=True)
+        ]
+        before_item = starts_of(items.counts + values.is_null().to_numpy(zero_copy_only=False))
+        before_row = before_item.take(first_item)
 
         def place(starts: Ints) -> None:
-            place_items(np.repeat(starts - before_row[:-1], lengths) + before_item[:-1])
+            items.place(np.repeat(starts - before_row[:-1], lengths) + before_item[:-1])
 
-        return np.diff(before_row), place
+        return _Column(shape, shapes, np.diff(before_row), place)

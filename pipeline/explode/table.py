@@ -6,7 +6,15 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.codes import Flags, Ints, factorize_arrow, factorize_pairs, pieces, spread, starts_of
+from pipeline.codes import (
+    Flags,
+    Ints,
+    examples,
+    factorize_arrow,
+    factorize_pairs,
+    factorize_runs,
+    spread,
+)
 from pipeline.errors import RecordError
 from pipeline.explode.documents import EMPTY_ARRAY, EMPTY_OBJECT, NO_VALUE, Documents
 from pipeline.explode.naming import ElementNamer
@@ -30,8 +38,7 @@ class LongTable:
 
 
 def explode(documents: Documents, rules: BatchRules, max_path_bytes: int) -> LongTable:
-    shape, _ = factorize_arrow(documents.shapes)
-    model, _, _ = factorize_pairs(shape[: documents.pairs], shape[documents.pairs :])
+    model, _, _ = factorize_pairs(*np.split(documents.shape, 2))
     model, _, _ = factorize_pairs(model, rules.layout_of_pair())
     while True:
         models = _Models(documents, rules, model)
@@ -43,11 +50,11 @@ def explode(documents: Documents, rules: BatchRules, max_path_bytes: int) -> Lon
 
 
 class _Models:
-    """The first pair of each group: their targets, then their observed documents."""
+    """One pair of each group: their targets, then their observed documents."""
 
     def __init__(self, documents: Documents, rules: BatchRules, model_of_pair: Ints) -> None:
         self._documents, self._rules, self._model_of_pair = documents, rules, model_of_pair
-        _, pairs = np.unique(model_of_pair, return_index=True)
+        _, pairs = examples(model_of_pair)
         self.count = len(pairs)
         self._source = np.concatenate([pairs, pairs + documents.pairs])
         self._ruleset = np.tile(rules.of_pair.take(pairs), 2)
@@ -55,7 +62,7 @@ class _Models:
 
     def explode(self, max_path_bytes: int) -> tuple[LongTable, tuple[Ints, Ints]]:
         """The table, and the document and slot of each value that went into a path."""
-        nodes = nodes_of(self._documents.shapes.take(self._source))
+        nodes = nodes_of(self._documents.shapes.take(self._documents.shape[self._source]))
         is_too_deep = (nodes.depth >= MAX_DEPTH) & (nodes.type >= JsonType.OBJECT.value)
         self._refuse(nodes, is_too_deep, f"is nested deeper than {MAX_DEPTH}")
         nodes = self._without_faults(nodes).without_shadowed()
@@ -84,9 +91,7 @@ class _Models:
         pair, row = spread(sizes, self._model_of_pair)
         row = order.take(row)
         values = self._documents.values(pair + side[row] * self._documents.pairs, slot[row])
-        value, _ = factorize_arrow(values)
-        cuts = starts_of(sizes.take(self._model_of_pair)) * value.itemsize
-        signature, _ = factorize_arrow(pieces(value.view(np.uint8), cuts))
+        signature = factorize_runs(factorize_arrow(values)[0], sizes.take(self._model_of_pair))
         return factorize_pairs(self._model_of_pair, signature)[0]
 
     def _refuse(self, nodes: Nodes, offends: Flags, fault: str) -> None:

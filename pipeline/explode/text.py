@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import lexer
-from pipeline.codes import Bytes, Ints, pieces, ranges, take, unpack
+from pipeline.codes import Bytes, Ints, factorize_arrow, pieces, ranges, take, unpack
 from pipeline.explode.documents import EMPTY_CONTAINERS, Documents
 
 _LETTER_BY_FIRST_BYTE = bytes(
@@ -39,7 +39,8 @@ def split_text(sides: list[pa.Array]) -> Documents:
     starts -= ~is_string
     ends -= is_string
     _unescape_in_place(text, cuts, backslashes)
-    return Documents(pieces(gaps, shape_cuts), pieces(text, cuts), gap_pieces + 1, first_scalar)
+    shape, shapes = factorize_arrow(pieces(gaps, shape_cuts))
+    return Documents(shape, shapes, pieces(text, cuts), gap_pieces + 1, first_scalar)
 
 
 def _scan(text: Bytes) -> tuple[Ints, Ints]:

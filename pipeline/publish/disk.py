@@ -13,7 +13,7 @@ from datetime import date
 from pathlib import Path
 
 from pipeline.errors import UsageError
-from pipeline.publish.draft import RUNS, SCRATCH, Draft, new_run_id
+from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id
 from pipeline.publish.store import Store
 from pipeline.report_format import MANIFEST, TABLES, date_folder
 
@@ -68,7 +68,7 @@ class DiskStore(Store):
         with self._alone():
             links = (path for path in Path(self.report.path).iterdir() if path.is_symlink())
             published = {link.readlink().name for link in links}
-            found = [path for path in self._runs.iterdir() if path.name != ".lock"]
+            found = [path for path in self._runs.iterdir() if is_run_id(path.stem)]
             dead = [p for p in found if p.name not in published and not self._is_live(p.stem)]
         folders = [path for path in dead if not path.suffix]
         for path in dead:

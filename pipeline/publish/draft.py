@@ -1,5 +1,6 @@
 """The hidden folder in which a run writes, until it is published."""
 
+import re
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -32,6 +33,11 @@ class Draft:
 
 def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}"
+
+
+def is_run_id(name: str) -> bool:
+    """Whatever has another name is not ours, and is never removed."""
+    return bool(re.fullmatch(r"[0-9]{8}T[0-9]{6}-[0-9a-f]{8}", name))
 
 
 def run_of(file_name: str) -> str:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 
-from pipeline.publish.draft import RUNS, SCRATCH, Draft, new_run_id, run_of
+from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id, run_of
 from pipeline.publish.store import Store
 from pipeline.report_format import MANIFEST, TABLES, date_folder, folder_dates, read_manifest
 from pipeline.storage import Location
@@ -53,7 +53,7 @@ class ObjectStore(Store):
         _remove([date_folder(self.report, run_date) / MANIFEST])
 
     def sweep(self) -> int:
-        dead = {run for run in (self.report / RUNS).names() if not self._is_live(run)}
+        dead = set(filter(self._has_ended, (self.report / RUNS).names()))
         for run in dead:
             _remove(_files_in(self.report / RUNS / run))
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
@@ -68,19 +68,21 @@ class ObjectStore(Store):
         folder = date_folder(self.report, run_date)
         names = [name for name in folder.walk() if name.partition("/")[0] in TABLES]
         # In this order: a run that was not live can no longer become the published one.
-        ended = {run for run in set(map(run_of, names)) if not self._is_live(run)}
+        ended = set(filter(self._has_ended, set(map(run_of, names))))
         manifest = read_manifest(self.report, run_date)
         dead = ended - {manifest["run_id"]} if manifest else ended
         _remove([folder / name for name in names if run_of(name) in dead])
         return dead
 
-    def _is_live(self, run_id: str) -> bool:
+    def _has_ended(self, run_id: str) -> bool:
+        if not is_run_id(run_id):
+            return False
         try:
             with (self.report / RUNS / run_id / HEARTBEAT).open() as stream:
                 last_beat = datetime.fromisoformat(stream.read().decode())
         except FileNotFoundError:
-            return False
-        return datetime.now(UTC) - last_beat < DEAD_AFTER
+            return True
+        return datetime.now(UTC) - last_beat >= DEAD_AFTER
 
 
 @contextmanager

@@ -19,8 +19,8 @@ COUNTS = (*STATUS_NAMES, "deviations")
 SCHEMAS = {
     "leaves": pa.schema(
         [
-            *((name, WORD) for name in ("doc_id", "path", "status")),
-            ("deviates", pa.bool_()),
+            *(pa.field(name, WORD, nullable=False) for name in ("doc_id", "path", "status")),
+            pa.field("deviates", pa.bool_(), nullable=False),
             *((name, WORD) for name in ("target_type", "observed_type")),
             *((name, pa.string_view()) for name in ("target_value", "observed_value")),
             *((name, pa.float64()) for name in ("delta", "allowed")),

@@ -1,11 +1,10 @@
-"""Finds the files behind each INPUT, and cuts them into slices of even size."""
+"""Finds the files behind each INPUT."""
 
 import glob
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Literal
 from urllib.parse import unquote
 
@@ -51,27 +50,19 @@ class InputFile:
         return self.size * (_TYPICAL_COMPRESSION if is_packed else 1) + _COST_OF_A_FILE
 
 
-@dataclass(frozen=True)
-class Slice:
-    """The lines that start in a range of bytes, or the row groups that do. None is the end."""
-
-    file: InputFile
-    start: int = 0
-    stop: int | None = None
-
-
-def find_files(inputs: Sequence[str], own: Sequence[Location]) -> tuple[list[InputFile], list[str]]:
+def find_files(
+    inputs: Sequence[str], is_own: Callable[[Location], bool]
+) -> tuple[list[InputFile], list[str]]:
     """The files in the order of the inputs, and those passed over for their extension.
 
-    `own` are how the paths of the run's own files start, as those may lie in an input folder.
+    The run's own rules and report may lie in an input folder, and are left out of it.
     """
     files: list[InputFile] = []
     passed_over: list[str] = []
-    skipped = tuple(location.path for location in own)
     for given in inputs:
         before = len(files)
         for location, name, size, is_named in _expand(given):
-            if not is_named and location.path.startswith(skipped):
+            if not is_named and is_own(location):
                 continue
             if is_named or _has_known_extension(name):
                 files.append(_describe(location, name, size))
@@ -84,26 +75,6 @@ def find_files(inputs: Sequence[str], own: Sequence[Location]) -> tuple[list[Inp
         replace(file, name=file.location.shown) if paths_by_name[file.name] > 1 else file
         for file in files
     ], passed_over
-
-
-def cut(files: Sequence[InputFile], weight: int) -> Iterator[list[Slice]]:
-    """Work of about this weight each: a slice of one large file, or many small ones whole."""
-    small: list[Slice] = []
-    gathered = 0
-    for file in files:
-        if small and gathered + file.weight > weight:
-            yield small
-            small, gathered = [], 0
-        count = -(-file.weight // weight)
-        if count > 1 and file.codec is None and file.format != "json":
-            starts = [file.size * number // count for number in range(count)]
-            for start, stop in pairwise([*starts, None]):
-                yield [Slice(file, start or 0, stop)]
-        else:
-            small.append(Slice(file))
-            gathered += file.weight
-    if small:
-        yield small
 
 
 def _expand(given: str) -> Iterator[tuple[Location, str, int | None, bool]]:

@@ -4,18 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-import pyarrow as pa
-
 from pipeline.codes import keep_freed_memory
-from pipeline.errors import TransientError
 from pipeline.layout import Feed, Layout
 from pipeline.read.chunks import Chunk
-from pipeline.read.files import InputFile, Slice, cut
+from pipeline.read.files import InputFile
 from pipeline.read.jsonl import read_text
 from pipeline.read.parquet import read_parquet
 from pipeline.read.parts import Origin, Part, PartWriter
 from pipeline.read.records import RecordReader
-from pipeline.storage import Location, redact
+from pipeline.read.slices import Slice, cut, reading
+from pipeline.storage import Location
 from pipeline.tally import Tally
 from pipeline.workers import Workers
 
@@ -46,7 +44,7 @@ def take_in(
     tasks = [
         _Task(feed, slices, layout, scratch / f"{feed}-{number}", part_bytes)
         for feed, files in feeds.items()
-        for number, slices in enumerate(cut(files, part_bytes))
+        for number, slices in enumerate(cut(files, part_bytes, workers.count))
     ]
     parts: list[Part] = []
     lines_before = 0
@@ -95,8 +93,5 @@ def _read_slice(part: Slice, reader: RecordReader, writer: PartWriter, tally: Ta
 
 def _chunks(part: Slice, reader: RecordReader) -> Iterator[Chunk]:
     is_parquet = part.file.format == "parquet"
-    try:
+    with reading(part.file):
         yield from read_parquet(part, reader.wanted) if is_parquet else read_text(part)
-    except (OSError, pa.ArrowException) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise TransientError(redact(f"cannot read {part.file.location}: {cause}")) from None

@@ -26,7 +26,7 @@ def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         yield from blocks
         return
     depth, context = 0, b""
-    for block in blocks:
+    for block in filter(None, blocks):
         # The context reopens a string or an escape that the block before left open,
         # and the two last bytes show whether this one does.
         text = np.frombuffer(context + block + b'" ', np.uint8)

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from pipeline.errors import RecordError
 from pipeline.read.chunks import TOO_LARGE, Chunk
-from pipeline.read.files import Slice
 from pipeline.read.json_array import as_lines
 from pipeline.read.raw import Members, parse_record
+from pipeline.read.slices import Slice
 from pipeline.vocabulary import MAX_RECORD_BYTES
 
 _BLOCK_BYTES = 1 << 18

@@ -78,7 +78,7 @@ def settle_ids(parts: Sequence[Part], layout: Layout, scratch: Location) -> pl.D
 
     A good record that is not listed is simply compared.
     """
-    if not parts:
+    if not parts or (parts[0].feed == "pairs" and not layout.not_before and _are_distinct(parts)):
         return pl.DataFrame(schema={"part": pl.Int32, "row": pl.Int32, "outcome": pl.String})
     with scratch_db(scratch) as db:
         load(db, "keys", _keys(parts))
@@ -88,6 +88,14 @@ def settle_ids(parts: Sequence[Part], layout: Layout, scratch: Location) -> pl.D
         else:
             outcomes = db.sql(_FEEDS, params={"golden": layout.target_key is not None})
         return pl.DataFrame(outcomes.to_arrow_table()).sort("part", "row")
+
+
+def _are_distinct(parts: Sequence[Part]) -> bool:
+    """On most nights no id repeats, which hashes can prove at eight bytes a record."""
+    ids = (pl.Series(part.keys()["doc_id"]).drop_nulls() for part in parts)
+    hashes = np.concatenate([one.hash().to_numpy() for one in ids])
+    hashes.sort()
+    return not (hashes[1:] == hashes[:-1]).any()
 
 
 def _keys(parts: Sequence[Part]) -> Iterator[pa.Table]:

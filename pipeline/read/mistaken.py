@@ -2,8 +2,9 @@
 
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 
-from pipeline.read.files import InputFile, Slice
+from pipeline.read.files import InputFile
 from pipeline.read.jsonl import read_blocks
+from pipeline.read.slices import Slice
 
 _SIGNATURES = {
     (BOM_UTF16_LE, BOM_UTF16_BE, b"{\0", b"\0{", b"[\0", b"\0["): "UTF-16: save it as UTF-8",

@@ -1,5 +1,6 @@
 """Parquet files, a bounded number of rows at a time."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -9,12 +10,12 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import UsageError
 from pipeline.read.chunks import Chunk
-from pipeline.read.files import Slice
+from pipeline.read.slices import Slice, row_group_starts
 from pipeline.read.tables import Wanted, chunk_of
 
-_CHUNK_BYTES = 2 << 20
+_CHUNK_BYTES = 5 << 20
 _MAX_ROWS = 10_000
-_PROBED_ROWS = 16
+_FIRST_ROWS = 16
 _FEWEST_ROWS_KEPT_IN_ARROW = 1000
 """The rows of smaller files go through JSON text, in which many files can share one batch."""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -23,15 +24,17 @@ _YEAR_10000_IN_MS = 253_402_300_800_000
 
 
 def read_parquet(part: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    source = str(part.file.location)
     with part.file.location.open(read_ahead=False) as stream:
         metadata = pq.read_metadata(stream)
-        groups = _row_groups(metadata, part)
-        if not groups:
+        starts = row_group_starts(metadata)
+        rows = range(starts[-1])[part.start : part.stop]
+        if not rows:
             return
-        source = str(part.file.location)
+        groups = range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
         file = _open(stream, metadata, _int96_unit(_open(stream, metadata, "ms"), groups, source))
-        keep_structs = metadata.num_rows >= _FEWEST_ROWS_KEPT_IN_ARROW
-        for batch in file.iter_batches(_rows_a_chunk(file, groups), groups, use_threads=False):
+        keep_structs = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
+        for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
             for key, value in part.file.partitions:
                 if key not in batch.schema.names and value != _NULL_PARTITION:
                     batch = batch.append_column(key, pa.repeat(value, len(batch)))
@@ -50,29 +53,24 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.Pa
     )
 
 
-def _row_groups(metadata: pq.FileMetaData, part: Slice) -> list[int]:
-    """Those that fall in the slice, if the rows were spread evenly over the file's bytes."""
-    groups, rows_before = [], 0
-    counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-    total = max(sum(counts), 1)
-    for group, rows in enumerate(counts):
-        position = part.file.size * rows_before // total
-        if rows and part.start <= position and (part.stop is None or position < part.stop):
-            groups.append(group)
-        rows_before += rows
-    return groups
-
-
-def _rows_a_chunk(file: pq.ParquetFile, groups: list[int]) -> int:
-    """The footer's sizes hide what a dictionary saves, so a few rows are measured too."""
+def _batches(
+    file: pq.ParquetFile, groups: range, skip: int, count: int
+) -> Iterator[pa.RecordBatch]:
+    """The footer's sizes hide what a dictionary saves, so each batch is sized by the one before."""
     sizes = (file.metadata.row_group(group) for group in groups)
-    stated = max(size.total_byte_size // size.num_rows for size in sizes)
-    probe = next(file.iter_batches(_PROBED_ROWS, groups[:1], use_threads=False))
-    row_bytes = max(stated, probe.nbytes // len(probe), 1)
-    return int(min(max(_CHUNK_BYTES // row_bytes, 1), _MAX_ROWS))
+    stated = max(size.total_byte_size // max(size.num_rows, 1) for size in sizes)
+    for batch in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
+        row_bytes = max(stated, batch.nbytes // max(len(batch), 1), 1)
+        file.reader.set_batch_size(min(max(_CHUNK_BYTES // row_bytes, 1), _MAX_ROWS))
+        wanted = batch.slice(min(skip, len(batch)), count)
+        skip, count = max(skip - len(batch), 0), count - len(wanted)
+        if len(wanted):
+            yield wanted
+        if not count:
+            return
 
 
-def _int96_unit(in_milliseconds: pq.ParquetFile, groups: list[int], source: str) -> str:
+def _int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:
     """Read as nanoseconds, Spark's 9999-12-31 would silently wrap round into another century."""
     legacy = [one.path for one in in_milliseconds.schema if one.physical_type == "INT96"]
     unit = "ns"

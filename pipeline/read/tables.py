@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Raw
 
 from pipeline import columns
 from pipeline.errors import RecordError, UsageError
 from pipeline.read.chunks import TOO_LARGE, Chunk
-from pipeline.read.raw import EMPTY_OBJECT, Members, Text, Value, validated
-from pipeline.vocabulary import MAX_RECORD_BYTES, JsonType
+from pipeline.read.raw import EMPTY_OBJECT, Members, Text, Value
+from pipeline.read.rendering import to_json
+from pipeline.vocabulary import MAX_RECORD_BYTES
 
 _NOT_READ = Raw(b"null")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -30,14 +31,14 @@ class Wanted(NamedTuple):
 
 def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs: bool) -> Chunk:
     arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
-    is_large = batch.nbytes > MAX_RECORD_BYTES // 4
+    is_large = batch.nbytes > MAX_RECORD_BYTES // 2
     keep_structs = keep_structs and not is_large and _can_stay_in_arrow(arrays, wanted)
     values: dict[str, list[Value | None]] = {}
     for name, array in arrays.items():
         with _naming_the_column(name, array, source):
             if keep_structs and name in wanted.sides:
                 array.validate(full=True)
-                _to_json(array[:0])
+                _require_readable(array.type)
                 values[name] = [
                     EMPTY_OBJECT if there else None for there in array.is_valid().to_pylist()
                 ]
@@ -45,11 +46,14 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs
                 values[name] = [None if one is None else Text(one) for one in text.to_pylist()]
             elif name in wanted.sides or wanted.others is None or name in wanted.others:
                 array.validate(full=True)
-                values[name] = [one and Raw(one) for one in _to_json(array).to_pylist()]
+                values[name] = [one and Raw(one) for one in to_json(array).to_pylist()]
             else:
                 values[name] = [_NOT_READ] * len(batch)
-    rows = zip(*values.values(), strict=True)
-    records = [{k: v for k, v in zip(values, row, strict=True) if v is not None} for row in rows]
+    records: list[Members] = [{} for _ in range(len(batch))]
+    for name, column in values.items():
+        for record, value in zip(records, column, strict=True):
+            if value is not None:
+                record[name] = value
     entries = [_within_limit(record) for record in records] if is_large else records
     structs = (arrays[wanted.sides[0]], arrays[wanted.sides[1]]) if keep_structs else None
     return Chunk(len(batch), list(enumerate(entries, start=1)), structs)
@@ -91,29 +95,13 @@ def _is_plain_data(type_: pa.DataType) -> bool:
     return all(_is_plain_data(type_.field(index).type) for index in range(type_.num_fields))
 
 
+@lru_cache(maxsize=16)
+def _require_readable(type_: pa.DataType) -> None:
+    to_json(pa.nulls(0, type_))
+
+
 def _as_text(array: pa.Array) -> pa.Array | None:
     """Writers that know no JSON type store a side as a string, and some as bare bytes."""
     if isinstance(array.type, pa.JsonType):
         array = array.storage
     return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES + _BYTE_TYPES else None
-
-
-def _to_json(array: pa.Array) -> pa.Array:
-    return columns.render(array, _scalars, "null")
-
-
-def _scalars(array: pa.Array) -> pa.Array:
-    if isinstance(array.type, pa.JsonType):
-        texts = array.storage.cast(columns.TEXT)
-        parsed = pa.array([text and _if_valid(text) for text in texts.to_pylist()], columns.TEXT)
-        return pc.if_else(pc.not_equal(parsed, ""), parsed, columns.quoted(texts))
-    text = columns.scalar_text(array)
-    return columns.quoted(text) if columns.scalar_type(array.type) == JsonType.STRING else text
-
-
-def _if_valid(text: str) -> str:
-    """A column of the JSON type holds JSON. What is none after all counts as a string."""
-    try:
-        return bytes(validated(text.encode(), "")).decode()
-    except RecordError:
-        return ""

@@ -23,7 +23,9 @@ class BatchRules:
         self, book: Rulebook, labels: Sequence[Labels], own_options: Sequence[bytes | None]
     ) -> None:
         self._book = book
-        self.of_pair, cases = _number(zip(map(book.layers_for, labels), own_options, strict=True))
+        described, descriptions = _number(zip(labels, own_options, strict=True))
+        case, cases = _number((book.layers_for(labels), own) for labels, own in descriptions)
+        self.of_pair = case.take(described)
         self.rulesets = []
         self.faults: dict[int, RecordError] = {}
         """The rulesets whose own options are not valid."""

@@ -29,7 +29,12 @@ class Rulebook:
         self.rules = rules
         self.layers = [Layer(one, level) for level, one in enumerate([rules, *rules.overrides])]
         self.matcher = Matcher([layer.options for layer in self.layers])
-        self.layers_for = lru_cache(_REMEMBERED)(self._layers_for)
+        # An override is listed under its first label, so that few have to be tried.
+        self._overrides_by_label: dict[tuple[str, str], list[int]] = {}
+        for index, override in enumerate(rules.overrides):
+            name, values = next(iter(override.when.items()))
+            for value in values:
+                self._overrides_by_label.setdefault((name, value), []).append(index)
         self._remembered = lru_cache(_REMEMBERED)(self.matcher.rows.matching)
 
     def ruleset(self, layers: tuple[Layer, ...], own_options: bytes | None = None) -> Ruleset:
@@ -44,8 +49,8 @@ class Rulebook:
             return self.matcher.rows.matching(path)
         return self._remembered(path)
 
-    def _layers_for(self, labels: Labels) -> tuple[Layer, ...]:
+    def layers_for(self, labels: Labels) -> tuple[Layer, ...]:
         """The file's own options, then the overrides for these labels."""
-        named = dict(labels)
-        overrides = zip(self.rules.overrides, self.layers[1:], strict=True)
-        return self.layers[0], *(layer for one, layer in overrides if one.applies_to(named))
+        listed = {index for label in labels for index in self._overrides_by_label.get(label, ())}
+        applying = (i for i in sorted(listed) if self.rules.overrides[i].applies_to(dict(labels)))
+        return self.layers[0], *(self.layers[index + 1] for index in applying)

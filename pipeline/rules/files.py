@@ -67,6 +67,8 @@ def _parse(file: Location) -> object:
         raise UsageError(f"there is no rules file {file}") from None
     if len(content) > _MAX_BYTES:
         raise UsageError(f"the rules file {file} is larger than {_MAX_BYTES >> 20} MiB")
+    if not content.strip():
+        raise UsageError(f"the rules file {file} is empty; for no rules, leave out --rules")
     try:
         return parser(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
