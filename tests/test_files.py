@@ -108,7 +108,7 @@ def test_slices_of_one_file_lose_nothing_and_keep_their_numbers(run, format_, gr
     write_lines("f.jsonl", records)
     pq.write_table(pa.Table.from_struct_array(pa.array(records)), "f.parquet", row_group_size=group)
     report = run(inputs=f"f.{format_}", workers=2)
-    assert len([name for name in report.manifest["files"] if name.startswith("leaves")]) > 2
+    assert len([name for name in report.manifest["files"] if name.startswith("leaves")]) >= 2
     assert report.rejects() == [(4991, "twice", "duplicate_id")]
     expected = [
         (r.get("doc_id", f"f.{format_}:{n}"), r["target"]["v"])

@@ -50,6 +50,13 @@ def split_structs(sides: list[pa.Array]) -> Documents:
     )
 
 
+def _validity(array: pa.Array) -> Flags:
+    if not array.null_count:
+        return np.ones(len(array), np.bool_)
+    is_valid: Flags = array.is_valid().to_numpy(zero_copy_only=False)
+    return is_valid
+
+
 class _Pool:
     """Gathers values column by column, and spells each distinct shape once."""
 
@@ -60,19 +67,24 @@ class _Pool:
 
     def collect(self, array: pa.Array) -> _Column:
         array = columns.plain(array)
-        is_valid = array.is_valid().to_numpy(zero_copy_only=False)
+        is_valid = _validity(array)
         if pa.types.is_struct(array.type):
             return self._struct(array, is_valid)
         return (self._list if columns.is_list(array.type) else self._scalars)(array, is_valid)
 
     def _scalars(self, array: pa.Array, is_valid: Flags) -> _Column:
-        rows = np.flatnonzero(is_valid)
-        in_pool = self._size + rows
+        rows = np.flatnonzero(is_valid) if array.null_count else slice(None)
+        if pa.types.is_floating(array.type) or not pa.types.is_primitive(array.type):
+            code: Ints = np.arange(len(array), dtype=np.int32)
+        else:
+            # These repeat, and looking one up costs less than writing it as text.
+            code, array = factorize_arrow(array)
+        in_pool = code[rows] + np.int32(self._size)
         self.texts.append(columns.scalar_text(array))
         self._size += len(array)
 
         def place(starts: Ints) -> None:
-            self.scalars[starts.take(rows)] = in_pool
+            self.scalars[starts[rows]] = in_pool
 
         letter = chr(LETTERS[columns.scalar_type(array.type)])
         return _Column(is_valid.view(np.int8), ["", letter], is_valid.view(np.int8), place)
@@ -123,7 +135,7 @@ class _Pool:
             opening + ",".join(map(texts.__getitem__, run)) + closing if is_there else ""
             for is_there, run in zip(is_valid[rows], runs, strict=True)
         ]
-        before_item = starts_of(items.counts + values.is_null().to_numpy(zero_copy_only=False))
+        before_item = starts_of(items.counts + ~_validity(values))
         before_row = before_item.take(first_item)
 
         def place(starts: Ints) -> None:
