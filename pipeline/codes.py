@@ -95,11 +95,3 @@ def unpack(array: pa.Array) -> tuple[Bytes, Ints]:
     cuts = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
     data = np.frombuffer(data or b"", np.uint8)[cuts[0] : cuts[-1]]
     return data, cuts - cuts[0] if cuts[0] else cuts
-
-
-def keep_freed_memory() -> None:
-    """Spares a batch's arrays a page fault for every 4 KiB.
-
-    glibc gives large blocks back to the system at once, until it has seen a larger one freed.
-    """
-    np.empty(31 << 20, np.uint8)

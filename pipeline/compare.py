@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.codes import Flags
+from pipeline.codes import Flags, Ints
 from pipeline.errors import RecordError
 from pipeline.explode.documents import Documents
 from pipeline.explode.paths import PathsTooLargeError
@@ -20,12 +20,7 @@ from pipeline.rules.batch import BatchRules
 from pipeline.rules.book import Rulebook
 from pipeline.vocabulary import SIDES
 
-_BATCH_PATH_BYTES = 16 << 20
-_PAIR_PATH_BYTES = 128 << 20
 _OUT_OF_RANGE = RecordError("too_large", "a compared number lies beyond the range of a double")
-_PATHS_TOO_LARGE = RecordError(
-    "too_large", f"the pair's distinct paths add up to more than {_PAIR_PATH_BYTES >> 20} MiB"
-)
 
 
 @dataclass(frozen=True)
@@ -45,38 +40,33 @@ def compare(records: pa.Table, book: Rulebook) -> Iterator[Comparison]:
     if not len(records):
         return
     try:
-        yield _compare(records, book, _BATCH_PATH_BYTES if len(records) > 1 else _PAIR_PATH_BYTES)
+        yield _compare(records, book)
     except PathsTooLargeError:
-        if len(records) > 1:
-            yield from compare(records[: len(records) // 2], book)
-            yield from compare(records[len(records) // 2 :], book)
-        else:
-            emptied = records.drop_columns(list(SIDES))
-            for side in SIDES:
-                emptied = emptied.append_column(side, pa.array([b"{}"], pa.large_binary()))
-            refused = _compare(emptied, book, _PAIR_PATH_BYTES)
-            refused.faults[0] = _PATHS_TOO_LARGE
-            yield refused
+        yield from compare(records[: len(records) // 2], book)
+        yield from compare(records[len(records) // 2 :], book)
 
 
-def _compare(records: pa.Table, book: Rulebook, max_path_bytes: int) -> Comparison:
+def _compare(records: pa.Table, book: Rulebook) -> Comparison:
     labels = records["labels"].to_pylist() if book.rules.overrides else [()] * len(records)
     rules = BatchRules(book, list(map(tuple, labels)), records["options"].to_pylist())
     documents = _split(records)
-    table = explode(documents, rules, max_path_bytes)
+    table = explode(documents, rules)
     plan = join(table, rules)
     judge = Judge(plan.rules)
     verdicts = judge.decide(with_values(judge.prepare(plan.rows), plan.group_of_pair, documents))
 
-    faults = dict.fromkeys(verdicts.out_of_range, _OUT_OF_RANGE)
-    for group_of_pair, errors in (
-        (table.model_of_pair, table.faults),
-        (rules.of_pair, rules.faults),
-    ):
-        for pair in np.flatnonzero(np.isin(group_of_pair, list(errors))).tolist():
-            faults[pair] = errors[group_of_pair[pair]]
+    faults = {
+        **dict.fromkeys(verdicts.out_of_range, _OUT_OF_RANGE),
+        **_by_pair(table.faults, table.model_of_pair),
+        **_by_pair(rules.faults, rules.of_pair),
+    }
     rows = verdicts.rows.filter(~pl.col("pair").is_in(list(faults))) if faults else verdicts.rows
     return Comparison(records, rows, table.paths, plan.has_target_leaf, faults, rules.used)
+
+
+def _by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
+    pairs = np.flatnonzero(np.isin(group_of_pair, list(faults))).tolist()
+    return {pair: faults[group_of_pair[pair]] for pair in pairs}
 
 
 def _split(records: pa.Table) -> Documents:

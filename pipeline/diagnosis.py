@@ -14,6 +14,7 @@ from pipeline.read.mistaken import mistaken_format
 from pipeline.read.presets import PRESETS
 from pipeline.rules.advice import idle_rules
 from pipeline.tally import Tally
+from pipeline.vocabulary import SIDES
 
 _NAMES_SHOWN = 20
 _SAMPLED_PATHS = 20_000
@@ -71,25 +72,24 @@ def _common_rejects(plan: RunPlan, tally: Tally, share: float) -> Iterator[str]:
         whose = "" if feed == "pairs" else f" {feed}"
         text = f"{count:,} of {records:,}{whose} records were rejected as {reason}"
         text += f", such as {tally.examples[cause]}"
-        fields = tally.notes[f"{feed} fields"]
         if reason == "invalid_json":
-            text += next(
-                (f"; {found}" for found in map(mistaken_format, files[:_NAMES_SHOWN]) if found), ""
-            )
-        elif reason == "invalid_record" and fields:
-            text += f"; the fields found are {_listed(fields)}{_mend(plan, fields, feed)}"
+            mistakes = filter(None, map(mistaken_format, files[:_NAMES_SHOWN]))
+            text += next((f"; {mistake}" for mistake in mistakes), "")
+        elif cause[2].startswith("the record has no ") and (
+            fields := tally.notes[f"{feed} fields"]
+        ):
+            text += f"; the fields found are {_listed(fields)}; try {_mend(plan, fields, feed)}"
         yield text
 
 
 def _mend(plan: RunPlan, fields: Collection[str], feed: Feed) -> str:
-    for name, preset in PRESETS.items():
-        if name != plan.job.layout.preset and any(field in fields for field in preset.telltales):
-            return f"; try --preset {name}"
-    flags = [
-        *(["--target-at"] if feed != "observed" else []),
-        *(["--observed-at"] if feed != "target" else []),
-    ]
-    return "; try " + " ".join(_suggest(flag, fields) for flag in flags)
+    sides = SIDES if feed == "pairs" else [feed]
+    flags = " ".join(_suggest(f"--{side}-at", fields) for side in sides)
+    if "POINTER" in flags:
+        for name, preset in PRESETS.items():
+            if name != plan.job.layout.preset and not preset.telltales.isdisjoint(fields):
+                return f"--preset {name}"
+    return flags
 
 
 def _suggest(flag: str, fields: Collection[str]) -> str:

@@ -12,10 +12,11 @@ from pipeline.errors import RecordError, TransientError, UsageError
 from pipeline.layout import Layout, check_layout
 from pipeline.publish.tables import tables_of
 from pipeline.read import raw
+from pipeline.read.addresses import OPTIONS, Addresses
 from pipeline.read.chunks import TOO_LARGE
 from pipeline.read.mistaken import looks_like
 from pipeline.read.parts import Origin, numbered, to_table
-from pipeline.read.records import OPTIONS, Record, RecordReader, label_pointers, labels_in
+from pipeline.read.records import Record, RecordReader
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
@@ -75,8 +76,8 @@ def _request(file: Location, layout: Layout) -> Record:
 
 def _two_documents(files: Sequence[Location], layout: Layout) -> Record:
     target, observed = map(_object_in, files)
-    wanted = label_pointers(layout)
-    labels = dict(labels_in(target, wanted)) | dict(labels_in(observed, wanted))
+    at = Addresses(layout, "observed")
+    labels = dict(at.labels_in(target)) | dict(at.labels_in(observed))
     return Record(
         labels=tuple(sorted(labels.items())),
         target=raw.encode(target),

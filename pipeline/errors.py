@@ -22,3 +22,7 @@ class RecordError(Exception):
         super().__init__(reason, message)
         self.reason: Reason = reason
         self.message = message
+
+    def bare(self) -> "RecordError":
+        """A copy to keep: a raised error holds on to its stack, and so to the whole record."""
+        return RecordError(self.reason, self.message)

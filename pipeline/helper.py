@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from importlib import import_module
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple
 
@@ -30,6 +31,9 @@ def become_a_worker() -> None:
     # Imports and records make many objects and hardly any cycles, and none matter at exit.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # glibc gives large blocks back to the system at once, and each batch would fault them in
+    # again, until it has seen a larger one freed.
+    bytes(31 << 20)
 
 
 class Call(NamedTuple):
@@ -96,8 +100,8 @@ def _serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     # Calls go to whoever is ready, so the slow imports come before the word that we are.
-    import pipeline.read.intake
-    import pipeline.shard  # noqa: F401
+    for module in ("pipeline.read.intake", "pipeline.shard"):
+        import_module(module)
 
     replies.write(b"+")
     while True:

@@ -36,7 +36,7 @@ def join(table: LongTable, rules: BatchRules) -> Plan:
     rows = _line_up(table)
     group_of_pair, model, ruleset = factorize_pairs(table.model_of_pair, rules.of_pair)
     group, row = spread(np.bincount(rows["model"], minlength=model.max() + 1), model)
-    rows = rows.drop("model")[pl.Series(row.view(np.uint32))]
+    rows = _gather(rows.drop("model"), row)
     rule, distinct = rules.assign(ruleset.take(group), rows["path"].to_numpy(), table.paths)
     is_ignored = np.array([one.ignored for one in distinct], np.bool_).take(rule)
     rows = rows.with_columns(group=group, rule=rule).filter(~is_ignored)
@@ -50,13 +50,16 @@ def with_values(rows: pl.DataFrame, group_of_pair: Ints, documents: Documents) -
     pair, row = spread(sizes, group_of_pair)
     target_slot = rows["target_slot"].to_numpy().take(row)
     observed_slot = rows["observed_slot"].to_numpy().take(row)
-    return rows.drop("group", "target_slot", "observed_slot")[
-        pl.Series(row.view(np.uint32))
-    ].with_columns(
+    return _gather(rows.drop("group", "target_slot", "observed_slot"), row).with_columns(
         pair=pair,
         target_value=pl.Series(documents.values(pair, target_slot)),
         observed_value=pl.Series(documents.values(pair + documents.pairs, observed_slot)),
     )
+
+
+def _gather(rows: pl.DataFrame, positions: Ints) -> pl.DataFrame:
+    """Unsigned, so that Polars need not look for positions that count from the end."""
+    return rows[pl.Series(positions.view(np.uint32))]
 
 
 def _line_up(table: LongTable) -> pl.DataFrame:

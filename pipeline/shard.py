@@ -8,7 +8,6 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.codes import keep_freed_memory
 from pipeline.compare import Comparison, compare
 from pipeline.layout import Feed
 from pipeline.publish.draft import Draft
@@ -34,7 +33,6 @@ class ShardTask:
 
 def compare_shard(task: ShardTask) -> tuple[list[str], Tally]:
     """Returns the tables that it had rows for."""
-    keep_freed_memory()
     shard, book, tally = task.shard, _rulebook(task.rules), Tally()
     with ExitStack() as stack:
         writers = {

@@ -48,6 +48,9 @@ class Location:
         path, shown = self.path.rstrip("/"), self.shown.rstrip("/")
         return replace(self, path=f"{path}/{name}", shown=f"{shown}/{printable(name)}")
 
+    def suffixed(self, suffix: str) -> "Location":
+        return replace(self, path=self.path + suffix, shown=self.shown + suffix)
+
     @property
     def is_local(self) -> bool:
         return self.url is None

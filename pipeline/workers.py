@@ -21,6 +21,7 @@ Progress = Callable[[str, int, int], None]
 """Takes the name of a stage, and how many of how many tasks it has done."""
 
 _BYTES_WORTH_A_PROCESS = 8 << 20
+_SECONDS_TO_FIND_A_WORKER = 60
 
 
 class Workers(AbstractContextManager["Workers"]):
@@ -86,7 +87,7 @@ class ClusterWorkers(Workers):
         self._dask: Any = distributed
         try:
             self._client = self._dask.Client(scheduler, set_as_default=False)
-            self._client.wait_for_workers(1, timeout=self._client._timeout)
+            self._client.wait_for_workers(1, timeout=_SECONDS_TO_FIND_A_WORKER)
         except (OSError, ValueError) as error:
             raise TransientError(redact(f"no Dask workers at {scheduler}: {error}")) from None
         self.count = sum(self._client.nthreads().values())

@@ -2,7 +2,7 @@
 
 import gzip
 
-from pipeline import compare
+from pipeline.explode import table
 from tests.support import fleet, lines, pair, write
 
 GOOD = pair("good", {"v": 1}, {"v": 1})
@@ -19,8 +19,8 @@ def test_a_line_that_swells_far_past_the_limit(run):
 
 
 def test_a_long_key_above_many_leaves(run, monkeypatch):
-    monkeypatch.setattr(compare, "_BATCH_PATH_BYTES", 500_000)
-    monkeypatch.setattr(compare, "_PAIR_PATH_BYTES", 1_000_000)
+    monkeypatch.setattr(table, "_BATCH_PATH_BYTES", 500_000)
+    monkeypatch.setattr(table, "_PAIR_PATH_BYTES", 1_000_000)
     sizes = {"a": 100, "b": 100, "c": 900, "d": 100}
     report = run([pair(name, {name * 4000: [0] * size}, {}) for name, size in sizes.items()])
     assert report.rejects() == [(3, "c", "too_large")]
@@ -33,6 +33,17 @@ def test_a_name_that_no_path_could_hold(run):
     record = '{"doc_id": "x", "target": {"a": [1e999999999]}, "observed": {}}'
     rules = {"arrays": [{"field": "/a", "unordered": True}]}
     assert run([GOOD, record], rules=rules).rejects() == [(2, "x", "too_large")]
+
+
+def test_nesting_just_short_of_what_the_parser_can_follow(run):
+    def record(depth):
+        return (
+            f'{{"doc_id": {depth}, "a": {{"target": ' + '{"a":' * depth + "NaN" + "}" * (depth + 2)
+        )
+
+    good = {"doc_id": "good", "a": {"target": {"v": 1}}}
+    report = run([good, *map(record, range(850, 1000))], target_at="/a/target", observed_at="/a")
+    assert (report.counts["documents"], report.counts["rejects"]) == (1, 150)
 
 
 def test_one_pair_with_very_many_leaves(run):

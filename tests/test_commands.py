@@ -85,6 +85,7 @@ def test_diff_of_two_documents(cli):
         (pair(1, {}, {}, tolerance=[]), 2, "tolerance (did you mean tolerances?)"),
         (pair(1, {}, {}, max_fields=0), 2, "invalid_rules: max_fields"),
         (pair(1, {"a": 1}, {"a": 1}, max_fields=1), 2, "too_many_fields"),
+        (pair(1, json.loads('{"a":' * 70 + "1" + "}" * 70), {}), 2, "nested deeper than 64"),
         ({"target": {}}, 2, "no observed"),
         ([], 2, "not a JSON object"),
         (None, 1, "cannot read r.json"),

@@ -29,7 +29,7 @@ def test_aws_search_pages_with_named_shadows(run):
 
 def test_aws_shadows_are_named_by_thing_then_file_then_line(run):
     shadow = {"state": {"desired": {"v": 1}, "delta": {"v": 1}}, "version": 3}
-    write("in/pump.1.json", json.dumps(shadow, indent=2))
+    write("in/pump.1.json", json.dumps(shadow, indent=2) + "\n\n")
     write("in/many.jsonl", f"{json.dumps(shadow)}\n{json.dumps(shadow | {'thingName': 'named'})}")
     write("in/page.json", json.dumps({"things": [{"thingName": "broken", "shadow": "{"}, 5]}))
     report = run(inputs="in", preset="aws-shadow")

@@ -19,10 +19,13 @@ from pipeline.errors import RecordError
 from pipeline.explode.documents import EMPTY_ARRAY, EMPTY_OBJECT, NO_VALUE, Documents
 from pipeline.explode.naming import ElementNamer
 from pipeline.explode.nodes import Nodes, nodes_of
-from pipeline.explode.paths import number_paths
+from pipeline.explode.paths import Paths, PathsTooLargeError, number_paths
 from pipeline.rules.batch import BatchRules
 from pipeline.rules.options import FILE_FIELDS
 from pipeline.vocabulary import MAX_DEPTH, MAX_PATH_BYTES, SIDES, JsonType
+
+_BATCH_PATH_BYTES = 16 << 20
+_PAIR_PATH_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,12 @@ class LongTable:
     """The models that are over a limit. They have no rows."""
 
 
-def explode(documents: Documents, rules: BatchRules, max_path_bytes: int) -> LongTable:
+def explode(documents: Documents, rules: BatchRules) -> LongTable:
     model, _, _ = factorize_pairs(*np.split(documents.shape, 2))
     model, _, _ = factorize_pairs(model, rules.layout_of_pair())
     while True:
         models = _Models(documents, rules, model)
-        table, consulted = models.explode(max_path_bytes)
+        table, consulted = models.explode()
         # Values that name array elements are part of the layout, so they may split a group.
         model = models.split_by(*consulted)
         if model.max() + 1 == models.count:
@@ -60,7 +63,7 @@ class _Models:
         self._ruleset = np.tile(rules.of_pair.take(pairs), 2)
         self._faults: dict[int, RecordError] = {}
 
-    def explode(self, max_path_bytes: int) -> tuple[LongTable, tuple[Ints, Ints]]:
+    def explode(self) -> tuple[LongTable, tuple[Ints, Ints]]:
         """The table, and the document and slot of each value that went into a path."""
         nodes = nodes_of(self._documents.shapes.take(self._documents.shape[self._source]))
         is_too_deep = (nodes.depth >= MAX_DEPTH) & (nodes.type >= JsonType.OBJECT.value)
@@ -70,8 +73,15 @@ class _Models:
         self._count_fields(nodes)
         nodes = self._without_faults(nodes)
 
-        namer = ElementNamer(nodes, self._documents, self._source, self._rules)
-        paths = number_paths(nodes, namer, max_path_bytes)
+        try:
+            paths, namer = self._paths(nodes)
+        except PathsTooLargeError:
+            if self._documents.pairs > 1:
+                raise
+            fault = f"the pair's paths add up to more than {_PAIR_PATH_BYTES >> 20} MiB"
+            self._faults[0] = RecordError("too_large", fault)
+            nodes = self._without_faults(nodes)
+            paths, namer = self._paths(nodes)
         if paths.text.null_count:
             is_too_long = paths.text.is_null().to_numpy(zero_copy_only=False).take(paths.of_node)
             self._refuse(nodes, is_too_long, f"has a path over {MAX_PATH_BYTES >> 10} KiB")
@@ -93,6 +103,11 @@ class _Models:
         values = self._documents.values(pair + side[row] * self._documents.pairs, slot[row])
         signature = factorize_runs(factorize_arrow(values)[0], sizes.take(self._model_of_pair))
         return factorize_pairs(self._model_of_pair, signature)[0]
+
+    def _paths(self, nodes: Nodes) -> tuple[Paths, ElementNamer]:
+        namer = ElementNamer(nodes, self._documents, self._source, self._rules)
+        max_bytes = _BATCH_PATH_BYTES if self._documents.pairs > 1 else _PAIR_PATH_BYTES
+        return number_paths(nodes, namer, max_bytes), namer
 
     def _refuse(self, nodes: Nodes, offends: Flags, fault: str) -> None:
         for document in np.unique(nodes.document[offends]).tolist():

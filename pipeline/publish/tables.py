@@ -86,7 +86,7 @@ def _leaves(rows: pl.DataFrame, comparison: Comparison) -> pa.Table:
         as_is("deviates"),
         *(words(name, pa.array(TYPE_NAMES)) for name in ("target_type", "observed_type")),
         *map(as_is, ("target_value", "observed_value", "delta", "allowed")),
-        *(words(name, rows[name].dtype.categories.to_arrow()) for name in ("unit", "field")),  # type: ignore[attr-defined]
+        *(words(name, as_is(name).dictionary) for name in ("unit", "field")),
     ]
     return pa.table(columns, schema=SCHEMAS["leaves"])
 
@@ -124,8 +124,7 @@ def _counts(rows: pl.DataFrame, owner: str, owners: int) -> dict[str, Ints]:
     )
     cells = others[owner].to_numpy() * np.int64(len(Status)) + others["status"].to_numpy()
     by_status = np.bincount(cells, minlength=owners * len(Status)).reshape(owners, len(Status))
-    by_status[:, Status.IN_TOLERANCE] = np.bincount(rows[owner], minlength=owners) - by_status.sum(
-        axis=1
-    )
+    in_all = np.bincount(rows[owner], minlength=owners)
+    by_status[:, Status.IN_TOLERANCE] = in_all - by_status.sum(axis=1)
     deviations = np.bincount(others.filter("deviates")[owner], minlength=owners)
     return dict(zip(COUNTS, [*by_status.T, deviations], strict=True))

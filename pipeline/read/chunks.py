@@ -16,6 +16,8 @@ class Chunk(NamedTuple):
 
     length: int
     """How many, blank ones included."""
+    size: int
+    """The bytes that its entries keep in memory."""
     entries: list[tuple[int, Members | RecordError]]
     """Those that are not blank, each with its number in the chunk, from 1."""
     structs: tuple[pa.Array, pa.Array] | None = None

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 
-from pipeline.codes import keep_freed_memory
 from pipeline.layout import Feed, Layout
 from pipeline.read.chunks import Chunk
 from pipeline.read.files import InputFile
@@ -59,7 +58,6 @@ def take_in(
 
 
 def _read(task: _Task) -> tuple[list[Part], int, Tally]:
-    keep_freed_memory()
     tally = Tally()
     reader = RecordReader(task.layout, task.feed, tally)
     # A file that swells when it is unpacked must not fill the disk.
@@ -74,11 +72,10 @@ def _read(task: _Task) -> tuple[list[Part], int, Tally]:
 def _read_slice(part: Slice, reader: RecordReader, writer: PartWriter, tally: Tally) -> int:
     file, lines = part.file, 0
     chunks = _chunks(part, reader)
-    start = list(islice(chunks, 2))
-    entries = [entry for chunk in start for _, entry in chunk.entries]
-    is_all = len(start) < 2 and part == Slice(file)
-    stem = file.stem if is_all and len(entries) == 1 else None
-    if is_all and not entries:
+    start, found = _look_ahead(chunks)
+    is_whole_file = part == Slice(file)
+    stem = file.stem if is_whole_file and found == 1 else None
+    if is_whole_file and not found:
         tally.note("empty files", [file.location.shown])
     for chunk in chain(start, chunks):
         numbered = [
@@ -86,9 +83,18 @@ def _read_slice(part: Slice, reader: RecordReader, writer: PartWriter, tally: Ta
             for number, entry in chunk.entries
             for record in reader.read(entry, stem)
         ]
-        writer.add(Origin(file.name, file.location.shown), numbered, chunk.structs)
+        writer.add(Origin(file.name, file.location.shown), numbered, chunk)
         lines += chunk.length
     return lines
+
+
+def _look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], int]:
+    """Enough chunks to tell no record from one, and one from many; and the records in them."""
+    start, found = [], 0
+    while found < 2 and (chunk := next(chunks, None)):
+        start.append(chunk)
+        found += len(chunk.entries)
+    return start, found
 
 
 def _chunks(part: Slice, reader: RecordReader) -> Iterator[Chunk]:

@@ -22,11 +22,13 @@ def read_text(part: Slice) -> Iterator[Chunk]:
     blocks = read_blocks(part)
     for block in _joined(as_lines(blocks) if part.file.format == "json" else blocks):
         if block.isspace() and len(block) <= MAX_RECORD_BYTES:
-            yield Chunk(block.count(b"\n"), [])
+            yield Chunk(block.count(b"\n"), 0, [])
         else:
             entries = [_entry(line.removeprefix(BOM_UTF8)) for line in io.BytesIO(block)]
             numbered = enumerate(entries, start=1)
-            yield Chunk(len(entries), [(n, entry) for n, entry in numbered if entry is not None])
+            yield Chunk(
+                len(entries), len(block), [(n, entry) for n, entry in numbered if entry is not None]
+            )
 
 
 def read_blocks(part: Slice) -> Iterator[bytes]:
@@ -49,7 +51,7 @@ def _entry(line: bytes) -> Members | RecordError | None:
     try:
         return parse_record(line)
     except RecordError as error:
-        return error.with_traceback(None)
+        return error.bare()
 
 
 def _whole_lines(stream: BinaryIO, start: int, stop: int | None) -> Iterator[bytes]:

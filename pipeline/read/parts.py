@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from pipeline.codes import pieces, starts_of
 from pipeline.layout import Feed
+from pipeline.read.chunks import Chunk
 from pipeline.read.records import Record
 from pipeline.storage import Location
 from pipeline.vocabulary import SIDES
@@ -47,7 +48,7 @@ class Part:
                 yield numbered(pa.table(file.get_batch(index)), self.lines_before)
 
     def keys(self) -> pa.Table:
-        with _keys_of(self.location).open() as stream:
+        with self.location.suffixed(".keys").open() as stream:
             return numbered(pa.ipc.open_stream(stream).read_all(), self.lines_before)
 
 
@@ -75,21 +76,18 @@ class PartWriter(ExitStack):
         self._pending_bytes = 0
         self._schema: pa.Schema | None = None
 
-    def add(
-        self,
-        file: Origin,
-        records: Sequence[tuple[int, Record]],
-        structs: tuple[pa.Array, pa.Array] | None,
-    ) -> None:
-        if structs:
+    def add(self, file: Origin, records: Sequence[tuple[int, Record]], chunk: Chunk) -> None:
+        """The records of one chunk, each with its number."""
+        rows = [(file, number, record) for number, record in records]
+        if chunk.structs:
             self.flush()
-            self._write(to_table([(file, *one) for one in records], structs))
+            self._write(to_table(rows, chunk.structs))
             return
-        for number, record in records:
-            self._pending.append((file, number, record))
-            self._pending_bytes += len(record.target) + len(record.observed)
-            if self._pending_bytes >= BATCH_BYTES or len(self._pending) >= BATCH_RECORDS:
-                self.flush()
+        self._pending += rows
+        sides = sum(len(record.target) + len(record.observed) for _, record in records)
+        self._pending_bytes += max(sides, chunk.size)
+        if self._pending_bytes >= BATCH_BYTES or len(self._pending) >= BATCH_RECORDS:
+            self.flush()
 
     def flush(self) -> None:
         if self._pending:
@@ -110,10 +108,11 @@ class PartWriter(ExitStack):
 
     def _start_part(self, batch: pa.Table) -> None:
         self.close()
-        location = replace(self._prefix, path=f"{self._prefix.path}-{len(self.parts)}")
+        location = self._prefix.suffixed(f"-{len(self.parts)}")
         self.parts.append(Part(self._feed, location, 0, 0))
         self._schema = batch.schema
-        records, keys = (self.enter_context(one.create()) for one in (location, _keys_of(location)))
+        records = self.enter_context(location.create())
+        keys = self.enter_context(location.suffixed(".keys").create())
         self._records = self.enter_context(
             pa.ipc.new_file(records, batch.schema, options=self._options)
         )
@@ -152,7 +151,3 @@ def to_table(
             **dict(zip(SIDES, sides, strict=True)),
         }
     )
-
-
-def _keys_of(location: Location) -> Location:
-    return replace(location, path=f"{location.path}.keys")

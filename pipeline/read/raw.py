@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
@@ -53,9 +54,9 @@ def validated(text: bytes, what: str) -> Raw:
         except msgspec.DecodeError:
             if "NaN" not in decoded and "Infinity" not in decoded:
                 raise
-        return Raw(msgspec.json.encode(_LENIENT.decode(decoded)))
+        return encode(_LENIENT.decode(decoded))
     except RecursionError:
-        raise RecordError("too_large", f"{what} is nested deeper than {MAX_DEPTH}") from None
+        raise _too_deep(what) from None
     except UnicodeDecodeError as error:
         cause = f"is not UTF-8 (byte {error.start})"
     except UnicodeEncodeError:
@@ -119,8 +120,8 @@ def elements_of(value: Value, what: str) -> list[Raw]:
     return _open(value, _ARRAY)
 
 
-def encode(members: Members) -> Raw:
-    return Raw(msgspec.json.encode(members))
+def encode(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
 
 
 def at(members: Members, pointer: Pointer) -> Value | None:
@@ -161,14 +162,18 @@ def remove(members: Members, pointer: Pointer) -> None:
 def _open(value: Raw, decoder: msgspec.json.Decoder[Decoded]) -> Decoded:
     """One level of a valid container, which may hold a NaN."""
     try:
-        return decoder.decode(value)
-    except msgspec.DecodeError:
+        with suppress(msgspec.DecodeError):
+            return decoder.decode(value)
         tree = _LENIENT.decode(bytes(value).decode())
-    if isinstance(tree, dict):
-        opened: Any = {key: Raw(msgspec.json.encode(child)) for key, child in tree.items()}
-    else:
-        opened = [Raw(msgspec.json.encode(child)) for child in tree]
-    return opened  # type: ignore[no-any-return]
+        if isinstance(tree, dict):
+            return cast(Decoded, {key: encode(child) for key, child in tree.items()})
+        return cast(Decoded, list(map(encode, tree)))
+    except RecursionError:
+        raise _too_deep("the record") from None
+
+
+def _too_deep(what: str) -> RecordError:
+    return RecordError("too_large", f"{what} is nested deeper than {MAX_DEPTH}")
 
 
 def _parser_message(error: ValueError) -> str:

@@ -77,9 +77,8 @@ def _with_orders(shard: Shard, parts: Sequence[Part], deliveries: dict[int, _Del
     for order in wanted.partition_by("target_part"):
         number = order["target_part"][0]
         if number not in deliveries:
-            location = parts[number].location
             deliveries[number] = _Delivery(
-                parts[number], [], replace(location, path=f"{location.path}.out")
+                parts[number], [], parts[number].location.suffixed(".out")
             )
         delivery = deliveries[number]
         parcels.append((delivery.location, len(delivery.parcels)))

@@ -56,7 +56,7 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs
                 record[name] = value
     entries = [_within_limit(record) for record in records] if is_large else records
     structs = (arrays[wanted.sides[0]], arrays[wanted.sides[1]]) if keep_structs else None
-    return Chunk(len(batch), list(enumerate(entries, start=1)), structs)
+    return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), structs)
 
 
 @contextmanager

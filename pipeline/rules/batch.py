@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.codes import Ints, factorize, factorize_pairs
@@ -14,6 +15,7 @@ from pipeline.rules.options import ArrayNaming
 from pipeline.rules.ruleset import Rule
 
 Thing = TypeVar("Thing", bound=Hashable)
+Patterns = tuple[str, ...]
 
 
 class BatchRules:
@@ -59,10 +61,7 @@ class BatchRules:
     def assign(self, ruleset: Ints, path: Ints, paths: pa.Array) -> tuple[Ints, list[Rule]]:
         """For rows given by their ruleset and path, a position in a list of distinct rules."""
         path, used = factorize(path)
-        texts = paths.take(used).to_pylist()
-        shared = map(self._book.matching, texts)
-        own = map(self._own.rows.matching, texts) if self._own.rows.patterns else [()] * len(texts)
-        matches_of_path, matches = _number(zip(shared, own, strict=True))
+        matches_of_path, matches = self._matches(paths.take(used))
         self.used.update(("row", pattern) for patterns, _ in matches for pattern in patterns)
         case, ruleset, match = factorize_pairs(ruleset, matches_of_path.take(path))
         patterns = [shared + own for shared, own in matches]
@@ -71,6 +70,26 @@ class BatchRules:
             for one, other in zip(ruleset.tolist(), match.tolist(), strict=True)
         )
         return rule.take(case), rules
+
+    def _matches(self, paths: pa.Array) -> tuple[Ints, list[tuple[Patterns, Patterns]]]:
+        """A code for each path, and the distinct sets of the file's and the records' patterns."""
+        shared_starts, own_starts = (
+            one.rows.first_segments() for one in (self._book.matcher, self._own)
+        )
+        candidates: Ints = np.arange(len(paths))
+        # Where keys never repeat, this spares Python a look at most of the paths.
+        if shared_starts is not None and own_starts is not None:
+            first = pc.list_element(pc.split_pattern(paths, "/", max_splits=2), 1)
+            starts = pa.array([*shared_starts, *own_starts], first.type)
+            candidates = np.flatnonzero(pc.is_in(first, starts))
+        texts = paths.take(candidates).to_pylist()
+        found = zip(
+            map(self._book.matching, texts), map(self._own.rows.matching, texts), strict=True
+        )
+        codes, matches = _number([((), ()), *found])
+        of_path = np.zeros(len(paths), np.int32)
+        of_path[candidates] = codes[1:]
+        return of_path, matches
 
 
 def _number(things: Iterable[Thing]) -> tuple[Ints, list[Thing]]:

@@ -1,6 +1,6 @@
 """Which of many patterns match a path, at a cost that does not grow with their number."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 
@@ -42,6 +42,10 @@ class PatternSet:
                 branch.below += (pattern,)
             else:
                 branch.here += (pattern,)
+
+    def first_segments(self) -> Collection[str] | None:
+        """Those that a matching path can start with; None if it can start with any."""
+        return None if self._root.any or self._root.below else self._root.literal.keys()
 
     def matching(self, path: str) -> tuple[str, ...]:
         found: tuple[str, ...] = ()
