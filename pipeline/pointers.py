@@ -26,7 +26,7 @@ def show(pointer: Pointer) -> str:
 
 def reading_order(path: str) -> list[tuple[int, str]]:
     """A key for sorting paths, with /9 before /10."""
-    return [(len(key) if key.isdigit() else 0, key) for key in path.split("/")]
+    return [(len(key) - len(key.lstrip("0123456789")), key) for key in path.split("/")]
 
 
 def from_dots(text: str) -> str:
