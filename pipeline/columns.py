@@ -98,10 +98,17 @@ def _floats(array: pa.Array) -> pa.Array:
 def _instants(array: pa.Array) -> pa.Array:
     """Through NumPy, whose calendar does not end with the year 9999."""
     is_date = types.is_date(array.type)
-    moments = (array.cast(pa.date32()) if is_date else array).to_numpy(zero_copy_only=False)
+    array = array.cast(pa.date32()) if is_date else array
+    moments = array.to_numpy(zero_copy_only=False)
     spelled = pa.array(np.datetime_as_string(moments), TEXT, mask=np.isnat(moments))
     expanded = pc.replace_substring_regex(spelled, r"^([0-9]{5})", r"+\1")
-    return concat(_without_trailing_zeros(expanded), "" if is_date or not array.type.tz else "Z")
+    text = concat(_without_trailing_zeros(expanded), "" if is_date or not array.type.tz else "Z")
+    # DuckDB writes its infinite dates as the greatest integer and its negative.
+    ticks = array.view(pa.int32() if is_date else pa.int64())
+    greatest = 2 ** (ticks.type.bit_width - 1) - 1
+    for tick, word in ((greatest, "infinity"), (-greatest, "-infinity")):
+        text = pc.if_else(pc.equal(ticks, tick), pa.scalar(word, TEXT), text)
+    return text
 
 
 def _without_trailing_zeros(times: pa.Array) -> pa.Array:

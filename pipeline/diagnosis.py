@@ -75,6 +75,8 @@ def _common_rejects(plan: RunPlan, tally: Tally, share: float) -> Iterator[str]:
         if reason == "invalid_json":
             mistakes = filter(None, map(mistaken_format, files[:_NAMES_SHOWN]))
             text += next((f"; {mistake}" for mistake in mistakes), "")
+        elif reason == "unknown_target" and (fields := tally.notes["target fields"]):
+            text += f"; the targets have the fields {_listed(fields)}; try --target-id-at POINTER"
         elif cause[2].startswith("the record has no ") and (
             fields := tally.notes[f"{feed} fields"]
         ):
@@ -98,6 +100,8 @@ def _suggest(flag: str, fields: Collection[str]) -> str:
 
 
 def _about_the_input(plan: RunPlan, tally: Tally) -> Iterator[str]:
+    if (pointer := plan.job.layout.latest_by) is not None and not tally.counts["with_a_rank"]:
+        yield f"no record has anything at --latest-by {pointer}, so none is later than another"
     if names := plan.files_passed_over:
         yield f"files were passed over for their extension: {_listed(names)}"
     if empty := tally.notes["empty files"]:
@@ -120,7 +124,7 @@ def _about_the_documents(plan: RunPlan, tally: Tally) -> Iterator[str]:
         yield "no id stands in both feeds, so every leaf is missing or unexpected; check --id-at"
     if unused := tally.outcomes["target", "unused"]:
         names_of_unused = _listed(tally.notes["unused"])
-        yield f"{unused:,} golden targets are used by no observed record: {names_of_unused}"
+        yield f"golden targets that no observed record uses ({unused:,}): {names_of_unused}"
     for name, pointer in plan.job.layout.labels.items():
         if not counts[f"label {name}"]:
             yield f"no document has the label {name}: nothing was found at {pointer}"

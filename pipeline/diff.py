@@ -99,5 +99,9 @@ def _object_in(file: Location) -> raw.Members:
         return raw.parse_record(content.removeprefix(BOM_UTF8))
     except RecordError as fault:
         kind = looks_like(content, is_lines=False)
-        hint = f"; it looks like {kind}" if kind else ""
+        hint = (
+            f"; it looks like {kind.partition(':')[0]}, and diff reads JSON in UTF-8"
+            if kind
+            else ""
+        )
         raise UsageError(f"{file}: {fault.reason}: {fault.message}{hint}") from None

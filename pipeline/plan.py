@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime
 from pipeline.layout import Feed
 from pipeline.read.files import InputFile, find_files
 from pipeline.read.presets import PRESETS
-from pipeline.report_format import today
+from pipeline.report_format import require_whole_report, today
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import Rules
 from pipeline.settings import Job, checked_feeds
@@ -31,7 +31,8 @@ class RunPlan:
 
 
 def plan_run(job: Job) -> RunPlan:
-    started, inputs, report = datetime.now(UTC), checked_feeds(job), Location.of(job.out)
+    started, inputs = datetime.now(UTC), checked_feeds(job)
+    report = require_whole_report(Location.of(job.out))
     defaults = PRESETS[job.layout.preset].rules if job.layout.preset else {}
     rules = load_rules(job.rules, job.layout.labels, defaults)
     rules_file = Location.of(job.rules).path if isinstance(job.rules, str | os.PathLike) else None

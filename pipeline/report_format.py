@@ -26,6 +26,12 @@ def date_folder(report: Location, run_date: date) -> Location:
     return report / f"run_date={run_date.isoformat()}"
 
 
+def require_whole_report(report: Location) -> Location:
+    if _DATE_FOLDER.fullmatch(report.path.rstrip("/").rpartition("/")[2]):
+        raise UsageError(f"{report} is one date of a report; give the folder above it")
+    return report
+
+
 def folder_dates(report: Location) -> list[date]:
     """Oldest first, published or not."""
     matches = map(_DATE_FOLDER.fullmatch, report.names())
@@ -33,7 +39,7 @@ def folder_dates(report: Location) -> list[date]:
 
 
 def published_dates(report: Location) -> list[date]:
-    if not report.is_dir():
+    if not require_whole_report(report).is_dir():
         raise UsageError(f"there is no report at {report}")
     return [day for day in folder_dates(report) if MANIFEST in date_folder(report, day).names()]
 

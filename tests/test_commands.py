@@ -146,6 +146,12 @@ def test_query_streams_and_stops_when_its_reader_does(report):
         assert process.stderr.read() == ""
 
 
+def test_a_dates_folder_is_not_taken_for_the_report(cli, report):
+    folder = f"{report}/run_date=2026-03-01"
+    for outcome in (cli("query", folder, "SELECT 1"), cli("run", "fleet.jsonl", "--out", folder)):
+        assert (outcome.code, "give the folder above it" in outcome.err) == (2, True)
+
+
 def test_query_mistakes(cli, report):
     outcome = cli("query", report, "SELECT pth FROM leaves")
     assert (outcome.code, 'Referenced column "pth" not found' in outcome.err) == (2, True)

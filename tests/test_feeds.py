@@ -107,7 +107,7 @@ def test_golden_targets(run_feeds):
     report = run_feeds(golden, observed, target_key="/model")
     assert report.rows("documents", "doc_id, conforms") == [("a", True), ("b", True), ("c", False)]
     assert report.rejects() == [(4, "d", "unknown_target"), (5, "e", "unknown_target")]
-    assert report.warnings == ["1 golden targets are used by no observed record: spare"]
+    assert report.warnings == ["golden targets that no observed record uses (1): spare"]
     assert figures(report, "target") == {"records": 3, "compared": 2, "unused": 1}
 
 
@@ -149,6 +149,11 @@ def test_the_latest_record_counts(run):
         (14, "garbled", "invalid_record"),
     ]
     assert report.counts["superseded"] == 5
+
+
+def test_a_latest_by_that_finds_nothing_gets_a_warning(run):
+    warning = run(readings("d", 1, 2), latest_by="/ta").warnings[0]
+    assert warning.startswith("no record has anything at --latest-by /ta")
 
 
 def test_a_dead_device_does_not_pass_on_an_old_reading(run_feeds):

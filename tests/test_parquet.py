@@ -5,11 +5,13 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import pipeline
+from tests.support import sql
 
 NOON = datetime(2026, 3, 1, 12, 0, 0, 500_000)
 VALUES = {
@@ -96,6 +98,25 @@ def test_a_legacy_timestamp_that_readers_disagree_on_is_refused(run):
 def test_a_type_that_cannot_be_read_is_named(run, rows):
     with pytest.raises(pipeline.UsageError, match=r"column 'target' .* duration\[s\]"):
         run(inputs=write_pairs(struct(v=pa.array([1], pa.duration("s"))), rows))
+
+
+def test_a_variant_is_refused_and_not_taken_for_its_encoding(run):
+    sql("COPY (SELECT {'v': 1}::VARIANT AS target, '{}' AS observed) TO 'f.parquet'")
+    with pytest.raises(pipeline.UsageError, match=r"column 'target' .* VARIANT"):
+        run(inputs="f.parquet")
+
+
+def test_a_type_that_arrow_lacks_is_named_and_not_retried(run):
+    pl.DataFrame({"wide": pl.Series([1], dtype=pl.Int128)}).write_parquet("f.parquet")
+    with pytest.raises(pipeline.UsageError, match="column 'wide' of type Int128"):
+        run(inputs="f.parquet")
+
+
+def test_infinite_dates(run):
+    side = "{'a': 'infinity'::DATE, 'b': '-infinity'::TIMESTAMPTZ}"
+    sql(f"COPY (SELECT {side} AS target, '{{}}' AS observed) TO 'f.parquet'")
+    values = run(inputs="f.parquet").rows("leaves", "target_value")
+    assert values == [("-infinity",), ("infinity",)]
 
 
 def test_options_and_bad_rows(run):

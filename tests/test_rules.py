@@ -108,6 +108,13 @@ def test_rules_that_did_nothing_are_named_with_their_mend(run):
     ]
 
 
+def test_a_key_that_no_element_has_gets_a_warning(run):
+    document, rules = {"s": [{"id": 1}]}, {"arrays": [{"field": "/s", "key": "/id"}]}
+    assert run([pair("d", document, document)], rules=rules).warnings == [
+        "no element has the member '/id', by which the rules key an array"
+    ]
+
+
 def test_a_records_options_lie_over_overrides_which_lie_over_the_file(run):
     rules = {
         "default_tolerance_ratio": 0.1,

@@ -69,6 +69,7 @@ class ElementNamer:
         if naming.key not in self._key_codes:
             code = self._nodes.keys.index(naming.key).as_py()
             self._key_codes[naming.key] = _KEY_NOT_SEEN if code < 0 else code
+            self._rules.used.add(("key sought" if code < 0 else "key found", naming.key))
         return self._key_codes[naming.key]
 
     def _givers(self, depth: int, elements: Ints, naming: Ints) -> Ints:

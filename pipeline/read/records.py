@@ -102,6 +102,7 @@ class RecordReader:
         if value is None or raw.is_absent(value):
             return NO_RANK
         rank = rank_of(raw.scalar_text(value), is_number=raw.first_byte(value) != raw.QUOTE)
+        self._tally.counts["with_a_rank"] += 1
         if rank is None:
             found = "neither a number nor a timestamp"
         elif self._oldest and rank[0] != self._oldest[0]:

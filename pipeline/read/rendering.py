@@ -25,7 +25,15 @@ def to_json(array: pa.Array) -> pa.Array:
     return columns.each(text, columns.quote) if is_string else text
 
 
+def _is_variant(type_: pa.StructType) -> bool:
+    """Arrow hands a Parquet VARIANT over as the struct that encodes it."""
+    has_header = pa.field("metadata", pa.binary(), nullable=False) in list(type_)
+    return has_header and {"metadata"} < set(type_.names) <= {"metadata", "value", "typed_value"}
+
+
 def _objects(array: pa.Array) -> pa.Array:
+    if _is_variant(array.type):
+        raise columns.UnreadableTypeError("it is a VARIANT; export it as JSON text")
     members = (
         concat(f",{columns.quote(name)}:", to_json(child)).fill_null("")
         for name, child in zip(array.type.names, array.flatten(), strict=True)

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import TransientError
+from pipeline.errors import TransientError, UsageError
 from pipeline.read.files import InputFile
 from pipeline.storage import redact
 
@@ -48,6 +49,8 @@ def reading(file: InputFile) -> Iterator[None]:
     """A file that is unreadable or cut short may be an export that is not finished yet."""
     try:
         yield
+    except pa.ArrowNotImplementedError as error:
+        raise UsageError(f"cannot read {file.location}: {error}{_widest_columns(file)}") from None
     except (OSError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise TransientError(redact(f"cannot read {file.location}: {cause}")) from None
@@ -57,6 +60,16 @@ def row_group_starts(metadata: pq.FileMetaData) -> list[int]:
     """And last, the number of rows."""
     sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
     return [0, *accumulate(sizes)]
+
+
+def _widest_columns(file: InputFile) -> str:
+    """Polars writes 128-bit integers, for which Arrow refuses the whole file."""
+    if file.format != "parquet":
+        return ""
+    with file.location.open() as stream:
+        columns = pl.read_parquet_schema(stream).items()
+    wide = (f"{name!r} of type {type_}" for name, type_ in columns if "Int128" in str(type_))
+    return "".join(f"; cast the column {column} to a decimal" for column in wide)
 
 
 def _starts(file: InputFile, count: int, workers: int) -> list[int]:

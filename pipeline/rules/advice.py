@@ -27,6 +27,11 @@ def idle_rules(
         *_advise(rows, "path", paths, below=""),
         *_advise(arrays, "array", paths, below="/*"),
         *(
+            f"no element has the member {key!r}, by which the rules key an array"
+            for key in _distinct(n.key for one in layers for n in one.arrays if n.key is not None)
+            if ("key sought", key) in used and ("key found", key) not in used
+        ),
+        *(
             f"overrides[{index}] of the rules applied to no document"
             for index in range(len(rules.overrides))
             if ("override", index) not in used

@@ -43,7 +43,7 @@ class BatchRules:
         self.used: set[tuple[str, str | int]] = {
             ("override", layer.level - 1) for layers, _ in cases for layer in layers[1:]
         }
-        """Which overrides applied, and which of the file's patterns matched a row or an array."""
+        """Which overrides applied, which patterns matched, and which keys of arrays exist."""
 
     def setting(self, option: str) -> NDArray[Any]:
         """The value of a scalar option in each ruleset."""
