@@ -71,16 +71,16 @@ def name_of(value, rules):
 
 def element_names(array, path, rules):
     naming = next(iter(best_first(rules.get("arrays", []), path, subtree=False)), None)
-    uses = Counter()
-    for index, element in enumerate(array):
-        if naming is None:
-            yield str(index)
-            continue
-        if "key" in naming:
-            element = element.get(naming["key"], {}) if isinstance(element, dict) else {}
-        name = name_of(element, rules)
+    if naming is None:
+        yield from map(str, range(len(array)))
+        return
+    if "key" in naming:
+        array = [one.get(naming["key"], {}) if isinstance(one, dict) else {} for one in array]
+    names, uses = [name_of(element, rules) for element in array], Counter()
+    for name in names:
         uses[name] += 1
-        yield name if name is not None and uses[name] == 1 else f"{name or ''}~#{uses[name]}"
+        number = uses[name] + (max(names.count(None) - 1, 0) if name == "" else 0)
+        yield name if name is not None and uses[name] == 1 else f"{name or ''}~#{number}"
 
 
 def without_nulls(value):

@@ -105,6 +105,20 @@ def test_pairs_of_one_shape_are_keyed_by_their_own_values(run):
     assert report.rows("leaves", "doc_id, path") == [("1", "/s/a/taps/0/n"), ("2", "/s/b/taps/b/n")]
 
 
+def test_a_repeated_empty_name_never_meets_an_element_with_no_name(run):
+    document = {"a": ["", "", {}, []], "b": ["", ""]}
+    rules = {"arrays": [{"field": "/*", "unordered": True}]}
+    rows = run([pair("d", document, document)], rules=rules).rows("leaves", "path, target_value")
+    assert dict(rows) == {
+        "/a/": "",
+        "/a/~#1": "{}",
+        "/a/~#2": "[]",
+        "/a/~#3": "",
+        "/b/": "",
+        "/b/~#2": "",
+    }
+
+
 def test_only_deviations_keeps_what_is_near_its_limit_and_every_count(run):
     target = dict.fromkeys(["equal", "easy", "near", "over"], 1) | {"text": "a"}
     records = [pair("d", target, target | {"easy": 1.079, "near": 1.08, "over": 2})]

@@ -118,6 +118,12 @@ def _numbered(rows: Ints, array: Ints, name: Ints, names: pa.Array) -> Named:
     is_first = np.diff(places.take(order), prepend=-1) != 0
     earlier_uses = np.empty(len(order), np.int64)
     earlier_uses[order] = position - np.maximum.accumulate(np.where(is_first, position, 0))
+    # The empty name's second use would be `~#2`, so it is numbered after the elements with none.
+    is_empty_again = (name == names.index("").as_py()) & (earlier_uses > 0)
+    if is_empty_again.any():
+        has_no_name = names.is_null().to_numpy(zero_copy_only=False).take(name)
+        nameless = np.bincount(array[has_no_name], minlength=array.max() + 1)
+        earlier_uses[is_empty_again] += np.maximum(nameless[array[is_empty_again]] - 1, 0)
     codes, name, use = factorize_pairs(name, earlier_uses + 1)
     names = names.take(name)
     needs_number = pc.or_(use > 1, names.is_null())
