@@ -16,10 +16,10 @@ _GROUP_BYTES = 32 << 20
 class TableWriter(ExitStack):
     """The file is made when the first rows come, or by `open`."""
 
-    def __init__(self, table: str, location: Location, *, durable: bool = True) -> None:
+    def __init__(self, table: str, location: Location) -> None:
         super().__init__()
         self.location = location
-        self._schema, self._durable = SCHEMAS[table], durable
+        self._schema = SCHEMAS[table]
         self._file: pq.ParquetWriter | None = None
         self._pending: list[pa.Table] = []
         self._pending_bytes = 0
@@ -30,7 +30,7 @@ class TableWriter(ExitStack):
 
     def open(self) -> pq.ParquetWriter:
         if self._file is None:
-            stream = self.enter_context(self.location.create(durable=self._durable))
+            stream = self.enter_context(self.location.create(durable=True))
             self._file = self.enter_context(
                 pq.ParquetWriter(
                     stream,
