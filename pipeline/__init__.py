@@ -7,16 +7,16 @@ help starts without Polars, DuckDB or pyarrow.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pipeline.errors import TransientError, TwindiffError, UsageError
-from pipeline.version import VERSION as __version__  # noqa: N811
+from pipeline.base.errors import TransientError, TwindiffError, UsageError
+from pipeline.base.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
-    from pipeline.frames import compare_pairs, explode_documents
-    from pipeline.job import run
-    from pipeline.layout import Layout
+    from pipeline.job.frames import compare_pairs, explode_documents
+    from pipeline.job.run import run
+    from pipeline.job.settings import Job
+    from pipeline.job.summary import Summary
+    from pipeline.read.layout import Layout
     from pipeline.report.views import open_report
-    from pipeline.settings import Job
-    from pipeline.summary import Summary
 
 __all__ = [
     "Job",
@@ -33,13 +33,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Job": "settings",
-    "Layout": "layout",
-    "Summary": "summary",
-    "compare_pairs": "frames",
-    "explode_documents": "frames",
+    "Job": "job.settings",
+    "Layout": "read.layout",
+    "Summary": "job.summary",
+    "compare_pairs": "job.frames",
+    "explode_documents": "job.frames",
     "open_report": "report.views",
-    "run": "job",
+    "run": "job.run",
 }
 
 if not TYPE_CHECKING:

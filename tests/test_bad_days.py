@@ -2,7 +2,7 @@
 
 import gzip
 
-from pipeline.explode import table
+from pipeline.engine.explode import table
 from tests.support import fleet, lines, pair, write
 
 GOOD = pair("good", {"v": 1}, {"v": 1})

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.read import shards
+from pipeline.read.pairing import shuffle as shards
 from pipeline.read.ranks import rank_of
 from tests.bench.make_fleet import observed_state, target_state
 from tests.support import pair, write_lines

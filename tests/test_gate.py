@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pipeline.report_format import today
-from pipeline.storage import redact
+from pipeline.base.report_format import today
+from pipeline.base.storage import redact
 from tests.support import fleet, pair, write_lines
 
 LENIENT = {"--max-nonconforming": "100%", "--max-rejects": "100%"}

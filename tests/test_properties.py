@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.errors import RecordError
-from pipeline.read.json_array import as_lines
-from pipeline.read.raw import parse_record
+from pipeline.base.errors import RecordError
+from pipeline.read.files.json_splitter import as_lines
+from pipeline.read.records.raw import parse_record
 from tests import reference, strategies
 from tests.strategies import write
 from tests.support import Report, lines, pair

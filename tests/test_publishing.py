@@ -12,7 +12,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.report_format import today
+from pipeline.base.report_format import today
 from tests.support import fleet, sql, start, wait_until, write_lines
 
 DAY = ("--out", "report", "--run-date", "2026-03-01")

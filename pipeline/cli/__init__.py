@@ -11,11 +11,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from pipeline.base.errors import TwindiffError, UsageError
+from pipeline.base.storage import redact
+from pipeline.base.version import VERSION
 from pipeline.cli import pairs, reports, rules
 from pipeline.cli.terminal import Exit, say
-from pipeline.errors import TwindiffError, UsageError
-from pipeline.storage import redact
-from pipeline.version import VERSION
 
 app = typer.Typer(
     add_completion=False,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.errors import UsageError
+from pipeline.base.errors import UsageError
 
 Report = Annotated[str, typer.Argument(metavar="DIR", help="The report: a folder or a URL.")]
 RulesFile = Annotated[

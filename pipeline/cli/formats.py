@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.inert import no_formula, visible, visible_json
+from pipeline.base.escaping import no_formula, visible, visible_json
 
 Rows = Iterable[Sequence[Any]]
 

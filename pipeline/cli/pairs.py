@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
+from pipeline.base.errors import UsageError
+from pipeline.base.storage import Location
 from pipeline.cli.arguments import RulesFile, option, parse_date, parse_labels
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import Exit, say_summary, showing_progress, warn
-from pipeline.errors import UsageError
-from pipeline.helper import become_a_worker
-from pipeline.layout import Layout, PresetName
-from pipeline.storage import Location
+from pipeline.read.layout import Layout, PresetName
+from pipeline.workers.process import become_a_worker
 
 Labels = Annotated[
     list[str] | None, option("NAME=P", "Keep the value at P as a label. Repeatable.", "--label")
@@ -74,8 +74,8 @@ def run(
       twindiff run devices.txt --preset azure-twin --label site=/tags/site --out report
     """
     become_a_worker()
-    from pipeline.job import run as run_job
-    from pipeline.settings import Job
+    from pipeline.job.run import run as run_job
+    from pipeline.job.settings import Job
 
     layout = Layout(
         id_at=id_at,
@@ -125,7 +125,7 @@ def diff(
     """
     if len(files) > 2:
         raise UsageError("diff takes one request, or a target and an observed document")
-    from pipeline.diff import diff as compare_files
+    from pipeline.job.diff import diff as compare_files
 
     found = compare_files(list(map(Location.of, files)), rules, parse_labels(label, "POINTER"))
     warn(found.warnings)

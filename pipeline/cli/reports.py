@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 import typer
 
+from pipeline.base.errors import UsageError
+from pipeline.base.report_format import choose_date, today
+from pipeline.base.storage import Location
 from pipeline.cli.arguments import Report, option, parse_date_or_latest
 from pipeline.cli.formats import print_csv, print_json, print_table
 from pipeline.cli.terminal import Exit, say
-from pipeline.errors import UsageError
 from pipeline.report.gate import Limit, Limits
-from pipeline.report_format import choose_date, today
-from pipeline.storage import Location
 
 _PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
 

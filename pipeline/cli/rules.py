@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from pipeline.base.escaping import visible
 from pipeline.cli.arguments import option, parse_labels
-from pipeline.inert import visible
 
 
 def explain(

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
-from pipeline.inert import visible
-from pipeline.summary import Summary
+from pipeline.base.escaping import visible
+from pipeline.job.summary import Summary
 
 if TYPE_CHECKING:
-    from pipeline.workers import Progress
+    from pipeline.workers.pools import Progress
 
 _SECONDS_BETWEEN_LINES = 30
 _WARNINGS_SHOWN = 20

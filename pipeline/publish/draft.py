@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 
-from pipeline.storage import Location
+from pipeline.base.storage import Location
 
 RUNS = ".runs"
 SCRATCH = "scratch"

@@ -3,9 +3,9 @@
 from datetime import date
 from typing import NamedTuple
 
-from pipeline.publish.store import store_at
-from pipeline.report_format import published_dates, today
-from pipeline.storage import Location
+from pipeline.base.report_format import published_dates, today
+from pipeline.base.storage import Location
+from pipeline.publish.stores.store import store_at
 
 
 class Pruned(NamedTuple):

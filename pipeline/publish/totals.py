@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.base.report_format import TABLES
+from pipeline.base.scratch_db import load, scratch_db
+from pipeline.job.summary import WorstPath
 from pipeline.publish.draft import Draft
-from pipeline.publish.tables import COUNTS, SCHEMAS
+from pipeline.publish.rows import COUNTS, SCHEMAS
 from pipeline.publish.writer import TableWriter
-from pipeline.report_format import TABLES
-from pipeline.scratch_db import load, scratch_db
-from pipeline.summary import WorstPath
 
 _WORST_PATHS = 5
 _ROWS_AT_ONCE = 8192

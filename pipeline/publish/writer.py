@@ -6,8 +6,8 @@ from types import TracebackType
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.publish.tables import SCHEMAS, WORD
-from pipeline.storage import Location
+from pipeline.base.storage import Location
+from pipeline.publish.rows import SCHEMAS, WORD
 
 _GROUP_ROWS = 80_000
 _GROUP_BYTES = 32 << 20

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from pipeline.layout import Feed, Layout
-from pipeline.read.chunks import Chunk
-from pipeline.read.files import InputFile
-from pipeline.read.jsonl import read_text
-from pipeline.read.parquet import read_parquet
-from pipeline.read.parts import Origin, Part, PartWriter
-from pipeline.read.records import RecordReader
-from pipeline.read.slices import Slice, cut, reading
-from pipeline.storage import Location
-from pipeline.tally import Tally
-from pipeline.workers import Workers
+from pipeline.base.storage import Location
+from pipeline.base.tally import Tally
+from pipeline.read.files.chunks import Chunk
+from pipeline.read.files.finding import InputFile
+from pipeline.read.files.jsonl import read_text
+from pipeline.read.files.parquet import read_parquet
+from pipeline.read.files.slices import Slice, cut, reading
+from pipeline.read.layout import Feed, Layout
+from pipeline.read.pairing.spill import Origin, Part, PartWriter
+from pipeline.read.records.reader import RecordReader
+from pipeline.workers.pools import Workers
 
 _SMALLEST_PART, _LARGEST_PART = 1 << 20, 64 << 20
 _PARTS_A_WORKER = 8

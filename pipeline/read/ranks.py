@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-from pipeline.canonical import EXACT, exact_number
+from pipeline.base.canonical import EXACT, exact_number
 
 Rank = str
 """Its first letter is its kind, as ranks of two kinds cannot be ordered."""

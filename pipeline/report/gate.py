@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import date
 from fractions import Fraction
 
-from pipeline.errors import TransientError, UsageError
-from pipeline.report_format import choose_date, read_manifest
-from pipeline.storage import Location
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.report_format import choose_date, read_manifest
+from pipeline.base.storage import Location
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import duckdb
 
-from pipeline.errors import TransientError, UsageError
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.storage import Location
 from pipeline.report.views import connect
-from pipeline.storage import Location
 
 _ROWS_AT_ONCE = 2048
 

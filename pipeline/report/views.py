@@ -9,7 +9,7 @@ from importlib.resources import files
 
 import duckdb
 
-from pipeline.report_format import (
+from pipeline.base.report_format import (
     MANIFEST,
     TABLES,
     choose_date,
@@ -17,8 +17,8 @@ from pipeline.report_format import (
     folder_dates,
     read_manifest,
 )
-from pipeline.storage import Location
-from pipeline.vocabulary import STATUS_NAMES
+from pipeline.base.storage import Location
+from pipeline.base.vocabulary import STATUS_NAMES
 
 TABLE_MEANINGS = {
     "leaves": "One row is a date and a path of a document, with both values and the verdict.",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Set
 
-from pipeline import pointers
+from pipeline.base import pointers
 from pipeline.rules.options import Rules
 from pipeline.rules.patterns import PatternSet
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from pipeline import pointers
-from pipeline.errors import UsageError
+from pipeline.base import pointers
+from pipeline.base.errors import UsageError
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
 from pipeline.rules.options import Tolerance

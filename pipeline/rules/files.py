@@ -11,10 +11,10 @@ from typing import Any, cast
 
 import msgspec
 
-from pipeline.errors import UsageError
+from pipeline.base.errors import UsageError
+from pipeline.base.storage import Location
 from pipeline.rules.options import Rules
 from pipeline.rules.validation import file_rules, require_labels
-from pipeline.storage import Location
 
 RulesSource = str | os.PathLike[str] | Mapping[str, Any] | None
 

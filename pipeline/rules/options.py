@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.canonical import EXACT
+from pipeline.base.canonical import EXACT
 
 RECORD_ENTRIES = 200
 RECORD_FIELDS = 2000

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline import pointers
-from pipeline.errors import RecordError, UsageError
+from pipeline.base import pointers
+from pipeline.base.errors import RecordError, UsageError
 from pipeline.rules.options import ArrayNaming, Override, RecordOptions, Rules, Tolerance
 
 _OFFENDERS_SHOWN = 20

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.publish import objects
-from pipeline.report_format import today
+from pipeline.base.report_format import today
+from pipeline.publish.stores import objects
 from tests.integration.conftest import KEY, SECRET
 from tests.support import SAMPLES, fleet, lines, start, wait_until
 

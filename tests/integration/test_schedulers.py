@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.report_format import today
+from pipeline.base.report_format import today
 from tests.support import ROOT, fleet, write, write_lines
 
 AIRFLOW = ROOT / ".venv-airflow/bin"

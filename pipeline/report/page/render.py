@@ -10,14 +10,14 @@ from itertools import count
 import jinja2
 from markupsafe import Markup
 
-from pipeline.errors import UsageError
-from pipeline.inert import visible
+from pipeline.base.errors import UsageError
+from pipeline.base.escaping import visible
+from pipeline.base.report_format import choose_date
+from pipeline.base.storage import Location
+from pipeline.base.version import VERSION
 from pipeline.report.page.chart import chart_of
 from pipeline.report.page.content import Content
 from pipeline.report.views import connect
-from pipeline.report_format import choose_date
-from pipeline.storage import Location
-from pipeline.version import VERSION
 
 MAX_BYTES = 1_900_000
 _LONGEST_TEXT = 160

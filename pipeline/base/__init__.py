@@ -1,0 +1,1 @@
+"""What every stage shares: errors, words, storage and the report's format."""

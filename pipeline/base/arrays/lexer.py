@@ -1,0 +1,89 @@
+"""Looks at every byte of some JSON text at once. A mask has one bit a byte, as `np.packbits`."""
+
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.arrays.codes import Bytes, Flags, Ints
+
+_WINDOW = 1 << 18
+"""So many bytes stay in the processor's cache from one operation to the next."""
+_SPARSE = 50
+_IN_WINDOW = pl.Series(np.arange(_WINDOW, dtype=np.int32))
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def masks(text: Bytes, *tests: Callable[[Bytes], Flags]) -> Bytes:
+    """A row for each test."""
+    found = np.empty((len(tests), -(-len(text) // 8)), np.uint8)
+    for start in range(0, len(text), _WINDOW):
+        for mask, test in zip(found, tests, strict=True):
+            mask[start // 8 : (start + _WINDOW) // 8] = np.packbits(
+                test(text[start : start + _WINDOW])
+            )
+    return found
+
+
+def positions(mask: Bytes) -> Ints:
+    """Where the set bits are."""
+    if np.count_nonzero(mask) * _SPARSE <= len(mask):
+        in_byte = np.flatnonzero(mask != 0).astype(np.int32)
+        byte, bit = np.divmod(np.flatnonzero(np.unpackbits(mask[in_byte])).astype(np.int32), 8)
+        return in_byte.take(byte) * 8 + bit
+    # Polars filters by bits several times faster than NumPy finds them.
+    bits = pa.py_buffer(mask.tobytes().translate(_REVERSED_BITS))
+    flags = pl.Series(pa.Array.from_buffers(pa.bool_(), 8 * len(mask), [None, bits]))
+    found = []
+    for start in range(0, len(flags), _WINDOW):
+        window = flags.slice(start, _WINDOW)
+        found.append(_IN_WINDOW.slice(0, len(window)).filter(window).to_numpy() + np.int32(start))
+    return np.concatenate(found)
+
+
+def edges(mask: Bytes) -> Bytes:
+    """The first bit of each run of set bits, and the first bit after it."""
+    found: Bytes = np.bitwise_xor(mask, mask >> 1)
+    found[1:] ^= mask[:-1] * np.uint8(0x80)
+    return found
+
+
+def is_quote(text: Bytes) -> Flags:
+    return np.equal(text, ord('"'))
+
+
+def is_backslash(text: Bytes) -> Flags:
+    return np.equal(text, ord("\\"))
+
+
+def is_bracket(text: Bytes) -> Flags:
+    """Right outside strings, where only the four brackets lie past "z" once in lower case."""
+    found: Flags = (text | 0x20) > ord("z")
+    return found
+
+
+def strings(quotes: Bytes, backslashes: Ints) -> Bytes:
+    """Set from each opening quote up to, but not including, its closing quote."""
+    # In a run of backslashes, the first, third, fifth and so on each escape the next byte.
+    starts_run = np.diff(backslashes, prepend=-2) > 1
+    run_start = np.maximum.accumulate(np.where(starts_run, backslashes, 0))
+    escaped = backslashes[(backslashes - run_start) % 2 == 0] + 1
+    padded = np.append(quotes, np.zeros(8 - len(quotes) % 8, np.uint8))
+    np.bitwise_and.at(padded, escaped >> 3, ~(0x80 >> (escaped & 7)).astype(np.uint8))
+    # A running exclusive or: first within each word of 64 bits, then from word to word.
+    words = padded.view(">u8").astype(np.uint64)
+    for shift in (1, 2, 4, 8, 16, 32):
+        words ^= words >> shift
+    words[1:] ^= -np.bitwise_xor.accumulate(words[:-1] & 1)
+    return words.astype(">u8").view(np.uint8)[: len(quotes)]
+
+
+def unescape(contents: pa.Array) -> pa.Array:
+    """What stands between the quotes of valid JSON strings, as the text that it means."""
+    as_list = pa.LargeListArray.from_arrays([0, len(contents)], contents)
+    joined = pc.binary_join(as_list, pa.scalar(b'","', contents.type))[0].as_py()
+    texts = msgspec.json.decode(b'["%b"]' % joined) if len(contents) else []
+    return pa.array(texts, pa.large_string())

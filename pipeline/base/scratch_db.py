@@ -1,0 +1,38 @@
+"""DuckDB for the two steps that span a whole run, and so have to be able to spill to disk."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import duckdb
+import pyarrow as pa
+
+from pipeline.base.errors import TransientError
+from pipeline.base.storage import Location
+
+_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "memory_limit": "384MB",
+    "threads": 2,
+    "preserve_insertion_order": False,
+}
+
+
+@contextmanager
+def scratch_db(scratch: Location) -> Iterator[duckdb.DuckDBPyConnection]:
+    with tempfile.TemporaryDirectory(dir=scratch.path if scratch.is_local else None) as spill:
+        try:
+            with duckdb.connect(config=_SETTINGS | {"temp_directory": spill}) as db:
+                db.execute("SET enable_progress_bar = false")
+                yield db
+        except duckdb.Error as error:
+            raise TransientError(f"working in {scratch} failed: {error}") from None
+
+
+def load(db: duckdb.DuckDBPyConnection, name: str, tables: Iterable[pa.Table]) -> None:
+    """Copies tables of one schema into a new table, one at a time. There must be at least one."""
+    for number, table in enumerate(tables):
+        relation = db.from_arrow(table.__arrow_c_stream__())
+        if number:
+            relation.insert_into(name)
+        else:
+            relation.create(name)

@@ -1,0 +1,1 @@
+"""Compares a batch of pairs: explode, join, judge. It reads and writes no file."""

@@ -1,0 +1,107 @@
+"""One pair from one or two files, through the same engine as a whole fleet."""
+
+import difflib
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.base import pointers
+from pipeline.base.errors import RecordError, TransientError, UsageError
+from pipeline.base.storage import Location
+from pipeline.base.tally import Tally
+from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
+from pipeline.engine.compare import compare
+from pipeline.publish.rows import tables_of
+from pipeline.read.files.chunks import TOO_LARGE
+from pipeline.read.files.mistaken import looks_like
+from pipeline.read.layout import Layout, check_layout
+from pipeline.read.pairing.spill import Origin, numbered, to_table
+from pipeline.read.records import raw
+from pipeline.read.records.addresses import OPTIONS, Addresses
+from pipeline.read.records.reader import Record, RecordReader
+from pipeline.rules.advice import idle_rules
+from pipeline.rules.book import Rulebook
+from pipeline.rules.files import RulesSource, load_rules
+
+
+@dataclass(frozen=True)
+class Difference:
+    conforms: bool
+    counts: dict[str, int]
+    leaves: list[dict[str, Any]]
+    warnings: list[str]
+
+
+def diff(files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str]) -> Difference:
+    """`files` is a request, or a target and an observed document."""
+    layout = Layout(labels=labels)
+    check_layout(layout, has_feeds=False)
+    book = Rulebook(load_rules(rules, labels))
+    record = _request(files[0], layout) if len(files) == 1 else _two_documents(files, layout)
+    origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
+    (comparison,) = compare(numbered(to_table([(origin, 1, record)]), 0), book)
+    for fault in (record.fault, *comparison.faults.values()):
+        if fault:
+            raise UsageError(f"{' and '.join(map(str, files))}: {fault.reason}: {fault.message}")
+
+    tables = tables_of(comparison)
+    (document,) = tables.documents.to_pylist()
+    leaves = sorted(
+        tables.leaves.to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
+    )
+    warnings = [] if comparison.has_target_leaf[0] else ["the target has no leaf left to judge"]
+    # An override for other labels is no mistake when there is only one document.
+    base = book.rules.model_copy(update={"overrides": []})
+    warnings += idle_rules(base, comparison.used_rules, lambda: (leaf["path"] for leaf in leaves))
+    counts = {status: document[status] for status in STATUS_NAMES}
+    return Difference(document["conforms"], counts, leaves, warnings)
+
+
+def _request(file: Location, layout: Layout) -> Record:
+    tally = Tally()
+    (record,) = RecordReader(layout, "pairs", tally).read(_object_in(file))
+    if unknown := tally.notes["passed_over"]:
+        known = ["doc_id", *SIDES, *sorted(OPTIONS)]
+        faults = [
+            name
+            + "".join(
+                f" (did you mean {one}?)" for one in difflib.get_close_matches(name, known, 1)
+            )
+            for name in unknown
+        ]
+        raise UsageError(f"{file}: unknown fields in the request: {', '.join(faults)}")
+    return record
+
+
+def _two_documents(files: Sequence[Location], layout: Layout) -> Record:
+    target, observed = map(_object_in, files)
+    at = Addresses(layout, "observed")
+    labels = dict(at.labels_in(target)) | dict(at.labels_in(observed))
+    return Record(
+        labels=tuple(sorted(labels.items())),
+        target=raw.encode(target),
+        observed=raw.encode(observed),
+    )
+
+
+def _object_in(file: Location) -> raw.Members:
+    try:
+        with file.open() as stream:
+            content = stream.read(MAX_RECORD_BYTES + 1)
+    except OSError as error:
+        raise TransientError(
+            f"cannot read {file}: {error.strerror or type(error).__name__}"
+        ) from None
+    if len(content) > MAX_RECORD_BYTES:
+        raise UsageError(f"{file}: {TOO_LARGE.reason}: {TOO_LARGE.message}")
+    try:
+        return raw.parse_record(content.removeprefix(BOM_UTF8))
+    except RecordError as fault:
+        kind = looks_like(content, is_lines=False)
+        hint = (
+            f"; it looks like {kind.partition(':')[0]}, and diff reads JSON in UTF-8"
+            if kind
+            else ""
+        )
+        raise UsageError(f"{file}: {fault.reason}: {fault.message}{hint}") from None

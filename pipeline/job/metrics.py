@@ -1,0 +1,87 @@
+"""Gauges for the textfile collector of Prometheus' node exporter."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Metric, write_to_textfile
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from pipeline.base.errors import UsageError
+from pipeline.job.summary import Summary
+
+_OF_THE_LAST_RUN = "twindiff_last_run_"
+_COUNTS = {
+    "records": "Records read",
+    "documents": "Documents compared",
+    "conforming": "Documents that conform",
+    "nonconforming": "Documents that do not conform",
+    "rejects": "Records rejected",
+}
+
+
+def recording(file: str | os.PathLike[str], run: Callable[[], Summary]) -> Summary:
+    """Runs, and writes the gauges however that ends."""
+    path, started = Path(file), time.time()
+    if not path.parent.is_dir() or path.is_dir():
+        raise UsageError(f"--metrics {path} has to be a file in a local folder that exists")
+    try:
+        summary = run()
+    except BaseException:
+        with suppress(OSError):
+            _write(path, started, None)
+        raise
+    try:
+        _write(path, started, summary)
+    except OSError as error:
+        return replace(
+            summary, warnings=[*summary.warnings, f"the metrics were not written: {error}"]
+        )
+    return summary
+
+
+def _write(path: Path, started: float, summary: Summary | None) -> None:
+    now = time.time()
+    gauges = [
+        _gauge("last_run_success", "1 if the last run published its report.", summary is not None),
+        _gauge("last_run_timestamp_seconds", "When the last run ended.", now),
+        _gauge("last_run_duration_seconds", "How long the last run took.", now - started),
+        *(_of_a_success(summary, now) if summary else _of_the_last_success(path)),
+    ]
+
+    class Gauges(Collector):
+        def collect(self) -> list[Metric]:
+            return gauges
+
+    registry = CollectorRegistry()
+    registry.register(Gauges())
+    write_to_textfile(str(path), registry)
+
+
+def _of_a_success(summary: Summary, now: float) -> Iterator[Metric]:
+    yield _gauge("last_success_timestamp_seconds", "When a run last published its report.", now)
+    for name, meaning in _COUNTS.items():
+        yield _gauge(name, f"{meaning}, in the last published run.", getattr(summary, name))
+    leaves = GaugeMetricFamily(
+        "twindiff_leaves", "Leaves, in the last published run.", labels=["status"]
+    )
+    for status, count in summary.leaves.items():
+        leaves.add_metric([status], count)
+    yield leaves
+
+
+def _of_the_last_success(path: Path) -> list[Metric]:
+    try:
+        earlier = list(text_string_to_metric_families(path.read_text("utf-8")))
+    except (FileNotFoundError, ValueError):
+        return []
+    return [gauge for gauge in earlier if not gauge.name.startswith(_OF_THE_LAST_RUN)]
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"twindiff_{name}", meaning, float(value))

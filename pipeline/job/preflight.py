@@ -1,0 +1,53 @@
+"""A job, checked: everything that can be refused before any work is done."""
+
+import os
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+
+from pipeline.base.report_format import require_whole_report, today
+from pipeline.base.storage import Location
+from pipeline.job.settings import Job, checked_feeds
+from pipeline.read.files.finding import InputFile, find_files
+from pipeline.read.layout import Feed
+from pipeline.read.records.presets import PRESETS
+from pipeline.rules.files import load_rules
+from pipeline.rules.options import Rules
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    job: Job
+    started: datetime
+    run_date: date
+    report: Location
+    rules: Rules
+    inputs: dict[Feed, list[str]]
+    files: dict[Feed, list[InputFile]]
+    files_passed_over: list[str]
+
+    @property
+    def weight(self) -> int:
+        return sum(file.weight for files in self.files.values() for file in files)
+
+
+def plan_run(job: Job) -> RunPlan:
+    started, inputs = datetime.now(UTC), checked_feeds(job)
+    report = require_whole_report(Location.of(job.out))
+    defaults = PRESETS[job.layout.preset].rules if job.layout.preset else {}
+    rules = load_rules(job.rules, job.layout.labels, defaults)
+    rules_file = Location.of(job.rules).path if isinstance(job.rules, str | os.PathLike) else None
+
+    def is_own(file: Location) -> bool:
+        return file.path == rules_file or file.path.startswith((report / "run_date=").path)
+
+    found = {feed: find_files(paths, is_own) for feed, paths in inputs.items()}
+    return RunPlan(
+        job=job,
+        started=started,
+        run_date=date.fromordinal((job.run_date or today()).toordinal()),
+        report=report,
+        rules=rules,
+        inputs={feed: [str(Location.of(path)) for path in paths] for feed, paths in inputs.items()},
+        files={feed: files for feed, (files, _) in found.items()},
+        files_passed_over=[name for _, names in found.values() for name in names],
+    )

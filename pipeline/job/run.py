@@ -1,0 +1,39 @@
+"""Runs a job."""
+
+from pipeline.base.errors import TransientError
+from pipeline.base.storage import redact
+from pipeline.job.preflight import plan_run
+from pipeline.job.settings import Job
+from pipeline.job.summary import Summary
+from pipeline.publish.stores.store import store_at
+from pipeline.workers.pools import Progress, start_workers
+
+
+def run(job: Job, *, progress: Progress | None = None) -> Summary:
+    """Compares a fleet and publishes its report, or raises and publishes nothing.
+
+    `progress` is called with the name of a stage, its finished tasks, and all its tasks.
+    Raises `UsageError` if a retry will not help, and `TransientError` if it may.
+    """
+    if job.metrics is None:
+        return _run(job, progress)
+    from pipeline.job.metrics import recording
+
+    return recording(job.metrics, lambda: _run(job, progress))
+
+
+def _run(job: Job, progress: Progress | None) -> Summary:
+    try:
+        plan = plan_run(job)
+        store = store_at(plan.report)
+        # The workers are stopped first, so that none still writes when the draft is removed.
+        with (
+            store.draft(plan.run_date, shared=job.scheduler is not None) as draft,
+            start_workers(job.workers, job.scheduler, plan.weight, progress) as workers,
+        ):
+            # Imported this late so that all processes load the heavy libraries at the same time.
+            from pipeline.job.stages import run_stages
+
+            return run_stages(plan, store, draft, workers)
+    except OSError as error:
+        raise TransientError(redact(f"the run failed, and published nothing: {error}")) from error

@@ -1,0 +1,120 @@
+"""A report on a local or network disk.
+
+`run_date=D` is a symbolic link into `.runs/`, because a link can be replaced in one step and a
+folder cannot. A run is live while it holds a lock, which the kernel frees however the run ends.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import date
+from pathlib import Path
+
+from pipeline.base.errors import UsageError
+from pipeline.base.report_format import MANIFEST, TABLES, date_folder
+from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id
+from pipeline.publish.stores.store import Store
+
+
+class DiskStore(Store):
+    @property
+    def _runs(self) -> Path:
+        return Path(self.report.path, RUNS)
+
+    @contextmanager
+    def draft(self, run_date: date, *, shared: bool) -> Iterator[Draft]:
+        try:
+            self._runs.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise UsageError(f"--out {self.report} is a file, and has to be a folder") from None
+        self.sweep()
+        run_id = new_run_id()
+        folder = self.report / RUNS / run_id
+        with ExitStack() as stack:
+            stack.callback(self._sweep_if_possible)
+            with self._alone():
+                stack.enter_context(_locked(self._runs / f"{run_id}.lock"))
+            for name in (*TABLES, SCRATCH):
+                Path(folder.path, name).mkdir(parents=True)
+            yield Draft(run_id, run_date, folder, folder / SCRATCH)
+
+    def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
+        folder = Path(draft.folder.path)
+        shutil.rmtree(draft.scratch.path)
+        for left_by_a_lost_worker in folder.glob("*/.*.partial"):
+            left_by_a_lost_worker.unlink(missing_ok=True)
+        with (draft.folder / MANIFEST).create(durable=True) as stream:
+            stream.write(manifest)
+        for directory in (*(folder / table for table in TABLES), folder, self._runs):
+            _sync(directory)
+        link = self._runs / f"{draft.run_id}.link"
+        link.symlink_to(f"{RUNS}/{draft.run_id}")
+        with self._alone():
+            self._set_aside_if_copied(draft.run_date)
+            link.replace(date_folder(self.report, draft.run_date).path)
+        _sync(Path(self.report.path))
+
+    def withdraw(self, run_date: date) -> None:
+        self._runs.mkdir(exist_ok=True)
+        with self._alone():
+            self._set_aside_if_copied(run_date)
+            Path(date_folder(self.report, run_date).path).unlink(missing_ok=True)
+
+    def sweep(self) -> int:
+        if not self._runs.is_dir():
+            return 0
+        with self._alone():
+            links = (path for path in Path(self.report.path).iterdir() if path.is_symlink())
+            published = {link.readlink().name for link in links}
+            found = [path for path in self._runs.iterdir() if is_run_id(path.stem)]
+            dead = [p for p in found if p.name not in published and not self._is_live(p.stem)]
+        folders = [path for path in dead if not path.suffix]
+        for path in dead:
+            if path in folders:
+                # Another run may be sweeping the same folder.
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+        return len(folders)
+
+    def _sweep_if_possible(self) -> None:
+        """What ended the run matters more than a failure to tidy up after it."""
+        with suppress(OSError):
+            self.sweep()
+
+    def _alone(self) -> AbstractContextManager[None]:
+        """Held for a moment, so that no sweep sees a run that is half begun or half published."""
+        return _locked(self._runs / ".lock")
+
+    def _is_live(self, run_id: str) -> bool:
+        try:
+            with (self._runs / f"{run_id}.lock").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
+
+    def _set_aside_if_copied(self, run_date: date) -> None:
+        """In a report that was copied without its links, a date is a real folder."""
+        folder = Path(date_folder(self.report, run_date).path)
+        if folder.is_dir() and not folder.is_symlink():
+            folder.rename(self._runs / new_run_id())
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,119 @@
+"""A report in object storage, which has no links, renames or locks.
+
+The manifest is the commit point: it is written last, and names the files that count.
+A run is live while it keeps touching its heartbeat.
+"""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, date, datetime, timedelta
+
+from pipeline.base.report_format import MANIFEST, TABLES, date_folder, folder_dates, read_manifest
+from pipeline.base.storage import Location
+from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id, run_of
+from pipeline.publish.stores.store import Store
+
+HEARTBEAT = "heartbeat"
+DEAD_AFTER = timedelta(hours=1)
+_BEAT_SECONDS = 60
+_REQUESTS_AT_ONCE = 16
+
+
+class ObjectStore(Store):
+    @contextmanager
+    def draft(self, run_date: date, *, shared: bool) -> Iterator[Draft]:
+        run_id = new_run_id()
+        folder = self.report / RUNS / run_id
+        with ExitStack() as stack:
+            stack.callback(self._leave, folder, run_date)
+            stack.enter_context(_beating(folder / HEARTBEAT))
+            if shared:
+                scratch = folder / SCRATCH
+            else:
+                scratch = Location.of(
+                    stack.enter_context(tempfile.TemporaryDirectory(prefix="twindiff-"))
+                )
+            yield Draft(run_id, run_date, folder, scratch)
+
+    def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
+        final = date_folder(self.report, draft.run_date)
+
+        def copy(name: str) -> None:
+            final.fs.cp_file((draft.folder / name).path, (final / name).path)
+
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(copy, files))
+        with (final / MANIFEST).create() as stream:
+            stream.write(manifest)
+
+    def withdraw(self, run_date: date) -> None:
+        _remove([date_folder(self.report, run_date) / MANIFEST])
+
+    def sweep(self) -> int:
+        dead = set(filter(self._has_ended, (self.report / RUNS).names()))
+        for run in dead:
+            _remove(_files_in(self.report / RUNS / run))
+        return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
+
+    def _leave(self, folder: Location, run_date: date) -> None:
+        """What ended the run matters more than a failure to tidy up after it."""
+        with suppress(Exception):
+            _remove(_files_in(folder))
+            self._sweep_date(run_date)
+
+    def _sweep_date(self, run_date: date) -> set[str]:
+        folder = date_folder(self.report, run_date)
+        names = [name for name in folder.walk() if name.partition("/")[0] in TABLES]
+        # In this order: a run that was not live can no longer become the published one.
+        ended = set(filter(self._has_ended, set(map(run_of, names))))
+        manifest = read_manifest(self.report, run_date)
+        dead = ended - {manifest["run_id"]} if manifest else ended
+        _remove([folder / name for name in names if run_of(name) in dead])
+        return dead
+
+    def _has_ended(self, run_id: str) -> bool:
+        if not is_run_id(run_id):
+            return False
+        try:
+            with (self.report / RUNS / run_id / HEARTBEAT).open() as stream:
+                last_beat = datetime.fromisoformat(stream.read().decode())
+        except FileNotFoundError:
+            return True
+        return datetime.now(UTC) - last_beat >= DEAD_AFTER
+
+
+@contextmanager
+def _beating(heartbeat: Location) -> Iterator[None]:
+    def beat() -> None:
+        heartbeat.fs.pipe_file(heartbeat.path, datetime.now(UTC).isoformat().encode())
+
+    def keep_beating() -> None:
+        while not stopped.wait(_BEAT_SECONDS):
+            with suppress(Exception):
+                beat()
+
+    beat()
+    stopped = threading.Event()
+    thread = threading.Thread(target=keep_beating, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+
+
+def _files_in(folder: Location) -> list[Location]:
+    return [folder / name for name in folder.walk()]
+
+
+def _remove(files: Sequence[Location]) -> None:
+    def remove(file: Location) -> None:
+        with suppress(FileNotFoundError):
+            file.fs.rm_file(file.path)
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(remove, files))

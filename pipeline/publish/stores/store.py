@@ -1,0 +1,40 @@
+"""What a place for reports has to be able to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from datetime import date
+
+from pipeline.base.storage import Location
+from pipeline.publish.draft import Draft
+
+
+class Store(ABC):
+    def __init__(self, report: Location) -> None:
+        self.report = report
+
+    @abstractmethod
+    def draft(self, run_date: date, *, shared: bool) -> AbstractContextManager[Draft]:
+        """A live run's place. All of it that was not published is removed at the end.
+
+        If `shared`, other machines need to reach its scratch files.
+        """
+
+    @abstractmethod
+    def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
+        """Makes the draft its date's one run, in a single step."""
+
+    @abstractmethod
+    def withdraw(self, run_date: date) -> None:
+        """Takes a date out of the report, in a single step. Its files go with the next sweep."""
+
+    @abstractmethod
+    def sweep(self) -> int:
+        """Removes the files of runs that are neither published nor live, and counts those runs."""
+
+
+def store_at(report: Location) -> Store:
+    from pipeline.publish.stores.disk import DiskStore
+    from pipeline.publish.stores.objects import ObjectStore
+
+    return DiskStore(report) if report.is_local else ObjectStore(report)

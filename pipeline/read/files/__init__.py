@@ -1,0 +1,1 @@
+"""Finds the input files, and reads each format as chunks of records."""

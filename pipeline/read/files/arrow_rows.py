@@ -1,0 +1,107 @@
+"""Rows of an Arrow table as records, so that one reader serves Parquet, frames and JSON."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyarrow as pa
+from msgspec import Raw
+
+from pipeline.base.arrays import columns
+from pipeline.base.errors import RecordError, UsageError
+from pipeline.base.vocabulary import MAX_RECORD_BYTES
+from pipeline.read.files.chunks import TOO_LARGE, Chunk
+from pipeline.read.files.rendering import to_json
+from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, Value
+
+_NOT_READ = Raw(b"null")
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+class Wanted(NamedTuple):
+    """The columns that a run looks at."""
+
+    sides: tuple[str, ...]
+    """Those that are a whole side."""
+    others: frozenset[str] | None
+    """Those that hold an id, a label or options, or have a side within. None is all."""
+
+
+def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs: bool) -> Chunk:
+    arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
+    is_large = batch.nbytes > MAX_RECORD_BYTES // 2
+    keep_structs = keep_structs and not is_large and _can_stay_in_arrow(arrays, wanted)
+    values: dict[str, list[Value | None]] = {}
+    for name, array in arrays.items():
+        with _naming_the_column(name, array, source):
+            if keep_structs and name in wanted.sides:
+                array.validate(full=True)
+                _require_readable(array.type)
+                values[name] = [
+                    EMPTY_OBJECT if there else None for there in array.is_valid().to_pylist()
+                ]
+            elif name in wanted.sides and (text := _as_text(array)) is not None:
+                values[name] = [None if one is None else Text(one) for one in text.to_pylist()]
+            elif name in wanted.sides or wanted.others is None or name in wanted.others:
+                array.validate(full=True)
+                values[name] = [one and Raw(one) for one in to_json(array).to_pylist()]
+            else:
+                values[name] = [_NOT_READ] * len(batch)
+    records: list[Members] = [{} for _ in range(len(batch))]
+    for name, column in values.items():
+        for record, value in zip(records, column, strict=True):
+            if value is not None:
+                record[name] = value
+    entries = [_within_limit(record) for record in records] if is_large else records
+    structs = (arrays[wanted.sides[0]], arrays[wanted.sides[1]]) if keep_structs else None
+    return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), structs)
+
+
+@contextmanager
+def _naming_the_column(name: str, array: pa.Array, source: str) -> Iterator[None]:
+    try:
+        yield
+    except (columns.UnreadableTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        # Arrow's own messages may quote a value.
+        is_ours = isinstance(error, columns.UnreadableTypeError)
+        cause = (
+            error
+            if is_ours
+            else "its values are not valid for that type, as text that is not UTF-8"
+        )
+        raise UsageError(
+            f"{source}: cannot read the column {name!r} of type {array.type}: {cause}"
+        ) from None
+
+
+def _within_limit(record: Members) -> Members | RecordError:
+    return record if sum(map(len, record.values())) <= MAX_RECORD_BYTES else TOO_LARGE
+
+
+def _can_stay_in_arrow(arrays: dict[str, pa.Array], wanted: Wanted) -> bool:
+    if len(wanted.sides) < 2 or wanted.others is None or not wanted.others.isdisjoint(wanted.sides):
+        return False
+    types = [arrays[side].type if side in arrays else pa.null() for side in wanted.sides]
+    are_objects = all(pa.types.is_struct(type_) or pa.types.is_map(type_) for type_ in types)
+    return are_objects and all(map(_is_plain_data, types))
+
+
+def _is_plain_data(type_: pa.DataType) -> bool:
+    """Embedded JSON has to be parsed, and dictionaries cannot change within a scratch file."""
+    if isinstance(type_, pa.JsonType) or pa.types.is_dictionary(type_):
+        return False
+    return all(_is_plain_data(type_.field(index).type) for index in range(type_.num_fields))
+
+
+@lru_cache(maxsize=16)
+def _require_readable(type_: pa.DataType) -> None:
+    to_json(pa.nulls(0, type_))
+
+
+def _as_text(array: pa.Array) -> pa.Array | None:
+    """Writers that know no JSON type store a side as a string, and some as bare bytes."""
+    if isinstance(array.type, pa.JsonType):
+        array = array.storage
+    return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES + _BYTE_TYPES else None

@@ -1,0 +1,97 @@
+"""Parquet files, a bounded number of rows at a time."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from pipeline.base.errors import UsageError
+from pipeline.read.files.arrow_rows import Wanted, chunk_of
+from pipeline.read.files.chunks import Chunk
+from pipeline.read.files.slices import Slice, row_group_starts
+
+_CHUNK_BYTES = 5 << 20
+_MAX_ROWS = 10_000
+_FIRST_ROWS = 16
+_FEWEST_ROWS_KEPT_IN_ARROW = 1000
+"""The rows of smaller files go through JSON text, in which many files can share one batch."""
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_NANOSECOND_RANGE_IN_MS = 2**63 // 10**6
+_YEAR_10000_IN_MS = 253_402_300_800_000
+
+
+def read_parquet(part: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    source = str(part.file.location)
+    with part.file.location.open(read_ahead=False) as stream:
+        metadata = pq.read_metadata(stream)
+        starts = row_group_starts(metadata)
+        rows = range(starts[-1])[part.start : part.stop]
+        if not rows:
+            return
+        groups = range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
+        file = _open(stream, metadata, _int96_unit(_open(stream, metadata, "ms"), groups, source))
+        keep_structs = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
+        for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
+            for key, value in part.file.partitions:
+                if key not in batch.schema.names and value != _NULL_PARTITION:
+                    batch = batch.append_column(key, pa.repeat(value, len(batch)))
+            yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
+
+
+def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        stream,
+        metadata=metadata,
+        buffer_size=1 << 20,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
+        arrow_extensions_enabled=True,
+        page_checksum_verification=True,
+    )
+
+
+def _batches(
+    file: pq.ParquetFile, groups: range, skip: int, count: int
+) -> Iterator[pa.RecordBatch]:
+    """The footer's sizes hide what a dictionary saves, so each batch is sized by the one before."""
+    sizes = (file.metadata.row_group(group) for group in groups)
+    stated = max(size.total_byte_size // max(size.num_rows, 1) for size in sizes)
+    for batch in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
+        row_bytes = max(stated, batch.nbytes // max(len(batch), 1), 1)
+        file.reader.set_batch_size(min(max(_CHUNK_BYTES // row_bytes, 1), _MAX_ROWS))
+        wanted = batch.slice(min(skip, len(batch)), count)
+        skip, count = max(skip - len(batch), 0), count - len(wanted)
+        if len(wanted):
+            yield wanted
+        if not count:
+            return
+
+
+def _int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:
+    """Read as nanoseconds, Spark's 9999-12-31 would silently wrap round into another century."""
+    legacy = [one.path for one in in_milliseconds.schema if one.physical_type == "INT96"]
+    unit = "ns"
+    for batch in in_milliseconds.iter_batches(row_groups=groups, columns=legacy) if legacy else ():
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            extremes = (pc.max(pc.abs(times.cast(pa.int64()))) for times in _timestamps(column))
+            farthest = max((one.as_py() or 0 for one in extremes), default=0)
+            if farthest >= _YEAR_10000_IN_MS:
+                raise UsageError(
+                    f"{source}: cannot read the column {name!r} of type INT96: it has a timestamp"
+                    " past the year 9999, on whose meaning writers and readers disagree"
+                )
+            unit = "us" if farthest >= _NANOSECOND_RANGE_IN_MS else unit
+    return unit
+
+
+def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
+    if pa.types.is_struct(array.type):
+        for child in array.flatten():
+            yield from _timestamps(child)
+    elif pa.types.is_nested(array.type):
+        yield from _timestamps(array.values)
+    elif pa.types.is_timestamp(array.type):
+        yield array

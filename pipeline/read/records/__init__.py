@@ -1,0 +1,1 @@
+"""Takes one record apart: its id, sides, labels and options."""

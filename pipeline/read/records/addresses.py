@@ -1,0 +1,59 @@
+"""A layout's pointers, parsed and with their defaults, as they apply to one feed."""
+
+from collections.abc import Iterator
+
+from pipeline.base import pointers
+from pipeline.base.pointers import Pointer
+from pipeline.base.vocabulary import SIDES
+from pipeline.read.files.arrow_rows import Wanted
+from pipeline.read.layout import Feed, Layout
+from pipeline.read.records import raw
+from pipeline.read.records.raw import Members
+from pipeline.rules.options import Rules
+
+OPTIONS = frozenset(Rules.model_fields) - {"json_schema"}
+
+
+class Addresses:
+    """None is no pointer: the preset knows, or a feed's record is the document itself."""
+
+    def __init__(self, layout: Layout, feed: Feed) -> None:
+        id_at = layout.target_id_at if feed == "target" and layout.target_id_at else layout.id_at
+        self.id = _parse(id_at, default=None if layout.preset else "/doc_id")
+        self._id_name = f"the id at {pointers.show(self.id or ())}"
+        given = {"target": layout.target_at, "observed": layout.observed_at}
+        is_plain_pair = feed == "pairs" and not layout.preset
+        self.sides = {
+            side: _parse(given[side], default=f"/{side}" if is_plain_pair else None)
+            for side in (SIDES if feed == "pairs" else [feed])
+        }
+        self.labels = [(name, pointers.parse(at)) for name, at in sorted(layout.labels.items())]
+        target_key, latest_by = _parse(layout.target_key), _parse(layout.latest_by)
+        self.bookkeeping = [at for at in (self.id, target_key, latest_by) if at]
+        self.target_key = None if feed == "target" else target_key
+        self.latest_by = None if feed == "target" else latest_by
+        self.options = OPTIONS if feed == "pairs" else frozenset()
+        self.wanted = Wanted((), None) if layout.preset else self._wanted()
+
+    def id_in(self, members: Members) -> str | None:
+        return None if self.id is None else raw.id_text(raw.at(members, self.id), self._id_name)
+
+    def labels_in(self, members: Members) -> Iterator[tuple[str, str]]:
+        for name, pointer in self.labels:
+            value = raw.at(members, pointer)
+            if value is not None and not raw.is_absent(value):
+                yield name, raw.scalar_text(value)
+
+    def _wanted(self) -> Wanted:
+        sides = [at for at in self.sides.values() if at]
+        inner = [at for at in sides if len(at) > 1]
+        others = [*self.bookkeeping, *(at for _, at in self.labels), *inner]
+        if len(sides) < len(self.sides) or () in others:
+            return Wanted((), None)
+        whole = tuple(at[0] for at in sides if len(at) == 1)
+        return Wanted(whole, frozenset(at[0] for at in others) | self.options)
+
+
+def _parse(pointer: str | None, default: str | None = None) -> Pointer | None:
+    chosen = default if pointer is None else pointer
+    return None if chosen is None else pointers.parse(chosen)

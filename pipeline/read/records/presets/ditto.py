@@ -1,0 +1,23 @@
+"""Eclipse Ditto: things, alone or from a search."""
+
+from pipeline.read.records.presets.preset import Preset, Twin
+from pipeline.read.records.raw import Members, Value, encode, id_text, members_of
+
+
+def _name(thing: Members) -> str | None:
+    return id_text(thing.get("thingId"), "thingId")
+
+
+def _twins(thing: Members) -> list[Twin]:
+    listed = members_of(thing.get("features"), "features")
+    features = {name: members_of(feature, "a feature") for name, feature in listed.items()}
+    return [Twin(_side(features, "desiredProperties"), _side(features, "properties"))]
+
+
+def _side(features: dict[str, Members], member: str) -> Value:
+    """A feature with nothing on this side is left out, or it would be a leaf of its own."""
+    properties = {name: members_of(one.get(member), member) for name, one in features.items()}
+    return encode({name: encode(found) for name, found in properties.items() if found})
+
+
+PRESET = Preset(_name, _twins, max_fields=60_000, fields=("features", "thingId"), page="items")

@@ -1,0 +1,184 @@
+"""JSON values kept as text and opened only as far as needed, so that no number is rounded."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import msgspec
+from msgspec import Raw
+
+from pipeline.base.errors import RecordError
+from pipeline.base.pointers import Pointer
+from pipeline.base.vocabulary import MAX_DEPTH
+
+
+class Text(bytes):
+    """The content of a string that should hold JSON, as a Parquet column has it: unquoted."""
+
+
+Value = Raw | Text
+Members = dict[str, Value]
+Decoded = TypeVar("Decoded")
+
+EMPTY_OBJECT = Raw(b"{}")
+
+QUOTE, _BRACE, _BRACKET = b'"{['
+
+_STRING = msgspec.json.Decoder(str)
+_OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
+_ARRAY = msgspec.json.Decoder(list[Raw])
+_ANY = msgspec.json.Decoder(Raw)
+_LENIENT = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
+
+
+def parse_record(text: bytes) -> Members:
+    """Validates all of a record, and opens its top level."""
+    try:
+        text.decode()
+        members: Members = _OBJECT.decode(text)
+    except (ValueError, RecursionError):
+        if not is_object(value := validated(text, "the record")):
+            raise RecordError("invalid_record", "the record is not a JSON object") from None
+        members = _open(value, _OBJECT)
+    return members
+
+
+def validated(text: bytes, what: str) -> Raw:
+    """msgspec decides what is JSON. It knows no NaN or Infinity, so those go to Python's parser."""
+    try:
+        decoded = text.decode()
+        try:
+            return _ANY.decode(text)
+        except msgspec.DecodeError:
+            if "NaN" not in decoded and "Infinity" not in decoded:
+                raise
+        return encode(_LENIENT.decode(decoded))
+    except RecursionError:
+        raise _too_deep(what) from None
+    except UnicodeDecodeError as error:
+        cause = f"is not UTF-8 (byte {error.start})"
+    except UnicodeEncodeError:
+        cause = "is not JSON (half of a surrogate pair)"
+    except ValueError as error:
+        cause = f"is not JSON ({_parser_message(error)})"
+    raise RecordError("invalid_json", f"{what} {cause}")
+
+
+def first_byte(value: Value) -> int:
+    return QUOTE if isinstance(value, Text) else memoryview(value)[0]
+
+
+def is_object(value: Value | None) -> bool:
+    return value is not None and first_byte(value) == _BRACE
+
+
+def is_absent(value: Value | None) -> bool:
+    return value is None or first_byte(value) == ord("n")
+
+
+def scalar_text(value: Value) -> str:
+    """A string's content, or any other value as it was written."""
+    if isinstance(value, Text):
+        return value.decode(errors="replace")
+    return _STRING.decode(value) if memoryview(value)[0] == QUOTE else bytes(value).decode()
+
+
+def id_text(value: Value | None, what: str) -> str | None:
+    if value is None:
+        return None
+    if first_byte(value) != QUOTE and not bytes(value).removeprefix(b"-").isdigit():
+        raise RecordError("invalid_record", f"{what} is neither a string nor an integer")
+    return scalar_text(value)
+
+
+def as_object(value: Value, what: str) -> Raw:
+    """An object, or the one that a string holds."""
+    if isinstance(value, Text):
+        value = validated(value, what)
+    elif (first := memoryview(value)[0]) == _BRACE:
+        return value
+    elif first == QUOTE:
+        value = validated(_STRING.decode(value).encode(), what)
+    if not is_object(value):
+        raise RecordError("invalid_record", f"{what} is not a JSON object")
+    return value
+
+
+def members_of(value: Value | None, what: str) -> Members:
+    """None at all for an absent value or a null."""
+    if value is None or is_absent(value):
+        return {}
+    members: Members = _open(as_object(value, what), _OBJECT)
+    return members
+
+
+def elements_of(value: Value, what: str) -> list[Raw]:
+    if isinstance(value, Text) or first_byte(value) != _BRACKET:
+        raise RecordError("invalid_record", f"{what} is not a JSON array")
+    return _open(value, _ARRAY)
+
+
+def encode(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
+
+
+def at(members: Members, pointer: Pointer) -> Value | None:
+    """What a pointer points at. It leads through strings that hold an object, too."""
+    if not pointer:
+        return encode(members)
+    value = members.get(pointer[0])
+    if len(pointer) == 1:
+        return value
+    for key in pointer[1:]:
+        if value is None:
+            break
+        if first_byte(value) == _BRACKET:
+            elements = elements_of(value, "")
+            value = (
+                elements[int(key)] if _INDEX.fullmatch(key) and int(key) < len(elements) else None
+            )
+        else:
+            try:
+                value = members_of(value, "").get(key)
+            except RecordError:
+                return None
+    return value
+
+
+def remove(members: Members, pointer: Pointer) -> None:
+    """Takes out a member, and with it any object that held nothing else."""
+    key, *deeper = pointer
+    if not deeper:
+        members.pop(key, None)
+    elif is_object(members.get(key)) and (inner := members_of(members[key], "")):
+        remove(inner, tuple(deeper))
+        members[key] = encode(inner)
+        if not inner:
+            del members[key]
+
+
+def _open(value: Raw, decoder: msgspec.json.Decoder[Decoded]) -> Decoded:
+    """One level of a valid container, which may hold a NaN."""
+    try:
+        with suppress(msgspec.DecodeError):
+            return decoder.decode(value)
+        tree = _LENIENT.decode(bytes(value).decode())
+        if isinstance(tree, dict):
+            return cast(Decoded, {key: encode(child) for key, child in tree.items()})
+        return cast(Decoded, list(map(encode, tree)))
+    except RecursionError:
+        raise _too_deep("the record") from None
+
+
+def _too_deep(what: str) -> RecordError:
+    return RecordError("too_large", f"{what} is nested deeper than {MAX_DEPTH}")
+
+
+def _parser_message(error: ValueError) -> str:
+    """Both parsers say where and why, and neither quotes the text."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.lower()}, character {error.pos}"
+    message = str(error).removeprefix("JSON is malformed: ").replace(" (", ", ").removesuffix(")")
+    return message.replace("Input data was truncated", "it ends too early")

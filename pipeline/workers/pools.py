@@ -1,0 +1,128 @@
+"""Where tasks run: in this process and its helpers, or on a Dask cluster."""
+
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, as_completed
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.storage import redact
+from pipeline.workers.process import Call, Helper
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+Progress = Callable[[str, int, int], None]
+"""Takes the name of a stage, and how many of how many tasks it has done."""
+
+_BYTES_WORTH_A_PROCESS = 8 << 20
+_SECONDS_TO_FIND_A_WORKER = 60
+
+
+class Workers(AbstractContextManager["Workers"]):
+    count: int
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress = progress or (lambda stage, done, total: None)
+
+    def map(
+        self, stage: str, function: Callable[[Task], Result], tasks: Sequence[Task]
+    ) -> list[Result]:
+        """The results in the order of the tasks. The first failure is raised at once."""
+        results: dict[int, Result] = {}
+        if tasks:
+            self._progress(stage, 0, len(tasks))
+        for index, result in self._run(function, tasks):
+            results[index] = result
+            self._progress(stage, len(results), len(tasks))
+        return [results[index] for index in range(len(tasks))]
+
+    @abstractmethod
+    def _run(
+        self, function: Callable[[Any], Any], tasks: Sequence[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Each task's position and result, as they finish."""
+
+
+class LocalWorkers(Workers):
+    """This process works too, so a small run starts no other and a large one need not wait."""
+
+    def __init__(self, count: int, progress: Progress | None) -> None:
+        super().__init__(progress)
+        self.count = count
+        self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._helpers = [Helper(self._calls) for _ in range(count - 1)]
+
+    def __exit__(self, *_: object) -> None:
+        for helper in self._helpers:
+            helper.stop()
+
+    def _run(
+        self, function: Callable[[Any], Any], tasks: Sequence[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        waiting: dict[Future[Any], int] = {Future(): index for index in range(len(tasks))}
+        for future, task in zip(waiting, tasks, strict=True):
+            self._calls.put(Call(future, function, task))
+        with suppress(Empty):
+            while call := self._calls.get_nowait():
+                call.future.set_result(function(call.task))
+                for future in [future for future in waiting if future.done()]:
+                    yield waiting.pop(future), future.result()
+        for future in as_completed(waiting):
+            yield waiting[future], future.result()
+
+
+class ClusterWorkers(Workers):
+    def __init__(self, scheduler: str, progress: Progress | None) -> None:
+        super().__init__(progress)
+        try:
+            import distributed
+        except ImportError:
+            raise UsageError("--scheduler needs Dask: install twindiff[dask]") from None
+        self._dask: Any = distributed
+        try:
+            self._client = self._dask.Client(scheduler, set_as_default=False)
+            self._client.wait_for_workers(1, timeout=_SECONDS_TO_FIND_A_WORKER)
+        except (OSError, ValueError) as error:
+            raise TransientError(redact(f"no Dask workers at {scheduler}: {error}")) from None
+        self.count = sum(self._client.nthreads().values())
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def _run(
+        self, function: Callable[[Any], Any], tasks: Sequence[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        # Dask would otherwise take the tasks apart, and reuse the results of equal ones.
+        futures = [self._client.submit(partial(function, task), pure=False) for task in tasks]
+        positions = {future.key: index for index, future in enumerate(futures)}
+        try:
+            for future in self._dask.as_completed(futures, loop=self._client.loop):
+                yield positions[future.key], future.result()
+        except (self._dask.KilledWorker, CancelledError) as error:
+            raise TransientError(f"the cluster lost a task: {error}") from None
+
+
+def start_workers(
+    wanted: int | None, scheduler: str | None, weight: int, progress: Progress | None
+) -> Workers:
+    if scheduler is not None:
+        return ClusterWorkers(scheduler, progress)
+    worthwhile = max(weight // _BYTES_WORTH_A_PROCESS, 1)
+    return LocalWorkers(wanted or min(_usable_cores(), worthwhile), progress)
+
+
+def _usable_cores() -> int:
+    """In a container, the host's cores are visible but the quota is what counts."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
