@@ -24,6 +24,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 fuzz: .venv/dev  ## The property tests on fresh examples, for many minutes
 	$(BIN)/pytest -q tests/test_properties.py --hypothesis-profile long

@@ -18,11 +18,17 @@ class TransientError(TwindiffError):
 class RecordError(Exception):
     """One record is bad. It becomes a row of `rejects`, so the message never quotes it."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(reason, message)
+    def __init__(self, reason: Reason, cause: str, detail: str | None = None) -> None:
+        """Many records may share a `cause`. The `detail` is this record's own, as a position."""
+        super().__init__(reason, cause, detail)
         self.reason: Reason = reason
-        self.message = message
+        self.cause = cause
+        self.detail = detail
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} ({self.detail})" if self.detail else self.cause
 
     def bare(self) -> "RecordError":
-        """A copy to keep: a raised error holds on to its stack, and so to the whole record."""
-        return RecordError(self.reason, self.message)
+        """Returns a copy to keep: a raised error holds on to its stack, and so to the record."""
+        return RecordError(self.reason, self.cause, self.detail)

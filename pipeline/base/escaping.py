@@ -1,4 +1,4 @@
-"""Keeps text from devices text: a terminal or a spreadsheet must not act on it."""
+"""Escapes untrusted text for terminals and spreadsheets."""
 
 import re
 

@@ -9,7 +9,6 @@ from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
 
 FORMAT_VERSION = 1
-TABLES = ("leaves", "documents", "paths", "rejects")
 MANIFEST = "manifest.json"
 
 NEAR_LIMIT = 0.8 * (1 - 1e-12)

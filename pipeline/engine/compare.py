@@ -2,74 +2,71 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.arrays.codes import Flags, Ints
+from pipeline.base.arrays.codes import Flags
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
-from pipeline.engine.explode.cutting.structs import split_structs
-from pipeline.engine.explode.cutting.text import split_text
+from pipeline.engine.explode.cutting import cut_documents
 from pipeline.engine.explode.documents import Documents
 from pipeline.engine.explode.paths import PathsTooLargeError
-from pipeline.engine.explode.table import explode
-from pipeline.engine.join import join, with_values
-from pipeline.engine.judge.verdicts import Judge
+from pipeline.engine.explode.table import LongTable, explode
+from pipeline.engine.join import join
+from pipeline.engine.judge.checking import check_values
+from pipeline.engine.judge.conformance import Context, decide
+from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.rules.book import Rulebook
-
-_OUT_OF_RANGE = RecordError("too_large", "a compared number lies beyond the range of a double")
+from pipeline.rules.usage import Usage
 
 
 @dataclass(frozen=True)
 class Comparison:
-    records: pa.Table
+    pairs: pa.Table
     rows: pl.DataFrame
-    """`pair` is a position in `records`, and `path` one in `paths`."""
+    """The columns of `leaves`, but for `doc_id`: `pair` is a position in `pairs`."""
     paths: pa.Array
+    """The words of the enum `path`."""
     has_target_leaf: Flags
     faults: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
-    used_rules: set[tuple[str, str | int]]
+    usage: Usage
 
 
-def compare(records: pa.Table, book: Rulebook) -> Iterator[Comparison]:
-    """One comparison, or several when the batch's paths would not fit in memory together."""
-    if not len(records):
+def compare(batch: pa.Table, book: Rulebook, run_date: date) -> Iterator[Comparison]:
+    """`batch` has a row for each pair, with its `target`, `observed`, `labels` and `options`."""
+    for pairs, rules, table in exploded(batch, book):
+        joined = join(table)
+        rows = rows_to_judge(joined, table, rules)
+        checked = check_values(rows)
+        leaves = decide(checked.frame, Context(pairs, run_date))
+        if faults := checked.faults | table.faults | rules.faults:
+            leaves = leaves.filter(~pl.col("pair").is_in(list(faults)))
+        yield Comparison(pairs, leaves, table.paths, rows.has_target_leaf, faults, rules.usage)
+
+
+def exploded(batch: pa.Table, book: Rulebook) -> Iterator[tuple[pa.Table, BatchRules, LongTable]]:
+    """Yields the batch with its long table; or parts of it, if all its paths are too large."""
+    if not len(batch):
         return
+    labels = batch["labels"].to_pylist() if book.rules.overrides else [()] * len(batch)
+    rules = BatchRules(book, list(map(tuple, labels)), batch["options"].to_pylist())
     try:
-        yield _compare(records, book)
+        table = explode(_cut(batch), rules)
     except PathsTooLargeError:
-        yield from compare(records[: len(records) // 2], book)
-        yield from compare(records[len(records) // 2 :], book)
+        table = None
+    if table is None:
+        yield from exploded(batch[: len(batch) // 2], book)
+        yield from exploded(batch[len(batch) // 2 :], book)
+    else:
+        yield batch, rules, table
 
 
-def _compare(records: pa.Table, book: Rulebook) -> Comparison:
-    labels = records["labels"].to_pylist() if book.rules.overrides else [()] * len(records)
-    rules = BatchRules(book, list(map(tuple, labels)), records["options"].to_pylist())
-    documents = _split(records)
-    table = explode(documents, rules)
-    plan = join(table, rules)
-    judge = Judge(plan.rules)
-    verdicts = judge.decide(with_values(judge.prepare(plan.rows), plan.group_of_pair, documents))
-
-    faults = {
-        **dict.fromkeys(verdicts.out_of_range, _OUT_OF_RANGE),
-        **_by_pair(table.faults, table.model_of_pair),
-        **_by_pair(rules.faults, rules.of_pair),
-    }
-    rows = verdicts.rows.filter(~pl.col("pair").is_in(list(faults))) if faults else verdicts.rows
-    return Comparison(records, rows, table.paths, plan.has_target_leaf, faults, rules.used)
-
-
-def _by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
-    pairs = np.flatnonzero(np.isin(group_of_pair, list(faults))).tolist()
-    return {pair: faults[group_of_pair[pair]] for pair in pairs}
-
-
-def _split(records: pa.Table) -> Documents:
-    sides = [records[side] for side in SIDES]
-    sides = [side.chunk(0) if side.num_chunks == 1 else side.combine_chunks() for side in sides]
-    return split_text(sides) if sides[0].type == pa.large_binary() else split_structs(sides)
+def _cut(batch: pa.Table) -> Documents:
+    sides = (batch[side] for side in SIDES)
+    return cut_documents(
+        *(one.chunk(0) if one.num_chunks == 1 else one.combine_chunks() for one in sides)
+    )

@@ -8,18 +8,20 @@ from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TransientError, UsageError
+from pipeline.base.report_format import today
 from pipeline.base.storage import Location
-from pipeline.base.tally import Tally
+from pipeline.base.tables import DOCUMENTS, LEAVES
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
 from pipeline.engine.compare import compare
 from pipeline.publish.rows import tables_of
-from pipeline.read.files.chunks import TOO_LARGE
-from pipeline.read.files.mistaken import looks_like
+from pipeline.read.files.mistaken import mistake_in
+from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
-from pipeline.read.pairing.spill import Origin, numbered, to_table
+from pipeline.read.pairing.batch import Origin, numbered, to_batch
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import OPTIONS, Addresses
 from pipeline.read.records.reader import Record, RecordReader
+from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
@@ -40,28 +42,28 @@ def diff(files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str
     book = Rulebook(load_rules(rules, labels))
     record = _request(files[0], layout) if len(files) == 1 else _two_documents(files, layout)
     origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
-    (comparison,) = compare(numbered(to_table([(origin, 1, record)]), 0), book)
+    (comparison,) = compare(numbered(to_batch([(origin, 1, record)]), 0), book, today())
     for fault in (record.fault, *comparison.faults.values()):
         if fault:
             raise UsageError(f"{' and '.join(map(str, files))}: {fault.reason}: {fault.message}")
 
     tables = tables_of(comparison)
-    (document,) = tables.documents.to_pylist()
+    (document,) = tables[DOCUMENTS].to_pylist()
     leaves = sorted(
-        tables.leaves.to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
+        tables[LEAVES].to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
     )
     warnings = [] if comparison.has_target_leaf[0] else ["the target has no leaf left to judge"]
     # An override for other labels is no mistake when there is only one document.
     base = book.rules.model_copy(update={"overrides": []})
-    warnings += idle_rules(base, comparison.used_rules, lambda: (leaf["path"] for leaf in leaves))
+    warnings += idle_rules(base, comparison.usage, lambda: (leaf["path"] for leaf in leaves))
     counts = {status: document[status] for status in STATUS_NAMES}
     return Difference(document["conforms"], counts, leaves, warnings)
 
 
 def _request(file: Location, layout: Layout) -> Record:
-    tally = Tally()
+    tally = FeedTally()
     (record,) = RecordReader(layout, "pairs", tally).read(_object_in(file))
-    if unknown := tally.notes["passed_over"]:
+    if unknown := tally.fields_passed_over:
         known = ["doc_id", *SIDES, *sorted(OPTIONS)]
         faults = [
             name
@@ -98,10 +100,8 @@ def _object_in(file: Location) -> raw.Members:
     try:
         return raw.parse_record(content.removeprefix(BOM_UTF8))
     except RecordError as fault:
-        kind = looks_like(content, is_lines=False)
+        mistake = mistake_in(content, is_lines=False)
         hint = (
-            f"; it looks like {kind.partition(':')[0]}, and diff reads JSON in UTF-8"
-            if kind
-            else ""
+            f"; it looks like {mistake.looks_like}, and diff reads JSON in UTF-8" if mistake else ""
         )
         raise UsageError(f"{file}: {fault.reason}: {fault.message}{hint}") from None

@@ -1,26 +1,30 @@
 """The engine for data that is in memory already: frames in, frames out."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import polars as pl
 import pyarrow as pa
 
 from pipeline.base import pointers
-from pipeline.base.errors import UsageError
-from pipeline.base.tally import Tally
-from pipeline.engine.compare import compare
-from pipeline.publish.rows import SCHEMAS, Tables, tables_of
+from pipeline.base.errors import RecordError, UsageError
+from pipeline.base.report_format import today
+from pipeline.base.tables import LEAVES
+from pipeline.engine.compare import compare, exploded
+from pipeline.publish.rows import tables_of
+from pipeline.publish.writer import schema_of
 from pipeline.read.files.arrow_rows import chunk_of
-from pipeline.read.layout import Layout, check_layout
-from pipeline.read.pairing.outcomes import REJECTIONS
-from pipeline.read.pairing.spill import BATCH_BYTES, BATCH_RECORDS, Origin, numbered, to_table
+from pipeline.read.layout import Feed, Layout, check_layout
+from pipeline.read.outcomes import REJECTIONS, Outcome
+from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Origin, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
+from pipeline.read.tally import FeedTally
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
 from pipeline.rules.options import FILE_FIELDS
 
 _FRAME = Origin("frame", "the frame")
 _FAULTS_SHOWN = 20
+_LONG_TABLE = dict.fromkeys(("doc_id", "path", "value", "type"), pl.String)
 
 
 def compare_pairs(
@@ -34,7 +38,13 @@ def compare_pairs(
     layout = Layout(labels=labels or {})
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, layout.labels))
-    return leaves_of(_compare_rows(pairs, RecordReader(layout, "pairs", Tally()), book))
+    rows, leaves = _Rows(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
+    for batch in rows.good_batches():
+        for comparison in compare(batch, book, today()):
+            rows.reject(comparison.pairs, comparison.faults)
+            leaves.append(tables_of(comparison)[LEAVES].cast(schema_of(LEAVES)))
+    rows.require_all_good()
+    return pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
 
 
 def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.DataFrame:
@@ -42,43 +52,53 @@ def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.D
 
     `column` holds the documents, as JSON text, structs or maps. Bad rows raise a `UsageError`.
     """
-    reader = RecordReader(Layout(target_at=pointers.show((column,))), "target", Tally())
     book = Rulebook(load_rules({"max_fields": FILE_FIELDS}, ()))
-    leaves = leaves_of(_compare_rows(documents, reader, book))
-    return leaves.select("doc_id", "path", value="target_value", type="target_type")
+    rows = _Rows(documents, Layout(target_at=pointers.show((column,))), "target")
+    leaves = [pl.DataFrame(schema=_LONG_TABLE)]
+    for batch in rows.good_batches():
+        for pairs, _, table in exploded(batch, book):
+            rows.reject(pairs, table.faults)
+            leaves.append(table.leaves("target", pl.Series(pairs["doc_id"])).cast(pl.String))
+    rows.require_all_good()
+    return pl.concat(leaves)
 
 
-def leaves_of(tables: Iterable[Tables]) -> pl.DataFrame:
-    leaves = pa.concat_tables([SCHEMAS["leaves"].empty_table(), *(one.leaves for one in tables)])
-    return pl.DataFrame(leaves).with_columns(pl.col(pl.Categorical).cast(pl.String))
+class _Rows:
+    """Reads the rows of a frame as records, and keeps a line about each bad one."""
 
+    def __init__(self, frame: pl.DataFrame, layout: Layout, feed: Feed) -> None:
+        self._frame, self._reader = frame, RecordReader(layout, feed, FeedTally())
+        self._faults: list[str] = []
 
-def _compare_rows(frame: pl.DataFrame, reader: RecordReader, book: Rulebook) -> Iterator[Tables]:
-    faults: list[dict[str, object]] = []
-    seen: set[str | None] = set()
-    for records in _records(frame, reader):
-        for row in records.select(["record", "doc_id", "reason", "message"]).to_pylist():
-            if row["reason"] is None and row["doc_id"] in seen:
-                row |= vars(REJECTIONS["repeated"])
-            seen.add(row["doc_id"])
-            faults += [row] if row["reason"] else []
-        for comparison in compare(records.filter(records["reason"].is_null()), book):
-            tables = tables_of(comparison)
-            faults += tables.rejects.to_pylist()
-            yield tables
-    if faults:
-        lines = [
-            "row {record}: {reason}: {message}".format_map(one) for one in faults[:_FAULTS_SHOWN]
-        ]
-        raise UsageError("\n  ".join([f"{len(faults)} of the frame's rows are bad:", *lines]))
+    def good_batches(self) -> Iterator[pa.Table]:
+        seen: set[str | None] = set()
+        repeated = REJECTIONS[Outcome.REPEATED]
+        for batch in self._batches():
+            for row in batch.select(["record", "doc_id", "reason", "message"]).to_pylist():
+                if row["reason"]:
+                    self._note(row["record"], row["reason"], row["message"])
+                elif row["doc_id"] in seen:
+                    self._note(row["record"], repeated.reason, repeated.message)
+                seen.add(row["doc_id"])
+            yield batch.filter(batch["reason"].is_null())
 
+    def reject(self, pairs: pa.Table, faults: Mapping[int, RecordError]) -> None:
+        for pair, fault in sorted(faults.items()):
+            self._note(pairs["record"][pair].as_py(), fault.reason, fault.message)
 
-def _records(frame: pl.DataFrame, reader: RecordReader) -> Iterator[pa.Table]:
-    rows = int(BATCH_BYTES * len(frame) / max(frame.estimated_size(), 1))
-    before = 0
-    for batch in frame.to_arrow().to_batches(min(max(rows, 1), BATCH_RECORDS)):
-        if len(batch):
+    def require_all_good(self) -> None:
+        if self._faults:
+            heading = f"{len(self._faults)} of the frame's rows are bad:"
+            raise UsageError("\n  ".join([heading, *self._faults[:_FAULTS_SHOWN]]))
+
+    def _note(self, row: int, reason: str, message: str) -> None:
+        self._faults.append(f"row {row}: {reason}: {message}")
+
+    def _batches(self) -> Iterator[pa.Table]:
+        frame, reader, before = self._frame, self._reader, 0
+        rows = int(BATCH_BYTES * len(frame) / max(frame.estimated_size(), 1))
+        for batch in filter(len, frame.to_arrow().to_batches(min(max(rows, 1), BATCH_RECORDS))):
             chunk = chunk_of(batch, reader.wanted, _FRAME.source, keep_structs=True)
             found = [(_FRAME, n, one) for n, entry in chunk.entries for one in reader.read(entry)]
-            yield numbered(to_table(found, chunk.structs), before)
+            yield numbered(to_batch(found, chunk.structs), before)
             before += len(batch)

@@ -2,25 +2,27 @@
 
 import hashlib
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
 from pipeline.base.report_format import FORMAT_VERSION, date_folder
-from pipeline.base.tally import Tally
 from pipeline.base.version import VERSION
-from pipeline.base.vocabulary import STATUS_NAMES, Reason
-from pipeline.job.preflight import RunPlan
+from pipeline.base.vocabulary import STATUS_NAMES
+from pipeline.job.preflight import CheckedJob
 from pipeline.job.summary import Summary, WorstPath
+from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
+from pipeline.publish.totals import worst_paths
 from pipeline.read.layout import Feed
+from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_in_force, rules_to_json
 
+_WORST_PATHS = 5
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
@@ -40,34 +42,33 @@ class Stopwatch:
 
 
 def summary_of(
-    plan: RunPlan,
+    checked: CheckedJob,
     draft: Draft,
-    tally: Tally,
-    worst: list[WorstPath],
+    tally: RunTally,
     warnings: list[str],
     watch: Stopwatch,
 ) -> Summary:
-    counts = tally.counts
+    feeds, pairs = tally.all_feeds(), tally.pairs
     return Summary(
         run_id=draft.run_id,
-        run_date=plan.run_date,
-        report=str(date_folder(plan.report, plan.run_date)),
-        records=sum(counts[f"{feed} records"] for feed in plan.files),
-        documents=counts["documents"],
-        conforming=counts["conforming"],
-        nonconforming=counts["documents"] - counts["conforming"],
-        rejects=sum(_rejects(tally, feed).total() for feed in plan.files),
-        leaves={name: counts[name] for name in STATUS_NAMES},
-        worst_paths=worst,
+        run_date=checked.run_date,
+        report=str(date_folder(checked.report, checked.run_date)),
+        records=feeds.records,
+        documents=pairs.documents,
+        conforming=pairs.conforming,
+        nonconforming=pairs.documents - pairs.conforming,
+        rejects=feeds.rejects.total(),
+        leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
+        worst_paths=[WorstPath(*one) for one in worst_paths(draft, _WORST_PATHS)],
         warnings=warnings,
         seconds=watch.total(),
     )
 
 
 def manifest_of(
-    plan: RunPlan, summary: Summary, tally: Tally, files: Sequence[str], watch: Stopwatch
+    checked: CheckedJob, summary: Summary, tally: RunTally, files: Sequence[str], watch: Stopwatch
 ) -> bytes:
-    layout = plan.job.layout
+    layout, feeds = checked.job.layout, tally.all_feeds()
     headline = ("records", "documents", "conforming", "nonconforming", "rejects")
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -78,26 +79,26 @@ def manifest_of(
         "inputs": [
             {
                 "feed": feed,
-                "given": plan.inputs[feed],
+                "given": checked.inputs[feed],
                 "files": len(found),
                 "bytes": sum(one.size for one in found),
             }
-            for feed, found in plan.files.items()
+            for feed, found in checked.files.items()
         ],
         "layout": {field.name: getattr(layout, field.name) for field in fields(layout)}
         | {"labels": dict(layout.labels)},
-        "only_deviations": plan.job.only_deviations,
-        "rules": rules_in_force(plan.rules),
-        "rules_hash": hashlib.sha256(rules_to_json(plan.rules).encode()).hexdigest(),
+        "only_deviations": checked.job.only_deviations,
+        "rules": rules_in_force(checked.rules),
+        "rules_hash": hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
         "counts": {
             **{name: getattr(summary, name) for name in headline},
-            "superseded": sum(tally.outcomes[feed, "superseded"] for feed in plan.files),
-            "nothing_to_judge": summary.documents - tally.counts["judged"],
-            "deviations": tally.counts["deviations"],
+            "superseded": feeds.outcomes[Outcome.SUPERSEDED],
+            "nothing_to_judge": summary.documents - tally.pairs.judged,
+            "deviations": tally.pairs.deviations,
             **summary.leaves,
         },
-        "rejects_by_reason": sum((_rejects(tally, feed) for feed in plan.files), Counter()),
-        "feeds": {feed: _account(plan, tally, feed) for feed in plan.files},
+        "rejects_by_reason": feeds.rejects,
+        "feeds": {feed: _account(checked, tally, feed) for feed in checked.files},
         "warnings": summary.warnings,
         "timings": watch.seconds | {"total": summary.seconds},
         "files": files,
@@ -105,21 +106,18 @@ def manifest_of(
     return msgspec.json.format(_ENCODER.encode(manifest)) + b"\n"
 
 
-def _rejects(tally: Tally, feed: Feed) -> Counter[str]:
-    return +Counter({reason: tally.outcomes[feed, reason] for reason in get_args(Reason)})
-
-
-def _account(plan: RunPlan, tally: Tally, feed: Feed) -> dict[str, Any]:
+def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, Any]:
     """What became of a feed's records. The other figures add up to `records`."""
-    outcomes = {outcome: count for (of, outcome), count in tally.outcomes.items() if of == feed}
+    counted = tally.feeds[feed]
+    outcomes = counted.outcomes
     # A pair that is rejected as a whole stands in `rejects` as its observed record.
-    is_sole_target = feed == "target" and plan.job.layout.target_key is None
-    lost = tally.counts["lost_targets"] if is_sole_target else 0
+    is_sole_target = feed == "target" and checked.job.layout.target_key is None
+    lost = tally.pairs.joined_rejects if is_sole_target else 0
     return {
-        "records": tally.counts[f"{feed} records"],
-        "compared": outcomes.get("compared", 0) + outcomes.get("delivered", 0) - lost,
-        "rejects": _rejects(tally, feed).total(),
-        "superseded": outcomes.get("superseded", 0),
-        "other_side_rejected": outcomes.get("other_side_rejected", 0) + lost,
-        "unused": outcomes.get("unused", 0),
+        "records": counted.records,
+        "compared": outcomes[Outcome.COMPARED] + outcomes[Outcome.DELIVERED] - lost,
+        "rejects": counted.rejects.total(),
+        "superseded": outcomes[Outcome.SUPERSEDED],
+        "other_side_rejected": outcomes[Outcome.OTHER_SIDE_REJECTED] + lost,
+        "unused": outcomes[Outcome.UNUSED],
     }

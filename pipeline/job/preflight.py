@@ -1,4 +1,4 @@
-"""A job, checked: everything that can be refused before any work is done."""
+"""Checks a job, and refuses all that can be refused before any work is done."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from datetime import UTC, date, datetime
 from pipeline.base.report_format import require_whole_report, today
 from pipeline.base.storage import Location
 from pipeline.job.settings import Job, checked_feeds
-from pipeline.read.files.finding import InputFile, find_files
+from pipeline.read.files.finding import find_files
+from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.files import load_rules
@@ -15,7 +16,7 @@ from pipeline.rules.options import Rules
 
 
 @dataclass(frozen=True)
-class RunPlan:
+class CheckedJob:
     job: Job
     started: datetime
     run_date: date
@@ -30,7 +31,7 @@ class RunPlan:
         return sum(file.weight for files in self.files.values() for file in files)
 
 
-def plan_run(job: Job) -> RunPlan:
+def preflight(job: Job) -> CheckedJob:
     started, inputs = datetime.now(UTC), checked_feeds(job)
     report = require_whole_report(Location.of(job.out))
     defaults = PRESETS[job.layout.preset].rules if job.layout.preset else {}
@@ -41,7 +42,7 @@ def plan_run(job: Job) -> RunPlan:
         return file.path == rules_file or file.path.startswith((report / "run_date=").path)
 
     found = {feed: find_files(paths, is_own) for feed, paths in inputs.items()}
-    return RunPlan(
+    return CheckedJob(
         job=job,
         started=started,
         run_date=date.fromordinal((job.run_date or today()).toordinal()),

@@ -2,10 +2,10 @@
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import redact
-from pipeline.job.preflight import plan_run
+from pipeline.job.preflight import preflight
 from pipeline.job.settings import Job
 from pipeline.job.summary import Summary
-from pipeline.publish.stores.store import store_at
+from pipeline.publish.stores import store_at
 from pipeline.workers.pools import Progress, start_workers
 
 
@@ -24,16 +24,16 @@ def run(job: Job, *, progress: Progress | None = None) -> Summary:
 
 def _run(job: Job, progress: Progress | None) -> Summary:
     try:
-        plan = plan_run(job)
-        store = store_at(plan.report)
+        checked = preflight(job)
+        store = store_at(checked.report)
         # The workers are stopped first, so that none still writes when the draft is removed.
         with (
-            store.draft(plan.run_date, shared=job.scheduler is not None) as draft,
-            start_workers(job.workers, job.scheduler, plan.weight, progress) as workers,
+            store.draft(checked.run_date, shared=job.scheduler is not None) as draft,
+            start_workers(job.workers, job.scheduler, checked.weight, progress) as workers,
         ):
             # Imported this late so that all processes load the heavy libraries at the same time.
             from pipeline.job.stages import run_stages
 
-            return run_stages(plan, store, draft, workers)
+            return run_stages(checked, store, draft, workers)
     except OSError as error:
         raise TransientError(redact(f"the run failed, and published nothing: {error}")) from error

@@ -1,11 +1,11 @@
 """The whole job, stage by stage."""
 
-from pipeline.base.tally import Tally
 from pipeline.job.diagnosis import require_something_compared, warnings_of
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
-from pipeline.job.preflight import RunPlan
+from pipeline.job.preflight import CheckedJob
 from pipeline.job.shard import ShardTask, compare_shard
 from pipeline.job.summary import Summary
+from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.stores.store import Store
 from pipeline.publish.totals import finish_tables
@@ -16,25 +16,26 @@ from pipeline.rules.files import rules_to_json
 from pipeline.workers.pools import Workers
 
 
-def run_stages(plan: RunPlan, store: Store, draft: Draft, workers: Workers) -> Summary:
-    job, tally, watch = plan.job, Tally(), Stopwatch(plan.started)
+def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers) -> Summary:
+    job, watch = checked.job, Stopwatch(checked.started)
 
     with watch.timing("read"):
-        parts = take_in(plan.files, job.layout, draft.scratch, workers, tally)
-        shards = make_shards(parts, settle_ids(parts, job.layout, draft.scratch), workers)
+        spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
+        shards = make_shards(spilled, settle_ids(spilled, job.layout, draft.scratch), workers)
 
     with watch.timing("compare"):
-        rules = rules_to_json(plan.rules)
+        rules, tally = rules_to_json(checked.rules), RunTally(feeds)
         tasks = [ShardTask(shard, draft, rules, job.only_deviations) for shard in shards]
         results = workers.map("comparing", compare_shard, tasks)
-        for _, counted in results:
-            tally.add(counted)
-        require_something_compared(plan, tally)
+        for shard, result in zip(shards, results, strict=True):
+            tally.feeds[shard.file.feed] += result.records
+            tally.pairs += result.pairs
+        require_something_compared(checked, tally)
 
     with watch.timing("finish"):
-        files, worst_paths = finish_tables(draft, [tables for tables, _ in results])
-        warnings = warnings_of(plan, tally, draft)
+        files = finish_tables(draft, [result.tables for result in results])
+        warnings = warnings_of(checked, tally, draft)
 
-    summary = summary_of(plan, draft, tally, worst_paths, warnings, watch)
-    store.publish(draft, files, manifest_of(plan, summary, tally, files, watch))
+    summary = summary_of(checked, draft, tally, warnings, watch)
+    store.publish(draft, files, manifest_of(checked, summary, tally, files, watch))
     return summary

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 
 from pipeline.base.storage import Location
+from pipeline.base.tables import Table
 
 RUNS = ".runs"
 SCRATCH = "scratch"
@@ -18,17 +19,15 @@ class Draft:
     folder: Location
     scratch: Location
 
-    def file(self, table: str, number: int) -> str:
+    def file(self, table: Table, number: int) -> str:
         """Its name below the date's folder. The run's id in it keeps two runs from ever mixing."""
-        return f"{table}/{self.run_id}-{number:05}.parquet"
+        return f"{table.name}/{self.run_id}-{number:05}.parquet"
 
-    def shard_file(self, table: str, number: int) -> Location:
-        """A shard knows only its own share of `paths`, which is added up later."""
-        return (
-            self.scratch / f"paths-{number}"
-            if table == "paths"
-            else self.folder / self.file(table, number)
-        )
+    def shard_file(self, table: Table, number: int) -> Location:
+        """Of a table that is added up later, a shard writes its share to a scratch file."""
+        if table.summed_by:
+            return self.scratch / f"{table.name}-{number}"
+        return self.folder / self.file(table, number)
 
 
 def new_run_id() -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipeline.base.report_format import published_dates, today
 from pipeline.base.storage import Location
-from pipeline.publish.stores.store import store_at
+from pipeline.publish.stores import store_at
 
 
 class Pruned(NamedTuple):

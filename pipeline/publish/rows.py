@@ -1,130 +1,111 @@
-"""The report's tables, and their rows for one comparison."""
+"""The rows that one comparison adds to each of the report's tables."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.arrays.codes import Ints, factorize
+from pipeline.base.arrays.codes import Ints, encode
 from pipeline.base.report_format import NEAR_LIMIT
-from pipeline.base.vocabulary import STATUS_NAMES, TYPE_NAMES, Status
+from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, TABLES, Table
+from pipeline.base.vocabulary import STATUS_NAMES, Status
 from pipeline.engine.compare import Comparison
 
-WORD = pa.dictionary(pa.int32(), pa.large_string())
-"""Text with few distinct values, which Parquet can write without looking at each row."""
+RowMaker = Callable[[Comparison], pa.Table]
 
-COUNTS = (*STATUS_NAMES, "deviations")
-
-SCHEMAS = {
-    "leaves": pa.schema(
-        [
-            *(pa.field(name, WORD, nullable=False) for name in ("doc_id", "path", "status")),
-            pa.field("deviates", pa.bool_(), nullable=False),
-            *((name, WORD) for name in ("target_type", "observed_type")),
-            *((name, pa.string_view()) for name in ("target_value", "observed_value")),
-            *((name, pa.float64()) for name in ("delta", "allowed")),
-            *((name, WORD) for name in ("unit", "rule")),
-        ]
-    ),
-    "documents": pa.schema(
-        [
-            ("doc_id", pa.string()),
-            ("conforms", pa.bool_()),
-            *((name, pa.int64()) for name in STATUS_NAMES),
-            ("own_rules", pa.bool_()),
-            ("labels", pa.map_(pa.string(), pa.string())),
-            ("deviations", pa.int64()),
-        ]
-    ),
-    "paths": pa.schema([("path", pa.large_string()), *((name, pa.int64()) for name in COUNTS)]),
-    "rejects": pa.schema(
-        [
-            ("source", pa.string()),
-            ("record", pa.int64()),
-            *((name, pa.string()) for name in ("doc_id", "reason", "message")),
-        ]
-    ),
-}
-
-_IS_WORTH_A_LOOK = (pl.col("status") != Status.IN_TOLERANCE) | (
+_ROW_MAKERS: dict[Table, RowMaker] = {}
+_IS_WORTH_A_LOOK = (pl.col("status") != "in_tolerance") | (
     (pl.col("allowed") > 0) & (pl.col("delta").abs() >= NEAR_LIMIT * pl.col("allowed"))
 )
 
 
-class Tables(NamedTuple):
-    leaves: pa.Table
-    documents: pa.Table
-    paths: pa.Table
-    rejects: pa.Table
+def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> dict[Table, pa.Table]:
+    """`only_deviations` thins `leaves` alone, so that every count stays whole."""
+    thinned = comparison
+    if only_deviations:
+        thinned = replace(comparison, rows=comparison.rows.filter(_IS_WORTH_A_LOOK))
+    return {one: _ROW_MAKERS[one](thinned if one is LEAVES else comparison) for one in TABLES}
 
 
-def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> Tables:
+def _rows_of(table: Table) -> Callable[[RowMaker], RowMaker]:
+    return lambda maker: _ROW_MAKERS.setdefault(table, maker)
+
+
+@_rows_of(LEAVES)
+def _leaves(comparison: Comparison) -> pa.Table:
     rows = comparison.rows
-    shown = rows.filter(_IS_WORTH_A_LOOK) if only_deviations else rows
-    return Tables(
-        _leaves(shown, comparison), _documents(comparison), _paths(comparison), _rejects(comparison)
+    path, used = encode(rows["path"].to_physical().to_numpy())
+    special = {
+        "doc_id": _dictionary(rows["pair"].to_arrow(), comparison.pairs["doc_id"].combine_chunks()),
+        "path": _dictionary(pa.array(path), comparison.paths.take(used)),
+    }
+    names = (column.name for column in LEAVES.columns)
+    return pa.table(
+        {name: special[name] if name in special else _arrow(rows[name]) for name in names}
     )
 
 
-def _leaves(rows: pl.DataFrame, comparison: Comparison) -> pa.Table:
-    def words(codes: str, spellings: pa.Array) -> pa.Array:
-        indices = rows[codes].to_physical().to_arrow().cast(pa.int32(), safe=False)
-        return pa.DictionaryArray.from_arrays(
-            indices, spellings.cast(pa.large_string()), safe=False
-        )
-
-    def as_is(name: str) -> pa.Array:
-        return rows[name].to_arrow(compat_level=pl.CompatLevel.newest())
-
-    path, used = factorize(rows["path"].to_numpy())
-    rows = rows.with_columns(path=path)
-    columns = [
-        words("pair", comparison.records["doc_id"].combine_chunks()),
-        words("path", comparison.paths.take(used)),
-        words("status", pa.array(STATUS_NAMES)),
-        as_is("deviates"),
-        *(words(name, pa.array(TYPE_NAMES)) for name in ("target_type", "observed_type")),
-        *map(as_is, ("target_value", "observed_value", "delta", "allowed")),
-        *(words(name, as_is(name).dictionary) for name in ("unit", "field")),
-    ]
-    return pa.table(columns, schema=SCHEMAS["leaves"])
-
-
+@_rows_of(DOCUMENTS)
 def _documents(comparison: Comparison) -> pa.Table:
-    records = comparison.records
-    counts = _counts(comparison.rows, "pair", len(records))
-    columns = {name: records[name] for name in ("doc_id", "labels")} | counts
-    columns |= {"conforms": counts["deviations"] == 0, "own_rules": records["options"].is_valid()}
-    table = pa.table(columns, schema=SCHEMAS["documents"])
-    return table.filter(~np.isin(np.arange(len(records)), list(comparison.faults)))
+    pairs = comparison.pairs
+    counts = _counts(comparison.rows, "pair", len(pairs))
+    columns: dict[str, Any] = {
+        "doc_id": pairs["doc_id"],
+        "conforms": counts["deviations"] == 0,
+        "own_rules": pairs["options"].is_valid(),
+        "labels": pairs["labels"],
+    }
+    is_reject = np.isin(np.arange(len(pairs)), list(comparison.faults))
+    return pa.table(columns | counts).filter(~is_reject)
 
 
+@_rows_of(PATHS)
 def _paths(comparison: Comparison) -> pa.Table:
     counts = _counts(comparison.rows, "path", len(comparison.paths))
-    used = np.flatnonzero(sum(counts[name] for name in STATUS_NAMES))
-    columns = [comparison.paths.take(used), *(counts[name][used] for name in COUNTS)]
-    return pa.table(columns, schema=SCHEMAS["paths"])
+    has_rows = sum(counts[name] for name in STATUS_NAMES) > 0
+    return pa.table({"path": comparison.paths, **counts}).filter(has_rows)
 
 
+@_rows_of(REJECTS)
 def _rejects(comparison: Comparison) -> pa.Table:
+    """With each fault's `cause`, by which the run counts them. The writer leaves it out."""
     pairs = sorted(comparison.faults)
-    places = comparison.records.select(["source", "record", "doc_id"]).take(
-        pa.array(pairs, pa.int64())
-    )
-    faults = [comparison.faults[pair] for pair in pairs]
-    why = [[fault.reason for fault in faults], [fault.message for fault in faults]]
-    return pa.table([*places.columns, *why], schema=SCHEMAS["rejects"])
+    rejects = comparison.pairs.select(["source", "record", "doc_id"])
+    rejects = rejects.take(pa.array(pairs, pa.int64()))
+    for name in ("reason", "message", "cause"):
+        texts = [getattr(comparison.faults[pair], name) for pair in pairs]
+        rejects = rejects.append_column(name, pa.array(texts, pa.string()))
+    return rejects
 
 
 def _counts(rows: pl.DataFrame, owner: str, owners: int) -> dict[str, Ints]:
-    """Most rows are in tolerance, so those are counted as what the others leave over."""
-    others = rows.select(owner, "status", "deviates").filter(
-        pl.col("status") != Status.IN_TOLERANCE
+    """Counts each status, and the deviations, for each pair or each path.
+
+    >>> from pipeline.engine.frames import STATUS
+    >>> status = pl.Series(["in_tolerance", "type_mismatch", "in_tolerance"], dtype=STATUS)
+    >>> rows = pl.DataFrame({"pair": [0, 0, 1], "status": status, "deviates": [False, True, False]})
+    >>> {name: n.tolist() for name, n in _counts(rows, "pair", 2).items() if n.any()}
+    {'in_tolerance': [1, 1], 'type_mismatch': [1, 0], 'deviations': [1, 0]}
+    """
+    # Most rows are in tolerance, so those are counted as what the others leave over.
+    rows = rows.select(pl.col(owner, "status").to_physical(), "deviates")
+    others = rows.filter(rows["status"] != Status.IN_TOLERANCE)
+    cell = others[owner].to_numpy() * np.int64(len(Status)) + others["status"].to_numpy()
+    by_status = np.bincount(cell, minlength=owners * len(Status)).reshape(owners, len(Status)).T
+    by_status[Status.IN_TOLERANCE] = np.bincount(rows[owner], minlength=owners) - by_status.sum(0)
+    deviations = np.bincount(others[owner].filter(others["deviates"]), minlength=owners)
+    return dict(zip(STATUS_NAMES, by_status, strict=True), deviations=deviations)
+
+
+def _arrow(column: pl.Series) -> pa.Array:
+    array = column.to_arrow(compat_level=pl.CompatLevel.newest())
+    return _dictionary(array.indices, array.dictionary) if column.dtype == pl.Enum else array
+
+
+def _dictionary(codes: pa.Array, words: pa.Array) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(
+        codes.cast(pa.int32(), safe=False), words.cast(pa.large_string()), safe=False
     )
-    cells = others[owner].to_numpy() * np.int64(len(Status)) + others["status"].to_numpy()
-    by_status = np.bincount(cells, minlength=owners * len(Status)).reshape(owners, len(Status))
-    in_all = np.bincount(rows[owner], minlength=owners)
-    by_status[:, Status.IN_TOLERANCE] = in_all - by_status.sum(axis=1)
-    deviations = np.bincount(others.filter("deviates")[owner], minlength=owners)
-    return dict(zip(COUNTS, [*by_status.T, deviations], strict=True))

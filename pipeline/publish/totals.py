@@ -1,58 +1,62 @@
-"""Finishes a draft's tables once every shard is done."""
+"""Finishes a draft's tables once every shard is done, and reads its paths back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.base.report_format import TABLES
 from pipeline.base.scratch_db import load, scratch_db
-from pipeline.job.summary import WorstPath
+from pipeline.base.storage import Location
+from pipeline.base.tables import PATHS, TABLES, Table
 from pipeline.publish.draft import Draft
-from pipeline.publish.rows import COUNTS, SCHEMAS
-from pipeline.publish.writer import TableWriter
+from pipeline.publish.writer import TableWriter, schema_of
 
-_WORST_PATHS = 5
 _ROWS_AT_ONCE = 8192
-_SUMS = ", ".join(f"sum({name})::BIGINT AS {name}" for name in COUNTS)
+_SAMPLED_PATHS = 20_000
 
 
-def finish_tables(
-    draft: Draft, written: Sequence[Sequence[str]]
-) -> tuple[list[str], list[WorstPath]]:
-    """Takes the tables that each shard wrote. Returns all the files, and the worst paths."""
-    shards = {table: [n for n, tables in enumerate(written) if table in tables] for table in TABLES}
-    worst = _add_up_paths(draft, shards["paths"])
-    shards["paths"] = [0]
-    for table, numbers in shards.items():
-        if not numbers:
-            numbers.append(0)
-            with TableWriter(table, draft.folder / draft.file(table, 0)) as empty:
-                empty.open()
-    return [draft.file(table, number) for table in TABLES for number in shards[table]], worst
+def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[str]:
+    """Takes the tables that each shard wrote. Returns all the files, at least one a table."""
+    files = []
+    for table in TABLES:
+        shards = [number for number, tables in enumerate(written) if table in tables]
+        if table.summed_by or not shards:
+            with TableWriter(table, draft.folder / draft.file(table, 0)) as file:
+                file.open()
+                for rows in _added_up(draft, table, shards):
+                    file.write(rows)
+            shards = [0]
+        files += [draft.file(table, number) for number in shards]
+    return files
 
 
-def _add_up_paths(draft: Draft, shards: Sequence[int]) -> list[WorstPath]:
-    worst = SCHEMAS["paths"].empty_table()
-    with (
-        scratch_db(draft.scratch) as db,
-        TableWriter("paths", draft.folder / draft.file("paths", 0)) as file,
-    ):
-        file.open()
-        load(db, "shares", _shares(draft, shards))
-        summed = db.sql(f"SELECT path, {_SUMS} FROM shares GROUP BY path")
-        for batch in summed.to_arrow_reader(_ROWS_AT_ONCE):
-            totals = pa.table(batch).cast(SCHEMAS["paths"])
-            file.write(totals)
-            order = [("deviations", "descending"), ("path", "ascending")]
-            worst = pa.concat_tables([worst, totals]).sort_by(order)[:_WORST_PATHS]
-    rows = zip(worst["path"].to_pylist(), worst["deviations"].to_pylist(), strict=True)
-    return [WorstPath(path, deviations) for path, deviations in rows if deviations]
+def worst_paths(draft: Draft, count: int) -> list[tuple[str, int]]:
+    """Returns the paths with the most deviations, each with their number."""
+    worst = schema_of(PATHS).empty_table()
+    for rows in _row_groups(draft.folder / draft.file(PATHS, 0)):
+        order = [("deviations", "descending"), ("path", "ascending")]
+        worst = pa.concat_tables([worst, rows.cast(worst.schema)]).sort_by(order)[:count]
+    return [(row["path"], row["deviations"]) for row in worst.to_pylist() if row["deviations"]]
 
 
-def _shares(draft: Draft, shards: Sequence[int]) -> Iterator[pa.Table]:
-    yield SCHEMAS["paths"].empty_table()
-    for number in shards:
-        with draft.shard_file("paths", number).open() as stream:
-            file = pq.ParquetFile(stream)
-            yield from map(file.read_row_group, range(file.num_row_groups))
+def sample_paths(draft: Draft) -> list[str]:
+    groups = _row_groups(draft.folder / draft.file(PATHS, 0))
+    return next((rows["path"][:_SAMPLED_PATHS].to_pylist() for rows in groups), [])
+
+
+def _added_up(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.Table]:
+    if not shards:
+        return
+    key = table.summed_by
+    sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name, *_ in table.columns if name != key)
+    with scratch_db(draft.scratch) as db:
+        shares = (_row_groups(draft.shard_file(table, number)) for number in shards)
+        load(db, "shares", (rows for share in shares for rows in share))
+        summed = db.sql(f"SELECT {key}, {sums} FROM shares GROUP BY {key}")
+        yield from map(pa.table, summed.to_arrow_reader(_ROWS_AT_ONCE))
+
+
+def _row_groups(location: Location) -> Iterator[pa.Table]:
+    with location.open() as stream:
+        file = pq.ParquetFile(stream)
+        yield from map(file.read_row_group, range(file.num_row_groups))

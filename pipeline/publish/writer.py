@@ -1,25 +1,43 @@
 """Writes one Parquet file in row groups of a useful size, whatever the batches are."""
 
 from contextlib import ExitStack
+from functools import cache
 from types import TracebackType
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.storage import Location
-from pipeline.publish.rows import SCHEMAS, WORD
+from pipeline.base.tables import Table, Type
 
 _GROUP_ROWS = 80_000
 _GROUP_BYTES = 32 << 20
+_WORD = pa.dictionary(pa.int32(), pa.large_string())
+_ARROW_TYPES = {
+    Type.TEXT: pa.large_string(),
+    Type.WORD: _WORD,
+    Type.VALUE: pa.string_view(),
+    Type.FLAG: pa.bool_(),
+    Type.COUNT: pa.int64(),
+    Type.DOUBLE: pa.float64(),
+    Type.LABELS: pa.map_(pa.string(), pa.string()),
+}
+
+
+@cache
+def schema_of(table: Table) -> pa.Schema:
+    return pa.schema(
+        pa.field(one.name, _ARROW_TYPES[one.type], one.nullable) for one in table.columns
+    )
 
 
 class TableWriter(ExitStack):
     """The file is made when the first rows come, or by `open`."""
 
-    def __init__(self, table: str, location: Location) -> None:
+    def __init__(self, table: Table, location: Location) -> None:
         super().__init__()
         self.location = location
-        self._schema = SCHEMAS[table]
+        self._schema = schema_of(table)
         self._file: pq.ParquetWriter | None = None
         self._pending: list[pa.Table] = []
         self._pending_bytes = 0
@@ -36,7 +54,7 @@ class TableWriter(ExitStack):
                     stream,
                     self._schema,
                     compression="zstd",
-                    use_dictionary=[field.name for field in self._schema if field.type == WORD],
+                    use_dictionary=[field.name for field in self._schema if field.type == _WORD],
                     write_statistics=["doc_id", "deviates"],
                     write_batch_size=8192,
                     # Readers should see plain strings, not the way we hold them in memory.
@@ -47,7 +65,7 @@ class TableWriter(ExitStack):
 
     def write(self, rows: pa.Table) -> None:
         if len(rows):
-            self._pending.append(rows.cast(self._schema))
+            self._pending.append(rows.select(self._schema.names).cast(self._schema))
             self._pending_bytes += rows.get_total_buffer_size()
         if sum(map(len, self._pending)) >= _GROUP_ROWS or self._pending_bytes >= _GROUP_BYTES:
             self._flush()

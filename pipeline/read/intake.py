@@ -1,23 +1,22 @@
-"""The first pass over the input: validates every record, and stores it in a part."""
+"""The first pass over the input: validates every record, and stores it in a spill file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import NamedTuple
 
 from pipeline.base.storage import Location
-from pipeline.base.tally import Tally
-from pipeline.read.files.chunks import Chunk
-from pipeline.read.files.finding import InputFile
-from pipeline.read.files.jsonl import read_text
-from pipeline.read.files.parquet import read_parquet
-from pipeline.read.files.slices import Slice, cut, reading
+from pipeline.read.files.slices import cut, reading
+from pipeline.read.files.units import Chunk, InputFile, Slice
 from pipeline.read.layout import Feed, Layout
-from pipeline.read.pairing.spill import Origin, Part, PartWriter
+from pipeline.read.pairing.batch import Origin
+from pipeline.read.pairing.spill import SpillFile, SpillWriter
 from pipeline.read.records.reader import RecordReader
+from pipeline.read.tally import FeedTally
 from pipeline.workers.pools import Workers
 
-_SMALLEST_PART, _LARGEST_PART = 1 << 20, 64 << 20
-_PARTS_A_WORKER = 8
+_SMALLEST_TASK, _LARGEST_TASK = 1 << 20, 64 << 20
+_TASKS_A_WORKER = 8
 
 
 @dataclass(frozen=True)
@@ -26,57 +25,59 @@ class _Task:
     slices: Sequence[Slice]
     layout: Layout
     prefix: Location
-    part_bytes: int
+    spill_bytes: int
+
+
+class _Result(NamedTuple):
+    spilled: list[SpillFile]
+    lines: int
+    """Those of its last slice, which the next task may continue."""
+    tally: FeedTally
 
 
 def take_in(
-    feeds: dict[Feed, list[InputFile]],
-    layout: Layout,
-    scratch: Location,
-    workers: Workers,
-    tally: Tally,
-) -> list[Part]:
-    """All the records, in the order of the inputs."""
+    feeds: Mapping[Feed, Sequence[InputFile]], layout: Layout, scratch: Location, workers: Workers
+) -> tuple[list[SpillFile], dict[Feed, FeedTally]]:
+    """Returns all the records, in the order of the inputs, and what was noticed in each feed."""
     weight = sum(file.weight for files in feeds.values() for file in files)
-    share = weight // (_PARTS_A_WORKER * workers.count) + 1 if workers.count > 1 else _LARGEST_PART
-    part_bytes = min(max(share, _SMALLEST_PART), _LARGEST_PART)
+    share = weight // (_TASKS_A_WORKER * workers.count) + 1 if workers.count > 1 else _LARGEST_TASK
+    task_bytes = min(max(share, _SMALLEST_TASK), _LARGEST_TASK)
     tasks = [
-        _Task(feed, slices, layout, scratch / f"{feed}-{number}", part_bytes)
+        _Task(feed, slices, layout, scratch / f"{feed}-{number}", task_bytes)
         for feed, files in feeds.items()
-        for number, slices in enumerate(cut(files, part_bytes, workers.count))
+        for number, slices in enumerate(cut(files, task_bytes, workers.count))
     ]
-    parts: list[Part] = []
+    spilled: list[SpillFile] = []
+    tallies = {feed: FeedTally() for feed in feeds}
     lines_before = 0
-    for task, (found, lines, noticed) in zip(
-        tasks, workers.map("reading", _read, tasks), strict=True
-    ):
+    for task, result in zip(tasks, workers.map("reading", _read, tasks), strict=True):
         lines_before = lines_before if task.slices[0].start else 0
-        parts += [replace(part, lines_before=lines_before) for part in found]
-        lines_before += lines
-        tally.add(noticed)
-    return parts
+        spilled += [replace(file, lines_before=lines_before) for file in result.spilled]
+        lines_before += result.lines
+        tallies[task.feed] += result.tally
+    return spilled, tallies
 
 
-def _read(task: _Task) -> tuple[list[Part], int, Tally]:
-    tally = Tally()
+def _read(task: _Task) -> _Result:
+    tally = FeedTally()
     reader = RecordReader(task.layout, task.feed, tally)
     # A file that swells when it is unpacked must not fill the disk.
     compress = any(one.file.codec for one in task.slices)
-    with PartWriter(task.feed, task.prefix, task.part_bytes, compress=compress) as writer:
+    with SpillWriter(task.feed, task.prefix, task.spill_bytes, compress=compress) as writer:
         lines = [_read_slice(one, reader, writer, tally) for one in task.slices]
         writer.flush()
-    tally.counts[f"{task.feed} records"] = sum(part.length for part in writer.parts)
-    return writer.parts, lines[-1], tally
+    tally.records = sum(file.length for file in writer.files)
+    return _Result(writer.files, lines[-1], tally)
 
 
-def _read_slice(part: Slice, reader: RecordReader, writer: PartWriter, tally: Tally) -> int:
-    file, lines = part.file, 0
-    chunks = _chunks(part, reader)
+def _read_slice(slice_: Slice, reader: RecordReader, writer: SpillWriter, tally: FeedTally) -> int:
+    file, lines = slice_.file, 0
+    chunks = _chunks(slice_, reader)
     start, found = _look_ahead(chunks)
-    is_whole_file = part == Slice(file)
+    is_whole_file = slice_ == Slice(file)
     stem = file.stem if is_whole_file and found == 1 else None
     if is_whole_file and not found:
-        tally.note("empty files", [file.location.shown])
+        tally.empty_files += [file.location.shown]
     for chunk in chain(start, chunks):
         numbered = [
             (lines + number, record)
@@ -89,7 +90,7 @@ def _read_slice(part: Slice, reader: RecordReader, writer: PartWriter, tally: Ta
 
 
 def _look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], int]:
-    """Enough chunks to tell no record from one, and one from many; and the records in them."""
+    """Returns enough chunks to tell no record from one and one from many, and their records."""
     start, found = [], 0
     while found < 2 and (chunk := next(chunks, None)):
         start.append(chunk)
@@ -97,7 +98,6 @@ def _look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], int]:
     return start, found
 
 
-def _chunks(part: Slice, reader: RecordReader) -> Iterator[Chunk]:
-    is_parquet = part.file.format == "parquet"
-    with reading(part.file):
-        yield from read_parquet(part, reader.wanted) if is_parquet else read_text(part)
+def _chunks(slice_: Slice, reader: RecordReader) -> Iterator[Chunk]:
+    with reading(slice_.file):
+        yield from slice_.file.format.read(slice_, reader.wanted)

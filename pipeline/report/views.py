@@ -9,9 +9,9 @@ from importlib.resources import files
 
 import duckdb
 
+from pipeline.base import tables
 from pipeline.base.report_format import (
     MANIFEST,
-    TABLES,
     choose_date,
     date_folder,
     folder_dates,
@@ -20,6 +20,7 @@ from pipeline.base.report_format import (
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import STATUS_NAMES
 
+TABLES = [one.name for one in tables.TABLES]
 TABLE_MEANINGS = {
     "leaves": "One row is a date and a path of a document, with both values and the verdict.",
     "documents": "One row is a date and a pair, with its counts and labels.",

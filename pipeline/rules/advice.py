@@ -1,27 +1,20 @@
 """Names the parts of a rules file that did nothing, with the likely mend."""
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 
 from pipeline.base import pointers
 from pipeline.rules.options import Rules
 from pipeline.rules.patterns import PatternSet
+from pipeline.rules.usage import Usage
 
 
-def idle_rules(
-    rules: Rules, used: Set[tuple[str, str | int]], sample_paths: Callable[[], Iterable[str]]
-) -> list[str]:
-    """`used` is what `BatchRules` noted; `sample_paths` gives some of the report's paths."""
+def idle_rules(rules: Rules, usage: Usage, sample_paths: Callable[[], Iterable[str]]) -> list[str]:
+    """`sample_paths` gives some of the report's paths, among which to look for a likely mend."""
     layers = [rules, *rules.overrides]
-    rows = [
-        p
-        for p in _distinct(p for one in layers for p in one.path_patterns())
-        if ("row", p) not in used
-    ]
-    arrays = [
-        p
-        for p in _distinct(n.field for one in layers for n in one.arrays)
-        if ("array", p) not in used
-    ]
+    for_paths = _distinct(pattern for one in layers for pattern in one.path_patterns())
+    for_arrays = _distinct(naming.field for one in layers for naming in one.arrays)
+    rows = [pattern for pattern in for_paths if pattern not in usage.path_patterns]
+    arrays = [pattern for pattern in for_arrays if pattern not in usage.array_patterns]
     paths = list(sample_paths()) if rows or arrays else []
     return [
         *_advise(rows, "path", paths, below=""),
@@ -29,12 +22,12 @@ def idle_rules(
         *(
             f"no element has the member {key!r}, by which the rules key an array"
             for key in _distinct(n.key for one in layers for n in one.arrays if n.key is not None)
-            if ("key sought", key) in used and ("key found", key) not in used
+            if key in {n.key for n in usage.namings_tried} - {n.key for n in usage.namings_applied}
         ),
         *(
             f"overrides[{index}] of the rules applied to no document"
             for index in range(len(rules.overrides))
-            if ("override", index) not in used
+            if index not in usage.overrides
         ),
     ]
 

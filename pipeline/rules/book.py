@@ -28,7 +28,10 @@ class Rulebook:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.layers = [Layer(one, level) for level, one in enumerate([rules, *rules.overrides])]
+        self.record_level = len(self.layers)
+        """A record's own options lie on top of all that the file has."""
         self.matcher = Matcher([layer.options for layer in self.layers])
+        self.namings = {one for layer in self.layers for one in layer.options.arrays}
         # An override is listed under its first label, so that few have to be tried.
         self._overrides_by_label: dict[tuple[str, str], list[int]] = {}
         for index, override in enumerate(rules.overrides):
@@ -38,9 +41,9 @@ class Rulebook:
         self._remembered = lru_cache(_REMEMBERED)(self.matcher.rows.matching)
 
     def ruleset(self, layers: tuple[Layer, ...], own_options: bytes | None = None) -> Ruleset:
-        """A record's own options, in JSON, lie on top of all that the file has."""
+        """`own_options` are a record's, in JSON."""
         if own_options is not None:
-            layers += (Layer(record_options(own_options), len(self.layers)),)
+            layers += (Layer(record_options(own_options), self.record_level),)
         return Ruleset(layers)
 
     def matching(self, path: str) -> tuple[str, ...]:

@@ -48,7 +48,8 @@ def _entries(ranked: list[Match[Tolerance]], rule: Rule) -> Iterator[tuple[str, 
         yield "wins", "no entry of tolerances matches"
     for match in ranked:
         options = match.entry.model_dump(exclude={"field"}, exclude_none=True)
-        settings = ", ".join(f"{name} {value}" for name, value in options.items())
+        unit_last = sorted(options, key=lambda name: name == "unit")
+        settings = ", ".join(f"{name} {options[name]}" for name in unit_last)
         entry = (
             f"{_layer(match.layer)}tolerances[{match.position}] {match.entry.field} ({settings})"
         )
@@ -67,16 +68,7 @@ def _why_it_lost(loser: Match[Tolerance], winner: Match[Tolerance]) -> str:
 
 
 def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
-    if rule.ratio:
-        numbers = f"within {rule.ratio} of the larger" + (
-            f", or {rule.floor}" if rule.floor else ""
-        )
-    else:
-        numbers = f"within {rule.floor}" if rule.floor else "equal"
-    yield "numbers", f"{numbers}, from {rule.number_field or 'default_tolerance_ratio'}"
-    if rule.seconds is not None:
-        yield "timestamps", f"within {rule.seconds} seconds, from {rule.seconds_field}"
-    yield "strings", "equal, whatever their case" if rule.fold_case else "equal"
+    yield from (check.explain() for check in rule.checks if check)
     yield "unit", rule.unit or "none"
 
 

@@ -1,22 +1,15 @@
-"""The options that a rules file or a record may hold, with their limits."""
+"""The options that a rules file or a record may hold, with their limits.
 
-import math
-import re
+Each kind of check brings its own options, which are gathered here.
+"""
+
 from collections.abc import Iterator
-from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from pipeline.base.canonical import EXACT
+from pipeline.rules.checks import CHECKS
+from pipeline.rules.values import Entry, LabelValues, Pattern, Strict, whole_number
 
 RECORD_ENTRIES = 200
 RECORD_FIELDS = 2000
@@ -24,86 +17,33 @@ FILE_ENTRIES = 10_000
 FILE_FIELDS = 1_000_000
 
 
-def _exact(value: object) -> Decimal:
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-        raise ValueError("expected a number")
-    number = Decimal(repr(value)) if isinstance(value, float) else Decimal(value)
-    if not number.is_finite() or (number and abs(float(number)) in (0, math.inf)):
-        raise ValueError("expected a finite number within the range of a double")
-    return Decimal(f"{EXACT.normalize(number):f}") if number else Decimal(0)
+def _combined(models: list[type[Strict] | None]) -> Any:
+    """One model with the fields of all. Pydantic lists the fields of the last base first."""
+    return create_model("Combined", __base__=tuple(filter(None, reversed(models))))
 
 
-def _whole(value: object) -> int:
-    number = _exact(value)
-    if number != number.to_integral_value():
-        raise ValueError("expected a whole number")
-    return int(number)
+if TYPE_CHECKING:
+    _CheckMembers = Entry
+    _CheckOptions = Strict
+else:
+    _CheckMembers = _combined([kind.members for kind in CHECKS])
+    _CheckOptions = _combined([kind.options for kind in CHECKS])
+
+_TOLERANCES = [name for name in _CheckMembers.model_fields if name.startswith("tolerance_")]
 
 
-def _pattern(text: str) -> str:
-    if not text.startswith("/"):
-        raise ValueError("a pattern starts with / and has slashes for dots, as in /pump/rpm")
-    if re.search(r"~(?![012#])", text):
-        raise ValueError("in a pattern, write ~0 for ~, ~1 for / and ~2 for a literal *")
-    return text
-
-
-def _label_values(value: object) -> list[str]:
-    values = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(one, str | int | float | Decimal) for one in values):
-        raise ValueError("expected a string, number or boolean, or a list of them")
-    return [str(one).lower() if isinstance(one, bool) else str(one) for one in values]
-
-
-_NUMBER = {"type": "number", "minimum": 0}
-_SCALAR = {"type": ["string", "number", "boolean"]}
-
-Amount = Annotated[Decimal, Field(ge=0), BeforeValidator(_exact), WithJsonSchema(_NUMBER)]
-Ratio = Annotated[
-    Decimal, Field(ge=0, le=1), BeforeValidator(_exact), WithJsonSchema(_NUMBER | {"maximum": 1})
-]
-Pattern = Annotated[
-    str,
-    Field(min_length=1, max_length=400, json_schema_extra={"pattern": "^/"}),
-    AfterValidator(_pattern),
-]
-LabelValues = Annotated[
-    list[str],
-    BeforeValidator(_label_values),
-    WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR, "minItems": 1}]}),
-]
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
-
-
-class Tolerance(_Strict):
+class Tolerance(_CheckMembers):
     """How far the values at some paths may differ, and their unit."""
-
-    field: Pattern = Field(description="A path, in which * is any key and a final /* all below.")
-    tolerance_abs: Amount | None = Field(
-        default=None, description="The greatest difference allowed."
-    )
-    tolerance_ratio: Ratio | None = Field(default=None, description="A share of the larger number.")
-    min_abs: Amount | None = Field(
-        default=None, description="What tolerance_ratio allows at least."
-    )
-    tolerance_seconds: Amount | None = Field(default=None, description="For RFC 3339 timestamps.")
-    unit: str | None = Field(default=None, max_length=32, description="Shown in the report.")
 
     @model_validator(mode="after")
     def _one_tolerance(self) -> Self:
-        if (self.tolerance_abs, self.tolerance_ratio, self.tolerance_seconds).count(None) < 2:
-            raise ValueError(
-                "give at most one of tolerance_abs, tolerance_ratio and tolerance_seconds"
-            )
-        if self.min_abs is not None and self.tolerance_ratio is None:
-            raise ValueError("min_abs needs a tolerance_ratio beside it")
+        if len([name for name in _TOLERANCES if getattr(self, name) is not None]) > 1:
+            *others, last = _TOLERANCES
+            raise ValueError(f"give at most one of {', '.join(others)} and {last}")
         return self
 
 
-class ArrayNaming(_Strict):
+class ArrayNaming(Strict):
     """Arrays whose elements are matched by name instead of by position."""
 
     field: Pattern = Field(description="The array's own path; each * is one segment.")
@@ -121,23 +61,17 @@ def _entries(limit: int, description: str) -> Any:
     return Field(default_factory=list, max_length=limit, description=description)
 
 
-class Options(_Strict):
+class Options(_CheckOptions):
     """What a rules file, an override and a record have in common, at a file's limits."""
 
     tolerances: list[Tolerance] = _entries(FILE_ENTRIES, "The most specific entry wins.")
     ignore_fields: list[Pattern] = _entries(FILE_ENTRIES, "Matching paths get no row.")
     arrays: list[ArrayNaming] = _entries(FILE_ENTRIES, "Arrays not compared by position.")
-    default_tolerance_ratio: Ratio = Field(
-        default=Decimal(0), description="Where no entry gives one."
-    )
-    case_insensitive_strings: bool = Field(
-        default=False, description="Fold the case of string values."
-    )
     null_is_absent: bool = Field(default=False, description="A null member counts as not there.")
     allow_unexpected: bool = Field(
         default=False, description="Unexpected leaves are no deviations."
     )
-    max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), BeforeValidator(_whole)] = Field(
+    max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), BeforeValidator(whole_number)] = Field(
         default=RECORD_FIELDS, description="A pair with more leaves than this is rejected."
     )
 
@@ -153,7 +87,7 @@ class RecordOptions(Options):
     tolerances: list[Tolerance] = _entries(RECORD_ENTRIES, "")
     ignore_fields: list[Pattern] = _entries(RECORD_ENTRIES, "")
     arrays: list[ArrayNaming] = _entries(RECORD_ENTRIES, "")
-    max_fields: Annotated[int, Field(ge=1, le=RECORD_FIELDS), BeforeValidator(_whole)] = (
+    max_fields: Annotated[int, Field(ge=1, le=RECORD_FIELDS), BeforeValidator(whole_number)] = (
         RECORD_FIELDS
     )
 

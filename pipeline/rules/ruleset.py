@@ -1,30 +1,28 @@
 """Options laid over one another, and the rule that they give a path."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from decimal import Decimal
 from typing import Generic, NamedTuple, TypeVar
 
+from pipeline.rules.checks import CHECKS
+from pipeline.rules.checks.check import Check
 from pipeline.rules.options import ArrayNaming, Options, Tolerance
 from pipeline.rules.patterns import specificity
 
 Entry = TypeVar("Entry", Tolerance, ArrayNaming)
 
-_ZERO = Decimal(0)
-_SCALARS = frozenset(Options.model_fields) - {"tolerances", "ignore_fields", "arrays"}
+_SCALARS = frozenset(
+    name for name, option in Options.model_fields.items() if option.default_factory is not list
+)
 
 
 class Rule(NamedTuple):
-    """Everything that decides a row. Numbers may differ by `max(floor, ratio * the larger)`."""
+    """Everything that the rules say of one path."""
 
     ignored: bool
     unit: str | None
-    floor: Decimal
-    ratio: Decimal
-    number_field: str | None
-    seconds: Decimal | None
-    seconds_field: str | None
-    fold_case: bool
     allow_unexpected: bool
+    checks: tuple[Check | None, ...]
+    """One for each kind in `CHECKS`; None where the kind does not apply."""
 
 
 class Match(NamedTuple, Generic[Entry]):
@@ -62,10 +60,9 @@ class Ruleset:
     """The options in force for a document: scalars replace lower ones, lists are appended.
 
     Its methods take the patterns that match a path, not the path, so that paths which match
-    the same patterns share one answer.
+    the same patterns share one answer. Every scalar option is an attribute, the checks' too.
     """
 
-    default_tolerance_ratio: Decimal
     case_insensitive_strings: bool
     null_is_absent: bool
     allow_unexpected: bool
@@ -77,8 +74,8 @@ class Ruleset:
         for layer in layers[1:]:
             vars(self).update(layer.scalars)
 
-    def layout(self) -> Hashable:
-        """All that bears on which paths a document has."""
+    def path_options(self) -> Hashable:
+        """The options that decide which paths a document has, if any."""
         namings = tuple(naming for layer in self.layers for naming in layer.options.arrays)
         folds_names = self.case_insensitive_strings and bool(namings)
         return namings, folds_names, self.null_is_absent, self.max_fields
@@ -95,28 +92,12 @@ class Ruleset:
         return matches
 
     def rule(self, patterns: Sequence[str]) -> Rule:
-        unit = number_field = seconds = seconds_field = None
-        floor, ratio = _ZERO, self.default_tolerance_ratio
-        for match in reversed(self.ranked(patterns)):
-            entry = match.entry
-            unit = entry.unit
-            if entry.tolerance_seconds is not None:
-                seconds, seconds_field = entry.tolerance_seconds, entry.field
-            elif entry.tolerance_abs is not None:
-                floor, ratio, number_field = entry.tolerance_abs, _ZERO, entry.field
-            elif entry.tolerance_ratio is not None:
-                floor, ratio = entry.min_abs or _ZERO, entry.tolerance_ratio
-                number_field = entry.field
+        entries = [match.entry for match in self.ranked(patterns)]
         return Rule(
             ignored=any(not layer.ignored.isdisjoint(patterns) for layer in self.layers),
-            unit=unit,
-            floor=floor,
-            ratio=ratio,
-            number_field=number_field,
-            seconds=seconds,
-            seconds_field=seconds_field,
-            fold_case=self.case_insensitive_strings,
+            unit=entries[0].unit if entries else None,
             allow_unexpected=self.allow_unexpected,
+            checks=tuple([kind.chosen(entries, self) for kind in CHECKS]),
         )
 
     def naming(self, patterns: Iterable[str]) -> ArrayNaming | None:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, UsageError
 from pipeline.rules.options import ArrayNaming, Override, RecordOptions, Rules, Tolerance
+from pipeline.rules.values import NoLeadingSlashError
 
 _OFFENDERS_SHOWN = 20
 _NAMES = {
@@ -73,7 +74,7 @@ def _fault(detail: Mapping[str, Any]) -> str:
 def _offender(detail: Mapping[str, Any], data: Any) -> str:
     """A file's messages may quote it, which helps to find one entry among thousands."""
     given = detail["input"]
-    if detail["type"] == "value_error" and "starts with /" in detail["msg"]:
+    if isinstance(detail.get("ctx", {}).get("error"), NoLeadingSlashError):
         return f" (for {given!r}, did you mean {pointers.from_dots(given)!r}?)"
     for step in detail["loc"]:
         if isinstance(data, list) or (isinstance(data, dict) and step in data):

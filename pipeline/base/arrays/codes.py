@@ -1,6 +1,15 @@
-"""Repeated things as small numbers, so that work is done once for each and then spread."""
+"""Dictionary encoding and run-length helpers.
 
-from typing import Any
+To encode an array is to number its distinct values. Work is then done once for each of those,
+and `take` hands the results back to the rows:
+
+>>> codes, distinct = encode(np.array([70, 30, 70]))
+>>> codes.tolist(), distinct.take(codes).tolist()
+([0, 1, 0], [70, 30, 70])
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +19,18 @@ from numpy.typing import NDArray
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
+Thing = TypeVar("Thing", bound=Hashable)
 
 _DENSE_SLOTS_PER_ROW = 4
 
 
-def factorize(numbers: Ints) -> tuple[Ints, Ints]:
-    """A code for each of some natural numbers, and the distinct numbers that the codes index."""
+def encode(numbers: Ints) -> tuple[Ints, Ints]:
+    """Returns a code for each natural number, and the distinct numbers that the codes index."""
     slots = int(numbers.max(initial=0)) + 1
     if slots > _DENSE_SLOTS_PER_ROW * len(numbers):
-        codes, distinct = factorize_arrow(pa.array(numbers))
+        codes, distinct = encode_arrow(pa.array(numbers))
         return codes, distinct.to_numpy()
+    # Small numbers need no hashing: each has its own place in a table.
     seen = np.zeros(slots, np.bool_)
     seen[numbers] = True
     present = np.flatnonzero(seen)
@@ -28,40 +39,67 @@ def factorize(numbers: Ints) -> tuple[Ints, Ints]:
     return code_of.take(numbers), present
 
 
-def factorize_pairs(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
-    """A code for each pair of natural numbers, and the two halves of the distinct pairs."""
+def encode_together(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
+    """Encodes two columns as one. Returns the codes, and the two columns of the distinct rows.
+
+    >>> [one.tolist() for one in encode_together(np.array([0, 1, 0]), np.array([2, 2, 2]))]
+    [[0, 1, 0], [0, 1], [2, 2]]
+    """
     width = int(second.max(initial=0)) + 1
-    codes, distinct = factorize(first * np.int64(width) + second)
+    codes, distinct = encode(first * np.int64(width) + second)
     return codes, distinct // width, distinct % width
 
 
-def factorize_arrow(array: pa.Array) -> tuple[Ints, pa.Array]:
-    """A code for each value, and the distinct values, null among them."""
+def encode_arrow(array: pa.Array) -> tuple[Ints, pa.Array]:
+    """Returns a code for each value, and the distinct values, null among them."""
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
-def factorize_runs(numbers: Ints, lengths: Ints) -> Ints:
-    """A code for each run of numbers, where the runs lie end to end with these lengths."""
+def encode_objects(things: Iterable[Thing]) -> tuple[Ints, list[Thing]]:
+    """Returns a code for each Python object, and the distinct objects in order of appearance."""
+    distinct: dict[Thing, int] = {}
+    codes = [distinct.setdefault(thing, len(distinct)) for thing in things]
+    return np.array(codes, np.int32), list(distinct)
+
+
+def encode_runs(numbers: Ints, lengths: Ints) -> Ints:
+    """Returns a code for each run of numbers. The runs lie end to end, with these lengths.
+
+    >>> encode_runs(np.array([4, 5, 9, 4, 5]), np.array([2, 1, 2])).tolist()
+    [0, 1, 0]
+    """
     cuts = starts_of(lengths) * numbers.itemsize
-    return factorize_arrow(pieces(np.ascontiguousarray(numbers).view(np.uint8), cuts))[0]
+    return encode_arrow(pieces(np.ascontiguousarray(numbers).view(np.uint8), cuts))[0]
 
 
-def examples(numbers: Ints) -> tuple[Ints, Ints]:
-    """A code for each of some natural numbers, and for each code one position that has it."""
-    codes, distinct = factorize(numbers)
+def encode_with_examples(numbers: Ints) -> tuple[Ints, Ints]:
+    """Returns a code for each natural number, and for each code one position that has it.
+
+    >>> [one.tolist() for one in encode_with_examples(np.array([3, 1, 3]))]
+    [[1, 0, 1], [1, 2]]
+    """
+    codes, distinct = encode(numbers)
     position = np.empty(len(distinct), np.intp)
     position[codes] = np.arange(len(codes))
     return codes, position
 
 
 def starts_of(lengths: Ints) -> Ints:
-    """Where runs of these lengths start when laid end to end, and where the last one ends."""
+    """Returns where runs of these lengths start when laid end to end, and where the last ends.
+
+    >>> starts_of(np.array([2, 3])).tolist()
+    [0, 2, 5]
+    """
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """`range(start, start + length)` for each, end to end."""
+    """Returns `range(start, start + length)` for each start, end to end.
+
+    >>> ranges(np.array([10, 4]), np.array([3, 1])).tolist()
+    [10, 11, 12, 4]
+    """
     laid = starts_of(lengths)
     found = np.repeat((starts - laid[:-1]).astype(np.int32), lengths)
     found += np.arange(laid[-1], dtype=np.int32)
@@ -69,9 +107,14 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 
 def spread(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
-    """Gives every member all the rows of its group, which lie end to end with these sizes.
+    """Returns the indices of a one-to-many join: each member with each row of its group.
 
-    Returns the member and the row, for each row of each member.
+    The groups' rows lie end to end, with these sizes. Below, group 0 has the rows 0 and 1, and
+    group 1 has row 2. Member 0 is in group 1, and member 1 in group 0.
+
+    >>> members, rows = spread(np.array([2, 1]), np.array([1, 0]))
+    >>> members.tolist(), rows.tolist()
+    ([0, 1, 1], [2, 0, 1])
     """
     lengths = sizes.take(group_of_member)
     members = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
@@ -79,19 +122,23 @@ def spread(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
 
 
 def pieces(data: Bytes, cuts: Ints) -> pa.Array:
-    """The bytes between neighbouring cuts, as an Arrow array that shares their memory."""
+    """Returns the bytes between neighbouring cuts, as an Arrow array that shares their memory.
+
+    >>> pieces(np.frombuffer(b"abcde", np.uint8), np.array([0, 2, 5])).to_pylist()
+    [b'ab', b'cde']
+    """
     buffers = [None, pa.py_buffer(cuts.astype(np.int64, copy=False)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, buffers)
 
 
-def take(array: pa.Array, positions: Ints | pa.Array) -> pa.Array:
-    """For positions that are known to be in range."""
-    return pc.take(array, positions, boundscheck=False)
-
-
 def unpack(array: pa.Array) -> tuple[Bytes, Ints]:
-    """The reverse of `pieces`, for large strings too."""
+    """Returns the bytes and the cuts of large binaries or strings: the reverse of `pieces`."""
     _, offsets, data = array.buffers()
     cuts = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
     data = np.frombuffer(data or b"", np.uint8)[cuts[0] : cuts[-1]]
     return data, cuts - cuts[0] if cuts[0] else cuts
+
+
+def take(array: pa.Array, positions: Ints | pa.Array) -> pa.Array:
+    """Arrow's `take` without its check that the positions are in range."""
+    return pc.take(array, positions, boundscheck=False)

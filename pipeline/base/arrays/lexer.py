@@ -1,4 +1,15 @@
-"""Looks at every byte of some JSON text at once. A mask has one bit a byte, as `np.packbits`."""
+r"""Finds the strings of JSON text with bit masks, which look at every byte at once.
+
+A mask has one bit for each byte of the text, as `np.packbits` packs them.
+
+>>> text = np.frombuffer(rb'["a\"b", 1]', np.uint8)
+>>> quotes, backslashes = masks(text, is_quote, is_backslash)
+>>> positions(quotes).tolist()
+[1, 4, 6]
+>>> in_string = strings(quotes, positions(backslashes))
+>>> positions(in_string).tolist(), positions(edges(in_string)).tolist()
+([1, 2, 3, 4, 5], [1, 6])
+"""
 
 from collections.abc import Callable
 
@@ -18,7 +29,7 @@ _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def masks(text: Bytes, *tests: Callable[[Bytes], Flags]) -> Bytes:
-    """A row for each test."""
+    """Returns a mask for each test."""
     found = np.empty((len(tests), -(-len(text) // 8)), np.uint8)
     for start in range(0, len(text), _WINDOW):
         for mask, test in zip(found, tests, strict=True):
@@ -29,7 +40,7 @@ def masks(text: Bytes, *tests: Callable[[Bytes], Flags]) -> Bytes:
 
 
 def positions(mask: Bytes) -> Ints:
-    """Where the set bits are."""
+    """Returns the positions of the set bits."""
     if np.count_nonzero(mask) * _SPARSE <= len(mask):
         in_byte = np.flatnonzero(mask != 0).astype(np.int32)
         byte, bit = np.divmod(np.flatnonzero(np.unpackbits(mask[in_byte])).astype(np.int32), 8)
@@ -45,7 +56,7 @@ def positions(mask: Bytes) -> Ints:
 
 
 def edges(mask: Bytes) -> Bytes:
-    """The first bit of each run of set bits, and the first bit after it."""
+    """Marks the first bit of each run of set bits, and the first bit after it."""
     found: Bytes = np.bitwise_xor(mask, mask >> 1)
     found[1:] ^= mask[:-1] * np.uint8(0x80)
     return found
@@ -60,13 +71,13 @@ def is_backslash(text: Bytes) -> Flags:
 
 
 def is_bracket(text: Bytes) -> Flags:
-    """Right outside strings, where only the four brackets lie past "z" once in lower case."""
+    """Holds only outside strings, where nothing but a bracket lies past "z" in lower case."""
     found: Flags = (text | 0x20) > ord("z")
     return found
 
 
 def strings(quotes: Bytes, backslashes: Ints) -> Bytes:
-    """Set from each opening quote up to, but not including, its closing quote."""
+    """Marks the bytes from each opening quote up to, but not including, its closing quote."""
     # In a run of backslashes, the first, third, fifth and so on each escape the next byte.
     starts_run = np.diff(backslashes, prepend=-2) > 1
     run_start = np.maximum.accumulate(np.where(starts_run, backslashes, 0))
@@ -82,7 +93,7 @@ def strings(quotes: Bytes, backslashes: Ints) -> Bytes:
 
 
 def unescape(contents: pa.Array) -> pa.Array:
-    """What stands between the quotes of valid JSON strings, as the text that it means."""
+    """Takes what stands between the quotes of valid JSON strings, and resolves the escapes."""
     as_list = pa.LargeListArray.from_arrays([0, len(contents)], contents)
     joined = pc.binary_join(as_list, pa.scalar(b'","', contents.type))[0].as_py()
     texts = msgspec.json.decode(b'["%b"]' % joined) if len(contents) else []

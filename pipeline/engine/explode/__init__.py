@@ -1,1 +1,1 @@
-"""Documents to the long table: one row for each path of a document, with its type and value."""
+"""Turns documents into the long table: one row for each path, with its type and value."""

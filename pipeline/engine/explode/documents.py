@@ -4,22 +4,35 @@ The shape is its JSON with every scalar replaced by a letter for its type:
 
     {"rpm": 900, "tags": ["a", null]}   is   {"rpm": n, "tags": [s, z]}   plus   900, a, null
 
-Fleets repeat their shapes, so paths, rules and the join are worked out once a shape.
-A value is found by its slot: a scalar's number within its document, or one of those below.
+Fleets repeat their shapes, so paths, rules and the join are worked out once a shape. A value is
+found by its slot: the scalars of a document have the slots 0, 1, 2 and so on.
+
+>>> documents = Documents(
+...     shape=np.array([0, 0]),
+...     shapes=pa.array([b'{"rpm": n, "tags": []}']),
+...     pool=pa.array([*EMPTY_CONTAINERS, b"880", b"900"], pa.large_binary()),
+...     scalars=np.array([3, 2]),
+...     first_scalar=np.array([0, 1, 2]),
+... )
+>>> documents.values(np.array([0, 1, 1, 1]), np.array([0, 0, EMPTY_ARRAY, NO_VALUE])).to_pylist()
+['900', '880', '[]', None]
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Ints, take
+from pipeline.base.vocabulary import SIDES
 
 LETTERS = b"nsbz{["
 """What stands for each `JsonType` in a shape."""
 
 EMPTY_CONTAINERS = (b"{}", b"[]")
-EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = ~0, ~1, ~2
+EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = -1, -2, -3
+"""The slots of what is no scalar. A container with content has `NO_VALUE`."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +53,14 @@ class Documents:
     def pairs(self) -> int:
         return len(self.shape) // 2
 
+    def values_of(self, side: str, pair: Ints, slot: Ints) -> pl.Series:
+        return pl.Series(self.values(pair + SIDES.index(side) * self.pairs, slot))
+
     def values(self, document: Ints, slot: Ints) -> pa.Array:
         in_pool = self.scalars.take(self.first_scalar.take(document) + slot, mode="clip")
-        special = np.flatnonzero(slot < 0)
-        in_pool[special] = ~slot[special]
+        not_scalars = np.flatnonzero(slot < 0)
+        in_pool[not_scalars] = -1 - slot[not_scalars]
+        # This is `pa.array(in_pool, mask=slot == NO_VALUE)`, several times faster.
         present = pa.py_buffer(np.packbits(slot != NO_VALUE, bitorder="little"))
         indices = pa.Array.from_buffers(
             pa.from_numpy_dtype(in_pool.dtype), len(slot), [present, pa.py_buffer(in_pool)]

@@ -1,107 +1,133 @@
-"""Names array elements by a member or by their own value, where the rules ask for it."""
+"""Names array elements by a member or by their own value, where the rules ask for it.
 
+With `{"field": "/sensors", "key": "id"}`, the first element below is `/sensors/inlet`. The scalar
+that gives the name is called its source. A name's later uses in one array are numbered, and so are
+the elements that have no source:
+
+    {"sensors": [{"id": "inlet"}, {"id": "inlet"}, {}]}
+
+>>> array, name = np.array([0, 0, 0]), np.array([0, 0, 1])
+>>> codes, names, suffixes = _numbered(array, name, pa.array(["inlet", None], TEXT))
+>>> concat(names, suffixes).take(codes).to_pylist()
+['inlet', 'inlet~#2', '~#1']
+"""
+
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Ints, factorize_arrow, factorize_pairs
+from pipeline.base.arrays.codes import Ints, encode_arrow, encode_objects, encode_together
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.canonical import canonical_string, plain_decimal
 from pipeline.base.vocabulary import JsonType
 from pipeline.engine.batch_rules import BatchRules
-from pipeline.engine.explode.documents import Documents
 from pipeline.engine.explode.nodes import Nodes
+from pipeline.engine.explode.templates import Templates
+from pipeline.rules.options import ArrayNaming
 
-_BY_INDEX, _BY_VALUE, _KEY_NOT_SEEN = -1, -2, -3
+_NONE = -1
+"""No key, or no source."""
 
 
 class Named(NamedTuple):
-    """Some nodes of a level, and for each a code into names and their suffixes, as `~#2`."""
+    """The elements of one level that go by name."""
 
     rows: Ints
+    """Their positions within the level."""
     codes: Ints
+    """For each, a position in `names` and `suffixes`."""
     names: pa.Array
     suffixes: pa.Array
+    """Empty, or a number such as `~#2`. Unlike a name, a suffix is not escaped in a path."""
 
 
 class ElementNamer:
-    """`source` says which of `documents` each document of `nodes` is."""
+    def __init__(self, nodes: Nodes, templates: Templates, rules: BatchRules) -> None:
+        self._nodes, self._templates, self._rules = nodes, templates, rules
+        self._ruleset_of_document = rules.of_pair.take(templates.pair_of_document)
+        self._key_code = cache(lambda key: _NONE if key is None else nodes.keys.index(key).as_py())
+        self.sources: Ints = np.empty(0, np.intp)
+        """The nodes whose values have gone into a name."""
 
-    def __init__(self, nodes: Nodes, documents: Documents, source: Ints, rules: BatchRules) -> None:
-        self._nodes, self._documents, self._source, self._rules = nodes, documents, source, rules
-        self._ruleset = rules.of_pair.take(source % documents.pairs)
-        self._key_codes: dict[str, int] = {}
-        self.consulted: list[Ints] = []
-        """The nodes whose values went into a name."""
-
-    def names(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
+    def name_level(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
+        """Which arrays are named depends on their paths, so the level above has to be done."""
         if not self._rules.names_elements:
             return None
         nodes, level = self._nodes, self._nodes.levels[depth]
-        naming = self._namings(nodes.levels[depth - 1], path_of_node, paths_above)
-        rows = np.flatnonzero(naming.take(nodes.parent.take(level)) != _BY_INDEX)
+        naming_of_node, namings = self._namings(depth - 1, path_of_node, paths_above)
+        rows = np.flatnonzero(naming_of_node.take(nodes.parent.take(level)))
         if not len(rows):
             return None
         elements = level.take(rows)
-        name, names = self._spell(elements, self._givers(depth, elements, naming))
-        return _numbered(rows, nodes.parent.take(elements), name, names)
+        array = nodes.parent.take(elements)
+        source = self._sources(depth, elements, naming_of_node, namings)
+        self._note_usage(naming_of_node.take(array), namings, source)
+        return Named(rows, *_numbered(array, *self._spell(source)))
 
-    def _namings(self, above: Ints, path_of_node: Ints, paths: pa.Array) -> Ints:
-        """For every node, the code of the key that names its elements, or one of the marks."""
-        nodes = self._nodes
-        arrays = above[nodes.type.take(above) == JsonType.ARRAY.value]
-        case, ruleset, path = factorize_pairs(
-            self._ruleset.take(nodes.document.take(arrays)), path_of_node.take(arrays)
+    def _namings(
+        self, depth: int, path_of_node: Ints, paths: pa.Array
+    ) -> tuple[Ints, list[ArrayNaming | None]]:
+        """Returns for every node a position in a list of namings. The first is None: by index."""
+        nodes, level = self._nodes, self._nodes.levels[depth]
+        arrays = level[nodes.type.take(level) == JsonType.ARRAY.value]
+        case, ruleset, path = encode_together(
+            self._ruleset_of_document.take(nodes.document.take(arrays)), path_of_node.take(arrays)
         )
-        marks = map(self._mark, ruleset.tolist(), paths.take(path).fill_null("").to_pylist())
-        naming = np.full(len(nodes.type), _BY_INDEX, np.int32)
-        naming[arrays] = np.fromiter(marks, np.int32, len(path)).take(case)
-        return naming
+        found = map(self._rules.naming, ruleset.tolist(), paths.take(path).fill_null("").tolist())
+        naming_of_case, namings = encode_objects([None, *found])
+        naming_of_node = np.zeros(len(nodes.type), np.int32)
+        naming_of_node[arrays] = naming_of_case[1:].take(case)
+        return naming_of_node, namings
 
-    def _mark(self, ruleset: int, path: str) -> int:
-        naming = self._rules.naming(ruleset, path)
-        if naming is None:
-            return _BY_INDEX
-        if naming.key is None:
-            return _BY_VALUE
-        if naming.key not in self._key_codes:
-            code = self._nodes.keys.index(naming.key).as_py()
-            self._key_codes[naming.key] = _KEY_NOT_SEEN if code < 0 else code
-            self._rules.used.add(("key sought" if code < 0 else "key found", naming.key))
-        return self._key_codes[naming.key]
-
-    def _givers(self, depth: int, elements: Ints, naming: Ints) -> Ints:
-        """The scalar node whose value names each element, or -1."""
+    def _sources(
+        self, depth: int, elements: Ints, naming_of_node: Ints, namings: list[ArrayNaming | None]
+    ) -> Ints:
+        """Returns the node whose value names each element, or `_NONE`."""
         nodes = self._nodes
-        giver = np.full(len(nodes.type), -1, np.int32)
-        by_value = elements[naming.take(nodes.parent.take(elements)) == _BY_VALUE]
-        giver[by_value] = by_value
-        for below in nodes.levels[depth + 1 : depth + 2]:
+        is_unordered = np.array([bool(one and one.unordered) for one in namings])
+        key = np.array([self._key_code(one.key if one else None) for one in namings])
+
+        def naming_of(element: Ints) -> Ints:
+            return naming_of_node.take(nodes.parent.take(element))
+
+        source_of_node = np.full(len(nodes.type), _NONE, np.int32)
+        unordered = elements[is_unordered.take(naming_of(elements))]
+        source_of_node[unordered] = unordered
+        if depth + 1 < len(nodes.levels):
+            below = nodes.levels[depth + 1]
             step, element = nodes.step.take(below), nodes.parent.take(below)
-            is_key = (step >= 0) & (step == naming.take(nodes.parent.take(element)))
-            giver[element[is_key]] = below[is_key]
-        found = giver.take(elements)
-        return np.where(nodes.type.take(found) < JsonType.OBJECT.value, found, -1)
+            is_the_key = (step >= 0) & (step == key.take(naming_of(element)))
+            source_of_node[element[is_the_key]] = below[is_the_key]
+        source = source_of_node.take(elements)
+        return np.where(nodes.is_container.take(source), _NONE, source)
 
-    def _spell(self, elements: Ints, givers: Ints) -> tuple[Ints, pa.Array]:
-        """A code for each element's name, and the names: null for having none."""
-        nodes = self._nodes
-        has_name = givers >= 0
-        givers = givers[has_name]
-        self.consulted.append(givers)
-        document = nodes.document.take(givers)
-        text, texts = factorize_arrow(
-            self._documents.values(self._source.take(document), nodes.slot.take(givers))
-        )
-        folds = self._rules.setting("case_insensitive_strings").take(self._ruleset.take(document))
-        case, text, manner = factorize_pairs(text, nodes.type.take(givers) * 2 + folds)
-        spelled = map(_name, texts.take(text).to_pylist(), manner // 2, manner % 2 == 1)
-        same, names = factorize_arrow(pa.array([None, *spelled], TEXT))
-        name = np.full(len(elements), same[0], np.int32)
-        name[has_name] = same[1:].take(case)
+    def _spell(self, source: Ints) -> tuple[Ints, pa.Array]:
+        """Returns a code for each element's name, and the distinct names. Null is no name."""
+        nodes, has_name = self._nodes, source != _NONE
+        source = source[has_name]
+        self.sources = np.concatenate([self.sources, source])
+        document = nodes.document.take(source)
+        text, texts = encode_arrow(self._templates.values(document, nodes.slot.take(source)))
+        ruleset = self._ruleset_of_document.take(document)
+        folds_case = self._rules.option("case_insensitive_strings").take(ruleset)
+
+        # Python spells each distinct text, type and folding once.
+        style, type_, folds_case = encode_together(nodes.type.take(source), folds_case)
+        case, text, style = encode_together(text, style)
+        spelled = map(_name, texts.take(text).to_pylist(), type_[style], folds_case[style])
+        name_of_case, names = encode_arrow(pa.array([None, *spelled], TEXT))
+        name = np.full(len(has_name), name_of_case[0], np.int32)
+        name[has_name] = name_of_case[1:].take(case)
         return name, names
+
+    def _note_usage(self, naming: Ints, namings: list[ArrayNaming | None], source: Ints) -> None:
+        def among(codes: Ints) -> set[ArrayNaming]:
+            return {one for code in np.flatnonzero(np.bincount(codes)) if (one := namings[code])}
+
+        self._rules.note_namings(among(naming), among(naming[source != _NONE]))
 
 
 def _name(text: str, type_: int, fold_case: bool) -> str:
@@ -110,22 +136,31 @@ def _name(text: str, type_: int, fold_case: bool) -> str:
     return plain_decimal(text) if type_ == JsonType.NUMBER else text
 
 
-def _numbered(rows: Ints, array: Ints, name: Ints, names: pa.Array) -> Named:
-    """Counts the uses of each name within one array."""
-    places = array * np.int64(len(names)) + name
-    order = np.argsort(places, kind="stable")
-    position = np.arange(len(order))
-    is_first = np.diff(places.take(order), prepend=-1) != 0
-    earlier_uses = np.empty(len(order), np.int64)
-    earlier_uses[order] = position - np.maximum.accumulate(np.where(is_first, position, 0))
+def _numbered(array: Ints, name: Ints, names: pa.Array) -> tuple[Ints, pa.Array, pa.Array]:
+    """Takes each element's array and name. Returns codes into the names and their suffixes."""
+    earlier_uses = _earlier_uses(array * np.int64(len(names)) + name)
     # The empty name's second use would be `~#2`, so it is numbered after the elements with none.
     is_empty_again = (name == names.index("").as_py()) & (earlier_uses > 0)
     if is_empty_again.any():
         has_no_name = names.is_null().to_numpy(zero_copy_only=False).take(name)
         nameless = np.bincount(array[has_no_name], minlength=array.max() + 1)
         earlier_uses[is_empty_again] += np.maximum(nameless[array[is_empty_again]] - 1, 0)
-    codes, name, use = factorize_pairs(name, earlier_uses + 1)
+    codes, name, use = encode_together(name, earlier_uses + 1)
     names = names.take(name)
     needs_number = pc.or_(use > 1, names.is_null())
     suffixes = pc.if_else(needs_number, concat("~#", pa.array(use).cast(TEXT)), "")
-    return Named(rows, codes, names.fill_null(""), suffixes)
+    return codes, names.fill_null(""), suffixes
+
+
+def _earlier_uses(numbers: Ints) -> Ints:
+    """Counts how often each number has occurred before.
+
+    >>> _earlier_uses(np.array([7, 3, 7, 7])).tolist()
+    [0, 0, 1, 2]
+    """
+    order = np.argsort(numbers, kind="stable")
+    position = np.arange(len(order))
+    starts_run = np.diff(numbers.take(order), prepend=-1) != 0
+    uses = np.empty(len(order), np.int64)
+    uses[order] = position - np.maximum.accumulate(np.where(starts_run, position, 0))
+    return uses

@@ -1,4 +1,17 @@
-"""Shapes as flat columns, with one position for every value in them, in document order."""
+"""Shapes as trees in flat columns. Every scalar and container is a node, in document order.
+
+>>> nodes = nodes_of(pa.array([b'{"rpm": n, "tags": [s, s]}'], pa.large_binary()))
+>>> nodes.depth.tolist()  # the root, rpm, tags, and the two elements of tags
+[0, 1, 1, 2, 2]
+>>> nodes.parent.tolist()
+[0, 0, 0, 2, 2]
+>>> nodes.step[1:].tolist(), nodes.keys.to_pylist()
+([0, 1, -1, -2], ['rpm', 'tags'])
+>>> nodes.slot[nodes.is_leaf].tolist()
+[0, 1, 2]
+>>> [level.tolist() for level in nodes.levels]
+[[0], [1, 2], [3, 4]]
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,39 +19,41 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from pipeline.base.arrays import lexer
-from pipeline.base.arrays.codes import Bytes, Flags, Ints, factorize_arrow, pieces, take, unpack
+from pipeline.base.arrays.codes import Flags, Ints
 from pipeline.base.vocabulary import JsonType
-from pipeline.engine.explode.documents import LETTERS
+from pipeline.engine.explode.cutting import CLOSING_BRACKET, cut_shapes
 
 _OBJECT = JsonType.OBJECT.value
-_CLOSE = len(JsonType)
-_KIND_OF_BYTE = bytes(LETTERS.index(byte) if byte in LETTERS else _CLOSE for byte in range(256))
 
 
 @dataclass(frozen=True)
 class Nodes:
     document: Ints
+    """Which of the shapes the node is in."""
     depth: Ints
     type: Ints
     slot: Ints
-    """A scalar's number among its document's scalars."""
+    """A scalar's number among its document's scalars. It means nothing for a container."""
     parent: Ints
     """The position of the container. A root's is its own."""
     step: Ints
-    """For a member, the position of its key in `keys`; for element `i`, `~i`."""
+    """From the parent: a member's key as a position in `keys`, or `-1 - index` for an element."""
     keys: pa.Array
     levels: list[Ints]
     """The positions at each depth, roots first."""
 
     @cached_property
+    def is_container(self) -> Flags:
+        return self.type >= _OBJECT
+
+    @cached_property
     def is_leaf(self) -> Flags:
+        """A node has children if the next one is deeper. A root is never a leaf."""
         return (np.diff(self.depth, append=0) <= 0) & (self.depth > 0)
 
     def keep(self, wanted: Flags) -> "Nodes":
-        """Without the unwanted nodes and all that lies below them."""
+        """Drops the unwanted nodes, and all that lies below them."""
         if wanted.all():
             return self
         wanted = wanted.copy()
@@ -57,15 +72,16 @@ class Nodes:
             levels=_levels(self.depth[kept]),
         )
 
-    def without_shadowed(self) -> "Nodes":
+    def without_repeated_keys(self) -> "Nodes":
         """Of a key that is repeated in an object, the last value counts."""
         members = np.flatnonzero(self.step >= 0)
-        places = self.parent.take(members) * np.int64(len(self.keys)) + self.step.take(members)
-        ordered = np.sort(places)
+        parent_and_key = self.parent.take(members) * np.int64(len(self.keys))
+        parent_and_key += self.step.take(members)
+        ordered = np.sort(parent_and_key)
         if not (ordered[1:] == ordered[:-1]).any():
             return self
         wanted = np.ones(len(self.type), np.bool_)
-        wanted[members] = pl.Series(places).is_last_distinct().to_numpy()
+        wanted[members] = pl.Series(parent_and_key).is_last_distinct().to_numpy()
         return self.keep(wanted)
 
     def without_null_members(self, in_documents: Flags) -> "Nodes":
@@ -76,33 +92,30 @@ class Nodes:
 
 
 def nodes_of(shapes: pa.Array) -> Nodes:
-    text, _ = unpack(shapes)
-    # Outside its keys, a shape has nothing past the colon but letters and brackets.
-    quotes, backslash, is_token = lexer.masks(
-        text, lexer.is_quote, lexer.is_backslash, lambda part: part > ord(":")
-    )
-    in_key = lexer.strings(quotes, lexer.positions(backslash))
-    tokens = text.take(lexer.positions(is_token & ~in_key))
-    kind = np.frombuffer(tokens.tobytes().translate(_KIND_OF_BYTE), np.uint8)
-    closes = kind == _CLOSE
-    opens = (kind >= _OBJECT) ^ closes
-    at = np.flatnonzero(~closes)
-    depth = (np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32) - opens).take(at)
-    type_ = kind.take(at)
+    tokens = cut_shapes(shapes)
+    closes = tokens.kinds == CLOSING_BRACKET
+    opens = (tokens.kinds >= _OBJECT) & ~closes
+    open_brackets = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
+    # Every token but a closing bracket is a node. Its own bracket adds nothing to its depth.
+    token = np.flatnonzero(~closes)
+    depth, type_ = (open_brackets - opens).take(token), tokens.kinds.take(token)
+
     levels = _levels(depth)
-    parent, step = _family(levels, depth)
-    key_codes, keys = _keys(text, in_key)
-    step[(type_.take(parent) == _OBJECT) & (depth > 0)] = key_codes
-    sizes = np.diff(levels[0], append=len(at))
+    parent, step = _parents_and_indexes(levels, depth)
+    is_member = (type_.take(parent) == _OBJECT) & (depth > 0)
+    step[is_member] = tokens.key_codes
+
+    roots = levels[0]
+    sizes = np.diff(roots, append=len(token))
     scalars_so_far = np.cumsum(type_ < _OBJECT, dtype=np.int32)
     return Nodes(
-        document=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
+        document=np.repeat(np.arange(len(roots), dtype=np.int32), sizes),
         depth=depth,
         type=type_,
-        slot=scalars_so_far - np.repeat(scalars_so_far[levels[0]] + 1, sizes),
+        slot=scalars_so_far - np.repeat(scalars_so_far[roots] + 1, sizes),
         parent=parent,
         step=step,
-        keys=keys,
+        keys=tokens.keys,
         levels=levels,
     )
 
@@ -116,29 +129,18 @@ def _levels(depth: Ints) -> list[Ints]:
     return np.split(order, np.searchsorted(narrow, below, sorter=order))
 
 
-def _family(levels: list[Ints], depth: Ints) -> tuple[Ints, Ints]:
-    """Each node's parent, and its place among its siblings as `~index`.
+def _parents_and_indexes(levels: list[Ints], depth: Ints) -> tuple[Ints, Ints]:
+    """Returns each node's parent, and its place among its siblings as `-1 - index`.
 
     A first child directly follows its parent, and within a level siblings stand together.
     """
-    is_eldest = np.diff(depth, prepend=0) > 0
+    is_first_child = np.diff(depth, prepend=0) > 0
     parent = np.empty(len(depth), np.int32)
-    step = np.full(len(depth), ~0, np.int32)
+    step = np.full(len(depth), -1, np.int32)
     parent[levels[0]] = levels[0]
     for level in levels[1:]:
-        eldest = np.flatnonzero(is_eldest.take(level))
-        siblings = np.diff(eldest, append=len(level))
-        parent[level] = np.repeat(level.take(eldest) - 1, siblings)
-        step[level] = np.repeat(eldest, siblings) - np.arange(1, len(level) + 1)
+        first_child = np.flatnonzero(is_first_child.take(level))
+        siblings = np.diff(first_child, append=len(level))
+        parent[level] = np.repeat(level.take(first_child) - 1, siblings)
+        step[level] = np.repeat(first_child - 1, siblings) - np.arange(len(level))
     return parent, step
-
-
-def _keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:
-    cuts = np.append(lexer.positions(lexer.edges(in_key)), len(text))
-    cuts[:-1:2] += 1
-    written = take(pieces(text, cuts), np.arange(0, len(cuts) - 1, 2, dtype=np.int32))
-    spelling, spellings = factorize_arrow(written)
-    if not pc.any(pc.match_substring(spellings, "\\")).as_py():
-        return spelling, spellings.view(pa.large_string())
-    key, keys = factorize_arrow(lexer.unescape(spellings))
-    return key.take(spelling), keys

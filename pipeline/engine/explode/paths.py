@@ -1,16 +1,26 @@
-"""Numbers the distinct paths of some nodes, level by level, and spells each once."""
+"""Numbers the distinct paths of some nodes, level by level, and spells each once.
 
+>>> from pipeline.engine.explode.nodes import nodes_of
+>>> nodes = nodes_of(pa.array([b'{"a/b": [n]}', b'{"a/b": {"0": n}}'], pa.large_binary()))
+>>> paths = number_paths(nodes, lambda *_: None, max_bytes=100)
+>>> paths.of_node.tolist(), paths.text.to_pylist()
+([0, 1, 2, 0, 1, 2], ['', '/a~1b', '/a~1b/0'])
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Ints, factorize, factorize_arrow, factorize_pairs
+from pipeline.base.arrays.codes import Ints, encode, encode_arrow, encode_together
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.vocabulary import MAX_PATH_BYTES
-from pipeline.engine.explode.naming import ElementNamer
+from pipeline.engine.explode.naming import Named
 from pipeline.engine.explode.nodes import Nodes
+
+TOO_LONG = -1
 
 
 class PathsTooLargeError(Exception):
@@ -20,47 +30,55 @@ class PathsTooLargeError(Exception):
 @dataclass(frozen=True)
 class Paths:
     of_node: Ints
+    """A position in `text`, or `TOO_LONG`."""
     text: pa.Array
-    """Null for a path that is over the limit."""
 
 
-def number_paths(nodes: Nodes, namer: ElementNamer, max_bytes: int) -> Paths:
+def number_paths(
+    nodes: Nodes, name_level: Callable[[int, Ints, pa.Array], Named | None], max_bytes: int
+) -> Paths:
+    """`name_level` is that of an `ElementNamer`. All paths together may take `max_bytes`."""
     keys = _escaped(nodes.keys)
-    # Within the loop a path's number counts from the start of its level.
+    # Within the loop, a path's number counts from the start of its level. A null is too long.
     of_node = np.zeros(len(nodes.type), np.int32)
-    spelled = [pa.array([""], TEXT)]
+    by_level = [pa.array([""], TEXT)]
     for depth, level in enumerate(nodes.levels[1:], start=1):
-        step, names = _steps(nodes.step.take(level), keys)
-        if named := namer.names(depth, of_node, spelled[-1]):
-            step[named.rows] = len(names) + named.codes
-            names = pa.concat_arrays([names, concat(_escaped(named.names), named.suffixes)])
-        path, above, name = factorize_pairs(of_node.take(nodes.parent.take(level)), step)
-        sizes = _sizes(spelled[-1]).take(above) + 1 + _sizes(names).take(name)
+        segment, segments = _segments(nodes.step.take(level), keys)
+        if named := name_level(depth, of_node, by_level[-1]):
+            segment[named.rows] = len(segments) + named.codes
+            segments = pa.concat_arrays([segments, concat(_escaped(named.names), named.suffixes)])
+        path, above, segment = encode_together(of_node.take(nodes.parent.take(level)), segment)
+        sizes = _sizes(by_level[-1]).take(above) + len("/") + _sizes(segments).take(segment)
         is_too_long = sizes > MAX_PATH_BYTES
         max_bytes -= int(sizes[~is_too_long].sum())
         if max_bytes < 0:
             raise PathsTooLargeError
-        halves = (
-            spelled[-1].take(pa.array(above, mask=is_too_long)),
-            names.take(pa.array(name, mask=is_too_long)),
-        )
+        head = by_level[-1].take(pa.array(above, mask=is_too_long))
+        tail = segments.take(pa.array(segment, mask=is_too_long))
         # The key "0" and the index 0 are different steps to one path.
-        same, distinct = factorize_arrow(concat(halves[0], "/", halves[1]))
+        same, distinct = encode_arrow(concat(head, "/", tail))
         of_node[level] = same.take(path)
-        spelled.append(distinct)
-    first_of_level = np.cumsum([0, *map(len, spelled)], dtype=np.int32)
-    return Paths(of_node + first_of_level.take(nodes.depth), pa.concat_arrays(spelled))
+        by_level.append(distinct)
+    first_of_level = np.cumsum([0, *map(len, by_level)], dtype=np.int32)
+    return _without_nulls(of_node + first_of_level.take(nodes.depth), pa.concat_arrays(by_level))
 
 
-def _steps(step: Ints, keys: pa.Array) -> tuple[Ints, pa.Array]:
-    """Keys and indexes as codes into one list of names, which holds only those in use."""
-    elements = max(-int(step.min()), 0)
-    codes, used = factorize(step + elements)
-    is_index = used < elements
-    indexes = pa.array(elements - 1 - used, mask=~is_index).cast(TEXT)
-    return np.array(codes), pc.coalesce(
-        indexes, keys.take(pa.array(used - elements, mask=is_index))
-    )
+def _segments(step: Ints, keys: pa.Array) -> tuple[Ints, pa.Array]:
+    """Returns a code for each step, and the text of the distinct keys and indexes."""
+    shift = max(-int(step.min()), 0)
+    codes, shifted = encode(step + shift)
+    distinct = shifted - shift
+    is_index = distinct < 0
+    indexes = pa.array(-1 - distinct, mask=~is_index).cast(TEXT)
+    return np.array(codes), pc.coalesce(indexes, keys.take(pa.array(distinct, mask=is_index)))
+
+
+def _without_nulls(of_node: Ints, text: pa.Array) -> Paths:
+    if not text.null_count:
+        return Paths(of_node, text)
+    fits = text.is_valid().to_numpy(zero_copy_only=False)
+    renumbered = np.where(fits, np.cumsum(fits, dtype=np.int32) - 1, TOO_LONG)
+    return Paths(renumbered.take(of_node), text.drop_null())
 
 
 def _sizes(texts: pa.Array) -> Ints:

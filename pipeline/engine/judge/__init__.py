@@ -1,1 +1,1 @@
-"""Verdicts: Polars expressions for every row, exact arithmetic for the few too close to call."""
+"""Gives the joined rows their rules, their values and their verdicts."""

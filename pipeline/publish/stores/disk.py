@@ -13,7 +13,8 @@ from datetime import date
 from pathlib import Path
 
 from pipeline.base.errors import UsageError
-from pipeline.base.report_format import MANIFEST, TABLES, date_folder
+from pipeline.base.report_format import MANIFEST, date_folder
+from pipeline.base.tables import TABLES
 from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id
 from pipeline.publish.stores.store import Store
 
@@ -36,7 +37,7 @@ class DiskStore(Store):
             stack.callback(self._sweep_if_possible)
             with self._alone():
                 stack.enter_context(_locked(self._runs / f"{run_id}.lock"))
-            for name in (*TABLES, SCRATCH):
+            for name in (*(table.name for table in TABLES), SCRATCH):
                 Path(folder.path, name).mkdir(parents=True)
             yield Draft(run_id, run_date, folder, folder / SCRATCH)
 
@@ -47,7 +48,7 @@ class DiskStore(Store):
             left_by_a_lost_worker.unlink(missing_ok=True)
         with (draft.folder / MANIFEST).create(durable=True) as stream:
             stream.write(manifest)
-        for directory in (*(folder / table for table in TABLES), folder, self._runs):
+        for directory in (*(folder / table.name for table in TABLES), folder, self._runs):
             _sync(directory)
         link = self._runs / f"{draft.run_id}.link"
         link.symlink_to(f"{RUNS}/{draft.run_id}")

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 
-from pipeline.base.report_format import MANIFEST, TABLES, date_folder, folder_dates, read_manifest
+from pipeline.base.report_format import MANIFEST, date_folder, folder_dates, read_manifest
 from pipeline.base.storage import Location
 from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id, run_of
 from pipeline.publish.stores.store import Store
@@ -66,7 +66,7 @@ class ObjectStore(Store):
 
     def _sweep_date(self, run_date: date) -> set[str]:
         folder = date_folder(self.report, run_date)
-        names = [name for name in folder.walk() if name.partition("/")[0] in TABLES]
+        names = [name for name in folder.walk() if name.endswith(".parquet")]
         # In this order: a run that was not live can no longer become the published one.
         ended = set(filter(self._has_ended, set(map(run_of, names))))
         manifest = read_manifest(self.report, run_date)

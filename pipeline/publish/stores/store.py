@@ -31,10 +31,3 @@ class Store(ABC):
     @abstractmethod
     def sweep(self) -> int:
         """Removes the files of runs that are neither published nor live, and counts those runs."""
-
-
-def store_at(report: Location) -> Store:
-    from pipeline.publish.stores.disk import DiskStore
-    from pipeline.publish.stores.objects import ObjectStore
-
-    return DiskStore(report) if report.is_local else ObjectStore(report)

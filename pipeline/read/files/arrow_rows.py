@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import NamedTuple
 
 import pyarrow as pa
 from msgspec import Raw
@@ -11,22 +10,14 @@ from msgspec import Raw
 from pipeline.base.arrays import columns
 from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
-from pipeline.read.files.chunks import TOO_LARGE, Chunk
 from pipeline.read.files.rendering import to_json
+from pipeline.read.files.units import TOO_LARGE, Chunk
+from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, Value
 
 _NOT_READ = Raw(b"null")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
-
-
-class Wanted(NamedTuple):
-    """The columns that a run looks at."""
-
-    sides: tuple[str, ...]
-    """Those that are a whole side."""
-    others: frozenset[str] | None
-    """Those that hold an id, a label or options, or have a side within. None is all."""
 
 
 def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs: bool) -> Chunk:

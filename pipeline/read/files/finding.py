@@ -4,50 +4,21 @@ import glob
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 from urllib.parse import unquote
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import Location, printable
+from pipeline.read.files.formats import DEFAULT_FORMAT, FORMATS
+from pipeline.read.files.units import InputFile
 
-Format = Literal["lines", "json", "parquet"]
-
-_FORMATS: dict[str, Format] = {
-    "jsonl": "lines",
-    "ndjson": "lines",
-    "json": "json",
-    "parquet": "parquet",
-    "parq": "parquet",
-    "pq": "parquet",
-}
+_FORMATS = {extension: one for one in FORMATS.values() for extension in one.extensions}
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 _NAME = re.compile(
     rf"(?:.*/)?(?P<stem>.*?)(?:\.(?P<format>[^./]*?))??(?:\.(?P<codec>{'|'.join(_CODECS)}))?",
     re.IGNORECASE | re.DOTALL,
 )
 _AZURE_EXPORT = "devices.txt"
-_TYPICAL_COMPRESSION = 8
-_COST_OF_A_FILE = 2048
-
-
-@dataclass(frozen=True)
-class InputFile:
-    location: Location
-    name: str
-    """Its path below the INPUT, or its own name: the FILE of a FILE:NUMBER id."""
-    size: int
-    stem: str
-    format: Format
-    codec: str | None
-    partitions: tuple[tuple[str, str], ...]
-    """The `key=value` folders between the INPUT and the file."""
-
-    @property
-    def weight(self) -> int:
-        """About how many bytes of JSON it holds."""
-        is_packed = self.codec or self.format == "parquet"
-        return self.size * (_TYPICAL_COMPRESSION if is_packed else 1) + _COST_OF_A_FILE
 
 
 def find_files(
@@ -140,14 +111,14 @@ def _describe(location: Location, name: str, size: int | None) -> InputFile:
     name = printable(name)
     stem, extension, codec = _parts(name)
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
-    format_ = _FORMATS.get(extension, "lines")
+    format_ = _FORMATS.get(extension, DEFAULT_FORMAT)
     return InputFile(
         location=location,
         name=name,
         size=location.size() if size is None else size,
         stem=stem,
         format=format_,
-        codec=None if format_ == "parquet" else _CODECS.get(codec),
+        codec=_CODECS.get(codec) if format_.is_text else None,
         partitions=tuple(
             (unquote(key), unquote(value)) for key, is_set, value in folders if is_set
         ),

@@ -1,17 +1,26 @@
 """A layout's pointers, parsed and with their defaults, as they apply to one feed."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pipeline.base import pointers
 from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import SIDES
-from pipeline.read.files.arrow_rows import Wanted
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.records import raw
 from pipeline.read.records.raw import Members
 from pipeline.rules.options import Rules
 
 OPTIONS = frozenset(Rules.model_fields) - {"json_schema"}
+
+
+class Wanted(NamedTuple):
+    """The top-level fields, or the columns, that a run looks at."""
+
+    sides: tuple[str, ...]
+    """Those that are a whole side."""
+    others: frozenset[str] | None
+    """Those that hold an id, a label or options, or have a side within. None is all."""
 
 
 class Addresses:

@@ -58,12 +58,12 @@ def validated(text: bytes, what: str) -> Raw:
     except RecursionError:
         raise _too_deep(what) from None
     except UnicodeDecodeError as error:
-        cause = f"is not UTF-8 (byte {error.start})"
+        cause, detail = "is not UTF-8", f"byte {error.start}"
     except UnicodeEncodeError:
-        cause = "is not JSON (half of a surrogate pair)"
+        cause, detail = "is not JSON", "half of a surrogate pair"
     except ValueError as error:
-        cause = f"is not JSON ({_parser_message(error)})"
-    raise RecordError("invalid_json", f"{what} {cause}")
+        cause, detail = "is not JSON", _parser_message(error)
+    raise RecordError("invalid_json", f"{what} {cause}", detail)
 
 
 def first_byte(value: Value) -> int:
@@ -107,7 +107,7 @@ def as_object(value: Value, what: str) -> Raw:
 
 
 def members_of(value: Value | None, what: str) -> Members:
-    """None at all for an absent value or a null."""
+    """Returns `{}` for an absent value or a null."""
     if value is None or is_absent(value):
         return {}
     members: Members = _open(as_object(value, what), _OBJECT)

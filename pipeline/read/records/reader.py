@@ -6,7 +6,6 @@ from msgspec import Raw
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError
 from pipeline.base.pointers import Pointer
-from pipeline.base.tally import Tally
 from pipeline.read.layout import Feed, Layout, oldest_allowed
 from pipeline.read.ranks import KINDS, NO_RANK, Rank, rank_of
 from pipeline.read.records import raw
@@ -15,6 +14,7 @@ from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Twin
 from pipeline.read.records.presets.things import twins_in
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Value
+from pipeline.read.tally import FeedTally
 
 
 class Record(msgspec.Struct, gc=False):
@@ -33,8 +33,8 @@ class Record(msgspec.Struct, gc=False):
 class RecordReader:
     """Reads the records of one feed. What it notices on the way goes into `tally`."""
 
-    def __init__(self, layout: Layout, feed: Feed, tally: Tally) -> None:
-        self._tally, self._feed, self._at = tally, feed, Addresses(layout, feed)
+    def __init__(self, layout: Layout, feed: Feed, tally: FeedTally) -> None:
+        self._tally, self._at = tally, Addresses(layout, feed)
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self._oldest = oldest_allowed(layout)
         self.wanted = wanted = self._at.wanted
@@ -51,7 +51,7 @@ class RecordReader:
             found = twins_in(entry, self._preset, self._at.id_in, file_stem)
             return [self._fill(Record(doc_id), thing, twin) for thing, doc_id, twin in found]
         if self._known is not None and not self._known.issuperset(entry):
-            self._tally.note("passed_over", (key for key in entry if key not in self._known))
+            self._tally.fields_passed_over += (key for key in entry if key not in self._known)
         return [self._fill(Record(), entry, None)]
 
     def _fill(self, record: Record, members: Members, twin: Twin | RecordError | None) -> Record:
@@ -78,7 +78,7 @@ class RecordReader:
         except RecordError as fault:
             record.fault = fault.bare()
         if record.fault or record.doc_id is None:
-            self._tally.note(f"{self._feed} fields", members)
+            self._tally.fields_found += members
         return record
 
     def _side(self, side: str, pointer: Pointer | None, members: Members, twin: Twin | None) -> Raw:
@@ -94,6 +94,7 @@ class RecordReader:
         if twin is not None and raw.is_absent(value):
             return EMPTY_OBJECT
         if value is None:
+            self._tally.without_a_side += 1
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
         return raw.as_object(value, f"the {side} side")
@@ -102,7 +103,7 @@ class RecordReader:
         if value is None or raw.is_absent(value):
             return NO_RANK
         rank = rank_of(raw.scalar_text(value), is_number=raw.first_byte(value) != raw.QUOTE)
-        self._tally.counts["with_a_rank"] += 1
+        self._tally.with_a_rank += 1
         if rank is None:
             found = "neither a number nor a timestamp"
         elif self._oldest and rank[0] != self._oldest[0]:

@@ -1,1 +1,18 @@
-"""Cuts documents into shapes and values."""
+"""Cuts documents into shapes and values, and shapes into tokens.
+
+This is the engine's only work on single bytes and bits. The rest needs just the two functions here.
+"""
+
+import pyarrow as pa
+
+from pipeline.engine.explode.cutting.structs import cut_structs
+from pipeline.engine.explode.cutting.text import cut_text
+from pipeline.engine.explode.cutting.tokens import CLOSING_BRACKET, cut_shapes
+from pipeline.engine.explode.documents import Documents
+
+__all__ = ["CLOSING_BRACKET", "cut_documents", "cut_shapes"]
+
+
+def cut_documents(target: pa.Array, observed: pa.Array) -> Documents:
+    """Both sides are valid JSON text in large binaries, or both are Arrow structs or maps."""
+    return (cut_text if target.type == pa.large_binary() else cut_structs)(target, observed)

@@ -1,50 +1,76 @@
-"""JSON text to shapes and values. A real parser has passed the text, so this only has to cut it.
+r"""Cuts JSON text into shapes and values. A real parser has passed the text, so none is checked.
 
-No value is converted on the way: numbers stay as they were written.
+The text is scalars with gaps between them. The scalars are the values, and stay where they are, so
+numbers stay as they were written. The gaps, joined by one letter for each scalar, are the shapes.
+
+    text     {"rpm": 9e2, "tags": ["a\n"]}
+    gaps     {"rpm":    , "tags": [     ]}
+    shape    {"rpm": n, "tags": [s]}
+
+>>> target = pa.array([rb'{"rpm": 9e2, "tags": ["a\n"]}'], pa.large_binary())
+>>> documents = cut_text(target, pa.array([b"{}"], pa.large_binary()))
+>>> documents.shapes.to_pylist()
+[b'{"rpm": n, "tags": [s]}', b'{}']
+>>> documents.values(document=np.array([0, 0]), slot=np.array([0, 1])).to_pylist()
+['9e2', 'a\n']
 """
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.base.arrays import lexer
-from pipeline.base.arrays.codes import Bytes, Ints, factorize_arrow, pieces, ranges, take, unpack
+from pipeline.base.arrays.codes import Bytes, Ints, encode_arrow, pieces, ranges, take, unpack
 from pipeline.engine.explode.documents import EMPTY_CONTAINERS, Documents
 
 _LETTER_BY_FIRST_BYTE = bytes(
     ord({'"': "s", "t": "b", "f": "b", "n": "z"}.get(chr(byte), "n")) for byte in range(256)
 )
 _HEAD = np.frombuffer(b"".join(EMPTY_CONTAINERS), np.uint8)
+_HEAD_CUTS = [0, len(EMPTY_CONTAINERS[0]), len(_HEAD)]
 
 
-def split_text(sides: list[pa.Array]) -> Documents:
-    """Arrays of JSON objects, one after the other."""
-    unpacked = [unpack(side) for side in sides]
-    text = np.concatenate([_HEAD, *(data for data, _ in unpacked)])
-    bounds = np.cumsum(np.concatenate([[len(_HEAD)], *(np.diff(cuts) for _, cuts in unpacked)]))
-    edges, backslashes = _scan(text)
-    # The pieces are the two empty containers, a gap, then scalars and gaps in turn.
-    cuts = np.concatenate(([0, 2, len(_HEAD)], edges, [len(text)]), dtype=np.int64)
-    starts, ends = cuts[3:-1:2], cuts[4:-1:2]
-    first_scalar = np.searchsorted(edges, bounds.astype(edges.dtype)) // 2
-    letters = np.frombuffer(text[starts].tobytes().translate(_LETTER_BY_FIRST_BYTE), np.uint8)
+def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
+    text, document_cuts = _end_to_end(target, observed)
+    scalar_edges, backslashes = _find_scalars(text)
+    first_scalar = np.searchsorted(scalar_edges, document_cuts.astype(scalar_edges.dtype)) // 2
 
-    # A gap takes the first byte of the scalar after it along, to make room for the letter.
-    starts += 1
+    # Pieces 0 and 1 are the empty containers. Then even pieces are gaps, and odd ones scalars.
+    cuts = np.concatenate((_HEAD_CUTS, scalar_edges, [len(text)]), dtype=np.int64)
     gap_pieces = np.arange(2, len(cuts) - 1, 2, dtype=np.int32)
-    gaps, gap_cuts = unpack(take(pieces(text, cuts), gap_pieces))
-    gaps[gap_cuts[1:-1] - 1] = letters
-    shape_cuts = gap_cuts[first_scalar] + bounds - cuts[2::2][first_scalar]
+    # These two are views: to change them is to move the cuts.
+    scalar_starts, scalar_ends = cuts[3:-1:2], cuts[4:-1:2]
+    first_bytes = text[scalar_starts].tobytes()
+    letters = np.frombuffer(first_bytes.translate(_LETTER_BY_FIRST_BYTE), np.uint8)
 
+    # Each gap borrows the first byte of the next scalar, and its copy gets the letter there.
+    scalar_starts += 1
+    shape_text, gap_cuts = unpack(take(pieces(text, cuts), gap_pieces))
+    shape_text[gap_cuts[1:-1] - 1] = letters
+    # A document starts inside a gap, and its shape starts as far inside that gap's copy.
+    into_gap = document_cuts - cuts[2::2][first_scalar]
+    shape, shapes = encode_arrow(pieces(shape_text, gap_cuts[first_scalar] + into_gap))
+
+    # The scalars get that byte back, but a string does without both its quotes.
     is_string = letters == ord("s")
-    starts -= ~is_string
-    ends -= is_string
+    scalar_starts -= ~is_string
+    scalar_ends -= is_string
     _unescape_in_place(text, cuts, backslashes)
-    shape, shapes = factorize_arrow(pieces(gaps, shape_cuts))
     return Documents(shape, shapes, pieces(text, cuts), gap_pieces + 1, first_scalar)
 
 
-def _scan(text: Bytes) -> tuple[Ints, Ints]:
-    """Where each scalar value starts and ends, and where the backslashes are."""
+def _end_to_end(*sides: pa.Array) -> tuple[Bytes, Ints]:
+    """Returns a copy of all the text, after `_HEAD`, and the cuts between its documents."""
+    texts, cuts = zip(*map(unpack, sides), strict=True)
+    lengths = np.concatenate([[len(_HEAD)], *map(np.diff, cuts)])
+    return np.concatenate([_HEAD, *texts]), np.cumsum(lengths)
+
+
+def _find_scalars(text: Bytes) -> tuple[Ints, Ints]:
+    """Returns the start and the end of each scalar in turn, and the positions of the backslashes.
+
+    >>> _find_scalars(np.frombuffer(b'{"a": 10, "b": "x:y"}', np.uint8))[0].tolist()
+    [6, 8, 15, 20]
+    """
     quotes, backslash, colon, space, bracket, comma = lexer.masks(
         text,
         lexer.is_quote,
@@ -55,22 +81,34 @@ def _scan(text: Bytes) -> tuple[Ints, Ints]:
         lambda part: part == ord(","),
     )
     backslashes = lexer.positions(backslash)
-    outside = ~lexer.strings(quotes, backslashes)
-    between = ~((colon | comma | bracket) & outside)
-    between[-1] &= 0xFF << -len(text) % 8 & 0xFF
-    # Adding one to a run of set bits clears it. Read as one integer, the last byte lowest,
-    # a carry from each colon so runs backwards over the whole key before it.
-    carried = int.from_bytes(between.tobytes()) + (int.from_bytes((colon & outside).tobytes()) << 1)
-    not_a_key = np.frombuffer(carried.to_bytes(len(between)), np.uint8)
-    return lexer.positions(lexer.edges(between & not_a_key & ~(space & outside))), backslashes
+    outside_strings = ~lexer.strings(quotes, backslashes)
+    keys_and_scalars = ~((colon | comma | bracket) & outside_strings)
+    padding_bits = -len(text) % 8
+    keys_and_scalars[-1] &= (0xFF << padding_bits) & 0xFF
+    scalars = _without_keys(keys_and_scalars, colon & outside_strings)
+    return lexer.positions(lexer.edges(scalars & ~(space & outside_strings))), backslashes
+
+
+def _without_keys(runs: Bytes, colons: Bytes) -> Bytes:
+    """Clears each run of set bits that ends at a colon.
+
+    A mask is read as one long integer, in which earlier text is higher. Adding one to a run of ones
+    carries through all of it, and leaves zeros:
+
+    >>> runs, colons = np.array([0b0111_0110], np.uint8), np.array([0b0000_1000], np.uint8)
+    >>> f"{_without_keys(runs, colons)[0]:08b}"
+    '00000110'
+    """
+    carried = int.from_bytes(runs.tobytes()) + (int.from_bytes(colons.tobytes()) << 1)
+    return runs & np.frombuffer(carried.to_bytes(len(runs)), np.uint8)
 
 
 def _unescape_in_place(text: Bytes, cuts: Ints, backslashes: Ints) -> None:
     """A string never grows when it is unescaped, so it fits where it stood."""
-    holders = np.searchsorted(cuts, backslashes, "right") - 1
-    is_new_scalar = (holders % 2 == 1) & (np.diff(holders, prepend=0) > 0)
-    escaped = holders[is_new_scalar]
-    data, plain_cuts = unpack(lexer.unescape(take(pieces(text, cuts), escaped)))
+    piece = np.searchsorted(cuts, backslashes, "right") - 1
+    is_first_in_a_scalar = (piece % 2 == 1) & (np.diff(piece, prepend=0) > 0)
+    escaped = piece[is_first_in_a_scalar]
+    plain, plain_cuts = unpack(lexer.unescape(take(pieces(text, cuts), escaped)))
     lengths = np.diff(plain_cuts)
-    text[ranges(cuts[escaped], lengths)] = data
+    text[ranges(cuts[escaped], lengths)] = plain
     cuts[escaped + 1] = cuts[escaped] + lengths

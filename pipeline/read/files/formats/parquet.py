@@ -2,43 +2,88 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
 from typing import BinaryIO
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import UsageError
-from pipeline.read.files.arrow_rows import Wanted, chunk_of
-from pipeline.read.files.chunks import Chunk
-from pipeline.read.files.slices import Slice, row_group_starts
+from pipeline.read.files.arrow_rows import chunk_of
+from pipeline.read.files.units import Chunk, Format, InputFile, Slice, evenly
+from pipeline.read.records.addresses import Wanted
 
 _CHUNK_BYTES = 5 << 20
 _MAX_ROWS = 10_000
 _FIRST_ROWS = 16
 _FEWEST_ROWS_KEPT_IN_ARROW = 1000
 """The rows of smaller files go through JSON text, in which many files can share one batch."""
+_READERS_OF_A_ROW_GROUP = 4
+"""Each has to decode all the rows before its own, so more would gain little."""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _NANOSECOND_RANGE_IN_MS = 2**63 // 10**6
 _YEAR_10000_IN_MS = 253_402_300_800_000
 
 
-def read_parquet(part: Slice, wanted: Wanted) -> Iterator[Chunk]:
-    source = str(part.file.location)
-    with part.file.location.open(read_ahead=False) as stream:
-        metadata = pq.read_metadata(stream)
-        starts = row_group_starts(metadata)
-        rows = range(starts[-1])[part.start : part.stop]
-        if not rows:
-            return
-        groups = range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
-        file = _open(stream, metadata, _int96_unit(_open(stream, metadata, "ms"), groups, source))
-        keep_structs = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
-        for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
-            for key, value in part.file.partitions:
-                if key not in batch.schema.names and value != _NULL_PARTITION:
-                    batch = batch.append_column(key, pa.repeat(value, len(batch)))
-            yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
+class Parquet(Format):
+    name = "parquet"
+    extensions = ("parquet", "parq", "pq")
+    is_text = False
+
+    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+        source = str(slice_.file.location)
+        with _opened(slice_.file) as (stream, metadata):
+            starts = _row_group_starts(metadata)
+            rows = range(starts[-1])[slice_.start : slice_.stop]
+            if not rows:
+                return
+            groups = range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
+            unit = _int96_unit(_open(stream, metadata, "ms"), groups, source)
+            file = _open(stream, metadata, unit)
+            keep_structs = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
+            for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
+                batch = _with_partitions(batch, slice_.file)
+                yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
+
+    def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
+        with _opened(file) as (_, metadata):
+            *starts, rows = _row_group_starts(metadata)
+        readers = min(count, workers, _READERS_OF_A_ROW_GROUP)
+        if len(starts) < readers:
+            return evenly(rows, readers)
+        return [starts[group] for group in evenly(len(starts), count)]
+
+
+@contextmanager
+def _opened(file: InputFile) -> Iterator[tuple[BinaryIO, pq.FileMetaData]]:
+    with file.location.open(read_ahead=False) as stream:
+        try:
+            yield stream, pq.read_metadata(stream)
+        except pa.ArrowNotImplementedError as error:
+            # Polars writes 128-bit integers, for which Arrow refuses the whole file.
+            stream.seek(0)
+            fixes = "".join(
+                f"; cast the column {name!r} of type {type_} to a decimal"
+                for name, type_ in pl.read_parquet_schema(stream).items()
+                if "Int128" in str(type_)
+            )
+            raise UsageError(f"cannot read {file.location}: {error}{fixes}") from None
+
+
+def _row_group_starts(metadata: pq.FileMetaData) -> list[int]:
+    """Returns the first row of each group, and last the number of rows."""
+    sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+    return [0, *accumulate(sizes)]
+
+
+def _with_partitions(batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
+    for key, value in file.partitions:
+        if key not in batch.schema.names and value != _NULL_PARTITION:
+            batch = batch.append_column(key, pa.repeat(value, len(batch)))
+    return batch
 
 
 def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.ParquetFile:

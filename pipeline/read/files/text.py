@@ -1,4 +1,4 @@
-"""JSONL and JSON files, plain or compressed, in blocks of bounded size."""
+"""Text files, plain or compressed: in blocks of bounded size, and as lines of JSON."""
 
 import io
 from codecs import BOM_UTF8
@@ -10,17 +10,15 @@ import pyarrow as pa
 
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
-from pipeline.read.files.chunks import TOO_LARGE, Chunk
-from pipeline.read.files.json_splitter import as_lines
-from pipeline.read.files.slices import Slice
+from pipeline.read.files.units import TOO_LARGE, Chunk, Slice
 from pipeline.read.records.raw import Members, parse_record
 
 _BLOCK_BYTES = 1 << 18
 
 
-def read_text(part: Slice) -> Iterator[Chunk]:
-    blocks = read_blocks(part)
-    for block in _joined(as_lines(blocks) if part.file.format == "json" else blocks):
+def chunks_of_lines(blocks: Iterator[bytes]) -> Iterator[Chunk]:
+    """Parses each line as a record. The blocks may end anywhere."""
+    for block in _joined(blocks):
         if block.isspace() and len(block) <= MAX_RECORD_BYTES:
             yield Chunk(block.count(b"\n"), 0, [])
         else:
@@ -31,8 +29,8 @@ def read_text(part: Slice) -> Iterator[Chunk]:
             )
 
 
-def read_blocks(part: Slice) -> Iterator[bytes]:
-    file = part.file
+def read_blocks(slice_: Slice) -> Iterator[bytes]:
+    file = slice_.file
     if file.codec and not file.size:
         raise OSError("the compressed file is empty")
     with file.location.open() as stream:
@@ -40,7 +38,7 @@ def read_blocks(part: Slice) -> Iterator[bytes]:
             unpacked = pa.CompressedInputStream(stream, file.codec)
             yield from iter(partial(unpacked.read, _BLOCK_BYTES), b"")
         else:
-            yield from _whole_lines(stream, part.start, part.stop)
+            yield from _whole_lines(stream, slice_.start, slice_.stop)
 
 
 def _entry(line: bytes) -> Members | RecordError | None:
@@ -55,7 +53,11 @@ def _entry(line: bytes) -> Members | RecordError | None:
 
 
 def _whole_lines(stream: BinaryIO, start: int, stop: int | None) -> Iterator[bytes]:
-    """The lines that start within the range, so that each line belongs to exactly one slice."""
+    r"""Yields the lines that start within the range, so each line belongs to exactly one slice.
+
+    >>> [b"".join(_whole_lines(io.BytesIO(b"ab\ncd\nef"), *one)) for one in [(0, 4), (4, None)]]
+    [b'ab\ncd\n', b'ef']
+    """
     position = stream.seek(max(start - 1, 0))
     has_begun = start == 0
     while block := stream.read(_BLOCK_BYTES):
@@ -72,7 +74,7 @@ def _whole_lines(stream: BinaryIO, start: int, stop: int | None) -> Iterator[byt
 
 
 def _joined(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Blocks that end where a line does. Of a line far over the limit, the middle is dropped."""
+    """Yields blocks that end with a line. Of a line far over the limit, the middle is dropped."""
     pending: list[bytes] = []
     size = 0
     for block in blocks:

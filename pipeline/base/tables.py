@@ -1,0 +1,89 @@
+"""The report's tables: the one list that the writer and every reader go by.
+
+A table or a column may be added here, and none may be renamed or dropped. Readers give NULL for a
+column that an older date lacks, and no rows for a table that it lacks.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from pipeline.base.vocabulary import STATUS_NAMES
+
+
+class Type(Enum):
+    """Each value is a note for people, and the type in DuckDB."""
+
+    TEXT = "any text", "VARCHAR"
+    WORD = "text with few distinct values, kept in a dictionary", "VARCHAR"
+    VALUE = "text that goes from Polars to the file without a copy", "VARCHAR"
+    FLAG = "true or false", "BOOLEAN"
+    COUNT = "a whole number", "BIGINT"
+    DOUBLE = "a measure", "DOUBLE"
+    LABELS = "names with their values", "MAP(VARCHAR, VARCHAR)"
+
+    @property
+    def sql(self) -> str:
+        return self.value[1]
+
+
+class Column(NamedTuple):
+    name: str
+    type: Type
+    nullable: bool = True
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    meaning: str
+    columns: tuple[Column, ...]
+    summed_by: str | None = None
+    """If set, the shards' rows with one value in this column are added up to one row."""
+
+
+def _columns(type_: Type, *names: str, nullable: bool = True) -> list[Column]:
+    return [Column(name, type_, nullable) for name in names]
+
+
+LEAVES = Table(
+    "leaves",
+    "One row is a date and a path of a document, with both values and the verdict.",
+    (
+        *_columns(Type.WORD, "doc_id", "path", "status", nullable=False),
+        Column("deviates", Type.FLAG, nullable=False),
+        *_columns(Type.WORD, "target_type", "observed_type"),
+        *_columns(Type.VALUE, "target_value", "observed_value"),
+        *_columns(Type.DOUBLE, "delta", "allowed"),
+        *_columns(Type.WORD, "unit", "rule"),
+    ),
+)
+DOCUMENTS = Table(
+    "documents",
+    "One row is a date and a pair, with its counts and labels.",
+    (
+        Column("doc_id", Type.TEXT),
+        Column("conforms", Type.FLAG),
+        *_columns(Type.COUNT, *STATUS_NAMES),
+        Column("own_rules", Type.FLAG),
+        Column("labels", Type.LABELS),
+        Column("deviations", Type.COUNT),
+    ),
+)
+PATHS = Table(
+    "paths",
+    "One row is a date and a path, with its counts over the whole run.",
+    (Column("path", Type.TEXT), *_columns(Type.COUNT, *STATUS_NAMES, "deviations")),
+    summed_by="path",
+)
+REJECTS = Table(
+    "rejects",
+    "One row is a date and a bad record: where it is, and why.",
+    (
+        Column("source", Type.TEXT),
+        Column("record", Type.COUNT),
+        *_columns(Type.TEXT, "doc_id", "reason", "message"),
+    ),
+)
+
+TABLES = (LEAVES, DOCUMENTS, PATHS, REJECTS)

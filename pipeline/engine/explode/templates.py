@@ -1,0 +1,66 @@
+"""Templates: pairs with the same paths and types are exploded and joined once, as one pair.
+
+Below, the first two of three pairs have the same shapes, and so share a template. They part if the
+value in slot 0 of their targets matters, as it does when it names an array's element.
+
+>>> from pipeline.engine.explode.cutting import cut_documents
+>>> side = pa.array([b'{"id": "a"}', b'{"id": "b"}', b"{}"], pa.large_binary())
+>>> templates = Templates.by_shape(cut_documents(side, side), np.zeros(3, int))
+>>> templates.of_pair.tolist()
+[0, 0, 1]
+>>> templates.split_by_values(document=np.array([0]), slot=np.array([0])).of_pair.tolist()
+[0, 1, 2]
+"""
+
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.base.arrays.codes import (
+    Ints,
+    encode_arrow,
+    encode_runs,
+    encode_together,
+    encode_with_examples,
+    spread,
+)
+from pipeline.engine.explode.documents import Documents
+
+
+class Templates:
+    """Here a `document` counts among the templates': all their targets, then all their observed."""
+
+    def __init__(self, documents: Documents, codes: Ints) -> None:
+        """Pairs with equal `codes` share a template."""
+        self._documents = documents
+        self.of_pair, examples = encode_with_examples(codes)
+        self.count = len(examples)
+        self.pair_of_document = np.tile(examples, 2)
+        """The pair that stands for the document's template."""
+        self._in_batch = np.concatenate([examples, examples + documents.pairs])
+
+    @classmethod
+    def by_shape(cls, documents: Documents, options: Ints) -> Self:
+        """`options` is equal for the pairs whose rules give equal documents the same paths."""
+        target_shape, observed_shape = np.split(documents.shape, 2)
+        shapes, _, _ = encode_together(target_shape, observed_shape)
+        return cls(documents, encode_together(shapes, options)[0])
+
+    def shapes(self) -> pa.Array:
+        return self._documents.shapes.take(self._documents.shape[self._in_batch])
+
+    def values(self, document: Ints, slot: Ints) -> pa.Array:
+        return self._documents.values(self._in_batch.take(document), slot)
+
+    def split_by_values(self, document: Ints, slot: Ints) -> "Templates":
+        """Returns finer templates, whose pairs also agree on the values in these slots."""
+        if not len(slot) or self.count == self._documents.pairs:
+            return self
+        side, template = np.divmod(document, self.count)
+        slots_of_template = np.bincount(template, minlength=self.count)
+        pair, row = spread(slots_of_template, self.of_pair)
+        row = np.argsort(template, kind="stable").take(row)
+        values = self._documents.values(pair + side[row] * self._documents.pairs, slot[row])
+        signature = encode_runs(encode_arrow(values)[0], slots_of_template.take(self.of_pair))
+        return Templates(self._documents, encode_together(self.of_pair, signature)[0])

@@ -1,0 +1,49 @@
+"""What the engine's Polars frames have in common.
+
+Paths, types and statuses are enums: they print as words, and are joined and copied as integers.
+Work is done once for a group of pairs, and then handed to each of them:
+
+>>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
+>>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
+[(0, '/c'), (1, '/a'), (1, '/b'), (2, '/c')]
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from pipeline.base.arrays.codes import Ints, spread
+from pipeline.base.errors import RecordError
+from pipeline.base.vocabulary import STATUS_NAMES, TYPE_NAMES
+
+TYPE = pl.Enum(TYPE_NAMES)
+STATUS = pl.Enum(STATUS_NAMES)
+
+
+def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
+    """Gives each `pair` the rows of its group. The rows are sorted by the column `group`."""
+    pair, rows = copy_groups(rows, group, group_of_pair)
+    return rows.with_columns(pair=pair)
+
+
+def copy_groups(rows: pl.DataFrame, group: str, wanted: Ints) -> tuple[Ints, pl.DataFrame]:
+    """Returns the rows of each wanted group in turn, and for each row its position in `wanted`."""
+    position, row = spread(np.bincount(rows[group], minlength=wanted.max() + 1), wanted)
+    # Unsigned, so that Polars need not look for positions that count from the end.
+    return position, rows.drop(group)[pl.Series(row.view(np.uint32))]
+
+
+def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
+    pairs = np.flatnonzero(np.isin(group_of_pair, list(faults))).tolist()
+    return {pair: faults[group_of_pair[pair]] for pair in pairs}
+
+
+def collect(rows: pl.LazyFrame) -> pl.DataFrame:
+    """A batch is small enough that planning and streaming would cost more than they save."""
+    return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
+
+def words(texts: Sequence[str | None]) -> pl.Series:
+    """Returns texts as an enum of just those."""
+    return pl.Series(texts, dtype=pl.Enum(sorted({text for text in texts if text is not None})))

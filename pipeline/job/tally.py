@@ -1,0 +1,63 @@
+"""What a run counted, from which its summary, manifest and warnings are made."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.tally import Tally
+from pipeline.base.vocabulary import STATUS_NAMES
+from pipeline.engine.compare import Comparison
+from pipeline.read.layout import Feed
+from pipeline.read.tally import FeedTally
+from pipeline.rules.usage import Usage
+
+
+@dataclass
+class PairTally(Tally):
+    documents: int = 0
+    conforming: int = 0
+    judged: int = 0
+    """The documents with a target leaf left to judge."""
+    deviations: int = 0
+    statuses: Counter[str] = field(default_factory=Counter)
+    numbered: int = 0
+    """The pairs with a FILE:NUMBER id."""
+    joined: int = 0
+    """The pairs with a record in each of two feeds."""
+    joined_rejects: int = 0
+    """Those of them that turned out to be rejects, which costs their target records too."""
+    labels: set[str] = field(default_factory=set)
+    """The names of the labels that some document has."""
+    usage: Usage = field(default_factory=Usage)
+
+    def count(self, comparison: Comparison, documents: pa.Table) -> None:
+        def total(column: pa.ChunkedArray) -> int:
+            return int(pc.sum(column, min_count=0).as_py())
+
+        rejected, has_both = list(comparison.faults), comparison.pairs["has_both"].to_numpy()
+        is_judged = comparison.has_target_leaf
+        self.documents += len(documents)
+        self.conforming += total(documents["conforms"])
+        self.judged += int(is_judged.sum() - is_judged[rejected].sum())
+        self.deviations += total(documents["deviations"])
+        self.statuses.update({name: total(documents[name]) for name in STATUS_NAMES})
+        self.numbered += total(comparison.pairs["is_numbered"])
+        self.joined += int(has_both.sum())
+        self.joined_rejects += int(has_both[rejected].sum())
+        for chunk in documents["labels"].chunks:
+            self.labels.update(chunk.keys.unique().to_pylist())
+        self.usage += comparison.usage
+
+
+@dataclass
+class RunTally:
+    feeds: dict[Feed, FeedTally]
+    pairs: PairTally = field(default_factory=PairTally)
+
+    def all_feeds(self) -> FeedTally:
+        total = FeedTally()
+        for feed in self.feeds.values():
+            total += feed
+        return total

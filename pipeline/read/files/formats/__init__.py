@@ -1,0 +1,11 @@
+"""The input formats. To add one, write its `Format` and list it here."""
+
+from pipeline.read.files.formats.json import Json
+from pipeline.read.files.formats.jsonl import JsonLines
+from pipeline.read.files.formats.parquet import Parquet
+from pipeline.read.files.units import Format
+
+FORMATS: dict[str, Format] = {one.name: one for one in (JsonLines(), Json(), Parquet())}
+
+DEFAULT_FORMAT = FORMATS["jsonl"]
+"""For a file that is meant as input, and whose name does not tell."""

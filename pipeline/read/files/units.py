@@ -1,0 +1,86 @@
+"""The units of reading: a file in some format, a slice of it, and a chunk of its records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import pyarrow as pa
+
+from pipeline.base.errors import RecordError
+from pipeline.base.storage import Location
+from pipeline.base.vocabulary import MAX_RECORD_BYTES
+from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.raw import Members
+
+TOO_LARGE = RecordError("too_large", f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB")
+
+_TYPICAL_COMPRESSION = 8
+_COST_OF_A_FILE = 2048
+
+
+class Format(ABC):
+    """All that the rest of twindiff knows of an input format."""
+
+    name: ClassVar[str]
+    extensions: ClassVar[tuple[str, ...]]
+    is_text: ClassVar[bool] = True
+    """Text may be compressed as a whole. Other formats see to that themselves."""
+
+    @abstractmethod
+    def read(self, slice_: "Slice", wanted: Wanted) -> Iterator["Chunk"]:
+        """Raises `OSError` for a file that is cut short, and `UsageError` if no retry can help."""
+
+    def slice_starts(self, file: "InputFile", count: int, workers: int) -> list[int]:
+        """Returns where up to `count` slices of even size start. By default a file is one."""
+        return [0]
+
+
+@dataclass(frozen=True)
+class InputFile:
+    location: Location
+    name: str
+    """Its path below the INPUT, or its own name: the FILE of a FILE:NUMBER id."""
+    size: int
+    stem: str
+    format: Format
+    codec: str | None
+    partitions: tuple[tuple[str, str], ...]
+    """The `key=value` folders between the INPUT and the file."""
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes of JSON it holds."""
+        is_packed = self.codec or not self.format.is_text
+        return self.size * (_TYPICAL_COMPRESSION if is_packed else 1) + _COST_OF_A_FILE
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A range of a file, in its format's own unit: bytes or rows. None is the end."""
+
+    file: InputFile
+    start: int = 0
+    stop: int | None = None
+
+
+class Chunk(NamedTuple):
+    """Some consecutive lines or rows of a slice."""
+
+    length: int
+    """How many, blank ones included."""
+    size: int
+    """The bytes that its entries keep in memory."""
+    entries: list[tuple[int, Members | RecordError]]
+    """Those that are not blank, each with its number in the chunk, from 1."""
+    structs: tuple[pa.Array, pa.Array] | None = None
+    """The two sides of every entry, where they stay in Arrow. The entries then hold `{}`."""
+
+
+def evenly(length: int, count: int) -> list[int]:
+    """Returns the starts of up to `count` ranges of even length.
+
+    >>> evenly(10, 4)
+    [0, 2, 5, 7]
+    """
+    return sorted({length * number // count for number in range(count)})

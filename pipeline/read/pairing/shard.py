@@ -1,0 +1,122 @@
+"""A shard: some rows of a spill file, with all that they need to be compared by themselves."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.storage import Location
+from pipeline.read.outcomes import REJECTIONS, Outcome
+from pipeline.read.pairing.batch import BATCH_BYTES, FAULT_COLUMNS, LABELS
+from pipeline.read.pairing.spill import SpillFile
+from pipeline.read.tally import FeedTally
+
+_REJECTIONS = pl.DataFrame(
+    {"outcome": outcome.value} | {name: getattr(error, name) for name in FAULT_COLUMNS}
+    for outcome, error in REJECTIONS.items()
+)
+
+
+class Piece(NamedTuple):
+    """Some targets that the shuffle wrote for one shard: an Arrow file, and a batch in it."""
+
+    file: Location
+    batch: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    file: SpillFile
+    rows: range
+    outcomes: pl.DataFrame
+    """The `outcome` of each `row`, and with pieces, the position of its `target` in them."""
+    pieces: Sequence[Piece] = ()
+
+
+def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Yields batches of pairs, each with some rejects, and counts what becomes of the others.
+
+    A pair says whether it `has_both` a target record and an observed one.
+    """
+    targets = _targets(shard.pieces) if shard.pieces else None
+    listed = shard.outcomes.join(_REJECTIONS, "outcome", "left")
+    for first_row, records in _records(shard):
+        outcomes = _outcomes(listed, first_row, records)
+        is_reject, outcome = outcomes["reason"].is_not_null(), outcomes["outcome"]
+        for name, count in outcome.filter(~is_reject).value_counts().iter_rows():
+            tally.outcomes[Outcome(name)] += count
+        unused = records["doc_id"].filter((outcome == Outcome.UNUSED).to_arrow())
+        tally.unused_targets += (doc_id.as_py() for doc_id in unused)
+
+        rejects = records.select(["source", "record", "doc_id"]).filter(is_reject.to_arrow())
+        for name in FAULT_COLUMNS:
+            rejects = rejects.append_column(name, outcomes[name].filter(is_reject).to_arrow())
+        is_pair = outcome == Outcome.COMPARED
+        pairs = records if is_pair.all() else records.filter(is_pair.to_arrow())
+        if targets is None:
+            yield pairs.append_column("has_both", pa.repeat(False, len(pairs))), rejects
+            continue
+        for batch in _with_targets(pairs, outcomes["target"].filter(is_pair).to_arrow(), targets):
+            yield batch, rejects
+            rejects = rejects[:0]
+
+
+def _targets(pieces: Sequence[Piece]) -> pa.Table:
+    batches = []
+    for piece in pieces:
+        with piece.file.open(read_ahead=False) as stream:
+            batches.append(pa.ipc.open_file(stream).get_batch(piece.batch))
+    return pa.Table.from_batches(batches).combine_chunks()
+
+
+def _records(shard: Shard) -> Iterator[tuple[int, pa.Table]]:
+    """Yields the shard's part of each batch, with the row of the spill file where it starts."""
+    first_row = 0
+    for records in shard.file.batches():
+        start = max(shard.rows.start, first_row)
+        stop = min(shard.rows.stop, first_row + len(records))
+        if start < stop:
+            yield start, records[start - first_row : stop - first_row]
+        first_row += len(records)
+
+
+def _outcomes(listed: pl.DataFrame, first_row: int, records: pa.Table) -> pl.DataFrame:
+    """Returns each record's outcome, and if it is a reject, its `FAULT_COLUMNS`."""
+    own = pl.DataFrame(records.select(FAULT_COLUMNS))
+    rows = pl.int_range(first_row, first_row + len(own), dtype=pl.Int32, eager=True).to_frame("row")
+    settled = rows.join(listed, "row", "left", maintain_order="left")
+    return settled.with_columns(
+        *(own[name].fill_null(settled[name]) for name in FAULT_COLUMNS),
+        outcome=pl.when(own["reason"].is_null())
+        .then(pl.col("outcome").fill_null(Outcome.COMPARED.value))
+        .otherwise(pl.lit(Outcome.REJECTED.value)),
+    )
+
+
+def _with_targets(pairs: pa.Table, position: pa.Array, targets: pa.Table) -> Iterator[pa.Table]:
+    """Yields batches of the usual size, as many small records may share a large golden target."""
+    sizes = pl.Series(pc.add(pairs["size"], targets["size"].take(position).fill_null(0)))
+    cuts = (sizes.cum_sum() // BATCH_BYTES).diff().gt(0).arg_true()
+    for start, stop in pairwise([0, *cuts, len(pairs)]):
+        batch, found = pairs[start:stop], targets.take(position[start:stop])
+        yield (
+            batch.drop_columns(["target", "labels"])
+            .append_column("target", found["target"].fill_null(b"{}"))
+            .append_column("labels", _merged(found["labels"], batch["labels"]))
+            .append_column("has_both", found["target"].is_valid())
+        )
+
+
+def _merged(target: pa.ChunkedArray, observed: pa.ChunkedArray) -> pa.Array:
+    """Each label is the observed record's, else the target's."""
+    if not any(len(chunk.values) for chunk in target.chunks):
+        return observed
+    both = zip(target.to_pylist(), observed.to_pylist(), strict=True)
+    return pa.array(
+        [sorted((dict(below or ()) | dict(above)).items()) for below, above in both], LABELS
+    )

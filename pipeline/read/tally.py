@@ -1,0 +1,61 @@
+"""What was counted and noticed in one feed."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import pyarrow as pa
+
+from pipeline.base.tally import Names, Tally
+from pipeline.base.vocabulary import Reason
+from pipeline.read.outcomes import Outcome
+
+_CAUSES_A_TASK = 40
+
+
+class Cause(NamedTuple):
+    reason: Reason
+    text: str
+
+
+class Causes:
+    """Why records were rejected: how often for each cause, and where each was first seen."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[Cause] = Counter()
+        self.examples: dict[Cause, str] = {}
+
+    def __iadd__(self, other: Self) -> Self:
+        self.counts += other.counts
+        self.examples = other.examples | self.examples
+        return self
+
+
+@dataclass
+class FeedTally(Tally):
+    records: int = 0
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    """What became of the records that were not rejected."""
+    rejects: Counter[Reason] = field(default_factory=Counter)
+    causes: Causes = field(default_factory=Causes)
+    with_a_rank: int = 0
+    """The records with something at `--latest-by`."""
+    without_a_side: int = 0
+    """The records with nothing where a side should be."""
+    fields_found: Names = field(default_factory=Names)
+    """The fields of bad records and of those with no id, from which to guess the right flags."""
+    fields_passed_over: Names = field(default_factory=Names)
+    empty_files: Names = field(default_factory=Names)
+    unused_targets: Names = field(default_factory=Names)
+
+    def count_rejects(self, rejects: pa.Table) -> None:
+        """Takes rows of `rejects` that also have their `cause`."""
+        causes = list(map(Cause, rejects["reason"].to_pylist(), rejects["cause"].to_pylist()))
+        examples = self.causes.examples
+        for cause, count in Counter(causes).items():
+            self.rejects[cause.reason] += count
+            if cause not in examples and len(examples) < _CAUSES_A_TASK:
+                (first,) = rejects.slice(causes.index(cause), 1).to_pylist()
+                examples[cause] = "{source}:{record}: {message}".format_map(first)
+            if cause in examples:
+                self.causes.counts[cause] += count

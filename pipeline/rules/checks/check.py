@@ -1,0 +1,61 @@
+"""What a kind of check has to provide: its options, expression, exact fallback and explanation."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import msgspec
+import polars as pl
+
+from pipeline.rules.values import Entry, Strict
+
+TARGET, OBSERVED = pl.col("target_value"), pl.col("observed_value")
+
+
+def both_are(type_: str) -> pl.Expr:
+    return (pl.col("target_type") == type_) & (pl.col("observed_type") == type_)
+
+
+class Verdict(NamedTuple):
+    agrees: bool
+    delta: float | None = None
+    allowed: float | None = None
+
+
+class Check(msgspec.Struct, frozen=True):
+    """A subclass is a kind of check, and an instance is that check as one path gets it."""
+
+    members: ClassVar[type[Entry] | None] = None
+    """The members that this kind adds to an entry of `tolerances`."""
+    options: ClassVar[type[Strict] | None] = None
+    """The options that it adds to a rules file, an override and a record."""
+    takes: ClassVar[pl.Expr]
+    """Which rows it judges, by their types and values. It sees them even if both are equal."""
+    columns: ClassVar[dict[str, type[pl.DataType]]]
+    """The attributes of the check that `judge` needs as columns, with their types."""
+
+    field: str | None
+    """The pattern of the entry that set the check, which the report shows as `rule`."""
+
+    @classmethod
+    def chosen(cls, entries: Sequence[Any], options: Any) -> Self | None:
+        """The check for a path, or None if this kind does not apply there.
+
+        `entries` are those that match the path, the winner first. `options` are those in force.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Adds the columns of a `Verdict` to the rows that the check `takes`.
+
+        A null in `agrees` sends the row to `settle`. A row that is dropped goes to the next kind.
+        """
+        raise NotImplementedError
+
+    def settle(self, target: str, observed: str) -> Verdict:
+        """The exact verdict on a row that `judge` left open. A `RecordError` rejects the pair."""
+        raise NotImplementedError
+
+    def explain(self) -> tuple[str, str]:
+        """A heading and a line for `twindiff explain`."""
+        raise NotImplementedError

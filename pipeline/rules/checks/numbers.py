@@ -1,0 +1,168 @@
+"""Numbers agree within an absolute or a relative tolerance, in exact decimal arithmetic.
+
+Doubles judge nearly all rows. Those that rounding could turn are settled in `Decimal`.
+"""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import ClassVar, Self
+
+import polars as pl
+from pydantic import Field, model_validator
+
+from pipeline.base.canonical import EXACT, exact_number
+from pipeline.base.errors import RecordError
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are
+from pipeline.rules.values import Amount, Entry, Ratio, Strict
+
+_ZERO = Decimal(0)
+_ROUNDING = 1e-14
+"""Far more than the relative error of reading two doubles, subtracting and multiplying."""
+_UNDERFLOW = 1e-300
+_CANCELLATION = 1e-10
+"""Below this share of the numbers, a difference of doubles has few right digits."""
+
+
+class Members(Entry):
+    tolerance_abs: Amount | None = Field(
+        default=None, description="The greatest difference allowed."
+    )
+    tolerance_ratio: Ratio | None = Field(default=None, description="A share of the larger number.")
+    min_abs: Amount | None = Field(
+        default=None, description="What tolerance_ratio allows at least."
+    )
+
+    @model_validator(mode="after")
+    def _min_abs_has_a_ratio(self) -> Self:
+        if self.min_abs is not None and self.tolerance_ratio is None:
+            raise ValueError("min_abs needs a tolerance_ratio beside it")
+        return self
+
+
+class Options(Strict):
+    default_tolerance_ratio: Ratio = Field(default=_ZERO, description="Where no entry gives one.")
+
+
+class Numbers(Check, frozen=True):
+    """The two may differ by `max(floor, ratio * the larger magnitude)`."""
+
+    members = Members
+    options = Options
+    takes = both_are("number")
+    columns: ClassVar = {"floor": pl.Float64, "ratio": pl.Float64}
+
+    floor: Decimal
+    ratio: Decimal
+
+    @classmethod
+    def chosen(cls, entries: Sequence[Members], options: Options) -> Self:
+        for entry in entries:
+            if entry.tolerance_abs is not None:
+                return cls(entry.field, entry.tolerance_abs, _ZERO)
+            if entry.tolerance_ratio is not None:
+                return cls(entry.field, entry.min_abs or _ZERO, entry.tolerance_ratio)
+        return cls(None, _ZERO, options.default_tolerance_ratio)
+
+    @staticmethod
+    def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        alike, different = rows.filter(TARGET == OBSERVED), rows.filter(TARGET != OBSERVED)
+        return pl.concat([_written_alike(alike), _in_doubles(different)])
+
+    def settle(self, target: str, observed: str) -> Verdict:
+        wanted, found = exact_number(target), exact_number(observed)
+        if wanted is None or found is None:
+            raise RecordError("too_large", "a compared number lies beyond the range of a double")
+        if not (wanted.is_finite() and found.is_finite()):
+            return Verdict(target == observed)
+        delta = EXACT.subtract(found, wanted)
+        larger = max(wanted.copy_abs(), found.copy_abs())
+        allowed = max(self.floor, EXACT.multiply(self.ratio, larger))
+        agrees = delta.copy_abs() <= allowed
+        distance, limit = abs(float(delta)), float(allowed)
+        if not agrees and distance <= limit:
+            # Rounding to doubles must not make a failing row look as if it passed.
+            distance = math.nextafter(limit, math.inf)
+        return Verdict(agrees, -distance if delta < 0 else distance, limit)
+
+    def explain(self) -> tuple[str, str]:
+        if self.ratio:
+            at_least = f", or {self.floor}" if self.floor else ""
+            allowance = f"within {self.ratio} of the larger{at_least}"
+        else:
+            allowance = f"within {self.floor}" if self.floor else "equal"
+        return "numbers", f"{allowance}, from {self.field or 'default_tolerance_ratio'}"
+
+
+def _written_alike(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Most numbers are written the same on both sides, and need no subtraction."""
+    target = pl.col("target")
+    is_ordinary = target.is_finite() & ~_may_have_underflowed("target")
+    return (
+        rows.with_columns(target=_double(TARGET))
+        .with_columns(agrees=pl.when(is_ordinary).then(True), delta=0.0, allowed=_allowed(target))
+        .drop("target")
+    )
+
+
+def _in_doubles(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Judges numbers that are written differently.
+
+    A double tells apart all numbers of 15 digits. Scaled to whole numbers, such short ones
+    subtract exactly, so that 4.15 - 4 is 0.15 and not 0.15000000000000036.
+    """
+    target, observed, larger, scale = map(pl.col, ("target", "observed", "larger", "scale"))
+    whole_target, whole_observed = pl.col("whole_target"), pl.col("whole_observed")
+    is_short = (
+        (whole_target / scale == target)
+        & (whole_observed / scale == observed)
+        & (pl.max_horizontal(TARGET.str.len_bytes(), OBSERVED.str.len_bytes()) <= 16)
+        & (larger < 1e15)
+    )
+    power_of_ten = pl.when(larger < 1e6).then(1e9).when(larger < 1e12).then(1e3).otherwise(1.0)
+    exact = (whole_observed - whole_target) / scale
+    is_within = pl.col("delta").abs() <= pl.col("allowed")
+    return (
+        rows.with_columns(target=_double(TARGET), observed=_double(OBSERVED))
+        .with_columns(larger=pl.max_horizontal(target.abs(), observed.abs()))
+        # Adding zeros keeps the scale a column. Polars would turn a division by a constant
+        # into a multiplication by its reciprocal, which is not exact.
+        .with_columns(scale=power_of_ten + 0 * larger)
+        .with_columns(
+            whole_target=(target * scale).round(), whole_observed=(observed * scale).round()
+        )
+        .with_columns(is_short=is_short)
+        .with_columns(
+            delta=pl.when("is_short").then(exact).otherwise(observed - target),
+            allowed=_allowed(larger),
+        )
+        .with_columns(agrees=pl.when(~_is_close_call()).then(is_within))
+        .select(*rows.collect_schema(), *Verdict._fields)
+    )
+
+
+def _is_close_call() -> pl.Expr:
+    distance, allowed, larger = pl.col("delta").abs(), pl.col("allowed"), pl.col("larger")
+    is_short = pl.col("is_short")
+    is_on_the_line = (distance - allowed).abs() <= _ROUNDING * (larger + allowed) + _UNDERFLOW
+    is_surely_equal = is_short & (distance == 0)
+    has_cancelled = ~is_short & (distance <= _CANCELLATION * larger)
+    return (
+        ~distance.is_finite()
+        | _may_have_underflowed("target")
+        | _may_have_underflowed("observed")
+        | (is_on_the_line & ~is_surely_equal)
+        | has_cancelled
+    )
+
+
+def _double(text: pl.Expr) -> pl.Expr:
+    return text.cast(pl.Float64, strict=False)
+
+
+def _allowed(larger: pl.Expr) -> pl.Expr:
+    return (pl.col("ratio") * larger.abs()).clip(lower_bound="floor")
+
+
+def _may_have_underflowed(side: str) -> pl.Expr:
+    return (pl.col(side) == 0) & (pl.col(f"{side}_value").str.len_bytes() >= len("1e-400"))

@@ -1,0 +1,47 @@
+"""Strings agree when they are equal in Unicode NFC, and if asked, whatever their case."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+import polars as pl
+from pydantic import Field
+
+from pipeline.base.canonical import canonical_string
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are
+from pipeline.rules.values import Entry, Strict
+
+
+class Options(Strict):
+    case_insensitive_strings: bool = Field(
+        default=False, description="Fold the case of string values."
+    )
+
+
+class Strings(Check, frozen=True):
+    options = Options
+    takes = both_are("string") & (TARGET != OBSERVED)
+    columns: ClassVar = {"fold_case": pl.Boolean}
+
+    fold_case: bool
+
+    @classmethod
+    def chosen(cls, entries: Sequence[Entry], options: Options) -> Self:
+        return cls(None, options.case_insensitive_strings)
+
+    @staticmethod
+    def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Different text can only be equal through case folding or Unicode composition."""
+        is_ascii = pl.all_horizontal(
+            side.str.len_chars() == side.str.len_bytes() for side in (TARGET, OBSERVED)
+        )
+        surely_differ = is_ascii & ~pl.col("fold_case")
+        return rows.with_columns(
+            agrees=pl.when(surely_differ).then(False), delta=None, allowed=None
+        )
+
+    def settle(self, target: str, observed: str) -> Verdict:
+        fold = self.fold_case
+        return Verdict(canonical_string(target, fold) == canonical_string(observed, fold))
+
+    def explain(self) -> tuple[str, str]:
+        return "strings", "equal, whatever their case" if self.fold_case else "equal"
