@@ -12,6 +12,8 @@ from tests.bench.measure import in_turn
 from tests.bench.others import floor_seconds
 
 PAIRS = 100_000
+BASELINE = "2fbbf7f"
+"""The first release."""
 
 
 def twindiff(*arguments, rules=inputs.RULES):
@@ -49,6 +51,19 @@ def speed(rounds):
             {"peer_loop.py": peer(source), "twindiff": twindiff(source)},
             rounds,
         )
+
+
+def baseline(rounds):
+    """By CPU time, which repeats far better than the clock does."""
+    print(f"\nCPU seconds for {PAIRS:,} pairs\n{'':12}{BASELINE:>9}{'now':>9}{'time':>8}")
+    for kind in ("uniform", "ragged"):
+        python, *arguments = now = twindiff(inputs.fleet(kind, PAIRS))
+        # With -P, Python does not look in the working folder first.
+        then = ["env", f"PYTHONPATH={inputs.release(BASELINE)}", python, "-P", *arguments]
+        old, new = (
+            one.cpu_seconds for one in in_turn({BASELINE: then, "now": now}, rounds).values()
+        )
+        print(f"{kind:12}{old:9.2f}{new:9.2f}{new / old:7.2f}x", flush=True)
 
 
 def options(rounds):
@@ -114,7 +129,7 @@ def views(rounds):
         print(f"{view:20}{few * 1000:9.0f}{many * 1000:9.0f}{many / few:7.2f}x", flush=True)
 
 
-BENCHMARKS = {one.__name__: one for one in (speed, options, scale, others, views)}
+BENCHMARKS = {one.__name__: one for one in (speed, baseline, options, scale, others, views)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,8 +1,10 @@
 """The benchmark's inputs. Each is made once, and kept under `build/bench`."""
 
+import compileall
 import json
 import random
 import shutil
+import subprocess
 from datetime import date, timedelta
 from itertools import islice
 from pathlib import Path
@@ -25,6 +27,19 @@ def kept(name, make):
         make(FOLDER / f"{name}.partial")
         (FOLDER / f"{name}.partial").rename(path)
     return path
+
+
+def release(commit):
+    """The source at a commit, compiled as an installed package is."""
+
+    def make(path):
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir()
+        git = ["git", "-C", HERE.parent.parent, "archive", commit, "pipeline", "sql"]
+        subprocess.run(["tar", "-x", "-C", path], input=subprocess.check_output(git), check=True)
+        compileall.compile_dir(path, quiet=1)
+
+    return kept(f"release-{commit}", make)
 
 
 def fleet(kind, pairs, seed=1):

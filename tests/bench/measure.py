@@ -1,5 +1,6 @@
 """Times whole processes in turn, and watches the memory of each with all its children."""
 
+import os
 import statistics
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ class Measured(NamedTuple):
     mib: float
     code: int = 0
     errors: str = ""
+    cpu_seconds: float = 0
 
 
 def resident(process):
@@ -25,10 +27,16 @@ def resident(process):
     return total
 
 
+def cpu_of_children():
+    """Of those that have ended, and of their own children."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def measure(command, *, max_mib=None, max_seconds=None):
     """Over a cap, the process is killed."""
     with tempfile.TemporaryFile("w+") as errors:
-        started, peak = time.perf_counter(), 0
+        started, cpu_before, peak = time.perf_counter(), cpu_of_children(), 0
         process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=errors)
         while True:
             with suppress(psutil.TimeoutExpired):
@@ -40,11 +48,11 @@ def measure(command, *, max_mib=None, max_seconds=None):
                 process.kill()
         seconds = time.perf_counter() - started
         errors.seek(0)
-        return Measured(seconds, peak, code, errors.read())
+        return Measured(seconds, peak, code, errors.read(), cpu_of_children() - cpu_before)
 
 
 def in_turn(commands, rounds):
-    """The median time and the peak memory of each command, by name."""
+    """The median times and the peak memory of each command, by name."""
     found = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
@@ -52,6 +60,10 @@ def in_turn(commands, rounds):
             if measured.code:
                 raise SystemExit(f"{name} failed:\n{measured.errors}")
     return {
-        name: Measured(statistics.median(one.seconds for one in all_), max(one.mib for one in all_))
+        name: Measured(
+            seconds=statistics.median(one.seconds for one in all_),
+            mib=max(one.mib for one in all_),
+            cpu_seconds=statistics.median(one.cpu_seconds for one in all_),
+        )
         for name, all_ in found.items()
     }
