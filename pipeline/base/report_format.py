@@ -1,12 +1,15 @@
-"""The names in a report: all that its writer and its readers have to agree on."""
+"""A report's folders and manifest: what its writer and its readers have to agree on."""
 
-import json
+import os
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime
-from typing import Any
+
+import msgspec
 
 from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
+from pipeline.base.tables import TABLES
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -15,6 +18,50 @@ NEAR_LIMIT = 0.8 * (1 - 1e-12)
 """The share of its allowance from which a leaf is near its limit, less room for rounding."""
 
 _DATE_FOLDER = re.compile(r"run_date=([0-9]{4}-[0-9]{2}-[0-9]{2})")
+
+
+class Counts(msgspec.Struct, frozen=True):
+    """A count that the first release did not write has to default to None."""
+
+    records: int
+    documents: int
+    conforming: int
+    rejects: int
+    deviations: int
+    in_tolerance: int
+    out_of_tolerance: int
+    missing_in_observed: int
+    unexpected_in_observed: int
+    type_mismatch: int
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """The members of `manifest.json` that readers go by."""
+
+    tool_version: str
+    run_id: str
+    rules_hash: str
+    only_deviations: bool
+    warnings: list[str]
+    counts: Counts
+    files: list[str]
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+class DamagedDateError(UsageError):
+    """One date of a report cannot be read."""
+
+    def __init__(self, run_date: date, message: str) -> None:
+        super().__init__(message)
+        self.run_date = run_date
+
+    @classmethod
+    def of(cls, report: Location, run_date: date, fault: str) -> "DamagedDateError":
+        way_out = f"run that date again, or restore or remove {date_folder(report, run_date)}"
+        return cls(run_date, f"the run of {run_date} in {report} is damaged: {fault}; {way_out}")
 
 
 def today() -> date:
@@ -32,36 +79,41 @@ def require_whole_report(report: Location) -> Location:
 
 
 def folder_dates(report: Location) -> list[date]:
-    """Oldest first, published or not."""
-    matches = map(_DATE_FOLDER.fullmatch, report.names())
-    return [date.fromisoformat(match[1]) for match in matches if match]
+    """Returns the dates that have a folder, published or not, oldest first."""
+    dates = []
+    for match in filter(None, map(_DATE_FOLDER.fullmatch, report.names())):
+        with suppress(ValueError):
+            dates.append(date.fromisoformat(match[1]))
+    return dates
 
 
 def published_dates(report: Location) -> list[date]:
     if not require_whole_report(report).is_dir():
         raise UsageError(f"there is no report at {report}")
-    return [day for day in folder_dates(report) if MANIFEST in date_folder(report, day).names()]
+    return [day for day in folder_dates(report) if is_published(report, day)]
 
 
-def read_manifest(report: Location, run_date: date) -> dict[str, Any] | None:
+def is_published(report: Location, run_date: date) -> bool:
+    """In a bucket the manifest publishes a date. On a disk, a date that lacks it has lost it."""
+    folder = date_folder(report, run_date)
+    names = folder.names()
+    if MANIFEST in names or not report.is_local:
+        return MANIFEST in names
+    return os.path.islink(folder.path) or any(table.name in names for table in TABLES)
+
+
+def read_manifest(report: Location, run_date: date) -> Manifest | None:
+    """Returns None if there is none, and raises `DamagedDateError` if it cannot be understood."""
     location = date_folder(report, run_date) / MANIFEST
     try:
         with location.open() as stream:
-            manifest: dict[str, Any] = json.load(stream)
+            text = stream.read()
     except FileNotFoundError:
         return None
+    try:
+        if msgspec.json.decode(text, type=_Versioned).format_version > FORMAT_VERSION:
+            too_new = f"{location} was written by a newer twindiff; upgrade to read it"
+            raise DamagedDateError(run_date, too_new)
+        return msgspec.json.decode(text, type=Manifest)
     except ValueError:
-        raise UsageError(f"{location} is damaged; run that date again") from None
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise UsageError(f"{location} was written by a newer twindiff; upgrade to read it")
-    return manifest
-
-
-def choose_date(report: Location, wanted: date | None) -> date:
-    """The date if the report has it; for None, its newest."""
-    dates = published_dates(report)
-    if not dates:
-        raise UsageError(f"there is no report at {report}: it has no published date")
-    if wanted is not None and wanted not in dates:
-        raise UsageError(f"{report} has no run for {wanted}; its newest is of {dates[-1]}")
-    return wanted or dates[-1]
+        raise DamagedDateError.of(report, run_date, f"{MANIFEST} cannot be read") from None

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 import typer
 
 from pipeline.base.errors import UsageError
-from pipeline.base.report_format import choose_date, today
+from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import Report, option, parse_date_or_latest
 from pipeline.cli.formats import print_csv, print_json, print_table
-from pipeline.cli.terminal import Exit, say
-from pipeline.report.gate import Limit, Limits
+from pipeline.cli.terminal import Exit, say, warn
+from pipeline.report.limits import Limit, Limits
+from pipeline.report.snapshot import Snapshot
 
 _PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
 
@@ -46,7 +47,7 @@ def query(
             raise UsageError("give either SQL or --file, not both")
         sql = _sql_in(file)
     if sql is None:
-        choose_date(location, None)
+        Snapshot.of(location)
         _PRINTERS[format_](["view", "meaning"], meanings().items())
         return
     with run_query(location, sql) as result:
@@ -60,9 +61,9 @@ def views(report: Report) -> None:
     Example:
       twindiff views report > views.sql && duckdb -init views.sql
     """
-    from pipeline.report.views import views_sql
+    from pipeline.report.stock_sql import stock_sql
 
-    print(views_sql(Location.of(report)), end="")
+    print(stock_sql(Location.of(report)), end="")
 
 
 def html(
@@ -81,7 +82,8 @@ def html(
     from pipeline.report.page.render import write_page
 
     page = Location.of(out)
-    shown = write_page(Location.of(report), parse_date_or_latest(run_date), page)
+    shown, warnings = write_page(Location.of(report), parse_date_or_latest(run_date), page)
+    warn(warnings)
     say(f"Wrote {page} for {shown}")
 
 

@@ -11,7 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 
-from pipeline.base.report_format import MANIFEST, date_folder, folder_dates, read_manifest
+from pipeline.base.report_format import (
+    MANIFEST,
+    DamagedDateError,
+    date_folder,
+    folder_dates,
+    read_manifest,
+)
 from pipeline.base.storage import Location
 from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id, run_of
 from pipeline.publish.stores.store import Store
@@ -69,8 +75,12 @@ class ObjectStore(Store):
         names = [name for name in folder.walk() if name.endswith(".parquet")]
         # In this order: a run that was not live can no longer become the published one.
         ended = set(filter(self._has_ended, set(map(run_of, names))))
-        manifest = read_manifest(self.report, run_date)
-        dead = ended - {manifest["run_id"]} if manifest else ended
+        try:
+            manifest = read_manifest(self.report, run_date)
+        except DamagedDateError:
+            # Nobody can tell which run it names, so all stay until the date is rerun or removed.
+            return set()
+        dead = ended - {manifest.run_id} if manifest else ended
         _remove([folder / name for name in names if run_of(name) in dead])
         return dead
 

@@ -8,7 +8,7 @@ import duckdb
 
 Row = dict[str, Any]
 
-_DATES_IN_THE_TREND = 90
+DATES_IN_THE_TREND = 90
 _WORST_FIRST = "allowance_used DESC NULLS LAST, doc_id, path"
 _LEAF = (
     "path, status, target_value, observed_value, target_type, observed_type, delta, allowed, unit"
@@ -71,7 +71,7 @@ class Content:
         runs = self._section(
             "FROM runs JOIN previous_runs USING (run_date) WHERE run_date <= $date",
             "run_date DESC",
-            _DATES_IN_THE_TREND,
+            DATES_IN_THE_TREND,
         )
         (manifest,) = self._rows("SELECT warnings FROM manifests WHERE run_date = $date")
         changes = self._rows("SELECT change, count(*) AS leaves FROM changes GROUP BY change")

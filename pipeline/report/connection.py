@@ -1,0 +1,151 @@
+"""Opens a snapshot of a report in DuckDB, with every view over just the files that it lists."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import duckdb
+import msgspec
+
+from pipeline.base.errors import TransientError
+from pipeline.base.report_format import MANIFEST, DamagedDateError
+from pipeline.base.storage import Location
+from pipeline.report.damage import damage_behind
+from pipeline.report.snapshot import Run, Snapshot
+from pipeline.report.sql_text import (
+    Columns,
+    address,
+    dated_scan,
+    file_literal,
+    list_literal,
+    literal,
+    no_rows,
+)
+from pipeline.report.stand_ins import StandIns
+from pipeline.report.views import MANIFEST_COLUMNS, MANIFESTS, known_columns, script
+
+Result = TypeVar("Result")
+
+_RETRIES = 5
+
+
+class RerunError(TransientError):
+    """A date was rerun or removed while it was read."""
+
+
+def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
+    """An in-memory DuckDB connection with every view of `twindiff query`, over all dates.
+
+    It shows the runs that are published now. Open the report again to see later ones.
+    """
+    return read_report(Location.of(report), lambda snapshot: _Reader(snapshot).db)
+
+
+def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
+    """Calls `read`, and again on a new snapshot if a date is rerun under its feet."""
+    for _ in range(_RETRIES):
+        snapshot = Snapshot.of(report)
+        try:
+            return read(snapshot)
+        except RerunError:
+            continue
+        except DamagedDateError:
+            if not snapshot.is_outdated():
+                raise
+    raise RerunError(f"{report} kept changing while it was read; try again")
+
+
+@contextmanager
+def connect(snapshot: Snapshot) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Within the block, a failure that lies with the report's files is raised as such."""
+    reader = _Reader(snapshot)
+    with reader.db, reader.explaining_failures():
+        yield reader.db
+
+
+class _Reader:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._stand_ins = snapshot, StandIns()
+        # By default DuckDB spills into the working folder, which under cron may be anywhere.
+        spill = os.path.join(tempfile.gettempdir(), f"twindiff-{os.urandom(8).hex()}")
+        self.db = duckdb.connect(
+            config={"temp_directory": spill, "autoinstall_known_extensions": False}
+        )
+        self.db.register_filesystem(self._stand_ins)
+        if not snapshot.report.is_local:
+            self.db.register_filesystem(snapshot.report.fs)
+        self.db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+        with self.explaining_failures():
+            tables = {name: self._table(name, one) for name, one in self._columns().items() if one}
+            self.db.execute(script(tables | {MANIFESTS: self._manifests()}))
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except duckdb.Error as error:
+            if self._snapshot.is_outdated():
+                report = self._snapshot.report
+                raise RerunError(f"{report} changed while it was read; try again") from None
+            damage = self._stand_ins.damage_behind(error)
+            if damage := damage or damage_behind(error, self._snapshot, self.db):
+                raise damage from None
+            raise
+
+    def _columns(self) -> dict[str, dict[str, str]]:
+        """Another release may have written more, which one date of each release tells."""
+        tables = known_columns(self._snapshot)
+        runs = self._snapshot.runs
+        by_release = {(one.manifest.tool_version, one.tables): one for one in runs if one.manifest}
+        for run in by_release.values():
+            for table in run.tables:
+                file = file_literal(run.folder / run.files_of(table)[0])
+                # A damaged file is for the queries that need it to report.
+                with suppress(duckdb.Error):
+                    found = self.db.sql(f"FROM read_parquet({file}, hive_partitioning = false)")
+                    for name, type_ in zip(found.columns, found.types, strict=True):
+                        tables[table].setdefault(name, str(type_))
+        return tables
+
+    def _table(self, table: str, columns: Columns) -> str:
+        files = [
+            self._address(run, name)
+            for run in self._snapshot.runs
+            for name in (run.files_of(table) if run.manifest else [MANIFEST])
+        ]
+        return self._scan(files, columns) if files else no_rows(columns)
+
+    def _manifests(self) -> str:
+        """They are copied in, so that they stay those of the listed files whatever is rerun."""
+        runs = self._snapshot.runs
+        rows = [
+            {"run_date": run.run_date, **msgspec.structs.asdict(run.manifest)}
+            for run in runs
+            if run.manifest
+        ]
+        structure = msgspec.json.encode([{"run_date": "DATE", **MANIFEST_COLUMNS}]).decode()
+        self.db.execute("CREATE SCHEMA snapshot")
+        self.db.execute(
+            "CREATE TABLE snapshot.manifests AS"
+            f" SELECT unnest(from_json(?, {literal(structure)}), max_depth := 2)",
+            [msgspec.json.encode(rows).decode()],
+        )
+        lost = [self._address(run, MANIFEST) for run in runs if run.manifest is None]
+        stand_ins = f" UNION ALL {self._scan(lost, MANIFEST_COLUMNS)}" if lost else ""
+        return f"FROM snapshot.manifests{stand_ins}"
+
+    def _address(self, run: Run, name: str) -> str:
+        if run.manifest is None or name in run.gone:
+            return self._stand_ins.address_for(run, name)
+        return address(run.folder / name)
+
+    def _scan(self, files: list[str], columns: Columns) -> str:
+        """Told the columns, DuckDB gives NULL for those that a file lacks, and opens none early."""
+        schema = ", ".join(
+            f"{name}: {{name: {name}, type: {literal(type_)}, default_value: NULL}}"
+            for name, type_ in zip(map(literal, columns), columns.values(), strict=True)
+        )
+        report = self._snapshot.report
+        return dated_scan(report, "read_parquet", list_literal(files), f"schema = MAP {{{schema}}}")

@@ -1,0 +1,163 @@
+"""Readers go by the manifest, and damage costs only what needs the damaged date."""
+
+import shutil
+import threading
+from datetime import date
+from pathlib import Path
+
+import duckdb
+import pytest
+
+import pipeline
+from pipeline.base.storage import Location
+from pipeline.report.query import query
+from tests.support import fleet
+
+LENIENT = ("--run-date", "latest", "--max-nonconforming", "100%")
+
+
+def a_file(folder):
+    return next((folder / "documents").iterdir())
+
+
+def overwrite(file, start, length):
+    content = bytearray(file.read_bytes())
+    content[start : start + length] = b"\xff" * length
+    file.write_bytes(content)
+
+
+DAMAGE = {
+    "file gone": lambda folder: a_file(folder).unlink(),
+    "table gone": lambda folder: shutil.rmtree(folder / "documents"),
+    "run gone": lambda folder: shutil.rmtree(folder.resolve()),
+    "file empty": lambda folder: a_file(folder).write_bytes(b""),
+    "file cut": lambda folder: a_file(folder).write_bytes(a_file(folder).read_bytes()[:-20]),
+    "footer garbled": lambda folder: overwrite(a_file(folder), -700, 600),
+    "page garbled": lambda folder: overwrite(a_file(folder), 4, 30),
+    "manifest gone": lambda folder: (folder / "manifest.json").unlink(),
+    "manifest cut": lambda folder: (folder / "manifest.json").write_text('{"format_ver'),
+    "manifest of another tool": lambda folder: (folder / "manifest.json").write_text("[]"),
+}
+every_damage = pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+
+
+@pytest.fixture
+def nights(run):
+    """The third night lacks two devices."""
+    return [run(fleet(count, observed=2), day=day).folder for day, count in enumerate((5, 5, 3), 1)]
+
+
+def assert_names_the_date_and_the_way_out(outcome, day):
+    assert outcome.code == 2
+    assert f"the run of 2026-03-0{day} in report is damaged" in outcome.err
+    assert "run that date again" in outcome.err
+
+
+@every_damage
+def test_damage_of_yesterday_does_not_let_the_gate_pass(cli, run, nights, damage):
+    damage(nights[1])
+    assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT, "--max-absent", 0), 2)
+    assert cli("check", "report", *LENIENT).code == 0
+    run(fleet(5), day=2)
+    assert cli("check", "report", *LENIENT, "--max-absent", 0).code == 3
+
+
+@every_damage
+def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
+    damage(nights[0])
+    assert_names_the_date_and_the_way_out(cli("query", "report", "FROM documents"), 1)
+    tonight = "SELECT count(doc_id) AS n FROM deviations WHERE run_date = '2026-03-03'"
+    assert cli("query", "report", tonight, "--format", "json").json == [{"n": 3}]
+    assert cli("check", "report", *LENIENT, "--max-absent", 2).code == 0
+    assert "Referenced column" in cli("query", "report", "SELECT pth FROM leaves").err
+
+
+@every_damage
+def test_the_page_cuts_its_history_at_the_damage(cli, nights, damage):
+    damage(nights[1])
+    outcome = cli("html", "report", "--out", "page.html")
+    assert outcome.code == 0
+    assert "warning: the page's history is cut, as the run of 2026-03-02" in outcome.err
+    page = Path("page.html").read_text()
+    assert "The history is cut after 2026-03-02" in page
+    assert "2026-03-01" not in page
+    for_that_date = cli("html", "report", "--out", "page.html", "--run-date", "2026-03-02")
+    assert_names_the_date_and_the_way_out(for_that_date, 2)
+    assert "warning" not in cli("html", "report", "--out", "p.html", "--run-date", "2026-03-01").err
+
+
+@every_damage
+def test_prune_removes_a_damaged_date(cli, nights, damage):
+    damage(nights[0])
+    assert cli("prune", "report", "--keep-days", 0).code == 0
+    assert [path.name for path in Path("report").glob("run_date=*")] == ["run_date=2026-03-03"]
+
+
+def test_the_gate_does_not_vouch_for_a_date_that_has_lost_its_rows(cli, nights):
+    shutil.rmtree(nights[2] / "leaves")
+    assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT), 3)
+
+
+def test_open_report_names_the_date_and_the_way_out(nights):
+    a_file(nights[0]).unlink()
+    with pipeline.open_report("report") as db:
+        changes = db.sql("SELECT count(*) FROM drift_changes WHERE run_date = '2026-03-03'")
+        assert changes.fetchall() == [(5,)]
+        with pytest.raises(duckdb.Error, match=r"2026-03-01 .* is gone; run that date again"):
+            db.sql("FROM documents").fetchall()
+
+
+def test_a_report_that_was_copied_twice_counts_each_date_once(cli, run):
+    for count in (5, 2):
+        folder = run(fleet(count), out="first").folder
+        shutil.copytree(folder, f"report/{folder.name}", dirs_exist_ok=True)
+    assert len(list(Path("report").glob("*/leaves/*"))) == 2
+    counted = cli("query", "report", "SELECT count(*) AS n FROM leaves", "--format", "json")
+    assert counted.json == [{"n": 2}]
+
+
+def test_folders_that_are_no_dates_are_passed_over(cli, run):
+    folder = run(fleet(2)).folder
+    for name in ("run_date=2026-03-02.bak", "run_date=2026-03-01 (copy)"):
+        shutil.copytree(folder, f"report/{name}")
+    Path("report/run_date=2026-13-45").mkdir()
+    with pipeline.open_report("report") as ours, duckdb.connect() as stock:
+        stock.execute(cli("views", "report").out)
+        for db in (ours, stock):
+            assert (
+                db.sql(
+                    "SELECT run_date FROM deviations UNION ALL SELECT run_date FROM leaves"
+                ).fetchall()
+                == [(date(2026, 3, 1),)] * 2
+            )
+
+
+def test_an_open_connection_never_sees_two_runs_of_a_date(run):
+    run(fleet(5))
+    with pipeline.open_report("report") as db:
+        run(fleet(2))
+        assert db.sql("SELECT documents FROM runs").fetchall() == [(5,)]
+        with pytest.raises(duckdb.IOException):
+            db.sql("FROM leaves").fetchall()
+
+
+def test_queries_beside_reruns_each_see_one_run(run):
+    def rerun():
+        for count in range(2, 12):
+            run(fleet(count))
+
+    run(fleet(1))
+    reruns = threading.Thread(target=rerun)
+    reruns.start()
+    counts = "SELECT documents, (SELECT count(*) FROM leaves), (SELECT count(*) FROM documents)"
+    seen = set()
+    while reruns.is_alive():
+        try:
+            with query(Location.of("report"), f"{counts} FROM runs") as result:
+                seen.update(result.rows)
+        except pipeline.TransientError:
+            continue
+    with query(Location.of("report"), f"{counts} FROM runs") as result:
+        seen.update(result.rows)
+    assert (11, 11, 11) in seen
+    assert [row for row in seen if len(set(row)) > 1] == []
