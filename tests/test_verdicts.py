@@ -127,3 +127,8 @@ def test_only_deviations_keeps_what_is_near_its_limit_and_every_count(run):
     short = run(records, rules=rules, only_deviations=True)
     assert short.rows("leaves", "path") == [("/near",), ("/over",)]
     assert (short.rows("documents"), short.rows("paths")) == (whole["documents"], whole["paths"])
+
+
+def test_short_numbers_subtract_exactly_in_a_batch_of_nothing_else():
+    pairs = pl.DataFrame([pair(number, '{"v": 4}', '{"v": 3.96}') for number in range(3)])
+    assert pipeline.compare_pairs(pairs)["delta"].to_list() == [-0.04] * 3
