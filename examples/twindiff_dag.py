@@ -9,7 +9,11 @@ import subprocess
 from datetime import UTC
 
 from airflow.sdk import Asset, dag, get_current_context, task
-from airflow.sdk.exceptions import AirflowFailException
+
+try:
+    from airflow.sdk.exceptions import AirflowFailException
+except ImportError:  # before Airflow 3.2
+    from airflow.exceptions import AirflowFailException
 
 TWINDIFF = os.environ.get("TWINDIFF_COMMAND", "/opt/twindiff/bin/twindiff")
 FLEET = os.environ.get("TWINDIFF_FLEET", "/srv/fleet")

@@ -7,7 +7,7 @@ help starts without Polars, DuckDB or pyarrow.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pipeline.base.errors import TransientError, TwindiffError, UsageError
+from pipeline.base.errors import TransientError, TwindiffError, TwindiffWarning, UsageError
 from pipeline.base.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "Summary",
     "TransientError",
     "TwindiffError",
+    "TwindiffWarning",
     "UsageError",
     "__version__",
     "compare_pairs",

@@ -1,4 +1,4 @@
--- One row is a date and a document that the previous run had and this one lacks.
+-- One row is a date and a document that is silent, or that the previous run had and this one lacks.
 WITH expected AS (
     SELECT previous_runs.run_date, doc_id, previous_run_date, labels
     FROM documents
@@ -12,8 +12,15 @@ rejected AS (
 )
 
 -- An anti join would keep a filter on the date from reaching the files.
-SELECT run_date, doc_id, previous_run_date, expected.labels, reject_reason
+SELECT run_date, doc_id, previous_run_date, expected.labels, reject_reason, false AS silent
 FROM expected
 LEFT JOIN documents USING (run_date, doc_id)
 LEFT JOIN rejected USING (run_date, doc_id)
 WHERE documents.conforms IS NULL
+
+UNION ALL
+
+SELECT run_date, doc_id, previous_run_date, labels, NULL, true
+FROM documents
+JOIN previous_runs USING (run_date)
+WHERE presence = 'silent'

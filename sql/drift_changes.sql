@@ -24,7 +24,7 @@ SELECT
     CASE
         WHEN previous_status IS NULL THEN 'new'
         WHEN status IS NOT NULL THEN 'persisting'
-        WHEN documents.conforms IS NULL THEN 'unknown'
+        WHEN documents.conforms IS NULL OR documents.presence = 'silent' THEN 'unknown'
         ELSE 'fixed'
     END AS change,
     status,

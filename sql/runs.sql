@@ -13,5 +13,6 @@ SELECT
     counts.rejects AS rejects,
     rules_hash,
     only_deviations,
-    run_id
+    run_id,
+    counts.silent AS silent
 FROM manifests

@@ -139,6 +139,12 @@ def lay_over(below, above):
     return below | above | lists
 
 
+def is_in_an_extra_element(path, target, observed):
+    while path and path not in target:
+        path = path.rpartition("/")[0]
+    return isinstance(target.get(path), list) and isinstance(observed.get(path), list)
+
+
 def compare(record, rules=None, labels=None):
     """The rows of one parsed record, by path."""
     rules = rules or {}
@@ -169,6 +175,8 @@ def compare(record, rules=None, labels=None):
         else:
             continue
         excused = status == "unexpected_in_observed" and rules.get("allow_unexpected")
+        if excused == "members":
+            excused = not is_in_an_extra_element(path, target, observed)
         rows[path] = {
             "status": status,
             "deviates": status != "in_tolerance" and not excused,

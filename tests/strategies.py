@@ -86,10 +86,12 @@ def respell(value, rng, chance):
 
 
 def drift(value, rng):
-    """Something like the value: reordered, with parts lost and parts of another type."""
+    """Something like the value: reordered, with parts lost, added, and of another type."""
     if isinstance(value, dict | list):
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
         items = [(key, drift(one, rng)) for key, one in items if rng.random() > 0.1]
+        if rng.random() < 0.2:
+            items.append(("extra", rng.choice([True, [None], {"a": {"b": "c"}}])))
         if rng.random() < 0.3:
             rng.shuffle(items)
         return dict(items) if isinstance(value, dict) else [one for _, one in items]
@@ -159,7 +161,7 @@ OPTIONS = {
     "default_tolerance_ratio": ratios,
     "case_insensitive_strings": st.booleans(),
     "null_is_absent": st.booleans(),
-    "allow_unexpected": st.booleans(),
+    "allow_unexpected": st.sampled_from(["members", True, False]),
 }
 options = st.fixed_dictionaries({}, optional=OPTIONS)
 when = st.fixed_dictionaries({"model": st.sampled_from(["p1", ["p1", "p2"]])})

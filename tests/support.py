@@ -10,6 +10,8 @@ import duckdb
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "data/samples"
+FAULTS = ROOT / "tests/faults"
+"""Small inputs, all made up, in the shapes that have misled a comparison."""
 TWINDIFF = [sys.executable, "-m", "pipeline"]
 
 

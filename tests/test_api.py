@@ -29,6 +29,16 @@ def test_compare_pairs_names_every_bad_row():
         pipeline.compare_pairs(pl.DataFrame(records))
 
 
+def test_compare_pairs_gives_the_warnings_of_diff():
+    pairs = pl.DataFrame([pair("a", '{"rpm": 1}', '{"rpm": 1}'), pair("b", "{}", "{}")])
+    with pytest.warns(pipeline.TwindiffWarning) as caught:
+        pipeline.compare_pairs(pairs, {"ignore_fields": ["/RPM"]})
+    assert [str(one.message) for one in caught] == [
+        "1 of 2 documents have no target leaf left to judge",
+        "the pattern /RPM of the rules matched no path; did you mean /rpm?",
+    ]
+
+
 def test_explode_documents():
     frame = pl.DataFrame({"state": ['{"a/b": [1.50, {}], "s": "x"}', "{}"]})
     assert sorted(pipeline.explode_documents(frame, "state").rows()) == [

@@ -10,7 +10,7 @@ import pytest
 from pipeline.read.pairing import shuffle as shards
 from pipeline.read.ranks import rank_of
 from tests.bench.make_fleet import observed_state, target_state
-from tests.support import pair, write_lines
+from tests.support import FAULTS, pair, write_lines
 
 
 @pytest.fixture
@@ -114,6 +114,16 @@ def test_golden_targets(run_feeds):
 def test_feeds_with_no_id_in_common_get_a_warning(run_feeds):
     _, warning = run_feeds([{"doc_id": "A", "v": 1}], [{"doc_id": "a", "v": 1}]).warnings
     assert warning.startswith("no id stands in both feeds")
+
+
+def test_feeds_with_no_ids_say_that_they_were_joined_by_line(run):
+    report = run(target=FAULTS / "two-folders/want", observed=FAULTS / "two-folders/have")
+    assert report.rows("documents", "doc_id, conforms") == [
+        ("sw1.json:1", True),
+        ("sw2.json:1", False),
+    ]
+    (warning,) = report.warnings
+    assert "the feeds were joined by file name and line number" in warning
 
 
 def readings(doc_id, *times):

@@ -36,6 +36,8 @@ FORMS = {
     "array.Json": b"\xef\xbb\xbf\r\n" + ARRAY.replace(b"\n", b"\r\n"),
     "array.json.gz": gzip.compress(json.dumps(FLEET).encode()),
     "spark.json": TEXT,
+    "firehose.json": TEXT.replace(b"\n", b""),
+    "some-line-breaks.json": TEXT.replace(b"\n", b"\r\n", 1).replace(b"}\n{", b"}{"),
     "jq.json": lines(json.dumps(record, indent=2) for record in FLEET),
 }
 
@@ -64,7 +66,10 @@ def test_a_folder_of_thousands_of_one_record_files(run):
     report = run(inputs="in [a]")
     assert report.counts["documents"] == 2000
     assert report.rows("rejects", "source, reason") == [("in [a]/broken.json", "invalid_json")]
-    assert report.warnings == ["files were passed over for their extension: in [a]/notes.md"]
+    assert [warning.partition(";")[0] for warning in report.warnings] == [
+        "files were passed over for their extension: in [a]/notes.md",
+        "names that start with _ or . were passed over: in [a]/.hidden.json",
+    ]
     assert run(inputs="in [a]/[12]/*.json").counts["documents"] == 400
     assert run(inputs="in [a]/**/d19??.json").counts["documents"] == 100
 

@@ -97,6 +97,8 @@ def test_a_failed_run_does_not_erase_the_last_success(cli):
     [
         ("sftp://me:se/cr@t@host.example/f.jsonl", "sftp://host.example/f.jsonl"),
         ("https://token@host.example/f?Signature=abc&x=1", "https://host.example/f"),
+        ("abfss://fleet@account.example/f", "abfss://fleet@account.example/f"),
+        ("abfss://me:secret@account.example/f", "abfss://account.example/f"),
         ("s3://bucket/night-?/a@b.jsonl", "s3://bucket/night-?/a@b.jsonl"),
     ],
 )

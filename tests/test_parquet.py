@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.support import sql
+from tests.support import FAULTS, sql
 
 NOON = datetime(2026, 3, 1, 12, 0, 0, 500_000)
 VALUES = {
@@ -79,13 +79,34 @@ def test_null_is_absent_in_a_struct_and_null_in_a_list_or_map(run):
 @pytest.mark.parametrize(
     ("moment", "text"),
     [
-        (pa.array([datetime(9999, 12, 31, 3)]), "9999-12-31T03:00:00"),
-        (pa.array([1], pa.timestamp("ns")), "1970-01-01T00:00:00.000000001"),
+        (pa.array([datetime(9999, 12, 31, 3)]), "9999-12-31T03:00:00Z"),
+        (pa.array([1], pa.timestamp("ns")), "1970-01-01T00:00:00.000000001Z"),
     ],
 )
 def test_sparks_legacy_timestamps_neither_wrap_nor_lose_digits(run, moment, text):
     file = write_pairs(struct(v=moment), use_deprecated_int96_timestamps=True, store_schema=False)
     assert run(inputs=file).rows("leaves", "target_value") == [(text,)]
+
+
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_legacy_timestamps_are_in_utc_at_any_depth(run, rows):
+    side = struct(
+        before=pa.array(["1"], pa.json_()) if rows == 1 else pa.array([1]),
+        list=pa.array([[{"at": NOON}]]),
+        map=pa.array([[("at", NOON)]], pa.map_(pa.string(), pa.timestamp("us"))),
+    )
+    file = write_pairs(side, rows, use_deprecated_int96_timestamps=True, store_schema=False)
+    assert run(inputs=file).rows("leaves", "DISTINCT path, target_value") == [
+        ("/before", "1"),
+        ("/list/0/at", "2026-03-01T12:00:00.5Z"),
+        ("/map/at", "2026-03-01T12:00:00.5Z"),
+    ]
+
+
+def test_time_tolerances_apply_to_what_spark_writes(run):
+    rules = {"tolerances": [{"field": "/*", "tolerance_seconds": 60}]}
+    report = run(inputs=FAULTS / "int96-10s.parquet", rules=rules)
+    assert report.rows("leaves", "status, abs(delta)") == [("in_tolerance", 10)]
 
 
 def test_a_legacy_timestamp_that_readers_disagree_on_is_refused(run):

@@ -2,7 +2,9 @@
 
 import json
 
-from tests.support import SAMPLES, write
+import pytest
+
+from tests.support import FAULTS, SAMPLES, write
 
 EXPORTS = SAMPLES / "exports"
 
@@ -50,7 +52,7 @@ def test_azure_export(run):
         ("chiller-1", "/loop/setpoint_c", "in_tolerance", "6.5"),
         ("chiller-2", "/loop/setpoint_c", "out_of_tolerance", "9"),
     ]
-    assert report.counts["documents"] == 3
+    assert (report.counts["documents"], report.counts["silent"]) == (3, 1)
     assert "NOT-A-REAL-KEY" not in str([report.tables(), report.manifest])
 
 
@@ -73,10 +75,156 @@ def test_ditto_search_pages(run):
 
 
 def test_the_users_rules_and_flags_lie_over_the_presets(run):
-    feature = {"desiredProperties": {"v": [0] * 3000}, "properties": {"v": [0] * 3001}}
+    feature = {"desiredProperties": {"v": [0] * 3000}, "properties": {"v": [0] * 3000, "w": 1}}
     thing = {"thingId": "a:b", "attributes": {"serial": 9}, "features": {"f": feature}}
     assert run([thing], preset="ditto").rows("documents", "doc_id, conforms") == [("a:b", True)]
     strict = run(
         [thing], preset="ditto", id_at="/attributes/serial", rules={"allow_unexpected": False}
     )
     assert strict.rows("documents", "doc_id, conforms") == [("9", False)]
+
+
+def thing(preset, name, desired, reported):
+    """One device as its platform writes it. A side that is None is left out."""
+    names = ("desiredProperties", "properties") if preset == "ditto" else ("desired", "reported")
+    sides = {
+        key: side for key, side in zip(names, (desired, reported), strict=True) if side is not None
+    }
+    return {
+        "aws-shadow": {"thingName": name, "state": sides},
+        "azure-twin": {"deviceId": name, "properties": sides},
+        "ditto": {"thingId": name, "features": {"f": sides}},
+    }[preset]
+
+
+every_preset = pytest.mark.parametrize("preset", ["aws-shadow", "azure-twin", "ditto"])
+
+
+def verdicts(report):
+    return dict(report.rows("documents", "doc_id, conforms"))
+
+
+@every_preset
+def test_an_array_is_one_value(run, preset):
+    things = [
+        thing(preset, "extra element", {"allowed": ["a"]}, {"allowed": ["a", "intruder"]}),
+        thing(preset, "emptied", {"blocked": []}, {"blocked": ["z"]}),
+        thing(preset, "extra member", {"allowed": ["a"]}, {"allowed": ["a"], "log": [1]}),
+    ]
+    expected = {"extra element": False, "emptied": False, "extra member": True}
+    assert verdicts(run(things, preset=preset)) == expected
+
+
+@every_preset
+def test_a_device_with_no_reported_side_is_silent(run, preset):
+    bookkeeping = {"$version": 1, "$metadata": {}} if preset == "azure-twin" else {}
+    sides = {
+        "both": ({"v": 1}, {"v": 1}),
+        "never reported": ({"v": 1}, None),
+        "only bookkeeping": ({"v": 1}, bookkeeping),
+        "nothing desired": (None, {"v": 1}),
+        "neither": (None, None),
+    }
+    report = run([thing(preset, name, *both) for name, both in sides.items()], preset=preset)
+    assert dict(report.rows("documents", "doc_id, presence")) == {
+        "both": "compared",
+        "never reported": "silent",
+        "only bookkeeping": "silent",
+        "nothing desired": "untargeted",
+        "neither": "silent",
+    }
+
+
+@every_preset
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"code": 404},
+        {"Message": "ErrorCode:DeviceNotFound"},
+        {"status": 404, "error": "things:thing.notfound"},
+        {"something": "else"},
+    ],
+)
+def test_an_error_body_is_a_reject(run, preset, body):
+    good = thing(preset, "good", {"v": 1}, {"v": 1})
+    report = run([good, body, {next(iter(good)): "asked for"} | body], preset=preset)
+    assert report.rejects() == [(2, None, "invalid_record"), (3, "asked for", "invalid_record")]
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "expected"),
+    [
+        ("aws-array.jsonl", "aws-shadow", {"allow-list": False, "allow-list-2": False}),
+        ("aws-mixed.jsonl", "aws-shadow", {"v-1": False, "v-2": False, "v-3": True}),
+        ("aws-null.jsonl", "aws-shadow", {"v-1": True}),
+        ("azure-edge.json", "azure-twin", {"gw-1/$edgeAgent": True, "gw-1/$edgeHub": True}),
+        (
+            "azure-acks.jsonl",
+            "azure-twin",
+            {
+                "refused-400": False,
+                "failed-500": False,
+                "pending-202": True,
+                "wrapped-desired": True,
+            },
+        ),
+    ],
+)
+def test_what_the_platforms_really_write(run, name, preset, expected):
+    report = run(inputs=FAULTS / name, preset=preset)
+    assert verdicts(report) == expected
+    assert report.rejects() == ([(4, "v-4", "invalid_record")] if "mixed" in name else [])
+    assert "MADE-UP-SECRET" not in str([report.tables(), report.manifest])
+
+
+def test_a_deleted_desired_member_is_not_missing_at_any_depth(run):
+    desired = {"a": {"gone": None}, "b": {"gone": None, "v": 1}, "list": [None]}
+    record = thing("aws-shadow", "t", desired, {"b": {"v": 1}, "list": [None]})
+    assert run([record], preset="aws-shadow").statuses() == [
+        ("t", "/b/v", "in_tolerance"),
+        ("t", "/list/0", "in_tolerance"),
+    ]
+
+
+def test_a_refusal_keeps_its_rows_and_values_and_is_counted(run):
+    def refused(value, code=400):
+        return {"value": value, "ac": code, "av": 1}
+
+    desired = {"a/b": 1, "pid": {"p": 1, "i": [2]}, "pidgin": 1, "off": 1}
+    reported = {"a/b": refused(1), "pid": refused(desired["pid"], 503), "pidgin": 1}
+    reported |= {"off": refused(5), "undesired": refused(1)}
+    twins = [
+        thing("azure-twin", "d", desired, reported),
+        thing("azure-twin", "e", desired, desired),
+    ]
+    report = run(twins, preset="azure-twin")
+    assert report.rows("leaves", "doc_id, path, status, observed_value, delta", "deviates") == [
+        ("d", "/a~1b", "out_of_tolerance", "1", None),
+        ("d", "/off", "out_of_tolerance", "5", 4),
+        ("d", "/pid/i/0", "out_of_tolerance", "2", None),
+        ("d", "/pid/p", "out_of_tolerance", "1", None),
+    ]
+    (warning,) = report.warnings
+    assert warning.endswith(": 2 with 400, 1 with 503")
+
+
+def test_a_components_object_with_a_value_member_is_not_unwrapped(run):
+    side = {"motor": {"__t": "c", "limit": {"value": 5}}}
+    report = run([thing("azure-twin", "d", side, side)], preset="azure-twin")
+    assert report.statuses() == [("d", "/motor/limit/value", "in_tolerance")]
+
+
+@pytest.mark.parametrize(
+    ("preset", "member", "token"),
+    [("aws-shadow", "things", "nextToken"), ("ditto", "items", "cursor")],
+)
+def test_an_export_without_its_last_page_gets_a_warning(run, preset, member, token):
+    pages = [{member: [thing(preset, name, {"v": 1}, {"v": 1})], token: name} for name in "ab"]
+    (warning,) = run(pages, preset=preset).warnings
+    assert warning.startswith("the export is partial: every page read (2)")
+    assert run([*pages, {member: [], token: None}], preset=preset).warnings == []
+
+
+def test_one_page_of_many(run):
+    (warning,) = run(inputs=FAULTS / "aws-page-1-of-many.json", preset="aws-shadow").warnings
+    assert "partial" in warning

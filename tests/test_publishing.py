@@ -1,17 +1,21 @@
 """Whatever happens to a run, a stock DuckDB glob sees one whole report."""
 
+import errno
+import fcntl
+import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
+import pipeline
 from pipeline.base.report_format import today
 from tests.support import fleet, sql, start, wait_until, write_lines
 
@@ -43,9 +47,9 @@ def earlier(run):
     return run(fleet(5))
 
 
-def midway(file):
+def midway(file, **options):
     """A run that has written some of its leaves, frozen until it gets SIGCONT."""
-    process = start("run", file, *DAY, "--workers", "2")
+    process = start("run", file, *DAY, "--workers", "2", **options)
     wait_until(lambda: len(list(Path("report/.runs").glob("*/leaves/*.parquet"))) > 1)
     process.send_signal(signal.SIGSTOP)
     return process, psutil.Process(process.pid).children()
@@ -74,7 +78,7 @@ def test_the_layout_and_the_columns(earlier):
     } == {
         "leaves": "doc_id path status deviates target_type observed_type target_value"
         " observed_value delta allowed unit rule",
-        "documents": f"doc_id conforms {statuses} own_rules labels deviations",
+        "documents": f"doc_id conforms {statuses} own_rules labels deviations presence",
         "paths": f"path {statuses} deviations",
         "rejects": "source record doc_id reason message",
     }
@@ -107,7 +111,7 @@ def test_a_killed_run(cli, earlier, large):
     assert (visible(), len(drafts())) == ([("1", 5)], 1)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_stopped_run_leaves_nothing_behind(earlier, large, number):
     process, helpers = midway(large[2])
     process.send_signal(number)
@@ -116,6 +120,53 @@ def test_a_stopped_run_leaves_nothing_behind(earlier, large, number):
     assert (process.returncode, errors.splitlines()[-1]) == (1, f"error: stopped by {number.name}")
     assert have_ended(helpers)
     assert (visible(), len(drafts())) == ([("1", 5)], 1)
+
+
+def test_a_run_under_nohup_outlives_its_terminal(large):
+    process, _ = midway(large[2], preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGCONT)
+    process.communicate()
+    assert process.returncode == 0
+
+
+def failing_with(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("module", "call", "number", "feature"),
+    [
+        (os, "symlink", errno.EPERM, "symbolic links"),
+        (os, "symlink", errno.ENOTSUP, "symbolic links"),
+        (fcntl, "flock", errno.ENOLCK, "file locks"),
+    ],
+)
+def test_a_mount_without_links_or_locks_is_refused_before_the_work(
+    monkeypatch, module, call, number, feature
+):
+    """Making such a mount takes root, so the system call answers as it would there."""
+    monkeypatch.setattr(module, call, failing_with(number))
+    job, stages = pipeline.Job(inputs=write_lines("f.jsonl", fleet(1)), out="report"), []
+    with pytest.raises(pipeline.UsageError, match=f"file system without {feature}"):
+        pipeline.run(job, progress=lambda stage, *_: stages.append(stage))
+    assert stages == []
+
+
+def test_a_replaced_run_that_cannot_be_removed_gets_a_warning(earlier, monkeypatch):
+    unlink = os.unlink
+
+    def unlink_all_but_the_earlier_run(path, **options):
+        denied = earlier.manifest["run_id"] in str(path)
+        (failing_with(errno.EACCES) if denied else unlink)(path, **options)
+
+    monkeypatch.setattr(os, "unlink", unlink_all_but_the_earlier_run)
+    job = pipeline.Job(inputs="fleet.jsonl", out="report", run_date=date(2026, 3, 1))
+    (warning,) = pipeline.run(job).warnings
+    assert "could not be removed ([Errno 13] Permission denied" in warning
 
 
 @pytest.mark.parametrize("largest_file", [100, 5_000])

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.support import fleet, pair, write, write_lines
+from tests.support import FAULTS, fleet, pair, write, write_lines
 
 LONG = "0.10000000000000000001"
 SAME_RULES = {
@@ -59,6 +59,7 @@ def entry(**options):
         ({"max_fields": 1_000_001}, "max_fields"),
         ({"case_insensitive_strings": "yes"}, "case_insensitive_strings"),
         ({"overrides": [{"when": {"model": "a"}}]}, "overrides[0].when.model: no such label"),
+        ({"allow_unexpected": "member"}, "allow_unexpected: expected true, false or members"),
         ([], "the top level: expected an object"),
     ],
 )
@@ -108,11 +109,78 @@ def test_rules_that_did_nothing_are_named_with_their_mend(run):
     ]
 
 
-def test_a_key_that_no_element_has_gets_a_warning(run):
-    document, rules = {"s": [{"id": 1}]}, {"arrays": [{"field": "/s", "key": "/id"}]}
-    assert run([pair("d", document, document)], rules=rules).warnings == [
-        "no element has the member '/id', by which the rules key an array"
-    ]
+@pytest.mark.parametrize(
+    ("value", "rules", "warning"),
+    [
+        (
+            [{"id": 1}],
+            {"arrays": [{"field": "/s", "key": "name"}]},
+            "no element of /s has a scalar at its key 'name'; its members are id",
+        ),
+        ([1], {"arrays": [{"field": "/s", "key": "id"}]}, "for scalars, use unordered: true"),
+        (
+            [{"id": 1}],
+            {"arrays": [{"field": "/s", "unordered": True}]},
+            "never applied at /s, as no element is a scalar; give a key instead, one of: id",
+        ),
+        (
+            "900",
+            {"tolerances": [{"field": "/s", "tolerance_ratio": 0.1}]},
+            "the tolerance for /s never applied: its values are string, and it needs a number",
+        ),
+        (
+            "2026-03-01T12:00:00",
+            {"tolerances": [{"field": "/s", "tolerance_seconds": 60}]},
+            "it needs two times with their offsets",
+        ),
+        (
+            1772366400,
+            {
+                "overrides": [
+                    {
+                        "when": {"name": "x"},
+                        "tolerances": [{"field": "/s", "tolerance_seconds": 60}],
+                    }
+                ]
+            },
+            "its values are number, and it needs two times",
+        ),
+        (
+            1,
+            {"tolerances": [{"field": "/s", "tolerance_abs": 1}], "ignore_fields": ["/s"]},
+            "its paths are ignored, or won by other entries",
+        ),
+    ],
+)
+def test_an_entry_that_matched_and_never_applied_says_so(run, value, rules, warning):
+    document = {"s": value, "name": "x"}
+    (found,) = run(
+        [pair("d", document, document)], rules=rules, labels={"name": "/target/name"}
+    ).warnings
+    assert warning in found
+
+
+def test_a_tolerance_on_quoted_numbers_says_so(run):
+    folder = FAULTS / "quoted"
+    feeds = {"target": folder / "want.jsonl", "observed": folder / "have.jsonl"}
+    (warning,) = run(**feeds, id_at="/id", rules=folder / "rules.json").warnings
+    assert "/rpm never applied: its values are number against string" in warning
+
+
+def test_an_entry_that_applied_once_or_had_no_chance_is_not_idle(run):
+    rules = {
+        "tolerances": [{"field": "/*", "tolerance_abs": 1}, {"field": "/gone", "tolerance_abs": 1}],
+        "arrays": [{"field": "/s", "key": "id"}, {"field": "/empty", "unordered": True}],
+    }
+    document = {"s": [{"id": "a"}, {}], "empty": [], "v": 1}
+    assert run([pair("d", document | {"gone": 1}, document)], rules=rules).warnings == []
+
+
+def test_members_excuses_no_extra_element_of_the_targets_arrays(run):
+    target = {"badges": ["a"], "none": [], "r": [{"x": 1}]}
+    observed = {"badges": ["a", "b"], "none": ["z"], "r": [{"x": 1, "y": 2}, {"x": 3}], "log": [1]}
+    report = run([pair("d", target, observed, allow_unexpected="members")])
+    assert report.rows("leaves", "path", "deviates") == [("/badges/1",), ("/none/0",), ("/r/1/x",)]
 
 
 def test_a_records_options_lie_over_overrides_which_lie_over_the_file(run):

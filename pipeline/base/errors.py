@@ -15,6 +15,10 @@ class TransientError(TwindiffError):
     """A late export, a failed write or a lost worker: a retry may mend it."""
 
 
+class TwindiffWarning(UserWarning):
+    """What a command prints as a warning, where a function has no summary to put it in."""
+
+
 class RecordError(Exception):
     """One record is bad. It becomes a row of `rejects`, so the message never quotes it."""
 

@@ -13,6 +13,8 @@ from pipeline.base.tables import TABLES
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+RUNS = ".runs"
+"""The folder of the runs that are at work, and on a disk also of the published ones."""
 
 NEAR_LIMIT = 0.8 * (1 - 1e-12)
 """The share of its allowance from which a leaf is near its limit, less room for rounding."""
@@ -33,6 +35,7 @@ class Counts(msgspec.Struct, frozen=True):
     missing_in_observed: int
     unexpected_in_observed: int
     type_mismatch: int
+    silent: int | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True):

@@ -1,26 +1,56 @@
 """Files on a local disk or behind a URL, through one small interface."""
 
-import glob
 import os
 import re
+import stat
+import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from pipeline.base.errors import UsageError
+from pipeline.base.errors import TransientError, UsageError
 
 _READ_AHEAD = 8 << 20
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
-_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:@]*:\S*|[^/\s]*)@")
+# In Azure's `abfss://container@account`, what stands before the @ is no credential.
+_USER_INFO = re.compile(
+    r"(?<=://)[^/\s:@]*:\S*@|(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!az://)[^/\s]*@"
+)
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
+"""What fsspec's file systems call the facts that change with an object."""
 _SIGNED_QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
 
 
 def redact(text: str) -> str:
     """Without the passwords and signatures that URLs may carry."""
     return _SIGNED_QUERY.sub(r"\1", _USER_INFO.sub("", text))
+
+
+@contextmanager
+def s3_errors() -> Iterator[None]:
+    """s3fs turns a server's refusals into `OSError`, but lets botocore's own errors through."""
+    try:
+        yield
+    except Exception as error:
+        boto = sys.modules.get("botocore.exceptions")
+        if boto is None or not isinstance(error, boto.BotoCoreError | boto.ClientError):
+            raise
+        is_wrong = isinstance(error, boto.ParamValidationError | boto.ProfileNotFound)
+        raise (UsageError if is_wrong else TransientError)(redact(f"S3: {error}")) from error
+
+
+class Entry(NamedTuple):
+    """What lies at a path. A link is described by what it leads to."""
+
+    is_folder: bool = False
+    is_link: bool = False
+    size: int | None = None
+    """None for what is no plain file: a folder, a pipe, a link to nothing."""
+    version: Hashable = None
+    """Changes when a file is written or replaced. None for a link to nothing."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +92,65 @@ class Location:
     def is_dir(self) -> bool:
         return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
 
-    def size(self) -> int:
-        if not self.is_local:
-            return int(self.fs.size(self.path))
-        if os.path.exists(self.path) and not os.path.isfile(self.path):
-            raise UsageError(f"{self} is a pipe or a device; save it to a file first")
-        return os.path.getsize(self.path)
+    def real_path(self) -> str:
+        """Equal for all the ways to reach one file or folder."""
+        path = os.path.realpath(self.path) if self.is_local else self.fs.unstrip_protocol(self.path)
+        return str(path).rstrip("/")
+
+    def at(self, real_path: str) -> "Location":
+        """Returns the place on the same file system that has this real path."""
+        path = real_path if self.is_local else real_path.partition("://")[2]
+        return replace(self, path=path, shown=printable(real_path))
+
+    def parent(self) -> "Location | None":
+        """Returns None for a bucket, and for a folder in the root."""
+        path, shown = self.path.rpartition("/")[0], self.shown.rpartition("/")[0]
+        return replace(self, path=path, shown=shown) if path else None
+
+    def require_bucket(self) -> None:
+        """A file that is not there may be late, but a bucket that is not there is misspelt."""
+        if self.url and self.url.startswith("s3"):
+            bucket = self.path.partition("/")[0]
+            try:
+                # A job that may use only a part of a bucket may not ask for it.
+                with suppress(PermissionError):
+                    self.fs.call_s3("head_bucket", Bucket=bucket)
+            except FileNotFoundError:
+                raise UsageError(f"there is no bucket {bucket}, which {self} names") from None
+
+    def entry(self) -> Entry | None:
+        try:
+            return _on_disk(self.path) if self.is_local else _in_bucket(self.fs.info(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def listing(self, *, at_any_depth: bool) -> dict[str, dict[str, Entry]]:
+        """Returns the entries of this folder by name, under its path.
+
+        In a bucket, one listing `at_any_depth` costs far less than one for each folder, so the
+        folders below come along.
+        """
+        if self.is_local:
+            entries = {name: (self / name).entry() for name in os.listdir(self.path)}
+            # A temporary file may be gone by the time that it is looked at.
+            return {self.path: {name: entry for name, entry in entries.items() if entry}}
+        root = self.path.rstrip("/")
+        found = (
+            self.fs.find(root, detail=True).values()
+            if at_any_depth
+            else self.fs.ls(root, detail=True)
+        )
+        listing: dict[str, dict[str, Entry]] = {self.path: {}}
+        for info in found:
+            *folders, name = info["name"].removeprefix(root).removeprefix("/").split("/")
+            folder = self.path
+            for step in folders:
+                listing[folder][step] = Entry(is_folder=True)
+                folder = f"{folder.rstrip('/')}/{step}"
+                listing.setdefault(folder, {})
+            if name:
+                listing[folder].setdefault(name, _in_bucket(info))
+        return listing
 
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if there is no such folder."""
@@ -77,24 +160,14 @@ class Location:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in found)
 
-    def walk(self) -> dict[str, int | None]:
-        """The files below this folder, by relative name, with their sizes if listed too."""
-        if not self.is_local:
-            found = self.fs.find(self.path, detail=True).items()
-            start = len(self.path.rstrip("/")) + 1
-            return {path[start:]: info["size"] for path, info in found if not path.endswith("/")}
-        files: dict[str, int | None] = {}
-        for folder, folders, names in os.walk(self.path, onerror=_raise, followlinks=True):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            files |= {os.path.relpath(f"{folder}/{name}", self.path): None for name in names}
-        return files
-
-    def glob(self, pattern: str) -> list[str]:
-        """The relative names below this folder that match."""
+    def walk(self) -> list[str]:
+        """Returns the relative names of the files below this folder."""
         if self.is_local:
-            return glob.glob(pattern, root_dir=self.path, recursive=True)
-        folder = self.path.rstrip("/")
-        return [path[len(folder) + 1 :] for path in self.fs.glob(f"{folder}/{pattern}")]
+            levels = os.walk(self.path, onerror=_raise)
+            paths = [f"{folder}/{name}" for folder, _, names in levels for name in names]
+        else:
+            paths = [path for path in self.fs.find(self.path) if not path.endswith("/")]
+        return [path[len(self.path.rstrip("/")) + 1 :] for path in paths]
 
     def open(self, *, read_ahead: bool = True) -> BinaryIO:
         if self.is_local:
@@ -126,6 +199,25 @@ class Location:
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _on_disk(path: str) -> Entry:
+    found = os.lstat(path)
+    is_link = stat.S_ISLNK(found.st_mode)
+    try:
+        found = os.stat(path) if is_link else found
+    except FileNotFoundError:
+        return Entry(is_link=True)
+    size = found.st_size if stat.S_ISREG(found.st_mode) else None
+    # Unlike the time of writing, the time of change cannot be set back.
+    version = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return Entry(stat.S_ISDIR(found.st_mode), is_link, size, version)
+
+
+def _in_bucket(info: dict[str, Any]) -> Entry:
+    if info["type"] == "directory":
+        return Entry(is_folder=True)
+    return Entry(size=info["size"], version=tuple(str(info.get(key)) for key in _VERSION_KEYS))
 
 
 def _connect(url: str) -> tuple[Any, str]:

@@ -68,6 +68,7 @@ DOCUMENTS = Table(
         Column("own_rules", Type.FLAG),
         Column("labels", Type.LABELS),
         Column("deviations", Type.COUNT),
+        Column("presence", Type.TEXT),
     ),
 )
 PATHS = Table(

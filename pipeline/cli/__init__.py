@@ -12,10 +12,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from pipeline.base.errors import TwindiffError, UsageError
-from pipeline.base.storage import redact
+from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
 from pipeline.cli import pairs, reports, rules
 from pipeline.cli.terminal import Exit, say
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 app = typer.Typer(
     add_completion=False,
@@ -66,18 +68,21 @@ class _Stopped(BaseException):
 
 
 def _stop(number: int, _frame: object) -> NoReturn:
-    for ignored in (signal.SIGINT, signal.SIGTERM):
+    for ignored in _STOPPING:
         signal.signal(ignored, signal.SIG_IGN)
     raise _Stopped(f"stopped by {signal.Signals(number).name}")
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    for number in _STOPPING:
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
+            signal.signal(number, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        app(prog_name="twindiff")
+        with s3_errors():
+            app(prog_name="twindiff")
     except (Exception, _Stopped) as error:
         if os.environ.get("TWINDIFF_DEBUG"):
             raise

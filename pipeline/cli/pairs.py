@@ -34,6 +34,10 @@ def run(
         list[str] | None, option("FILES", "The feed of observed documents. Repeatable.")
     ] = None,
     preset: Annotated[PresetName | None, typer.Option(help="Read this platform's export.")] = None,
+    format_: Annotated[
+        str | None,
+        option("jsonl|json|parquet|yaml", "For files whose name does not tell.", "--format"),
+    ] = None,
     id_at: Annotated[str | None, option("P", "Where the id is, if not at /doc_id.")] = None,
     target_id_at: Annotated[
         str | None, option("P", "The same for the target feed, if it differs.")
@@ -87,6 +91,7 @@ def run(
         not_before=not_before,
         labels=parse_labels(label, "POINTER"),
         preset=preset,
+        format=format_,
     )
     job = Job(
         out=out,

@@ -48,6 +48,8 @@ def say_summary(summary: Summary) -> None:
     statuses = ", ".join(f"{count:,} {status}" for status, count in summary.leaves.items() if count)
     verdicts = f"{summary.conforming:,} conform, {summary.nonconforming:,} do not"
     say(f"  documents    {summary.documents:,}: {verdicts}")
+    if summary.silent:
+        say(f"  silent       {summary.silent:,} of them: known devices that did not report")
     say(f"  leaves       {statuses}")
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
     for place, worst in enumerate(summary.worst_paths):

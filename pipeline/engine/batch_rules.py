@@ -38,13 +38,15 @@ class BatchRules:
         """`labels` and `own_options` have an item for each pair."""
         self._book = book
         # Two steps, so that overrides are looked up once for each distinct set of labels.
-        kind_of_pair, kinds = encode_objects(zip(labels, own_options, strict=True))
-        ruleset_of_kind, cases = encode_objects((book.layers_for(one), own) for one, own in kinds)
-        self.of_pair = ruleset_of_kind.take(kind_of_pair)
+        profile_of_pair, profiles = encode_objects(zip(labels, own_options, strict=True))
+        ruleset_of_profile, stacks = encode_objects(
+            (book.layers_for(its_labels), own) for its_labels, own in profiles
+        )
+        self.of_pair = ruleset_of_profile.take(profile_of_pair)
         """For each pair, a position in `rulesets`."""
         self.rulesets: list[Ruleset] = []
         faults: dict[int, RecordError] = {}
-        for number, (layers, own) in enumerate(cases):
+        for number, (layers, own) in enumerate(stacks):
             try:
                 self.rulesets.append(book.ruleset(layers, own))
             except RecordError as error:
@@ -56,7 +58,7 @@ class BatchRules:
         self._own = Matcher([layer.options for layer in tops if layer.level == book.record_level])
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        self.usage = Usage(overrides={one.level - 1 for layers, _ in cases for one in layers[1:]})
+        self.usage = Usage(overrides={one.override for layers, _ in stacks for one in layers[1:]})
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
@@ -85,12 +87,13 @@ class BatchRules:
 
     def assign(self, ruleset: Ints, path: Ints, paths: pa.Array) -> tuple[Ints, list[Rule]]:
         """Takes each row's ruleset and path. Returns a code for its rule, and the rules."""
-        path, used = encode(path)
-        match_of_path, matches = self._match(paths.take(used))
-        case_of_row, ruleset, match = encode_together(ruleset, match_of_path.take(path))
+        code_of_row, used_paths = encode(path)
+        match_of_path, matches = self._match(paths.take(used_paths))
+        match = match_of_path.take(code_of_row)
+        case_of_row, ruleset_of_case, match_of_case = encode_together(ruleset, match)
         rule_of_case, rules = encode_objects(
             self.rulesets[one].rule(matches[other])
-            for one, other in zip(ruleset.tolist(), match.tolist(), strict=True)
+            for one, other in zip(ruleset_of_case.tolist(), match_of_case.tolist(), strict=True)
         )
         return rule_of_case.take(case_of_row), rules
 

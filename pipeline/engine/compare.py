@@ -1,5 +1,6 @@
 """Compares one batch of pairs: explode, join, judge. Every caller comes through here."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -17,7 +18,7 @@ from pipeline.engine.explode.paths import PathsTooLargeError
 from pipeline.engine.explode.table import LongTable, explode
 from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
-from pipeline.engine.judge.conformance import Context, decide
+from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
@@ -31,8 +32,10 @@ class Comparison:
     paths: pa.Array
     """The words of the enum `path`."""
     has_target_leaf: Flags
+    presence: pl.Series
     faults: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
+    refusals: Counter[int]
     usage: Usage
 
 
@@ -41,11 +44,22 @@ def compare(batch: pa.Table, book: Rulebook, run_date: date) -> Iterator[Compari
     for pairs, rules, table in exploded(batch, book):
         joined = join(table)
         rows = rows_to_judge(joined, table, rules)
-        checked = check_values(rows)
-        leaves = decide(checked.frame, Context(pairs, run_date))
-        if faults := checked.faults | table.faults | rules.faults:
-            leaves = leaves.filter(~pl.col("pair").is_in(list(faults)))
-        yield Comparison(pairs, leaves, table.paths, rows.has_target_leaf, faults, rules.usage)
+        checked = check_values(rows, rules.usage)
+        faults = checked.faults | table.faults | rules.faults
+        sound = (
+            checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
+        )
+        decided = decide(sound, Context(pairs, run_date))
+        yield Comparison(
+            pairs=pairs,
+            rows=decided.frame,
+            paths=table.paths,
+            has_target_leaf=rows.has_target_leaf,
+            presence=presence_of(pairs, rows.has_target_leaf),
+            faults=faults,
+            refusals=decided.refusals,
+            usage=rules.usage,
+        )
 
 
 def exploded(batch: pa.Table, book: Rulebook) -> Iterator[tuple[pa.Table, BatchRules, LongTable]]:

@@ -11,10 +11,12 @@ from pipeline.job.preflight import CheckedJob
 from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.totals import sample_paths
+from pipeline.read.files.formats import FORMAT_FLAG
 from pipeline.read.files.mistaken import mistaken_format
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.read.records.presets import PRESETS
+from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules
 
 _NAMES_SHOWN = 20
@@ -30,9 +32,12 @@ _LIKELY_FIELDS = {
 
 
 def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
-    if tally.pairs.judged:
+    misread = [name for name, feed in tally.feeds.items() if _is_all_misread(feed)]
+    if tally.pairs.judged and not misread:
         return
-    if tally.pairs.documents:
+    if tally.pairs.judged:
+        problem = f"no record of the {misread[0]} feed could be read"
+    elif tally.pairs.documents:
         problem = (
             "no document has a target leaf left to judge; are the targets empty, or all ignored?"
         )
@@ -40,19 +45,33 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
         problem = "no record gave a document"
     else:
         problem = "the input holds no records"
-    causes = [*_common_rejects(checked, tally, share=0), *_about_the_input(checked, tally)]
+    causes = [
+        *_common_rejects(checked, tally, share=0),
+        *_about_the_files(checked, tally),
+        *_about_the_records(checked, tally),
+    ]
     raise UsageError(
         "\n  ".join([f"nothing was compared, so nothing is published: {problem}", *causes])
     )
 
 
+def _is_all_misread(feed: FeedTally) -> bool:
+    """Publishing that would call every device silent or untargeted, for want of a flag."""
+    return bool(feed.misread_files) and feed.rejects["invalid_json"] == feed.records
+
+
 def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]:
     return [
         *_common_rejects(checked, tally, share=0.5),
-        *_about_the_input(checked, tally),
+        *_about_the_files(checked, tally),
+        *_about_the_records(checked, tally),
         *_about_the_documents(checked, tally),
         *idle_rules(checked.rules, tally.pairs.usage, lambda: sample_paths(draft)),
     ]
+
+
+def nothing_to_judge(count: int, documents: int) -> str:
+    return f"{count:,} of {documents:,} documents have no target leaf left to judge"
 
 
 def _common_rejects(checked: CheckedJob, tally: RunTally, share: float) -> Iterator[str]:
@@ -91,7 +110,7 @@ def _likely_flags(checked: CheckedJob, fields: Names, feed: Feed) -> str:
     flags = " ".join(_suggest(f"--{side}-at", fields) for side in sides)
     if "POINTER" in flags:
         for name, preset in PRESETS.items():
-            if name != checked.job.layout.preset and not preset.telltales.isdisjoint(fields):
+            if name != checked.job.layout.preset and not set(fields).isdisjoint(preset.telltales):
                 return f"--preset {name}"
     return flags
 
@@ -101,27 +120,61 @@ def _suggest(flag: str, fields: Names) -> str:
     return f"{flag} {pointers.show((likely,)) if likely else 'POINTER'}"
 
 
-def _about_the_input(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+    found, feeds = checked.feeds.values(), tally.all_feeds()
+    if names := [name for one in found for name in one.other_extension]:
+        may_need_format = any(one.may_need_format for one in found)
+        fix = f"; to read them, give {FORMAT_FLAG}" if may_need_format else ""
+        yield f"files were passed over for their extension: {_listed(names)}{fix}"
+    if names := [name for one in found for name in one.hidden]:
+        yield (
+            f"names that start with _ or . were passed over: {_listed(names)};"
+            " to read one, rename it or give it as an input of its own"
+        )
+    if feeds.misread_files:
+        yield (
+            "files whose names do not tell their format are no JSONL:"
+            f" {_listed(feeds.misread_files)}; say what they are with {FORMAT_FLAG}"
+        )
+    if feeds.empty_files:
+        yield f"files hold no records: {_listed(feeds.empty_files)}"
+
+
+def _about_the_records(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds = tally.all_feeds()
     if (pointer := checked.job.layout.latest_by) is not None and not feeds.with_a_rank:
         yield f"no record has anything at --latest-by {pointer}, so none is later than another"
-    if names := checked.files_passed_over:
-        yield f"files were passed over for their extension: {_listed(names)}"
-    if feeds.empty_files:
-        yield f"files hold no records: {_listed(feeds.empty_files)}"
+    for name, feed in tally.feeds.items():
+        if feed.pages and not feed.last_pages:
+            yield (
+                f"the {'export' if name == 'pairs' else f'{name} feed'} is partial: every page read"
+                f" ({feed.pages:,}) has a nextToken or cursor; fetch pages until one has none"
+            )
     if tally.pairs.documents and feeds.fields_passed_over:
         yield f"fields of the records were passed over: {_listed(feeds.fields_passed_over)}"
 
 
 def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds, pairs = tally.all_feeds(), tally.pairs
-    if pairs.numbered:
+    if pairs.joined_by_number:
+        yield (
+            f"{pairs.joined_by_number:,} devices have no id, so the feeds were joined by file"
+            " name and line number (FILE:NUMBER), which is right only if both list the same devices"
+            f" in the same order; try {_suggest('--id-at', feeds.fields_found)}"
+        )
+    elif pairs.numbered:
         yield (
             f"{pairs.numbered:,} records have no id and are named FILE:NUMBER, which cannot be"
             f" followed from night to night; try {_suggest('--id-at', feeds.fields_found)}"
         )
+    if pairs.refusals:
+        codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
+        yield (
+            f"devices refused {pairs.refusals.total():,} desired properties, which deviate whatever"
+            f" their values: {_listed(codes)}"
+        )
     if idle := pairs.documents - pairs.judged:
-        yield f"{idle:,} of {pairs.documents:,} documents have no target leaf left to judge"
+        yield nothing_to_judge(idle, pairs.documents)
     if "target" in tally.feeds and not pairs.joined:
         yield "no id stands in both feeds, so every leaf is missing or unexpected; check --id-at"
     if unused := feeds.outcomes[Outcome.UNUSED]:

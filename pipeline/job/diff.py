@@ -53,9 +53,8 @@ def diff(files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str
         tables[LEAVES].to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
     )
     warnings = [] if comparison.has_target_leaf[0] else ["the target has no leaf left to judge"]
-    # An override for other labels is no mistake when there is only one document.
-    base = book.rules.model_copy(update={"overrides": []})
-    warnings += idle_rules(base, comparison.usage, lambda: (leaf["path"] for leaf in leaves))
+    paths = [leaf["path"] for leaf in leaves]
+    warnings += idle_rules(book.rules, comparison.usage, lambda: paths, of_a_fleet=False)
     counts = {status: document[status] for status in STATUS_NAMES}
     return Difference(document["conforms"], counts, leaves, warnings)
 

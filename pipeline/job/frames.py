@@ -1,15 +1,18 @@
 """The engine for data that is in memory already: frames in, frames out."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 
 import polars as pl
 import pyarrow as pa
 
 from pipeline.base import pointers
-from pipeline.base.errors import RecordError, UsageError
+from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
+from pipeline.base.escaping import visible
 from pipeline.base.report_format import today
 from pipeline.base.tables import LEAVES
 from pipeline.engine.compare import compare, exploded
+from pipeline.job.diagnosis import nothing_to_judge
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import schema_of
 from pipeline.read.files.arrow_rows import chunk_of
@@ -18,9 +21,11 @@ from pipeline.read.outcomes import REJECTIONS, Outcome
 from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Origin, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.read.tally import FeedTally
+from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
 from pipeline.rules.options import FILE_FIELDS
+from pipeline.rules.usage import Usage
 
 _FRAME = Origin("frame", "the frame")
 _FAULTS_SHOWN = 20
@@ -34,17 +39,26 @@ def compare_pairs(
 
     `rules` is a rules file or a mapping. `labels` maps the names that its overrides use to JSON
     Pointers. With no table of rejects to go to, bad rows raise a `UsageError` that names them.
+    Rules that did nothing, and targets with nothing to judge, give a `TwindiffWarning`.
     """
     layout = Layout(labels=labels or {})
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, layout.labels))
     rows, leaves = _Rows(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
+    usage, untargeted = Usage(), 0
     for batch in rows.good_batches():
         for comparison in compare(batch, book, today()):
             rows.reject(comparison.pairs, comparison.faults)
             leaves.append(tables_of(comparison)[LEAVES].cast(schema_of(LEAVES)))
+            usage += comparison.usage
+            untargeted += int((~comparison.has_target_leaf).sum())
     rows.require_all_good()
-    return pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
+    result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
+    found = [nothing_to_judge(untargeted, len(pairs))] if untargeted else []
+    found += idle_rules(book.rules, usage, lambda: result["path"].unique(), of_a_fleet=False)
+    for text in found if len(pairs) else ():
+        warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
+    return result
 
 
 def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.DataFrame:
@@ -58,7 +72,7 @@ def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.D
     for batch in rows.good_batches():
         for pairs, _, table in exploded(batch, book):
             rows.reject(pairs, table.faults)
-            leaves.append(table.leaves("target", pl.Series(pairs["doc_id"])).cast(pl.String))
+            leaves.append(table.with_values("target", pl.Series(pairs["doc_id"])).cast(pl.String))
     rows.require_all_good()
     return pl.concat(leaves)
 

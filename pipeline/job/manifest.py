@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from pipeline.base.report_format import FORMAT_VERSION, date_folder
+from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.job.preflight import CheckedJob
@@ -57,6 +58,7 @@ def summary_of(
         documents=pairs.documents,
         conforming=pairs.conforming,
         nonconforming=pairs.documents - pairs.conforming,
+        silent=pairs.silent,
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
         worst_paths=[WorstPath(*one) for one in worst_paths(draft, _WORST_PATHS)],
@@ -69,7 +71,7 @@ def manifest_of(
     checked: CheckedJob, summary: Summary, tally: RunTally, files: Sequence[str], watch: Stopwatch
 ) -> bytes:
     layout, feeds = checked.job.layout, tally.all_feeds()
-    headline = ("records", "documents", "conforming", "nonconforming", "rejects")
+    headline = ("records", "documents", "conforming", "nonconforming", "silent", "rejects")
     manifest = {
         "format_version": FORMAT_VERSION,
         "tool_version": VERSION,
@@ -79,7 +81,7 @@ def manifest_of(
         "inputs": [
             {
                 "feed": feed,
-                "given": checked.inputs[feed],
+                "given": [str(Location.of(given)) for given in checked.feeds[feed].inputs],
                 "files": len(found),
                 "bytes": sum(one.size for one in found),
             }

@@ -21,6 +21,7 @@ _COUNTS = {
     "documents": "Documents compared",
     "conforming": "Documents that conform",
     "nonconforming": "Documents that do not conform",
+    "silent": "Documents of known devices that did not report",
     "rejects": "Records rejected",
 }
 

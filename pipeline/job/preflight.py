@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime
 from pipeline.base.report_format import require_whole_report, today
 from pipeline.base.storage import Location
 from pipeline.job.settings import Job, checked_feeds
-from pipeline.read.files.finding import find_files
+from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed
 from pipeline.read.records.presets import PRESETS
@@ -22,9 +22,11 @@ class CheckedJob:
     run_date: date
     report: Location
     rules: Rules
-    inputs: dict[Feed, list[str]]
-    files: dict[Feed, list[InputFile]]
-    files_passed_over: list[str]
+    feeds: dict[Feed, FeedFiles]
+
+    @property
+    def files(self) -> dict[Feed, list[InputFile]]:
+        return {feed: found.files for feed, found in self.feeds.items()}
 
     @property
     def weight(self) -> int:
@@ -36,19 +38,14 @@ def preflight(job: Job) -> CheckedJob:
     report = require_whole_report(Location.of(job.out))
     defaults = PRESETS[job.layout.preset].rules if job.layout.preset else {}
     rules = load_rules(job.rules, job.layout.labels, defaults)
-    rules_file = Location.of(job.rules).path if isinstance(job.rules, str | os.PathLike) else None
-
-    def is_own(file: Location) -> bool:
-        return file.path == rules_file or file.path.startswith((report / "run_date=").path)
-
-    found = {feed: find_files(paths, is_own) for feed, paths in inputs.items()}
+    rules_file = Location.of(job.rules) if isinstance(job.rules, str | os.PathLike) else None
+    own = OwnFiles(report.real_path(), rules_file.real_path() if rules_file else None)
+    report.require_bucket()
     return CheckedJob(
         job=job,
         started=started,
         run_date=date.fromordinal((job.run_date or today()).toordinal()),
         report=report,
         rules=rules,
-        inputs={feed: [str(Location.of(path)) for path in paths] for feed, paths in inputs.items()},
-        files={feed: files for feed, (files, _) in found.items()},
-        files_passed_over=[name for _, names in found.values() for name in names],
+        feeds={feed: find_files(paths, job.layout.format, own) for feed, paths in inputs.items()},
     )

@@ -1,7 +1,9 @@
 """Runs a job."""
 
+from dataclasses import replace
+
 from pipeline.base.errors import TransientError
-from pipeline.base.storage import redact
+from pipeline.base.storage import redact, s3_errors
 from pipeline.job.preflight import preflight
 from pipeline.job.settings import Job
 from pipeline.job.summary import Summary
@@ -24,16 +26,22 @@ def run(job: Job, *, progress: Progress | None = None) -> Summary:
 
 def _run(job: Job, progress: Progress | None) -> Summary:
     try:
-        checked = preflight(job)
-        store = store_at(checked.report)
-        # The workers are stopped first, so that none still writes when the draft is removed.
-        with (
-            store.draft(checked.run_date, shared=job.scheduler is not None) as draft,
-            start_workers(job.workers, job.scheduler, checked.weight, progress) as workers,
-        ):
-            # Imported this late so that all processes load the heavy libraries at the same time.
-            from pipeline.job.stages import run_stages
-
-            return run_stages(checked, store, draft, workers)
+        with s3_errors():
+            return _check_and_run(job, progress)
     except OSError as error:
         raise TransientError(redact(f"the run failed, and published nothing: {error}")) from error
+
+
+def _check_and_run(job: Job, progress: Progress | None) -> Summary:
+    checked = preflight(job)
+    store = store_at(checked.report)
+    # The workers are stopped first, so that none still writes when the draft is removed.
+    with (
+        store.draft(checked.run_date, shared=job.scheduler is not None) as draft,
+        start_workers(job.workers, job.scheduler, checked.weight, progress) as workers,
+    ):
+        # Imported this late so that all processes load the heavy libraries at the same time.
+        from pipeline.job.stages import run_stages
+
+        summary = run_stages(checked, store, draft, workers)
+    return replace(summary, warnings=[*summary.warnings, *store.warnings])

@@ -9,6 +9,7 @@ from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.stores.store import Store
 from pipeline.publish.totals import finish_tables
+from pipeline.read.files.finding import unchanged
 from pipeline.read.intake import take_in
 from pipeline.read.pairing.ids import settle_ids
 from pipeline.read.pairing.shuffle import make_shards
@@ -20,7 +21,8 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
     job, watch = checked.job, Stopwatch(checked.started)
 
     with watch.timing("read"):
-        spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
+        with unchanged(list(checked.feeds.values())):
+            spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
         shards = make_shards(spilled, settle_ids(spilled, job.layout, draft.scratch), workers)
 
     with watch.timing("compare"):

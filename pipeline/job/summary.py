@@ -29,3 +29,5 @@ class Summary:
     worst_paths: Sequence[WorstPath]
     warnings: Sequence[str]
     seconds: float
+    silent: int = 0
+    """The documents of devices that are known, and of which nothing was observed."""

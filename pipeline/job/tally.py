@@ -18,16 +18,20 @@ from pipeline.rules.usage import Usage
 class PairTally(Tally):
     documents: int = 0
     conforming: int = 0
+    silent: int = 0
     judged: int = 0
     """The documents with a target leaf left to judge."""
     deviations: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
     numbered: int = 0
     """The pairs with a FILE:NUMBER id."""
+    refusals: Counter[int] = field(default_factory=Counter)
     joined: int = 0
     """The pairs with a record in each of two feeds."""
+    joined_by_number: int = 0
+    """Those of them that have no id, and met because they stand on the same line."""
     joined_rejects: int = 0
-    """Those of them that turned out to be rejects, which costs their target records too."""
+    """Those that turned out to be rejects, which costs their target records too."""
     labels: set[str] = field(default_factory=set)
     """The names of the labels that some document has."""
     usage: Usage = field(default_factory=Usage)
@@ -40,11 +44,14 @@ class PairTally(Tally):
         is_judged = comparison.has_target_leaf
         self.documents += len(documents)
         self.conforming += total(documents["conforms"])
+        self.silent += total(pc.equal(documents["presence"], "silent"))
+        self.refusals += comparison.refusals
         self.judged += int(is_judged.sum() - is_judged[rejected].sum())
         self.deviations += total(documents["deviations"])
         self.statuses.update({name: total(documents[name]) for name in STATUS_NAMES})
         self.numbered += total(comparison.pairs["is_numbered"])
         self.joined += int(has_both.sum())
+        self.joined_by_number += total(comparison.pairs["is_numbered"].filter(has_both))
         self.joined_rejects += int(has_both[rejected].sum())
         for chunk in documents["labels"].chunks:
             self.labels.update(chunk.keys.unique().to_pylist())

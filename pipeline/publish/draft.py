@@ -8,7 +8,6 @@ from datetime import UTC, date, datetime
 from pipeline.base.storage import Location
 from pipeline.base.tables import Table
 
-RUNS = ".runs"
 SCRATCH = "scratch"
 
 

@@ -57,6 +57,7 @@ def _documents(comparison: Comparison) -> pa.Table:
         "conforms": counts["deviations"] == 0,
         "own_rules": pairs["options"].is_valid(),
         "labels": pairs["labels"],
+        "presence": comparison.presence.to_arrow(),
     }
     is_reject = np.isin(np.arange(len(pairs)), list(comparison.faults))
     return pa.table(columns | counts).filter(~is_reject)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
+from pipeline.base.errors import RecordError
 from pipeline.base.storage import Location
 from pipeline.read.files.slices import cut, reading
 from pipeline.read.files.units import Chunk, InputFile, Slice
@@ -78,6 +79,7 @@ def _read_slice(slice_: Slice, reader: RecordReader, writer: SpillWriter, tally:
     stem = file.stem if is_whole_file and found == 1 else None
     if is_whole_file and not found:
         tally.empty_files += [file.location.shown]
+    good_lines_ahead = 0
     for chunk in chain(start, chunks):
         numbered = [
             (lines + number, record)
@@ -86,6 +88,12 @@ def _read_slice(slice_: Slice, reader: RecordReader, writer: SpillWriter, tally:
         ]
         writer.add(Origin(file.name, file.location.shown), numbered, chunk)
         lines += chunk.length
+        if file.is_format_assumed:
+            good_lines_ahead += sum(
+                -1 if isinstance(one, RecordError) else 1 for _, one in chunk.entries
+            )
+    if good_lines_ahead < 0:
+        tally.misread_files += [file.location.shown]
     return lines
 
 

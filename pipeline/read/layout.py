@@ -18,7 +18,8 @@ _POINTERS = ("id_at", "target_id_at", "target_at", "observed_at", "target_key", 
 class Layout:
     """How to read a fleet's records. Each field is the `twindiff run` flag of the same name.
 
-    All but `not_before` and `preset` are JSON Pointers into a record; `labels` maps names to them.
+    All but `not_before`, `preset` and `format` are JSON Pointers into a record; `labels` maps
+    names to them.
     """
 
     id_at: str | None = None
@@ -30,6 +31,7 @@ class Layout:
     not_before: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     preset: PresetName | None = None
+    format: str | None = None
 
 
 def check_layout(layout: Layout, *, has_feeds: bool) -> None:

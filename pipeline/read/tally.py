@@ -42,10 +42,15 @@ class FeedTally(Tally):
     """The records with something at `--latest-by`."""
     without_a_side: int = 0
     """The records with nothing where a side should be."""
+    pages: int = 0
+    last_pages: int = 0
+    """Those of a platform's pages that do not point to a next one."""
     fields_found: Names = field(default_factory=Names)
     """The fields of bad records and of those with no id, from which to guess the right flags."""
     fields_passed_over: Names = field(default_factory=Names)
     empty_files: Names = field(default_factory=Names)
+    misread_files: Names = field(default_factory=Names)
+    """Those that were assumed to be JSONL, and in which most lines are no JSON."""
     unused_targets: Names = field(default_factory=Names)
 
     def count_rejects(self, rejects: pa.Table) -> None:

@@ -11,7 +11,7 @@ import msgspec
 
 from pipeline.base.errors import TransientError
 from pipeline.base.report_format import MANIFEST, DamagedDateError
-from pipeline.base.storage import Location
+from pipeline.base.storage import Location, s3_errors
 from pipeline.report.damage import damage_behind
 from pipeline.report.snapshot import Run, Snapshot
 from pipeline.report.sql_text import (
@@ -40,7 +40,8 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
 
     It shows the runs that are published now. Open the report again to see later ones.
     """
-    return read_report(Location.of(report), lambda snapshot: _Reader(snapshot).db)
+    with s3_errors():
+        return read_report(Location.of(report), lambda snapshot: _Reader(snapshot).db)
 
 
 def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:

@@ -31,28 +31,32 @@ def _check(history: Snapshot, limits: Limits) -> tuple[date, list[Finding]]:
         _at_most(limits.max_rejects, counts.rejects, counts.records, "records were rejected"),
     ]
     if limits.min_documents is not None:
-        findings.append(_at_least(limits.min_documents, counts.documents))
+        findings.append(_at_least(limits.min_documents, counts.documents, counts.silent or 0))
     if limits.max_absent is not None:
         findings.append(_absent(history.last(2), limits.max_absent))
     return history.runs[-1].run_date, findings
 
 
-def _at_least(least: int, documents: int) -> Finding:
-    short = least - documents
-    by = f", {short:,} too few" if short > 0 else ""
-    return Finding(short <= 0, f"--min-documents {least}: {documents:,} documents{by}")
+def _at_least(least: int, documents: int, silent: int) -> Finding:
+    seen = documents - silent
+    besides = f" beside {silent:,} silent" if silent else ""
+    by = f", {least - seen:,} too few" if seen < least else ""
+    return Finding(seen >= least, f"--min-documents {least}: {seen:,} documents{besides}{by}")
 
 
 def _absent(history: Snapshot, limit: Limit) -> Finding:
-    if len(history.runs) == 1:
-        return Finding(True, f"{limit.flag} {limit.text}: there is no earlier run")
-    previous, tonight = history.runs
-    documents = require_whole(previous).counts.documents
+    """On the first date only the silent are absent, and a percentage is of its own documents."""
+    earlier, tonight = history.runs[0], history.runs[-1]
+    documents = require_whole(earlier).counts.documents
     with connect(history) as db:
-        ((absent,),) = db.execute(
-            "SELECT count(*) FROM absent_documents WHERE run_date = ?", [tonight.run_date]
+        ((absent, silent),) = db.execute(
+            "SELECT count(*), count(*) FILTER (silent) FROM absent_documents WHERE run_date = ?",
+            [tonight.run_date],
         ).fetchall()
-    return _at_most(limit, absent, documents, f"documents of {previous.run_date} are absent")
+    of_them = f", {silent:,} of them silent" if silent else ""
+    return _at_most(
+        limit, absent, documents, f"documents of {earlier.run_date} are absent{of_them}"
+    )
 
 
 def _at_most(limit: Limit, count: int, whole: int, what: str) -> Finding:

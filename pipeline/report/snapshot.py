@@ -105,5 +105,5 @@ def _look_at(report: Location, run_date: date) -> Run:
     try:
         there = date_folder(report, run_date).walk()
     except FileNotFoundError:
-        there = {}
+        there = []
     return Run(report, run_date, manifest, frozenset(manifest.files).difference(there))

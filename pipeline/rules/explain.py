@@ -26,7 +26,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     ]
     return [
         ("path", path),
-        *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
+        *(("override", f"overrides[{layer.override}] applies") for layer in ruleset.layers[1:]),
         *_arrays_above(path, book, ruleset),
         ("ignored", f"yes, by {', '.join(ignoring)}; it gets no row" if ignoring else "no"),
         *_entries(ranked, rule),

@@ -12,7 +12,7 @@ from typing import Any, cast
 import msgspec
 
 from pipeline.base.errors import UsageError
-from pipeline.base.storage import Location
+from pipeline.base.storage import Location, s3_errors
 from pipeline.rules.options import Rules
 from pipeline.rules.validation import file_rules, require_labels
 
@@ -61,7 +61,7 @@ def rules_from_json(text: str) -> Rules:
 def _parse(file: Location) -> object:
     language, parser = _PARSERS.get(PurePosixPath(file.path).suffix.lower(), _PARSERS[".json"])
     try:
-        with file.open() as stream:
+        with s3_errors(), file.open() as stream:
             content = stream.read(_MAX_BYTES + 1)
     except (FileNotFoundError, IsADirectoryError):
         raise UsageError(f"there is no rules file {file}") from None

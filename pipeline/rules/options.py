@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from pipeline.rules.checks import CHECKS
-from pipeline.rules.values import Entry, LabelValues, Pattern, Strict, whole_number
+from pipeline.rules.values import Entry, LabelValues, Pattern, Strict, Unexpected, whole_number
 
 RECORD_ENTRIES = 200
 RECORD_FIELDS = 2000
@@ -29,7 +29,7 @@ else:
     _CheckMembers = _combined([kind.members for kind in CHECKS])
     _CheckOptions = _combined([kind.options for kind in CHECKS])
 
-_TOLERANCES = [name for name in _CheckMembers.model_fields if name.startswith("tolerance_")]
+_TOLERANCES = [name for kind in CHECKS for name in kind.set_by]
 
 
 class Tolerance(_CheckMembers):
@@ -68,8 +68,9 @@ class Options(_CheckOptions):
     ignore_fields: list[Pattern] = _entries(FILE_ENTRIES, "Matching paths get no row.")
     arrays: list[ArrayNaming] = _entries(FILE_ENTRIES, "Arrays not compared by position.")
     null_is_absent: bool = Field(default=False, description="A null member counts as not there.")
-    allow_unexpected: bool = Field(
-        default=False, description="Unexpected leaves are no deviations."
+    allow_unexpected: Unexpected = Field(
+        default=False,
+        description="Unexpected leaves are no deviations; with members, but for extra elements.",
     )
     max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), BeforeValidator(whole_number)] = Field(
         default=RECORD_FIELDS, description="A pair with more leaves than this is rejected."

@@ -7,6 +7,7 @@ from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
 from pipeline.rules.options import ArrayNaming, Options, Tolerance
 from pipeline.rules.patterns import specificity
+from pipeline.rules.values import Unexpected
 
 Entry = TypeVar("Entry", Tolerance, ArrayNaming)
 
@@ -20,7 +21,7 @@ class Rule(NamedTuple):
 
     ignored: bool
     unit: str | None
-    allow_unexpected: bool
+    allow_unexpected: Unexpected
     checks: tuple[Check | None, ...]
     """One for each kind in `CHECKS`; None where the kind does not apply."""
 
@@ -47,6 +48,11 @@ class Layer:
             name: getattr(options, name) for name in options.model_fields_set & _SCALARS
         }
 
+    @property
+    def override(self) -> int:
+        """Its position in the file's `overrides`, if it is one. Level 0 is the file itself."""
+        return self.level - 1
+
 
 def _by_pattern(entries: Sequence[Entry], level: int) -> dict[str, list[Match[Entry]]]:
     matches: dict[str, list[Match[Entry]]] = {}
@@ -65,7 +71,7 @@ class Ruleset:
 
     case_insensitive_strings: bool
     null_is_absent: bool
-    allow_unexpected: bool
+    allow_unexpected: Unexpected
     max_fields: int
 
     def __init__(self, layers: Sequence[Layer]) -> None:

@@ -1,9 +1,18 @@
-"""Which parts of the rules came into play. `advice` names the others."""
+"""Which parts of a rules file came into play. `advice` names the others."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pipeline.base.tally import Tally
+from pipeline.rules.checks.check import Check
 from pipeline.rules.options import ArrayNaming
+
+
+class EntryCheck(NamedTuple):
+    """An entry of `tolerances`, by the kind of check that it sets and its pattern."""
+
+    kind: type[Check]
+    field: str
 
 
 @dataclass
@@ -12,6 +21,12 @@ class Usage(Tally):
     """The positions of the overrides that applied to a document."""
     path_patterns: set[str] = field(default_factory=set)
     """The patterns that matched a row's path."""
+    checks_chosen: set[EntryCheck] = field(default_factory=set)
+    """The entries that won a path that is not ignored."""
+    checks_applied: set[EntryCheck] = field(default_factory=set)
+    """Those that judged a row."""
+    types_met: set[tuple[EntryCheck, str, str]] = field(default_factory=set)
+    """The target and observed types that an entry met, in the batches where it judged no row."""
     array_patterns: set[str] = field(default_factory=set)
     """The patterns that matched an array."""
     namings_tried: set[ArrayNaming] = field(default_factory=set)

@@ -3,7 +3,7 @@
 import math
 import re
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
@@ -40,6 +40,12 @@ def _pattern(text: str) -> str:
     return text
 
 
+def _allowance(value: object) -> object:
+    if not isinstance(value, bool) and value != "members":
+        raise ValueError("expected true, false or members")
+    return value
+
+
 def _label_values(value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(one, str | int | float | Decimal) for one in values):
@@ -59,6 +65,7 @@ Pattern = Annotated[
     Field(min_length=1, max_length=400, json_schema_extra={"pattern": "^/"}),
     AfterValidator(_pattern),
 ]
+Unexpected = Annotated[bool | Literal["members"], BeforeValidator(_allowance)]
 LabelValues = Annotated[
     list[str],
     BeforeValidator(_label_values),

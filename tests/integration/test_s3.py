@@ -2,15 +2,19 @@
 
 import json
 import signal
+import subprocess
+import sys
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+import pipeline
 from pipeline.base.report_format import today
+from pipeline.base.storage import Location
 from pipeline.publish.stores import objects
-from tests.integration.conftest import KEY, SECRET
-from tests.support import SAMPLES, fleet, lines, start, wait_until
+from tests.integration.conftest import KEY, SECRET, free_ports
+from tests.support import FAULTS, SAMPLES, fleet, lines, start, wait_until, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 TOTALS = "SELECT run_date, observed_value, count(*) AS n FROM leaves GROUP BY ALL ORDER BY ALL"
@@ -81,6 +85,69 @@ def test_wrong_credentials_fail_clearly_and_are_not_shown(s3, root, monkeypatch)
         False,
         False,
     )
+
+
+def test_a_bucket_that_is_not_there_is_not_retried(cli, s3):
+    for arguments in (
+        (SAMPLES / "fleet.jsonl", "--out", "s3://misspelt/report"),
+        ("s3://misspelt/fleet.jsonl", "--out", "report"),
+        ("s3://misspelt/*.jsonl", "--out", "report"),
+    ):
+        outcome = cli("run", *arguments)
+        assert (outcome.code, "there is no bucket misspelt" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "error"),
+    [
+        ("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}", "TransientError"),
+        ("AWS_PROFILE", "misspelt", "UsageError"),
+    ],
+    ids=["no server", "no profile"],
+)
+def test_botocores_errors_come_as_ours(s3, root, monkeypatch, variable, value, error):
+    monkeypatch.setenv(variable, value)
+    job = f"pipeline.Job(inputs='{root}/in.jsonl', out='report')"
+    script = f"import pipeline\ntry: pipeline.run({job})\nexcept pipeline.{error}: print('ours')"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ours\n"
+
+
+def test_an_object_that_is_replaced_while_it_is_read_fails_the_run(s3, root):
+    def replace_it(stage, done, total):
+        if stage == "reading" and done == 1:
+            s3.pipe_file(f"{root}/in/a.jsonl", lines(fleet(30_000, observed=3)))
+
+    for given in (f"{root}/in/a.jsonl", f"{root}/in"):
+        s3.pipe_file(f"{root}/in/a.jsonl", lines(fleet(30_000, observed=2)))
+        with pytest.raises(pipeline.TransientError, match="changed or replaced while it was read"):
+            pipeline.run(pipeline.Job(inputs=given, out="report", workers=2), progress=replace_it)
+
+
+def test_a_lake_in_a_bucket(cli, s3, root):
+    s3.put(str(FAULTS / "delta"), f"{root}/tables/delta", recursive=True)
+    outcome = cli("run", f"{root}/tables/delta/*.parquet", "--out", "report")
+    assert (outcome.code, "is a Delta table" in outcome.err) == (2, True)
+    s3.put_file(str(SAMPLES / "fleet.parquet"), f"{root}/lake/site=a/deep/fleet.parquet")
+    for _ in range(2):
+        outcome = cli("run", f"{root}/lake/**/*.parquet", "--out", f"{root}/lake/report", "--json")
+        assert outcome.json["records"] == 39
+    s3.rm(f"{root}/lake/report/run_date={today()}/leaves", recursive=True)
+    outcome = cli("query", f"{root}/lake/report", "FROM leaves")
+    assert (outcome.code, "run that date again" in outcome.err) == (2, True)
+
+
+def test_a_denied_delete_gets_a_warning(cli, s3, root, monkeypatch):
+    """SeaweedFS lets whoever may write delete too, so the client is made to meet the refusal."""
+
+    def deny(path):
+        raise PermissionError("Access Denied")
+
+    arguments = ("run", write_lines("f.jsonl", fleet(2)), "--out", f"{root}/report", "--json")
+    cli(*arguments)
+    monkeypatch.setattr(Location.of(root).fs, "rm_file", deny)
+    (warning,) = cli(*arguments).json["warnings"]
+    assert "could not be removed (Access Denied)" in warning
+    assert totals(cli, f"{root}/report") == [(str(today()), "1", 2)]
 
 
 def test_a_killed_run_leaves_the_earlier_report_whole(cli, s3, root, large, monkeypatch):

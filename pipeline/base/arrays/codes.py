@@ -85,6 +85,13 @@ def encode_with_examples(numbers: Ints) -> tuple[Ints, Ints]:
     return codes, position
 
 
+def encode_rows(first: Ints, *others: Ints) -> tuple[Ints, Ints]:
+    """Like `encode_with_examples`, for the rows of several columns."""
+    for other in others:
+        first, _, _ = encode_together(first, other)
+    return encode_with_examples(first)
+
+
 def starts_of(lengths: Ints) -> Ints:
     """Returns where runs of these lengths start when laid end to end, and where the last ends.
 

@@ -19,7 +19,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Ints, encode_arrow, encode_objects, encode_together
+from pipeline.base.arrays.codes import (
+    Ints,
+    encode_arrow,
+    encode_objects,
+    encode_rows,
+    encode_together,
+)
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.canonical import canonical_string, plain_decimal
 from pipeline.base.vocabulary import JsonType
@@ -110,17 +116,24 @@ class ElementNamer:
         source = source[has_name]
         self.sources = np.concatenate([self.sources, source])
         document = nodes.document.take(source)
-        text, texts = encode_arrow(self._templates.values(document, nodes.slot.take(source)))
+        code_of_text, texts = encode_arrow(
+            self._templates.values(document, nodes.slot.take(source))
+        )
         ruleset = self._ruleset_of_document.take(document)
-        folds_case = self._rules.option("case_insensitive_strings").take(ruleset)
+        folds = self._rules.option("case_insensitive_strings").take(ruleset)
 
-        # Python spells each distinct text, type and folding once.
-        style, type_, folds_case = encode_together(nodes.type.take(source), folds_case)
-        case, text, style = encode_together(text, style)
-        spelled = map(_name, texts.take(text).to_pylist(), type_[style], folds_case[style])
-        name_of_case, names = encode_arrow(pa.array([None, *spelled], TEXT))
-        name = np.full(len(has_name), name_of_case[0], np.int32)
-        name[has_name] = name_of_case[1:].take(case)
+        # Python spells a name once for each distinct input: a text, its type, and whether it folds.
+        input_of_source, example = encode_rows(code_of_text, nodes.type.take(source), folds)
+        spelled = map(
+            _name,
+            texts.take(code_of_text[example]).to_pylist(),
+            nodes.type[source[example]],
+            folds[example],
+        )
+        codes, names = encode_arrow(pa.array([None, *spelled], TEXT))
+        no_name, name_of_input = codes[0], codes[1:]
+        name = np.full(len(has_name), no_name, np.int32)
+        name[has_name] = name_of_input.take(input_of_source)
         return name, names
 
     def _note_usage(self, naming: Ints, namings: list[ArrayNaming | None], source: Ints) -> None:
@@ -139,14 +152,15 @@ def _name(text: str, type_: int, fold_case: bool) -> str:
 def _numbered(array: Ints, name: Ints, names: pa.Array) -> tuple[Ints, pa.Array, pa.Array]:
     """Takes each element's array and name. Returns codes into the names and their suffixes."""
     earlier_uses = _earlier_uses(array * np.int64(len(names)) + name)
-    # The empty name's second use would be `~#2`, so it is numbered after the elements with none.
+    # In `["", "", {}, {}]` the second "" would be `~#2`, as the second `{}` is. So it is `~#3`.
     is_empty_again = (name == names.index("").as_py()) & (earlier_uses > 0)
     if is_empty_again.any():
         has_no_name = names.is_null().to_numpy(zero_copy_only=False).take(name)
-        nameless = np.bincount(array[has_no_name], minlength=array.max() + 1)
-        earlier_uses[is_empty_again] += np.maximum(nameless[array[is_empty_again]] - 1, 0)
-    codes, name, use = encode_together(name, earlier_uses + 1)
-    names = names.take(name)
+        nameless_in_array = np.bincount(array[has_no_name], minlength=array.max() + 1)
+        numbers_taken = np.maximum(nameless_in_array - 1, 0)
+        earlier_uses[is_empty_again] += numbers_taken[array[is_empty_again]]
+    codes, name_of_code, use = encode_together(name, earlier_uses + 1)
+    names = names.take(name_of_code)
     needs_number = pc.or_(use > 1, names.is_null())
     suffixes = pc.if_else(needs_number, concat("~#", pa.array(use).cast(TEXT)), "")
     return codes, names.fill_null(""), suffixes

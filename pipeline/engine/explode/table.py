@@ -8,7 +8,7 @@ value, a row has the slot at which every pair of the template keeps its own.
 >>> table = explode(cut_documents(side, side), BatchRules.of_options({}, pairs=2))
 >>> table.target.rows(named=True)
 [{'template': 0, 'path': '/rpm', 'type': 'number', 'slot': 0}]
->>> table.leaves("target", pl.Series(["a", "b"])).rows()
+>>> table.with_values("target", pl.Series(["a", "b"])).rows()
 [('a', '/rpm', '900', 'number'), ('b', '/rpm', '880', 'number')]
 """
 
@@ -48,7 +48,7 @@ class LongTable:
     faults: dict[int, RecordError]
     """The pairs that are over a limit. Their templates have no rows."""
 
-    def leaves(self, side: str, doc_ids: pl.Series) -> pl.DataFrame:
+    def with_values(self, side: str, doc_ids: pl.Series) -> pl.DataFrame:
         """Returns `(doc_id, path, value, type)` for every leaf on one side of every pair."""
         rows = getattr(self, side).filter(pl.col("slot") != NO_VALUE)
         rows = for_every_pair(rows, "template", self.template_of_pair)
@@ -107,7 +107,7 @@ def _paths(
 
 
 def _frames(
-    nodes: Nodes, paths: Paths, templates: int, limits: Limits
+    nodes: Nodes, paths: Paths, template_count: int, limits: Limits
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Returns the target side and the observed side."""
     slot = nodes.slot.copy()
@@ -116,12 +116,17 @@ def _frames(
     slot[containers] = np.where(nodes.is_leaf[containers], if_empty, NO_VALUE)
     is_wanted = nodes.depth > 0
     if limits.faults:
-        is_wanted &= ~np.isin(nodes.document % templates, list(limits.faults))
-    columns = {"template": nodes.document, "path": paths.of_node, "type": nodes.type, "slot": slot}
+        is_wanted &= ~np.isin(nodes.document % template_count, list(limits.faults))
+    columns = {"document": nodes.document, "path": paths.of_node, "type": nodes.type, "slot": slot}
     rows = pl.DataFrame(columns).filter(is_wanted)
     rows = rows.with_columns(
         pl.col("path").cast(pl.UInt32).cat.to(pl.Enum(pl.Series(paths.text))),
         pl.col("type").cat.to(TYPE),
     )
-    target_rows = rows["template"].search_sorted(templates)
-    return rows[:target_rows], rows[target_rows:].with_columns(pl.col("template") - templates)
+    # A target's number is its template's, and the observed documents are numbered after them.
+    rows, document = rows.drop("document"), rows["document"].alias("template")
+    targets = document.search_sorted(template_count)
+    return (
+        rows[:targets].insert_column(0, document[:targets]),
+        rows[targets:].insert_column(0, document[targets:] - template_count),
+    )

@@ -29,7 +29,7 @@ from pipeline.engine.explode.documents import Documents
 
 
 class Templates:
-    """Here a `document` counts among the templates': all their targets, then all their observed."""
+    """With `count` templates, template `t` has the documents `t` and `count + t`: its two sides."""
 
     def __init__(self, documents: Documents, codes: Ints) -> None:
         """Pairs with equal `codes` share a template."""
@@ -59,8 +59,9 @@ class Templates:
             return self
         side, template = np.divmod(document, self.count)
         slots_of_template = np.bincount(template, minlength=self.count)
-        pair, row = spread(slots_of_template, self.of_pair)
-        row = np.argsort(template, kind="stable").take(row)
-        values = self._documents.values(pair + side[row] * self._documents.pairs, slot[row])
+        # Every pair is asked for its values in all the slots of its template.
+        pair, place = spread(slots_of_template, self.of_pair)
+        asked = np.argsort(template, kind="stable").take(place)
+        values = self._documents.values(pair + side[asked] * self._documents.pairs, slot[asked])
         signature = encode_runs(encode_arrow(values)[0], slots_of_template.take(self.of_pair))
         return Templates(self._documents, encode_together(self.of_pair, signature)[0])

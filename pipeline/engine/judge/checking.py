@@ -15,6 +15,7 @@ from pipeline.engine.frames import STATUS, collect, words
 from pipeline.engine.judge.rows import Rows
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check, Verdict
+from pipeline.rules.usage import EntryCheck, Usage
 
 Checks = Sequence[Check | None]
 """One kind's check for each `rule_id`, or None where the kind does not apply."""
@@ -31,7 +32,8 @@ class Checked:
     """The pairs with a value that a check refused."""
 
 
-def check_values(rows: Rows) -> Checked:
+def check_values(rows: Rows, usage: Usage) -> Checked:
+    """Notes in `usage` what became of the entries whose patterns it has seen match."""
     verdicts = _Verdicts(rows.frame)
     faults: dict[int, RecordError] = {}
     # Backwards, as each kind writes over the verdicts of those before it.
@@ -42,6 +44,7 @@ def check_values(rows: Rows) -> Checked:
             settled, refused = _settled(judged.filter(judged["agrees"].is_null()), checks)
             verdicts.write(judged, checks)
             verdicts.write(settled, checks)
+            _note_usage(rows, judged, checks, usage)
             faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
     return Checked(verdicts.added_to(rows.frame), faults)
 
@@ -75,6 +78,23 @@ def _settled(close: pl.DataFrame, checks: Checks) -> tuple[pl.DataFrame, dict[in
     return questions.hstack(pl.DataFrame(answers, _VERDICT, orient="row")).explode("row"), refused
 
 
+def _note_usage(rows: Rows, judged: pl.DataFrame, checks: Checks, usage: Usage) -> None:
+    entries = {
+        rule_id: EntryCheck(type(check), check.field)
+        for rule_id, check in enumerate(checks)
+        if check and check.field in usage.path_patterns and not rows.rules[rule_id].ignored
+    }
+    if not entries:
+        return
+    applied = {entries[rule_id] for rule_id in judged["rule_id"].unique() if rule_id in entries}
+    usage.checks_chosen.update(entries.values())
+    usage.checks_applied |= applied
+    if idle := [rule_id for rule_id, entry in entries.items() if entry not in applied]:
+        met = rows.frame.select("rule_id", "target_type", "observed_type")
+        met = met.filter(pl.col("rule_id").is_in(idle)).drop_nulls().unique()
+        usage.types_met.update((entries[rule_id], one, other) for rule_id, one, other in met.rows())
+
+
 class _Verdicts:
     """A verdict for every row, in NumPy arrays, which are faster than Polars' to write into."""
 
@@ -82,16 +102,17 @@ class _Verdicts:
         written_alike = rows["target_value"].eq_missing(rows["observed_value"])
         self._agrees = written_alike.to_numpy(writable=True)
         self._delta, self._allowed = np.full((2, len(rows)), np.nan)
-        self._fields: list[str | None] = [None]
-        self._field = np.zeros(len(rows), np.uint32)
+        # For the column `rule`: each `write` appends its checks' patterns; a row points at one.
+        self._patterns: list[str | None] = [None]
+        self._pattern_of_row = np.zeros(len(rows), np.uint32)
 
     def write(self, verdicts: pl.DataFrame, checks: Checks) -> None:
         row = verdicts["row"].to_numpy().astype(np.intp)
         self._agrees[row] = verdicts["agrees"].fill_null(False).to_numpy()
         self._delta[row] = verdicts["delta"].to_numpy()
         self._allowed[row] = verdicts["allowed"].to_numpy()
-        self._field[row] = verdicts["rule_id"].to_numpy() + len(self._fields)
-        self._fields += [check.field if check else None for check in checks]
+        self._pattern_of_row[row] = verdicts["rule_id"].to_numpy() + len(self._patterns)
+        self._patterns += [check.field if check else None for check in checks]
 
     def added_to(self, rows: pl.DataFrame) -> pl.DataFrame:
         has_failed = (pl.col("status") == "in_tolerance") & ~pl.Series(self._agrees)
@@ -99,5 +120,5 @@ class _Verdicts:
             status=pl.when(has_failed).then(pl.lit("out_of_tolerance", STATUS)).otherwise("status"),
             delta=pl.Series(self._delta, nan_to_null=True),
             allowed=pl.Series(self._allowed, nan_to_null=True),
-            rule=words(self._fields)[pl.Series(self._field)],
+            rule=words(self._patterns)[pl.Series(self._pattern_of_row)],
         )

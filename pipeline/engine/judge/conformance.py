@@ -1,14 +1,18 @@
-"""The last step: decides which rows count against their document.
+"""The last step: decides which rows count against their document, and what is known of it.
 
 The steps before it go by types, values and rules, and cannot tell two devices apart. Whatever
 depends on which device a row is of, or on the night, belongs here.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 
 import polars as pl
 import pyarrow as pa
+
+from pipeline.base.arrays.codes import Flags
+from pipeline.engine.frames import STATUS
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,56 @@ class Context:
     run_date: date
 
 
-def decide(rows: pl.DataFrame, context: Context) -> pl.DataFrame:
-    """Adds `deviates`."""
+@dataclass(frozen=True)
+class Decided:
+    frame: pl.DataFrame
+    """The rows, with `deviates`."""
+    refusals: Counter[int]
+    """How many desired properties the devices refused, by their code."""
+
+
+def decide(rows: pl.DataFrame, context: Context) -> Decided:
+    rows, refusals = _with_refusals(rows, context.pairs["refusals"])
     deviates = (pl.col("status") != "in_tolerance") & ~pl.col("is_excused")
-    return rows.with_columns(deviates=deviates).drop("is_excused")
+    return Decided(rows.with_columns(deviates=deviates).drop("is_excused"), refusals)
+
+
+def presence_of(pairs: pa.Table, has_target_leaf: Flags) -> pl.Series:
+    return pl.select(
+        pl.when(pl.Series(pairs["is_silent"]))
+        .then(pl.lit("silent"))
+        .when(pl.Series(has_target_leaf))
+        .then(pl.lit("compared"))
+        .otherwise(pl.lit("untargeted"))
+    ).to_series()
+
+
+def _with_refusals(
+    rows: pl.DataFrame, of_pair: pa.ChunkedArray
+) -> tuple[pl.DataFrame, Counter[int]]:
+    """A device may echo a value that it refused. So at and below that path, agreeing is failing."""
+    if of_pair.null_count == len(of_pair):
+        return rows, Counter()
+    listed = enumerate(of_pair.to_pylist())
+    refusals = pl.DataFrame(
+        [(pair, path, code) for pair, found in listed for path, code in found or ()],
+        {"pair": rows["pair"].dtype, "property": pl.String, "code": pl.Int32},
+        orient="row",
+    )
+    desired = rows.with_row_index("row").filter(pl.col("target_type").is_not_null())
+    desired = desired.select("row", "pair", "path").join(refusals, "pair", "semi")
+    path = pl.col("path").cast(pl.String)
+    refused = pl.concat(
+        desired.with_columns(property=path.str.extract(f"^((?:/[^/]*){{{depth}}})")).join(
+            refusals, ["pair", "property"]
+        )
+        for depth in refusals["property"].str.count_matches("/").unique()
+    )
+    is_refused = pl.int_range(pl.len()).is_in(refused["row"].to_list())
+    turns = is_refused & (pl.col("status") == "in_tolerance")
+    rows = rows.with_columns(
+        # A distance within what is allowed would contradict the status.
+        *(pl.when(~turns).then(name).alias(name) for name in ("delta", "allowed", "rule")),
+        status=pl.when(turns).then(pl.lit("out_of_tolerance", STATUS)).otherwise("status"),
+    )
+    return rows, Counter(refused.unique(["pair", "property"])["code"])

@@ -15,6 +15,7 @@ from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, copy_groups, for_every_pair, words
 from pipeline.engine.join import OBSERVED_IS_LEAF, TARGET_IS_LEAF
+from pipeline.engine.judge.unexpected import are_excused
 from pipeline.rules.ruleset import Rule
 
 _TARGET_TYPE, _OBSERVED_TYPE = pl.col("target_type"), pl.col("observed_type")
@@ -46,24 +47,27 @@ class Rows:
 
 
 def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> Rows:
-    group_of_pair, template, ruleset = encode_together(table.template_of_pair, batch.of_pair)
-    group, rows = copy_groups(joined, "template", template)
-    rule_id, rules = batch.assign(
-        ruleset.take(group), rows["path"].to_physical().to_numpy(), table.paths
+    group_of_pair, template_of_group, ruleset_of_group = encode_together(
+        table.template_of_pair, batch.of_pair
     )
-    rows = rows.with_columns(group=group, rule_id=rule_id)
+    group, rows = copy_groups(joined, "template", template_of_group)
+    rule_id, rules = batch.assign(
+        ruleset_of_group.take(group), rows["path"].to_physical().to_numpy(), table.paths
+    )
+    rows = rows.with_columns(
+        group=group, template=template_of_group.astype(np.int32).take(group), rule_id=rule_id
+    )
     rows = rows.filter(~pl.Series([rule.ignored for rule in rules], dtype=pl.Boolean)[rule_id])
     groups_with_a_leaf = rows.select("group", "target_slot").filter(TARGET_IS_LEAF)["group"]
-    target_leaves = np.bincount(groups_with_a_leaf, minlength=len(template))
+    target_leaves = np.bincount(groups_with_a_leaf, minlength=len(template_of_group))
 
     rows = rows.filter(~_FILLED_ON_ONE_SIDE)
-    excuses = pl.Series([rule.allow_unexpected for rule in rules], dtype=pl.Boolean)
     rows = rows.with_columns(
         status=_STATUS_BY_TYPES,
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
-        is_excused=_TARGET_TYPE.is_null() & excuses[rows["rule_id"]],
+        is_excused=are_excused(rows, rules, table),
     )
-    rows = _with_values(for_every_pair(rows, "group", group_of_pair), table)
+    rows = _with_values(for_every_pair(rows.drop("template"), "group", group_of_pair), table)
     return Rows(rows, rules, target_leaves.take(group_of_pair) > 0)
 
 

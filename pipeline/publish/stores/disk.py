@@ -4,6 +4,7 @@
 folder cannot. A run is live while it holds a lock, which the kernel frees however the run ends.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -13,10 +14,20 @@ from datetime import date
 from pathlib import Path
 
 from pipeline.base.errors import UsageError
-from pipeline.base.report_format import MANIFEST, date_folder
+from pipeline.base.report_format import MANIFEST, RUNS, date_folder
+from pipeline.base.storage import Location
 from pipeline.base.tables import TABLES
-from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id
+from pipeline.publish.draft import SCRATCH, Draft, is_run_id, new_run_id
 from pipeline.publish.stores.store import Store
+
+_NOT_SUPPORTED = (
+    errno.ENOTSUP,
+    errno.ENOSYS,
+    errno.ENOLCK,
+    errno.EPERM,
+    errno.EINVAL,
+    errno.EPROTO,
+)
 
 
 class DiskStore(Store):
@@ -30,8 +41,14 @@ class DiskStore(Store):
             self._runs.mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError):
             raise UsageError(f"--out {self.report} is a file, and has to be a folder") from None
-        self.sweep()
         run_id = new_run_id()
+        with (
+            _needing("file locks", self.report),
+            self._alone(),
+            _needing("symbolic links", self.report),
+        ):
+            self._link_to(run_id).unlink()
+        self._sweep_if_possible()
         folder = self.report / RUNS / run_id
         with ExitStack() as stack:
             stack.callback(self._sweep_if_possible)
@@ -50,8 +67,7 @@ class DiskStore(Store):
             stream.write(manifest)
         for directory in (*(folder / table.name for table in TABLES), folder, self._runs):
             _sync(directory)
-        link = self._runs / f"{draft.run_id}.link"
-        link.symlink_to(f"{RUNS}/{draft.run_id}")
+        link = self._link_to(draft.run_id)
         with self._alone():
             self._set_aside_if_copied(draft.run_date)
             link.replace(date_folder(self.report, draft.run_date).path)
@@ -78,12 +94,21 @@ class DiskStore(Store):
                 shutil.rmtree(path, ignore_errors=True)
             else:
                 path.unlink(missing_ok=True)
+        for path in folders:
+            # What is still there cannot be removed, and this raises the reason.
+            with suppress(FileNotFoundError):
+                shutil.rmtree(path)
         return len(folders)
 
     def _sweep_if_possible(self) -> None:
-        """What ended the run matters more than a failure to tidy up after it."""
-        with suppress(OSError):
+        with self._tidying("they are never read, but take up space"):
             self.sweep()
+
+    def _link_to(self, run_id: str) -> Path:
+        """Makes a link that leads to the run once it is moved up into the report's folder."""
+        link = self._runs / f"{run_id}.link"
+        link.symlink_to(f"{RUNS}/{run_id}")
+        return link
 
     def _alone(self) -> AbstractContextManager[None]:
         """Held for a moment, so that no sweep sees a run that is half begun or half published."""
@@ -104,6 +129,20 @@ class DiskStore(Store):
         folder = Path(date_folder(self.report, run_date).path)
         if folder.is_dir() and not folder.is_symlink():
             folder.rename(self._runs / new_run_id())
+
+
+@contextmanager
+def _needing(feature: str, report: Location) -> Iterator[None]:
+    """Some SMB, FAT, NFS and FUSE mounts lack links or locks, which is best found out at once."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        raise UsageError(
+            f"--out {report} is on a file system without {feature} ({error.strerror}), which a"
+            " report needs to be replaced in one step; use another disk, or a URL such as s3://"
+        ) from None
 
 
 @contextmanager

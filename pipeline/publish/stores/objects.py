@@ -13,13 +13,14 @@ from datetime import UTC, date, datetime, timedelta
 
 from pipeline.base.report_format import (
     MANIFEST,
+    RUNS,
     DamagedDateError,
     date_folder,
     folder_dates,
     read_manifest,
 )
 from pipeline.base.storage import Location
-from pipeline.publish.draft import RUNS, SCRATCH, Draft, is_run_id, new_run_id, run_of
+from pipeline.publish.draft import SCRATCH, Draft, is_run_id, new_run_id, run_of
 from pipeline.publish.stores.store import Store
 
 HEARTBEAT = "heartbeat"
@@ -65,8 +66,7 @@ class ObjectStore(Store):
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
 
     def _leave(self, folder: Location, run_date: date) -> None:
-        """What ended the run matters more than a failure to tidy up after it."""
-        with suppress(Exception):
+        with self._tidying("until they are, a plain glob may see two runs of this date"):
             _remove(_files_in(folder))
             self._sweep_date(run_date)
 

@@ -1,125 +1,206 @@
-"""Finds the files behind each INPUT."""
+"""Decides which of the files behind a feed's INPUTs are read, and in which format."""
 
 import glob
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from urllib.parse import unquote
 
-from pipeline.base.errors import TransientError
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.report_format import RUNS
 from pipeline.base.storage import Location, printable
-from pipeline.read.files.formats import DEFAULT_FORMAT, FORMATS
-from pipeline.read.files.units import InputFile
+from pipeline.read.files.formats import DEFAULT_FORMAT, FORMAT_FLAG, FORMATS
+from pipeline.read.files.lake_tables import refuse_lake_tables
+from pipeline.read.files.units import Format, InputFile
+from pipeline.read.files.walk import Found, walk
 
-_FORMATS = {extension: one for one in FORMATS.values() for extension in one.extensions}
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 _NAME = re.compile(
-    rf"(?:.*/)?(?P<stem>.*?)(?:\.(?P<format>[^./]*?))??(?:\.(?P<codec>{'|'.join(_CODECS)}))?",
+    rf"(?:.*/)?(?P<stem>.*?)(?:\.(?P<extension>[^./]*?))??(?:\.(?P<codec>{'|'.join(_CODECS)}))?",
     re.IGNORECASE | re.DOTALL,
 )
-_AZURE_EXPORT = "devices.txt"
+_NEVER_RECORDS = re.compile(
+    r"md|rst|html|pdf|csv|tsv|xlsx|zip|toml|py|sh|prom|crc|md5|sha256|metadata"
+)
+"""Extensions that tell of something else, so that `--format` does not apply to them."""
+_AZURE_EXPORT = ("devices", "txt")
+_NAMES_SHOWN = 5
 
 
-def find_files(
-    inputs: Sequence[str], is_own: Callable[[Location], bool]
-) -> tuple[list[InputFile], list[str]]:
-    """The files in the order of the inputs, and those passed over for their extension.
+class OwnFiles(NamedTuple):
+    """The run's report and rules, by their real paths. They may lie in an input folder."""
 
-    The run's own rules and report may lie in an input folder, and are left out of it.
-    """
-    files: list[InputFile] = []
-    passed_over: list[str] = []
+    report: str
+    rules: str | None
+
+    def in_report(self, path: str) -> bool:
+        return f"{path}/".startswith((f"{self.report}/run_date=", f"{self.report}/{RUNS}/"))
+
+    def hold(self, path: str) -> bool:
+        return path == self.rules or self.in_report(path)
+
+
+@dataclass
+class FeedFiles:
+    inputs: Sequence[str]
+    own: OwnFiles
+    files: list[InputFile] = field(default_factory=list)
+    """In the order of the inputs."""
+    hidden: list[str] = field(default_factory=list)
+    """What may hold records, but was passed over for a name that starts with `_` or `.`."""
+    other_extension: list[str] = field(default_factory=list)
+    may_need_format: bool = False
+    """Whether `--format` could have some of the latter read."""
+
+
+def find_files(inputs: Sequence[str], format_name: str | None, own: OwnFiles) -> FeedFiles:
+    if format_name not in (None, *FORMATS):
+        raise UsageError(f"--format is one of {', '.join(FORMATS)}")
+    given_format = FORMATS[format_name] if format_name else None
+    feed = FeedFiles(inputs, own)
+    by_real_path: dict[str, InputFile] = {}
     for given in inputs:
-        before = len(files)
-        for location, name, size, is_named in _expand(given):
-            if not is_named and is_own(location):
-                continue
-            if is_named or _has_known_extension(name):
-                files.append(_describe(location, name, size))
-            else:
-                passed_over.append(location.shown)
-        if len(files) == before:
-            raise TransientError(f"{Location.of(given)} holds no JSONL, JSON or Parquet file")
-    paths_by_name = Counter(name for name, _ in {(file.name, file.location.path) for file in files})
-    return [
-        replace(file, name=file.location.shown) if paths_by_name[file.name] > 1 else file
-        for file in files
-    ], passed_over
+        for real_path, file in _readable(given, given_format, feed).items():
+            by_real_path.setdefault(real_path, file)
+    refuse_lake_tables(
+        one.location.at(path) for path, one in by_real_path.items() if not one.format.is_text
+    )
+    uses = Counter(file.name for file in by_real_path.values())
+    feed.files = [
+        replace(file, name=file.location.shown) if uses[file.name] > 1 else file
+        for file in by_real_path.values()
+    ]
+    return feed
 
 
-def _expand(given: str) -> Iterator[tuple[Location, str, int | None, bool]]:
-    """Each file, its name below the INPUT, its size if known, and whether it was named."""
-    location = Location.of(given)
-    if location.is_dir():
-        yield from _below(location, "")
-        return
+@contextmanager
+def unchanged(feeds: Sequence[FeedFiles]) -> Iterator[None]:
+    """Fails if a file changes before the block ends, as what was read may then be a blend.
+
+    A change is also the likely cause of any other failure, so it is reported in its place.
+    """
     try:
-        # A file that exists is meant, even if its name has brackets.
-        yield location, location.shown.rpartition("/")[2], location.size(), True
-        return
-    except (FileNotFoundError, NotADirectoryError):
-        if not glob.has_magic(given):
-            raise TransientError(f"the input {location} is not there") from None
-    base, pattern = _split_glob(given)
-    names = sorted(name.rstrip("/") for name in base.glob(pattern) if not _is_hidden(name))
-    if not names:
-        raise TransientError(f"no file matches {location}")
-    for name in names:
-        if not (base / name).is_dir():
-            yield base / name, name, None, not pattern.endswith("*")
-        elif "**" not in pattern:
-            yield from _below(base / name, f"{name}/")
+        yield
+    except Exception:
+        _require_unchanged(feeds)
+        raise
+    _require_unchanged(feeds)
 
 
-def _split_glob(given: str) -> tuple[Location, str]:
-    """The folder where the pattern starts. Brackets in the name of a real folder are no pattern."""
-    segments = given.split("/")
-    for count, segment in enumerate(segments[:-1]):
-        if glob.has_magic(segment) and not Location.of("/".join(segments[: count + 1])).is_dir():
-            break
-    else:
-        count = len(segments) - 1
-    folder = "/".join([*segments[:count], ""]) or "."
-    return Location.of(folder), "/".join(segments[count:])
+def _require_unchanged(feeds: Sequence[FeedFiles]) -> None:
+    for feed in feeds:
+        found = (one for given in feed.inputs for one in walk(given, feed.own.hold))
+        now = {(one.location.path, one.entry.version) for one in found}
+        for file in feed.files:
+            if (file.location.path, file.version) not in now:
+                raise TransientError(
+                    f"{file.location} was changed or replaced while it was read;"
+                    " run again once the export is finished"
+                ) from None
 
 
-def _below(folder: Location, prefix: str) -> Iterator[tuple[Location, str, int | None, bool]]:
-    for name, size in sorted(folder.walk().items()):
-        if not _is_hidden(name):
-            yield folder / name, prefix + name, size, False
+def _readable(given: str, format_: Format | None, feed: FeedFiles) -> dict[str, InputFile]:
+    """Returns the files of one INPUT by their real paths, and notes the others in `feed`."""
+    location = Location.of(given)
+    if feed.own.in_report(location.real_path()):
+        raise UsageError(f"the input {location} is a part of the report that this run writes")
+    everything = walk(given, feed.own.hold)
+    readable: list[tuple[Found, InputFile]] = []
+    passed_over: list[str] = []
+    for found in everything:
+        if found.is_hidden:
+            if _may_hold_records(found):
+                feed.hidden.append(found.location.shown)
+                passed_over.append(found.name)
+        elif file := _input_file(found, format_):
+            readable.append((found, file))
+        else:
+            feed.other_extension.append(found.location.shown)
+            feed.may_need_format |= not _NEVER_RECORDS.fullmatch(_parts(found.name)[1])
+            passed_over.append(found.name)
+    if not readable:
+        raise _nothing_to_read(given, passed_over)
+    # A link to a file that is there under its own name is that file once more.
+    plain = {found.real_path for found, _ in readable if not found.entry.is_link}
+    files: dict[str, InputFile] = {}
+    for found, file in readable:
+        if not (found.entry.is_link and found.real_path in plain):
+            files.setdefault(found.real_path, file)
+    return files
 
 
-def _is_hidden(name: str) -> bool:
-    """Markers such as `_SUCCESS`, and what Spark and rsync are still writing."""
-    return any(part.startswith(("_", ".")) and "=" not in part for part in name.split("/"))
+def _nothing_to_read(given: str, passed_over: list[str]) -> TransientError | UsageError:
+    """Only an input with nothing in it may be an export that is late."""
+    location = Location.of(given)
+    if passed_over:
+        names = ", ".join(map(printable, passed_over[:_NAMES_SHOWN]))
+        return UsageError(
+            f"{location} holds no file that can be read, only such as {names}. Names that start"
+            f" with _ or . are passed over; if a name does not tell, give {FORMAT_FLAG}"
+        )
+    if glob.has_magic(given) and not location.is_dir():
+        return TransientError(f"no file matches {location}")
+    return TransientError(f"{location} holds no files yet")
+
+
+def _may_hold_records(hidden: Found) -> bool:
+    """Most names with a dot in front are some tool's, as `.git` is, and deserve no word."""
+    if not hidden.name.rpartition("/")[2].startswith("."):
+        return True
+    extension = _parts(hidden.name)[1]
+    return not hidden.entry.is_folder and _format_by_name(extension, None) is not None
 
 
 def _parts(name: str) -> tuple[str, str, str]:
+    """Returns the stem, the extension and that of the compression.
+
+    >>> _parts("oslo/pump.1.JSON.gz"), _parts("part-0.gz")
+    (('pump.1', 'json', 'gz'), ('part-0', '', 'gz'))
+    """
     parts = _NAME.fullmatch(name)
     assert parts, "every name matches"
-    return parts["stem"], (parts["format"] or "").lower(), (parts["codec"] or "").lower()
+    return parts["stem"], (parts["extension"] or "").lower(), (parts["codec"] or "").lower()
 
 
-def _has_known_extension(name: str) -> bool:
+def _format_by_name(extension: str, given: Format | None) -> Format | None:
+    allowed = (one for one in FORMATS.values() if one is given or not one.only_if_given)
+    return next((one for one in allowed if extension in one.extensions), None)
+
+
+def _input_file(found: Found, given: Format | None) -> InputFile | None:
+    name = printable(found.name)
     stem, extension, codec = _parts(name)
-    is_azure_export = f"{stem}.{extension}".lower() == _AZURE_EXPORT
-    return extension in _FORMATS or is_azure_export or bool(codec and not extension)
-
-
-def _describe(location: Location, name: str, size: int | None) -> InputFile:
-    name = printable(name)
-    stem, extension, codec = _parts(name)
-    folders = (folder.partition("=") for folder in name.split("/")[:-1])
-    format_ = _FORMATS.get(extension, DEFAULT_FORMAT)
-    return InputFile(
-        location=location,
-        name=name,
-        size=location.size() if size is None else size,
-        stem=stem,
-        format=format_,
-        codec=_CODECS.get(codec) if format_.is_text else None,
-        partitions=tuple(
-            (unquote(key), unquote(value)) for key, is_set, value in folders if is_set
-        ),
+    format_ = _format_by_name(extension, given)
+    is_meant = (
+        found.is_named or (stem.lower(), extension) == _AZURE_EXPORT or (codec and not extension)
     )
+    tells_of_another = _NEVER_RECORDS.fullmatch(extension) or any(
+        extension in one.extensions for one in FORMATS.values()
+    )
+    if format_ is None and (is_meant or not tells_of_another):
+        format_ = given
+    if format_ is None and not is_meant:
+        return None
+    if found.entry.size is None:
+        raise _no_file(found)
+    folders = (folder.partition("=") for folder in name.split("/")[:-1])
+    return InputFile(
+        location=found.location,
+        name=name,
+        size=found.entry.size,
+        version=found.entry.version,
+        stem=stem,
+        format=format_ or DEFAULT_FORMAT,
+        is_format_assumed=format_ is None,
+        codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
+        partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
+    )
+
+
+def _no_file(found: Found) -> TransientError | UsageError:
+    if found.entry.version is None:
+        return TransientError(f"the input {found.location} is a link to nothing")
+    return UsageError(f"{found.location} is a pipe or a device; save it to a file first")

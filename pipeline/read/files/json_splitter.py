@@ -1,6 +1,10 @@
-"""Rewrites a `.json` file as one record a line, as it streams by.
+r"""Rewrites an array of records, or records one after another, as one record a line.
 
-Only the gaps between records change. Whether a record is valid is for the parser to say.
+Only white space and the gaps between records change. Whether a record is valid is for the parser
+to say.
+
+>>> b"".join(as_lines(iter([b'[{"a":\n"},', b'{"}, {"b": 2}]'])))
+b' {"a":\r"},{"}\n {"b": 2}\n'
 """
 
 from codecs import BOM_UTF8
@@ -11,10 +15,12 @@ import numpy as np
 
 from pipeline.base.arrays import lexer
 from pipeline.base.arrays.codes import Bytes, Flags
-from pipeline.base.errors import RecordError
-from pipeline.read.records.raw import parse_record
 
 _NEWLINE = ord("\n")
+
+
+class UnbalancedError(Exception):
+    """The text is an array that does not close where the text ends."""
 
 
 def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -22,9 +28,6 @@ def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(dropwhile(lambda block: not block.strip(), stripped), b"")
     is_array = first.lstrip().startswith(b"[")
     blocks = chain([first], blocks)
-    if not is_array and _starts_with_a_record(first):
-        yield from blocks
-        return
     depth, context = 0, b""
     for block in filter(None, blocks):
         # The context reopens a string or an escape that the block before left open,
@@ -37,29 +40,20 @@ def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         lines, depth = _break_up(text[content], ~is_inside[content], depth, is_array)
         context = (b'"\\' if is_inside[-1] else b'"') if is_inside[-3] else b""
         yield lines
-    if is_array and depth:
-        raise OSError("its JSON array is cut short, or a quote or a bracket in it has no partner")
-
-
-def _starts_with_a_record(block: bytes) -> bool:
-    """Spark and Athena write JSONL and call it `.json`."""
-    try:
-        parse_record(block.lstrip().partition(b"\n")[0])
-    except RecordError:
-        return False
-    return True
+    if is_array and (depth or context):
+        raise UnbalancedError
 
 
 def _break_up(text: Bytes, is_outside: Flags, depth: int, is_array: bool) -> tuple[bytes, int]:
-    opens, closes = (
-        ((text | 0x20) == ord("{")) & is_outside,
-        ((text | 0x20) == ord("}")) & is_outside,
-    )
+    """Returns one block as lines, and the depth of brackets at its end."""
+    # Setting this bit turns square brackets into braces.
+    opens = ((text | 0x20) == ord("{")) & is_outside
+    closes = ((text | 0x20) == ord("}")) & is_outside
     marks = np.flatnonzero(opens | closes | ((text == ord(",")) & is_outside))
     opens, closes = opens[marks], closes[marks]
     depths = depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8))
-    # A tab is white space where a line feed is, and just as wrong inside a string.
-    lines = np.where(text == _NEWLINE, np.uint8(ord("\t")), text)
+    # A carriage return is white space where a line feed is, and just as wrong inside a string.
+    lines = np.where(text == _NEWLINE, np.uint8(ord("\r")), text)
     ends = marks[closes & (depths == 0)]
     if is_array:
         lines[marks[opens & (depths == 1) & (text[marks] == ord("["))]] = ord(" ")

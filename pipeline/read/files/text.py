@@ -2,7 +2,7 @@
 
 import io
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import BinaryIO
 
@@ -16,17 +16,25 @@ from pipeline.read.records.raw import Members, parse_record
 _BLOCK_BYTES = 1 << 18
 
 
-def chunks_of_lines(blocks: Iterator[bytes]) -> Iterator[Chunk]:
-    """Parses each line as a record. The blocks may end anywhere."""
-    for block in _joined(blocks):
+def chunks_of_lines(
+    blocks: Iterator[bytes], on_damage: Callable[[int, bytes], None] | None = None
+) -> Iterator[Chunk]:
+    """Parses each line as a record. The blocks may end anywhere.
+
+    `on_damage` is called with the number in its chunk, and the text, of each line that is none.
+    """
+    for block in whole_lines(blocks):
         if block.isspace() and len(block) <= MAX_RECORD_BYTES:
             yield Chunk(block.count(b"\n"), 0, [])
-        else:
-            entries = [_entry(line.removeprefix(BOM_UTF8)) for line in io.BytesIO(block)]
-            numbered = enumerate(entries, start=1)
-            yield Chunk(
-                len(entries), len(block), [(n, entry) for n, entry in numbered if entry is not None]
-            )
+            continue
+        lines = [line.removeprefix(BOM_UTF8) for line in io.BytesIO(block)]
+        parsed = enumerate(map(_entry, lines), start=1)
+        entries = [(number, entry) for number, entry in parsed if entry is not None]
+        if on_damage:
+            for number, entry in entries:
+                if isinstance(entry, RecordError):
+                    on_damage(number, lines[number - 1])
+        yield Chunk(len(lines), len(block), entries)
 
 
 def read_blocks(slice_: Slice) -> Iterator[bytes]:
@@ -38,7 +46,7 @@ def read_blocks(slice_: Slice) -> Iterator[bytes]:
             unpacked = pa.CompressedInputStream(stream, file.codec)
             yield from iter(partial(unpacked.read, _BLOCK_BYTES), b"")
         else:
-            yield from _whole_lines(stream, slice_.start, slice_.stop)
+            yield from _lines_in_range(stream, slice_.start, slice_.stop)
 
 
 def _entry(line: bytes) -> Members | RecordError | None:
@@ -52,10 +60,10 @@ def _entry(line: bytes) -> Members | RecordError | None:
         return error.bare()
 
 
-def _whole_lines(stream: BinaryIO, start: int, stop: int | None) -> Iterator[bytes]:
+def _lines_in_range(stream: BinaryIO, start: int, stop: int | None) -> Iterator[bytes]:
     r"""Yields the lines that start within the range, so each line belongs to exactly one slice.
 
-    >>> [b"".join(_whole_lines(io.BytesIO(b"ab\ncd\nef"), *one)) for one in [(0, 4), (4, None)]]
+    >>> [b"".join(_lines_in_range(io.BytesIO(b"ab\ncd\nef"), *one)) for one in [(0, 4), (4, None)]]
     [b'ab\ncd\n', b'ef']
     """
     position = stream.seek(max(start - 1, 0))
@@ -73,7 +81,7 @@ def _whole_lines(stream: BinaryIO, start: int, stop: int | None) -> Iterator[byt
             return
 
 
-def _joined(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Yields blocks that end with a line. Of a line far over the limit, the middle is dropped."""
     pending: list[bytes] = []
     size = 0

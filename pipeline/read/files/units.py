@@ -1,7 +1,7 @@
 """The units of reading: a file in some format, a slice of it, and a chunk of its records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -26,6 +26,8 @@ class Format(ABC):
     extensions: ClassVar[tuple[str, ...]]
     is_text: ClassVar[bool] = True
     """Text may be compressed as a whole. Other formats see to that themselves."""
+    only_if_given: ClassVar[bool] = False
+    """Whether its extension counts only under `--format`, as such files are seldom records."""
 
     @abstractmethod
     def read(self, slice_: "Slice", wanted: Wanted) -> Iterator["Chunk"]:
@@ -42,8 +44,12 @@ class InputFile:
     name: str
     """Its path below the INPUT, or its own name: the FILE of a FILE:NUMBER id."""
     size: int
+    version: Hashable
+    """Equal for as long as the file is neither changed nor replaced."""
     stem: str
     format: Format
+    is_format_assumed: bool
+    """Neither its name nor `--format` tells."""
     codec: str | None
     partitions: tuple[tuple[str, str], ...]
     """The `key=value` folders between the INPUT and the file."""

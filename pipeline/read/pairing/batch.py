@@ -17,6 +17,7 @@ LABELS = pa.map_(pa.string(), pa.string())
 FAULT_COLUMNS = ("reason", "message", "cause")
 """The attributes of a bad record's `RecordError`. They are null for a good one."""
 
+_REFUSALS = pa.map_(pa.string(), pa.int32())
 _STRUCT_TO_JSON = 2
 """About how many bytes of JSON one byte of an Arrow struct stands for."""
 
@@ -59,6 +60,8 @@ def to_batch(
             "target_id": pa.array([record.target_id for record in records], pa.string()),
             "labels": pa.array([record.labels for record in records], LABELS),
             "options": pa.array([record.options for record in records], pa.large_binary()),
+            "is_silent": pa.array([record.is_silent for record in records], pa.bool_()),
+            "refusals": pa.array([record.refusals for record in records], _REFUSALS),
             "size": size,
             **dict(zip(SIDES, sides, strict=True)),
         }

@@ -53,11 +53,15 @@ def make_shards(
             is_in_shard = pl.col("row").is_between(rows.start, rows.stop, closed="left")
             of_shard, needs = _needs(of_file.filter(is_in_shard))
             pieces = []
-            for source, target_rows in needs.items():
-                pieces.append(Piece(_shuffled(files[source]), len(pieces_of_file[source])))
-                pieces_of_file[source].append(target_rows)
+            for target_file, target_rows in needs.items():
+                pieces.append(
+                    Piece(_shuffled(files[target_file]), len(pieces_of_file[target_file]))
+                )
+                pieces_of_file[target_file].append(target_rows)
             shards.append(Shard(len(shards), file, rows, of_shard, pieces))
-    tasks = [_ShuffleTask(files[source], pieces) for source, pieces in pieces_of_file.items()]
+    tasks = [
+        _ShuffleTask(files[target_file], pieces) for target_file, pieces in pieces_of_file.items()
+    ]
     workers.map("joining the feeds", _write_pieces, tasks)
     return shards
 
@@ -65,6 +69,7 @@ def make_shards(
 def _row_ranges(length: int, outcomes: pl.DataFrame) -> list[range]:
     """Starts a new range each time that the targets so far pass a multiple of `_TARGET_BYTES`."""
     multiple = pl.col("target_size").cum_sum() // _TARGET_BYTES
+    # The first row has none before it, so it compares as null and is not kept.
     starts = outcomes.drop_nulls("target_file").filter(multiple != multiple.shift())["row"]
     return [range(start, stop) for start, stop in pairwise([0, *starts, length])]
 

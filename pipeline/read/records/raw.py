@@ -30,6 +30,7 @@ _OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder(Raw)
 _LENIENT = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
+_EMPTY = re.compile(rb"\{\s*\}")
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
@@ -76,6 +77,10 @@ def is_object(value: Value | None) -> bool:
 
 def is_absent(value: Value | None) -> bool:
     return value is None or first_byte(value) == ord("n")
+
+
+def is_empty(an_object: Raw) -> bool:
+    return bool(_EMPTY.fullmatch(memoryview(an_object)))
 
 
 def scalar_text(value: Value) -> str:

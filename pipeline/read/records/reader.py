@@ -11,7 +11,7 @@ from pipeline.read.ranks import KINDS, NO_RANK, Rank, rank_of
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
-from pipeline.read.records.presets.preset import Twin
+from pipeline.read.records.presets.preset import Preset, Refusals, Twin
 from pipeline.read.records.presets.things import twins_in
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Value
 from pipeline.read.tally import FeedTally
@@ -28,6 +28,9 @@ class Record(msgspec.Struct, gc=False):
     options: bytes | None = None
     target: Raw = EMPTY_OBJECT
     observed: Raw = EMPTY_OBJECT
+    is_silent: bool = False
+    """Under a preset: the platform knows the device, and has nothing that it reported."""
+    refusals: Refusals | None = None
 
 
 class RecordReader:
@@ -48,11 +51,21 @@ class RecordReader:
         if isinstance(entry, RecordError):
             return [Record(fault=entry)]
         if self._preset:
+            self._count_page(entry, self._preset)
             found = twins_in(entry, self._preset, self._at.id_in, file_stem)
             return [self._fill(Record(doc_id), thing, twin) for thing, doc_id, twin in found]
         if self._known is not None and not self._known.issuperset(entry):
             self._tally.fields_passed_over += (key for key in entry if key not in self._known)
         return [self._fill(Record(), entry, None)]
+
+    def _count_page(self, record: Members, preset: Preset) -> None:
+        if preset.page in record:
+            tokens = (record.get(name) for name in preset.next_page)
+            is_last = all(
+                raw.is_absent(one) or bytes(one or b"") in (b'""', b"-1") for one in tokens
+            )
+            self._tally.pages += 1
+            self._tally.last_pages += is_last
 
     def _fill(self, record: Record, members: Members, twin: Twin | RecordError | None) -> Record:
         """The id and the rank come first, as they count for a bad record too."""
@@ -75,6 +88,10 @@ class RecordReader:
                 record.options = msgspec.json.encode(options)
             for side, pointer in at.sides.items():
                 setattr(record, side, self._side(side, pointer, members, twin))
+            if twin is not None and "observed" in at.sides:
+                record.is_silent = raw.is_empty(record.observed)
+                if twin.refusals and at.sides["observed"] is None:
+                    record.refusals = twin.refusals
         except RecordError as fault:
             record.fault = fault.bare()
         if record.fault or record.doc_id is None:

@@ -27,7 +27,7 @@ _SECTIONS = {
         100,
     ),
     "absent": (
-        "SELECT doc_id, labels, reject_reason FROM absent_documents WHERE run_date = $date",
+        "SELECT doc_id, labels, reject_reason, silent FROM absent_documents WHERE run_date = $date",
         "doc_id",
         100,
     ),

@@ -25,7 +25,11 @@ class Check(msgspec.Struct, frozen=True):
     """A subclass is a kind of check, and an instance is that check as one path gets it."""
 
     members: ClassVar[type[Entry] | None] = None
-    """The members that this kind adds to an entry of `tolerances`."""
+    """The members that this kind adds to an entry of `tolerances`. Each defaults to None."""
+    set_by: ClassVar[tuple[str, ...]] = ()
+    """Those of them that set the check. An entry may have one, of all the kinds'."""
+    needs: ClassVar[str] = "it takes none of those"
+    """Ends the warning about an entry that never applied, after the types that it met."""
     options: ClassVar[type[Strict] | None] = None
     """The options that it adds to a rules file, an override and a record."""
     takes: ClassVar[pl.Expr]
@@ -48,12 +52,13 @@ class Check(msgspec.Struct, frozen=True):
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         """Adds the columns of a `Verdict` to the rows that the check `takes`.
 
-        A null in `agrees` sends the row to `settle`. A row that is dropped goes to the next kind.
+        Drop a row to decline it, and the next kind in `CHECKS` decides. Leave `agrees` null where
+        the call is too close, and `settle` decides.
         """
         raise NotImplementedError
 
     def settle(self, target: str, observed: str) -> Verdict:
-        """The exact verdict on a row that `judge` left open. A `RecordError` rejects the pair."""
+        """The exact verdict, if `judge` leaves any row open. A `RecordError` rejects the pair."""
         raise NotImplementedError
 
     def explain(self) -> tuple[str, str]:

@@ -48,6 +48,8 @@ class Numbers(Check, frozen=True):
     """The two may differ by `max(floor, ratio * the larger magnitude)`."""
 
     members = Members
+    set_by = ("tolerance_abs", "tolerance_ratio")
+    needs = "it needs a number on both sides; export numbers without quotes"
     options = Options
     takes = both_are("number")
     columns: ClassVar = {"floor": pl.Float64, "ratio": pl.Float64}

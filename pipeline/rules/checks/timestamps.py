@@ -25,6 +25,11 @@ class Members(Entry):
 
 class Timestamps(Check, frozen=True):
     members = Members
+    set_by = ("tolerance_seconds",)
+    needs = (
+        "it needs two times with their offsets, as 2026-03-01T12:00:00Z;"
+        " add the offset, or for a count of seconds use tolerance_abs"
+    )
     takes = both_are("string")
     columns: ClassVar = {"seconds": pl.Float64, "nanoseconds": pl.Int128}
 

@@ -152,7 +152,9 @@ def _lists(array: pa.Array, pool: _Pool) -> _Column:
         return opening + ",".join(map(item_shapes.__getitem__, run)) + closing
 
     shapes = [spell(row) if is_valid[row] else _ABSENT for row in examples.tolist()]
-    scalars_before_item = starts_of(items.scalar_counts + ~_validity(values))
+    # Unlike a null field, a null item is a scalar, and so takes a slot.
+    is_null_item = ~_validity(values)
+    scalars_before_item = starts_of(items.scalar_counts + is_null_item)
     scalars_before_row = scalars_before_item.take(first_item)
 
     def fill(scalars: Ints, starts: Ints) -> None:

@@ -27,6 +27,8 @@ _LETTER_BY_FIRST_BYTE = bytes(
 )
 _HEAD = np.frombuffer(b"".join(EMPTY_CONTAINERS), np.uint8)
 _HEAD_CUTS = [0, len(EMPTY_CONTAINERS[0]), len(_HEAD)]
+_GAP_STARTS, _SCALAR_STARTS, _SCALAR_ENDS = slice(2, -1, 2), slice(3, -1, 2), slice(4, -1, 2)
+"""Which of the cuts are which."""
 
 
 def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
@@ -37,23 +39,23 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
     # Pieces 0 and 1 are the empty containers. Then even pieces are gaps, and odd ones scalars.
     cuts = np.concatenate((_HEAD_CUTS, scalar_edges, [len(text)]), dtype=np.int64)
     gap_pieces = np.arange(2, len(cuts) - 1, 2, dtype=np.int32)
-    # These two are views: to change them is to move the cuts.
-    scalar_starts, scalar_ends = cuts[3:-1:2], cuts[4:-1:2]
-    first_bytes = text[scalar_starts].tobytes()
+    first_bytes = text[cuts[_SCALAR_STARTS]].tobytes()
     letters = np.frombuffer(first_bytes.translate(_LETTER_BY_FIRST_BYTE), np.uint8)
 
-    # Each gap borrows the first byte of the next scalar, and its copy gets the letter there.
-    scalar_starts += 1
+    # Each gap borrows the first byte of the next scalar, and its copy gets the letter there:
+    #   {"a": 9|e2|, "b": "|x"|}   gives   {"a": n, "b": s}
+    cuts[_SCALAR_STARTS] += 1
     shape_text, gap_cuts = unpack(take(pieces(text, cuts), gap_pieces))
     shape_text[gap_cuts[1:-1] - 1] = letters
-    # A document starts inside a gap, and its shape starts as far inside that gap's copy.
-    into_gap = document_cuts - cuts[2::2][first_scalar]
+    # A document starts in the gap before its first scalar, and its shape as far into the copy.
+    into_gap = document_cuts - cuts[_GAP_STARTS][first_scalar]
     shape, shapes = encode_arrow(pieces(shape_text, gap_cuts[first_scalar] + into_gap))
 
-    # The scalars get that byte back, but a string does without both its quotes.
+    # A string leaves its opening quote there and drops the closing one. Others get their byte back:
+    #   {"a": |9e2|, "b": "|x|"}
     is_string = letters == ord("s")
-    scalar_starts -= ~is_string
-    scalar_ends -= is_string
+    cuts[_SCALAR_STARTS] -= (~is_string).astype(np.int8)
+    cuts[_SCALAR_ENDS] -= is_string.astype(np.int8)
     _unescape_in_place(text, cuts, backslashes)
     return Documents(shape, shapes, pieces(text, cuts), gap_pieces + 1, first_scalar)
 

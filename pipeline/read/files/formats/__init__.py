@@ -3,9 +3,11 @@
 from pipeline.read.files.formats.json import Json
 from pipeline.read.files.formats.jsonl import JsonLines
 from pipeline.read.files.formats.parquet import Parquet
+from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.units import Format
 
-FORMATS: dict[str, Format] = {one.name: one for one in (JsonLines(), Json(), Parquet())}
+FORMATS: dict[str, Format] = {one.name: one for one in (JsonLines(), Json(), Parquet(), Yaml())}
+FORMAT_FLAG = f"--format {'|'.join(FORMATS)}"
 
 DEFAULT_FORMAT = FORMATS["jsonl"]
 """For a file that is meant as input, and whose name does not tell."""

@@ -8,11 +8,11 @@ from typing import BinaryIO
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import UsageError
 from pipeline.read.files.arrow_rows import chunk_of
+from pipeline.read.files.int96 import int96_in_utc, int96_unit
 from pipeline.read.files.units import Chunk, Format, InputFile, Slice, evenly
 from pipeline.read.records.addresses import Wanted
 
@@ -24,8 +24,6 @@ _FEWEST_ROWS_KEPT_IN_ARROW = 1000
 _READERS_OF_A_ROW_GROUP = 4
 """Each has to decode all the rows before its own, so more would gain little."""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_NANOSECOND_RANGE_IN_MS = 2**63 // 10**6
-_YEAR_10000_IN_MS = 253_402_300_800_000
 
 
 class Parquet(Format):
@@ -41,11 +39,12 @@ class Parquet(Format):
             if not rows:
                 return
             groups = range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
-            unit = _int96_unit(_open(stream, metadata, "ms"), groups, source)
+            unit = int96_unit(_open(stream, metadata, "ms"), groups, source)
             file = _open(stream, metadata, unit)
+            in_utc = int96_in_utc(file)
             keep_structs = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
             for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
-                batch = _with_partitions(batch, slice_.file)
+                batch = _with_partitions(in_utc(batch), slice_.file)
                 yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
 
     def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
@@ -113,30 +112,3 @@ def _batches(
             yield wanted
         if not count:
             return
-
-
-def _int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:
-    """Read as nanoseconds, Spark's 9999-12-31 would silently wrap round into another century."""
-    legacy = [one.path for one in in_milliseconds.schema if one.physical_type == "INT96"]
-    unit = "ns"
-    for batch in in_milliseconds.iter_batches(row_groups=groups, columns=legacy) if legacy else ():
-        for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            extremes = (pc.max(pc.abs(times.cast(pa.int64()))) for times in _timestamps(column))
-            farthest = max((one.as_py() or 0 for one in extremes), default=0)
-            if farthest >= _YEAR_10000_IN_MS:
-                raise UsageError(
-                    f"{source}: cannot read the column {name!r} of type INT96: it has a timestamp"
-                    " past the year 9999, on whose meaning writers and readers disagree"
-                )
-            unit = "us" if farthest >= _NANOSECOND_RANGE_IN_MS else unit
-    return unit
-
-
-def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
-    if pa.types.is_struct(array.type):
-        for child in array.flatten():
-            yield from _timestamps(child)
-    elif pa.types.is_nested(array.type):
-        yield from _timestamps(array.values)
-    elif pa.types.is_timestamp(array.type):
-        yield array

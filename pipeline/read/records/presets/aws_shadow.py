@@ -1,7 +1,19 @@
-"""AWS IoT: a shadow from `GetThingShadow`, or things from `aws iot search-index`."""
+"""AWS IoT: shadows, the messages of `/update/documents`, and things from `search-index`."""
 
+from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.read.records.presets.preset import Preset, Twin
-from pipeline.read.records.raw import Members, id_text, members_of
+from pipeline.read.records.presets.things import refuse_error_body
+from pipeline.read.records.raw import (
+    Members,
+    Value,
+    encode,
+    id_text,
+    is_absent,
+    is_object,
+    members_of,
+)
+
+_BODIES = ("state", "desired", "reported")
 
 
 def _name(thing: Members) -> str | None:
@@ -10,7 +22,8 @@ def _name(thing: Members) -> str | None:
 
 def _twins(thing: Members) -> list[Twin]:
     if "shadow" not in thing:
-        return [_twin(thing, "")]
+        is_update = "current" in thing and thing.keys().isdisjoint(_BODIES)
+        return [_twin(members_of(thing["current"], "current") if is_update else thing, "")]
     shadow = members_of(thing["shadow"], "shadow")
     named = [
         _twin(members_of(one, "a named shadow"), f"/{name}")
@@ -23,15 +36,42 @@ def _twins(thing: Members) -> list[Twin]:
 
 def _twin(shadow: Members, suffix: str) -> Twin:
     """The index leaves out the `state` around the two sides."""
+    refuse_error_body(shadow, _BODIES)
     state = members_of(shadow["state"], "state") if "state" in shadow else shadow
-    return Twin(state.get("desired"), state.get("reported"), suffix)
+    desired = state.get("desired")
+    if desired is not None and b"null" in bytes(desired):
+        desired = encode(_without_deleted(members_of(desired, "the target side"), depth=1))
+    return Twin(desired, state.get("reported"), suffix)
+
+
+def _without_deleted(members: Members, depth: int) -> Members:
+    """A null deletes a desired member, and with it an object that held nothing else."""
+    kept: dict[str, Value] = {}
+    for key, value in members.items():
+        if is_object(value) and b"null" in bytes(value) and depth <= MAX_DEPTH:
+            if inner := _without_deleted(members_of(value, ""), depth + 1):
+                kept[key] = encode(inner)
+        elif not is_absent(value):
+            kept[key] = value
+    return kept
 
 
 PRESET = Preset(
-    _name,
-    _twins,
+    name_of=_name,
+    twins_of=_twins,
     max_fields=10_000,
-    fields=("state", "shadow", "thingName"),
+    bodies=(*_BODIES, "shadow", "current"),
+    ids=("thingName",),
+    details=(
+        "thingId",
+        "thingArn",
+        "thingTypeName",
+        "thingGroupNames",
+        "attributes",
+        "connectivity",
+    ),
+    telltales=("state", "shadow", "thingName", "things"),
     page="things",
+    next_page=("nextToken", "NextToken"),
     named_after_file=True,
 )

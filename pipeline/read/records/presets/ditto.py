@@ -20,4 +20,14 @@ def _side(features: dict[str, Members], member: str) -> Value:
     return encode({name: encode(found) for name, found in properties.items() if found})
 
 
-PRESET = Preset(_name, _twins, max_fields=60_000, fields=("features", "thingId"), page="items")
+PRESET = Preset(
+    name_of=_name,
+    twins_of=_twins,
+    max_fields=60_000,
+    bodies=("features",),
+    ids=("thingId",),
+    details=("policyId", "definition", "attributes", "_revision", "_created", "_modified"),
+    telltales=("features", "thingId", "items"),
+    page="items",
+    next_page=("cursor", "nextPageOffset"),
+)

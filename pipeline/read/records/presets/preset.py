@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from pipeline.read.records.raw import Members, Value
 
+Refusals = tuple[tuple[str, int], ...]
+"""The paths at which a device says that it refused the desired value, each with its code."""
+
 
 class Twin(NamedTuple):
     """The sides of one document. One that is absent or null counts as `{}`."""
@@ -14,28 +17,31 @@ class Twin(NamedTuple):
     observed: Value | None
     suffix: str = ""
     """Added to the thing's name, where a thing has several documents."""
+    refusals: Refusals = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Preset:
     name_of: Callable[[Members], str | None]
     twins_of: Callable[[Members], list[Twin]]
     max_fields: int
     """Enough for the platform's largest document, at two bytes a leaf."""
-    fields: tuple[str, ...]
-    """A thing has at least one of these."""
+    bodies: tuple[str, ...]
+    """The members that hold a thing's sides."""
+    ids: tuple[str, ...]
+    details: tuple[str, ...]
+    """The platform's other members. By them a thing with no body is told from an error."""
+    telltales: tuple[str, ...]
+    """The members by which to suggest this preset."""
     page: str | None = None
     """The member that lists the things, in a page of search results."""
+    next_page: tuple[str, ...] = ()
+    """The members that every page but the last has one of."""
     secret: str | None = None
     """A member that is dropped before any pointer can reach it."""
     named_after_file: bool = False
 
     @property
-    def telltales(self) -> set[str | None]:
-        """The fields by which to suggest this preset. Anything may have an `id`."""
-        return {*self.fields, self.page} - {"id", "deviceId"}
-
-    @property
     def rules(self) -> dict[str, Any]:
-        """A device normally reports more than is desired of it."""
-        return {"allow_unexpected": True, "max_fields": self.max_fields}
+        """A device normally reports more than is desired of it, but an array is one value."""
+        return {"allow_unexpected": "members", "max_fields": self.max_fields}

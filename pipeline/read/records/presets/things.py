@@ -1,11 +1,13 @@
 """Takes a platform's record apart into its documents, with any preset."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from pipeline.base.errors import RecordError
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.raw import Members, elements_of, members_of
+
+_ERROR_MEMBERS = frozenset({"code", "error", "errors", "errorcode", "message", "__type"})
 
 
 class Found(NamedTuple):
@@ -34,19 +36,36 @@ def twins_in(
             yield Found({}, None, fault)
 
 
+def refuse_error_body(members: Members, bodies: Collection[str]) -> None:
+    """A script that asks for each device in turn saves the platform's errors with the answers."""
+    if members.keys().isdisjoint(bodies) and not _ERROR_MEMBERS.isdisjoint(map(str.lower, members)):
+        raise RecordError("invalid_record", "the record is an error message in place of a document")
+
+
 def _of_thing(
     thing: Members, preset: Preset, own_id: Callable[[Members], str | None], fallback: str | None
 ) -> list[Found]:
+    is_a_thing = _is_a_thing(thing, preset)
     if preset.secret:
         thing.pop(preset.secret, None)
     name = None
     try:
-        if thing.keys().isdisjoint(preset.fields):
-            raise RecordError("invalid_record", f"the record has no {' or '.join(preset.fields)}")
         name = own_id(thing) or preset.name_of(thing) or fallback
+        refuse_error_body(thing, preset.bodies)
+        if not is_a_thing:
+            raise RecordError("invalid_record", f"the record has no {' or '.join(preset.bodies)}")
         twins = preset.twins_of(thing)
         if name is None and any(twin.suffix for twin in twins):
             raise RecordError("invalid_record", "the record has several documents but no id")
     except RecordError as fault:
         return [Found(thing, name, fault)]
     return [Found(thing, name and name + twin.suffix, twin) for twin in twins]
+
+
+def _is_a_thing(record: Members, preset: Preset) -> bool:
+    """A device that has never had a twin is listed with its id alone, or with some details."""
+    fields = record.keys()
+    if not fields.isdisjoint(preset.bodies):
+        return True
+    has_id = not fields.isdisjoint(preset.ids)
+    return has_id and (fields <= set(preset.ids) or not fields.isdisjoint(preset.details))

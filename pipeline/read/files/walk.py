@@ -1,0 +1,148 @@
+"""Lists the files behind one INPUT: a file, a folder or a glob.
+
+Python's `glob` passes over a folder that it may not list, and follows links in circles. This walk
+fails on the first, and enters each folder once.
+"""
+
+import glob
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from pipeline.base.errors import TransientError
+from pipeline.base.storage import Entry, Location, redact
+
+_MARKER = re.compile(
+    r"_(SUCCESS|STARTED|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_.*)"
+    r"|\._.*|.*_\$folder\$"
+)
+"""What Spark, Hadoop and macOS put beside data. These never hold records."""
+
+
+class Found(NamedTuple):
+    location: Location
+    name: str
+    """Its path below the INPUT, or its own name."""
+    entry: Entry
+    real_path: str
+    is_named: bool = False
+    """Whether the user spelled out how its name ends, and so means it whatever its extension."""
+    is_hidden: bool = False
+    """Such a name starts with `_` or `.`. It may be a folder's, which is then not entered."""
+
+
+@dataclass(frozen=True)
+class _Glob:
+    """What is left to match of a pattern. A folder that matches all of it is read whole.
+
+    >>> in_lake = _Glob.of("lake/**/*.json").after("lake")
+    >>> in_lake.after("a.json").is_match, in_lake.after("oslo").after("a.txt").is_match
+    (True, False)
+    """
+
+    rests: frozenset[tuple[str, ...]]
+    """The segments that remain: one tuple for each way in which the path so far can match."""
+
+    @classmethod
+    def of(cls, pattern: str) -> "_Glob":
+        return cls._of({tuple(part for part in pattern.split("/") if part not in ("", "."))})
+
+    @classmethod
+    def _of(cls, rests: set[tuple[str, ...]]) -> "_Glob":
+        # `**` may also stand for no folder at all.
+        shorter = {rest[1:] for rest in rests if rest[:1] == ("**",)} - rests
+        return cls._of(rests | shorter) if shorter else cls(frozenset(rests))
+
+    def after(self, name: str) -> "_Glob":
+        rests = {rest for rest in self.rests if rest[:1] in ((), ("**",))}
+        return self._of(rests | {rest[1:] for rest in self._matching(name)})
+
+    def spells_the_start_of(self, name: str) -> bool:
+        return any(rest[0][0] == name[0] for rest in self._matching(name))
+
+    @property
+    def is_match(self) -> bool:
+        return () in self.rests
+
+    @property
+    def takes_any_depth(self) -> bool:
+        return any(rest[:1] in ((), ("**",)) for rest in self.rests)
+
+    def _matching(self, name: str) -> list[tuple[str, ...]]:
+        return [one for one in self.rests if one and one[0] != "**" and fnmatchcase(name, one[0])]
+
+
+def walk(given: str, is_left_out: Callable[[str], bool]) -> list[Found]:
+    """Returns the files by name. `is_left_out` takes the real path of a file or folder in it."""
+    location = Location.of(given)
+    try:
+        if location.is_dir():
+            return sorted(_below(location, "", is_left_out), key=lambda found: found.name)
+        # A file that exists is meant, even if its name has brackets.
+        if entry := location.entry():
+            name = location.shown.rpartition("/")[2]
+            return [Found(location, name, entry, location.real_path(), is_named=True)]
+        location.require_bucket()
+        if not glob.has_magic(given):
+            raise TransientError(f"the input {location} is not there")
+        folder, pattern = _split_glob(given)
+        found = _below(folder, pattern, is_left_out) if folder.is_dir() else ()
+        return sorted(found, key=lambda one: one.name)
+    except OSError as error:
+        cause = f"cannot list {error.filename or location}: {error.strerror or error}"
+        raise TransientError(redact(cause)) from None
+
+
+def _below(root: Location, pattern: str, is_left_out: Callable[[str], bool]) -> Iterator[Found]:
+    spells_the_end = not pattern.endswith(("*", "/"))
+    start = Found(root, "", Entry(is_folder=True), root.real_path())
+    waiting = deque([(start, _Glob.of(pattern + "*" if pattern.endswith("/") else pattern))])
+    entered: set[tuple[str, _Glob]] = set()
+    listed: dict[str, dict[str, Entry]] = {}
+    while waiting:
+        folder, rest = waiting.popleft()
+        if (folder.real_path, rest) in entered:
+            continue
+        entered.add((folder.real_path, rest))
+        if folder.location.path not in listed:
+            listed |= folder.location.listing(at_any_depth=rest.takes_any_depth)
+        for name, entry in sorted(listed.pop(folder.location.path).items(), reverse=True):
+            after, child = rest.after(name), _child(folder, name, entry)
+            if not (after.rests if entry.is_folder else after.is_match):
+                continue
+            if is_left_out(child.real_path) or _MARKER.fullmatch(name):
+                continue
+            if (
+                name.startswith(("_", "."))
+                and "=" not in name
+                and not rest.spells_the_start_of(name)
+            ):
+                yield child._replace(is_hidden=True)
+            elif not entry.is_folder:
+                yield child._replace(is_named=spells_the_end and not rest.is_match)
+            elif entry.is_link:
+                # Links wait, so that a folder goes by its own name where it has one.
+                waiting.append((child, after))
+            else:
+                waiting.appendleft((child, after))
+
+
+def _child(folder: Found, name: str, entry: Entry) -> Found:
+    location = folder.location / name
+    real_path = location.real_path() if entry.is_link else f"{folder.real_path.rstrip('/')}/{name}"
+    return Found(location, f"{folder.name}/{name}".lstrip("/"), entry, real_path)
+
+
+def _split_glob(given: str) -> tuple[Location, str]:
+    """Returns the folder where the pattern starts. Brackets in a real folder's name are none."""
+    segments = given.split("/")
+    for count, segment in enumerate(segments[:-1]):
+        if glob.has_magic(segment) and not Location.of("/".join(segments[: count + 1])).is_dir():
+            break
+    else:
+        count = len(segments) - 1
+    folder = "/".join([*segments[:count], ""]) or "."
+    return Location.of(folder), "/".join(segments[count:])
