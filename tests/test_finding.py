@@ -1,8 +1,12 @@
 """An input is read whole, once, as it was, or the run fails."""
 
 import gzip
+import json
 import os
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.support import FAULTS, fleet, lines, write, write_lines
+from tests.support import FAULTS, SAMPLES, fleet, lines, start, write, write_lines
 
 
 def write_parquet(name, records):
@@ -180,3 +184,19 @@ def test_only_an_empty_folder_may_be_late(cli, names, code, message):
         write(f"in/{name}", "x")
     outcome = cli("run", "in", "--out", "report")
     assert (outcome.code, message in outcome.err) == (code, True), outcome.err
+
+
+def test_a_file_on_the_web():
+    class Samples(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Samples, directory=SAMPLES)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        process = start(
+            "run", f"http://127.0.0.1:{server.server_port}/fleet.jsonl", "--out", "r", "--json"
+        )
+        out, errors = process.communicate()
+        server.shutdown()
+    assert process.returncode == 0, errors
+    assert json.loads(out)["records"] == 39

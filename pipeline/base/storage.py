@@ -97,15 +97,10 @@ class Location:
         path = os.path.realpath(self.path) if self.is_local else self.fs.unstrip_protocol(self.path)
         return str(path).rstrip("/")
 
-    def at(self, real_path: str) -> "Location":
-        """Returns the place on the same file system that has this real path."""
-        path = real_path if self.is_local else real_path.partition("://")[2]
-        return replace(self, path=path, shown=printable(real_path))
-
     def parent(self) -> "Location | None":
-        """Returns None for a bucket, and for a folder in the root."""
+        """Returns None for a bucket, for a folder in the root, and on the web, which has none."""
         path, shown = self.path.rpartition("/")[0], self.shown.rpartition("/")[0]
-        return replace(self, path=path, shown=shown) if path else None
+        return replace(self, path=path, shown=shown) if path and "://" not in path else None
 
     def require_bucket(self) -> None:
         """A file that is not there may be late, but a bucket that is not there is misspelt."""

@@ -66,7 +66,9 @@ def find_files(inputs: Sequence[str], format_name: str | None, own: OwnFiles) ->
         for real_path, file in _readable(given, given_format, feed).items():
             by_real_path.setdefault(real_path, file)
     refuse_lake_tables(
-        one.location.at(path) for path, one in by_real_path.items() if not one.format.is_text
+        Location.of(real_path) if file.location.is_local else file.location
+        for real_path, file in by_real_path.items()
+        if not file.format.is_text
     )
     uses = Counter(file.name for file in by_real_path.values())
     feed.files = [
