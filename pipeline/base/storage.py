@@ -2,15 +2,15 @@
 
 import os
 import re
-import stat
 import sys
 import uuid
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
+from pipeline.base.entries import Entry, by_folder, in_bucket, on_disk
 from pipeline.base.errors import TransientError, UsageError
 
 _READ_AHEAD = 8 << 20
@@ -19,8 +19,6 @@ _URL = re.compile(r"[a-z][a-z0-9+]*://")
 _USER_INFO = re.compile(
     r"(?<=://)[^/\s:@]*:\S*@|(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!az://)[^/\s]*@"
 )
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
-"""What fsspec's file systems call the facts that change with an object."""
 _SIGNED_QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
 
 
@@ -40,17 +38,6 @@ def s3_errors() -> Iterator[None]:
             raise
         is_wrong = isinstance(error, boto.ParamValidationError | boto.ProfileNotFound)
         raise (UsageError if is_wrong else TransientError)(redact(f"S3: {error}")) from error
-
-
-class Entry(NamedTuple):
-    """What lies at a path. A link is described by what it leads to."""
-
-    is_folder: bool = False
-    is_link: bool = False
-    size: int | None = None
-    """None for what is no plain file: a folder, a pipe, a link to nothing."""
-    version: Hashable = None
-    """Changes when a file is written or replaced. None for a link to nothing."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +102,7 @@ class Location:
 
     def entry(self) -> Entry | None:
         try:
-            return _on_disk(self.path) if self.is_local else _in_bucket(self.fs.info(self.path))
+            return on_disk(self.path) if self.is_local else in_bucket(self.fs.info(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -135,17 +122,7 @@ class Location:
             if at_any_depth
             else self.fs.ls(root, detail=True)
         )
-        listing: dict[str, dict[str, Entry]] = {self.path: {}}
-        for info in found:
-            *folders, name = info["name"].removeprefix(root).removeprefix("/").split("/")
-            folder = self.path
-            for step in folders:
-                listing[folder][step] = Entry(is_folder=True)
-                folder = f"{folder.rstrip('/')}/{step}"
-                listing.setdefault(folder, {})
-            if name:
-                listing[folder].setdefault(name, _in_bucket(info))
-        return listing
+        return by_folder(self.path, found)
 
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if there is no such folder."""
@@ -194,25 +171,6 @@ class Location:
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def _on_disk(path: str) -> Entry:
-    found = os.lstat(path)
-    is_link = stat.S_ISLNK(found.st_mode)
-    try:
-        found = os.stat(path) if is_link else found
-    except FileNotFoundError:
-        return Entry(is_link=True)
-    size = found.st_size if stat.S_ISREG(found.st_mode) else None
-    # Unlike the time of writing, the time of change cannot be set back.
-    version = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    return Entry(stat.S_ISDIR(found.st_mode), is_link, size, version)
-
-
-def _in_bucket(info: dict[str, Any]) -> Entry:
-    if info["type"] == "directory":
-        return Entry(is_folder=True)
-    return Entry(size=info["size"], version=tuple(str(info.get(key)) for key in _VERSION_KEYS))
 
 
 def _connect(url: str) -> tuple[Any, str]:

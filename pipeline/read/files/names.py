@@ -1,0 +1,86 @@
+"""What a file's name tells: its format, its compression and its partitions."""
+
+import re
+from urllib.parse import unquote
+
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.storage import printable
+from pipeline.read.files.formats import DEFAULT_FORMAT, FORMATS
+from pipeline.read.files.units import Format, InputFile
+from pipeline.read.files.walk import Found
+
+_CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
+_NAME = re.compile(
+    rf"(?:.*/)?(?P<stem>.*?)(?:\.(?P<extension>[^./]*?))??(?:\.(?P<codec>{'|'.join(_CODECS)}))?",
+    re.IGNORECASE | re.DOTALL,
+)
+_NEVER_RECORDS = re.compile(
+    r"md|rst|html|pdf|csv|tsv|xlsx|zip|toml|py|sh|prom|crc|md5|sha256|metadata"
+)
+"""Extensions that tell of something else, so that `--format` does not apply to them."""
+_AZURE_EXPORT = ("devices", "txt")
+
+
+def may_hold_records(hidden: Found) -> bool:
+    """Most names with a dot in front are some tool's, as `.git` is, and deserve no word."""
+    if not hidden.name.rpartition("/")[2].startswith("."):
+        return True
+    extension = _parts(hidden.name)[1]
+    return not hidden.entry.is_folder and _format_by_name(extension, None) is not None
+
+
+def may_need_format(found: Found) -> bool:
+    return not _NEVER_RECORDS.fullmatch(_parts(found.name)[1])
+
+
+def _parts(name: str) -> tuple[str, str, str]:
+    """Returns the stem, the extension and that of the compression.
+
+    >>> _parts("oslo/pump.1.JSON.gz"), _parts("part-0.gz")
+    (('pump.1', 'json', 'gz'), ('part-0', '', 'gz'))
+    """
+    parts = _NAME.fullmatch(name)
+    assert parts, "every name matches"
+    return parts["stem"], (parts["extension"] or "").lower(), (parts["codec"] or "").lower()
+
+
+def _format_by_name(extension: str, given: Format | None) -> Format | None:
+    allowed = (one for one in FORMATS.values() if one is given or not one.only_if_given)
+    return next((one for one in allowed if extension in one.extensions), None)
+
+
+def input_file(found: Found, given: Format | None) -> InputFile | None:
+    """Returns None for a file that is passed over. `given` is the format of `--format`."""
+    name = printable(found.name)
+    stem, extension, codec = _parts(name)
+    format_ = _format_by_name(extension, given)
+    is_meant = (
+        found.is_named or (stem.lower(), extension) == _AZURE_EXPORT or (codec and not extension)
+    )
+    tells_of_another = _NEVER_RECORDS.fullmatch(extension) or any(
+        extension in one.extensions for one in FORMATS.values()
+    )
+    if format_ is None and (is_meant or not tells_of_another):
+        format_ = given
+    if format_ is None and not is_meant:
+        return None
+    if found.entry.size is None:
+        raise _no_file(found)
+    folders = (folder.partition("=") for folder in name.split("/")[:-1])
+    return InputFile(
+        location=found.location,
+        name=name,
+        size=found.entry.size,
+        version=found.entry.version,
+        stem=stem,
+        format=format_ or DEFAULT_FORMAT,
+        is_format_assumed=format_ is None,
+        codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
+        partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
+    )
+
+
+def _no_file(found: Found) -> TransientError | UsageError:
+    if found.entry.version is None:
+        return TransientError(f"the input {found.location} is a link to nothing")
+    return UsageError(f"{found.location} is a pipe or a device; save it to a file first")
