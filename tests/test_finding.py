@@ -76,10 +76,27 @@ def test_a_part_of_the_report_is_refused_as_input(run):
 @pytest.mark.parametrize("given", ["in", "in/**/*.jsonl", ["in", "in/oslo", "in/oslo/a.jsonl"]])
 def test_what_is_linked_twice_is_read_once(run, given):
     write_lines("in/oslo/a.jsonl", [{"target": {"v": 1}, "observed": {}}])
-    links = {"again": ".", "and-again": ".", "current": "oslo", "a.jsonl": "oslo/a.jsonl"}
+    links = {"again": ".", "and-again": ".", "current": "oslo"}
     for name, leads_to in links.items():
         Path("in", name).symlink_to(leads_to)
     assert run(inputs=given).rows("documents", "doc_id") == [("oslo/a.jsonl:1",)]
+
+
+def test_two_names_of_one_file_may_be_two_devices(run):
+    write("in/pump-1.json", '{"state": {"desired": {"v": 1}}}')
+    Path("in/pump-2.json").symlink_to("pump-1.json")
+    assert run(inputs="in", preset="aws-shadow").rows("documents", "doc_id") == [
+        ("pump-1",),
+        ("pump-2",),
+    ]
+
+
+@pytest.mark.parametrize("given", ["in", "in/*/a.jsonl"])
+def test_a_link_to_a_folder_that_is_gone_fails_the_run(run, given):
+    write_lines("in/lyon/a.jsonl", fleet(1))
+    Path("in/oslo").symlink_to("not-mounted")
+    with pytest.raises(pipeline.TransientError, match="in/oslo is a link to nothing"):
+        run(inputs=given)
 
 
 @pytest.mark.parametrize("given", ["in", "in/*/*.jsonl", "in/**/*.jsonl", "in/*"])

@@ -93,12 +93,12 @@ class Location:
         """A file that is not there may be late, but a bucket that is not there is misspelt."""
         if self.url and self.url.startswith("s3"):
             bucket = self.path.partition("/")[0]
-            try:
-                # A job that may use only a part of a bucket may not ask for it.
-                with suppress(PermissionError):
+            # Any other refusal proves nothing: a job may have rights to only a part of a bucket.
+            with suppress(OSError):
+                try:
                     self.fs.call_s3("head_bucket", Bucket=bucket)
-            except FileNotFoundError:
-                raise UsageError(f"there is no bucket {bucket}, which {self} names") from None
+                except FileNotFoundError:
+                    raise UsageError(f"there is no bucket {bucket}, which {self} names") from None
 
     def entry(self) -> Entry | None:
         try:

@@ -14,7 +14,7 @@ from pipeline.read.files.formats import FORMAT_FLAG, FORMATS
 from pipeline.read.files.lake_tables import refuse_lake_tables
 from pipeline.read.files.names import input_file, may_hold_records, may_need_format
 from pipeline.read.files.units import Format, InputFile
-from pipeline.read.files.walk import Found, walk
+from pipeline.read.files.walk import walk
 
 _NAMES_SHOWN = 5
 
@@ -98,29 +98,22 @@ def _readable(given: str, format_: Format | None, feed: FeedFiles) -> dict[str, 
     location = Location.of(given)
     if feed.own.in_report(location.real_path()):
         raise UsageError(f"the input {location} is a part of the report that this run writes")
-    everything = walk(given, feed.own.hold)
-    readable: list[tuple[Found, InputFile]] = []
+    readable: dict[str, InputFile] = {}
     passed_over: list[str] = []
-    for found in everything:
+    for found in walk(given, feed.own.hold):
         if found.is_hidden:
             if may_hold_records(found):
                 feed.hidden.append(found.location.shown)
                 passed_over.append(found.name)
         elif file := input_file(found, format_):
-            readable.append((found, file))
+            readable.setdefault(found.real_path, file)
         else:
             feed.other_extension.append(found.location.shown)
             feed.may_need_format |= may_need_format(found)
             passed_over.append(found.name)
     if not readable:
         raise _nothing_to_read(given, passed_over)
-    # A link to a file that is there under its own name is that file once more.
-    plain = {found.real_path for found, _ in readable if not found.entry.is_link}
-    files: dict[str, InputFile] = {}
-    for found, file in readable:
-        if not (found.entry.is_link and found.real_path in plain):
-            files.setdefault(found.real_path, file)
-    return files
+    return readable
 
 
 def _nothing_to_read(given: str, passed_over: list[str]) -> TransientError | UsageError:

@@ -51,6 +51,8 @@ def _format_by_name(extension: str, given: Format | None) -> Format | None:
 
 def input_file(found: Found, given: Format | None) -> InputFile | None:
     """Returns None for a file that is passed over. `given` is the format of `--format`."""
+    if found.entry.version is None:
+        raise TransientError(f"the input {found.location} is a link to nothing")
     name = printable(found.name)
     stem, extension, codec = _parts(name)
     format_ = _format_by_name(extension, given)
@@ -65,7 +67,7 @@ def input_file(found: Found, given: Format | None) -> InputFile | None:
     if format_ is None and not is_meant:
         return None
     if found.entry.size is None:
-        raise _no_file(found)
+        raise UsageError(f"{found.location} is a pipe or a device; save it to a file first")
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     return InputFile(
         location=found.location,
@@ -78,9 +80,3 @@ def input_file(found: Found, given: Format | None) -> InputFile | None:
         codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
         partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
     )
-
-
-def _no_file(found: Found) -> TransientError | UsageError:
-    if found.entry.version is None:
-        return TransientError(f"the input {found.location} is a link to nothing")
-    return UsageError(f"{found.location} is a pipe or a device; save it to a file first")

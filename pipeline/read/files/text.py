@@ -17,11 +17,11 @@ _BLOCK_BYTES = 1 << 18
 
 
 def chunks_of_lines(
-    blocks: Iterator[bytes], on_damage: Callable[[int, bytes], None] | None = None
+    blocks: Iterator[bytes], on_damage: Callable[[int, bytes, RecordError], None] | None = None
 ) -> Iterator[Chunk]:
     """Parses each line as a record. The blocks may end anywhere.
 
-    `on_damage` is called with the number in its chunk, and the text, of each line that is none.
+    `on_damage` is called for each line that is none, with its number in the chunk and its text.
     """
     for block in whole_lines(blocks):
         if block.isspace() and len(block) <= MAX_RECORD_BYTES:
@@ -33,7 +33,7 @@ def chunks_of_lines(
         if on_damage:
             for number, entry in entries:
                 if isinstance(entry, RecordError):
-                    on_damage(number, lines[number - 1])
+                    on_damage(number, lines[number - 1], entry)
         yield Chunk(len(lines), len(block), entries)
 
 

@@ -10,10 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from posixpath import basename
 from typing import NamedTuple
 
+from pipeline.base.entries import Entry
 from pipeline.base.errors import TransientError
-from pipeline.base.storage import Entry, Location, redact
+from pipeline.base.storage import Location, redact
 
 _MARKER = re.compile(
     r"_(SUCCESS|STARTED|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_.*)"
@@ -28,6 +30,7 @@ class Found(NamedTuple):
     """Its path below the INPUT, or its own name."""
     entry: Entry
     real_path: str
+    """With the links to folders resolved. A link to a file stays, as its name may be a device's."""
     is_named: bool = False
     """Whether the user spelled out how its name ends, and so means it whatever its extension."""
     is_hidden: bool = False
@@ -84,7 +87,13 @@ def walk(given: str, is_left_out: Callable[[str], bool]) -> list[Found]:
         # A file that exists is meant, even if its name has brackets.
         if entry := location.entry():
             name = location.shown.rpartition("/")[2]
-            return [Found(location, name, entry, location.real_path(), is_named=True)]
+            parent = location.parent()
+            real_path = (
+                f"{parent.real_path()}/{basename(location.path)}"
+                if parent
+                else location.real_path()
+            )
+            return [Found(location, name, entry, real_path, is_named=True)]
         location.require_bucket()
         if not glob.has_magic(given):
             raise TransientError(f"the input {location} is not there")
@@ -111,9 +120,12 @@ def _below(root: Location, pattern: str, is_left_out: Callable[[str], bool]) -> 
             listed |= folder.location.listing(at_any_depth=rest.takes_any_depth)
         for name, entry in sorted(listed.pop(folder.location.path).items(), reverse=True):
             after, child = rest.after(name), _child(folder, name, entry)
-            if not (after.rests if entry.is_folder else after.is_match):
+            # A link to nothing may stand for a folder on a disk that is not mounted.
+            may_be_a_folder = entry.is_folder or entry.version is None
+            if not (after.rests if may_be_a_folder else after.is_match):
                 continue
-            if is_left_out(child.real_path) or _MARKER.fullmatch(name):
+            leads_to = child.location.real_path() if entry.is_link else child.real_path
+            if is_left_out(leads_to) or _MARKER.fullmatch(name):
                 continue
             if (
                 name.startswith(("_", "."))
@@ -132,7 +144,10 @@ def _below(root: Location, pattern: str, is_left_out: Callable[[str], bool]) -> 
 
 def _child(folder: Found, name: str, entry: Entry) -> Found:
     location = folder.location / name
-    real_path = location.real_path() if entry.is_link else f"{folder.real_path.rstrip('/')}/{name}"
+    is_linked_folder = entry.is_link and entry.is_folder
+    real_path = (
+        location.real_path() if is_linked_folder else f"{folder.real_path.rstrip('/')}/{name}"
+    )
     return Found(location, f"{folder.name}/{name}".lstrip("/"), entry, real_path)
 
 

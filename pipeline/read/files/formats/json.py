@@ -43,12 +43,12 @@ class Json(Format):
 def _guarded(lines: Iterator[bytes], may_hide_a_record: Callable[[bytes], bool]) -> Iterator[Chunk]:
     read, first_damaged = 0, None
 
-    def on_damage(number: int, text: bytes) -> None:
+    def on_damage(number: int, text: bytes, fault: RecordError) -> None:
         nonlocal first_damaged
         first_damaged = first_damaged or read + number
         if may_hide_a_record(text):
             raise OSError(
-                f"record {read + number} is damaged, and the records after it cannot be told apart"
+                f"from record {read + number} on, its records cannot be told apart: {fault.message}"
             )
 
     try:
