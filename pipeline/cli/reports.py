@@ -134,7 +134,7 @@ def prune(
     Example:
       twindiff prune report --keep-days 90
     """
-    from pipeline.publish.prune import prune as remove_old
+    from pipeline.job.prune import prune as remove_old
 
     pruned = remove_old(Location.of(report), keep_days)
     dates = ", ".join(map(str, pruned.dates)) or "none"
