@@ -2,6 +2,6 @@
 SELECT
     run_date,
     lag(run_date) OVER by_date AS previous_run_date,
-    coalesce(rules_hash <> lag(rules_hash) OVER by_date, false) AS rules_changed
+    previous_run_date IS NOT NULL AND rules_hash <> lag(rules_hash) OVER by_date AS rules_changed
 FROM runs
 WINDOW by_date AS (ORDER BY run_date)

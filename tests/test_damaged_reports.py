@@ -68,6 +68,9 @@ def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
     assert_names_the_date_and_the_way_out(cli("query", "report", "FROM documents"), 1)
     tonight = "SELECT count(doc_id) AS n FROM deviations WHERE run_date = '2026-03-03'"
     assert cli("query", "report", tonight, "--format", "json").json == [{"n": 3}]
+    for view, count in {"drift_changes": 5, "absent_documents": 2, "runs": 1}.items():
+        tonight = f"FROM {view} WHERE run_date = '2026-03-03'"
+        assert len(cli("query", "report", tonight, "--format", "json").json) == count
     assert cli("check", "report", *LENIENT, "--max-absent", 2).code == 0
     assert "Referenced column" in cli("query", "report", "SELECT pth FROM leaves").err
 
@@ -91,6 +94,18 @@ def test_prune_removes_a_damaged_date(cli, nights, damage):
     damage(nights[0])
     assert cli("prune", "report", "--keep-days", 0).code == 0
     assert [path.name for path in Path("report").glob("run_date=*")] == ["run_date=2026-03-03"]
+
+
+def test_prune_keeps_the_last_whole_date_when_the_newest_is_damaged(cli, nights):
+    shutil.rmtree(nights[2].resolve())
+    assert "Dates removed: 2026-03-01." in cli("prune", "report", "--keep-days", 0).err
+
+
+def test_the_figures_of_a_lost_manifest_are_not_made_up(cli, nights):
+    (nights[1] / "manifest.json").unlink()
+    assert_names_the_date_and_the_way_out(cli("query", "report", "FROM runs"), 2)
+    changed = cli("query", "report", "FROM previous_runs ORDER BY 1", "--format", "json").json
+    assert [row["rules_changed"] for row in changed] == [False, None, None]
 
 
 def test_the_gate_does_not_vouch_for_a_date_that_has_lost_its_rows(cli, nights):

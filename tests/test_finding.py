@@ -119,13 +119,13 @@ def test_a_folder_that_cannot_be_listed_fails_the_run(run, monkeypatch, given):
 
 @pytest.mark.parametrize("given", ["in", "in/**/*.json"])
 def test_hidden_names_get_a_word_and_markers_do_not(run, given):
-    names = ("pump-1.json", "_pump-2.json", "_old/pump-3.json")
-    for name, record in zip(names, fleet(3), strict=True):
+    names = ("pump-1.json", "_pump-2.json", "_old/pump-3.json", ".late/pump-4.json")
+    for name, record in zip(names, fleet(4), strict=True):
         write_lines(f"in/{name}", [record])
     for name in ("_SUCCESS", "_committed_1", "._pump-1.json", ".pump-1.json.crc", ".git/a.json"):
         write(f"in/{name}", "x")
     (warning,) = run(inputs=given).warnings
-    assert "were passed over: in/_old, in/_pump-2.json;" in warning
+    assert "were passed over: in/.late, in/_old, in/_pump-2.json;" in warning
     assert run(inputs=["in/_*.json", "in/_old"]).counts["documents"] == 2
 
 

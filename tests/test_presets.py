@@ -177,6 +177,15 @@ def test_what_the_platforms_really_write(run, name, preset, expected):
     assert "MADE-UP-SECRET" not in str([report.tables(), report.manifest])
 
 
+def test_aws_messages_that_hold_no_shadow_are_rejects(run):
+    good = thing("aws-shadow", "good", {"v": 1}, {"v": 1})
+    others = [{"thingName": "delta", "state": {"v": 2}}, {"thingName": "gone", "current": None}]
+    assert run([good, *others], preset="aws-shadow").rejects() == [
+        (2, "delta", "invalid_record"),
+        (3, "gone", "invalid_record"),
+    ]
+
+
 def test_a_deleted_desired_member_is_not_missing_at_any_depth(run):
     desired = {"a": {"gone": None}, "b": {"gone": None, "v": 1}, "list": [None]}
     record = thing("aws-shadow", "t", desired, {"b": {"v": 1}, "list": [None]})

@@ -133,9 +133,20 @@ class _Reader:
             f" SELECT unnest(from_json(?, {literal(structure)}), max_depth := 2)",
             [msgspec.json.encode(rows).decode()],
         )
-        lost = [self._address(run, MANIFEST) for run in runs if run.manifest is None]
-        stand_ins = f" UNION ALL {self._scan(lost, MANIFEST_COLUMNS)}" if lost else ""
-        return f"FROM snapshot.manifests{stand_ins}"
+        lost = (self._lost_manifest(run) for run in runs if run.manifest is None)
+        return " UNION ALL BY NAME ".join(["FROM snapshot.manifests", *lost])
+
+    def _lost_manifest(self, run: Run) -> str:
+        """Returns a row that fails whoever reads more of it than `previous_runs` does.
+
+        Every date's history goes through that view, which takes the date and the rules' hash.
+        """
+        fails = f"error({literal(str(run.damage(MANIFEST)))})"
+        columns = (
+            f"{'NULL' if name == 'rules_hash' else fails}::{type_} AS {name}"
+            for name, type_ in MANIFEST_COLUMNS.items()
+        )
+        return f"SELECT DATE '{run.run_date}' AS run_date, {', '.join(columns)}"
 
     def _address(self, run: Run, name: str) -> str:
         if run.manifest is None or name in run.gone:

@@ -22,11 +22,10 @@ _AZURE_EXPORT = ("devices", "txt")
 
 
 def may_hold_records(hidden: Found) -> bool:
-    """Most names with a dot in front are some tool's, as `.git` is, and deserve no word."""
-    if not hidden.name.rpartition("/")[2].startswith("."):
+    """A file with a dot in front is a tool's, as `.gitignore` is, unless it ends as data does."""
+    if hidden.entry.is_folder or not hidden.name.rpartition("/")[2].startswith("."):
         return True
-    extension = _parts(hidden.name)[1]
-    return not hidden.entry.is_folder and _format_by_name(extension, None) is not None
+    return _format_by_name(_parts(hidden.name)[1], None) is not None
 
 
 def may_need_format(found: Found) -> bool:

@@ -20,8 +20,9 @@ from pipeline.base.storage import Location, redact
 _MARKER = re.compile(
     r"_(SUCCESS|STARTED|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_.*)"
     r"|\._.*|.*_\$folder\$"
+    r"|\.(git|github|hg|svn|dvc|venv|idea|vscode|snapshot|ipynb_checkpoints|hoodie|runs)|__pycache__"
 )
-"""What Spark, Hadoop and macOS put beside data. These never hold records."""
+"""What Spark, Hadoop, macOS and other tools put beside data. These never hold records."""
 
 
 class Found(NamedTuple):

@@ -1,5 +1,6 @@
 """AWS IoT: shadows, the messages of `/update/documents`, and things from `search-index`."""
 
+from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.presets.things import refuse_error_body
@@ -23,7 +24,10 @@ def _name(thing: Members) -> str | None:
 def _twins(thing: Members) -> list[Twin]:
     if "shadow" not in thing:
         is_update = "current" in thing and thing.keys().isdisjoint(_BODIES)
-        return [_twin(members_of(thing["current"], "current") if is_update else thing, "")]
+        shadow = members_of(thing["current"], "current") if is_update else thing
+        if is_update and "state" not in shadow:
+            raise RecordError("invalid_record", "the record has no state in current")
+        return [_twin(shadow, "")]
     shadow = members_of(thing["shadow"], "shadow")
     named = [
         _twin(members_of(one, "a named shadow"), f"/{name}")
@@ -38,6 +42,8 @@ def _twin(shadow: Members, suffix: str) -> Twin:
     """The index leaves out the `state` around the two sides."""
     refuse_error_body(shadow, _BODIES)
     state = members_of(shadow["state"], "state") if "state" in shadow else shadow
+    if "state" in shadow and state and state.keys().isdisjoint(("desired", "reported")):
+        raise RecordError("invalid_record", "the state has no desired or reported; is it a delta?")
     desired = state.get("desired")
     if desired is not None and b"null" in bytes(desired):
         desired = encode(_without_deleted(members_of(desired, "the target side"), depth=1))
