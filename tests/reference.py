@@ -204,7 +204,8 @@ def assert_agrees(leaves, expected):
         for column, value in row.items():
             got = found[place][column]
             if isinstance(value, Fraction):
-                is_too_large = abs(value) > 1.7976931348623157e308
+                # A failing delta at the greatest double is moved up, to infinity.
+                is_too_large = abs(value) >= Fraction("1.7976931348623157e308")
                 assert is_too_large or abs(Fraction(got) - value) <= abs(value) / 10**5 + Fraction(
                     1e-320
                 ), (place, column)
