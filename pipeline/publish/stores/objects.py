@@ -60,9 +60,12 @@ class ObjectStore(Store):
         _remove([date_folder(self.report, run_date) / MANIFEST])
 
     def sweep(self) -> int:
-        dead = set(filter(self._has_ended, (self.report / RUNS).names()))
-        for run in dead:
-            _remove(_files_in(self.report / RUNS / run))
+        dead = set()
+        for run in filter(self._has_ended, (self.report / RUNS).names()):
+            # Some servers list a finished run's folder for a while after its files have gone.
+            if files := _files_in(self.report / RUNS / run):
+                _remove(files)
+                dead.add(run)
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
 
     def _leave(self, folder: Location, run_date: date) -> None:
