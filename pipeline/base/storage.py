@@ -139,7 +139,9 @@ class Location:
             paths = [f"{folder}/{name}" for folder, _, names in levels for name in names]
         else:
             paths = [path for path in self.fs.find(self.path) if not path.endswith("/")]
-        return [path[len(self.path.rstrip("/")) + 1 :] for path in paths]
+        # For a folder with nothing in it, some servers find the folder itself.
+        below = self.path.rstrip("/") + "/"
+        return [path.removeprefix(below) for path in paths if path.startswith(below)]
 
     def open(self, *, read_ahead: bool = True) -> BinaryIO:
         if self.is_local:
