@@ -13,6 +13,9 @@ from typing import Any, BinaryIO
 from pipeline.base.entries import Entry, by_folder, in_bucket, on_disk
 from pipeline.base.errors import TransientError, UsageError
 
+REQUESTS_AT_ONCE = 16
+"""How many small requests to object storage may be under way together."""
+
 _READ_AHEAD = 8 << 20
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
 # In Azure's `abfss://container@account`, what stands before the @ is no credential.

@@ -6,19 +6,18 @@ from contextlib import suppress
 import duckdb
 
 from pipeline.base.report_format import MANIFEST, DamagedDateError, Manifest
-from pipeline.base.storage import Location
+from pipeline.base.storage import REQUESTS_AT_ONCE, Location
 from pipeline.report.snapshot import Run, Snapshot
 from pipeline.report.sql_text import file_literal
 
 _PARQUET_MARK = b"PAR1"
-_REQUESTS_AT_ONCE = 16
 
 
 def require_whole(run: Run) -> Manifest:
     """Returns the manifest of a run whose files are all there, and end as Parquet files do."""
     if run.manifest is None:
         raise run.damage(MANIFEST)
-    with ThreadPoolExecutor(1 if run.report.is_local else _REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(1 if run.report.is_local else REQUESTS_AT_ONCE) as pool:
         names = [name for name in run.files if name.endswith(".parquet")]
         are_whole = pool.map(_ends_as_parquet, (run.folder / name for name in names))
         for name, is_whole in zip(names, are_whole, strict=True):

@@ -19,14 +19,13 @@ from pipeline.base.report_format import (
     folder_dates,
     read_manifest,
 )
-from pipeline.base.storage import Location
+from pipeline.base.storage import REQUESTS_AT_ONCE, Location
 from pipeline.publish.draft import SCRATCH, Draft, is_run_id, new_run_id, run_of
 from pipeline.publish.stores.store import Store
 
 HEARTBEAT = "heartbeat"
 DEAD_AFTER = timedelta(hours=1)
 _BEAT_SECONDS = 60
-_REQUESTS_AT_ONCE = 16
 
 
 class ObjectStore(Store):
@@ -51,7 +50,7 @@ class ObjectStore(Store):
         def copy(name: str) -> None:
             final.fs.cp_file((draft.folder / name).path, (final / name).path)
 
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             list(pool.map(copy, files))
         with (final / MANIFEST).create() as stream:
             stream.write(manifest)
@@ -128,5 +127,5 @@ def _remove(files: Sequence[Location]) -> None:
         with suppress(FileNotFoundError):
             file.fs.rm_file(file.path)
 
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         list(pool.map(remove, files))

@@ -9,20 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from pipeline.base.errors import UsageError
-from pipeline.base.storage import Location
+from pipeline.base.storage import REQUESTS_AT_ONCE, Location
 
 _EXPORTS = {
     "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB",
     "an Iceberg": "COPY (FROM iceberg_scan('TABLE')) TO 'export.parquet' in DuckDB",
     "a Hudi": "spark.read.format('hudi').load('TABLE').write.parquet('export') in Spark",
 }
-_REQUESTS_AT_ONCE = 16
 
 
 def refuse_lake_tables(parquet_files: Iterable[Location]) -> None:
     """Looks at every folder above the files, as an INPUT may be just a part of a table."""
     folders = list(_folders_above(parquet_files))
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         for folder, kind in zip(folders, pool.map(_kind_of_table, folders), strict=True):
             if kind:
                 raise UsageError(
