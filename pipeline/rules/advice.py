@@ -6,9 +6,9 @@ from functools import cache
 from typing import TypeVar
 
 from pipeline.base import pointers
+from pipeline.base.patterns import PatternSet
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.options import ArrayNaming, Options, Rules
-from pipeline.rules.patterns import PatternSet
 from pipeline.rules.usage import EntryCheck, Usage
 
 Thing = TypeVar("Thing")

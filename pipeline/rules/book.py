@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from pipeline.base.patterns import PatternSet
 from pipeline.rules.options import Options, Rules
-from pipeline.rules.patterns import PatternSet
 from pipeline.rules.ruleset import Layer, Ruleset
 from pipeline.rules.validation import record_options
 

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from pipeline.base.patterns import specificity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
 from pipeline.rules.options import ArrayNaming, Options, Tolerance
-from pipeline.rules.patterns import specificity
 from pipeline.rules.values import Unexpected
 
 Entry = TypeVar("Entry", Tolerance, ArrayNaming)
