@@ -1,10 +1,10 @@
 """The numbers and timestamps behind `--latest-by`, as text that sorts exactly as they do."""
 
 import re
-from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-from pipeline.base.canonical import EXACT, exact_number
+from pipeline.base.canonical import exact_number
+from pipeline.base.times import seconds_since_1970
 
 Rank = str
 """Its first letter is its kind, as ranks of two kinds cannot be ordered."""
@@ -13,13 +13,6 @@ NO_RANK: Rank = ""
 KINDS = {"n": "number", "t": "timestamp"}
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_TIMESTAMP = re.compile(
-    r"([0-9]{4}-[0-9]{2}-[0-9]{2})"
-    r"(?:[T ]([0-9]{2}:[0-9]{2})(?::((?:[0-5][0-9]|60)(?:\.[0-9]+)?))?"
-    r" ?(?:Z|UTC|([+-][0-9]{2}(?::?[0-9]{2})?))?)?",
-    re.IGNORECASE,
-)
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
 
 
@@ -27,20 +20,8 @@ def rank_of(text: str, *, is_number: bool) -> Rank | None:
     if is_number:
         number = exact_number(text) if _NUMBER.fullmatch(text) else None
         return None if number is None else "n" + _sortable(number)
-    seconds = _seconds(text)
+    seconds = seconds_since_1970(text)
     return None if seconds is None else "t" + _sortable(seconds)
-
-
-def _seconds(text: str) -> Decimal | None:
-    """A time with no offset is in UTC, and a date is its midnight."""
-    if not (parts := _TIMESTAMP.fullmatch(text)):
-        return None
-    day, minute, second, offset = parts.groups()
-    try:
-        moment = datetime.fromisoformat(f"{day}T{minute or '00:00'}{offset or 'Z'}")
-    except ValueError:
-        return None
-    return EXACT.add((moment - _EPOCH) // timedelta(seconds=1), Decimal(second or 0))
 
 
 def _sortable(number: Decimal) -> str:
