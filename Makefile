@@ -14,7 +14,9 @@ demo: .venv/base  ## Six nights of the sample fleet, a query and the page
 	done
 	@cat build/demo/run.log
 	$(TWINDIFF) query build/demo/report \
-		"SELECT doc_id, path, target_value, observed_value, since FROM open_drift ORDER BY ALL"
+		"SELECT doc_id, path, target_value, observed_value, expected, severity, since FROM open_drift ORDER BY ALL"
+	$(TWINDIFF) query build/demo/report \
+		"SELECT doc_id, path, waiver FROM leaves WHERE run_date = '2026-03-07' AND waiver IS NOT NULL"
 	$(TWINDIFF) html build/demo/report --out build/demo/drift.html
 
 test: .venv/dev

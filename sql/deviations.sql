@@ -1,8 +1,10 @@
 -- One row is a leaf that counts against conformance, with its document's labels.
 SELECT
-    leaves.* EXCLUDE (deviates),
+    leaves.* EXCLUDE (deviates, expected, severity, waiver),
     abs(delta) / nullif(allowed, 0) AS allowance_used,
-    labels
+    labels,
+    expected,
+    coalesce(leaves.severity, 'major') AS severity
 FROM leaves
 JOIN documents USING (run_date, doc_id)
 WHERE deviates

@@ -31,6 +31,6 @@ streaks AS (
     GROUP BY doc_id, path
 )
 
-SELECT latest.*, since, runs
+SELECT latest.* EXCLUDE (expected, severity), since, runs, expected, severity
 FROM latest
 JOIN streaks USING (doc_id, path)

@@ -14,5 +14,6 @@ SELECT
     rules_hash,
     only_deviations,
     run_id,
-    counts.silent AS silent
+    counts.silent AS silent,
+    counts.waived AS waived
 FROM manifests

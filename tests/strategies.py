@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from tests.reference import Number
+from tests.reference import SPECIAL, Number, matches
 
 KEYS = ["a", "b", "id", "0", "1", "", "*", "~", "~1", "x/y", 'q"', "\\", ":", "é", "e\u0301", "東"]
 NUMBERS = [
@@ -55,6 +55,9 @@ STRINGS = [
     *('{"a": [1, 2]}', "\\", '\\"', '", "', ": ", "x/~y", "NaN", "long " * 30),
     *("2026-03-01T12:00:00Z", "2026-03-01t14:00:00.2+02:00", "2026-03-01T11:30:01.000000001-00:30"),
     *("2026-02-30T12:00:00Z", "2026-03-01T12:00:00", "9999-12-31T23:59:59.9999999999z"),
+    *("4.0", "4.2", "-0", "1e3", " 4", "007", "2026-03-01", "2026-03-31", "a,b"),
+    *("2.4", "v2.4.0", "2.10", "2.4.0-rc.2", "2.4-rc.10", "2.4-rc", "2.4+7", "2.4.0.1", "2.4-"),
+    "2.4294967296",
 ]
 
 keys = st.sampled_from(KEYS[:3]) | st.sampled_from(KEYS)
@@ -130,7 +133,12 @@ def write(value, rng):
 segments = st.sampled_from(
     ["*", "*", "*", "a", "a", "b", "id", "0", "1", "", "~2", "~0", "x~1y", "~#1"]
 )
-patterns = st.lists(segments, min_size=1, max_size=3).map(lambda parts: "/" + "/".join(parts))
+rooted = st.lists(segments, min_size=1, max_size=3).map(lambda parts: "/" + "/".join(parts))
+common = st.sampled_from(
+    ["/*", "/a", "/b", "/id", "/a/*", "/*/*", "/*/0", "**/a", "**/id", "/*/*/a"]
+)
+regexes = st.sampled_from(["^/a", "^/[ab]$", "^/.*/id$", "^/b/|/a/0", "^.*~#"])
+patterns = st.one_of(rooted, common, common, rooted.map("**{}".format), regexes)
 amounts = st.sampled_from(["0", "0.2", "1", "1e-3", "0.005", "1e300"]).map(Number)
 ratios = st.sampled_from(["0", "0.01", "0.05", "1"]).map(Number)
 
@@ -152,9 +160,11 @@ OPTIONS = {
         ),
         max_size=4,
     ),
-    "ignore_fields": st.lists(patterns.filter(lambda pattern: pattern != "/*"), max_size=1),
+    "ignore_fields": st.lists(patterns.filter(lambda one: not matches(one, "/sure")), max_size=1),
     "arrays": st.lists(
-        st.fixed_dictionaries({"field": patterns, "key": st.sampled_from(["id", "id", "a"])})
+        st.fixed_dictionaries(
+            {"field": patterns, "key": st.sampled_from(["id", "id", "a", ["id", "a"]])}
+        )
         | st.fixed_dictionaries({"field": patterns, "unordered": st.just(True)}),
         max_size=4,
     ),
@@ -165,8 +175,54 @@ OPTIONS = {
 }
 options = st.fixed_dictionaries({}, optional=OPTIONS)
 when = st.fixed_dictionaries({"model": st.sampled_from(["p1", ["p1", "p2"]])})
-overrides = st.lists(st.fixed_dictionaries({"when": when}, optional=OPTIONS), max_size=2)
-rules = st.fixed_dictionaries({}, optional=OPTIONS | {"overrides": overrides})
+bounds = st.sampled_from(["-4.2", "0", "1", "4", "4.2", "9007199254740992"]).map(Number)
+bounds |= st.just("target")
+times = st.sampled_from(["+30d", "+12h", "-36h", "2026-03-01", "2026-03-01T14:00:00.2+02:00"])
+listed = st.sampled_from([*map(Number, ["1", "4.0", "0"]), "4.2", "1", "A", "é", "", True, None])
+expectations = st.one_of(
+    entry(min=bounds),
+    entry(max=bounds),
+    entry(
+        min=st.sampled_from([Number("0"), "target"]), max=st.sampled_from([Number("4.2"), "target"])
+    ),
+    entry(min_version=st.sampled_from(["2.4", "2.4.0-rc.3", "v1", "target"])),
+    entry(
+        one_of=st.lists(
+            listed | scalars.filter(lambda one: one not in SPECIAL), min_size=1, max_size=5
+        )
+    ),
+    entry(matches=st.sampled_from(["a|1", "[0-9.]+", ".*", ""])),
+    entry(after=times),
+    entry(before=times),
+    entry(after=st.just("2026-03-01"), before=st.just("+30d")),
+    entry(present=st.booleans()),
+)
+waivers = st.fixed_dictionaries(
+    {"until": st.sampled_from(["2026-03-01", "2027-01-01"]), "reason": st.sampled_from("xyz")},
+    optional={
+        "from": st.just("2026-03-01"),
+        "fields": st.lists(patterns, min_size=1, max_size=2),
+        "ids": st.lists(st.sampled_from("0123"), min_size=1, max_size=3),
+        "when": when,
+    },
+).filter(lambda one: one.keys() & {"fields", "ids", "when"})
+idle_waivers = st.sampled_from(
+    [{"until": "2026-02-28"}, {"from": "2026-03-02", "until": "2026-04-01"}]
+)
+LISTS = (
+    *("numeric_strings", "case_insensitive_fields", "empty_equals_absent", "forbid_unexpected"),
+    *("critical_fields", "minor_fields", "secret_fields"),
+)
+POLICY = OPTIONS | {
+    "expect": st.lists(expectations, max_size=5),
+    "waivers": st.lists(
+        waivers | idle_waivers.map({"fields": ["/*"], "reason": "idle"}.__or__), max_size=3
+    ),
+    **{name: st.lists(patterns, max_size=2) for name in LISTS},
+}
+policies = st.fixed_dictionaries({}, optional=POLICY)
+overrides = st.lists(st.fixed_dictionaries({"when": when}, optional=POLICY), max_size=2)
+rules = st.fixed_dictionaries({}, optional=POLICY | {"overrides": overrides})
 
 
 @st.composite

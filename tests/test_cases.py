@@ -30,3 +30,20 @@ def test_the_reference_comparer():
     for case in CASES:
         rows = reference.compare(reference.parse(case["record"]))
         assert {path: row["status"] for path, row in rows.items()} == case["expected"]
+
+
+POLICIES = [json.loads(line) for line in (ROOT / "tests/policy.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("case", POLICIES, ids=lambda case: json.loads(case["record"])["doc_id"])
+def test_policy(cli, run, case):
+    rules = write("rules.json", json.dumps(case["rules"]))
+    request = write("request.json", case["record"])
+    outcome = cli("diff", request, "--rules", rules, "--run-date", "2026-03-01", "--json")
+    assert outcome.code == (3 if case["deviates"] else 0)
+    for leaves in (outcome.json["leaves"], run([case["record"]], rules=rules).leaves()):
+        assert {leaf["path"]: leaf["status"] for leaf in leaves} == case["expected"]
+        assert sorted(leaf["path"] for leaf in leaves if leaf["deviates"]) == case["deviates"]
+    rules = reference.parse(json.dumps(case["rules"]))
+    rows = reference.compare(reference.parse(case["record"]), rules)
+    reference.assert_agrees(leaves, {leaves[0]["doc_id"]: rows})

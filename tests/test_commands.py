@@ -76,6 +76,9 @@ def test_diff_of_two_documents(cli):
         "allowed": 0.5,
         "unit": None,
         "rule": None,
+        "expected": None,
+        "severity": None,
+        "waiver": None,
     }
 
 

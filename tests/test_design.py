@@ -40,7 +40,7 @@ class ShortStrings(Check, frozen=True):
     longest: int
 
     @classmethod
-    def chosen(cls, entries, options):
+    def chosen(cls, entries, options, lists):
         return next((cls(one.field, one.longest) for one in entries if one.longest), None)
 
     @staticmethod

@@ -15,7 +15,8 @@ from ruamel.yaml import YAML
 import pipeline
 from pipeline.cli import app
 from pipeline.report.views import meanings
-from pipeline.rules.options import ArrayNaming, Rules, Tolerance
+from pipeline.rules.options import ArrayNaming, Expectation, Rules, Tolerance
+from pipeline.rules.waivers import Waiver
 from tests.support import ROOT, SAMPLES, write
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -68,10 +69,12 @@ def test_python_examples():
 def test_rules_examples(cli, example):
     rules = YAML(typ="safe").load(example)
     request = {side: rules.pop(side) for side in ("target", "observed")}
-    files = write("request.json", json.dumps(request)), write("rules.json", json.dumps(rules))
-    outcome = cli(
-        "diff", files[0], "--rules", files[1], "--label", "model=/observed/model", "--json"
+    files = (
+        write("request.json", json.dumps(request, default=str)),
+        write("rules.json", json.dumps(rules, default=str)),
     )
+    flags = "--label", "model=/observed/model", "--run-date", "2026-03-01", "--json"
+    outcome = cli("diff", files[0], "--rules", files[1], *flags)
     shown = re.findall(r"^# (.*)", example, re.MULTILINE)
     if outcome.code == 2:
         assert shown == [outcome.err.split(": ")[2]]
@@ -82,8 +85,9 @@ def test_rules_examples(cli, example):
 
 def test_every_option_has_an_example():
     examples = "".join(blocks("rules.md", "yaml"))
-    options = {name for model in (Rules, Tolerance, ArrayNaming) for name in model.model_fields}
-    assert [name for name in options if f"{name}:" not in examples] == ["json_schema"]
+    models = (Rules, Tolerance, Expectation, ArrayNaming, Waiver)
+    options = {one.alias or name for model in models for name, one in model.model_fields.items()}
+    assert [name for name in options if f"{name}:" not in examples] == ["$schema"]
 
 
 def test_every_command_flag_and_view_is_in_the_manual(cli):

@@ -20,7 +20,7 @@ from tests.strategies import write
 from tests.support import Report, lines, pair
 
 seeds = st.integers(0, 2**32)
-ANCHOR = pair("anchor", {"always": "there"}, {"always": "there"})
+ANCHOR = pair("anchor", {"sure": "there"}, {"sure": "there"})
 
 
 def run_and_check(folder, file, records, rules):
@@ -28,7 +28,13 @@ def run_and_check(folder, file, records, rules):
     rules_file.write_text(plain_json(rules), "utf-8")
     layout = pipeline.Layout(labels={"model": "/model"})
     summary = pipeline.run(
-        pipeline.Job(inputs=file, out=Path(folder, "out"), rules=rules_file, layout=layout)
+        pipeline.Job(
+            inputs=file,
+            out=Path(folder, "out"),
+            rules=rules_file,
+            layout=layout,
+            run_date=reference.RUN_DATE,
+        )
     )
     report = Report(summary.report)
     expected = {
@@ -36,11 +42,14 @@ def run_and_check(folder, file, records, rules):
     }
     assert report.rejects() == []
     reference.assert_agrees(report.leaves(), expected)
-    conforms = [
-        (doc_id, not any(row["deviates"] for row in rows.values()))
-        for doc_id, rows in expected.items()
-    ]
-    assert report.rows("documents", "doc_id, conforms") == sorted(conforms)
+    documents = [document_of(doc_id, rows.values()) for doc_id, rows in expected.items()]
+    assert report.rows("documents", "doc_id, conforms, severity, waived") == sorted(documents)
+
+
+def document_of(doc_id, rows):
+    severities = {row["severity"] for row in rows if row["deviates"]}
+    worst = next((one for one in ("critical", "major", "minor") if one in severities), None)
+    return doc_id, not severities, worst, sum(row["waiver"] is not None for row in rows)
 
 
 def plain_json(value):
@@ -112,14 +121,14 @@ def as_json(value, type_):
     return [as_json(one, type_.value_type) for one in value]
 
 
-@given(st.data(), structs_of(arrow_types), strategies.options, st.sampled_from([1, 1000]))
+@given(st.data(), structs_of(arrow_types), strategies.policies, st.sampled_from([1, 1000]))
 def test_parquet_with_structs_and_maps(data, type_, rules, padding):
     """Small files go through JSON text and large ones stay in Arrow, so some are padded."""
     sides = data.draw(
         st.lists(st.tuples(values_of(type_), values_of(type_)), min_size=1, max_size=5)
     )
-    type_ = pa.struct([*type_, ("always", pa.bool_())])
-    empty = dict.fromkeys(type_.names) | {"always": True}
+    type_ = pa.struct([*type_, ("sure", pa.bool_())])
+    empty = dict.fromkeys(type_.names) | {"sure": True}
     sides = [(empty | a, empty | b) for a, b in sides] + [(empty, empty)] * padding
     rows = [pair(str(number), *both) for number, both in enumerate(sides)]
     schema = pa.schema([("doc_id", pa.string()), ("target", type_), ("observed", type_)])

@@ -28,7 +28,7 @@ def target_of(model):
             "flow_lpm": 320 if is_large else 180,
             "mode": "auto",
         },
-        "network": {"port": 8883, "dns": ["192.0.2.1", "192.0.2.2"]},
+        "network": {"port": 8883, "dns": ["192.0.2.1", "192.0.2.2"], "psk": "made-up-key-2026"},
         "sensors": [{"id": "inlet", "limit_c": 60}, {"id": "bearing", "limit_c": 85}],
     }
 
@@ -44,6 +44,7 @@ def observed_of(number, night):
     rng.shuffle(network["dns"])
     rng.shuffle(state["sensors"])
     state["meta"] = {"uptime_s": rng.randint(1000, 9_000_000)}
+    pump["motor_c"] = 84 if (number, night) == (22, 7) else rng.randint(48, 71)
     # A rollback spreads over one site, while other faults come and go.
     if site == "Oslo" and night >= 5 and number <= 9 * (night - 4):
         state["firmware"] = "2.3.9"
@@ -51,6 +52,8 @@ def observed_of(number, night):
         pump["mode"] = "manual"
     if number == 12 and night >= 3:
         network["port"] = "8883"
+    if number == 19 and night >= 6:
+        network["psk"] = "made-up-key-2025"
     if number == 22 and night == 7:
         state["sensors"] = [one for one in state["sensors"] if one["id"] == "inlet"]
         pump["flow_lpm"] = 121.4

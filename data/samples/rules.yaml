@@ -7,3 +7,9 @@ ignore_fields: [/meta/*]
 arrays:
   - {field: /sensors, key: id}
   - {field: /network/dns, unordered: true}
+expect:
+  - {field: /pump/motor_c, max: 80, unit: °C}
+critical_fields: [/pump/pressure_bar, /pump/motor_c]
+secret_fields: [/network/psk]
+waivers:
+  - {ids: [pump-12], fields: [/network/port], until: 2026-03-10, reason: the old gateway quotes its port}

@@ -1,6 +1,7 @@
 """JSON Pointers (RFC 6901)."""
 
 import re
+from collections.abc import Iterator
 
 Pointer = tuple[str, ...]
 
@@ -22,6 +23,12 @@ def parse(text: str) -> Pointer:
 
 def show(pointer: Pointer) -> str:
     return "".join(f"/{escape(key)}" for key in pointer)
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The paths of the containers in which a path lies, but for the root. The nearest is first."""
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def reading_order(path: str) -> list[tuple[int, str]]:

@@ -36,6 +36,34 @@ class Counts(msgspec.Struct, frozen=True):
     unexpected_in_observed: int
     type_mismatch: int
     silent: int | None = None
+    waived: int | None = None
+
+
+class Secrets(msgspec.Struct, frozen=True):
+    """What a run kept out of the report. Readers hide the same in dates that still have it."""
+
+    fields: dict[str, list[dict[str, list[str]]]] = {}
+    """Each pattern of `secret_fields`, with the `when` under which it holds: `{}` for always."""
+    labels: list[str] = []
+
+    def fields_open_in(self, other: "Secrets") -> list[str]:
+        """Returns the patterns that another run did not hide, or not for all the same devices."""
+        return [
+            pattern
+            for pattern, whens in self.fields.items()
+            if {} not in (theirs := other.fields.get(pattern, []))
+            and any(when not in theirs for when in whens)
+        ]
+
+
+class ArrayNames(msgspec.Struct, frozen=True):
+    field: str
+    key: str | list[str] | None = None
+
+
+class RulesInForce(msgspec.Struct, frozen=True):
+    arrays: list[ArrayNames] = []
+    overrides: "list[RulesInForce]" = []
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -48,6 +76,8 @@ class Manifest(msgspec.Struct, frozen=True):
     warnings: list[str]
     counts: Counts
     files: list[str]
+    rules: RulesInForce = RulesInForce()
+    secrets: Secrets = Secrets()
 
 
 class _Versioned(msgspec.Struct):
@@ -69,6 +99,11 @@ class DamagedDateError(UsageError):
 
 def today() -> date:
     return datetime.now(UTC).date()
+
+
+def plain_date(given: date | None) -> date:
+    """Today for None. A `datetime` is a date too, and loses its time here."""
+    return date.fromordinal((given or today()).toordinal())
 
 
 def date_folder(report: Location, run_date: date) -> Location:

@@ -16,6 +16,7 @@ from pipeline.base.errors import TransientError, UsageError
 REQUESTS_AT_ONCE = 16
 """How many small requests to object storage may be under way together."""
 
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _READ_AHEAD = 8 << 20
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
 # In Azure's `abfss://container@account`, what stands before the @ is no credential.
@@ -49,6 +50,8 @@ class Location:
     shown: str
     """As the user wrote it, less credentials: the only form for logs and reports."""
     url: str | None = None
+    is_private: bool = False
+    """Whether, on a disk, the files made here are for their owner alone."""
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "Location":
@@ -67,6 +70,9 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         path, shown = self.path.rstrip("/"), self.shown.rstrip("/")
         return replace(self, path=f"{path}/{name}", shown=f"{shown}/{printable(name)}")
+
+    def private(self) -> "Location":
+        return replace(self, is_private=True)
 
     def suffixed(self, suffix: str) -> "Location":
         return replace(self, path=self.path + suffix, shown=self.shown + suffix)
@@ -168,7 +174,9 @@ class Location:
             return
         partial = Path(self.path).with_name(f".{uuid.uuid4().hex}.partial")
         try:
-            with partial.open("wb") as stream:
+            with open(
+                os.open(partial, _NEW_FILE, 0o600 if self.is_private else 0o666), "wb"
+            ) as stream:
                 yield stream
                 stream.flush()
                 if durable:

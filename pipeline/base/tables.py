@@ -55,7 +55,7 @@ LEAVES = Table(
         *_columns(Type.WORD, "target_type", "observed_type"),
         *_columns(Type.VALUE, "target_value", "observed_value"),
         *_columns(Type.DOUBLE, "delta", "allowed"),
-        *_columns(Type.WORD, "unit", "rule"),
+        *_columns(Type.WORD, "unit", "rule", "expected", "severity", "waiver"),
     ),
 )
 DOCUMENTS = Table(
@@ -68,7 +68,8 @@ DOCUMENTS = Table(
         Column("own_rules", Type.FLAG),
         Column("labels", Type.LABELS),
         Column("deviations", Type.COUNT),
-        Column("presence", Type.TEXT),
+        *_columns(Type.TEXT, "presence", "severity"),
+        Column("waived", Type.COUNT),
     ),
 )
 PATHS = Table(

@@ -1,7 +1,7 @@
 """The words and limits that every stage shares."""
 
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, get_args
 
 MAX_RECORD_BYTES = 16 << 20
 MAX_DEPTH = 64
@@ -40,5 +40,12 @@ class Status(IntEnum):
     TYPE_MISMATCH = 4
 
 
+Severity = Literal["minor", "major", "critical"]
+
+MASK = "***"
+"""What stands in the report for a secret."""
+
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+"""From the least to the worst."""
 TYPE_NAMES = tuple(member.name.lower() for member in JsonType)
 STATUS_NAMES = tuple(member.name.lower() for member in Status)

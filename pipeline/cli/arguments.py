@@ -11,8 +11,9 @@ import typer
 from pipeline.base.errors import UsageError
 
 Report = Annotated[str, typer.Argument(metavar="DIR", help="The report: a folder or a URL.")]
-RulesFile = Annotated[
-    str | None, typer.Option("--rules", metavar="FILE", help="Rules in JSON, YAML or TOML.")
+RulesFiles = Annotated[
+    list[str] | None,
+    typer.Option("--rules", metavar="FILE", help="Rules in JSON, YAML or TOML. Repeatable."),
 ]
 
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.base.errors import UsageError
+from pipeline.base.report_format import today
 from pipeline.base.storage import Location
-from pipeline.cli.arguments import RulesFile, option, parse_date, parse_labels
+from pipeline.cli.arguments import RulesFiles, option, parse_date, parse_labels
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import Exit, say_summary, showing_progress, warn
 from pipeline.read.layout import Layout, PresetName
@@ -16,6 +17,9 @@ Labels = Annotated[
     list[str] | None, option("NAME=P", "Keep the value at P as a label. Repeatable.", "--label")
 ]
 
+_POLICY_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
+"""`diff` shows each of these only if some row has another value than the usual one."""
+
 
 def run(
     out: Annotated[str, option("DIR", "The report: a folder or a URL.")],
@@ -23,7 +27,7 @@ def run(
         list[str] | None,
         typer.Argument(metavar="INPUT", help="Files, folders, globs or URLs with pairs."),
     ] = None,
-    rules: RulesFile = None,
+    rules: RulesFiles = None,
     run_date: Annotated[
         str | None, option("YYYY-MM-DD", "The date to publish as. Today in UTC if not given.")
     ] = None,
@@ -117,8 +121,11 @@ def diff(
     files: Annotated[
         list[str], typer.Argument(metavar="REQUEST | TARGET OBSERVED", help="JSON files.")
     ],
-    rules: RulesFile = None,
+    rules: RulesFiles = None,
     label: Labels = None,
+    run_date: Annotated[
+        str | None, option("YYYY-MM-DD", "For waivers and offsets. Today in UTC if not given.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Compare one pair. Exits with 3 if it does not conform.
@@ -132,13 +139,21 @@ def diff(
         raise UsageError("diff takes one request, or a target and an observed document")
     from pipeline.job.diff import diff as compare_files
 
-    found = compare_files(list(map(Location.of, files)), rules, parse_labels(label, "POINTER"))
+    day = today() if run_date is None else parse_date(run_date)
+    found = compare_files(list(map(Location.of, files)), rules, parse_labels(label, "POINTER"), day)
     warn(found.warnings)
     if as_json:
         print(to_json({"conforms": found.conforms, "counts": found.counts, "leaves": found.leaves}))
     else:
         columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
-        print_table(columns, map(_row, found.leaves))
+        more = [
+            name
+            for name, usual in _POLICY_COLUMNS.items()
+            if any(leaf[name] not in (None, usual) for leaf in found.leaves)
+        ]
+        print_table(
+            columns + more, (_row(leaf) + [leaf[one] for one in more] for leaf in found.leaves)
+        )
         counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
         print(f"\n{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}")
     raise typer.Exit(Exit.DONE if found.conforms else Exit.DOES_NOT_CONFORM)

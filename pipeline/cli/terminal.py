@@ -51,6 +51,8 @@ def say_summary(summary: Summary) -> None:
     if summary.silent:
         say(f"  silent       {summary.silent:,} of them: known devices that did not report")
     say(f"  leaves       {statuses}")
+    if summary.waived:
+        say(f"  waived       {summary.waived:,} of those leaves")
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
     for place, worst in enumerate(summary.worst_paths):
         say(f"  {'' if place else 'worst paths':12} {visible(worst.path)} ({worst.deviations:,})")

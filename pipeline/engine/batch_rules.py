@@ -11,110 +11,154 @@ same patterns, under the same ruleset, share a rule.
 (['bar', None, 'bar'], 2)
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.base.arrays.codes import Ints, encode, encode_objects, encode_together
+from pipeline.base.arrays.codes import Flags, Ints, encode, encode_objects, encode_together
 from pipeline.base.errors import RecordError
+from pipeline.base.pointers import escape
 from pipeline.engine.frames import faults_by_pair
-from pipeline.rules.book import Labels, Matcher, Rulebook
+from pipeline.rules.book import Matcher, Rulebook
+from pipeline.rules.checks.strings import folds_case
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import ArrayNaming
-from pipeline.rules.ruleset import Rule, Ruleset
+from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.usage import Usage
+from pipeline.rules.values import Labels
 
-Patterns = tuple[str, ...]
+Answer = TypeVar("Answer", bound=Hashable)
+
+Profile = tuple[Labels, bytes | None, bool]
+"""What decides a pair's ruleset: its labels, its own options, and whether it is silent."""
+
+
+class Naming(NamedTuple):
+    entry: ArrayNaming
+    folds: tuple[bool, ...]
+    """For each value that goes into a name: whether its case is folded."""
 
 
 class BatchRules:
-    def __init__(
-        self, book: Rulebook, labels: Sequence[Labels], own_options: Sequence[bytes | None]
-    ) -> None:
-        """`labels` and `own_options` have an item for each pair."""
-        self._book = book
+    def __init__(self, book: Rulebook, profiles: Iterable[Profile]) -> None:
+        """There is a profile for each pair."""
+        self.book = book
         # Two steps, so that overrides are looked up once for each distinct set of labels.
-        profile_of_pair, profiles = encode_objects(zip(labels, own_options, strict=True))
+        profile_of_pair, distinct = encode_objects(profiles)
         ruleset_of_profile, stacks = encode_objects(
-            (book.layers_for(its_labels), own) for its_labels, own in profiles
+            (book.layers_for(labels), own, is_silent) for labels, own, is_silent in distinct
         )
         self.of_pair = ruleset_of_profile.take(profile_of_pair)
         """For each pair, a position in `rulesets`."""
         self.rulesets: list[Ruleset] = []
         faults: dict[int, RecordError] = {}
-        for number, (layers, own) in enumerate(stacks):
+        for number, (layers, own, is_silent) in enumerate(stacks):
             try:
-                self.rulesets.append(book.ruleset(layers, own))
+                self.rulesets.append(book.ruleset(layers, own, is_silent=is_silent))
             except RecordError as error:
                 self.rulesets.append(book.ruleset(layers))
                 faults[number] = error
         self.faults = faults_by_pair(faults, self.of_pair)
         """The pairs whose own options are not valid."""
-        tops = (ruleset.layers[-1] for ruleset in self.rulesets)
-        self._own = Matcher([layer.options for layer in tops if layer.level == book.record_level])
+        self._own = Matcher(
+            [one.layers[-1].options for one in self.rulesets if one.has_own_options]
+        )
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        self.usage = Usage(overrides={one.override for layers, _ in stacks for one in layers[1:]})
+        # An override's level is one more than its position.
+        self.usage = Usage(overrides={one.level - 1 for stack in stacks for one in stack[0][1:]})
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
         """The same options for every pair."""
-        return cls(Rulebook(load_rules(options, ())), [()] * pairs, [None] * pairs)
+        return cls(Rulebook(load_rules(options, ())), [((), None, False)] * pairs)
 
-    def option(self, name: str) -> NDArray[Any]:
-        """Returns the value of a scalar option in each ruleset."""
-        return np.array([getattr(ruleset, name) for ruleset in self.rulesets])
+    def option(self, name: str, *, of_the_file: bool = False) -> NDArray[Any]:
+        """Returns the value of an attribute in each ruleset."""
+        rulesets = (one.of_the_file if of_the_file else one for one in self.rulesets)
+        return np.array([getattr(ruleset, name) for ruleset in rulesets])
+
+    def required_rows(self) -> int:
+        """Counts the rows that expectations demand, whatever the documents hold."""
+        return int(np.take([len(one.required_paths) for one in self.rulesets], self.of_pair).sum())
 
     def path_options_of_pair(self) -> Ints:
         """Returns equal codes for the pairs whose rules give equal documents the same paths."""
         codes, _ = encode_objects(ruleset.path_options() for ruleset in self.rulesets)
         return codes.take(self.of_pair)
 
-    def naming(self, ruleset: int, path: str) -> ArrayNaming | None:
+    def naming(self, number: int, path: str, is_guarded: bool) -> Naming | None:
         """Returns how the elements of the array at `path` are named; None for by index."""
-        in_file = self._book.matcher.arrays.matching(path)
+        in_file, ruleset = self.book.matcher.arrays.matching(path), self.rulesets[number]
         self.usage.array_patterns.update(in_file)
-        return self.rulesets[ruleset].naming(in_file + self._own.arrays.matching(path))
+        if is_guarded or (ruleset.has_own_options and ruleset.requires_a_path_below(path)):
+            ruleset = ruleset.of_the_file
+        if not (entry := ruleset.naming(in_file + self._own.arrays.matching(path))):
+            return None
+        # A name cannot depend on itself, so the lists are asked about an element that has none.
+        sources = [f"{path}/~#1/{escape(member)}" for member in entry.members] or [f"{path}/~#1"]
+        folds = (folds_case(ruleset, ruleset.lists(self.book.find(one))) for one in sources)
+        return Naming(entry, tuple(folds))
 
     def note_namings(self, tried: set[ArrayNaming], applied: set[ArrayNaming]) -> None:
         """Only the file's entries are kept, as the records' own may be countless."""
-        self.usage.namings_tried |= tried & self._book.namings
-        self.usage.namings_applied |= applied & self._book.namings
+        self.usage.namings_tried |= tried & self.book.namings
+        self.usage.namings_applied |= applied & self.book.namings
 
     def assign(self, ruleset: Ints, path: Ints, paths: pa.Array) -> tuple[Ints, list[Rule]]:
         """Takes each row's ruleset and path. Returns a code for its rule, and the rules."""
-        code_of_row, used_paths = encode(path)
-        match_of_path, matches = self._match(paths.take(used_paths))
-        match = match_of_path.take(code_of_row)
+
+        def rule_of(ruleset: Ruleset, found: Found) -> Rule:
+            rule = ruleset.rule(found)
+            if rule.is_secret:
+                self.usage.secret_patterns.update(self.book.patterns.intersection(found.here))
+            return rule
+
+        match, matches = self._match(path, paths)
+        for here, above in matches:
+            self.usage.path_patterns.update(self.book.patterns.intersection(here), above)
+        return self._answers(rule_of, ruleset, match, matches)
+
+    def flags(
+        self, question: Callable[[Ruleset, Found], bool], ruleset: Ints, path: Ints, paths: pa.Array
+    ) -> Flags:
+        """Answers a question for each row, or node, from its ruleset and its path."""
+        codes, answers = self._answers(question, ruleset, *self._match(path, paths))
+        return np.array(answers, np.bool_).take(codes)
+
+    def _answers(
+        self,
+        question: Callable[[Ruleset, Found], Answer],
+        ruleset: Ints,
+        match: Ints,
+        matches: Sequence[Found],
+    ) -> tuple[Ints, list[Answer]]:
         case_of_row, ruleset_of_case, match_of_case = encode_together(ruleset, match)
-        rule_of_case, rules = encode_objects(
-            self.rulesets[one].rule(matches[other])
+        answer_of_case, answers = encode_objects(
+            question(self.rulesets[one], matches[other])
             for one, other in zip(ruleset_of_case.tolist(), match_of_case.tolist(), strict=True)
         )
-        return rule_of_case.take(case_of_row), rules
+        return answer_of_case.take(case_of_row), answers
 
-    def _match(self, paths: pa.Array) -> tuple[Ints, list[Patterns]]:
-        """Returns a code for the patterns that match each path, and the distinct sets of them."""
-        candidates = self._may_match(paths)
-        texts = paths.take(candidates).to_pylist()
-        found = zip(
-            map(self._book.matching, texts), map(self._own.rows.matching, texts), strict=True
-        )
+    def _match(self, path: Ints, paths: pa.Array) -> tuple[Ints, list[Found]]:
+        """Returns a code for the patterns that each row's path matches, and the distinct sets."""
+        code_of_row, used = encode(path)
+        paths = paths.take(used)
+        may_match = self.book.matcher.rows.may_cover(paths)
+        find = self.book.find
+        if self._own.rows.patterns:
+            may_match, find = pc.or_(may_match, self._own.rows.may_cover(paths)), self._with_own
+        candidates = np.flatnonzero(may_match)
         # Code 0 is for no patterns at all.
-        codes, matches = encode_objects([((), ()), *found])
-        self.usage.path_patterns.update(pattern for in_file, _ in matches for pattern in in_file)
+        codes, matches = encode_objects([Found(), *map(find, paths.take(candidates).to_pylist())])
         match_of_path = np.zeros(len(paths), np.int32)
         match_of_path[candidates] = codes[1:]
-        return match_of_path, [in_file + own for in_file, own in matches]
+        return match_of_path.take(code_of_row), matches
 
-    def _may_match(self, paths: pa.Array) -> Ints:
-        """Goes by the first segment. Where keys never repeat, this spares Python most paths."""
-        in_file, own = self._book.matcher.rows.first_segments(), self._own.rows.first_segments()
-        if in_file is None or own is None:
-            return np.arange(len(paths))
-        first = pc.list_element(pc.split_pattern(paths, "/", max_splits=2), 1)
-        return np.flatnonzero(pc.is_in(first, pa.array([*in_file, *own], first.type)))
+    def _with_own(self, path: str) -> Found:
+        here, above = self.book.find(path)
+        return Found(tuple(dict.fromkeys(here + self._own.rows.matching(path))), above)

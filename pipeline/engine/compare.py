@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from itertools import repeat
 
 import polars as pl
 import pyarrow as pa
@@ -20,8 +22,11 @@ from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
+from pipeline.engine.judge.secrets import without_secret_names, without_secret_values
 from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
+
+_MOST_REQUIRED_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Comparison:
     """The columns of `leaves`, but for `doc_id`: `pair` is a position in `pairs`."""
     paths: pa.Array
     """The words of the enum `path`."""
-    has_target_leaf: Flags
+    is_targeted: Flags
     presence: pl.Series
     faults: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
@@ -44,18 +49,19 @@ def compare(batch: pa.Table, book: Rulebook, run_date: date) -> Iterator[Compari
     for pairs, rules, table in exploded(batch, book):
         joined = join(table)
         rows = rows_to_judge(joined, table, rules)
-        checked = check_values(rows, rules.usage)
+        checked = check_values(rows, rules.usage, run_date)
         faults = checked.faults | table.faults | rules.faults
         sound = (
             checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
         )
-        decided = decide(sound, Context(pairs, run_date))
+        decided = decide(sound, rows.rules, Context(pairs, run_date, book.waivers, rules.usage))
+        shown, paths = without_secret_names(decided.frame, table, rules)
         yield Comparison(
             pairs=pairs,
-            rows=decided.frame,
-            paths=table.paths,
-            has_target_leaf=rows.has_target_leaf,
-            presence=presence_of(pairs, rows.has_target_leaf),
+            rows=without_secret_values(shown, rows.rules),
+            paths=paths,
+            is_targeted=rows.is_targeted,
+            presence=presence_of(pairs, rows.is_targeted),
             faults=faults,
             refusals=decided.refusals,
             usage=rules.usage,
@@ -63,15 +69,16 @@ def compare(batch: pa.Table, book: Rulebook, run_date: date) -> Iterator[Compari
 
 
 def exploded(batch: pa.Table, book: Rulebook) -> Iterator[tuple[pa.Table, BatchRules, LongTable]]:
-    """Yields the batch with its long table; or parts of it, if all its paths are too large."""
+    """Yields the batch with its long table; or parts of it, if all of it would be too large."""
     if not len(batch):
         return
-    labels = batch["labels"].to_pylist() if book.rules.overrides else [()] * len(batch)
-    rules = BatchRules(book, list(map(tuple, labels)), batch["options"].to_pylist())
-    try:
-        table = explode(_cut(batch), rules)
-    except PathsTooLargeError:
-        table = None
+    labels = map(tuple, batch["labels"].to_pylist()) if book.rules.overrides else repeat(())
+    is_silent = batch["is_silent"].to_pylist() if book.treats_silence_apart else repeat(False)
+    rules = BatchRules(book, zip(labels, batch["options"].to_pylist(), is_silent, strict=False))
+    table = None
+    if len(batch) == 1 or rules.required_rows() <= _MOST_REQUIRED_ROWS:
+        with suppress(PathsTooLargeError):
+            table = explode(_cut(batch), rules)
     if table is None:
         yield from exploded(batch[: len(batch) // 2], book)
         yield from exploded(batch[len(batch) // 2 :], book)

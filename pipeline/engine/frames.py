@@ -8,17 +8,18 @@ Work is done once for a group of pairs, and then handed to each of them:
 [(0, '/c'), (1, '/a'), (1, '/b'), (2, '/c')]
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
 
 from pipeline.base.arrays.codes import Ints, spread
 from pipeline.base.errors import RecordError
-from pipeline.base.vocabulary import STATUS_NAMES, TYPE_NAMES
+from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, TYPE_NAMES
 
 TYPE = pl.Enum(TYPE_NAMES)
 STATUS = pl.Enum(STATUS_NAMES)
+SEVERITY = pl.Enum(SEVERITIES)
 
 
 def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
@@ -42,6 +43,11 @@ def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[
 def collect(rows: pl.LazyFrame) -> pl.DataFrame:
     """A batch is small enough that planning and streaming would cost more than they save."""
     return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
+
+def flags(things: Iterable[object]) -> pl.Series:
+    """Returns whether each is true."""
+    return pl.Series([bool(thing) for thing in things], dtype=pl.Boolean)
 
 
 def words(texts: Sequence[str | None]) -> pl.Series:

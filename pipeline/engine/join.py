@@ -8,6 +8,7 @@ from pipeline.engine.explode.table import LongTable
 TARGET_IS_LEAF = pl.col("target_slot") != NO_VALUE
 OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
 TYPES_DIFFER = (pl.col("target_type") != pl.col("observed_type")).fill_null(False)
+IS_JOINED = TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER
 
 
 def join(table: LongTable) -> pl.DataFrame:
@@ -27,7 +28,7 @@ def join(table: LongTable) -> pl.DataFrame:
             maintain_order="left_right",
         )
         .with_columns(pl.col("target_slot", "observed_slot").fill_null(NO_VALUE))
-        .filter(TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER)
+        .filter(IS_JOINED)
         # This engine's join takes two thirds of the time of the other's.
         .collect(engine="streaming")
     )

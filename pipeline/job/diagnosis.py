@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.tally import Names
-from pipeline.base.vocabulary import SIDES, Reason
+from pipeline.base.vocabulary import MASK, SIDES, Reason
 from pipeline.job.preflight import CheckedJob
+from pipeline.job.secrets import secrets_of
 from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.totals import sample_paths
@@ -17,6 +18,7 @@ from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.tally import FeedTally
+from pipeline.report.masking import newest_date_that_holds
 from pipeline.rules.advice import idle_rules
 
 _NAMES_SHOWN = 20
@@ -66,7 +68,10 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
         *_about_the_files(checked, tally),
         *_about_the_records(checked, tally),
         *_about_the_documents(checked, tally),
-        *idle_rules(checked.rules, tally.pairs.usage, lambda: sample_paths(draft)),
+        *_about_the_secrets(checked, tally),
+        *idle_rules(
+            checked.rules, tally.pairs.usage, lambda: sample_paths(draft), checked.run_date
+        ),
     ]
 
 
@@ -183,6 +188,19 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     for name, pointer in checked.job.layout.labels.items():
         if name not in pairs.labels:
             yield f"no document has the label {name}: nothing was found at {pointer}"
+
+
+def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+    secrets = secrets_of(checked.rules_at_work, tally.pairs.secret_labels)
+    for name in secrets.labels:
+        yield f"the label {name} may hold a value of secret_fields, so it is shown as {MASK}"
+    if secrets.fields and (
+        day := newest_date_that_holds(secrets, checked.report, checked.run_date)
+    ):
+        yield (
+            f"older dates still hold values that are secret now, most lately {day}; html masks"
+            " them, but a query does not: run those dates again, or prune them"
+        )
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -4,11 +4,11 @@ import difflib
 from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TransientError, UsageError
-from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
@@ -25,6 +25,7 @@ from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
+from pipeline.rules.options import Policy
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,16 @@ class Difference:
     warnings: list[str]
 
 
-def diff(files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str]) -> Difference:
+def diff(
+    files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str], run_date: date
+) -> Difference:
     """`files` is a request, or a target and an observed document."""
     layout = Layout(labels=labels)
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, labels))
     record = _request(files[0], layout) if len(files) == 1 else _two_documents(files, layout)
     origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
-    (comparison,) = compare(numbered(to_batch([(origin, 1, record)]), 0), book, today())
+    (comparison,) = compare(numbered(to_batch([(origin, 1, record)]), 0), book, run_date)
     for fault in (record.fault, *comparison.faults.values()):
         if fault:
             raise UsageError(f"{' and '.join(map(str, files))}: {fault.reason}: {fault.message}")
@@ -52,9 +55,9 @@ def diff(files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str
     leaves = sorted(
         tables[LEAVES].to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
     )
-    warnings = [] if comparison.has_target_leaf[0] else ["the target has no leaf left to judge"]
+    warnings = [] if comparison.is_targeted[0] else ["the target has no leaf left to judge"]
     paths = [leaf["path"] for leaf in leaves]
-    warnings += idle_rules(book.rules, comparison.usage, lambda: paths, of_a_fleet=False)
+    warnings += idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
     counts = {status: document[status] for status in STATUS_NAMES}
     return Difference(document["conforms"], counts, leaves, warnings)
 
@@ -63,16 +66,16 @@ def _request(file: Location, layout: Layout) -> Record:
     tally = FeedTally()
     (record,) = RecordReader(layout, "pairs", tally).read(_object_in(file))
     if unknown := tally.fields_passed_over:
-        known = ["doc_id", *SIDES, *sorted(OPTIONS)]
-        faults = [
-            name
-            + "".join(
-                f" (did you mean {one}?)" for one in difflib.get_close_matches(name, known, 1)
-            )
-            for name in unknown
-        ]
+        faults = [name + _hint(name) for name in unknown]
         raise UsageError(f"{file}: unknown fields in the request: {', '.join(faults)}")
     return record
+
+
+def _hint(field: str) -> str:
+    if field in Policy.model_fields:
+        return " (only a rules file may set it)"
+    likely = difflib.get_close_matches(field, ["doc_id", *SIDES, *sorted(OPTIONS)], 1)
+    return "".join(f" (did you mean {one}?)" for one in likely)
 
 
 def _two_documents(files: Sequence[Location], layout: Layout) -> Record:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from datetime import date
 
 import polars as pl
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow as pa
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
 from pipeline.base.escaping import visible
-from pipeline.base.report_format import today
+from pipeline.base.report_format import plain_date
 from pipeline.base.tables import LEAVES
 from pipeline.engine.compare import compare, exploded
 from pipeline.job.diagnosis import nothing_to_judge
@@ -33,29 +34,34 @@ _LONG_TABLE = dict.fromkeys(("doc_id", "path", "value", "type"), pl.String)
 
 
 def compare_pairs(
-    pairs: pl.DataFrame, rules: RulesSource = None, *, labels: Mapping[str, str] | None = None
+    pairs: pl.DataFrame,
+    rules: RulesSource = None,
+    *,
+    labels: Mapping[str, str] | None = None,
+    run_date: date | None = None,
 ) -> pl.DataFrame:
     """The `leaves` table for a frame of records, which is read like a Parquet file.
 
-    `rules` is a rules file or a mapping. `labels` maps the names that its overrides use to JSON
-    Pointers. With no table of rejects to go to, bad rows raise a `UsageError` that names them.
+    `rules` is as in a `Job`. `labels` maps the names that its overrides and waivers use to JSON
+    Pointers. Waivers and offsets such as `+30d` go by `run_date`, which is today unless given.
+    With no table of rejects to go to, bad rows raise a `UsageError` that names them.
     Rules that did nothing, and targets with nothing to judge, give a `TwindiffWarning`.
     """
     layout = Layout(labels=labels or {})
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, layout.labels))
     rows, leaves = _Rows(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
-    usage, untargeted = Usage(), 0
+    usage, untargeted, day = Usage(), 0, plain_date(run_date)
     for batch in rows.good_batches():
-        for comparison in compare(batch, book, today()):
+        for comparison in compare(batch, book, day):
             rows.reject(comparison.pairs, comparison.faults)
             leaves.append(tables_of(comparison)[LEAVES].cast(schema_of(LEAVES)))
             usage += comparison.usage
-            untargeted += int((~comparison.has_target_leaf).sum())
+            untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
     found = [nothing_to_judge(untargeted, len(pairs))] if untargeted else []
-    found += idle_rules(book.rules, usage, lambda: result["path"].unique(), of_a_fleet=False)
+    found += idle_rules(book.rules, usage, lambda: result["path"].unique(), day, of_a_fleet=False)
     for text in found if len(pairs) else ():
         warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
     return result

@@ -15,13 +15,14 @@ from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.job.preflight import CheckedJob
+from pipeline.job.secrets import rules_to_show, secrets_of
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.totals import worst_paths
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
-from pipeline.rules.files import rules_in_force, rules_to_json
+from pipeline.rules.files import rules_to_json
 
 _WORST_PATHS = 5
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
@@ -59,6 +60,7 @@ def summary_of(
         conforming=pairs.conforming,
         nonconforming=pairs.documents - pairs.conforming,
         silent=pairs.silent,
+        waived=pairs.waived,
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
         worst_paths=[WorstPath(*one) for one in worst_paths(draft, _WORST_PATHS)],
@@ -71,6 +73,7 @@ def manifest_of(
     checked: CheckedJob, summary: Summary, tally: RunTally, files: Sequence[str], watch: Stopwatch
 ) -> bytes:
     layout, feeds = checked.job.layout, tally.all_feeds()
+    secrets = secrets_of(checked.rules_at_work, tally.pairs.secret_labels)
     headline = ("records", "documents", "conforming", "nonconforming", "silent", "rejects")
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -90,13 +93,15 @@ def manifest_of(
         "layout": {field.name: getattr(layout, field.name) for field in fields(layout)}
         | {"labels": dict(layout.labels)},
         "only_deviations": checked.job.only_deviations,
-        "rules": rules_in_force(checked.rules),
+        "rules": rules_to_show(checked.rules, secrets, tally.pairs.usage),
         "rules_hash": hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
+        "secrets": secrets,
         "counts": {
             **{name: getattr(summary, name) for name in headline},
             "superseded": feeds.outcomes[Outcome.SUPERSEDED],
             "nothing_to_judge": summary.documents - tally.pairs.judged,
             "deviations": tally.pairs.deviations,
+            "waived": summary.waived,
             **summary.leaves,
         },
         "rejects_by_reason": feeds.rejects,

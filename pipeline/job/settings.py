@@ -18,7 +18,7 @@ class Job:
     """A run's settings. Each field is the `twindiff run` argument or flag of the same name.
 
     Give either `inputs`, or both `target` and `observed`: files, folders, globs or URLs.
-    `rules` is a rules file, or the same options as a mapping.
+    `rules` is a rules file or the same options as a mapping, or a list of those.
     """
 
     out: Path

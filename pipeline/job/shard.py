@@ -1,16 +1,18 @@
 """Compares one shard and writes its files, wherever it runs. Doing so twice does no harm."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from pipeline.base.tables import DOCUMENTS, REJECTS, TABLES, Table
 from pipeline.engine.compare import compare
+from pipeline.job.secrets import SecretPointers
 from pipeline.job.tally import PairTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import TableWriter
+from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import Outcome
 from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.read.tally import FeedTally
@@ -24,6 +26,7 @@ class ShardTask:
     draft: Draft
     rules: str
     """In JSON, by which a worker knows the rules that it has compiled already."""
+    layout: Layout
     only_deviations: bool
 
 
@@ -36,6 +39,8 @@ class ShardResult(NamedTuple):
 
 def compare_shard(task: ShardTask) -> ShardResult:
     draft, book, records, pairs = task.draft, _rulebook(task.rules), FeedTally(), PairTally()
+    feeds: list[Feed] = ["pairs"] if task.shard.file.feed == "pairs" else ["target", "observed"]
+    secrets = SecretPointers(book.rules, task.layout, feeds)
     with ExitStack() as stack:
         writers = {
             table: stack.enter_context(
@@ -47,7 +52,10 @@ def compare_shard(task: ShardTask) -> ShardResult:
             writers[REJECTS].write(rejects)
             records.count_rejects(rejects)
             for comparison in compare(batch, book, draft.run_date):
-                tables = tables_of(comparison, only_deviations=task.only_deviations)
+                shown = secrets.masked_labels(comparison.pairs, pairs.secret_labels)
+                tables = tables_of(
+                    replace(comparison, pairs=shown), only_deviations=task.only_deviations
+                )
                 for table, rows in tables.items():
                     writers[table].write(rows)
                 pairs.count(comparison, tables[DOCUMENTS])

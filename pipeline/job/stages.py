@@ -26,8 +26,10 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
         shards = make_shards(spilled, settle_ids(spilled, job.layout, draft.scratch), workers)
 
     with watch.timing("compare"):
-        rules, tally = rules_to_json(checked.rules), RunTally(feeds)
-        tasks = [ShardTask(shard, draft, rules, job.only_deviations) for shard in shards]
+        rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds)
+        tasks = [
+            ShardTask(shard, draft, rules, job.layout, job.only_deviations) for shard in shards
+        ]
         results = workers.map("comparing", compare_shard, tasks)
         for shard, result in zip(shards, results, strict=True):
             tally.feeds[shard.file.feed] += result.records

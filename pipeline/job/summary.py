@@ -31,3 +31,5 @@ class Summary:
     seconds: float
     silent: int = 0
     """The documents of devices that are known, and of which nothing was observed."""
+    waived: int = 0
+    """The rows that would deviate but for a waiver."""

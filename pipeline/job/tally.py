@@ -20,8 +20,9 @@ class PairTally(Tally):
     conforming: int = 0
     silent: int = 0
     judged: int = 0
-    """The documents with a target leaf left to judge."""
+    """The documents with a target leaf or an expectation left to judge."""
     deviations: int = 0
+    waived: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
     numbered: int = 0
     """The pairs with a FILE:NUMBER id."""
@@ -34,6 +35,8 @@ class PairTally(Tally):
     """Those that turned out to be rejects, which costs their target records too."""
     labels: set[str] = field(default_factory=set)
     """The names of the labels that some document has."""
+    secret_labels: set[str] = field(default_factory=set)
+    """Those that were masked in some document."""
     usage: Usage = field(default_factory=Usage)
 
     def count(self, comparison: Comparison, documents: pa.Table) -> None:
@@ -41,13 +44,14 @@ class PairTally(Tally):
             return int(pc.sum(column, min_count=0).as_py())
 
         rejected, has_both = list(comparison.faults), comparison.pairs["has_both"].to_numpy()
-        is_judged = comparison.has_target_leaf
+        is_judged = comparison.is_targeted
         self.documents += len(documents)
         self.conforming += total(documents["conforms"])
         self.silent += total(pc.equal(documents["presence"], "silent"))
         self.refusals += comparison.refusals
         self.judged += int(is_judged.sum() - is_judged[rejected].sum())
         self.deviations += total(documents["deviations"])
+        self.waived += total(documents["waived"])
         self.statuses.update({name: total(documents[name]) for name in STATUS_NAMES})
         self.numbered += total(comparison.pairs["is_numbered"])
         self.joined += int(has_both.sum())

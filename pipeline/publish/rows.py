@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Ints, encode
 from pipeline.base.report_format import NEAR_LIMIT
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, TABLES, Table
-from pipeline.base.vocabulary import STATUS_NAMES, Status
+from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, Status
 from pipeline.engine.compare import Comparison
 
 RowMaker = Callable[[Comparison], pa.Table]
@@ -58,6 +58,7 @@ def _documents(comparison: Comparison) -> pa.Table:
         "own_rules": pairs["options"].is_valid(),
         "labels": pairs["labels"],
         "presence": comparison.presence.to_arrow(),
+        **_severity_and_waived(comparison.rows, len(pairs)),
     }
     is_reject = np.isin(np.arange(len(pairs)), list(comparison.faults))
     return pa.table(columns | counts).filter(~is_reject)
@@ -99,6 +100,18 @@ def _counts(rows: pl.DataFrame, owner: str, owners: int) -> dict[str, Ints]:
     by_status[Status.IN_TOLERANCE] = np.bincount(rows[owner], minlength=owners) - by_status.sum(0)
     deviations = np.bincount(others[owner].filter(others["deviates"]), minlength=owners)
     return dict(zip(STATUS_NAMES, by_status, strict=True), deviations=deviations)
+
+
+def _severity_and_waived(rows: pl.DataFrame, pairs: int) -> dict[str, Any]:
+    """For each pair: the worst severity of its deviations, and how many rows were waived."""
+    deviations = rows.select("pair", pl.col("severity").to_physical()).filter(rows["deviates"])
+    worst = np.full(pairs, -1, np.int8)
+    np.maximum.at(worst, *(column.to_numpy() for column in deviations))
+    waived = rows["pair"].filter(rows["waiver"].is_not_null())
+    return {
+        "severity": pa.array(SEVERITIES).take(pa.array(worst, mask=worst < 0)),
+        "waived": np.bincount(waived, minlength=pairs),
+    }
 
 
 def _arrow(column: pl.Series) -> pa.Array:

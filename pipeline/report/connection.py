@@ -13,6 +13,7 @@ from pipeline.base.errors import TransientError
 from pipeline.base.report_format import MANIFEST, DamagedDateError
 from pipeline.base.storage import Location, s3_errors
 from pipeline.report.damage import damage_behind
+from pipeline.report.masking import masked
 from pipeline.report.snapshot import Run, Snapshot
 from pipeline.report.sql_text import (
     Columns,
@@ -59,15 +60,17 @@ def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
 
 
 @contextmanager
-def connect(snapshot: Snapshot) -> Iterator[duckdb.DuckDBPyConnection]:
+def connect(
+    snapshot: Snapshot, *, masks_secrets: bool = False
+) -> Iterator[duckdb.DuckDBPyConnection]:
     """Within the block, a failure that lies with the report's files is raised as such."""
-    reader = _Reader(snapshot)
+    reader = _Reader(snapshot, masks_secrets)
     with reader.db, reader.explaining_failures():
         yield reader.db
 
 
 class _Reader:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, masks_secrets: bool = False) -> None:
         self._snapshot, self._stand_ins = snapshot, StandIns()
         # By default DuckDB spills into the working folder, which under cron may be anywhere.
         spill = os.path.join(tempfile.gettempdir(), f"twindiff-{os.urandom(8).hex()}")
@@ -80,6 +83,8 @@ class _Reader:
         self.db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         with self.explaining_failures():
             tables = {name: self._table(name, one) for name, one in self._columns().items() if one}
+            if masks_secrets:
+                tables = masked(self.db, snapshot, tables)
             self.db.execute(script(tables | {MANIFESTS: self._manifests()}))
 
     @contextmanager

@@ -10,6 +10,7 @@ from pipeline.base.report_format import (
     MANIFEST,
     DamagedDateError,
     Manifest,
+    Secrets,
     date_folder,
     is_published,
     published_dates,
@@ -56,13 +57,16 @@ class Snapshot:
     report: Location
     runs: tuple[Run, ...]
     """Oldest first."""
+    secrets: Secrets
+    """Those of the report's newest date, wherever the history is made to end."""
 
     @classmethod
     def of(cls, report: Location) -> Self:
         runs = tuple(run for day in published_dates(report) for run in _run_of(report, day))
         if not runs:
             raise UsageError(f"there is no report at {report}: it has no published date")
-        return cls(report, runs)
+        secrets = (run.manifest.secrets for run in reversed(runs) if run.manifest)
+        return cls(report, runs, next(secrets, Secrets()))
 
     def until(self, run_date: date | None) -> Self:
         """Ends the history with this date, which has to be there. None is the newest."""

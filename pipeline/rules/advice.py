@@ -2,31 +2,36 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date
 from functools import cache
 from typing import TypeVar
 
 from pipeline.base import pointers
-from pipeline.base.patterns import PatternSet
+from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet, literal_path
 from pipeline.rules.checks import CHECKS
+from pipeline.rules.conditions.presence import Presence
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.usage import EntryCheck, Usage
 
 Thing = TypeVar("Thing")
 
 _MEMBERS_SHOWN = 8
+_DAYS_OF_NOTICE = 7
 
 
 def idle_rules(
     rules: Rules,
     usage: Usage,
     sample_paths: Callable[[], Iterable[str]],
+    run_date: date,
     *,
     of_a_fleet: bool = True,
 ) -> list[str]:
     """`sample_paths` gives some of the report's paths, among which to look for a likely fix.
 
-    Unless `usage` is that of a whole fleet, an override for other labels is no mistake.
+    Unless `usage` is that of a whole fleet, an override or waiver for others is no mistake.
     """
+    about_waivers = list(_about_waivers(rules, usage, run_date, of_a_fleet=of_a_fleet))
     if not of_a_fleet:
         rules = rules.model_copy(update={"overrides": []})
     layers: list[Options] = [rules, *rules.overrides]
@@ -38,6 +43,7 @@ def idle_rules(
         *_unmatched([one for one in for_paths if one not in usage.path_patterns], "path", paths),
         *_unmatched([one for one in for_arrays if one not in usage.array_patterns], "array", paths),
         *_idle_tolerances(rules, usage),
+        *_distinct(_idle_expectations(rules, usage)),
         *(
             _idle_naming(naming, paths())
             for naming in namings
@@ -48,6 +54,7 @@ def idle_rules(
             for index in range(len(rules.overrides))
             if index not in usage.overrides
         ),
+        *about_waivers,
     ]
 
 
@@ -68,8 +75,14 @@ def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> It
 
 
 def _guesses(pattern: str, *, is_array: bool) -> list[str]:
+    if pattern.startswith(REGEX):
+        return []
     bare = pattern.strip().removesuffix("*").removesuffix("/")
-    stems = [bare, pointers.from_dots(bare)]
+    stems = [bare]
+    if bare.startswith(f"/{ANY_DEPTH}/"):
+        stems.append(bare.removeprefix("/"))
+    elif not bare.startswith(ANY_DEPTH):
+        stems.append(pointers.from_dots(bare))
     guesses = stems if is_array else [f"{stem}{end}" for stem in stems for end in ("", "/*")]
     return [guess for guess in _distinct(guesses) if guess and guess != pattern]
 
@@ -85,24 +98,62 @@ def _idle_tolerances(rules: Rules, usage: Usage) -> Iterator[str]:
             continue
         idle = f"the tolerance for {entry.field} never applied"
         if types := types_met.get(entry):
-            yield f"{idle}: its values are {', '.join(sorted(types))}, and {entry.kind.needs}"
+            yield f"{idle}: its values are {', '.join(sorted(types))}, and {entry.needs}"
         elif entry not in usage.checks_chosen and entry in in_file:
             yield f"{idle}: its paths are ignored, or won by other entries; see twindiff explain"
 
 
 def _entry_checks(options: Options) -> dict[EntryCheck, None]:
-    checks = (kind.chosen([entry], options) for entry in options.tolerances for kind in CHECKS)
-    return {EntryCheck(type(check), check.field): None for check in checks if check and check.field}
+    checks = (kind.chosen([entry], options, ()) for entry in options.tolerances for kind in CHECKS)
+    return {EntryCheck(check.field, check.needs): None for check in checks if check and check.field}
+
+
+def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
+    for prefix, policy in rules.policies():
+        for entry in policy.expect:
+            field, idle = entry.field, f"the expectation for {entry.field} never applied"
+            if entry.kind is Presence and not literal_path(field):
+                # It also acts on what lies in a container, which leaves no trace in `usage`.
+                if entry.model_dump()["present"]:
+                    yield (
+                        f"present: true at {field} cannot see a path that both sides lack;"
+                        " to demand a path, give it with no wildcard"
+                    )
+            elif field in usage.expectations_applied or field not in usage.path_patterns:
+                continue
+            elif field in usage.expectations_chosen:
+                yield f"{idle}: {entry.kind.needs}"
+            elif not prefix:
+                yield (
+                    f"{idle}: its paths hold containers, are ignored, or are won by other"
+                    " entries; see twindiff explain"
+                )
+
+
+def _about_waivers(
+    rules: Rules, usage: Usage, run_date: date, *, of_a_fleet: bool
+) -> Iterator[str]:
+    for number, (place, waiver, _) in enumerate(rules.all_waivers()):
+        name, days_left = f"{place} ({waiver.reason})", (waiver.until - run_date).days
+        if days_left < 0:
+            yield f"{name} ended on {waiver.until}"
+            continue
+        if days_left <= _DAYS_OF_NOTICE:
+            yield f"{name} ends on {waiver.until}"
+        if of_a_fleet and number not in usage.waivers:
+            yield f"{name} matched no document"
 
 
 def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
-    members = PatternSet([f"{naming.field}/*/*"], subtrees=False)
-    found = Counter(pointers.parse(path)[-1] for path in paths if members.matching(path))
+    arrays = PatternSet([naming.field], subtrees=False)
+    in_elements = (path for path in paths if arrays.matching(path.rsplit("/", 2)[0]))
+    found = Counter(pointers.parse(path)[-1] for path in in_elements)
     keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN))
     if naming.key is None:
         idle = f"unordered never applied at {naming.field}, as no element is a scalar"
         return f"{idle}; give a key instead" + (f", one of: {keys}" if keys else "")
-    idle = f"no element of {naming.field} has a scalar at its key {naming.key!r}"
+    key = " and ".join(map(repr, naming.members))
+    idle = f"no element of {naming.field} has a scalar at its key {key}"
     return f"{idle}; " + (f"its members are {keys}" if keys else "for scalars, use unordered: true")
 
 

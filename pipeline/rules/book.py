@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from pipeline.base.patterns import PatternSet
+from pipeline.rules.layers import Layer, PolicyLayer
 from pipeline.rules.options import Options, Rules
-from pipeline.rules.ruleset import Layer, Ruleset
+from pipeline.rules.ruleset import Found, Ruleset
 from pipeline.rules.validation import record_options
-
-Labels = tuple[tuple[str, str], ...]
+from pipeline.rules.values import Labels, meets
+from pipeline.rules.waivers import Waivers
 
 _REMEMBERED = 1 << 14
 _LONGEST_REMEMBERED_PATH = 256
@@ -27,33 +28,47 @@ class Matcher:
 class Rulebook:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self.layers = [Layer(one, level) for level, one in enumerate([rules, *rules.overrides])]
+        self.layers = [PolicyLayer(one, level) for level, (_, one) in enumerate(rules.policies())]
         self.record_level = len(self.layers)
         """A record's own options lie on top of all that the file has."""
         self.matcher = Matcher([layer.options for layer in self.layers])
+        self.patterns = self.matcher.rows.patterns
         self.namings = {one for layer in self.layers for one in layer.options.arrays}
+        self.waivers = Waivers(list(rules.all_waivers()))
+        self.has_secrets = any(policy.secret_fields for _, policy in rules.policies())
+        self.treats_silence_apart = any(
+            policy.expect or policy.empty_equals_absent for _, policy in rules.policies()
+        )
+        self._containers = PatternSet(one for layer in self.layers for one in layer.guards_below)
         # An override is listed under its first label, so that few have to be tried.
         self._overrides_by_label: dict[tuple[str, str], list[int]] = {}
         for index, override in enumerate(rules.overrides):
             name, values = next(iter(override.when.items()))
             for value in values:
                 self._overrides_by_label.setdefault((name, value), []).append(index)
-        self._remembered = lru_cache(_REMEMBERED)(self.matcher.rows.matching)
+        self._remembered = lru_cache(_REMEMBERED)(self._find)
 
-    def ruleset(self, layers: tuple[Layer, ...], own_options: bytes | None = None) -> Ruleset:
+    def ruleset(
+        self,
+        layers: tuple[Layer, ...],
+        own_options: bytes | None = None,
+        *,
+        is_silent: bool = False,
+    ) -> Ruleset:
         """`own_options` are a record's, in JSON."""
         if own_options is not None:
             layers += (Layer(record_options(own_options), self.record_level),)
-        return Ruleset(layers)
+        return Ruleset(layers, is_silent=is_silent)
 
-    def matching(self, path: str) -> tuple[str, ...]:
-        """The file's patterns that match a row's path."""
-        if len(path) > _LONGEST_REMEMBERED_PATH:
-            return self.matcher.rows.matching(path)
-        return self._remembered(path)
+    def find(self, path: str) -> Found:
+        """The file's patterns that bear on a row's path."""
+        return self._find(path) if len(path) > _LONGEST_REMEMBERED_PATH else self._remembered(path)
+
+    def _find(self, path: str) -> Found:
+        return Found(self.matcher.rows.matching(path), self._containers.matching_above(path))
 
     def layers_for(self, labels: Labels) -> tuple[Layer, ...]:
         """The file's own options, then the overrides for these labels."""
         listed = {index for label in labels for index in self._overrides_by_label.get(label, ())}
-        applying = (i for i in sorted(listed) if self.rules.overrides[i].applies_to(dict(labels)))
+        applying = (i for i in sorted(listed) if meets(dict(labels), self.rules.overrides[i].when))
         return self.layers[0], *(self.layers[index + 1] for index in applying)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from pathlib import PurePosixPath
 from typing import Any, cast
@@ -15,34 +16,40 @@ from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location, s3_errors
 from pipeline.rules.options import Rules
 from pipeline.rules.validation import file_rules, require_labels
+from pipeline.rules.values import WrittenInt
 
-RulesSource = str | os.PathLike[str] | Mapping[str, Any] | None
+_OneSource = str | os.PathLike[str] | Mapping[str, Any]
+RulesSource = _OneSource | Sequence[_OneSource] | None
 
 _MAX_BYTES = 16 << 20
+_QUOTED_VALUE = re.compile(r" with value .*| '(?!<)[^']{3,}'", re.DOTALL)
 _CANONICAL = msgspec.json.Encoder(decimal_format="number", order="sorted")
 
 
 def load_rules(
     source: RulesSource, labels: Collection[str] | None, defaults: Mapping[str, Any] | None = None
 ) -> Rules:
-    """Rules from a file or a mapping, laid over `defaults`. Overrides may use only `labels`."""
-    if source is None or isinstance(source, Mapping):
-        data, origin = cast(object, dict(source or {})), "the set of rules"
-    else:
-        file = Location.of(source)
-        data, origin = _parse(file), f"the rules file {file}"
-    if isinstance(data, dict):
-        data = {**(defaults or {}), **data}
-    rules = file_rules(data, origin)
-    if labels is not None:
-        require_labels(rules, labels, origin)
-    return rules
+    """Rules from files or mappings, each laid over those before it and all over `defaults`.
+
+    Overrides and waivers may use only `labels`.
+    """
+    each = [_one(one, labels) for one in _listed(source)]
+    if len(each) == 1 and not defaults:
+        return each[0]
+    options = dict(defaults or {})
+    for rules in each:
+        for name, value in _given(rules).items():
+            options[name] = options.get(name, []) + value if isinstance(value, list) else value
+    return file_rules(options, "the sum of the rules files")
+
+
+def rules_files(source: RulesSource) -> list[Location]:
+    return [Location.of(one) for one in _listed(source) if not isinstance(one, Mapping)]
 
 
 def rules_in_force(rules: Rules) -> dict[str, Any]:
     """Every option with its value. In an override only those given, as a default counts there."""
-    given = rules.model_dump(exclude_unset=True, exclude_none=True)
-    return Rules().model_dump() | given
+    return Rules().model_dump() | _given(rules)
 
 
 def rules_to_json(rules: Rules) -> str:
@@ -56,6 +63,26 @@ def rules_to_json(rules: Rules) -> str:
 
 def rules_from_json(text: str) -> Rules:
     return Rules.model_validate(_json(text))
+
+
+def _given(rules: Rules) -> dict[str, Any]:
+    return rules.model_dump(exclude_unset=True, exclude_none=True, by_alias=True)
+
+
+def _listed(source: RulesSource) -> Sequence[_OneSource]:
+    return [source] if isinstance(source, str | os.PathLike | Mapping) else source or []
+
+
+def _one(source: _OneSource, labels: Collection[str] | None) -> Rules:
+    if isinstance(source, Mapping):
+        data, origin = cast(object, dict(source)), "the set of rules"
+    else:
+        file = Location.of(source)
+        data, origin = _parse(file), f"the rules file {file}"
+    rules = file_rules(data, origin)
+    if labels is not None:
+        require_labels(rules, labels, origin)
+    return rules
 
 
 def _parse(file: Location) -> object:
@@ -98,21 +125,32 @@ def _yaml(text: str) -> object:
     """YAML 1.2, in which `1e-3` is a number and `no` is not a boolean."""
     from ruamel.yaml import YAML
     from ruamel.yaml.constructor import SafeConstructor
-    from ruamel.yaml.error import YAMLError
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
     from ruamel.yaml.nodes import ScalarNode
 
     class Exact(SafeConstructor):
         def number(self, node: ScalarNode) -> Decimal:
             return Decimal(node.value.lower().replace(".inf", "inf").replace(".nan", "nan"))
 
+        def integer(self, node: ScalarNode) -> int:
+            number = WrittenInt(self.construct_yaml_int(node))
+            number.text = node.value
+            return number
+
+    Exact.add_constructor("tag:yaml.org,2002:int", Exact.integer)
     Exact.add_constructor("tag:yaml.org,2002:float", Exact.number)
     Exact.add_constructor("tag:yaml.org,2002:timestamp", Exact.construct_yaml_str)
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = Exact
     try:
         return yaml.load(text)
+    except MarkedYAMLError as error:
+        # The parser's own message shows the line and the values in it, which may be secret.
+        problem, mark = _QUOTED_VALUE.sub("", error.problem or ""), error.problem_mark
+        place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
+        raise ValueError(problem + place) from None
     except YAMLError as error:
-        raise ValueError(str(error).partition("\nTo suppress")[0].strip()) from None
+        raise ValueError(str(error).partition("\n")[0]) from None
 
 
 _PARSERS: dict[str, tuple[str, Callable[[str], object]]] = {

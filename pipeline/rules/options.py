@@ -1,35 +1,49 @@
 """The options that a rules file or a record may hold, with their limits.
 
-Each kind of check brings its own options, which are gathered here.
+Each kind of check and of condition brings its own options, which are gathered here.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from pipeline.rules.checks import CHECKS
-from pipeline.rules.values import Entry, LabelValues, Pattern, Strict, Unexpected, whole_number
+from pipeline.rules.conditions import CONDITIONS
+from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.values import (
+    FILE_ENTRIES,
+    RECORD_ENTRIES,
+    Entry,
+    Key,
+    Listed,
+    Pattern,
+    Strict,
+    Unexpected,
+    When,
+    whole_number,
+)
+from pipeline.rules.waivers import PlacedWaiver, Waiver
 
-RECORD_ENTRIES = 200
 RECORD_FIELDS = 2000
-FILE_ENTRIES = 10_000
 FILE_FIELDS = 1_000_000
 
 
 def _combined(models: list[type[Strict] | None]) -> Any:
     """One model with the fields of all. Pydantic lists the fields of the last base first."""
-    return create_model("Combined", __base__=tuple(filter(None, reversed(models))))
+    return create_model("Combined", __base__=tuple(dict.fromkeys(filter(None, reversed(models)))))
 
 
 if TYPE_CHECKING:
     _CheckMembers = Entry
+    _ConditionMembers = Entry
     _CheckOptions = Strict
 else:
     _CheckMembers = _combined([kind.members for kind in CHECKS])
+    _ConditionMembers = _combined([kind.members for kind in CONDITIONS])
     _CheckOptions = _combined([kind.options for kind in CHECKS])
 
-_TOLERANCES = [name for kind in CHECKS for name in kind.set_by]
+_TOLERANCES = list(dict.fromkeys(name for kind in CHECKS for name in kind.set_by))
 
 
 class Tolerance(_CheckMembers):
@@ -43,11 +57,30 @@ class Tolerance(_CheckMembers):
         return self
 
 
+class Expectation(_ConditionMembers):
+    """A condition that the observed values at some paths have to meet, whatever the target."""
+
+    @model_validator(mode="after")
+    def _one_condition(self) -> Self:
+        if len(self._kinds()) != 1:
+            kinds = "; ".join(" and ".join(kind.set_by) for kind in CONDITIONS)
+            raise ValueError(f"give one kind of condition, of: {kinds}")
+        return self
+
+    @property
+    def kind(self) -> type[Condition]:
+        return self._kinds()[0]
+
+    def _kinds(self) -> list[type[Condition]]:
+        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        return [kind for kind in CONDITIONS if given.intersection(kind.set_by)]
+
+
 class ArrayNaming(Strict):
     """Arrays whose elements are matched by name instead of by position."""
 
     field: Pattern = Field(description="The array's own path; each * is one segment.")
-    key: str | None = Field(default=None, description="The member that names each element.")
+    key: Key | None = Field(default=None, description="The member, or members, that name each one.")
     unordered: bool = Field(default=False, description="Scalar elements are named by their value.")
 
     @model_validator(mode="after")
@@ -55,6 +88,10 @@ class ArrayNaming(Strict):
         if (self.key is not None) == self.unordered:
             raise ValueError("give either key or unordered: true, and not both")
         return self
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return (self.key,) if isinstance(self.key, str) else self.key or ()
 
 
 def _entries(limit: int, description: str) -> Any:
@@ -76,10 +113,14 @@ class Options(_CheckOptions):
         default=RECORD_FIELDS, description="A pair with more leaves than this is rejected."
     )
 
+    def pattern_lists(self) -> Mapping[Listed, list[str]]:
+        return {Listed.IGNORED: self.ignore_fields}
+
     def path_patterns(self) -> Iterator[str]:
         """The patterns that are matched against rows, unlike those of `arrays`."""
         yield from (entry.field for entry in self.tolerances)
-        yield from self.ignore_fields
+        for patterns in self.pattern_lists().values():
+            yield from patterns
 
 
 class RecordOptions(Options):
@@ -93,19 +134,50 @@ class RecordOptions(Options):
     )
 
 
-class Override(Options):
+class Policy(Options):
+    """What a rules file and an override may hold. A record may not, or it could excuse itself."""
+
+    expect: list[Expectation] = _entries(FILE_ENTRIES, "The most specific entry wins.")
+    waivers: list[Waiver] = _entries(FILE_ENTRIES, "Deviations that are accepted until a date.")
+    numeric_strings: list[Pattern] = _entries(FILE_ENTRIES, "Numbers in quotes are numbers.")
+    case_insensitive_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their case is folded.")
+    empty_equals_absent: list[Pattern] = _entries(FILE_ENTRIES, 'Absent, null, "", [], {} agree.')
+    forbid_unexpected: list[Pattern] = _entries(FILE_ENTRIES, "Unexpected leaves deviate.")
+    critical_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their severity is critical.")
+    minor_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their severity is minor.")
+    secret_fields: list[Pattern] = _entries(FILE_ENTRIES, "No value at or below them is shown.")
+
+    def pattern_lists(self) -> Mapping[Listed, list[str]]:
+        return {name: getattr(self, name) for name in Listed}
+
+    def path_patterns(self) -> Iterator[str]:
+        yield from super().path_patterns()
+        yield from (entry.field for entry in self.expect)
+        yield from (pattern for waiver in self.waivers for pattern in waiver.fields or ())
+
+
+class Override(Policy):
     """Options for the documents that have certain labels."""
 
-    when: dict[str, LabelValues] = Field(min_length=1, description="Every label must match.")
-
-    def applies_to(self, labels: dict[str, str]) -> bool:
-        return all(labels.get(name) in values for name, values in self.when.items())
+    when: When
 
 
-class Rules(Options):
+class Rules(Policy):
     """A twindiff rules file."""
 
     overrides: list[Override] = _entries(FILE_ENTRIES, "Laid over the file's options, in order.")
     json_schema: str | None = Field(
         default=None, alias="$schema", exclude=True, description="For editors."
     )
+
+    def policies(self) -> Iterator[tuple[str, Policy]]:
+        """The file's own options and then each override, with the prefix that names its place."""
+        yield "", self
+        yield from ((f"overrides[{index}].", one) for index, one in enumerate(self.overrides))
+
+    def all_waivers(self) -> Iterator[PlacedWaiver]:
+        for prefix, policy in self.policies():
+            around = policy.when if isinstance(policy, Override) else None
+            for index, waiver in enumerate(policy.waivers):
+                whens = tuple(when for when in (waiver.when, around) if when)
+                yield PlacedWaiver(f"{prefix}waivers[{index}]", waiver, whens)

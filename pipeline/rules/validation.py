@@ -10,13 +10,20 @@ from pydantic import ValidationError
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.rules.options import ArrayNaming, Override, RecordOptions, Rules, Tolerance
+from pipeline.rules.options import (
+    ArrayNaming,
+    Expectation,
+    Override,
+    RecordOptions,
+    Rules,
+    Tolerance,
+)
 from pipeline.rules.values import NoLeadingSlashError
+from pipeline.rules.waivers import Waiver
 
 _OFFENDERS_SHOWN = 20
-_NAMES = {
-    name for model in (Rules, Override, Tolerance, ArrayNaming) for name in model.model_fields
-}
+_MODELS = (Rules, Override, Tolerance, Expectation, ArrayNaming, Waiver)
+_NAMES = {one.alias or name for model in _MODELS for name, one in model.model_fields.items()}
 _EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 
 
@@ -39,11 +46,13 @@ def record_options(text: bytes) -> RecordOptions:
 
 
 def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:
-    """An override on a label that no document can have would silently never apply."""
+    """An override or a waiver on a label that no document can have would silently never apply."""
+    whens = {f"overrides[{index}]": one.when for index, one in enumerate(rules.overrides)}
+    whens |= {place: waiver.when or {} for place, waiver, _ in rules.all_waivers()}
     faults = [
-        f"overrides[{index}].when.{name}: no such label; define it with --label {name}=POINTER"
-        for index, override in enumerate(rules.overrides)
-        for name in override.when
+        f"{place}.when.{name}: no such label; define it with --label {name}=POINTER"
+        for place, when in whens.items()
+        for name in when
         if name not in defined
     ]
     if faults:
@@ -65,6 +74,8 @@ def _fault(detail: Mapping[str, Any]) -> str:
             return f"{place}: this option is not allowed here"
         likely = difflib.get_close_matches(name[:64], _NAMES, n=1)
         return f"{place}: unknown option" + "".join(f"; did you mean {one}?" for one in likely)
+    if detail["type"] == "missing":
+        return f"{place}: this is required"
     if detail["type"] == "model_type":
         return f"{place}: expected an object"
     message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

@@ -2,19 +2,50 @@
 
 import math
 import re
+from collections.abc import Mapping
 from decimal import Decimal
+from enum import StrEnum
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
+from pipeline.base import regexes
 from pipeline.base.canonical import EXACT
+from pipeline.base.patterns import ANY_DEPTH, REGEX
+
+RECORD_ENTRIES = 200
+FILE_ENTRIES = 10_000
+_KEY_MEMBERS = 16
+
+
+class Listed(StrEnum):
+    """The options that are lists of patterns. A path is on a list if any of its patterns match."""
+
+    IGNORED = "ignore_fields"
+    NUMERIC = "numeric_strings"
+    ANY_CASE = "case_insensitive_fields"
+    MAY_BE_EMPTY = "empty_equals_absent"
+    CLOSED = "forbid_unexpected"
+    CRITICAL = "critical_fields"
+    MINOR = "minor_fields"
+    SECRET = "secret_fields"
+
+
+class WrittenInt(int):
+    """A YAML integer that remembers its spelling, for the options that are text: `007`."""
+
+    text: str
+
+
+def as_written(value: object) -> str:
+    return value.text if isinstance(value, WrittenInt) else str(value)
 
 
 class NoLeadingSlashError(ValueError):
     """A pattern that is probably written with dots, as `pump.rpm`."""
 
 
-def _exact(value: object) -> Decimal:
+def exact(value: object) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         raise ValueError("expected a number")
     number = Decimal(repr(value)) if isinstance(value, float) else Decimal(value)
@@ -24,16 +55,18 @@ def _exact(value: object) -> Decimal:
 
 
 def whole_number(value: object) -> int:
-    number = _exact(value)
+    number = exact(value)
     if number != number.to_integral_value():
         raise ValueError("expected a whole number")
     return int(number)
 
 
 def _pattern(text: str) -> str:
-    if not text.startswith("/"):
+    if text.startswith(REGEX):
+        return regexes.checked(text)
+    if not text.startswith(("/", f"{ANY_DEPTH}/")):
         raise NoLeadingSlashError(
-            "a pattern starts with / and has slashes for dots, as in /pump/rpm"
+            "a pattern starts with /, **/ or ^, and has slashes for dots, as in /pump/rpm"
         )
     if re.search(r"~(?![012#])", text):
         raise ValueError("in a pattern, write ~0 for ~, ~1 for / and ~2 for a literal *")
@@ -46,6 +79,13 @@ def _allowance(value: object) -> object:
     return value
 
 
+def _key(value: object) -> object:
+    members = value if isinstance(value, list | tuple) else [value]
+    if not 0 < len(members) <= _KEY_MEMBERS or not all(isinstance(one, str) for one in members):
+        raise ValueError(f"expected a member's name, or a list of up to {_KEY_MEMBERS}")
+    return tuple(members) if len(members) > 1 else members[0]
+
+
 def _label_values(value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(one, str | int | float | Decimal) for one in values):
@@ -54,23 +94,31 @@ def _label_values(value: object) -> list[str]:
 
 
 _NUMBER = {"type": "number", "minimum": 0}
-_SCALAR = {"type": ["string", "number", "boolean"]}
+SCALAR = {"type": ["string", "number", "boolean"]}
 
-Amount = Annotated[Decimal, Field(ge=0), BeforeValidator(_exact), WithJsonSchema(_NUMBER)]
+Amount = Annotated[Decimal, Field(ge=0), BeforeValidator(exact), WithJsonSchema(_NUMBER)]
 Ratio = Annotated[
-    Decimal, Field(ge=0, le=1), BeforeValidator(_exact), WithJsonSchema(_NUMBER | {"maximum": 1})
+    Decimal, Field(ge=0, le=1), BeforeValidator(exact), WithJsonSchema(_NUMBER | {"maximum": 1})
 ]
 Pattern = Annotated[
     str,
-    Field(min_length=1, max_length=400, json_schema_extra={"pattern": "^/"}),
+    Field(min_length=1, max_length=400, json_schema_extra={"pattern": r"^(/|\*\*/|\^)"}),
     AfterValidator(_pattern),
 ]
 Unexpected = Annotated[bool | Literal["members"], BeforeValidator(_allowance)]
+Key = Annotated[str | tuple[str, ...], BeforeValidator(_key)]
 LabelValues = Annotated[
     list[str],
     BeforeValidator(_label_values),
-    WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR, "minItems": 1}]}),
+    WithJsonSchema({"anyOf": [SCALAR, {"type": "array", "items": SCALAR, "minItems": 1}]}),
 ]
+When = Annotated[dict[str, LabelValues], Field(min_length=1, description="Every label must match.")]
+Labels = tuple[tuple[str, str], ...]
+"""A document's labels: names with their values."""
+
+
+def meets(labels: Mapping[str, str], when: Mapping[str, list[str]]) -> bool:
+    return all(labels.get(name) in values for name, values in when.items())
 
 
 class Strict(BaseModel):
@@ -78,7 +126,7 @@ class Strict(BaseModel):
 
 
 class Entry(Strict):
-    """What every entry of `tolerances` has, whatever its kind of check."""
+    """What every entry of `tolerances` and `expect` has, whatever its kind."""
 
     field: Pattern = Field(description="A path, in which * is any key and a final /* all below.")
     unit: str | None = Field(default=None, max_length=32, description="Shown in the report.")

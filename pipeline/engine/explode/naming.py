@@ -1,8 +1,8 @@
 """Names array elements by a member or by their own value, where the rules ask for it.
 
 With `{"field": "/sensors", "key": "id"}`, the first element below is `/sensors/inlet`. The scalar
-that gives the name is called its source. A name's later uses in one array are numbered, and so are
-the elements that have no source:
+that gives the name is called its source; a key of several members has a source for each. A name's
+later uses in one array are numbered, and so are the elements that lack a source:
 
     {"sensors": [{"id": "inlet"}, {"id": "inlet"}, {}]}
 
@@ -12,7 +12,7 @@ the elements that have no source:
 ['inlet', 'inlet~#2', '~#1']
 """
 
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +29,16 @@ from pipeline.base.arrays.codes import (
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.canonical import canonical_string, plain_decimal
 from pipeline.base.vocabulary import JsonType
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_rules import BatchRules, Naming
 from pipeline.engine.explode.nodes import Nodes
 from pipeline.engine.explode.templates import Templates
 from pipeline.rules.options import ArrayNaming
 
-_NONE = -1
-"""No key, or no source."""
+_NO_SOURCE = -1
+_NO_KEY = -1
+
+Spelled = tuple[Ints, pa.Array]
+"""A code for each element's name, and the distinct names. Null is no name."""
 
 
 class Named(NamedTuple):
@@ -54,9 +57,11 @@ class ElementNamer:
     def __init__(self, nodes: Nodes, templates: Templates, rules: BatchRules) -> None:
         self._nodes, self._templates, self._rules = nodes, templates, rules
         self._ruleset_of_document = rules.of_pair.take(templates.pair_of_document)
-        self._key_code = cache(lambda key: _NONE if key is None else nodes.keys.index(key).as_py())
+        self._key_code = cache(lambda key: nodes.keys.index(key).as_py())
+        self.elements: Ints = np.empty(0, np.intp)
+        """The elements that got a name, once for each of their `sources`."""
         self.sources: Ints = np.empty(0, np.intp)
-        """The nodes whose values have gone into a name."""
+        """The nodes whose values have gone into those names."""
 
     def name_level(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
         """Which arrays are named depends on their paths, so the level above has to be done."""
@@ -69,37 +74,58 @@ class ElementNamer:
             return None
         elements = level.take(rows)
         array = nodes.parent.take(elements)
-        source = self._sources(depth, elements, naming_of_node, namings)
-        self._note_usage(naming_of_node.take(array), namings, source)
-        return Named(rows, *_numbered(array, *self._spell(source)))
+        naming = naming_of_node.take(array)
+        parts = np.take([len(one.folds) if one else 0 for one in namings], naming)
+        sources = np.stack(
+            [self._sources(depth, elements, naming_of_node, namings, n) for n in range(parts.max())]
+        )
+        sources[:, (sources != _NO_SOURCE).sum(axis=0) < parts] = _NO_SOURCE
+        self._note(elements, sources, naming, namings)
+        spelled = (
+            self._spell(source, np.take([_folds(one, part) for one in namings], naming))
+            for part, source in enumerate(sources)
+        )
+        return Named(rows, *_numbered(array, *reduce(_joined, spelled)))
 
     def _namings(
         self, depth: int, path_of_node: Ints, paths: pa.Array
-    ) -> tuple[Ints, list[ArrayNaming | None]]:
+    ) -> tuple[Ints, list[Naming | None]]:
         """Returns for every node a position in a list of namings. The first is None: by index."""
         nodes, level = self._nodes, self._nodes.levels[depth]
         arrays = level[nodes.type.take(level) == JsonType.ARRAY.value]
-        case, ruleset, path = encode_together(
-            self._ruleset_of_document.take(nodes.document.take(arrays)), path_of_node.take(arrays)
+        ruleset = self._ruleset_of_document.take(nodes.document.take(arrays))
+        path = path_of_node.take(arrays)
+        is_guarded = np.zeros_like(path) if nodes.is_guarded is None else nodes.is_guarded[arrays]
+        case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8))
+        found = map(
+            self._rules.naming,
+            ruleset[example].tolist(),
+            paths.take(path[example]).fill_null("").tolist(),
+            is_guarded[example].tolist(),
         )
-        found = map(self._rules.naming, ruleset.tolist(), paths.take(path).fill_null("").tolist())
         naming_of_case, namings = encode_objects([None, *found])
         naming_of_node = np.zeros(len(nodes.type), np.int32)
         naming_of_node[arrays] = naming_of_case[1:].take(case)
         return naming_of_node, namings
 
     def _sources(
-        self, depth: int, elements: Ints, naming_of_node: Ints, namings: list[ArrayNaming | None]
+        self,
+        depth: int,
+        elements: Ints,
+        naming_of_node: Ints,
+        namings: list[Naming | None],
+        part: int,
     ) -> Ints:
-        """Returns the node whose value names each element, or `_NONE`."""
+        """Returns the node whose value is this part of each element's name, or `_NO_SOURCE`."""
         nodes = self._nodes
-        is_unordered = np.array([bool(one and one.unordered) for one in namings])
-        key = np.array([self._key_code(one.key if one else None) for one in namings])
+        is_unordered = np.array([bool(one and one.entry.unordered and not part) for one in namings])
+        members = (one.entry.members[part:] if one else () for one in namings)
+        key = np.array([self._key_code(rest[0]) if rest else _NO_KEY for rest in members])
 
         def naming_of(element: Ints) -> Ints:
             return naming_of_node.take(nodes.parent.take(element))
 
-        source_of_node = np.full(len(nodes.type), _NONE, np.int32)
+        source_of_node = np.full(len(nodes.type), _NO_SOURCE, np.int32)
         unordered = elements[is_unordered.take(naming_of(elements))]
         source_of_node[unordered] = unordered
         if depth + 1 < len(nodes.levels):
@@ -108,20 +134,14 @@ class ElementNamer:
             is_the_key = (step >= 0) & (step == key.take(naming_of(element)))
             source_of_node[element[is_the_key]] = below[is_the_key]
         source = source_of_node.take(elements)
-        return np.where(nodes.is_container.take(source), _NONE, source)
+        return np.where(nodes.is_container.take(source), _NO_SOURCE, source)
 
-    def _spell(self, source: Ints) -> tuple[Ints, pa.Array]:
-        """Returns a code for each element's name, and the distinct names. Null is no name."""
-        nodes, has_name = self._nodes, source != _NONE
-        source = source[has_name]
-        self.sources = np.concatenate([self.sources, source])
-        document = nodes.document.take(source)
+    def _spell(self, source: Ints, folds: Ints) -> Spelled:
+        nodes, has_name = self._nodes, source != _NO_SOURCE
+        source, folds = source[has_name], folds[has_name]
         code_of_text, texts = encode_arrow(
-            self._templates.values(document, nodes.slot.take(source))
+            self._templates.values(nodes.document.take(source), nodes.slot.take(source))
         )
-        ruleset = self._ruleset_of_document.take(document)
-        folds = self._rules.option("case_insensitive_strings").take(ruleset)
-
         # Python spells a name once for each distinct input: a text, its type, and whether it folds.
         input_of_source, example = encode_rows(code_of_text, nodes.type.take(source), folds)
         spelled = map(
@@ -136,11 +156,28 @@ class ElementNamer:
         name[has_name] = name_of_input.take(input_of_source)
         return name, names
 
-    def _note_usage(self, naming: Ints, namings: list[ArrayNaming | None], source: Ints) -> None:
+    def _note(
+        self, elements: Ints, sources: Ints, naming: Ints, namings: list[Naming | None]
+    ) -> None:
         def among(codes: Ints) -> set[ArrayNaming]:
-            return {one for code in np.flatnonzero(np.bincount(codes)) if (one := namings[code])}
+            return {one.entry for n in np.flatnonzero(np.bincount(codes)) if (one := namings[n])}
 
-        self._rules.note_namings(among(naming), among(naming[source != _NONE]))
+        for source in sources:
+            self.elements = np.concatenate([self.elements, elements[source != _NO_SOURCE]])
+            self.sources = np.concatenate([self.sources, source[source != _NO_SOURCE]])
+        self._rules.note_namings(among(naming), among(naming[sources[0] != _NO_SOURCE]))
+
+
+def _folds(naming: Naming | None, part: int) -> bool:
+    return bool(naming and any(naming.folds[part : part + 1]))
+
+
+def _joined(first: Spelled, second: Spelled) -> Spelled:
+    """Adds a part to the names, after a comma, of the elements that have one."""
+    codes, head, tail = encode_together(first[0], second[0])
+    heads = first[1].take(head)
+    same, names = encode_arrow(pc.coalesce(concat(heads, ",", second[1].take(tail)), heads))
+    return same.take(codes), names
 
 
 def _name(text: str, type_: int, fold_case: bool) -> str:

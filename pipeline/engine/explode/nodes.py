@@ -42,6 +42,8 @@ class Nodes:
     keys: pa.Array
     levels: list[Ints]
     """The positions at each depth, roots first."""
+    is_guarded: Flags | None = None
+    """Where the file's options hold in place of the record's own, if anywhere: see `guards`."""
 
     @cached_property
     def is_container(self) -> Flags:
@@ -70,6 +72,7 @@ class Nodes:
             step=self.step[kept],
             keys=self.keys,
             levels=_levels(self.depth[kept]),
+            is_guarded=None if self.is_guarded is None else self.is_guarded[kept],
         )
 
     def without_repeated_keys(self) -> "Nodes":
@@ -84,11 +87,9 @@ class Nodes:
         wanted[members] = pl.Series(parent_and_key).is_last_distinct().to_numpy()
         return self.keep(wanted)
 
-    def without_null_members(self, in_documents: Flags) -> "Nodes":
-        if not in_documents.any():
-            return self
+    def without_null_members(self, where: Flags) -> "Nodes":
         is_null_member = (self.type == JsonType.NULL.value) & (self.step >= 0)
-        return self.keep(~(is_null_member & in_documents[self.document]))
+        return self.keep(~(is_null_member & where))
 
 
 def nodes_of(shapes: pa.Array) -> Nodes:

@@ -12,17 +12,22 @@ value, a row has the slot at which every pair of the template keeps its own.
 [('a', '/rpm', '900', 'number'), ('b', '/rpm', '880', 'number')]
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import Ints
+from pipeline.base.arrays.columns import TEXT
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import JsonType
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.documents import EMPTY_ARRAY, EMPTY_OBJECT, NO_VALUE, Documents
+from pipeline.engine.explode.guards import all_guarded, with_guards
 from pipeline.engine.explode.limits import Limits
 from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import Nodes, nodes_of
@@ -41,7 +46,9 @@ class LongTable:
     observed: pl.DataFrame
     """The same for the other side."""
     paths: pa.Array
-    """The words of the enum `path`."""
+    """The words of the enum `path`: those of the documents, and those that expectations demand."""
+    names: pl.DataFrame | None
+    """If there are secrets: the `path` of each element with a name, and of each `source`."""
     template_of_pair: Ints
     documents: Documents
     """The values, by pair and slot."""
@@ -58,38 +65,50 @@ class LongTable:
         )
 
 
+class _Numbered(NamedTuple):
+    nodes: Nodes
+    paths: Paths
+    namer: ElementNamer
+
+
 def explode(documents: Documents, rules: BatchRules) -> LongTable:
     """Raises `PathsTooLargeError` for a batch of several pairs that has to be split."""
     templates = Templates.by_shape(documents, rules.path_options_of_pair())
     while True:
         limits = Limits(templates.count)
-        nodes = _nodes(templates, rules, limits)
-        nodes, paths, name_sources = _paths(nodes, templates, rules, limits)
+        passes = list(_passes(templates, rules, limits))
         # The values that name elements are part of paths, so a template's pairs must agree on them.
-        finer = templates.split_by_values(nodes.document[name_sources], nodes.slot[name_sources])
+        finer = templates.split_by_values(
+            np.concatenate([one.nodes.document[one.namer.sources] for one in passes]),
+            np.concatenate([one.nodes.slot[one.namer.sources] for one in passes]),
+        )
         if finer.count == templates.count:
             break
         templates = finer
+    nodes, paths, namer = passes[-1]
+    paths = _with_required(paths, rules)
     target, observed = _frames(nodes, paths, templates.count, limits)
+    names = _names(nodes, paths, namer, templates.count) if rules.book.has_secrets else None
     faults = faults_by_pair(limits.faults, templates.of_pair)
-    return LongTable(target, observed, paths.text, templates.of_pair, documents, faults)
+    return LongTable(target, observed, paths.text, names, templates.of_pair, documents, faults)
 
 
-def _nodes(templates: Templates, rules: BatchRules, limits: Limits) -> Nodes:
-    """Returns the nodes that count, of the templates that are neither too deep nor too wide."""
+def _passes(templates: Templates, rules: BatchRules, limits: Limits) -> Iterator[_Numbered]:
+    """Numbers the paths of the nodes that count. Any pass before the last is for `guards`."""
     ruleset = rules.of_pair.take(templates.pair_of_document)
     nodes = nodes_of(templates.shapes())
     limits.check_depth(nodes)
     nodes = limits.within(nodes).without_repeated_keys()
-    nodes = nodes.without_null_members(rules.option("null_is_absent").take(ruleset))
+    if rules.option("guards_against_own_paths").any():
+        yield (first := _paths(all_guarded(nodes), templates, rules, limits))
+        nodes = with_guards(first.nodes, first.paths, first.namer.sources, templates, rules)
+    elif (null_is_absent := rules.option("null_is_absent").take(ruleset)).any():
+        nodes = nodes.without_null_members(null_is_absent.take(nodes.document))
     limits.check_leaves(nodes, rules.option("max_fields").take(ruleset[: templates.count]))
-    return limits.within(nodes)
+    yield _paths(limits.within(nodes), templates, rules, limits)
 
 
-def _paths(
-    nodes: Nodes, templates: Templates, rules: BatchRules, limits: Limits
-) -> tuple[Nodes, Paths, Ints]:
-    """Returns the nodes that are left, their paths, and the nodes that named an element."""
+def _paths(nodes: Nodes, templates: Templates, rules: BatchRules, limits: Limits) -> _Numbered:
     is_one_pair = len(templates.of_pair) == 1
     namer = ElementNamer(nodes, templates, rules)
     try:
@@ -103,7 +122,27 @@ def _paths(
         limits.faults[0] = RecordError("too_large", fault)
         return _paths(limits.within(nodes), templates, rules, limits)
     limits.check_paths(nodes, paths.of_node == TOO_LONG)
-    return nodes, paths, namer.sources
+    return _Numbered(nodes, paths, namer)
+
+
+def _with_required(paths: Paths, rules: BatchRules) -> Paths:
+    if not (required := set().union(*{one.required_paths for one in rules.rulesets})):
+        return paths
+    return Paths(
+        paths.of_node, pc.unique(pa.concat_arrays([paths.text, pa.array(sorted(required), TEXT)]))
+    )
+
+
+def _names(nodes: Nodes, paths: Paths, namer: ElementNamer, template_count: int) -> pl.DataFrame:
+    """Sorted by `template`, and within it as the elements come, the target's first."""
+    element, source = namer.elements, namer.sources
+    columns = {
+        "template": nodes.document[element] % template_count,
+        "element": element,
+        "path": paths.of_node[element],
+        "source": paths.of_node[source],
+    }
+    return pl.DataFrame(columns).filter(pl.col("source") != TOO_LONG).sort("template", "element")
 
 
 def _frames(

@@ -1,20 +1,24 @@
 """Runs each kind of check over the rows that it takes, and settles the close calls exactly.
 
-Nothing here knows any one kind. They are in `pipeline/rules/checks/`.
+Nothing here knows any one kind. They are in `pipeline/rules/checks/` and `conditions/`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import cast
 
 import numpy as np
 import polars as pl
 
 from pipeline.base.errors import RecordError
-from pipeline.engine.frames import STATUS, collect, words
+from pipeline.base.vocabulary import Status
+from pipeline.engine.frames import STATUS, collect, flags, words
 from pipeline.engine.judge.rows import Rows
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check, Verdict
+from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import EntryCheck, Usage
 
 Checks = Sequence[Check | None]
@@ -32,34 +36,43 @@ class Checked:
     """The pairs with a value that a check refused."""
 
 
-def check_values(rows: Rows, usage: Usage) -> Checked:
-    """Notes in `usage` what became of the entries whose patterns it has seen match."""
-    verdicts = _Verdicts(rows.frame)
+def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
+    """Notes in `usage` what became of the tolerances whose patterns it has seen match."""
+    verdicts = _Verdicts(rows)
     faults: dict[int, RecordError] = {}
     # Backwards, as each kind writes over the verdicts of those before it.
-    for position, kind in reversed(list(enumerate(CHECKS))):
-        checks = [rule.checks[position] for rule in rows.rules]
+    for kind, checks in reversed(_by_kind(rows.rules).items()):
         if any(checks):
-            judged = _judged(rows.frame, kind, checks)
+            judged = _judged(rows.frame, kind, checks, run_date)
             settled, refused = _settled(judged.filter(judged["agrees"].is_null()), checks)
             verdicts.write(judged, checks)
             verdicts.write(settled, checks)
-            _note_usage(rows, judged, checks, usage)
+            if not issubclass(kind, Condition):
+                _note_usage(rows, judged, checks, usage)
             faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
     return Checked(verdicts.added_to(rows.frame), faults)
 
 
-def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks) -> pl.DataFrame:
+def _by_kind(rules: Sequence[Rule]) -> dict[type[Check], list[Check | None]]:
+    """In the order of `CHECKS`. A condition has its rows to itself, so its place is no matter."""
+    kinds: dict[type[Check], list[Check | None]] = {kind: [None] * len(rules) for kind in CHECKS}
+    for rule_id, rule in enumerate(rules):
+        for check in rule.checks:
+            if type(check) not in kinds:
+                kinds[type(check)] = [None] * len(rules)
+            kinds[type(check)][rule_id] = check
+    return kinds
+
+
+def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: date) -> pl.DataFrame:
     """Returns the rows that one kind judges, each with its `row` number and its verdict."""
-    takes = kind.takes
+    rows = rows.select(*_QUESTION, "target_type", "observed_type", "status").with_row_index("row")
     if not all(checks):
-        takes &= pl.Series([check is not None for check in checks])[rows["rule_id"]]
-    taken = rows[_QUESTION].with_row_index("row").filter(rows.select(takes).to_series())
-    settings = pl.DataFrame(
-        pl.Series(name, [check and getattr(check, name) for check in checks], type_, strict=False)
-        for name, type_ in kind.columns.items()
+        rows = rows.filter(flags(checks)[rows["rule_id"]])
+    taken = rows.select("row", *_QUESTION, *kind.also_reads).filter(
+        rows.select(kind.takes).to_series()
     )
-    return collect(kind.judge(taken.hstack(settings[taken["rule_id"]]).lazy()).cast(_VERDICT))
+    return collect(kind.judge(kind.with_settings(taken, checks, run_date).lazy()).cast(_VERDICT))
 
 
 def _settled(close: pl.DataFrame, checks: Checks) -> tuple[pl.DataFrame, dict[int, RecordError]]:
@@ -80,9 +93,12 @@ def _settled(close: pl.DataFrame, checks: Checks) -> tuple[pl.DataFrame, dict[in
 
 def _note_usage(rows: Rows, judged: pl.DataFrame, checks: Checks, usage: Usage) -> None:
     entries = {
-        rule_id: EntryCheck(type(check), check.field)
+        rule_id: EntryCheck(check.field, check.needs)
         for rule_id, check in enumerate(checks)
-        if check and check.field in usage.path_patterns and not rows.rules[rule_id].ignored
+        if check
+        and check.field
+        and check.field in usage.path_patterns
+        and not rows.rules[rule_id].ignored
     }
     if not entries:
         return
@@ -98,26 +114,28 @@ def _note_usage(rows: Rows, judged: pl.DataFrame, checks: Checks, usage: Usage) 
 class _Verdicts:
     """A verdict for every row, in NumPy arrays, which are faster than Polars' to write into."""
 
-    def __init__(self, rows: pl.DataFrame) -> None:
-        written_alike = rows["target_value"].eq_missing(rows["observed_value"])
-        self._agrees = written_alike.to_numpy(writable=True)
-        self._delta, self._allowed = np.full((2, len(rows)), np.nan)
+    def __init__(self, rows: Rows) -> None:
+        frame = rows.frame
+        self._status = frame["status"].to_physical().to_numpy(writable=True)
+        are_unlike = frame["target_value"].ne_missing(frame["observed_value"]).to_numpy()
+        self._status[are_unlike & (self._status == Status.IN_TOLERANCE)] = Status.OUT_OF_TOLERANCE
+        self._delta, self._allowed = np.full((2, len(frame)), np.nan)
         # For the column `rule`: each `write` appends its checks' patterns; a row points at one.
-        self._patterns: list[str | None] = [None]
-        self._pattern_of_row = np.zeros(len(rows), np.uint32)
+        self._patterns = [rule.condition.field if rule.condition else None for rule in rows.rules]
+        self._pattern_of_row = frame["rule_id"].to_numpy().astype(np.uint32)
 
     def write(self, verdicts: pl.DataFrame, checks: Checks) -> None:
         row = verdicts["row"].to_numpy().astype(np.intp)
-        self._agrees[row] = verdicts["agrees"].fill_null(False).to_numpy()
+        # `IN_TOLERANCE` is 0, and `OUT_OF_TOLERANCE` 1.
+        self._status[row] = ~verdicts["agrees"].fill_null(False).to_numpy()
         self._delta[row] = verdicts["delta"].to_numpy()
         self._allowed[row] = verdicts["allowed"].to_numpy()
         self._pattern_of_row[row] = verdicts["rule_id"].to_numpy() + len(self._patterns)
         self._patterns += [check.field if check else None for check in checks]
 
     def added_to(self, rows: pl.DataFrame) -> pl.DataFrame:
-        has_failed = (pl.col("status") == "in_tolerance") & ~pl.Series(self._agrees)
-        return rows.drop("rule_id").with_columns(
-            status=pl.when(has_failed).then(pl.lit("out_of_tolerance", STATUS)).otherwise("status"),
+        return rows.with_columns(
+            status=pl.Series(self._status).cat.to(STATUS),
             delta=pl.Series(self._delta, nan_to_null=True),
             allowed=pl.Series(self._allowed, nan_to_null=True),
             rule=words(self._patterns)[pl.Series(self._pattern_of_row)],

@@ -5,6 +5,7 @@ depends on which device a row is of, or on the night, belongs here.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 
@@ -12,7 +13,11 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Flags
-from pipeline.engine.frames import STATUS
+from pipeline.engine.frames import SEVERITY, STATUS, flags, words
+from pipeline.engine.judge.waiving import reasons
+from pipeline.rules.ruleset import Rule
+from pipeline.rules.usage import Usage
+from pipeline.rules.waivers import Waivers
 
 
 @dataclass(frozen=True)
@@ -20,34 +25,48 @@ class Context:
     pairs: pa.Table
     """By `pair`: its `doc_id`, its `labels`, and all else that was read with it."""
     run_date: date
+    waivers: Waivers
+    usage: Usage
 
 
 @dataclass(frozen=True)
 class Decided:
     frame: pl.DataFrame
-    """The rows, with `deviates`."""
+    """The rows, with `deviates`, `severity`, `expected` and `waiver`."""
     refusals: Counter[int]
     """How many desired properties the devices refused, by their code."""
 
 
-def decide(rows: pl.DataFrame, context: Context) -> Decided:
-    rows, refusals = _with_refusals(rows, context.pairs["refusals"])
-    deviates = (pl.col("status") != "in_tolerance") & ~pl.col("is_excused")
-    return Decided(rows.with_columns(deviates=deviates).drop("is_excused"), refusals)
+def decide(rows: pl.DataFrame, rules: Sequence[Rule], context: Context) -> Decided:
+    rows, refusals = _with_refusals(rows, rules, context.pairs["refusals"])
+    has_failed = rows["status"] != "in_tolerance"
+    severity = pl.Series([rule.severity for rule in rules], dtype=SEVERITY)[rows["rule_id"]]
+    rows = rows.with_columns(
+        deviates=has_failed & ~pl.col("is_excused"),
+        severity=pl.when(has_failed).then(severity),
+        expected=words([rule.expected for rule in rules])[rows["rule_id"]],
+        waiver=pl.lit(None, pl.Enum([])),
+    )
+    if context.waivers.placed:
+        waiver = reasons(
+            rows, rules, context.pairs, context.waivers, context.run_date, context.usage
+        )
+        rows = rows.with_columns(waiver=waiver, deviates=pl.col("deviates") & waiver.is_null())
+    return Decided(rows.drop("is_excused"), refusals)
 
 
-def presence_of(pairs: pa.Table, has_target_leaf: Flags) -> pl.Series:
+def presence_of(pairs: pa.Table, is_targeted: Flags) -> pl.Series:
     return pl.select(
         pl.when(pl.Series(pairs["is_silent"]))
         .then(pl.lit("silent"))
-        .when(pl.Series(has_target_leaf))
+        .when(pl.Series(is_targeted))
         .then(pl.lit("compared"))
         .otherwise(pl.lit("untargeted"))
     ).to_series()
 
 
 def _with_refusals(
-    rows: pl.DataFrame, of_pair: pa.ChunkedArray
+    rows: pl.DataFrame, rules: Sequence[Rule], of_pair: pa.ChunkedArray
 ) -> tuple[pl.DataFrame, Counter[int]]:
     """A device may echo a value that it refused. So at and below that path, agreeing is failing."""
     if of_pair.null_count == len(of_pair):
@@ -71,7 +90,10 @@ def _with_refusals(
     turns = is_refused & (pl.col("status") == "in_tolerance")
     rows = rows.with_columns(
         # A distance within what is allowed would contradict the status.
-        *(pl.when(~turns).then(name).alias(name) for name in ("delta", "allowed", "rule")),
+        *(pl.when(~turns).then(name).alias(name) for name in ("delta", "allowed")),
+        rule=pl.when(~turns | flags(rule.condition for rule in rules)[rows["rule_id"]]).then(
+            "rule"
+        ),
         status=pl.when(turns).then(pl.lit("out_of_tolerance", STATUS)).otherwise("status"),
     )
     return rows, Counter(refused.unique(["pair", "property"])["code"])

@@ -13,8 +13,9 @@ from pipeline.base.arrays.codes import Flags, encode_together
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import STATUS, copy_groups, for_every_pair, words
-from pipeline.engine.join import OBSERVED_IS_LEAF, TARGET_IS_LEAF
+from pipeline.engine.frames import STATUS, copy_groups, flags, for_every_pair, words
+from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
+from pipeline.engine.judge import expectations
 from pipeline.engine.judge.unexpected import are_excused
 from pipeline.rules.ruleset import Rule
 
@@ -31,6 +32,7 @@ _STATUS_BY_TYPES = (
 )
 # An empty container that meets one with content has no row: the content tells the story.
 _FILLED_ON_ONE_SIDE = (TARGET_IS_LEAF != OBSERVED_IS_LEAF) & _TARGET_TYPE.eq_missing(_OBSERVED_TYPE)
+_IS_COMPARED = IS_JOINED & ~_FILLED_ON_ONE_SIDE
 
 
 @dataclass(frozen=True)
@@ -42,33 +44,40 @@ class Rows:
     """
     rules: list[Rule]
     """By `rule_id`."""
-    has_target_leaf: Flags
-    """For each pair: whether anything of its target is left to judge."""
+    is_targeted: Flags
+    """For each pair: whether anything of its target, or an expectation, is left to judge."""
 
 
 def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> Rows:
-    group_of_pair, template_of_group, ruleset_of_group = encode_together(
-        table.template_of_pair, batch.of_pair
-    )
-    group, rows = copy_groups(joined, "template", template_of_group)
+    group_of_pair, template, ruleset = encode_together(table.template_of_pair, batch.of_pair)
+    group, rows = copy_groups(joined, "template", template)
+    rows = rows.with_columns(group=group, template=template.astype(np.int32).take(group))
+    rows = expectations.with_required_rows(rows, table, batch, template, ruleset)
     rule_id, rules = batch.assign(
-        ruleset_of_group.take(group), rows["path"].to_physical().to_numpy(), table.paths
+        ruleset.take(rows["group"].to_numpy()), rows["path"].to_physical().to_numpy(), table.paths
     )
-    rows = rows.with_columns(
-        group=group, template=template_of_group.astype(np.int32).take(group), rule_id=rule_id
-    )
-    rows = rows.filter(~pl.Series([rule.ignored for rule in rules], dtype=pl.Boolean)[rule_id])
-    groups_with_a_leaf = rows.select("group", "target_slot").filter(TARGET_IS_LEAF)["group"]
-    target_leaves = np.bincount(groups_with_a_leaf, minlength=len(template_of_group))
+    rows = rows.with_columns(rule_id=rule_id).filter(~flags(one.ignored for one in rules)[rule_id])
+    rows, rules = expectations.with_fallback_rows(rows, rules)
 
-    rows = rows.filter(~_FILLED_ON_ONE_SIDE)
+    has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, _STATUS_BY_TYPES
+    if has_conditions := any(rule.condition for rule in rules):
+        rule_ids = rows["rule_id"]
+        has_row = _IS_COMPARED | flags(rule.is_required for rule in rules)[rule_ids]
+        counts |= has_row & flags(one.condition and not one.otherwise for one in rules)[rule_ids]
+        status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
+    targeted = rows["group"].filter(rows.select(counts).to_series())
+    is_targeted = np.bincount(targeted, minlength=len(template)) > 0
+
+    rows = rows.with_columns(status=status).filter(has_row)
     rows = rows.with_columns(
-        status=_STATUS_BY_TYPES,
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
-    rows = _with_values(for_every_pair(rows.drop("template"), "group", group_of_pair), table)
-    return Rows(rows, rules, target_leaves.take(group_of_pair) > 0)
+    frame = _with_values(for_every_pair(rows.drop("template"), "group", group_of_pair), table)
+    if has_conditions:
+        frame = expectations.without_unfit_rows(frame, rules)
+        expectations.note_usage(rows["rule_id"], frame["rule_id"], rules, batch.usage)
+    return Rows(frame, rules, is_targeted.take(group_of_pair))
 
 
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:

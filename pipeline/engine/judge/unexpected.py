@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from pipeline.engine.explode.table import LongTable
+from pipeline.engine.frames import flags
 from pipeline.rules.ruleset import Rule
 
 _PLACE = ["template", "path"]
@@ -14,7 +15,7 @@ def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> 
     """Takes joined rows with their `template` and `rule_id`."""
 
     def under(*options: object) -> pl.Series:
-        by_rule = pl.Series([rule.allow_unexpected in options for rule in rules], dtype=pl.Boolean)
+        by_rule = flags(rule.allow_unexpected in options for rule in rules)
         return rows["target_type"].is_null() & by_rule[rows["rule_id"]]
 
     excused, only_members = under(True, "members"), under("members")
@@ -30,7 +31,9 @@ def _in_extra_elements(leaves: pl.DataFrame, table: LongTable) -> pl.Series:
     Each leaf climbs to the nearest path that the target has too. With the target
     `{"r": [{}]}`, `/r/0/y` stops at the object `/r/0`, and `/r/1/y` at the array `/r`.
     """
-    parent = pl.Series(table.paths).str.replace("/[^/]*$", "").cast(leaves["path"].dtype)
+    parent = pl.Series(table.paths).str.replace("/[^/]*$", "")
+    # A path that only an expectation has may lack its parent. No unexpected leaf does.
+    parent = parent.cast(leaves["path"].dtype, strict=False)
     is_array = pl.col("type") == "array"
     arrays = table.target.filter(is_array).join(table.observed.filter(is_array), _PLACE, "semi")
     found = [leaves["row"].clear()]

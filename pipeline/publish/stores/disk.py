@@ -54,9 +54,11 @@ class DiskStore(Store):
             stack.callback(self._sweep_if_possible)
             with self._alone():
                 stack.enter_context(_locked(self._runs / f"{run_id}.lock"))
-            for name in (*(table.name for table in TABLES), SCRATCH):
-                Path(folder.path, name).mkdir(parents=True)
-            yield Draft(run_id, run_date, folder, folder / SCRATCH)
+            for table in TABLES:
+                Path(folder.path, table.name).mkdir(parents=True)
+            # Scratch files hold the input, secrets and all.
+            Path(folder.path, SCRATCH).mkdir(mode=0o700)
+            yield Draft(run_id, run_date, folder, (folder / SCRATCH).private())
 
     def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
         folder = Path(draft.folder.path)

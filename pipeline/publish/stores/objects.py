@@ -42,7 +42,7 @@ class ObjectStore(Store):
                 scratch = Location.of(
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="twindiff-"))
                 )
-            yield Draft(run_id, run_date, folder, scratch)
+            yield Draft(run_id, run_date, folder, scratch.private())
 
     def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
         final = date_folder(self.report, draft.run_date)

@@ -23,13 +23,13 @@ class OwnFiles(NamedTuple):
     """The run's report and rules, by their real paths. They may lie in an input folder."""
 
     report: str
-    rules: str | None
+    rules: frozenset[str]
 
     def in_report(self, path: str) -> bool:
         return f"{path}/".startswith((f"{self.report}/run_date=", f"{self.report}/{RUNS}/"))
 
     def hold(self, path: str) -> bool:
-        return path == self.rules or self.in_report(path)
+        return path in self.rules or self.in_report(path)
 
 
 @dataclass

@@ -8,10 +8,12 @@ from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import SIDES
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.records import raw
+from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members
-from pipeline.rules.options import Rules
+from pipeline.rules.options import RecordOptions
 
-OPTIONS = frozenset(Rules.model_fields) - {"json_schema"}
+OPTIONS = frozenset(RecordOptions.model_fields) | {"overrides"}
+"""What is read of a record as its options. One with `overrides` is then rejected."""
 
 
 class Wanted(NamedTuple):
@@ -42,6 +44,9 @@ class Addresses:
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
         self.options = OPTIONS if feed == "pairs" else frozenset()
+        self._preset = PRESETS[layout.preset] if layout.preset else None
+        self.is_document = not self._preset and None in self.sides.values()
+        """Whether a record is itself the document."""
         self.wanted = Wanted((), None) if layout.preset else self._wanted()
 
     def id_in(self, members: Members) -> str | None:
@@ -52,6 +57,15 @@ class Addresses:
             value = raw.at(members, pointer)
             if value is not None and not raw.is_absent(value):
                 yield name, raw.scalar_text(value)
+
+    def paths_at(self, pointer: str) -> Iterator[str]:
+        """Yields the paths of the documents that a pointer into a record may stand for."""
+        if self._preset:
+            yield from self._preset.paths_at(pointer)
+        for side in self.sides.values():
+            prefix = pointers.show(side or ())
+            if (side is not None or self.is_document) and pointer.startswith(f"{prefix}/"):
+                yield pointer.removeprefix(prefix)
 
     def _wanted(self) -> Wanted:
         sides = [at for at in self.sides.values() if at]

@@ -47,7 +47,7 @@ def _page(
             # Of the dates before the trend, only the manifests are read.
             if run.manifest is None or run in history.runs[-DATES_IN_THE_TREND:]:
                 require_whole(run)
-        with connect(history) as db:
+        with connect(history, masks_secrets=True) as db:
             content = Content(db, run_date)
             pages = (_render(content, 2**halvings, damage) for halvings in count())
             return run_date, next(page for page in pages if len(page) <= MAX_BYTES), damage

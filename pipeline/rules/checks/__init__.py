@@ -1,9 +1,11 @@
 """The kinds of check that say whether two leaves agree. To add one, write it and list it here."""
 
 from pipeline.rules.checks.check import Check
+from pipeline.rules.checks.empties import Empties
 from pipeline.rules.checks.numbers import Numbers
+from pipeline.rules.checks.numeric_strings import NumericStrings
 from pipeline.rules.checks.strings import Strings
 from pipeline.rules.checks.timestamps import Timestamps
 
-CHECKS: tuple[type[Check], ...] = (Numbers, Timestamps, Strings)
+CHECKS: tuple[type[Check], ...] = (Empties, Numbers, NumericStrings, Timestamps, Strings)
 """Where several judge a row, the first counts. A row that none judges agrees if its text does."""

@@ -1,12 +1,13 @@
 """What a kind of check has to provide: its options, expression, exact fallback and explanation."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from datetime import date
 from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 import polars as pl
 
-from pipeline.rules.values import Entry, Strict
+from pipeline.rules.values import Entry, Listed, Strict
 
 TARGET, OBSERVED = pl.col("target_value"), pl.col("observed_value")
 
@@ -34,26 +35,40 @@ class Check(msgspec.Struct, frozen=True):
     """The options that it adds to a rules file, an override and a record."""
     takes: ClassVar[pl.Expr]
     """Which rows it judges, by their types and values. It sees them even if both are equal."""
-    columns: ClassVar[dict[str, type[pl.DataType]]]
+    also_reads: ClassVar[tuple[str, ...]] = ()
+    """The columns of the rows that `judge` needs beside the two values: their types."""
+    columns: ClassVar[dict[str, type[pl.DataType]]] = {}
     """The attributes of the check that `judge` needs as columns, with their types."""
 
     field: str | None
     """The pattern of the entry that set the check, which the report shows as `rule`."""
 
     @classmethod
-    def chosen(cls, entries: Sequence[Any], options: Any) -> Self | None:
+    def chosen(cls, entries: Sequence[Any], options: Any, lists: Collection[Listed]) -> Self | None:
         """The check for a path, or None if this kind does not apply there.
 
-        `entries` are those that match the path, the winner first. `options` are those in force.
+        `entries` are those that match the path, the winner first. `options` are those in force,
+        and `lists` those that the path is on.
         """
         raise NotImplementedError
+
+    @classmethod
+    def with_settings(
+        cls, rows: pl.DataFrame, checks: Sequence[Self | None], run_date: date
+    ) -> pl.DataFrame:
+        """Adds the `columns` of each row's check. There is one check for each `rule_id`."""
+        settings = pl.DataFrame(
+            pl.Series(name, [one and getattr(one, name) for one in checks], type_, strict=False)
+            for name, type_ in cls.columns.items()
+        )
+        return rows.hstack(settings[rows["rule_id"]]) if cls.columns else rows
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         """Adds the columns of a `Verdict` to the rows that the check `takes`.
 
         Drop a row to decline it, and the next kind in `CHECKS` decides. Leave `agrees` null where
-        the call is too close, and `settle` decides.
+        the call is too close, and `settle` decides, on the two values as they are left here.
         """
         raise NotImplementedError
 

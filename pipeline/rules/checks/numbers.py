@@ -4,7 +4,7 @@ Doubles judge nearly all rows. Those that rounding could turn are settled in `De
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from typing import ClassVar, Self
 
@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from pipeline.base.canonical import EXACT, exact_number
 from pipeline.base.errors import RecordError
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are
-from pipeline.rules.values import Amount, Entry, Ratio, Strict
+from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
 
 _ZERO = Decimal(0)
 _ROUNDING = 1e-14
@@ -49,7 +49,7 @@ class Numbers(Check, frozen=True):
 
     members = Members
     set_by = ("tolerance_abs", "tolerance_ratio")
-    needs = "it needs a number on both sides; export numbers without quotes"
+    needs = "it needs a number on both sides; for numbers in quotes, add it to numeric_strings"
     options = Options
     takes = both_are("number")
     columns: ClassVar = {"floor": pl.Float64, "ratio": pl.Float64}
@@ -58,7 +58,9 @@ class Numbers(Check, frozen=True):
     ratio: Decimal
 
     @classmethod
-    def chosen(cls, entries: Sequence[Members], options: Options) -> Self:
+    def chosen(
+        cls, entries: Sequence[Members], options: Options, lists: Collection[Listed]
+    ) -> Self | None:
         for entry in entries:
             if entry.tolerance_abs is not None:
                 return cls(entry.field, entry.tolerance_abs, _ZERO)
@@ -72,9 +74,7 @@ class Numbers(Check, frozen=True):
         return pl.concat([_written_alike(alike), _in_doubles(different)])
 
     def settle(self, target: str, observed: str) -> Verdict:
-        wanted, found = exact_number(target), exact_number(observed)
-        if wanted is None or found is None:
-            raise RecordError("too_large", "a compared number lies beyond the range of a double")
+        wanted, found = within_range(target), within_range(observed)
         if not (wanted.is_finite() and found.is_finite()):
             return Verdict(target == observed)
         delta = EXACT.subtract(found, wanted)
@@ -96,12 +96,18 @@ class Numbers(Check, frozen=True):
         return "numbers", f"{allowance}, from {self.field or 'default_tolerance_ratio'}"
 
 
+def within_range(text: str) -> Decimal:
+    if (number := exact_number(text)) is None:
+        raise RecordError("too_large", "a compared number lies beyond the range of a double")
+    return number
+
+
 def _written_alike(rows: pl.LazyFrame) -> pl.LazyFrame:
     """Most numbers are written the same on both sides, and need no subtraction."""
     target = pl.col("target")
     is_ordinary = target.is_finite() & ~_may_have_underflowed("target")
     return (
-        rows.with_columns(target=_double(TARGET))
+        rows.with_columns(target=as_double(TARGET))
         .with_columns(agrees=pl.when(is_ordinary).then(True), delta=0.0, allowed=_allowed(target))
         .drop("target")
     )
@@ -125,7 +131,7 @@ def _in_doubles(rows: pl.LazyFrame) -> pl.LazyFrame:
     exact = (whole_observed - whole_target) / scale
     is_within = pl.col("delta").abs() <= pl.col("allowed")
     return (
-        rows.with_columns(target=_double(TARGET), observed=_double(OBSERVED))
+        rows.with_columns(target=as_double(TARGET), observed=as_double(OBSERVED))
         .with_columns(larger=pl.max_horizontal(target.abs(), observed.abs()))
         # Adding zeros keeps the scale a column. Polars would turn a division by a constant
         # into a multiplication by its reciprocal, which is not exact.
@@ -158,7 +164,7 @@ def _is_close_call() -> pl.Expr:
     )
 
 
-def _double(text: pl.Expr) -> pl.Expr:
+def as_double(text: pl.Expr) -> pl.Expr:
     return text.cast(pl.Float64, strict=False)
 
 

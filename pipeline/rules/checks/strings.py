@@ -1,20 +1,28 @@
 """Strings agree when they are equal in Unicode NFC, and if asked, whatever their case."""
 
-from collections.abc import Sequence
-from typing import ClassVar, Self
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Self
 
 import polars as pl
 from pydantic import Field
 
 from pipeline.base.canonical import canonical_string
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are
-from pipeline.rules.values import Entry, Strict
+from pipeline.rules.values import Entry, Listed, Strict
 
 
 class Options(Strict):
     case_insensitive_strings: bool = Field(
         default=False, description="Fold the case of string values."
     )
+
+
+def folds_case(options: Any, lists: Collection[Listed]) -> bool:
+    return bool(options.case_insensitive_strings) or Listed.ANY_CASE in lists
+
+
+def is_ascii(text: pl.Expr) -> pl.Expr:
+    return text.str.len_chars() == text.str.len_bytes()
 
 
 class Strings(Check, frozen=True):
@@ -25,16 +33,13 @@ class Strings(Check, frozen=True):
     fold_case: bool
 
     @classmethod
-    def chosen(cls, entries: Sequence[Entry], options: Options) -> Self:
-        return cls(None, options.case_insensitive_strings)
+    def chosen(cls, entries: Sequence[Entry], options: Options, lists: Collection[Listed]) -> Self:
+        return cls(None, folds_case(options, lists))
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         """Different text can only be equal through case folding or Unicode composition."""
-        is_ascii = pl.all_horizontal(
-            side.str.len_chars() == side.str.len_bytes() for side in (TARGET, OBSERVED)
-        )
-        surely_differ = is_ascii & ~pl.col("fold_case")
+        surely_differ = is_ascii(TARGET) & is_ascii(OBSERVED) & ~pl.col("fold_case")
         return rows.with_columns(
             agrees=pl.when(surely_differ).then(False), delta=None, allowed=None
         )

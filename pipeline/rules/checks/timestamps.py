@@ -1,6 +1,6 @@
 """Two RFC 3339 timestamps agree within some seconds. Integers judge them, so no call is close."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from typing import ClassVar, Self
 
@@ -9,9 +9,9 @@ from pydantic import Field
 
 from pipeline.base.canonical import EXACT
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, both_are
-from pipeline.rules.values import Amount, Entry, Strict
+from pipeline.rules.values import Amount, Entry, Listed, Strict
 
-_RFC_3339 = (
+RFC_3339 = (
     r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?"
     r"([Zz]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])$"
 )
@@ -40,7 +40,9 @@ class Timestamps(Check, frozen=True):
         return int(EXACT.scaleb(min(self.seconds, _FOREVER), 9))
 
     @classmethod
-    def chosen(cls, entries: Sequence[Members], options: Strict) -> Self | None:
+    def chosen(
+        cls, entries: Sequence[Members], options: Strict, lists: Collection[Listed]
+    ) -> Self | None:
         for entry in entries:
             if entry.tolerance_seconds is not None:
                 return cls(entry.field, entry.tolerance_seconds)
@@ -50,7 +52,7 @@ class Timestamps(Check, frozen=True):
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         elapsed = pl.col("elapsed")
         return (
-            rows.with_columns(elapsed=_nanoseconds(OBSERVED) - _nanoseconds(TARGET))
+            rows.with_columns(elapsed=nanoseconds_of(OBSERVED) - nanoseconds_of(TARGET))
             .drop_nulls("elapsed")
             .with_columns(
                 agrees=elapsed.abs() <= pl.col("nanoseconds"),
@@ -63,7 +65,7 @@ class Timestamps(Check, frozen=True):
         return "timestamps", f"within {self.seconds} seconds, from {self.field}"
 
 
-def _nanoseconds(text: pl.Expr) -> pl.Expr:
+def nanoseconds_of(text: pl.Expr) -> pl.Expr:
     """Since 1970, or null. In 128 bits, as Polars' own nanoseconds end in the year 2262."""
 
     def number(start: int) -> pl.Expr:
@@ -74,4 +76,4 @@ def _nanoseconds(text: pl.Expr) -> pl.Expr:
     offset = (east * (number(-5) * 3600 + number(-2) * 60)).fill_null(0)
     seconds = days * 86_400 + number(11) * 3600 + number(14) * 60 + number(17) - offset
     fraction = text.str.extract(r"\.([0-9]{1,9})").str.pad_end(9, "0").cast(pl.Int64).fill_null(0)
-    return pl.when(text.str.contains(_RFC_3339)).then(seconds.cast(pl.Int128) * 10**9 + fraction)
+    return pl.when(text.str.contains(RFC_3339)).then(seconds.cast(pl.Int128) * 10**9 + fraction)

@@ -1,0 +1,84 @@
+"""The very last step: takes every secret out of the judged rows."""
+
+from collections.abc import Sequence
+
+import polars as pl
+import pyarrow as pa
+
+from pipeline.base.vocabulary import MASK, SIDES
+from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.explode.table import LongTable
+from pipeline.engine.frames import flags, for_every_pair
+from pipeline.rules.ruleset import Rule, Ruleset
+
+_NUMBERED = "/~#([0-9]{1,18})$"
+
+
+def without_secret_values(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataFrame:
+    if not any(rule.is_secret for rule in rules):
+        return rows
+    is_secret = flags(rule.is_secret for rule in rules)[rows["rule_id"]]
+
+    def masked(side: str) -> pl.Expr:
+        is_scalar = ~pl.col(f"{side}_type").is_in(["object", "array"])
+        return pl.when(is_scalar & is_secret).then(pl.lit(MASK)).otherwise(f"{side}_value")
+
+    return rows.with_columns(
+        *(masked(side).alias(f"{side}_value") for side in SIDES),
+        pl.when(~is_secret).then(pl.col("delta", "allowed")),
+    )
+
+
+def without_secret_names(
+    rows: pl.DataFrame, table: LongTable, batch: BatchRules
+) -> tuple[pl.DataFrame, pa.Array]:
+    """Returns the rows and the words of their `path`, with numbers for the names that are secret.
+
+    The elements met by their real names, so `["a", "b"]` and `["b", "c"]` become `~#1`, which is
+    missing, `~#2`, which both have, and `~#3`.
+    """
+    hidden = _secret_elements(table, batch)
+    if hidden is None:
+        return rows, table.paths
+    rows = rows.with_columns(pl.col("path").cast(pl.String))
+    # The deepest come first, while the names above them are still the real ones.
+    for depth in hidden["depth"].unique().sort(descending=True):
+        rows = rows.with_columns(path=_renamed(rows, hidden.filter(depth=depth), depth))
+    paths = rows["path"].unique(maintain_order=True)
+    return rows.cast({"path": pl.Enum(paths)}), paths.to_arrow().cast(table.paths.type)
+
+
+def _secret_elements(table: LongTable, batch: BatchRules) -> pl.DataFrame | None:
+    """Returns each `pair` and `element` whose name has a secret in it, in order, if any."""
+    if table.names is None or table.names.is_empty():
+        return None
+    names = for_every_pair(table.names, "template", table.template_of_pair)
+    ruleset = batch.of_pair.take(names["pair"].to_numpy())
+    is_secret = batch.flags(Ruleset.is_secret, ruleset, names["source"].to_numpy(), table.paths)
+    if not is_secret.any():
+        return None
+    names = names.filter(is_secret).unique(["pair", "path"], keep="first", maintain_order=True)
+    element = pl.Series(table.paths)[names["path"]]
+    return names.select("pair", element=element, depth=element.str.count_matches("/"))
+
+
+def _renamed(rows: pl.DataFrame, hidden: pl.DataFrame, depth: int) -> pl.Series:
+    """Numbers the hidden elements of one depth, after any of their array that have no name."""
+    head, element, in_array = f"^((?:/[^/]*){{{depth}}})", pl.col("element"), ["pair", "array"]
+    array = element.str.replace("/[^/]*$", "")
+    found = rows.select("pair", "path", element=pl.col("path").str.extract(head))
+    taken = (
+        found.select("pair", array=array, taken=element.str.extract(_NUMBERED).cast(pl.Int64))
+        .drop_nulls()
+        .group_by(in_array)
+        .max()
+    )
+    number = pl.col("taken").fill_null(0) + element.cum_count().over(in_array)
+    shown = (
+        hidden.with_columns(array=array)
+        .join(taken, in_array, "left", maintain_order="left")
+        .select("pair", "element", shown=pl.format("{}/~#{}", "array", number))
+    )
+    found = found.join(shown, ["pair", "element"], "left", maintain_order="left")
+    below = pl.col("path").str.replace(head, "")
+    return found.select(pl.coalesce(pl.col("shown") + below, "path")).to_series()

@@ -1,0 +1,37 @@
+"""Under `empty_equals_absent`, all the ways to say nothing agree with one another."""
+
+from collections.abc import Collection, Sequence
+from typing import Self
+
+import polars as pl
+
+from pipeline.rules.checks.check import Check
+from pipeline.rules.values import Entry, Listed, Strict
+
+
+def _is_empty(side: str) -> pl.Expr:
+    """A container has a value only if it is empty."""
+    type_, value = pl.col(f"{side}_type"), pl.col(f"{side}_value")
+    return (
+        type_.is_null()
+        | (type_ == "null")
+        | ((type_ == "string") & (value == ""))
+        | (type_.is_in(["object", "array"]) & value.is_not_null())
+    )
+
+
+class Empties(Check, frozen=True):
+    takes = _is_empty("target") & _is_empty("observed")
+
+    @classmethod
+    def chosen(
+        cls, entries: Sequence[Entry], options: Strict, lists: Collection[Listed]
+    ) -> Self | None:
+        return cls(None) if Listed.MAY_BE_EMPTY in lists else None
+
+    @staticmethod
+    def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows.with_columns(agrees=True, delta=None, allowed=None)
+
+    def explain(self) -> tuple[str, str]:
+        return "empties", 'absent, null, "", [] and {} all agree'

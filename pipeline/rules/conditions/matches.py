@@ -1,0 +1,46 @@
+"""`matches`: a regular expression matches the whole of a string."""
+
+from collections.abc import Collection
+from typing import Annotated, ClassVar, Self
+
+import polars as pl
+from pydantic import AfterValidator, Field
+
+from pipeline.base import regexes
+from pipeline.rules.checks.check import OBSERVED
+from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.values import Entry, Listed, Strict
+
+_Regex = Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
+
+
+class Members(Entry):
+    matches: _Regex | None = Field(default=None, description="A regular expression for it all.")
+
+
+class Matches(Condition, frozen=True):
+    members = Members
+    set_by = ("matches",)
+    types = ("string",)
+    columns: ClassVar = {"whole": pl.String}
+
+    expression: str
+
+    @classmethod
+    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
+        return cls(entry.field, entry.matches or "")
+
+    @property
+    def whole(self) -> str:
+        return regexes.whole(self.expression)
+
+    @property
+    def words(self) -> str:
+        return f"matches {self.expression}"
+
+    @staticmethod
+    def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        # Polars keeps only a few compiled expressions, so the rows of each have to stand together.
+        return rows.sort("rule_id").with_columns(
+            agrees=OBSERVED.str.contains(pl.col("whole")), delta=None, allowed=None
+        )

@@ -1,0 +1,40 @@
+"""`present`: a path is there, whatever it holds, or is not there. The shape decides."""
+
+from collections.abc import Collection
+from typing import Self
+
+import polars as pl
+from pydantic import Field
+
+from pipeline.base.vocabulary import Status
+from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.values import Entry, Listed, Strict
+
+
+class Members(Entry):
+    present: bool | None = Field(default=None, description="Whether the path has to be there.")
+
+
+class Presence(Condition, frozen=True):
+    members = Members
+    set_by = ("present",)
+    tells_values = False
+
+    is_wanted: bool
+
+    @classmethod
+    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
+        return cls(entry.field, bool(entry.present))
+
+    @property
+    def words(self) -> str:
+        return "present" if self.is_wanted else "absent"
+
+    def status(self, observed_type: str | None) -> Status:
+        if self.is_wanted:
+            return super().status(observed_type)
+        return Status.UNEXPECTED_IN_OBSERVED if observed_type else Status.IN_TOLERANCE
+
+    @staticmethod
+    def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows.with_columns(agrees=True, delta=None, allowed=None)

@@ -1,0 +1,90 @@
+"""A layer is one set of options, indexed by pattern: a file's, an override's or a record's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from pipeline.base.patterns import Patterns, literal_path, specificity
+from pipeline.base.pointers import ancestors
+from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
+from pipeline.rules.values import Listed
+
+Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming)
+
+SCALARS = frozenset(
+    name for name, option in Options.model_fields.items() if option.default_factory is not list
+)
+
+
+class Match(NamedTuple, Generic[Entry]):
+    """An entry that matches a path. Of two, the greater wins."""
+
+    specificity: tuple[int, bool]
+    layer: int
+    position: int
+    entry: Entry
+
+
+class Layer:
+    """A record's own options. A layer with a greater `level` lies on top."""
+
+    is_a_records = True
+    folds_some_fields = False
+    expectations: Mapping[str, list[Match[Expectation]]] = {}
+    required: frozenset[str] = frozenset()
+    """The paths of the expectations with no wildcard."""
+    above_required: frozenset[str] = frozenset()
+    expecting_below: frozenset[str] = frozenset()
+    """The other expectations' patterns. In a container that they match, no extra is excused."""
+    waiving: frozenset[str] = frozenset()
+    guards_here: frozenset[str] = frozenset()
+    """A record's own options have no effect at the paths that these patterns match."""
+    guards_below: frozenset[str] = frozenset()
+    """Nor in the containers that these match."""
+
+    def __init__(self, options: Options, level: int) -> None:
+        self.options = options
+        self.level = level
+        self.tolerances = _by_pattern(options.tolerances, level)
+        self.arrays = _by_pattern(options.arrays, level)
+        self.scalars = {name: getattr(options, name) for name in options.model_fields_set & SCALARS}
+        self.lists: dict[str, set[Listed]] = {}
+        """The lists in which each pattern stands."""
+        for name, patterns in options.pattern_lists().items():
+            for pattern in patterns:
+                self.lists.setdefault(pattern, set()).add(name)
+
+
+class PolicyLayer(Layer):
+    """The options of the file itself, at level 0, or of an override."""
+
+    is_a_records = False
+
+    def __init__(self, policy: Policy, level: int) -> None:
+        super().__init__(policy, level)
+        self.folds_some_fields = bool(policy.case_insensitive_fields)
+        self.expectations = _by_pattern(policy.expect, level)
+        self.required = frozenset(filter(None, map(literal_path, self.expectations)))
+        self.above_required = frozenset(one for path in self.required for one in ancestors(path))
+        self.expecting_below = frozenset(one for one in self.expectations if not literal_path(one))
+        self.waiving = frozenset(one for waiver in policy.waivers for one in waiver.fields or ())
+        self.guards_below = self.expecting_below.union(policy.secret_fields)
+        self.guards_here = self.guards_below.union(
+            self.expectations, policy.critical_fields, policy.forbid_unexpected
+        )
+
+
+def best_first(
+    indexes: Sequence[Mapping[str, list[Match[Entry]]]], patterns: Patterns
+) -> list[Match[Entry]]:
+    """Returns the entries with these patterns, from the index of each layer."""
+    matches = [match for index in indexes for one in patterns for match in index.get(one, ())]
+    matches.sort(reverse=True)
+    return matches
+
+
+def _by_pattern(entries: Sequence[Entry], level: int) -> dict[str, list[Match[Entry]]]:
+    matches: dict[str, list[Match[Entry]]] = {}
+    for position, entry in enumerate(entries):
+        match = Match(specificity(entry.field), level, position, entry)
+        matches.setdefault(entry.field, []).append(match)
+    return matches

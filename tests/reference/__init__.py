@@ -1,0 +1,156 @@
+"""A slow comparer that is plainly right: whole trees, exact fractions, no shortcuts."""
+
+from fractions import Fraction
+
+from tests.reference.paths import element_names, escape, name_of, prepared, walk, without_secrets
+from tests.reference.rules import (
+    JSON_NUMBER,
+    RUN_DATE,
+    above,
+    as_number,
+    best_first,
+    expected_paths,
+    has_labels,
+    is_below_an_expectation,
+    is_guarded,
+    is_listed,
+    is_secret,
+    lay_over,
+    matches,
+    normal,
+    waiver_for,
+)
+from tests.reference.values import (
+    ABSENT,
+    SPECIAL,
+    TIMESTAMP,
+    Guarded,
+    Number,
+    instant,
+    parse,
+    text_of,
+    type_of,
+)
+from tests.reference.verdicts import (
+    compared,
+    is_equal,
+    judge,
+    meet,
+    time_of,
+    version_order,
+    within_bounds,
+)
+
+__all__ = [
+    "JSON_NUMBER",
+    "RUN_DATE",
+    "SPECIAL",
+    "TIMESTAMP",
+    "Guarded",
+    "Number",
+    "as_number",
+    "assert_agrees",
+    "compare",
+    "element_names",
+    "escape",
+    "instant",
+    "is_equal",
+    "is_secret",
+    "judge",
+    "matches",
+    "name_of",
+    "normal",
+    "parse",
+    "text_of",
+    "time_of",
+    "type_of",
+    "version_order",
+    "walk",
+    "within_bounds",
+]
+
+
+def is_in_an_extra_element(path, target, observed):
+    while path and path not in target:
+        path = path.rpartition("/")[0]
+    return isinstance(target.get(path), list) and isinstance(observed.get(path), list)
+
+
+def row_of(path, target, observed, rules):
+    """Before waivers and secrets. `target` and `observed` have each side's values by path."""
+    values = [side.get(path, ABSENT) for side in (target, observed)]
+    found = compared(*values, path, rules)
+    entry = next(iter(best_first(rules.get("tolerances", []), path)), {})
+    expectation = next(iter(best_first(rules.get("expect", []), path)), None)
+    has_row = found or path in expected_paths(rules).values()
+    if met := has_row and expectation and meet(expectation, *values, path, rules):
+        found, entry = (*met, None, expectation["field"]), expectation
+    if not found:
+        return None
+    status, delta, allowed, rule = found
+    is_closed = is_listed("forbid_unexpected", path, rules) or is_below_an_expectation(path, rules)
+    excused = (
+        status == "unexpected_in_observed"
+        and not (met or is_closed)
+        and rules.get("allow_unexpected")
+    )
+    if excused == "members":
+        excused = not is_in_an_extra_element(path, target, observed)
+    listed = [name for name in ("critical", "minor") if is_listed(f"{name}_fields", path, rules)]
+    row = {"status": status, "deviates": status != "in_tolerance" and not excused}
+    for side, value in zip(("target", "observed"), values, strict=True):
+        row[f"{side}_type"] = None if value is ABSENT else type_of(value)
+        row[f"{side}_value"] = None if value is ABSENT else text_of(value)
+    severity = None if status == "in_tolerance" else [*listed, "major"][0]
+    figures = {"delta": delta, "allowed": allowed, "unit": entry.get("unit"), "rule": rule}
+    return row | figures | {"severity": severity, "waiver": None, "expected": bool(met)}
+
+
+def compare(record, rules=None, labels=None):
+    """The rows of one parsed record, by path."""
+    file_rules, labels = rules or {}, labels or {}
+    for override in file_rules.get("overrides", []):
+        if has_labels(override["when"], labels):
+            file_rules = lay_over(file_rules, override)
+    rules, sides = lay_over(file_rules, record), (record["target"], record["observed"])
+    paths = [path for side in sides for path, _ in walk(side, "", file_rules, file_rules)]
+    held = {one for path in paths if is_guarded(path, file_rules) for one in [path, *above(path)]}
+    sources, rows = {}, {}
+    target, observed = (
+        dict(walk(prepared(side, "", held, rules, file_rules), "", rules, file_rules, sources))
+        for side in sides
+    )
+    for path in [*target, *observed, *expected_paths(rules).values()]:
+        in_force = file_rules if is_guarded(path, file_rules) else rules
+        row = row_of(path, target, observed, in_force)
+        if row and not is_listed("ignore_fields", path, in_force):
+            rows[path] = row
+            if row["deviates"]:
+                row["waiver"] = waiver_for(path, record.get("doc_id"), labels, rules)
+                row["deviates"] = row["waiver"] is None
+    return without_secrets(rows, sources, rules)
+
+
+def assert_agrees(leaves, expected):
+    """`leaves` are the engine's rows, and `expected` has the reference's for each id."""
+    found = {(row["doc_id"], row["path"]): row for row in leaves}
+    wanted = {
+        (doc_id, path): row for doc_id, rows in expected.items() for path, row in rows.items()
+    }
+    assert len(found) == len(leaves)
+    assert found.keys() == wanted.keys()
+    for place, row in wanted.items():
+        for column, value in row.items():
+            got = found[place][column]
+            got = got is not None if column == "expected" else got
+            if isinstance(value, Fraction):
+                # A failing delta at the greatest double is moved up, to infinity.
+                is_too_large = abs(value) >= Fraction("1.7976931348623157e308")
+                assert is_too_large or abs(Fraction(got) - value) <= abs(value) / 10**5 + Fraction(
+                    1e-320
+                ), (place, column)
+            else:
+                assert got == value, (place, column)
+        if row["allowed"] is not None:
+            passes = abs(found[place]["delta"]) <= found[place]["allowed"]
+            assert passes == (row["status"] == "in_tolerance"), place

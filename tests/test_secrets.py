@@ -1,0 +1,228 @@
+"""No byte of a secret reaches anything that twindiff writes or prints. Each has `S3CR` in it."""
+
+import json
+import stat
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from tests.support import pair, write, write_lines
+
+NUMBER = 7355608
+RULES = {
+    "secret_fields": ["/wifi/psk", "/pin", "/keys", "**/token", "/vault"],
+    "arrays": [{"field": "/keys", "unordered": True}, {"field": "/users", "key": ["n", "token"]}],
+    "tolerances": [{"field": "/pin", "tolerance_ratio": 0.1}],
+    "expect": [
+        {"field": "/wifi/psk", "one_of": ["S3CR-allowed"]},
+        {"field": "/vault/*", "matches": "S3CR-[a-z]+"},
+        {"field": "/vault/limit", "max": NUMBER},
+        {"field": "**/unseen/token", "one_of": ["S3CR-unseen"]},
+        {"field": "/mode", "one_of": ["auto"]},
+    ],
+    "overrides": [{"when": {"psk": "S3CR-psk-1"}, "critical_fields": ["/mode"]}],
+    "waivers": [{"when": {"psk": "S3CR-psk-2"}, "until": "2027-01-01", "reason": "rotating"}],
+}
+LABELS = {"psk": "/observed/wifi/psk", "wifi": "/observed/wifi", "key": "/target/keys/0"}
+LABELS |= {"all": "", "ssid": "/observed/wifi/ssid"}
+LABEL_FLAGS = [word for name, at in LABELS.items() for word in ("--label", f"{name}={at}")]
+
+
+def device(n):
+    def side(name, pin):
+        return {
+            "mode": "eco",
+            "wifi": {"ssid": "plant", "psk": f"S3CR-{name}-{n}"},
+            "pin": pin,
+            "keys": [f"S3CR-{name}-key", "S3CR-shared-key"],
+            "users": [{"n": "ops", "token": f"S3CR-{name}-token", "level": 1}],
+            "vault": {"deep": [{"x": "S3CR-deep"}], "limit": NUMBER + 1, "none": {}},
+        }
+
+    return pair(f"d{n}", side("old", NUMBER), side("psk", 2 * NUMBER))
+
+
+def everything_in(*places):
+    """Each file's bytes; for Parquet also its decoded rows, with whole dictionaries."""
+    texts = []
+    for file in (one for place in places for one in [Path(place), *Path(place).rglob("*")]):
+        texts.append(str(file))
+        if file.is_file():
+            texts.append(file.read_bytes().decode("latin-1"))
+        if file.suffix == ".parquet":
+            texts.append(repr(pq.read_table(file, partitioning=None).to_pylist()))
+            names = [
+                one.path for one in pq.ParquetFile(file).schema if one.physical_type == "BYTE_ARRAY"
+            ]
+            for column in pq.ParquetFile(file, read_dictionary=names).read().columns:
+                texts += (
+                    repr(one.dictionary.to_pylist())
+                    for one in column.chunks
+                    if hasattr(one, "dictionary")
+                )
+    return "\n".join(texts)
+
+
+def assert_no_secret_in(text):
+    assert [
+        word for word in ("s3cr", str(NUMBER)[:-1], str(2 * NUMBER)) if word in text.lower()
+    ] == []
+
+
+@pytest.mark.parametrize("flags", [[], ["--only-deviations"]])
+def test_nothing_that_is_written_or_printed_holds_a_secret(cli, flags):
+    bad = ['{"doc_id": "cut", "target": {"pin": "S3CR', device(0), pair("x", "S3CR", {})]
+    fleet = write_lines("in/fleet.jsonl", [*map(device, range(3)), *bad])
+    rules = "--rules", write("in/rules.json", json.dumps(RULES))
+    Path("out").mkdir()
+    more = "--metrics", "out/metrics.prom", "--json", "--run-date", "2026-03-01"
+    outcomes = [
+        cli("run", fleet, *rules, *LABEL_FLAGS, *flags, "--out", "out/report", *more),
+        cli("html", "out/report", "--out", "out/page.html"),
+        cli("check", "out/report", "--run-date", "latest"),
+        cli("diff", write_lines("in/one.json", [device(1)]), *rules, *LABEL_FLAGS),
+        cli("diff", "in/one.json", *rules, *LABEL_FLAGS, "--json"),
+        *(cli("explain", rules[1], path) for path in ("/wifi/psk", "/vault/limit", "/vault/x")),
+    ]
+    assert [outcome.code for outcome in outcomes] == [0, 0, 3, 3, 3, 0, 0, 0]
+    written = everything_in("out")
+    assert_no_secret_in(written + "".join(one.out + one.err for one in outcomes))
+    assert 'one of "auto"' in written
+
+
+def test_the_verdict_is_as_ever(run):
+    report = run(map(device, range(3)), rules=RULES, labels=LABELS)
+    columns = "path, status, target_value, observed_value, expected, delta"
+    assert report.rows("leaves", columns, "doc_id = 'd0' AND path NOT LIKE '%/n'") == [
+        ("/keys/~#1", "missing_in_observed", "***", None, None, None),
+        ("/keys/~#2", "in_tolerance", "***", "***", None, None),
+        ("/keys/~#3", "unexpected_in_observed", None, "***", None, None),
+        ("/mode", "out_of_tolerance", "eco", "eco", 'one of "auto"', None),
+        ("/pin", "out_of_tolerance", "***", "***", None, None),
+        ("/users/~#1/level", "missing_in_observed", "1", None, None, None),
+        ("/users/~#1/token", "missing_in_observed", "***", None, None, None),
+        ("/users/~#2/level", "unexpected_in_observed", None, "1", None, None),
+        ("/users/~#2/token", "unexpected_in_observed", None, "***", None, None),
+        ("/vault/deep/0/x", "in_tolerance", "***", "***", "***", None),
+        ("/vault/limit", "out_of_tolerance", "***", "***", "***", None),
+        ("/vault/none", "type_mismatch", "{}", "{}", "***", None),
+        ("/wifi/psk", "out_of_tolerance", "***", "***", "***", None),
+        ("/wifi/ssid", "in_tolerance", "plant", "plant", None, None),
+    ]
+    assert report.rows("documents", "doc_id, severity, labels.psk, labels.ssid") == [
+        ("d0", "major", "***", "plant"),
+        ("d1", "critical", "***", "plant"),
+        ("d2", None, "***", "plant"),
+    ]
+    assert (
+        "the label psk may hold a value of secret_fields, so it is shown as ***" in report.warnings
+    )
+
+
+@pytest.mark.parametrize(
+    ("preset", "thing", "pointer"),
+    [
+        (
+            "aws-shadow",
+            {"thingName": "d", "state": {"desired": {"net": {"psk": "S3CR"}}}},
+            "/state/desired/net/psk",
+        ),
+        (
+            "ditto",
+            {"thingId": "d", "features": {"net": {"desiredProperties": {"psk": "S3CR"}}}},
+            "/features/net",
+        ),
+        (
+            "azure-twin",
+            {
+                "deviceId": "d",
+                "properties": {
+                    "desired": {"a": 1},
+                    "reported": {"net": {"value": {"psk": "S3CR"}, "ac": 200, "av": 1}},
+                },
+            },
+            "/properties/reported/net/value/psk",
+        ),
+    ],
+)
+def test_a_label_into_a_platforms_record(run, preset, thing, pointer):
+    report = run(
+        [thing], preset=preset, labels={"l": pointer}, rules={"secret_fields": ["/net/psk"]}
+    )
+    assert report.rows("documents", "labels.l") == [("***",)]
+
+
+def test_a_label_of_a_feed(run):
+    feed = write_lines("feed.jsonl", [{"doc_id": "d", "psk": "S3CR"}])
+    report = run(target=feed, observed=feed, labels={"l": "/psk"}, rules={"secret_fields": ["/*"]})
+    assert report.rows("documents", "doc_id, labels.l") == [("d", "***")]
+
+
+def test_an_id_cannot_be_secret(run):
+    with pytest.raises(
+        pipeline.UsageError, match="the id at /observed/pin is one of secret_fields"
+    ):
+        run([device(0)], id_at="/observed/pin", rules={"secret_fields": ["/pin"]})
+
+
+def test_the_azure_preset_hides_registry_passwords_wherever_they_are(run):
+    agent = {"runtime": {"settings": {"registryCredentials": {"acr": {"password": "S3CR"}}}}}
+    twin = {"deviceId": "gw", "properties": {"desired": agent, "reported": agent}}
+    report = run([twin], preset="azure-twin", labels={"all": "/properties/desired"})
+    assert report.rows("leaves", "target_value") == [("***",)]
+    assert report.manifest["rules"]["secret_fields"] == []
+    assert_no_secret_in(everything_in("report"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "expect: [{field: /a, one_of: [S3CR, }]",
+        "expect: [{field: /a, one_of: [*S3CR]}]",
+        "expect: [{field: /a, one_of: [!S3CR a]}]",
+        "expect: [{field: /a, matches: S3CR, matches: S3CR2}]",
+        "expect: [{field: /a, matches: 'S3CR('}]",
+        "expect: [{field: /a, min_version: S3CR, after: S3CR, min: S3CR, one_of: S3CR}]",
+    ],
+)
+def test_an_error_in_the_rules_quotes_no_condition(cli, text):
+    outcome = cli("explain", write("rules.yaml", text), "/a")
+    assert outcome.code == 2
+    assert_no_secret_in(outcome.err)
+
+
+def test_dates_from_before_a_secret_are_named_and_masked(cli, run):
+    records, labels = list(map(device, range(3))), {"psk": LABELS["psk"]}
+    run(records, rules={"arrays": RULES["arrays"]}, labels=labels, day=1)
+    assert "S3CR" in cli("query", "report", "FROM leaves").out
+    warning = "older dates still hold values that are secret now, most lately 2026-03-01"
+    for day in (2, 3):
+        assert warning in " ".join(run(records, rules=RULES, labels=labels, day=day).warnings)
+    for day in (1, 2):
+        cli("html", "report", "--out", "page.html", "--run-date", f"2026-03-0{day}")
+        assert "/keys/~#" in Path("page.html").read_text()
+        assert_no_secret_in(Path("page.html").read_text())
+    run(records, rules=RULES, labels=labels, day=1)
+    assert "older dates" not in " ".join(run(records, rules=RULES, labels=labels, day=3).warnings)
+
+
+def test_a_secret_that_held_for_only_some_devices_is_still_open_in_that_date(run):
+    secret, labels = {"secret_fields": ["/pin"]}, {"id": "/doc_id"}
+    records = [device(0), device(1)]
+    run(records, rules={"overrides": [{"when": {"id": "d0"}} | secret]}, labels=labels)
+    (warning,) = run(records, rules=secret, labels=labels, day=2).warnings
+    assert "older dates" in warning
+
+
+def test_scratch_files_are_for_their_owner_alone():
+    modes = set()
+
+    def look(stage, done, total):
+        for scratch in Path("report/.runs").glob("*/scratch"):
+            modes.update(stat.filemode(one.stat().st_mode) for one in [scratch, *scratch.iterdir()])
+
+    job = pipeline.Job(inputs=write_lines("fleet.jsonl", [device(0)]), out="report", workers=1)
+    pipeline.run(job, progress=look)
+    assert modes == {"drwx------", "-rw-------"}
