@@ -12,8 +12,8 @@ from tests.bench.measure import in_turn
 from tests.bench.others import floor_seconds
 
 PAIRS = 100_000
-BASELINE = "2fbbf7f"
-"""The first release."""
+BASELINE = os.environ.get("BASELINE", "2fbbf7f")
+"""The commit to compare with: the first release, unless told."""
 
 
 def twindiff(*arguments, rules=inputs.RULES):
@@ -75,6 +75,7 @@ def options(rounds):
         "Parquet structs": twindiff(inputs.structs(PAIRS)),
         "/sensors keyed by id": twindiff(source, rules=keyed),
         "10,000 entries": twindiff(source, rules=inputs.many_rules()),
+        "20 expectations, 1,000 waivers": twindiff(source, rules=inputs.policy(PAIRS)),
         "other rules on every record": twindiff(inputs.with_own_rules(PAIRS)),
     }
     table(f"{PAIRS:,} uniform pairs", commands, rounds)

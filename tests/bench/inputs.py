@@ -104,6 +104,43 @@ def many_rules():
     return rules_with("many-rules", tolerances=entries)
 
 
+def policy(pairs):
+    """20 expectations of every kind, which match half of the rows; severities; 1,000 waivers."""
+    conditions = {
+        "/firmware": {"min_version": "2.3"},
+        "/model": {"matches": "PX-[1-8]00"},
+        "/site/name": {"present": True},
+        "/site/lat": {"min": -90, "max": 90},
+        "/site/lon": {"min": -180, "max": 180},
+        "/pump/pressure_bar": {"min": 2, "max": 8},
+        "/pump/rpm": {"one_of": [1450, 2900, 3500]},
+        "/pump/mode": {"one_of": ["auto", "eco"]},
+        "/pump/motor/volts": {"min": "target"},
+        "/pump/motor/amps": {"max": 29.5},
+        "/network/host": {"matches": r"gw-[0-9]+\.plant\.example"},
+        "/network/port": {"one_of": [8883, 443]},
+        "/network/tls": {"one_of": [True]},
+        "/network/dns/*": {"matches": r"192\.0\.2\.[0-9]+"},
+        "/network/telnet": {"present": False},
+        "/debug": {"present": False},
+        "/sensors/*/kind": {"one_of": ["temp", "vibration", "humidity"]},
+        "/sensors/*/value": {"min": 0, "max": 119},
+        "**/high": {"max": "target"},
+        "/certificate": {"after": "+30d"},
+    }
+    waiver = {"fields": ["/pump/*", "/firmware"], "until": "2099-01-01"}
+    return rules_with(
+        f"policy-{pairs}",
+        expect=[{"field": field} | one for field, one in conditions.items()],
+        critical_fields=["/firmware", "/pump/*"],
+        minor_fields=["/calibration/*", "**/low"],
+        waivers=[
+            waiver | {"ids": [f"pump-{n * pairs // 1000:08}"], "reason": f"CHG-{n}"}
+            for n in range(1000)
+        ],
+    )
+
+
 def nights(count, pairs):
     """A report in which two fleets take turns, so that every night has new and fixed drift."""
 
