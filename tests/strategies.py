@@ -4,7 +4,8 @@ import json
 
 from hypothesis import strategies as st
 
-from tests.reference import SPECIAL, Number, matches
+from tests.reference.rules import matches
+from tests.reference.values import SPECIAL, Number
 
 KEYS = ["a", "b", "id", "0", "1", "", "*", "~", "~1", "x/y", 'q"', "\\", ":", "é", "e\u0301", "東"]
 NUMBERS = [

@@ -2,72 +2,23 @@
 
 from fractions import Fraction
 
-from tests.reference.paths import element_names, escape, name_of, prepared, walk, without_secrets
+from tests.reference.paths import prepared, walk, without_secrets
 from tests.reference.rules import (
-    JSON_NUMBER,
     RUN_DATE,
     above,
-    as_number,
     best_first,
     expected_paths,
     has_labels,
     is_below_an_expectation,
     is_guarded,
     is_listed,
-    is_secret,
     lay_over,
-    matches,
-    normal,
     waiver_for,
 )
-from tests.reference.values import (
-    ABSENT,
-    SPECIAL,
-    TIMESTAMP,
-    Guarded,
-    Number,
-    instant,
-    parse,
-    text_of,
-    type_of,
-)
-from tests.reference.verdicts import (
-    compared,
-    is_equal,
-    judge,
-    meet,
-    time_of,
-    version_order,
-    within_bounds,
-)
+from tests.reference.values import ABSENT, Number, parse, text_of, type_of
+from tests.reference.verdicts import compared, meet
 
-__all__ = [
-    "JSON_NUMBER",
-    "RUN_DATE",
-    "SPECIAL",
-    "TIMESTAMP",
-    "Guarded",
-    "Number",
-    "as_number",
-    "assert_agrees",
-    "compare",
-    "element_names",
-    "escape",
-    "instant",
-    "is_equal",
-    "is_secret",
-    "judge",
-    "matches",
-    "name_of",
-    "normal",
-    "parse",
-    "text_of",
-    "time_of",
-    "type_of",
-    "version_order",
-    "walk",
-    "within_bounds",
-]
+__all__ = ["RUN_DATE", "Number", "assert_agrees", "compare", "parse", "text_of", "type_of", "walk"]
 
 
 def is_in_an_extra_element(path, target, observed):
