@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import polars as pl
 
-from pipeline.base.arrays.codes import Ints, spread
+from pipeline.base.arrays.codes import Flags, Ints, spread
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, TYPE_NAMES
 
@@ -45,9 +45,15 @@ def collect(rows: pl.LazyFrame) -> pl.DataFrame:
     return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
 
 
-def flags(things: Iterable[object]) -> pl.Series:
-    """Returns whether each is true."""
-    return pl.Series([bool(thing) for thing in things], dtype=pl.Boolean)
+def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:
+    """Takes something for each rule. Returns whether that of each row's `rule_id` is true."""
+    return np.array([bool(thing) for thing in things], np.bool_).take(rows["rule_id"].to_numpy())
+
+
+def sparse(values: pl.Series, row: pl.Series, length: int) -> pl.Series:
+    """Returns an enum column that has these values at these rows, and is null elsewhere."""
+    codes = values.to_physical()
+    return codes.clear(length).scatter(row, codes).cat.to(values.dtype)
 
 
 def words(texts: Sequence[str | None]) -> pl.Series:

@@ -13,7 +13,7 @@ import polars as pl
 
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import Status
-from pipeline.engine.frames import STATUS, collect, flags, words
+from pipeline.engine.frames import STATUS, by_rule, collect, words
 from pipeline.engine.judge.rows import Rows
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check, Verdict
@@ -44,12 +44,13 @@ def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
     for kind, checks in reversed(_by_kind(rows.rules).items()):
         if any(checks):
             judged = _judged(rows.frame, kind, checks, run_date)
-            settled, refused = _settled(judged.filter(judged["agrees"].is_null()), checks)
             verdicts.write(judged, checks)
-            verdicts.write(settled, checks)
+            if judged["agrees"].has_nulls():
+                settled, refused = _settled(judged.filter(judged["agrees"].is_null()), checks)
+                verdicts.write(settled, checks)
+                faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
             if not issubclass(kind, Condition):
                 _note_usage(rows, judged, checks, usage)
-            faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
     return Checked(verdicts.added_to(rows.frame), faults)
 
 
@@ -66,19 +67,23 @@ def _by_kind(rules: Sequence[Rule]) -> dict[type[Check], list[Check | None]]:
 
 def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: date) -> pl.DataFrame:
     """Returns the rows that one kind judges, each with its `row` number and its verdict."""
-    rows = rows.select(*_QUESTION, "target_type", "observed_type", "status").with_row_index("row")
-    if not all(checks):
-        rows = rows.filter(flags(checks)[rows["rule_id"]])
-    taken = rows.select("row", *_QUESTION, *kind.also_reads).filter(
-        rows.select(kind.takes).to_series()
-    )
+    takes, has_check = kind.takes, None if all(checks) else by_rule(checks, rows)
+    rows = rows.select(*_QUESTION, "target_type", "observed_type", "status")
+    # Picking rows out costs more for each than testing them in place does.
+    if has_check is not None and np.count_nonzero(has_check) < len(rows) / 3:
+        row = pl.Series("row", np.flatnonzero(has_check), pl.UInt32)
+        rows = rows[row].with_columns(row)
+    else:
+        rows = rows.with_row_index("row")
+        takes = takes if has_check is None else takes & pl.Series(has_check)
+    taken = rows.select("row", *_QUESTION, *kind.also_reads).filter(rows.select(takes).to_series())
+    if taken.is_empty():
+        return taken.hstack(_VERDICT.to_frame())
     return collect(kind.judge(kind.with_settings(taken, checks, run_date).lazy()).cast(_VERDICT))
 
 
 def _settled(close: pl.DataFrame, checks: Checks) -> tuple[pl.DataFrame, dict[int, RecordError]]:
     """Returns exact verdicts on the close calls, and by `row` the errors that the checks raised."""
-    if close.is_empty():
-        return close, {}
     questions = close.group_by(_QUESTION).agg("row")
     answers: list[Verdict] = []
     refused: dict[int, RecordError] = {}

@@ -13,11 +13,13 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Flags
-from pipeline.engine.frames import SEVERITY, STATUS, flags, words
+from pipeline.engine.frames import SEVERITY, STATUS, by_rule, sparse, words
 from pipeline.engine.judge.waiving import reasons
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import Usage
 from pipeline.rules.waivers import Waivers
+
+_NO_WORD = pl.lit(None, pl.Enum([]))
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,14 @@ class Decided:
 def decide(rows: pl.DataFrame, rules: Sequence[Rule], context: Context) -> Decided:
     rows, refusals = _with_refusals(rows, rules, context.pairs["refusals"])
     has_failed = rows["status"] != "in_tolerance"
-    severity = pl.Series([rule.severity for rule in rules], dtype=SEVERITY)[rows["rule_id"]]
+    severities = pl.Series([rule.severity for rule in rules], dtype=SEVERITY)
+    failed = has_failed.arg_true()
+    expected = words([rule.expected for rule in rules])
     rows = rows.with_columns(
         deviates=has_failed & ~pl.col("is_excused"),
-        severity=pl.when(has_failed).then(severity),
-        expected=words([rule.expected for rule in rules])[rows["rule_id"]],
-        waiver=pl.lit(None, pl.Enum([])),
+        severity=sparse(severities[rows["rule_id"][failed]], failed, len(rows)),
+        expected=expected[rows["rule_id"]] if expected.count() else _NO_WORD,
+        waiver=_NO_WORD,
     )
     if context.waivers.placed:
         waiver = reasons(
@@ -87,13 +91,12 @@ def _with_refusals(
         for depth in refusals["property"].str.count_matches("/").unique()
     )
     is_refused = pl.int_range(pl.len()).is_in(refused["row"].to_list())
+    is_expected = pl.Series(by_rule((rule.condition for rule in rules), rows))
     turns = is_refused & (pl.col("status") == "in_tolerance")
     rows = rows.with_columns(
         # A distance within what is allowed would contradict the status.
         *(pl.when(~turns).then(name).alias(name) for name in ("delta", "allowed")),
-        rule=pl.when(~turns | flags(rule.condition for rule in rules)[rows["rule_id"]]).then(
-            "rule"
-        ),
+        rule=pl.when(~turns | is_expected).then("rule"),
         status=pl.when(turns).then(pl.lit("out_of_tolerance", STATUS)).otherwise("status"),
     )
     return rows, Counter(refused.unique(["pair", "property"])["code"])

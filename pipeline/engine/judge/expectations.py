@@ -13,7 +13,8 @@ from pipeline.base.vocabulary import SIDES, TYPE_NAMES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import STATUS, copy_groups, flags
+from pipeline.engine.frames import STATUS, by_rule, copy_groups
+from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import Usage
 
@@ -57,7 +58,7 @@ def with_fallback_rows(rows: pl.DataFrame, rules: list[Rule]) -> tuple[pl.DataFr
     """
     if not any(rule.otherwise for rule in rules):
         return rows, rules
-    doubles = rows.filter(flags(rule.otherwise for rule in rules)[rows["rule_id"]])
+    doubles = rows.filter(by_rule((rule.otherwise for rule in rules), rows))
     rows = _added(rows, doubles.with_columns(pl.col("rule_id") + len(rules)))
     return rows, rules + [rule.otherwise or rule for rule in rules]
 
@@ -72,33 +73,37 @@ def status_under_conditions(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Ser
     return table.cat.to(STATUS)[rows["rule_id"] * len(_TYPES_OR_ABSENT) + type_]
 
 
-def without_unfit_rows(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataFrame:
-    """Takes rows with their values. Keeps the condition where the target gives it a bound."""
+def without_unfit_rows(
+    rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, usage: Usage
+) -> pl.DataFrame:
+    """Takes the rows of every pair. Keeps a condition where the target gives it its bound."""
     half = len(rules) // 2
-    kinds = [type(one.condition) if one.condition and one.otherwise else None for one in rules]
-    kinds = kinds[:half] * 2
-    unfit = []
-    for kind in filter(None, set(kinds)):
-        is_doubled = flags(one is kind for one in kinds)[rows["rule_id"]]
-        doubled = rows.select("rule_id", "target_type", "target_value").with_row_index("row")
-        is_fallback = pl.col("rule_id") >= half
-        doubled = doubled.filter(is_doubled)
-        unfit.append(doubled.filter(kind.target_fits.fill_null(False) == is_fallback)["row"])
-    if not unfit:
-        return rows
-    return rows.filter(
-        pl.repeat(True, len(rows), eager=True).scatter(pl.concat(unfit).sort(), False)
-    )
+    conditions = [rule.condition if rule.otherwise else None for rule in rules[:half]] * 2
+    is_kept = np.ones(len(rows), np.bool_)
+    for kind in {type(one) for one in conditions if one}:
+        row = np.flatnonzero(by_rule((type(one) is kind for one in conditions), rows))
+        doubled = rows.select("pair", "rule_id", "target_type", "target_slot")[row]
+        value = table.documents.values_of(
+            "target", doubled["pair"].to_numpy(), doubled["target_slot"].to_numpy()
+        )
+        fits = doubled.with_columns(target_value=value).select(kind.target_fits.fill_null(False))
+        is_kept[row] = fits.to_series() == (doubled["rule_id"] < half)
+        usage.expectations_applied |= _fields(
+            doubled["rule_id"].filter(fits.to_series()), conditions
+        )
+    return rows if is_kept.all() else rows.filter(is_kept)
 
 
-def note_usage(chosen: pl.Series, applied: pl.Series, rules: Sequence[Rule], usage: Usage) -> None:
-    """Takes the `rule_id` of the rows that conditions won, and of those that they kept."""
-    for noted, rule_ids in (
-        (usage.expectations_chosen, chosen),
-        (usage.expectations_applied, applied),
-    ):
-        conditions = (rules[rule_id].condition for rule_id in rule_ids.unique())
-        noted.update(one.field for one in conditions if one and one.field)
+def note_usage(rows: pl.DataFrame, rules: Sequence[Rule], usage: Usage) -> None:
+    """A condition that needs the target has applied only once `without_unfit_rows` keeps it."""
+    usage.expectations_chosen |= _fields(rows["rule_id"], [rule.condition for rule in rules])
+    sure = [None if rule.otherwise else rule.condition for rule in rules]
+    usage.expectations_applied |= _fields(rows["rule_id"], sure)
+
+
+def _fields(rule_ids: pl.Series, conditions: Sequence[Condition | None]) -> set[str]:
+    found = (conditions[rule_id] for rule_id in rule_ids.unique())
+    return {one.field for one in found if one and one.field}
 
 
 def _added(rows: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:

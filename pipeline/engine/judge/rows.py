@@ -13,7 +13,7 @@ from pipeline.base.arrays.codes import Flags, encode_together
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import STATUS, copy_groups, flags, for_every_pair, words
+from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair, words
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
 from pipeline.engine.judge.unexpected import are_excused
@@ -56,14 +56,15 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     rule_id, rules = batch.assign(
         ruleset.take(rows["group"].to_numpy()), rows["path"].to_physical().to_numpy(), table.paths
     )
-    rows = rows.with_columns(rule_id=rule_id).filter(~flags(one.ignored for one in rules)[rule_id])
+    rows = rows.with_columns(rule_id=rule_id)
+    rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
 
     has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, _STATUS_BY_TYPES
     if has_conditions := any(rule.condition for rule in rules):
-        rule_ids = rows["rule_id"]
-        has_row = _IS_COMPARED | flags(rule.is_required for rule in rules)[rule_ids]
-        counts |= has_row & flags(one.condition and not one.otherwise for one in rules)[rule_ids]
+        has_row = _IS_COMPARED | pl.Series(by_rule((rule.is_required for rule in rules), rows))
+        stands_alone = by_rule((rule.condition and not rule.otherwise for rule in rules), rows)
+        counts |= has_row & pl.Series(stands_alone)
         status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
     targeted = rows["group"].filter(rows.select(counts).to_series())
     is_targeted = np.bincount(targeted, minlength=len(template)) > 0
@@ -73,11 +74,11 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
-    frame = _with_values(for_every_pair(rows.drop("template"), "group", group_of_pair), table)
+    frame = for_every_pair(rows.drop("template"), "group", group_of_pair)
     if has_conditions:
-        frame = expectations.without_unfit_rows(frame, rules)
-        expectations.note_usage(rows["rule_id"], frame["rule_id"], rules, batch.usage)
-    return Rows(frame, rules, is_targeted.take(group_of_pair))
+        expectations.note_usage(rows, rules, batch.usage)
+        frame = expectations.without_unfit_rows(frame, rules, table, batch.usage)
+    return Rows(_with_values(frame, table), rules, is_targeted.take(group_of_pair))
 
 
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:

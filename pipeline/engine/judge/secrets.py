@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import flags, for_every_pair
+from pipeline.engine.frames import by_rule, for_every_pair
 from pipeline.rules.ruleset import Rule, Ruleset
 
 _NUMBERED = "/~#([0-9]{1,18})$"
@@ -17,7 +17,7 @@ _NUMBERED = "/~#([0-9]{1,18})$"
 def without_secret_values(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataFrame:
     if not any(rule.is_secret for rule in rules):
         return rows
-    is_secret = flags(rule.is_secret for rule in rules)[rows["rule_id"]]
+    is_secret = pl.Series(by_rule((rule.is_secret for rule in rules), rows))
 
     def masked(side: str) -> pl.Expr:
         is_scalar = ~pl.col(f"{side}_type").is_in(["object", "array"])

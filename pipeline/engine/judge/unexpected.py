@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import flags
+from pipeline.engine.frames import by_rule
 from pipeline.rules.ruleset import Rule
 
 _PLACE = ["template", "path"]
@@ -15,8 +15,8 @@ def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> 
     """Takes joined rows with their `template` and `rule_id`."""
 
     def under(*options: object) -> pl.Series:
-        by_rule = flags(rule.allow_unexpected in options for rule in rules)
-        return rows["target_type"].is_null() & by_rule[rows["rule_id"]]
+        is_allowed = by_rule((rule.allow_unexpected in options for rule in rules), rows)
+        return rows["target_type"].is_null() & pl.Series(is_allowed)
 
     excused, only_members = under(True, "members"), under("members")
     if only_members.any():

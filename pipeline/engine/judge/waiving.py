@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from datetime import date
 from itertools import repeat
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import encode_objects, encode_together
-from pipeline.engine.frames import words
+from pipeline.engine.frames import sparse, words
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import Usage
 from pipeline.rules.waivers import Waivers
@@ -30,8 +29,8 @@ def reasons(
     set_of_profile, sets = encode_objects(waivers.of_document(*profile) for profile in profiles)
     usage.waivers.update(*sets)
 
-    is_silent = pl.Series(pairs["is_silent"])[rows["pair"]]
-    row = (rows["deviates"] & ~is_silent).arg_true()
+    row = rows["deviates"].arg_true()
+    row = row.filter(~pl.Series(pairs["is_silent"])[rows["pair"][row]])
     case_of_row, set_of_case, rule_of_case = encode_together(
         set_of_profile.take(profile_of_pair).take(rows["pair"][row].to_numpy()),
         rows["rule_id"][row].to_numpy(),
@@ -40,6 +39,4 @@ def reasons(
         waivers.reason(sets[one], rules[rule_id].waived_by, run_date)
         for one, rule_id in zip(set_of_case.tolist(), rule_of_case.tolist(), strict=True)
     ]
-    case = np.full(len(rows), len(found), np.uint32)
-    case[row.to_numpy()] = case_of_row
-    return words([*found, None])[pl.Series(case)]
+    return sparse(words(found)[case_of_row], row, len(rows))

@@ -51,7 +51,12 @@ class Bounds(Condition, frozen=True):
     needs = "the target has no number there"
     types = ("number",)
     target_fits = (pl.col("target_type") == "number") & (TARGET != "NaN")
-    columns: ClassVar = {"low": pl.String, "high": pl.String}
+    columns: ClassVar = {
+        "low": pl.String,
+        "high": pl.String,
+        "floor": pl.Float64,
+        "ceiling": pl.Float64,
+    }
 
     low: str | None
     high: str | None
@@ -72,32 +77,28 @@ class Bounds(Condition, frozen=True):
     def uses_target(self) -> bool:
         return FROM_TARGET in (self.low, self.high)
 
+    @property
+    def floor(self) -> float | None:
+        return None if self.low == FROM_TARGET else float(self.low or "-inf")
+
+    @property
+    def ceiling(self) -> float | None:
+        return None if self.high == FROM_TARGET else float(self.high or "inf")
+
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
-        value, low, high = pl.col("value"), pl.col("low"), pl.col("high")
-        above_low = low.is_null() | (value > as_double(low)) | (low == OBSERVED)
-        below_high = high.is_null() | (value < as_double(high)) | (high == OBSERVED)
-        crossed = (
-            pl.when(value < as_double(low))
-            .then(low)
-            .when(above_low & (value > as_double(high)))
-            .then(high)
+        value, floor, ceiling = pl.col("value"), pl.col("floor"), pl.col("ceiling")
+        is_inside = pl.all_horizontal(
+            inside.fill_null(TARGET == OBSERVED) for inside in (value > floor, value < ceiling)
         )
-        rows = rows.with_columns(
-            low=pl.when(low == FROM_TARGET).then(TARGET).otherwise(low),
-            high=pl.when(high == FROM_TARGET).then(TARGET).otherwise(high),
-            value=as_double(OBSERVED),
-        ).with_columns(is_inside=(above_low & below_high & value.is_not_nan()).fill_null(False))
-        # The distance is that between two numbers that have to be equal, of which one is the bound.
-        # Where it is not clear that one was crossed, a NaN in its place sends the row to `settle`.
-        others = rows.filter(~pl.col("is_inside")).with_columns(
-            real_target=TARGET, target_value=crossed.fill_null("NaN"), floor=0.0, ratio=0.0
+        # Collected, as both branches below would otherwise read the numbers again.
+        read = rows.with_columns(value=as_double(OBSERVED)).with_columns(
+            agrees=is_inside.fill_null(False)
         )
-        judged = [
-            rows.filter("is_inside").with_columns(agrees=True, delta=None),
-            Numbers.judge(others).with_columns(target_value="real_target"),
-        ]
-        return pl.concat(judged, how="diagonal_relaxed").with_columns(allowed=None)
+        frame = read.collect(engine="in-memory")
+        inside, others = frame.lazy().filter("agrees"), frame.lazy().filter(~pl.col("agrees"))
+        judged = [inside, _with_distance(others.drop("agrees"))]
+        return pl.concat(judged, how="diagonal").with_columns(allowed=None)
 
     def settle(self, target: str, observed: str) -> Verdict:
         if observed == "NaN":
@@ -114,3 +115,31 @@ class NumericBounds(Bounds, frozen=True):
 
     takes = is_numeric("observed")
     target_fits = is_numeric("target") & (TARGET != "NaN")
+
+
+def _with_distance(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Judges the rows that are not plainly inside their bounds.
+
+    The distance from a bound is that between two numbers that have to be equal. Where doubles
+    cannot tell that a bound was crossed, a NaN in its place leaves the row to `settle`.
+    """
+    value, low, high = pl.col("value"), pl.col("low"), pl.col("high")
+    above_low = low.is_null() | (value > as_double(low)) | (low == OBSERVED)
+    below_high = high.is_null() | (value < as_double(high)) | (high == OBSERVED)
+    is_inside = (above_low & below_high & value.is_not_nan()).fill_null(False)
+    crossed = pl.when(value < as_double(low)).then(low).when(above_low & (value > as_double(high)))
+    rows = rows.with_columns(
+        low=pl.when(low == FROM_TARGET).then(TARGET).otherwise(low),
+        high=pl.when(high == FROM_TARGET).then(TARGET).otherwise(high),
+    ).with_columns(
+        is_inside=is_inside,
+        real_target=TARGET,
+        target_value=crossed.then(high).fill_null("NaN"),
+        floor=0.0,
+        ratio=0.0,
+    )
+    return Numbers.judge(rows).with_columns(
+        target_value="real_target",
+        agrees=pl.when("is_inside").then(True).otherwise("agrees"),
+        delta=pl.when(~pl.col("is_inside")).then("delta"),
+    )
