@@ -125,6 +125,7 @@ def test_later_rules_files_lie_over_earlier_ones(cli, run):
     )
     flags = [word for file in reversed(files) for word in ("--rules", file)]
     assert cli("diff", "in/fleet.jsonl", *flags).code == 0
+    assert "yes, by ignore_fields /v1" in cli("explain", files[0], "/v1", "--rules", files[1]).out
 
 
 def test_rules_with_no_new_option_keep_the_hash_of_the_first_release(run):
@@ -225,6 +226,7 @@ def test_waivers_go_by_the_run_date_and_give_notice(run):
         ({"secret_fields": ["^/x"]}, "the pattern ^/x of the rules matched no path"),
         (waive(fields=["/x"]), "the pattern /x of the rules matched no path"),
         (waive(ids=["other"]), "waivers[0] (why) matched no document"),
+        ({"expect": [{"field": "/v", "max": 1}, {"field": "/v", "min": 0}]}, "a later one with"),
         (expect(max="target"), "for /v never applied: the target has no number there"),
         (expect(max=1) | {"ignore_fields": ["/v"]}, "for /v never applied: its paths"),
         ({"expect": [{"field": "**/box", "max": 1}]}, "its paths hold containers"),
@@ -282,6 +284,8 @@ def test_compare_pairs_takes_a_run_date():
     for day, deviates in ((1, False), (2, True)):
         leaves = pipeline.compare_pairs(pairs, expect(after="+30d"), run_date=date(2026, 3, day))
         assert leaves.select("expected", "deviates").rows() == [("after +30d", deviates)]
+    with pytest.raises(pipeline.UsageError, match="run_date has to be a datetime"):
+        pipeline.compare_pairs(pairs, run_date="2026-03-01")
 
 
 def test_explain(cli):

@@ -165,6 +165,16 @@ def test_an_id_cannot_be_secret(run):
         pipeline.UsageError, match="the id at /observed/pin is one of secret_fields"
     ):
         run([device(0)], id_at="/observed/pin", rules={"secret_fields": ["/pin"]})
+    feed = write_lines("feed.jsonl", [{"pin": 1, "v": 1}])
+    with pytest.raises(pipeline.UsageError, match="the id at /pin"):
+        run(target=feed, observed=feed, id_at="/pin", rules={"secret_fields": ["**/pin"]})
+
+
+@pytest.mark.parametrize("pattern", ["/s/wifi/pw", "**/wifi"])
+def test_a_second_element_of_one_name_is_as_secret_as_the_first(run, pattern):
+    rules = {"arrays": [{"field": "/s", "key": "id"}], "secret_fields": [pattern]}
+    report = run([pair("d", {"v": 1}, {"s": [{"id": "wifi", "pw": "S3CR"}] * 2})], rules=rules)
+    assert report.rows("leaves", "observed_value", "path LIKE '%/pw'") == [("***",)] * 2
 
 
 def test_the_azure_preset_hides_registry_passwords_wherever_they_are(run):
@@ -195,7 +205,8 @@ def test_an_error_in_the_rules_quotes_no_condition(cli, text):
 
 def test_dates_from_before_a_secret_are_named_and_masked(cli, run):
     records, labels = list(map(device, range(3))), {"psk": LABELS["psk"]}
-    run(records, rules={"arrays": RULES["arrays"]}, labels=labels, day=1)
+    dropped = {"pin": "/target/pin", "wifi": LABELS["wifi"]}
+    run(records, rules={"arrays": RULES["arrays"]}, labels=labels | dropped, day=1)
     assert "S3CR" in cli("query", "report", "FROM leaves").out
     warning = "older dates still hold values that are secret now, most lately 2026-03-01"
     for day in (2, 3):

@@ -7,8 +7,10 @@
 ['/pump', '^/pu']
 """
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from pipeline.base import regexes
@@ -21,6 +23,7 @@ Patterns = tuple[str, ...]
 
 ANY_DEPTH = "**"
 REGEX = "^"
+_LATER_USE = re.compile(r"(?<!/)~#[0-9]+(?=/|$)")
 
 
 class _Branch:
@@ -79,8 +82,14 @@ class PatternSet:
         above = ancestors(path) if self.patterns else ()
         return tuple(dict.fromkeys(pattern for one in above for pattern in self.matching(one)))
 
-    def covers(self, path: str) -> bool:
-        return bool(self.matching(path) or self.matching_above(path))
+    def covering(self, path: str) -> Patterns:
+        """Returns the patterns that make a path secret: those that match it, or a container.
+
+        A second element of one name, `/keys/wifi~#2`, is as secret as the first.
+        """
+        spellings = dict.fromkeys([path, _LATER_USE.sub("", path)] if self.patterns else [])
+        found = (self.matching(one) + self.matching_above(one) for one in spellings)
+        return tuple(dict.fromkeys(chain.from_iterable(found)))
 
     def may_cover(self, paths: "pa.Array") -> "pa.Array":
         """Rules out paths by single keys. Where keys never repeat, this spares Python most."""
@@ -95,6 +104,7 @@ class PatternSet:
             is_wanted = pc.is_in(keys.flatten(), pa.array(self._anywhere.literal, paths.type))
             rows = keys.value_parent_indices().filter(is_wanted)
             found = pc.or_(found, pc.is_in(pa.arange(0, len(paths)), rows))
+            found = pc.or_(found, pc.match_substring(paths, "~#"))
         return found
 
     def _in_tries(self, path: str) -> Patterns:

@@ -66,6 +66,10 @@ class RulesInForce(msgspec.Struct, frozen=True):
     overrides: "list[RulesInForce]" = []
 
 
+class LayoutInForce(msgspec.Struct, frozen=True):
+    labels: dict[str, str] = {}
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """The members of `manifest.json` that readers go by."""
 
@@ -76,6 +80,7 @@ class Manifest(msgspec.Struct, frozen=True):
     warnings: list[str]
     counts: Counts
     files: list[str]
+    layout: LayoutInForce = LayoutInForce()
     rules: RulesInForce = RulesInForce()
     secrets: Secrets = Secrets()
 
@@ -103,6 +108,8 @@ def today() -> date:
 
 def plain_date(given: date | None) -> date:
     """Today for None. A `datetime` is a date too, and loses its time here."""
+    if not isinstance(given, date | None):
+        raise UsageError("run_date has to be a datetime.date, such as date(2026, 3, 1)")
     return date.fromordinal((given or today()).toordinal())
 
 

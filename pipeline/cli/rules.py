@@ -15,6 +15,9 @@ def explain(
     label: Annotated[
         list[str] | None, option("NAME=VALUE", "A label of the document. Repeatable.")
     ] = None,
+    more: Annotated[
+        list[str] | None, option("FILE", "Rules to lay over RULES. Repeatable.", "--rules")
+    ] = None,
 ) -> None:
     """Say which rule a path gets, and which others matched and lost.
 
@@ -24,7 +27,7 @@ def explain(
     """
     from pipeline.rules.explain import explain as explain_path
 
-    for heading, text in explain_path(rules, path, parse_labels(label, "VALUE")):
+    for heading, text in explain_path([rules, *(more or ())], path, parse_labels(label, "VALUE")):
         print(f"{heading:11}{visible(text)}")
 
 

@@ -54,10 +54,13 @@ class SecretPointers:
         self._addresses = [Addresses(layout, feed) for feed in feeds]
 
     def require_open_ids(self) -> None:
-        """An id is taken out of a record that is the document itself, so it is at no path there."""
+        """A record that is the document loses its id, which a final `/*` therefore leaves open."""
         for at in self._addresses:
             pointer = pointers.show(at.id or ())
-            if at.id and not at.is_document and any(map(self._is_secret, at.paths_at(pointer))):
+            patterns = [
+                one for path in at.paths_at(pointer) for one in self._secrets.covering(path)
+            ]
+            if any(not (at.is_document and pattern.endswith("/*")) for pattern in patterns):
                 raise UsageError(
                     f"the id at {pointer} is one of secret_fields, and the report cannot hide ids;"
                     " take the id from elsewhere, or narrow the pattern"
@@ -92,8 +95,7 @@ class SecretPointers:
 
     def _is_secret(self, path: str) -> bool:
         """A pointer has an index where the patterns have an element's name, so it could be any."""
-        is_in_a_named_array = bool(self._named.matching_above(path))
-        return bool(path) and (is_in_a_named_array or self._secrets.covers(path))
+        return bool(self._named.matching_above(path) or self._secrets.covering(path))
 
 
 def _within(pointer: str, value: object) -> Iterator[str]:
@@ -112,11 +114,11 @@ def _within(pointer: str, value: object) -> Iterator[str]:
 
 def rules_to_show(rules: Rules, secrets: Secrets, usage: Usage) -> dict[str, Any]:
     """The rules in force, less the conditions on secret paths and the values of secret labels."""
-    shown, covering = rules_in_force(rules), PatternSet(secrets.fields)
+    shown, patterns = rules_in_force(rules), PatternSet(secrets.fields)
 
     def may_be_secret(pattern: str) -> bool:
         if path := literal_path(pattern):
-            return covering.covers(path)
+            return bool(patterns.covering(path))
         return pattern in usage.secret_patterns or pattern not in usage.expectations_chosen
 
     for policy in (shown, *shown["overrides"]) if secrets.fields else ():

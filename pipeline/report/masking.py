@@ -1,5 +1,6 @@
 """Hides what the newest date calls secret in the older dates that still hold it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
@@ -55,13 +56,29 @@ def masked(
                 f"SELECT found.* REPLACE ({changes}coalesce(shown, found.path) AS path)"
                 f" FROM ({tables[table]}) found LEFT JOIN secret_paths USING (run_date, path)"
             )
-    for name in map(literal, snapshot.secrets.labels):
-        hidden_label = f"map_concat(labels, MAP {{{name}: '{MASK}'}})"
-        labels = f"if(map_contains(labels, {name}), {hidden_label}, labels)"
-        queries["documents"] = (
-            f"SELECT * REPLACE ({labels} AS labels) FROM ({queries['documents']})"
-        )
+    if conditions := list(_secret_labels(snapshot, {row[0] for row in hidden})):
+        value = f"if({' OR '.join(conditions)}, '{MASK}', label.value)"
+        labels = f"map_from_entries([(label.key, {value}) FOR label IN map_entries(labels)])"
+        queries["documents"] = f"SELECT * REPLACE ({labels} AS labels) FROM ({tables['documents']})"
     return queries
+
+
+def _secret_labels(snapshot: Snapshot, with_secret_rows: set[date]) -> Iterator[str]:
+    """Yields conditions on a `label`. Not knowing a record's layout, they err towards hiding."""
+    for run in snapshot.runs:
+        patterns = _open_patterns(run, snapshot.secrets)
+        pointers = run.manifest.layout.labels if run.manifest and patterns.patterns else {}
+        for name, pointer in pointers.items():
+            if name in snapshot.secrets.labels or any(map(patterns.covering, _tails(pointer))):
+                yield f"(run_date = '{run.run_date}' AND label.key = {literal(name)})"
+        if pointers and run.run_date in with_secret_rows:
+            yield f"(run_date = '{run.run_date}' AND label.value[1] IN ('{{', '['))"
+
+
+def _tails(pointer: str) -> Iterator[str]:
+    """Yields each path that a pointer may end in, also without the platforms' wrappers."""
+    for spelling in (pointer, re.sub(r"/(value|properties|desiredProperties)(?=/)", "", pointer)):
+        yield from (spelling[place:] for place, char in enumerate(spelling) if char == "/")
 
 
 class _Numbers(dict[str, dict[str, int]]):
@@ -82,14 +99,14 @@ def _hidden(run: Run, secrets: Secrets, numbers: _Numbers) -> Iterator[tuple[dat
 
     def has_secret_name(element: str) -> bool:
         found = arrays.matching(element.rpartition("/")[0])
-        return any(patterns.covers(element + key) for pattern in found for key in keys[pattern])
+        return any(patterns.covering(element + key) for pattern in found for key in keys[pattern])
 
     for path in _paths(run, None if keys else patterns):
         shown = ""
         for step in reversed([path, *ancestors(path)]):
             name = f"~#{numbers.of(step)}" if has_secret_name(step) else step.rpartition("/")[2]
             shown += f"/{name}"
-        if (is_secret := patterns.covers(path)) or shown != path:
+        if (is_secret := bool(patterns.covering(path))) or shown != path:
             yield run.run_date, path, shown, is_secret
 
 
@@ -109,7 +126,7 @@ def _open_patterns(run: Run, secrets: Secrets) -> PatternSet:
 
 def _open_paths(run: Run, secrets: Secrets) -> Iterator[str]:
     patterns = _open_patterns(run, secrets)
-    return filter(patterns.covers, _paths(run, patterns) if patterns.patterns else ())
+    return filter(patterns.covering, _paths(run, patterns) if patterns.patterns else ())
 
 
 def _paths(run: Run, patterns: PatternSet | None) -> Iterator[str]:

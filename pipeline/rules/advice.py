@@ -110,9 +110,15 @@ def _entry_checks(options: Options) -> dict[EntryCheck, None]:
 
 def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
     for prefix, policy in rules.policies():
+        last = {entry.field: entry for entry in policy.expect}
         for entry in policy.expect:
             field, idle = entry.field, f"the expectation for {entry.field} never applied"
-            if entry.kind is Presence and not literal_path(field):
+            if entry != last[field]:
+                yield (
+                    f"an expectation for {field} never applied, as a later one with the same field"
+                    " takes its place; give min and max, or after and before, in one entry"
+                )
+            elif entry.kind is Presence and not literal_path(field):
                 # It also acts on what lies in a container, which leaves no trace in `usage`.
                 if entry.model_dump()["present"]:
                     yield (

@@ -35,11 +35,14 @@ class Rulebook:
         self.patterns = self.matcher.rows.patterns
         self.namings = {one for layer in self.layers for one in layer.options.arrays}
         self.waivers = Waivers(list(rules.all_waivers()))
-        self.has_secrets = any(policy.secret_fields for _, policy in rules.policies())
+        self._secrets = PatternSet(
+            one for _, policy in rules.policies() for one in policy.secret_fields
+        )
+        self.has_secrets = bool(self._secrets.patterns)
         self.treats_silence_apart = any(
             policy.expect or policy.empty_equals_absent for _, policy in rules.policies()
         )
-        self._containers = PatternSet(one for layer in self.layers for one in layer.guards_below)
+        self._containers = PatternSet(one for layer in self.layers for one in layer.expecting_below)
         # An override is listed under its first label, so that few have to be tried.
         self._overrides_by_label: dict[tuple[str, str], list[int]] = {}
         for index, override in enumerate(rules.overrides):
@@ -65,7 +68,9 @@ class Rulebook:
         return self._find(path) if len(path) > _LONGEST_REMEMBERED_PATH else self._remembered(path)
 
     def _find(self, path: str) -> Found:
-        return Found(self.matcher.rows.matching(path), self._containers.matching_above(path))
+        here, above = self.matcher.rows.matching(path), self._containers.matching_above(path)
+        above += tuple(one for one in self._secrets.covering(path) if one not in here)
+        return Found(here, above)
 
     def layers_for(self, labels: Labels) -> tuple[Layer, ...]:
         """The file's own options, then the overrides for these labels."""

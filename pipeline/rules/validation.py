@@ -85,7 +85,7 @@ def _fault(detail: Mapping[str, Any]) -> str:
 def _offender(detail: Mapping[str, Any], data: Any) -> str:
     """A file's messages may quote it, which helps to find one entry among thousands."""
     given = detail["input"]
-    if isinstance(detail.get("ctx", {}).get("error"), NoLeadingSlashError):
+    if isinstance(detail.get("ctx", {}).get("error"), NoLeadingSlashError) and "*" not in given:
         return f" (for {given!r}, did you mean {pointers.from_dots(given)!r}?)"
     for step in detail["loc"]:
         if isinstance(data, list) or (isinstance(data, dict) and step in data):

@@ -47,7 +47,9 @@ def above(path):
 
 
 def is_secret(path, rules):
-    return any(is_listed("secret_fields", one, rules) for one in [path, *above(path)])
+    first_use = re.sub(r"(?<=[^/])~#\d+", "", path)
+    places = [path, *above(path), first_use, *above(first_use)]
+    return any(is_listed("secret_fields", one, rules) for one in places)
 
 
 def expected_paths(rules):
