@@ -5,19 +5,18 @@ SAMPLES := data/samples
 
 .PHONY: demo test lint fuzz test-integration bench bad-days chromium clean
 
-demo: .venv/base  ## Six nights of the sample fleet, a query and the page
+demo: .venv/base  ## Six nights of the sample fleet, its page and its summary
 	@rm -rf build/demo && mkdir -p build/demo
 	@for night in $(SAMPLES)/nights/*.jsonl; do \
-		$(TWINDIFF) run $$night --rules $(SAMPLES)/rules.yaml --out build/demo/report \
-			--label site=/site --label model=/model --run-date $$(basename $$night .jsonl) \
+		$(TWINDIFF) run --target $(SAMPLES)/targets.jsonl --target-at /target \
+			--observed $$night --observed-at /observed --label site=/site --label model=/model \
+			--rules $(SAMPLES)/rules.yaml --out build/demo/report \
+			--run-date $$(basename $$night .jsonl) \
 			2> build/demo/run.log || { cat build/demo/run.log; exit 1; }; \
 	done
 	@cat build/demo/run.log
-	$(TWINDIFF) query build/demo/report \
-		"SELECT doc_id, path, target_value, observed_value, expected, severity, since FROM open_drift ORDER BY ALL"
-	$(TWINDIFF) query build/demo/report \
-		"SELECT doc_id, path, waiver FROM leaves WHERE run_date = '2026-03-07' AND waiver IS NOT NULL"
 	$(TWINDIFF) html build/demo/report --out build/demo/drift.html
+	$(TWINDIFF) summary build/demo/report
 
 test: .venv/dev
 	$(BIN)/pytest -q

@@ -1,12 +1,18 @@
 """What many tests need: samples, input files, and a report as a stock DuckDB sees it."""
 
+import base64
+import gzip
 import json
+import re
 import subprocess
 import sys
 import time
+from datetime import date
 from pathlib import Path
 
 import duckdb
+
+import pipeline
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "data/samples"
@@ -44,6 +50,29 @@ def write(name, content):
 
 def write_lines(name, records):
     return write(name, lines(records))
+
+
+def unpacked(page):
+    """A page's text, with the JSON of its packs in their place."""
+    return re.sub(
+        r'(?<=")H4sI[^"]*',
+        lambda pack: gzip.decompress(base64.b64decode(pack[0])).decode(),
+        Path(page).read_text(),
+    )
+
+
+def run_the_demo(out):
+    """Writes the report that `make demo` does."""
+    labels = {"site": "/site", "model": "/model"}
+    layout = pipeline.Layout(target_at="/target", observed_at="/observed", labels=labels)
+    for night in (SAMPLES / "nights").iterdir():
+        files = {
+            "target": SAMPLES / "targets.jsonl",
+            "observed": night,
+            "rules": SAMPLES / "rules.yaml",
+        }
+        run_date = date.fromisoformat(night.stem)
+        pipeline.run(pipeline.Job(**files, out=out, layout=layout, run_date=run_date))
 
 
 def sql(query, *parameters):

@@ -68,7 +68,7 @@ def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
     assert_names_the_date_and_the_way_out(cli("query", "report", "FROM documents"), 1)
     tonight = "SELECT count(doc_id) AS n FROM deviations WHERE run_date = '2026-03-03'"
     assert cli("query", "report", tonight, "--format", "json").json == [{"n": 3}]
-    for view, count in {"drift_changes": 5, "absent_documents": 2, "runs": 1}.items():
+    for view, count in {"absent_documents": 2, "runs": 1}.items():
         tonight = f"FROM {view} WHERE run_date = '2026-03-03'"
         assert len(cli("query", "report", tonight, "--format", "json").json) == count
     assert cli("check", "report", *LENIENT, "--max-absent", 2).code == 0
@@ -76,11 +76,13 @@ def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
 
 
 @every_damage
-def test_the_page_cuts_its_history_at_the_damage(cli, nights, damage):
+def test_the_page_summary_and_show_cut_their_history_at_the_damage(cli, nights, damage):
     damage(nights[1])
     outcome = cli("html", "report", "--out", "page.html")
     assert outcome.code == 0
-    assert "warning: the page's history is cut, as the run of 2026-03-02" in outcome.err
+    assert "warning: the history is cut, as the run of 2026-03-02" in outcome.err
+    for command in (["summary", "report"], ["show", "report", "d0"]):
+        assert "it is cut at 2026-03-02, which is damaged" in cli(*command).out
     page = Path("page.html").read_text()
     assert "The history is cut after 2026-03-02" in page
     assert "2026-03-01" not in page
@@ -116,8 +118,8 @@ def test_the_gate_does_not_vouch_for_a_date_that_has_lost_its_rows(cli, nights):
 def test_open_report_names_the_date_and_the_way_out(nights):
     a_file(nights[0]).unlink()
     with pipeline.open_report("report") as db:
-        changes = db.sql("SELECT count(*) FROM drift_changes WHERE run_date = '2026-03-03'")
-        assert changes.fetchall() == [(5,)]
+        changes = db.sql("SELECT count(*) FROM deviations WHERE run_date = '2026-03-03'")
+        assert changes.fetchall() == [(3,)]
         with pytest.raises(duckdb.Error, match=r"2026-03-01 .* is gone; run that date again"):
             db.sql("FROM documents").fetchall()
 

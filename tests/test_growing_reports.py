@@ -67,7 +67,7 @@ def test_every_command(cli, run, grown):
     )
 
 
-@pytest.mark.parametrize("view", ["leaves", "deviations", "drift_changes", "absent_documents"])
+@pytest.mark.parametrize("view", ["leaves", "deviations", "absent_documents"])
 def test_a_filter_on_the_date_skips_the_other_dates_files(cli, run, grown, view):
     run(fleet(3), day=9)
     run(fleet(2, observed=2), day=10)

@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 import shutil
-from datetime import date
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from pipeline.cli import app
 from pipeline.report.views import meanings
 from pipeline.rules.options import ArrayNaming, Expectation, Rules, Tolerance
 from pipeline.rules.waivers import Waiver
-from tests.support import ROOT, SAMPLES, write
+from tests.support import ROOT, run_the_demo, write
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 
@@ -34,10 +33,7 @@ def blocks(page, language):
 def demo(tmp_path_factory):
     """What `make demo` writes."""
     folder = tmp_path_factory.mktemp("demo")
-    layout = pipeline.Layout(labels={"site": "/site", "model": "/model"})
-    for night in (SAMPLES / "nights").iterdir():
-        settings = {"rules": SAMPLES / "rules.yaml", "run_date": date.fromisoformat(night.stem)}
-        pipeline.run(pipeline.Job(inputs=night, out=folder / "report", layout=layout, **settings))
+    run_the_demo(folder / "report")
     return folder
 
 

@@ -14,7 +14,7 @@ def test_the_page_shows_the_newest_date_unless_told_otherwise(cli, run):
         "Fleet drift on 2026-03-05",
         "Conforming <b>100%</b>",
         "Fixed <b>3</b>",
-        "Absent devices <b>1</b>",
+        'Not seen <b class="bad">1</b>',
     ):
         assert text in page
     cli("html", "report", "--out", "b.html", "--run-date", "2026-03-01")

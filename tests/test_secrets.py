@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.support import pair, write, write_lines
+from tests.support import pair, unpacked, write, write_lines
 
 NUMBER = 7355608
 RULES = {
@@ -50,7 +50,9 @@ def everything_in(*places):
     for file in (one for place in places for one in [Path(place), *Path(place).rglob("*")]):
         texts.append(str(file))
         if file.is_file():
-            texts.append(file.read_bytes().decode("latin-1"))
+            texts.append(
+                unpacked(file) if file.suffix == ".html" else file.read_bytes().decode("latin-1")
+            )
         if file.suffix == ".parquet":
             texts.append(repr(pq.read_table(file, partitioning=None).to_pylist()))
             names = [
@@ -81,12 +83,14 @@ def test_nothing_that_is_written_or_printed_holds_a_secret(cli, flags):
     outcomes = [
         cli("run", fleet, *rules, *LABEL_FLAGS, *flags, "--out", "out/report", *more),
         cli("html", "out/report", "--out", "out/page.html"),
+        *(cli("summary", "out/report", "--format", one) for one in ("text", "markdown", "json")),
+        cli("show", "out/report", "d1", "--json"),
         cli("check", "out/report", "--run-date", "latest"),
         cli("diff", write_lines("in/one.json", [device(1)]), *rules, *LABEL_FLAGS),
         cli("diff", "in/one.json", *rules, *LABEL_FLAGS, "--json"),
         *(cli("explain", rules[1], path) for path in ("/wifi/psk", "/vault/limit", "/vault/x")),
     ]
-    assert [outcome.code for outcome in outcomes] == [0, 0, 3, 3, 3, 0, 0, 0]
+    assert [outcome.code for outcome in outcomes] == [0] * 6 + [3] * 3 + [0] * 3
     written = everything_in("out")
     assert_no_secret_in(written + "".join(one.out + one.err for one in outcomes))
     assert 'one of "auto"' in written
@@ -213,8 +217,10 @@ def test_dates_from_before_a_secret_are_named_and_masked(cli, run):
         assert warning in " ".join(run(records, rules=RULES, labels=labels, day=day).warnings)
     for day in (1, 2):
         cli("html", "report", "--out", "page.html", "--run-date", f"2026-03-0{day}")
-        assert "/keys/~#" in Path("page.html").read_text()
-        assert_no_secret_in(Path("page.html").read_text())
+        assert "/keys/~#" in unpacked("page.html")
+        summary = cli("summary", "report", "--run-date", f"2026-03-0{day}", "--format", "json")
+        assert_no_secret_in(unpacked("page.html") + summary.out)
+    assert_no_secret_in(cli("show", "report", "d0", "--json").out)
     run(records, rules=RULES, labels=labels, day=1)
     assert "older dates" not in " ".join(run(records, rules=RULES, labels=labels, day=3).warnings)
 

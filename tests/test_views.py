@@ -98,7 +98,7 @@ def test_drift_changes(rows):
         f"SELECT doc_id, path, change, rules_changed FROM drift_changes WHERE run_date = '{FIFTH}'"
     ) == [
         ("again", "/v", "new", True),
-        ("back", "/v", "new", True),
+        ("back", "/v", "persisting", True),
         ("broken", "/v", "unknown", True),
         ("lasting", "/v", "persisting", True),
         ("mended", "/v", "fixed", True),
@@ -121,7 +121,9 @@ def test_open_drift(rows):
     assert rows("SELECT doc_id, path, since, runs FROM open_drift") == [
         ("again", "/v", FIFTH, 1),
         ("back", "/v", FIRST, 2),
+        ("broken", "/v", FIRST, 2),
         ("lasting", "/v", FIRST, 3),
+        ("silent", "/v", FIRST, 2),
     ]
 
 
@@ -135,6 +137,7 @@ def test_every_view_works_on_empty_tables(run):
         "runs",
         "previous_runs",
         "path_summary",
+        "sightings",
     }
     assert sorted(QUESTIONS) == sorted(path.stem for path in (ROOT / "sql").iterdir())
 

@@ -12,7 +12,9 @@ HERE = Path(__file__).parent
 SITES = ["Lyon", "Oslo", "São Paulo", "東京"]
 NIGHTS = [1, 2, 3, 5, 6, 7]
 """The days of March 2026. No run was made on the fourth."""
-PUMPS = range(1, 41)
+PUMPS = range(1, 301)
+SILENT = {27: 7, 111: 6, 174: 7, 202: 7, 255: 7}
+"""Pumps that stop reporting, each with its first night of silence."""
 
 
 def site_and_model(number):
@@ -38,7 +40,7 @@ def observed_of(number, night):
     site, model = site_and_model(number)
     state = copy.deepcopy(target_of(model))
     pump, network = state["pump"], state["network"]
-    wear = 0.04 * night if number in (5, 17, 30) else 0
+    wear = 0.04 * night if number in (5, 17, 30, 111) else 0
     pump["pressure_bar"] = round(pump["pressure_bar"] + wear + rng.uniform(-0.08, 0.08), 2)
     pump["flow_lpm"] = round(pump["flow_lpm"] * rng.uniform(0.987, 1.013), 1)
     rng.shuffle(network["dns"])
@@ -46,33 +48,31 @@ def observed_of(number, night):
     state["meta"] = {"uptime_s": rng.randint(1000, 9_000_000)}
     pump["motor_c"] = 84 if (number, night) == (22, 7) else rng.randint(48, 71)
     # A rollback spreads over one site, while other faults come and go.
-    if site == "Oslo" and night >= 5 and number <= 9 * (night - 4):
+    if site == "Oslo" and night >= 5 and number % 100 <= 30 * (night - 4):
         state["firmware"] = "2.3.9"
-    if number == 8 and night < 7:
+    if (number == 8 and night < 7) or (model == "PX-400" and number % 5 == 0 and night == 7):
         pump["mode"] = "manual"
     if number == 12 and night >= 3:
         network["port"] = "8883"
     if number == 19 and night >= 6:
         network["psk"] = "made-up-key-2025"
     if number == 22 and night == 7:
-        state["sensors"] = [one for one in state["sensors"] if one["id"] == "inlet"]
         pump["flow_lpm"] = 121.4
-    if number == 3 and night in (2, 7):
+    if number == 3 and night in (2, 5, 7):
         state["debug"] = {"level": 2}
     return state
 
 
-def pairs_of(night):
-    for number in PUMPS:
-        site, model = site_and_model(number)
-        if (number, night) != (27, 7):
-            yield {
-                "doc_id": f"pump-{number:02}",
-                "site": site,
-                "model": model,
-                "target": target_of(model),
-                "observed": None if (number, night) == (34, 7) else observed_of(number, night),
-            }
+def target_record(number):
+    site, model = site_and_model(number)
+    return {"doc_id": f"pump-{number:02}", "site": site, "model": model, "target": target_of(model)}
+
+
+def observed_records(night, pumps=PUMPS):
+    for number in pumps:
+        if night < SILENT.get(number, 99):
+            state = None if (number, night) == (34, 7) else observed_of(number, night)
+            yield number, {"doc_id": f"pump-{number:02}", "observed": state}
 
 
 def write_lines(name, records):
@@ -100,10 +100,12 @@ def write_feeds():
 
 
 if __name__ == "__main__":
+    write_lines("targets.jsonl", map(target_record, PUMPS))
     for night in NIGHTS:
-        write_lines(f"nights/2026-03-{night:02}.jsonl", pairs_of(night))
+        write_lines(f"nights/2026-03-{night:02}.jsonl", (one for _, one in observed_records(night)))
     last = [
-        {k: v for k, v in p.items() if k not in ("site", "model")} for p in pairs_of(NIGHTS[-1])
+        {"doc_id": one["doc_id"], "target": target_record(number)["target"]} | one
+        for number, one in observed_records(NIGHTS[-1], PUMPS[:40])
     ]
     write_lines("fleet.jsonl", last)
     as_text = [p | {side: json.dumps(p[side]) for side in ("target", "observed")} for p in last]

@@ -16,6 +16,9 @@ MANIFEST = "manifest.json"
 RUNS = ".runs"
 """The folder of the runs that are at work, and on a disk also of the published ones."""
 
+DAYS_OF_NOTICE = 7
+"""How long before its end a waiver is named."""
+
 NEAR_LIMIT = 0.8 * (1 - 1e-12)
 """The share of its allowance from which a leaf is near its limit, less room for rounding."""
 
@@ -61,7 +64,13 @@ class ArrayNames(msgspec.Struct, frozen=True):
     key: str | list[str] | None = None
 
 
+class WaiverTerms(msgspec.Struct, frozen=True):
+    until: date
+    reason: str
+
+
 class RulesInForce(msgspec.Struct, frozen=True):
+    waivers: list[WaiverTerms] = []
     arrays: list[ArrayNames] = []
     overrides: "list[RulesInForce]" = []
 

@@ -14,7 +14,7 @@ import typer
 from pipeline.base.errors import TwindiffError, UsageError
 from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
-from pipeline.cli import pairs, reports, rules
+from pipeline.cli import morning, pairs, reports, rules
 from pipeline.cli.terminal import Exit, say
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -28,7 +28,8 @@ app = typer.Typer(
 )
 for command in (
     *(pairs.run, pairs.diff),
-    *(reports.query, reports.views, reports.html, reports.check, reports.prune),
+    *(morning.summary, morning.show, morning.html),
+    *(reports.query, reports.views, reports.check, reports.prune),
     *(rules.explain, rules.schema),
 ):
     app.command()(command)
@@ -54,7 +55,7 @@ def _twindiff(
     \b
     Example:
       twindiff run fleet.jsonl --rules rules.yaml --out report
-      twindiff query report "FROM deviations LIMIT 10"
+      twindiff summary report
 
     \b
     Exit codes:

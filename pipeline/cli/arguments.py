@@ -15,6 +15,14 @@ RulesFiles = Annotated[
     list[str] | None,
     typer.Option("--rules", metavar="FILE", help="Rules in JSON, YAML or TOML. Repeatable."),
 ]
+RunDate = Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The date to show.")]
+Chosen = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where", metavar="NAME=VALUE", help="Only the devices with this label. Repeatable."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def option(metavar: str, help_: str, *names: str) -> Any:
@@ -30,6 +38,16 @@ def parse_date(text: str) -> date:
 
 def parse_date_or_latest(text: str) -> date | None:
     return None if text == "latest" else parse_date(text)
+
+
+def parse_where(given: Sequence[str] | None) -> dict[str, list[str]]:
+    where: dict[str, list[str]] = {}
+    for text in given or ():
+        name, has_sign, value = text.partition("=")
+        if not (name and has_sign):
+            raise UsageError(f"--where takes NAME=VALUE, not {text!r}")
+        where.setdefault(name, []).append(value)
+    return where
 
 
 def parse_labels(given: Sequence[str] | None, right_side: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ import typer
 from pipeline.base.errors import UsageError
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
-from pipeline.cli.arguments import RulesFiles, option, parse_date, parse_labels
+from pipeline.cli.arguments import AsJson, RulesFiles, option, parse_date, parse_labels
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import Exit, say_summary, showing_progress, warn
 from pipeline.read.layout import Layout, PresetName
@@ -126,7 +126,7 @@ def diff(
     run_date: Annotated[
         str | None, option("YYYY-MM-DD", "For waivers and offsets. Today in UTC if not given.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compare one pair. Exits with 3 if it does not conform.
 

@@ -1,4 +1,4 @@
-"""The commands that work on a published report."""
+"""The commands that query, gate and prune a published report."""
 
 import sys
 from pathlib import Path
@@ -9,9 +9,10 @@ import typer
 from pipeline.base.errors import UsageError
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
-from pipeline.cli.arguments import Report, option, parse_date_or_latest
-from pipeline.cli.formats import print_csv, print_json, print_table
-from pipeline.cli.terminal import Exit, say, warn
+from pipeline.base.vocabulary import Severity
+from pipeline.cli.arguments import AsJson, Chosen, Report, option, parse_date_or_latest, parse_where
+from pipeline.cli.formats import print_csv, print_json, print_table, to_json
+from pipeline.cli.terminal import Exit, say
 from pipeline.report.limits import Limit, Limits
 from pipeline.report.snapshot import Snapshot
 
@@ -66,27 +67,6 @@ def views(report: Report) -> None:
     print(stock_sql(Location.of(report)), end="")
 
 
-def html(
-    report: Report,
-    out: Annotated[str, option("FILE", "The page to write.")],
-    run_date: Annotated[
-        str, typer.Option(metavar="YYYY-MM-DD", help="The date to show.")
-    ] = "latest",
-) -> None:
-    """Write one date as a self-contained page.
-
-    \b
-    Example:
-      twindiff html report --out drift.html
-    """
-    from pipeline.report.page.render import write_page
-
-    page = Location.of(out)
-    shown, warnings = write_page(Location.of(report), parse_date_or_latest(run_date), page)
-    warn(warnings)
-    say(f"Wrote {page} for {shown}")
-
-
 def check(
     report: Report,
     run_date: Annotated[
@@ -98,6 +78,11 @@ def check(
         int | None, typer.Option(metavar="N", min=0, help="Fewer fail the gate.")
     ] = None,
     max_absent: Annotated[str | None, option("N|N%", "Of the previous run's documents.")] = None,
+    severity: Annotated[
+        Severity | None, typer.Option(help="Count only drift of this severity or worse.")
+    ] = None,
+    where: Chosen = None,
+    as_json: AsJson = False,
 ) -> None:
     """Hold one date to limits. Exits with 3 if one fails, and 2 if the date has no run.
 
@@ -112,13 +97,17 @@ def check(
         max_rejects=Limit("--max-rejects", max_rejects),
         min_documents=min_documents,
         max_absent=None if max_absent is None else Limit("--max-absent", max_absent),
+        severity=severity,
     )
     wanted = today() if run_date is None else parse_date_or_latest(run_date)
-    checked, findings = hold_to(Location.of(report), wanted, limits)
-    passed = all(finding.passed for finding in findings)
-    print(f"{checked} {'passes' if passed else 'fails'} the gate")
-    for finding in findings:
-        print(f"  {'ok' if finding.passed else 'FAILED':6} {finding.text}")
+    checked, outcomes = hold_to(Location.of(report), wanted, limits, parse_where(where))
+    passed = all(one.passed for one in outcomes)
+    if as_json:
+        print(to_json({"run_date": checked, "passed": passed, "limits": outcomes}))
+    else:
+        print(f"{checked} {'passes' if passed else 'fails'} the gate")
+        for one in outcomes:
+            print(f"  {'ok' if one.passed else 'FAILED':6} {one.flag} {one.limit}: {one.text}")
     raise typer.Exit(Exit.DONE if passed else Exit.DOES_NOT_CONFORM)
 
 
@@ -139,6 +128,8 @@ def prune(
     pruned = remove_old(Location.of(report), keep_days)
     dates = ", ".join(map(str, pruned.dates)) or "none"
     say(f"Dates removed: {dates}. Dead runs removed: {pruned.dead_runs}.")
+    if pruned.dates:
+        say(f"The history is now cut after {pruned.dates[-1]}.")
 
 
 def _sql_in(file: str) -> str:

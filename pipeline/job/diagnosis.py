@@ -198,8 +198,8 @@ def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         day := newest_date_that_holds(secrets, checked.report, checked.run_date)
     ):
         yield (
-            f"older dates still hold values that are secret now, most lately {day}; html masks"
-            " them, but a query does not: run those dates again, or prune them"
+            f"older dates still hold values that are secret now, most lately {day}; html, summary"
+            " and show mask them, but a query does not: run those dates again, or prune them"
         )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -13,7 +13,6 @@ from pipeline.base.errors import TransientError
 from pipeline.base.report_format import MANIFEST, DamagedDateError
 from pipeline.base.storage import Location, s3_errors
 from pipeline.report.damage import damage_behind
-from pipeline.report.masking import masked
 from pipeline.report.snapshot import Run, Snapshot
 from pipeline.report.sql_text import (
     Columns,
@@ -25,7 +24,7 @@ from pipeline.report.sql_text import (
     no_rows,
 )
 from pipeline.report.stand_ins import StandIns
-from pipeline.report.views import MANIFEST_COLUMNS, MANIFESTS, known_columns, script
+from pipeline.report.views import MANIFEST_COLUMNS, MANIFESTS, QUESTIONS, known_columns, script
 
 Result = TypeVar("Result")
 
@@ -61,16 +60,18 @@ def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
 
 @contextmanager
 def connect(
-    snapshot: Snapshot, *, masks_secrets: bool = False
+    snapshot: Snapshot, questions: Sequence[str] = QUESTIONS, *, masks_secrets: bool = False
 ) -> Iterator[duckdb.DuckDBPyConnection]:
     """Within the block, a failure that lies with the report's files is raised as such."""
-    reader = _Reader(snapshot, masks_secrets)
+    reader = _Reader(snapshot, questions, masks_secrets)
     with reader.db, reader.explaining_failures():
         yield reader.db
 
 
 class _Reader:
-    def __init__(self, snapshot: Snapshot, masks_secrets: bool = False) -> None:
+    def __init__(
+        self, snapshot: Snapshot, questions: Sequence[str] = QUESTIONS, masks_secrets: bool = False
+    ) -> None:
         self._snapshot, self._stand_ins = snapshot, StandIns()
         # By default DuckDB spills into the working folder, which under cron may be anywhere.
         spill = os.path.join(tempfile.gettempdir(), f"twindiff-{os.urandom(8).hex()}")
@@ -83,9 +84,11 @@ class _Reader:
         self.db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         with self.explaining_failures():
             tables = {name: self._table(name, one) for name, one in self._columns().items() if one}
-            if masks_secrets:
+            if masks_secrets and snapshot.secrets.fields:
+                from pipeline.report.masking import masked
+
                 tables = masked(self.db, snapshot, tables)
-            self.db.execute(script(tables | {MANIFESTS: self._manifests()}))
+            self.db.execute(script(tables | {MANIFESTS: self._manifests()}, questions))
 
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:
@@ -127,7 +130,8 @@ class _Reader:
         """They are copied in, so that they stay those of the listed files whatever is rerun."""
         runs = self._snapshot.runs
         rows = [
-            {"run_date": run.run_date, **msgspec.structs.asdict(run.manifest)}
+            {"run_date": run.run_date}
+            | {name: getattr(run.manifest, name) for name in MANIFEST_COLUMNS}
             for run in runs
             if run.manifest
         ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from pipeline.base.errors import UsageError
+from pipeline.base.vocabulary import Severity
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,5 @@ class Limits:
     max_rejects: Limit
     min_documents: int | None
     max_absent: Limit | None
+    severity: Severity | None = None
+    """The least that counts for `max_nonconforming`."""

@@ -1,6 +1,6 @@
 """The views of a report: its tables and manifests, and the questions in `sql/` on top of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
 
 from pipeline.base.report_format import Counts
@@ -10,7 +10,7 @@ from pipeline.report.sql_text import identifier
 
 QUESTIONS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),
-    *("drift_changes", "absent_documents", "open_drift"),
+    *("absent_documents", "sightings", "drift_changes", "open_drift", "episodes", "findings"),
 )
 """The files of `sql/`, each after those that it builds on."""
 
@@ -30,9 +30,9 @@ def known_columns(snapshot: Snapshot) -> dict[str, dict[str, str]]:
     return known | {name: {} for run in snapshot.runs for name in run.tables if name not in known}
 
 
-def script(tables: Mapping[str, str]) -> str:
-    """Takes a query for each table and for the manifests. Returns SQL that creates every view."""
-    queries = {**tables, **{name: _question(name) for name in QUESTIONS}}
+def script(tables: Mapping[str, str], questions: Iterable[str] = QUESTIONS) -> str:
+    """Takes a query for each table and for the manifests. Returns SQL that creates the views."""
+    queries = {**tables, **{name: _question(name) for name in questions}}
     return "\n".join(
         f"CREATE OR REPLACE VIEW {identifier(name)} AS\n{query.strip()};\n"
         for name, query in queries.items()

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from pipeline.base import pointers
 from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet, literal_path
+from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
 from pipeline.rules.options import ArrayNaming, Options, Rules
@@ -16,7 +17,6 @@ from pipeline.rules.usage import EntryCheck, Usage
 Thing = TypeVar("Thing")
 
 _MEMBERS_SHOWN = 8
-_DAYS_OF_NOTICE = 7
 
 
 def idle_rules(
@@ -144,7 +144,7 @@ def _about_waivers(
         if days_left < 0:
             yield f"{name} ended on {waiver.until}"
             continue
-        if days_left <= _DAYS_OF_NOTICE:
+        if days_left <= DAYS_OF_NOTICE:
             yield f"{name} ends on {waiver.until}"
         if of_a_fleet and number not in usage.waivers:
             yield f"{name} matched no document"

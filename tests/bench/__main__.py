@@ -113,24 +113,37 @@ def others(rounds):
     print(f"{'the floor, if spread over all cores':36}{floor:8.1f}")
 
 
+def morning(rounds):
+    report, command = inputs.nights(30, PAIRS), [sys.executable, "-m", "pipeline"]
+    labels = [word for name, at in inputs.LABELS.items() for word in ("--label", f"{name}={at}")]
+    commands = {
+        "one night's run": twindiff(inputs.fleet("uniform", PAIRS), *labels),
+        "summary": [*command, "summary", report],
+        "show": [*command, "show", report, "pump-00054321"],
+        "html": [*command, "html", report, "--out", inputs.FOLDER / "out/page.html"],
+    }
+    table(f"30 dates of {PAIRS:,} devices", commands, rounds)
+
+
 def views(rounds):
     def seconds(report, view):
         with pipeline.open_report(report) as db:
             started = time.perf_counter()
-            db.execute(
-                f"SELECT max(hash(v)) FROM {view} v WHERE run_date = '2026-01-30'"
-            ).fetchall()
+            day = "closed" if view == "episodes" else "run_date"
+            db.execute(f"SELECT max(hash(v)) FROM {view} v WHERE {day} = '2026-01-30'").fetchall()
             return time.perf_counter() - started
 
-    reports = [inputs.nights(count, PAIRS // 2) for count in (2, 30)]
+    reports = [inputs.nights(count, PAIRS) for count in (2, 30)]
     print(f"\nA view of one date, in ms\n{'':20}{'2 dates':>9}{'30 dates':>9}{'time':>8}")
     for view in QUESTIONS:
-        times = [[seconds(report, view) for report in reports] for _ in range(3 * rounds)]
+        times = [[seconds(report, view) for report in reports] for _ in range(rounds)]
         few, many = map(min, zip(*times, strict=True))
         print(f"{view:20}{few * 1000:9.0f}{many * 1000:9.0f}{many / few:7.2f}x", flush=True)
 
 
-BENCHMARKS = {one.__name__: one for one in (speed, baseline, options, scale, others, views)}
+BENCHMARKS = {
+    one.__name__: one for one in (speed, baseline, options, scale, others, morning, views)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -18,6 +18,7 @@ from tests.bench import make_fleet
 HERE = Path(__file__).parent
 FOLDER = HERE.parent.parent / "build/bench"
 RULES = HERE / "fleet_rules.json"
+LABELS = {"model": "/target/model", "site": "/target/site/name", "host": "/target/network/host"}
 
 
 def kept(name, make):
@@ -142,18 +143,25 @@ def policy(pairs):
 
 
 def nights(count, pairs):
-    """A report in which two fleets take turns, so that every night has new and fixed drift."""
+    """A report in which two fleets take turns, so that every night has new and fixed drift.
+
+    On each of the last five nights, one more device in 4,000 drops out for good.
+    """
 
     def make(path):
-        layout = pipeline.Layout(labels={"model": "/target/model"})
+        layout = pipeline.Layout(labels=LABELS)
+        source = FOLDER / "night.jsonl"
         for night in range(30 - count, 30):
-            source, day = (
-                fleet("uniform", pairs, 1 + night % 2),
-                date(2026, 1, 1) + timedelta(night),
-            )
+            with (
+                fleet("uniform", pairs, 1 + night % 2).open("rb") as lines,
+                source.open("wb") as file,
+            ):
+                file.writelines(line for n, line in enumerate(lines) if n % 4000 > night - 25)
+            day = date(2026, 1, 1) + timedelta(night)
             pipeline.run(
                 pipeline.Job(inputs=source, out=path, rules=RULES, layout=layout, run_date=day)
             )
+        source.unlink()
 
     return kept(f"nights-{count}-{pairs}", make)
 

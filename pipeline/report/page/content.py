@@ -1,54 +1,49 @@
-"""What the page shows: the worst of each kind, and how many there are in all."""
+"""What the page shows beside the digest: the worst of each kind, and how many there are in all."""
 
-from collections import defaultdict
-from datetime import date
 from typing import Any, NamedTuple
 
-import duckdb
+from pipeline.report.digest import Digest
+from pipeline.report.history import History, Row
 
-Row = dict[str, Any]
-
-DATES_IN_THE_TREND = 90
-_WORST_FIRST = "allowance_used DESC NULLS LAST, doc_id, path"
-_LEAF = (
-    "path, status, target_value, observed_value, target_type, observed_type, delta, allowed, unit"
-)
+_DATES_IN_THE_TREND = 90
+_SEEN = "presence IS DISTINCT FROM 'silent'"
 
 _SECTIONS = {
-    "new": (
-        f"""SELECT doc_id, {_LEAF}, allowance_used FROM deviating
-        SEMI JOIN (FROM changes WHERE change = 'new') USING (doc_id, path)""",
-        _WORST_FIRST,
-        100,
+    "missed": (
+        """SELECT doc_id, devices.presence, last_seen, coalesce(deviations, 0) AS deviations
+        FROM devices LEFT JOIN drifted USING (doc_id) WHERE NOT devices.seen""",
+        "deviations DESC, last_seen DESC, doc_id",
+        10,
     ),
-    "fixed": (
-        "SELECT doc_id, path, previous_status FROM changes WHERE change = 'fixed'",
-        "ALL",
-        100,
+    "waivers": (
+        """SELECT waiver, count(*) AS leaves, count(DISTINCT doc_id) AS devices FROM leaves
+        WHERE run_date = $date AND waiver IS NOT NULL GROUP BY waiver""",
+        "leaves DESC, waiver",
+        10,
     ),
-    "absent": (
-        "SELECT doc_id, labels, reject_reason, silent FROM absent_documents WHERE run_date = $date",
-        "doc_id",
-        100,
+    "ended": (
+        """SELECT path, change, count(*) AS devices FROM changes
+        SEMI JOIN (FROM devices WHERE seen) USING (doc_id)
+        WHERE change NOT IN ('new', 'persisting') GROUP BY ALL""",
+        "devices DESC, path, change",
+        10,
     ),
-    "paths": (
-        "FROM path_summary WHERE run_date = $date AND deviations > 0",
-        "deviations DESC, path",
-        40,
-    ),
+    # By how many standard deviations more of a value's devices fail than of the whole fleet's.
     "labels": (
-        "FROM label_summary WHERE run_date = $date",
-        "conforming_share, documents DESC, label, value",
-        40,
+        f"""WITH seen AS (FROM documents WHERE run_date = $date AND {_SEEN}),
+        fleet AS (SELECT avg((NOT conforms)::INT) AS rate FROM seen)
+        SELECT label, value, count(*) AS devices, count(*) FILTER (NOT conforms) AS failing,
+            (failing - devices * rate) / nullif(sqrt(devices * rate * (1 - rate)), 0) AS excess
+        FROM fleet, (
+            SELECT conforms, unnest(map_keys(labels)) AS label, unnest(map_values(labels)) AS value
+            FROM seen
+        )
+        GROUP BY label, value, rate HAVING excess >= 3.5 AND failing >= 5""",
+        "excess DESC, label, value",
+        10,
     ),
-    "documents": (
-        "SELECT doc_id, deviations, labels FROM documents WHERE run_date = $date AND NOT conforms",
-        "deviations DESC, doc_id",
-        30,
-    ),
-    "rejects": ("FROM rejects WHERE run_date = $date", "source, record", 100),
+    "rejects": ("FROM rejects", "source, record", 20),
 }
-_LEAVES_A_DOCUMENT = 20
 
 
 class Section(NamedTuple):
@@ -56,57 +51,28 @@ class Section(NamedTuple):
     total: int
 
 
-class Content:
-    def __init__(self, db: duckdb.DuckDBPyConnection, run_date: date) -> None:
-        self._db, self._date = db, run_date
-        for name, view in (("changes", "drift_changes"), ("deviating", "deviations")):
-            self._rows(f"CREATE TEMP TABLE {name} AS FROM {view} WHERE run_date = $date")
-
-    def gather(self, thinning: int) -> dict[str, Any]:
-        """Everything for the template, with `thinning` times fewer rows than usual."""
-        sections = {
-            name: self._section(query, order, max(limit // thinning, 1))
-            for name, (query, order, limit) in _SECTIONS.items()
-        }
-        runs = self._section(
-            "FROM runs JOIN previous_runs USING (run_date) WHERE run_date <= $date",
-            "run_date DESC",
-            DATES_IN_THE_TREND,
+def content_of(history: History, digest: Digest) -> dict[str, Any]:
+    """Takes a history that `digest_of` has narrowed."""
+    if digest.where:
+        history.db.execute(
+            "DELETE FROM some_rejects WHERE (doc_id IN (SELECT doc_id FROM devices)) IS NOT TRUE"
         )
-        (manifest,) = self._rows("SELECT warnings FROM manifests WHERE run_date = $date")
-        changes = self._rows("SELECT change, count(*) AS leaves FROM changes GROUP BY change")
-        return {
-            **sections,
-            "runs": runs,
-            "warnings": Section(manifest["warnings"][: 20 // thinning], len(manifest["warnings"])),
-            "changes": {row["change"]: row["leaves"] for row in changes},
-            "leaves": self._leaves(
-                sections["documents"].rows, max(_LEAVES_A_DOCUMENT // thinning, 1)
-            ),
-        }
+    chosen = "SEMI JOIN devices USING (doc_id)" if digest.where else ""
+    first = history.snapshot.last(_DATES_IN_THE_TREND).runs[0].run_date
+    trend = history.rows(
+        f"""SELECT run_date, rules_changed, count(*) AS seen,
+            count(*) FILTER (conforms) AS conforming, conforming / seen AS conforming_share
+        FROM all_documents {chosen} JOIN previous_runs USING (run_date)
+        WHERE run_date >= '{first}' AND {_SEEN}
+        GROUP BY run_date, rules_changed ORDER BY run_date"""
+    )
+    (run,) = history.rows("SELECT run_id, rules_hash FROM manifests WHERE run_date = $date")
+    sections = {name: _section(history, *section) for name, section in _SECTIONS.items()}
+    return {**sections, "trend": trend, "run": run}
 
-    def _section(self, query: str, order: str, limit: int) -> Section:
-        (counted,) = self._rows(f"SELECT count(*) AS total FROM ({query})")
-        return Section(
-            self._rows(f"FROM ({query}) ORDER BY {order} LIMIT {limit}"), counted["total"]
-        )
 
-    def _leaves(self, documents: list[Row], limit: int) -> dict[str, list[Row]]:
-        rows = self._rows(
-            f"""SELECT doc_id, {_LEAF}, allowance_used FROM deviating
-            WHERE list_contains($ids::VARCHAR[], doc_id)
-            QUALIFY row_number() OVER (PARTITION BY doc_id ORDER BY {_WORST_FIRST}) <= {limit}
-            ORDER BY {_WORST_FIRST}""",
-            ids=[document["doc_id"] for document in documents],
-        )
-        by_document = defaultdict(list)
-        for row in rows:
-            by_document[row["doc_id"]].append(row)
-        return by_document
-
-    def _rows(self, query: str, **parameters: object) -> list[Row]:
-        result = self._db.execute(
-            query, parameters | ({"date": self._date} if "$date" in query else {})
-        )
-        names = [column[0] for column in result.description]
-        return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+def _section(history: History, query: str, order: str, limit: int) -> Section:
+    rows = history.rows(
+        f"SELECT *, count(*) OVER () AS total FROM ({query}) ORDER BY {order} LIMIT {limit}"
+    )
+    return Section(rows, rows[0]["total"] if rows else 0)

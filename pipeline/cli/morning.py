@@ -1,0 +1,151 @@
+"""The commands that tell people what a night found: `summary`, `show` and `html`."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from pipeline.base.storage import Location
+from pipeline.cli.arguments import (
+    AsJson,
+    Chosen,
+    Report,
+    RunDate,
+    option,
+    parse_date_or_latest,
+    parse_where,
+)
+from pipeline.cli.formats import print_table, to_json
+from pipeline.cli.terminal import say, warn
+from pipeline.report.figures import contrasted, counted, figure, rounded, spelled, typed
+
+if TYPE_CHECKING:
+    from pipeline.report.device import Device
+
+_LEAF_COLUMNS = ["path", "severity", "wanted", "observed", "delta", "allowed", "unit"]
+
+
+def summary(
+    report: Report,
+    run_date: RunDate = "latest",
+    format_: Annotated[
+        Literal["text", "markdown", "json"], typer.Option("--format", help="How to print.")
+    ] = "text",
+    where: Chosen = None,
+) -> None:
+    """Say on one screen what a night found, the most urgent first.
+
+    \b
+    Examples:
+      twindiff summary report
+      twindiff summary report --where site=Oslo --format markdown
+    """
+    from pipeline.report.digest import digest_of
+    from pipeline.report.history import read_history
+    from pipeline.report.summary import as_markdown, as_text
+
+    chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
+    digest, warnings = read_history(Location.of(report), wanted, lambda one: digest_of(one, chosen))
+    warn(warnings)
+    print(
+        to_json(digest)
+        if format_ == "json"
+        else (as_text if format_ == "text" else as_markdown)(digest)
+    )
+
+
+def show(
+    report: Report,
+    doc_id: Annotated[str, typer.Argument(metavar="DOC_ID", help="The device's id.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show one device: its open deviations, its waived rows and its past episodes.
+
+    \b
+    Example:
+      twindiff show report pump-12
+    """
+    from pipeline.report.device import device_of
+    from pipeline.report.history import read_history
+
+    device, warnings = read_history(Location.of(report), None, lambda one: device_of(one, doc_id))
+    warn(warnings)
+    if as_json:
+        print(to_json(device))
+    else:
+        _print_device(device)
+
+
+def html(
+    report: Report,
+    out: Annotated[str, option("FILE", "The page to write.")],
+    run_date: RunDate = "latest",
+    where: Chosen = None,
+) -> None:
+    """Write one date as a self-contained page.
+
+    \b
+    Example:
+      twindiff html report --out drift.html
+    """
+    from pipeline.report.page.render import write_page
+
+    page, wanted = Location.of(out), parse_date_or_latest(run_date)
+    shown, warnings = write_page(Location.of(report), wanted, parse_where(where), page)
+    warn(warnings)
+    say(f"Wrote {page} for {shown}")
+
+
+def _print_device(device: "Device") -> None:
+    from pipeline.report.sentences import where_history_starts
+
+    labels = "".join(f", {name}={value}" for name, value in device.labels.items())
+    print(spelled(device.doc_id + labels, 2000))
+    state = f"Last seen on {device.last_seen}" if device.last_seen else "Never seen"
+    if device.presence != "compared":
+        state += f"; {device.presence} on {device.run_date}"
+    found = (
+        f", with {counted(len(device.deviations), 'open deviation')}" if device.last_seen else ""
+    )
+    print(f"{state}{found}.")
+    sections = {
+        "Open deviations": (
+            [*_LEAF_COLUMNS, "since"],
+            [[*_leaf(row), _date(row, "since")] for row in device.deviations],
+        ),
+        "Waived": (
+            [*_LEAF_COLUMNS, "waiver"],
+            [[*_leaf(row), row["waiver"]] for row in device.waived],
+        ),
+        "Past episodes": (
+            ["path", "opened", "closed", "runs"],
+            [
+                [row["path"], _date(row, "opened"), row["closed"], row["runs"]]
+                for row in device.episodes
+            ],
+        ),
+        "Rejects": (
+            ["source", "record", "reason", "message"],
+            [list(row.values()) for row in device.rejects],
+        ),
+    }
+    for heading, (columns, rows) in sections.items():
+        if rows:
+            print(f"\n{heading}")
+            print_table(columns, rows)
+    print(f"\n{where_history_starts(device.history_start, device.damaged_date)}")
+
+
+def _leaf(row: dict[str, Any]) -> list[object]:
+    target, observed = contrasted(row["target_value"], row["observed_value"])
+    return [
+        row["path"],
+        row["severity"],
+        row["expected"] or typed(row["target_type"], target),
+        typed(row["observed_type"], observed),
+        *(None if one is None else figure(one) for one in rounded(row["delta"], row["allowed"])),
+        row["unit"],
+    ]
+
+
+def _date(row: dict[str, Any], column: str) -> str:
+    return f"{row[column]}{' or earlier' if row['may_be_older'] else ''}"

@@ -1,0 +1,186 @@
+"""`summary`, `show`, and `check` by severity and by owner."""
+
+import pytest
+
+from tests.support import FAULTS, fleet, pair, write_lines
+
+RULES = {
+    "tolerances": [{"field": "/bar", "tolerance_abs": 0.1, "unit": "bar"}],
+    "critical_fields": ["/bar"],
+    "minor_fields": ["/name"],
+    "waivers": [{"ids": ["p3"], "until": "2026-03-08", "reason": "new seals"}],
+}
+LATEST = ("--run-date", "latest")
+
+
+@pytest.fixture
+def nights(run):
+    """Oslo has the even pumps. On the second night they go back, and p1 and p2 say nothing."""
+    target = {"fw": "2.0", "bar": 4, "name": "a"}
+    targets = write_lines("t.jsonl", ({"doc_id": f"p{n}"} | target for n in range(40)))
+    faults = {
+        1: {1: {"bar": 5}, 5: {"name": "b"}, 7: {"bar": 9}},
+        2: {n: {"fw": "1.9"} for n in range(0, 40, 2)}
+        | {3: {"bar": 9}, 5: {"name": "b"}, 9: {"bar": 7}},
+    }
+    for day, silent in ((1, ()), (2, (1, 2))):
+        observed = (
+            {
+                "doc_id": f"p{n}",
+                "site": ["Oslo", "Lyon"][n % 2],
+                "state": target | faults[day].get(n, {}),
+            }
+            for n in range(40)
+            if n not in silent
+        )
+        feeds = {"target": targets, "observed": write_lines("o.jsonl", observed)}
+        run(**feeds, observed_at="/state", labels={"site": "/site"}, rules=RULES, day=day)
+
+
+def test_summary(cli, nights):
+    assert cli("summary", "report").out.splitlines() == [
+        "Fleet drift on 2026-03-02",
+        "17 of the 38 devices seen conform (44.7%).",
+        "Not seen: 2 devices (2 silent). 1 had drift when last seen.",
+        "Leaves: 20 new, 1 old, 1 fixed, 1 unknown, 1 waived.",
+        "",
+        "1. [critical, new] p9 has 7 at /bar, not 4: 3 bar over, 30 times what is allowed.",
+        '2. [major, new] 19 devices, all with site Oslo, have "1.9" at /fw, not "2.0".',
+        '3. [minor, old] p5 has "b" at /name, not "a".',
+        "",
+        "A waiver of 1 leaf ends on 2026-03-08: new seals",
+        "The history starts on 2026-03-01: older dates were cut by prune, or never run.",
+    ]
+
+
+def test_one_owners_part_has_its_silent_devices_too(cli, nights):
+    found = cli("summary", "report", "--where", "site=Lyon", "--format", "json").json
+    assert [found[name] for name in ("documents", "seen", "silent", "new")] == [20, 19, 1, 1]
+    assert [finding["path"] for finding in found["findings"]] == ["/bar", "/name"]
+    both = cli(
+        "summary", "report", "--where", "site=Lyon", "--where", "site=Oslo", "--format", "json"
+    )
+    assert both.json["documents"] == 40
+
+
+@pytest.mark.parametrize("command", [["summary"], ["html", "--out", "p.html"], ["check", *LATEST]])
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("site=oslo", "site has values such as Lyon, Oslo"),
+        ("town=Oslo", "its labels are site"),
+        ("Oslo", "NAME=VALUE"),
+    ],
+)
+def test_a_label_that_no_device_has_is_not_all_well(cli, nights, command, where, message):
+    outcome = cli(*command, "report", "--where", where)
+    assert outcome.code == 2
+    assert message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ([], 23),
+        (["--severity", "critical"], 1 + 2),
+        (["--severity", "critical", "--max-absent", 2], 1),
+        (["--severity", "major", "--max-absent", 2], 20),
+        (["--severity", "minor", "--max-absent", 2], 21),
+        (["--severity", "major", "--where", "site=Lyon"], 1 + 1),
+        (["--where", "site=Lyon", "--max-absent", 1], 3),
+    ],
+)
+def test_the_gate_by_severity_and_by_owner(cli, nights, flags, count):
+    passing = cli("check", "report", *LATEST, *flags, "--max-nonconforming", count, "--json")
+    assert passing.code == 0
+    assert passing.json["passed"]
+    assert passing.json["limits"][0]["count"] == count
+    assert cli("check", "report", *LATEST, *flags, "--max-nonconforming", count - 1).code == 3
+
+
+def test_a_record_with_no_id_counts_for_the_owner_who_lacks_a_device(cli, run):
+    records = [pair(site, {"v": 1}, {"v": 1}, site=site) for site in "AB"]
+    run(records, labels={"site": "/site"})
+    run([records[0], "{"], labels={"site": "/site"}, day=2)
+    assert [cli("check", "report", *LATEST, "--where", f"site={site}").code for site in "AB"] == [
+        0,
+        3,
+    ]
+
+
+def test_show(cli, nights):
+    assert cli("show", "report", "p1").out.splitlines()[:7] == [
+        "p1, site=Lyon",
+        "Last seen on 2026-03-01; silent on 2026-03-02, with 1 open deviation.",
+        "",
+        "Open deviations",
+        "path  severity  wanted  observed  delta  allowed  unit  since",
+        "----  --------  ------  --------  -----  -------  ----  ---------------------",
+        "/bar  critical  4       5         1      0.1      bar   2026-03-01 or earlier",
+    ]
+    assert [row["waiver"] for row in cli("show", "report", "p3", "--json").json["waived"]] == [
+        "new seals"
+    ]
+    (episode,) = cli("show", "report", "p7", "--json").json["episodes"]
+    assert [episode[name] for name in ("path", "opened", "closed")] == [
+        "/bar",
+        "2026-03-01",
+        "2026-03-02",
+    ]
+    assert cli("show", "report", "p77").code == 2
+
+
+def test_after_prune_the_history_says_where_it_was_cut(cli, nights):
+    assert "cut after 2026-03-01" in cli("prune", "report", "--keep-days", 0).err
+    assert "The history starts on 2026-03-02" in cli("summary", "report").out
+    assert "2026-03-02 or earlier" in cli("show", "report", "p5").out
+    oldest = cli(
+        "query", "report", "SELECT DISTINCT may_be_older FROM open_drift", "--format", "json"
+    )
+    assert oldest.json == [{"may_be_older": True}]
+
+
+def test_a_returning_devices_drift_is_old(cli, run):
+    folder = FAULTS / "silent"
+    for day, night in enumerate(["night1", "night2", "night1"], start=1):
+        run(target=folder / "target.jsonl", observed=folder / f"{night}.jsonl", day=day)
+    query = "SELECT change FROM drift_changes WHERE path = '/telnet' ORDER BY run_date"
+    assert cli("query", "report", query, "--format", "csv").out.split()[1:] == [
+        "new",
+        "unknown",
+        "persisting",
+    ]
+    assert cli("show", "report", "b", "--json").json["deviations"][0]["since"] == "2026-03-01"
+
+
+@pytest.mark.parametrize(
+    ("target", "observed", "words"),
+    [
+        (4, 4.20001, "0.20001 over, just over what is allowed"),
+        (4, 12104, "12,100 over, 60,500 times"),
+        ("a b", "a\u00a0b", r'"a\xa0b" at /v, not "a b"'),
+        ("x" * 200 + "A", "x" * 200 + "B", 'xB" at /v, not "…xxx'),
+    ],
+)
+def test_figures_and_values_do_not_mislead(cli, run, target, observed, words):
+    run(
+        [pair("d", {"v": target}, {"v": observed})],
+        rules={"tolerances": [{"field": "/v", "tolerance_abs": 0.2}]},
+    )
+    assert words in cli("summary", "report").out
+
+
+def test_text_from_devices_stays_text(cli, run):
+    text = "@here `[x](y)`\n# \x1b[2J"
+    run([*fleet(1), pair(text, {text: 1}, {text: text}, site=text)], labels={"site": "/site"})
+    assert (
+        r"``@here `[x](y)`\n# \x1b[2J`` has" in cli("summary", "report", "--format", "markdown").out
+    )
+    for arguments in (
+        ["summary", "report"],
+        ["show", "report", text],
+        ["show", "report", text, "--json"],
+    ):
+        printed = cli(*arguments).out
+        assert "\x1b" not in printed
+        assert "\n#" not in printed
