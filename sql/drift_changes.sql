@@ -57,7 +57,9 @@ spelled AS (
         *,
         [
             side[1] || ':' || if(
-                side[1] = 'number', regexp_replace(side[2], '\.0+$|(\.[0-9]*[1-9])0+$', '\1'), side[2]
+                side[1] = 'number',
+                regexp_replace(side[2], '\.0+$|(\.[0-9]*[1-9])0+$', '\1'),
+                side[2]
             )
             FOR side IN [
                 [tonight.target_type, tonight.target_value],
@@ -70,9 +72,7 @@ spelled AS (
         texts[2] AS observed_now,
         texts[3] AS target_before,
         texts[4] AS observed_before,
-        coalesce(ends_with(target_now, ':***') OR ends_with(observed_now, ':***'), false)
-            OR coalesce(ends_with(target_before, ':***') OR ends_with(observed_before, ':***'), false)
-            AS is_secret,
+        len([text FOR text IN texts IF regexp_full_match(text, '[a-z]+:[*]{3}')]) > 0 AS is_secret,
         -- A number within its bounds has no delta.
         coalesce(
             tonight.delta,
@@ -104,7 +104,8 @@ changes AS (
         -- A path with no row was on neither side, unless it was left out, ignored or a container.
         CASE
             WHEN tonight IS NULL
-                THEN NOT is_tonight_thinned AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
+                THEN NOT is_tonight_thinned
+                AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
             WHEN earlier IS NULL
                 THEN has_same_rules
                 AND NOT is_earlier_thinned
@@ -130,8 +131,8 @@ SELECT
     CASE
         WHEN change NOT IN ('new', 'fixed') OR is_secret OR NOT are_values_known THEN NULL
         WHEN target_now IS DISTINCT FROM target_before THEN 'target'
-        WHEN change = 'new' AND earlier IS NOT NULL AND observed_now IS NOT DISTINCT FROM observed_before
-            THEN 'rules'
+        WHEN change = 'new' AND earlier IS NOT NULL
+            AND observed_now IS NOT DISTINCT FROM observed_before THEN 'rules'
         ELSE 'device'
     END AS cause,
     last_seen,

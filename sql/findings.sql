@@ -1,8 +1,9 @@
 -- One row is a date and a group of like deviations, with the label that best explains the group.
-WITH devices AS (
-    SELECT run_date, doc_id, last_seen, labels
-    FROM sightings
-    WHERE seen
+-- A step that is used twice is NOT MATERIALIZED, or a filter on the date would not reach the files.
+WITH devices AS NOT MATERIALIZED (
+    SELECT run_date, labels
+    FROM documents
+    WHERE presence IS DISTINCT FROM 'silent'
 ),
 
 drift AS (
@@ -16,12 +17,12 @@ drift AS (
             PARTITION BY tonight.run_date, tonight.path, tonight.status, tonight.observed_value
         ) AS same
     FROM leaves AS tonight
-    JOIN devices ON devices.run_date = tonight.run_date AND devices.doc_id = tonight.doc_id
+    JOIN sightings ON sightings.run_date = tonight.run_date AND sightings.doc_id = tonight.doc_id
     LEFT JOIN (SELECT run_date, doc_id, path FROM leaves WHERE deviates) AS earlier
         ON earlier.run_date = last_seen
         AND earlier.doc_id = tonight.doc_id
         AND earlier.path = tonight.path
-    WHERE tonight.deviates
+    WHERE tonight.deviates AND seen
 ),
 
 -- Secrets all read the same, and are not known to be.
@@ -32,7 +33,7 @@ members AS (
     FROM drift
 ),
 
-groups AS (
+groups AS NOT MATERIALIZED (
     SELECT
         run_date,
         path,
@@ -42,8 +43,11 @@ groups AS (
         count(*) FILTER (is_new) AS new_documents,
         max(list_position(['minor', 'major', 'critical'], coalesce(severity, 'major'))) AS gravity,
         max(allowance_used) AS allowance_used,
-        if(count(target_value) = count(*) AND min(target_value) = max(target_value), min(target_value), NULL)
-            AS target_value,
+        if(
+            count(target_value) = count(*) AND min(target_value) = max(target_value),
+            min(target_value),
+            NULL
+        ) AS target_value,
         arg_min(
             {
                 doc_id: doc_id,
@@ -62,7 +66,7 @@ groups AS (
     GROUP BY run_date, path, status, shared
 ),
 
-fleets AS (
+fleets AS NOT MATERIALIZED (
     SELECT run_date, count(*) AS fleet
     FROM devices
     GROUP BY run_date
@@ -76,14 +80,17 @@ label_values AS (
         count(*) AS holders,
         count(*) OVER (PARTITION BY run_date, label)
             * count(DISTINCT label) OVER (PARTITION BY run_date) AS guesses
-    FROM (SELECT run_date, unnest(map_keys(labels)) AS label, unnest(map_values(labels)) AS value FROM devices)
+    FROM (
+        SELECT run_date, unnest(map_keys(labels)) AS label, unnest(map_values(labels)) AS value
+        FROM devices
+    )
     GROUP BY run_date, label, value
 ),
 
 labels_of_groups AS (
     SELECT run_date, path, status, shared, label, value, count(*) AS with_label
     FROM (
-        SELECT run_date, path, status, shared, unnest(map_keys(labels)) AS label, unnest(map_values(labels)) AS value
+        SELECT *, unnest(map_keys(labels)) AS label, unnest(map_values(labels)) AS value
         FROM members
     )
     GROUP BY ALL
@@ -96,9 +103,10 @@ candidates AS (
         found.*,
         guesses,
         holders - with_label AS others_with_label,
-        -- The log-likelihood ratio of the two-by-two table of label against group.
+        -- The log-likelihood ratio of the two-by-two table of label against group. Each cell has
+        -- its count, and those of its row and its column.
         list_sum([
-            if(cell[1] = 0, 0, cell[1] * ln(greatest(cell[1], 1) * fleet::DOUBLE / greatest(cell[2] * cell[3], 1)))
+            cell[1] * ln(greatest(cell[1], 1) * fleet::DOUBLE / greatest(cell[2] * cell[3], 1))
             FOR cell IN [
                 [with_label, holders, documents],
                 [holders - with_label, holders, fleet - documents],
@@ -126,7 +134,9 @@ explanations AS (
     SELECT *
     FROM candidates
     WHERE evidence > ln(1000 * guesses)
-    QUALIFY row_number() OVER (PARTITION BY run_date, path, status, shared ORDER BY evidence DESC, label, value) = 1
+    QUALIFY 1 = row_number() OVER (
+        PARTITION BY run_date, path, status, shared ORDER BY evidence DESC, label, value
+    )
 ),
 
 -- The groups are ranked twice, by reach and by size. What is new counts double, and so does what
@@ -141,11 +151,14 @@ ranked AS (
         fleet - documents AS other_documents,
         rank() OVER (
             PARTITION BY groups.run_date
-            ORDER BY (documents + new_documents) * if(label IS NULL, 1, 2) * if(groups.shared IS NULL, 1, 2) DESC
+            ORDER BY (documents + new_documents)
+                * if(label IS NULL, 1, 2)
+                * if(groups.shared IS NULL, 1, 2) DESC
         ) AS by_reach,
         rank() OVER (
             PARTITION BY groups.run_date
-            ORDER BY if(allowance_used >= 3, allowance_used * (1 + new_documents / documents), 0) DESC
+            ORDER BY if(allowance_used >= 3, allowance_used, 0)
+                * (1 + new_documents / documents) DESC
         ) AS by_size,
         if(allowance_used >= 3, least(by_reach, by_size), by_reach) AS best_rank
     FROM groups
@@ -184,6 +197,7 @@ SELECT
     worst,
     -- Severity comes first, but no more than three groups stand before the widest and the largest.
     row_number() OVER (
-        PARTITION BY run_date ORDER BY if(best_rank = 1 AND gravity > 1, least(place, 3.5), place), place
+        PARTITION BY run_date
+        ORDER BY if(best_rank = 1 AND gravity > 1, least(place, 3.5), place), place
     ) AS urgency
 FROM placed

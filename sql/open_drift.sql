@@ -27,13 +27,23 @@ deviated AS (
     SELECT
         *,
         row_number() OVER (PARTITION BY doc_id, path ORDER BY run_date DESC) AS own_age
-    FROM (SELECT run_date, doc_id, path FROM leaves SEMI JOIN latest USING (doc_id, path) WHERE deviates)
+    FROM (
+        SELECT run_date, doc_id, path
+        FROM leaves
+        SEMI JOIN latest USING (doc_id, path)
+        WHERE deviates
+    )
     JOIN seen USING (run_date, doc_id)
 ),
 
 -- Counting back, the two ages stay equal for as long as every sighting had the deviation.
 streaks AS (
-    SELECT doc_id, path, min(run_date) AS since, count(*) AS runs, bool_or(age = sightings) AS may_be_older
+    SELECT
+        doc_id,
+        path,
+        min(run_date) AS since,
+        count(*) AS runs,
+        bool_or(age = sightings) AS may_be_older
     FROM deviated
     WHERE age = own_age
     GROUP BY doc_id, path

@@ -62,29 +62,25 @@ def narrow_to_drift(history: History) -> None:
     that are missed. That is enough to tell what changed, but not why.
     """
     _keep_earlier_drift(history)
-    history.keep(
-        "reruled",
-        """SELECT doc_id FROM (FROM drifted JOIN manifests USING (run_date) WHERE seen) AS earlier
+    has_other_rules = history.rows(
+        """FROM (FROM drifted JOIN manifests USING (run_date) WHERE seen) AS earlier
         JOIN (FROM documents JOIN manifests USING (run_date) WHERE run_date = $date) AS tonight
             USING (doc_id)
+        SELECT doc_id
         WHERE tonight.rules_hash <> earlier.rules_hash OR tonight.labels <> earlier.labels
-            OR tonight.own_rules OR earlier.own_rules""",
+            OR tonight.own_rules OR earlier.own_rules
+        LIMIT 1"""
     )
-    tonight = [
-        """FROM leaves WHERE run_date = $date AND status <> 'in_tolerance'
-        AND (deviates OR waiver IS NOT NULL
-            OR (doc_id, path) IN (SELECT doc_id, path FROM earlier_drift))"""
-    ]
-    # Under the same rules, a deviation that is gone was fixed, whatever its row says now.
-    if history.rows("FROM reruled LIMIT 1"):
-        tonight.append(
-            """FROM leaves SEMI JOIN (FROM earlier_drift SEMI JOIN reruled USING (doc_id))
-            USING (doc_id, path) WHERE run_date = $date AND status = 'in_tolerance'"""
-        )
+    # Under the same rules, a deviation whose row is in tolerance was fixed, whatever its values.
+    matters = "true" if has_other_rules else "status <> 'in_tolerance'"
     history.narrow(
         "leaves",
-        f"""FROM earlier_drift UNION ALL
-        FROM ({" UNION ALL ".join(tonight)}) SEMI JOIN (FROM devices WHERE seen) USING (doc_id)""",
+        f"""FROM earlier_drift UNION ALL FROM (
+            FROM leaves WHERE run_date = $date AND {matters} AND (
+                deviates OR waiver IS NOT NULL
+                OR (doc_id, path) IN (SELECT doc_id, path FROM earlier_drift)
+            )
+        ) SEMI JOIN (FROM devices WHERE seen) USING (doc_id)""",
     )
     history.use("drift_changes", "findings")
     history.keep("changes", "SELECT doc_id, path, change, last_seen FROM drift_changes")

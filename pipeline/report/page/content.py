@@ -60,11 +60,10 @@ def content_of(history: History, digest: Digest) -> dict[str, Any]:
     chosen = "SEMI JOIN devices USING (doc_id)" if digest.where else ""
     first = history.snapshot.last(_DATES_IN_THE_TREND).runs[0].run_date
     trend = history.rows(
-        f"""SELECT run_date, rules_changed, count(*) AS seen,
-            count(*) FILTER (conforms) AS conforming, conforming / seen AS conforming_share
-        FROM all_documents {chosen} JOIN previous_runs USING (run_date)
-        WHERE run_date >= '{first}' AND {_SEEN}
-        GROUP BY run_date, rules_changed ORDER BY run_date"""
+        f"""SELECT *, conforming / seen AS conforming_share FROM (
+            SELECT run_date, count(*) AS seen, count(*) FILTER (conforms) AS conforming
+            FROM all_documents {chosen} WHERE run_date >= '{first}' AND {_SEEN} GROUP BY run_date
+        ) JOIN previous_runs USING (run_date) ORDER BY run_date"""
     )
     (run,) = history.rows("SELECT run_id, rules_hash FROM manifests WHERE run_date = $date")
     sections = {name: _section(history, *section) for name, section in _SECTIONS.items()}

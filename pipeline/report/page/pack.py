@@ -6,6 +6,7 @@ its worst ones, and the page says how many there are in all.
 
 import base64
 import gzip
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -92,29 +93,28 @@ def packs_of(history: History, room: int) -> Packs:
 
 def _devices(history: History, table: str) -> dict[str, Any]:
     """In the order of their ids."""
+    keys = f"SELECT DISTINCT unnest(map_keys(labels)) AS name FROM {table} ORDER BY name"
+    names = [row["name"] for row in history.rows(f"{keys} LIMIT {_MOST_LABELS}")]
+    labels = ", map_extract(labels, ?)[1]" * len(names)
     rows = history.db.execute(
-        f"SELECT doc_id, presence, last_seen, deviations FROM {table} ORDER BY doc_id"
+        f"SELECT doc_id, presence, last_seen, deviations{labels} FROM {table} ORDER BY doc_id",
+        names,
     ).fetchall()
-    ids, presence, last_seen, deviations = zip(*rows, strict=True) if rows else [()] * 4
-    names = history.rows(
-        f"SELECT DISTINCT unnest(map_keys(labels)) AS name FROM {table}"
-        f" ORDER BY 1 LIMIT {_MOST_LABELS}"
-    )
-    labels = {}
-    for name in (row["name"] for row in names):
-        query = f"SELECT map_extract(labels, ?)[1] FROM {table} ORDER BY doc_id"
-        values = [value for (value,) in history.db.execute(query, [name]).fetchall()]
-        numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
-        labels[_name(name)] = {
-            "values": [value and _name(value) for value in numbers],
-            "ofDevice": [numbers[value] for value in values],
-        }
+    ids, presence, last_seen, deviations, *values = zip(*rows, strict=True) if rows else [()] * 4
     return {
         "id": list(map(_name, ids)),
         "presence": presence,
         "lastSeen": last_seen,
         "deviations": deviations,
-        "labels": labels,
+        "labels": dict(zip(map(_name, names), map(_encoded, values), strict=True)),
+    }
+
+
+def _encoded(values: Sequence[str | None]) -> dict[str, object]:
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return {
+        "values": [value and _name(value) for value in numbers],
+        "ofDevice": list(map(numbers.__getitem__, values)),
     }
 
 
