@@ -12,6 +12,7 @@ same patterns, under the same ruleset, share a rule.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -56,11 +57,13 @@ class BatchRules:
         """For each pair, a position in `rulesets`."""
         self.rulesets: list[Ruleset] = []
         faults: dict[int, RecordError] = {}
+        of_the_file = cache(Ruleset)
         for number, (layers, own, is_silent) in enumerate(stacks):
+            ruleset = of_the_file(layers, is_silent=is_silent)
             try:
-                self.rulesets.append(book.ruleset(layers, own, is_silent=is_silent))
+                self.rulesets.append(ruleset.under(book.own_layer(own)) if own else ruleset)
             except RecordError as error:
-                self.rulesets.append(book.ruleset(layers))
+                self.rulesets.append(ruleset)
                 faults[number] = error
         self.faults = faults_by_pair(faults, self.of_pair)
         """The pairs whose own options are not valid."""

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pipeline.base.patterns import PatternSet
 from pipeline.rules.layers import Layer, PolicyLayer
 from pipeline.rules.options import Options, Rules
-from pipeline.rules.ruleset import Found, Ruleset
+from pipeline.rules.ruleset import Found
 from pipeline.rules.validation import record_options
 from pipeline.rules.values import Labels, meets
 from pipeline.rules.waivers import Waivers
@@ -29,8 +29,6 @@ class Rulebook:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.layers = [PolicyLayer(one, level) for level, (_, one) in enumerate(rules.policies())]
-        self.record_level = len(self.layers)
-        """A record's own options lie on top of all that the file has."""
         self.matcher = Matcher([layer.options for layer in self.layers])
         self.patterns = self.matcher.rows.patterns
         self.namings = {one for layer in self.layers for one in layer.options.arrays}
@@ -51,17 +49,9 @@ class Rulebook:
                 self._overrides_by_label.setdefault((name, value), []).append(index)
         self._remembered = lru_cache(_REMEMBERED)(self._find)
 
-    def ruleset(
-        self,
-        layers: tuple[Layer, ...],
-        own_options: bytes | None = None,
-        *,
-        is_silent: bool = False,
-    ) -> Ruleset:
-        """`own_options` are a record's, in JSON."""
-        if own_options is not None:
-            layers += (Layer(record_options(own_options), self.record_level),)
-        return Ruleset(layers, is_silent=is_silent)
+    def own_layer(self, options: bytes) -> Layer:
+        """Takes a record's options, in JSON. They lie on top of all that the file has."""
+        return Layer(record_options(options), len(self.layers))
 
     def find(self, path: str) -> Found:
         """The file's patterns that bear on a row's path."""

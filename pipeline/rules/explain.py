@@ -20,7 +20,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     if not path.startswith("/"):
         raise UsageError(f"a path starts with /; did you mean {pointers.from_dots(path)}?")
     book = Rulebook(load_rules(rules, None))
-    ruleset = book.ruleset(book.layers_for(tuple(labels.items())))
+    ruleset = Ruleset(book.layers_for(tuple(labels.items())))
     found = book.find(path)
     rule = ruleset.rule(found)
     ignoring = ", ".join(_listings(Listed.IGNORED, found, ruleset))

@@ -53,6 +53,12 @@ class Layer:
             for pattern in patterns:
                 self.lists.setdefault(pattern, set()).add(name)
 
+    def bears_on(self, patterns: Patterns) -> bool:
+        """Whether it could change the rule of a path that these patterns match."""
+        return bool(self.scalars) or any(
+            one in self.tolerances or one in self.lists for one in patterns
+        )
+
 
 class PolicyLayer(Layer):
     """The options of the file itself, at level 0, or of an override."""

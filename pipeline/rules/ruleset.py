@@ -68,11 +68,14 @@ class Ruleset:
             vars(self).update(layer.scalars)
         self._guarding = [layer for layer in layers if layer.guards_here]
         self.has_own_options = layers[-1].is_a_records
-
-    @cached_property
-    def of_the_file(self) -> "Ruleset":
+        self.of_the_file = self
         """The same without the record's own options: what holds at the paths that it `guards`."""
-        return Ruleset(self.layers[:-1], is_silent=self.is_silent) if self.has_own_options else self
+        self._rules: dict[Found, Rule] = {}
+
+    def under(self, own: Layer) -> "Ruleset":
+        ruleset = Ruleset((*self.layers, own), is_silent=self.is_silent)
+        ruleset.of_the_file = self
+        return ruleset
 
     @cached_property
     def required_paths(self) -> frozenset[str]:
@@ -135,8 +138,15 @@ class Ruleset:
         return matches[0].entry if matches else None
 
     def rule(self, found: Found) -> Rule:
-        if self.has_own_options and self.guards(found):
-            return self.of_the_file.rule(found)
+        """Records with options of their own share the file's rules for all the other paths."""
+        if self.has_own_options:
+            is_own = self.layers[-1].bears_on(found.here) and not self.guards(found)
+            return self._rule(found) if is_own else self.of_the_file.rule(found)
+        if found not in self._rules:
+            self._rules[found] = self._rule(found)
+        return self._rules[found]
+
+    def _rule(self, found: Found) -> Rule:
         lists = self.lists(found)
         compared = self._compared(found, lists)
         if not self._guarding or not (matches := self.expectations(found.here)):
