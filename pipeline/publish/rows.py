@@ -115,6 +115,8 @@ def _severity_and_waived(rows: pl.DataFrame, pairs: int) -> dict[str, Any]:
 
 
 def _arrow(column: pl.Series) -> pa.Array:
+    if column.dtype == pl.Enum and not column.count():
+        return _dictionary(pa.nulls(len(column), pa.int32()), pa.nulls(0, pa.large_string()))
     array = column.to_arrow(compat_level=pl.CompatLevel.newest())
     return _dictionary(array.indices, array.dictionary) if column.dtype == pl.Enum else array
 
