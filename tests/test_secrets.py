@@ -221,6 +221,7 @@ def test_dates_from_before_a_secret_are_named_and_masked(cli, run):
         summary = cli("summary", "report", "--run-date", f"2026-03-0{day}", "--format", "json")
         assert_no_secret_in(unpacked("page.html") + summary.out)
     assert_no_secret_in(cli("show", "report", "d0", "--json").out)
+    assert_no_secret_in(cli("check", "report", "--run-date", "2026-03-02", "--where", "psk=x").err)
     run(records, rules=RULES, labels=labels, day=1)
     assert "older dates" not in " ".join(run(records, rules=RULES, labels=labels, day=3).warnings)
 

@@ -58,6 +58,8 @@ def observed_of(number, night):
         network["psk"] = "made-up-key-2025"
     if number == 22 and night == 7:
         pump["flow_lpm"] = 121.4
+    if number == 20 and night >= 6:
+        del pump["mode"]
     if number == 3 and night in (2, 5, 7):
         state["debug"] = {"level": 2}
     return state

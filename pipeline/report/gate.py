@@ -51,7 +51,9 @@ def _check(snapshot: Snapshot, limits: Limits, where: Where) -> tuple[date, list
     needed = snapshot if where else snapshot.last(2 if limits.max_absent else 1)
     for run in needed.runs:
         require_whole(run)
-    with connect(needed, ("runs", "previous_runs", "absent_documents")) as db:
+    with connect(
+        needed, ("runs", "previous_runs", "absent_documents"), masks_secrets=bool(where)
+    ) as db:
         history = History(db, needed)
         if where:
             counts = _of_the_chosen(history, where)
