@@ -157,6 +157,7 @@ def test_a_returning_devices_drift_is_old(cli, run):
     ("target", "observed", "words"),
     [
         (4, 4.20001, "0.20001 over, just over what is allowed"),
+        ({"a": 1}, None, "has null at /v, not an object"),
         (4, 12104, "12,100 over, 60,500 times"),
         ("a b", "a\u00a0b", r'"a\xa0b" at /v, not "a b"'),
         ("x" * 200 + "A", "x" * 200 + "B", 'xB" at /v, not "…xxx'),

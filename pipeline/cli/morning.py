@@ -100,7 +100,11 @@ def _print_device(device: "Device") -> None:
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
     print(spelled(device.doc_id + labels, 2000))
-    state = f"Last seen on {device.last_seen}" if device.last_seen else "Never seen"
+    state = (
+        f"Last seen on {device.last_seen}"
+        if device.last_seen
+        else "Not seen since the history starts"
+    )
     if device.presence != "compared":
         state += f"; {device.presence} on {device.run_date}"
     found = (

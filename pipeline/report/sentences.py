@@ -82,7 +82,7 @@ def _value(finding: Row, path: Quoted) -> Iterator[str]:
         yield from _expected(worst)
     elif finding["status"] == "unexpected_in_observed":
         yield ", which is unexpected"
-    elif target is not None:
+    elif target is not None or (finding["documents"] == 1 and worst["target_type"]):
         yield from (", not ", Quoted(typed(worst["target_type"], target)))
 
 
@@ -95,7 +95,8 @@ def _size(worst: Row) -> Iterator[str]:
     delta, _ = rounded(worst["delta"], worst["allowed"])
     if delta:
         yield figure(abs(delta))
-        yield from (" ", name(worst["unit"])) if worst["unit"] else ()
+        if worst["unit"]:
+            yield from (" ", name(worst["unit"]))
         yield " over" if delta > 0 else " under"
         if worst["allowed"]:
             yield f", {times(abs(worst['delta']) / worst['allowed'])} what is allowed"

@@ -197,7 +197,7 @@ def test_ignoring_a_path_is_no_repair(run, show):
     run(fleet(10, observed=2, leaves=2), rules={"ignore_fields": ["/v0"]}, day=2)
     page = show()
     assert page.locator(".figures a", has_text="Fixed").locator("b").inner_text() == "0"
-    assert page.locator("#ended td").all_inner_texts() == ["/v0", "no longer compared", "10"]
+    assert page.locator("#ended td").all_inner_texts() == ["/v0", "not known to be fixed", "10"]
     assert page.locator(".good").count() == 0
 
 

@@ -5,7 +5,7 @@ const [words, state, results, overview, packs] = ["words", "state", "results", "
 const OPEN = ["new", "persisting", "unseen"];
 const STATES = {
   new: "new", persisting: "old", unseen: "not seen", waived: "waived",
-  fixed: "fixed", excused: "ended by the rules", unknown: "no longer compared",
+  fixed: "fixed", excused: "ended by the rules", unknown: "not known to be fixed",
 };
 const STATUSES = {
   out_of_tolerance: "out of tolerance", missing_in_observed: "missing",
@@ -125,7 +125,7 @@ function standing(device) {
   const drift = counted(device.deviations, "deviating leaf", "deviating leaves");
   if (device.presence === "untargeted" && !device.deviations) return "seen, with nothing to judge";
   if (device.isSeen) return device.deviations ? drift : "conforms";
-  return `${device.presence}, ${device.lastSeen ? `last seen on ${device.lastSeen} with ${drift}` : "never seen"}`;
+  return `${device.presence}, ${device.lastSeen ? `last seen on ${device.lastSeen} with ${drift}` : "not seen since the history starts"}`;
 }
 
 const tags = (device) => device.labels.flatMap((label) => [element("span", "badge", link(label)), " "]);
