@@ -38,11 +38,13 @@ def test_it_runs_the_job_a_query_and_the_page(source):
         SAMPLES / "rules.yaml",
         "--out",
         "report",
+        "--run-date",
+        "2026-03-08",
         "--workers",
         2,
     )
     assert call(
         twindiff, "query", "report", "SELECT conforming FROM runs", "--format", "csv"
-    ).split() == ["conforming", "27"]
+    ).split() == ["conforming", "22"]
     call(twindiff, "html", "report", "--out", "page.html")
     assert "pump-22" in Path("page.html").read_text()

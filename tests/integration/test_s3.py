@@ -53,7 +53,9 @@ def test_run_rerun_query_check_html_and_prune(cli, s3, root):
     assert totals(cli, report) == [(old, "2", 3), (new, "1.5", 2)]
     assert (cli("check", report).code, cli("check", report, "--max-absent", "0").code) == (0, 3)
     assert cli("html", report, "--out", f"{root}/page.html").code == 0
-    assert b"Fixed <b>2</b>" in s3.cat_file(f"{root}/page.html")
+    page = s3.cat_file(f"{root}/page.html").decode()
+    assert "Fixed <b>0</b>" in page
+    assert 'ended by the rules</td><td class="number">2</td>' in page
     shown = (
         outcome.err
         + cli("views", report).out

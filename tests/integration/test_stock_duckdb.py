@@ -12,7 +12,7 @@ from pipeline.report.views import meanings
 from tests.support import ROOT, fleet, write
 from tests.test_growing_reports import grow
 
-COUNT = "SELECT count(v), count(DISTINCT run_date) FROM {} v"
+COUNT = "SELECT count(*), count(DISTINCT COLUMNS(*)) FROM {}"
 DRIVER = f"""
 import duckdb, json, sys
 db = duckdb.connect()
