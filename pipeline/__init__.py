@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from pipeline.job.frames import compare_pairs, explode_documents
     from pipeline.job.run import run
     from pipeline.job.settings import Job
-    from pipeline.job.summary import Summary
+    from pipeline.job.summary import DryRunSummary, Summary
     from pipeline.read.layout import Layout
     from pipeline.report.connection import open_report
 
 __all__ = [
+    "DryRunSummary",
     "Job",
     "Layout",
     "Summary",
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DryRunSummary": "job.summary",
     "Job": "job.settings",
     "Layout": "read.layout",
     "Summary": "job.summary",

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pipeline
-from pipeline.cli import main, pairs
+from pipeline.cli import main
+from pipeline.cli import run as run_command
 from tests.support import Report, write_lines
 
 settings.register_profile(
@@ -44,7 +45,7 @@ def _in_its_own_folder(tmp_path, monkeypatch):
 def cli(capsys, monkeypatch):
     """The real command, in this process, which spares each test a second of imports."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(pairs, "become_a_worker", lambda: None)
+    monkeypatch.setattr(run_command, "become_a_worker", lambda: None)
 
     def invoke(*arguments):
         monkeypatch.setattr(sys, "argv", ["twindiff", *map(str, arguments)])

@@ -92,6 +92,7 @@ class Manifest(msgspec.Struct, frozen=True):
     layout: LayoutInForce = LayoutInForce()
     rules: RulesInForce = RulesInForce()
     secrets: Secrets = Secrets()
+    name: str | None = None
 
 
 class _Versioned(msgspec.Struct):

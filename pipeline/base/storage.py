@@ -71,6 +71,13 @@ class Location:
         path, shown = self.path.rstrip("/"), self.shown.rstrip("/")
         return replace(self, path=f"{path}/{name}", shown=f"{shown}/{printable(name)}")
 
+    def beside(self, path: str) -> str:
+        """Returns a path as this file means it: from the file's folder, unless it is absolute."""
+        if _URL.match(path) or path.startswith(("/", "~")):
+            return path
+        folder, slash, _ = (self.shown if self.is_local else self.url or "").rpartition("/")
+        return folder + slash + path
+
     def private(self) -> "Location":
         return replace(self, is_private=True)
 

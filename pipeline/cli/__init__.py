@@ -14,7 +14,7 @@ import typer
 from pipeline.base.errors import TwindiffError, UsageError
 from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
-from pipeline.cli import morning, pairs, reports, rules
+from pipeline.cli import diff, morning, reports, rules, run
 from pipeline.cli.terminal import Exit, say
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -27,7 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(pairs.run, pairs.diff),
+    *(run.run, diff.diff),
     *(morning.summary, morning.show, morning.html),
     *(reports.query, reports.views, reports.check, reports.prune),
     *(rules.explain, rules.schema),

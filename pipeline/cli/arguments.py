@@ -29,6 +29,11 @@ def option(metavar: str, help_: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help_, show_default=False)
 
 
+Labels = Annotated[
+    list[str] | None, option("NAME=P", "Keep the value at P as a label. Repeatable.", "--label")
+]
+
+
 def parse_date(text: str) -> date:
     if re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text):
         with suppress(ValueError):

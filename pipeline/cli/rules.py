@@ -31,14 +31,18 @@ def explain(
         print(f"{heading:11}{visible(text)}")
 
 
-def schema() -> None:
+def schema(
+    job: Annotated[bool, typer.Option("--job", help="Print that of job files instead.")] = False,
+) -> None:
     """Print the JSON Schema of rules files, for editors.
 
     \b
-    Example:
+    Examples:
       twindiff schema > rules.schema.json
+      twindiff schema --job > job.schema.json
     """
+    from pipeline.job.job_file import JobFile
     from pipeline.rules.options import Rules
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print(json.dumps(dialect | Rules.model_json_schema(), indent=2))
+    print(json.dumps(dialect | (JobFile if job else Rules).model_json_schema(), indent=2))

@@ -5,16 +5,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from pipeline.base.escaping import visible
-from pipeline.job.summary import Summary
+from pipeline.job.summary import DryRunSummary, Summary
+from pipeline.report.figures import counted
 
 if TYPE_CHECKING:
     from pipeline.workers.pools import Progress
 
 _SECONDS_BETWEEN_LINES = 30
 _WARNINGS_SHOWN = 20
+_PATHS_SHOWN = 15
 
 
 class Exit(IntEnum):
@@ -44,7 +47,8 @@ def warn(warnings: Sequence[str]) -> None:
 
 def say_summary(summary: Summary) -> None:
     warn(summary.warnings)
-    say(f"Published {summary.report} in {summary.seconds:.1f} s")
+    done = "Dry run, nothing published to" if isinstance(summary, DryRunSummary) else "Published"
+    say(f"{done} {summary.report} in {summary.seconds:.1f} s")
     statuses = ", ".join(f"{count:,} {status}" for status, count in summary.leaves.items() if count)
     verdicts = f"{summary.conforming:,} conform, {summary.nonconforming:,} do not"
     say(f"  documents    {summary.documents:,}: {verdicts}")
@@ -56,6 +60,17 @@ def say_summary(summary: Summary) -> None:
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
     for place, worst in enumerate(summary.worst_paths):
         say(f"  {'' if place else 'worst paths':12} {visible(worst.path)} ({worst.deviations:,})")
+
+
+def say_changes(summary: DryRunSummary) -> None:
+    day = summary.compared_with
+    say(f"Against the published run of {day}" if day else "Against a report with no run yet")
+    for fate, counts in {"go": summary.hidden, "come": summary.revealed}.items():
+        say(f"  {counted(sum(counts.values()), 'deviation')} would {fate}")
+        for path, count in islice(counts.items(), _PATHS_SHOWN):
+            say(f"  {count:11,}  {visible(path)}")
+        if (more := len(counts) - _PATHS_SHOWN) > 0:
+            say(f"  {'':11}  and {counted(more, 'more path')}, which --json lists")
 
 
 @contextmanager

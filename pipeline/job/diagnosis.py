@@ -68,6 +68,7 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
         *_about_the_files(checked, tally),
         *_about_the_records(checked, tally),
         *_about_the_documents(checked, tally),
+        *_about_the_inventory(tally),
         *_about_the_secrets(checked, tally),
         *idle_rules(
             checked.rules, tally.pairs.usage, lambda: sample_paths(draft), checked.run_date
@@ -120,6 +121,12 @@ def _likely_flags(checked: CheckedJob, fields: Names, feed: Feed) -> str:
     return flags
 
 
+def _id_flag(checked: CheckedJob, tally: RunTally) -> str:
+    feeds = tally.all_feeds()
+    has_a_file_each = 1 < feeds.records == sum(map(len, checked.files.values()))
+    return "--id-from-path" if has_a_file_each else _suggest("--id-at", feeds.fields_found)
+
+
 def _suggest(flag: str, fields: Names) -> str:
     likely = next(filter(_LIKELY_FIELDS[flag].search, fields), None)
     return f"{flag} {pointers.show((likely,)) if likely else 'POINTER'}"
@@ -165,12 +172,12 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         yield (
             f"{pairs.joined_by_number:,} devices have no id, so the feeds were joined by file"
             " name and line number (FILE:NUMBER), which is right only if both list the same devices"
-            f" in the same order; try {_suggest('--id-at', feeds.fields_found)}"
+            f" in the same order; try {_id_flag(checked, tally)}"
         )
     elif pairs.numbered:
         yield (
             f"{pairs.numbered:,} records have no id and are named FILE:NUMBER, which cannot be"
-            f" followed from night to night; try {_suggest('--id-at', feeds.fields_found)}"
+            f" followed from night to night; try {_id_flag(checked, tally)}"
         )
     if pairs.refusals:
         codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
@@ -178,7 +185,7 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
             f"devices refused {pairs.refusals.total():,} desired properties, which deviate whatever"
             f" their values: {_listed(codes)}"
         )
-    if idle := pairs.documents - pairs.judged:
+    if idle := tally.nothing_to_judge:
         yield nothing_to_judge(idle, pairs.documents)
     if "target" in tally.feeds and not pairs.joined:
         yield "no id stands in both feeds, so every leaf is missing or unexpected; check --id-at"
@@ -188,6 +195,22 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     for name, pointer in checked.job.layout.labels.items():
         if name not in pairs.labels:
             yield f"no document has the label {name}: nothing was found at {pointer}"
+
+
+def _about_the_inventory(tally: RunTally) -> Iterator[str]:
+    if not ((match := tally.inventory) and match.unlisted):
+        return
+    fix = ""
+    if match.respelled:
+        fix = "; it has {!r} where a record has {!r}, and ids have to be equal".format(
+            *match.respelled
+        )
+    elif match.without_record == match.devices:
+        fix = f"; no id at all is in its column {match.id_column!r}, so check --inventory-id"
+    yield (
+        f"devices that the inventory does not list ({match.unlisted:,}),"
+        f" such as {_listed(match.unlisted_ids)}{fix}"
+    )
 
 
 def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:

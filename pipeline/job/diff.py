@@ -14,6 +14,7 @@ from pipeline.base.tables import DOCUMENTS, LEAVES
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
 from pipeline.engine.compare import compare
 from pipeline.publish.rows import tables_of
+from pipeline.read.files.formats.yaml import Yaml, parse_yaml_record
 from pipeline.read.files.mistaken import mistake_in
 from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
@@ -99,11 +100,14 @@ def _object_in(file: Location) -> raw.Members:
         ) from None
     if len(content) > MAX_RECORD_BYTES:
         raise UsageError(f"{file}: {TOO_LARGE.reason}: {TOO_LARGE.message}")
+    is_yaml = file.path.rpartition(".")[2].lower() in Yaml.extensions
     try:
-        return raw.parse_record(content.removeprefix(BOM_UTF8))
+        return (parse_yaml_record if is_yaml else raw.parse_record)(content.removeprefix(BOM_UTF8))
     except RecordError as fault:
-        mistake = mistake_in(content, is_lines=False)
+        mistake = None if is_yaml else mistake_in(content, is_lines=False)
         hint = (
-            f"; it looks like {mistake.looks_like}, and diff reads JSON in UTF-8" if mistake else ""
+            f"; it looks like {mistake.looks_like}, and diff reads JSON or YAML in UTF-8"
+            if mistake
+            else ""
         )
         raise UsageError(f"{file}: {fault.reason}: {fault.message}{hint}") from None

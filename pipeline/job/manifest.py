@@ -19,12 +19,13 @@ from pipeline.job.secrets import rules_to_show, secrets_of
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
-from pipeline.publish.totals import worst_paths
+from pipeline.publish.totals import paths_by_deviations
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_to_json
 
 _WORST_PATHS = 5
+_OF_THE_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
@@ -63,7 +64,7 @@ def summary_of(
         waived=pairs.waived,
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
-        worst_paths=[WorstPath(*one) for one in worst_paths(draft, _WORST_PATHS)],
+        worst_paths=[WorstPath(*one) for one in paths_by_deviations(draft, _WORST_PATHS)],
         warnings=warnings,
         seconds=watch.total(),
     )
@@ -78,6 +79,7 @@ def manifest_of(
     manifest = {
         "format_version": FORMAT_VERSION,
         "tool_version": VERSION,
+        "name": checked.job.name,
         "run_id": summary.run_id,
         "run_date": summary.run_date,
         "started_at": watch.started,
@@ -99,13 +101,15 @@ def manifest_of(
         "counts": {
             **{name: getattr(summary, name) for name in headline},
             "superseded": feeds.outcomes[Outcome.SUPERSEDED],
-            "nothing_to_judge": summary.documents - tally.pairs.judged,
+            "nothing_to_judge": tally.nothing_to_judge,
             "deviations": tally.pairs.deviations,
             "waived": summary.waived,
             **summary.leaves,
         },
         "rejects_by_reason": feeds.rejects,
         "feeds": {feed: _account(checked, tally, feed) for feed in checked.files},
+        "inventory": tally.inventory
+        and {name: getattr(tally.inventory, name) for name in _OF_THE_INVENTORY},
         "warnings": summary.warnings,
         "timings": watch.seconds | {"total": summary.seconds},
         "files": files,

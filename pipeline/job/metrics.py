@@ -26,7 +26,9 @@ _COUNTS = {
 }
 
 
-def recording(file: str | os.PathLike[str], run: Callable[[], Summary]) -> Summary:
+def recording(
+    file: str | os.PathLike[str], fleet: str | None, run: Callable[[], Summary]
+) -> Summary:
     """Runs, and writes the gauges however that ends."""
     path, started = Path(file), time.time()
     if not path.parent.is_dir() or path.is_dir():
@@ -35,10 +37,10 @@ def recording(file: str | os.PathLike[str], run: Callable[[], Summary]) -> Summa
         summary = run()
     except BaseException:
         with suppress(OSError):
-            _write(path, started, None)
+            _write(path, fleet, started, None)
         raise
     try:
-        _write(path, started, summary)
+        _write(path, fleet, started, summary)
     except OSError as error:
         return replace(
             summary, warnings=[*summary.warnings, f"the metrics were not written: {error}"]
@@ -46,14 +48,19 @@ def recording(file: str | os.PathLike[str], run: Callable[[], Summary]) -> Summa
     return summary
 
 
-def _write(path: Path, started: float, summary: Summary | None) -> None:
+def _write(path: Path, fleet: str | None, started: float, summary: Summary | None) -> None:
     now = time.time()
     gauges = [
         _gauge("last_run_success", "1 if the last run published its report.", summary is not None),
         _gauge("last_run_timestamp_seconds", "When the last run ended.", now),
         _gauge("last_run_duration_seconds", "How long the last run took.", now - started),
-        *(_of_a_success(summary, now) if summary else _of_the_last_success(path)),
+        *(_of_a_success(summary, now) if summary else ()),
     ]
+    if fleet is not None:
+        for gauge in gauges:
+            for sample in gauge.samples:
+                sample.labels["fleet"] = fleet
+    gauges += [] if summary else _of_the_last_success(path)
 
     class Gauges(Collector):
         def collect(self) -> list[Metric]:

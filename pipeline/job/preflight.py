@@ -1,15 +1,24 @@
 """Checks a job, and refuses all that can be refused before any work is done."""
 
-from dataclasses import dataclass
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 
-from pipeline.base.report_format import plain_date, require_whole_report
+from pipeline.base.errors import UsageError
+from pipeline.base.report_format import (
+    DamagedDateError,
+    folder_dates,
+    plain_date,
+    read_manifest,
+    require_whole_report,
+)
 from pipeline.base.storage import Location
 from pipeline.job.secrets import SecretPointers, with_preset_secrets
-from pipeline.job.settings import Job, checked_feeds
+from pipeline.job.settings import Job, Path, checked_feeds
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.units import InputFile
-from pipeline.read.layout import Feed
+from pipeline.read.layout import Feed, dated, goes_by_path
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.files import load_rules, rules_files
 from pipeline.rules.options import Rules
@@ -23,6 +32,7 @@ class CheckedJob:
     report: Location
     rules: Rules
     feeds: dict[Feed, FeedFiles]
+    inventory: FeedFiles | None
 
     @property
     def files(self) -> dict[Feed, list[InputFile]]:
@@ -38,20 +48,44 @@ class CheckedJob:
 
 
 def preflight(job: Job) -> CheckedJob:
-    started, inputs = datetime.now(UTC), checked_feeds(job)
+    started, run_date = datetime.now(UTC), plain_date(job.run_date)
+    job = replace(job, layout=dated(job.layout, run_date))
+    layout, inputs = job.layout, checked_feeds(job)
     report = require_whole_report(Location.of(job.out))
-    defaults = PRESETS[job.layout.preset].rules if job.layout.preset else {}
-    rules = load_rules(job.rules, job.layout.labels, defaults)
-    SecretPointers(
-        with_preset_secrets(rules, job.layout), job.layout, list(inputs)
-    ).require_open_ids()
-    own = OwnFiles(report.real_path(), frozenset(one.real_path() for one in rules_files(job.rules)))
+    defaults = PRESETS[layout.preset].rules if layout.preset else {}
+    # An inventory's labels are known, and the rules held to them, once it has been read.
+    rules = load_rules(job.rules, layout.labels if job.inventory is None else None, defaults)
+    SecretPointers(with_preset_secrets(rules, layout), layout, list(inputs)).require_open_ids()
     report.require_bucket()
-    return CheckedJob(
-        job=job,
-        started=started,
-        run_date=plain_date(job.run_date),
-        report=report,
-        rules=rules,
-        feeds={feed: find_files(paths, job.layout.format, own) for feed, paths in inputs.items()},
-    )
+    require_same_fleet(report, job.name)
+    settings = [*rules_files(job.rules), *map(Location.of, filter(None, [job.file, job.inventory]))]
+    own = OwnFiles(report.real_path(), frozenset(one.real_path() for one in settings))
+    feeds = {
+        feed: find_files(paths, layout.format, own, by_path=goes_by_path(layout, feed))
+        for feed, paths in inputs.items()
+    }
+    inventory = None if job.inventory is None else _find_inventory(job.inventory, own)
+    return CheckedJob(job, started, run_date, report, rules, feeds, inventory)
+
+
+def _find_inventory(given: Path, own: OwnFiles) -> FeedFiles:
+    if (
+        Location.of(given).is_dir()
+        or len((found := find_files([os.fspath(given)], None, own)).files) > 1
+    ):
+        raise UsageError(f"--inventory takes one file, and {Location.of(given)} is several")
+    return found
+
+
+def require_same_fleet(report: Location, name: str | None) -> None:
+    """One fleet's night would replace another's. The newest manifest that can be read tells."""
+    for day in reversed(folder_dates(report)):
+        with suppress(DamagedDateError):
+            if manifest := read_manifest(report, day):
+                if manifest.name in (None, name):
+                    return
+                given = f"is named {name!r}" if name else "has no name"
+                raise UsageError(
+                    f"the report {report} is that of the fleet {manifest.name!r}, and this run"
+                    f" {given}; give another --out, or if the fleet is the same, its --name"
+                )

@@ -86,7 +86,7 @@ class SecretPointers:
         return pairs.set_column(pairs.schema.get_field_index("labels"), "labels", masked)
 
     def _reaches_a_secret(self, label: str, container: str) -> bool:
-        return any(
+        return label in self._layout.labels and any(
             self._is_secret(path)
             for pointer in _within(self._layout.labels[label], container)
             for at in self._addresses

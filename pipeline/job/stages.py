@@ -1,8 +1,10 @@
 """The whole job, stage by stage."""
 
 from pipeline.job.diagnosis import require_something_compared, warnings_of
+from pipeline.job.inventory import using_inventory, write_unheard
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
-from pipeline.job.preflight import CheckedJob
+from pipeline.job.preflight import CheckedJob, require_same_fleet
+from pipeline.job.secrets import secrets_of
 from pipeline.job.shard import ShardTask, compare_shard
 from pipeline.job.summary import Summary
 from pipeline.job.tally import RunTally
@@ -21,15 +23,16 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
     job, watch = checked.job, Stopwatch(checked.started)
 
     with watch.timing("read"):
-        with unchanged(list(checked.feeds.values())):
-            spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
+        with using_inventory(checked, draft) as match_with_inventory:
+            with unchanged(list(checked.feeds.values())):
+                spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
+            spilled, inventory = match_with_inventory(spilled)
         shards = make_shards(spilled, settle_ids(spilled, job.layout, draft.scratch), workers)
 
     with watch.timing("compare"):
-        rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds)
-        tasks = [
-            ShardTask(shard, draft, rules, job.layout, job.only_deviations) for shard in shards
-        ]
+        rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds, inventory)
+        only_deviations = job.only_deviations or job.dry_run
+        tasks = [ShardTask(shard, draft, rules, job.layout, only_deviations) for shard in shards]
         results = workers.map("comparing", compare_shard, tasks)
         for shard, result in zip(shards, results, strict=True):
             tally.feeds[shard.file.feed] += result.records
@@ -37,9 +40,16 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
         require_something_compared(checked, tally)
 
     with watch.timing("finish"):
-        files = finish_tables(draft, [result.tables for result in results])
+        written = [*(result.tables for result in results), write_unheard(draft, len(shards), tally)]
+        files = finish_tables(draft, written)
         warnings = warnings_of(checked, tally, draft)
 
     summary = summary_of(checked, draft, tally, warnings, watch)
+    if job.dry_run:
+        from pipeline.job.dry_run import against_the_published
+
+        secrets = secrets_of(checked.rules_at_work, set())
+        return against_the_published(summary, draft, files, checked.report, secrets)
+    require_same_fleet(checked.report, job.name)
     store.publish(draft, files, manifest_of(checked, summary, tally, files, watch))
     return summary

@@ -33,3 +33,15 @@ class Summary:
     """The documents of devices that are known, and of which nothing was observed."""
     waived: int = 0
     """The rows that would deviate but for a waiver."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRunSummary(Summary):
+    """What a run would have published, and how its deviations differ from the published ones."""
+
+    compared_with: date | None
+    """The run date if that is published, else the report's newest; None if it has no date."""
+    hidden: Mapping[str, int]
+    """How many deviations would go, by path. The most come first."""
+    revealed: Mapping[str, int]
+    """How many would come."""

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from pipeline.base.tally import Tally
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.engine.compare import Comparison
+from pipeline.read.inventory.matching import Match
 from pipeline.read.layout import Feed
 from pipeline.read.tally import FeedTally
 from pipeline.rules.usage import Usage
@@ -65,7 +66,17 @@ class PairTally(Tally):
 @dataclass
 class RunTally:
     feeds: dict[Feed, FeedTally]
+    inventory: Match | None
     pairs: PairTally = field(default_factory=PairTally)
+
+    @property
+    def without_record(self) -> int:
+        """The devices that only the inventory knows."""
+        return self.inventory.without_record if self.inventory else 0
+
+    @property
+    def nothing_to_judge(self) -> int:
+        return self.pairs.documents - self.pairs.judged - self.without_record
 
     def all_feeds(self) -> FeedTally:
         total = FeedTally()

@@ -1,12 +1,16 @@
 """The hidden folder in which a run writes, until it is published."""
 
+import os
 import re
 import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 
 from pipeline.base.storage import Location
-from pipeline.base.tables import Table
+from pipeline.base.tables import TABLES, Table
 
 SCRATCH = "scratch"
 
@@ -27,6 +31,16 @@ class Draft:
         if table.summed_by:
             return self.scratch / f"{table.name}-{number}"
         return self.folder / self.file(table, number)
+
+
+@contextmanager
+def temporary_draft(run_date: date) -> Iterator[Draft]:
+    """A draft outside any report, for a run that is not going to be published."""
+    with tempfile.TemporaryDirectory(prefix="twindiff-") as path:
+        folder = Location.of(path)
+        for name in (SCRATCH, *(table.name for table in TABLES)):
+            os.mkdir((folder / name).path)
+        yield Draft(new_run_id(), run_date, folder, folder / SCRATCH)
 
 
 def new_run_id() -> str:

@@ -30,6 +30,20 @@ def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> dict[
     return {one: _ROW_MAKERS[one](thinned if one is LEAVES else comparison) for one in TABLES}
 
 
+def documents_without_records(devices: pa.Table) -> pa.Table:
+    """Takes the `doc_id` and `labels` of devices that only an inventory knows."""
+    same = {
+        **dict.fromkeys((*STATUS_NAMES, "deviations", "waived"), 0),
+        "conforms": False,
+        "own_rules": False,
+        "presence": "silent",
+        "severity": None,
+    }
+    for name, value in same.items():
+        devices = devices.append_column(name, pa.repeat(value, len(devices)))
+    return devices
+
+
 def _rows_of(table: Table) -> Callable[[RowMaker], RowMaker]:
     return lambda maker: _ROW_MAKERS.setdefault(table, maker)
 

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.scratch_db import load, scratch_db
 from pipeline.base.storage import Location
 from pipeline.base.tables import PATHS, TABLES, Table
 from pipeline.publish.draft import Draft
-from pipeline.publish.writer import TableWriter, schema_of
+from pipeline.publish.writer import TableWriter
 
 _ROWS_AT_ONCE = 8192
 _SAMPLED_PATHS = 20_000
@@ -30,13 +31,14 @@ def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[st
     return files
 
 
-def worst_paths(draft: Draft, count: int) -> list[tuple[str, int]]:
-    """Returns the paths with the most deviations, each with their number."""
-    worst = schema_of(PATHS).empty_table()
+def paths_by_deviations(draft: Draft, count: int | None = None) -> list[tuple[str, int]]:
+    """Returns the paths that have deviations, each with their number. The most come first."""
+    order, worst = [("deviations", "descending"), ("path", "ascending")], []
     for rows in _row_groups(draft.folder / draft.file(PATHS, 0)):
-        order = [("deviations", "descending"), ("path", "ascending")]
-        worst = pa.concat_tables([worst, rows.cast(worst.schema)]).sort_by(order)[:count]
-    return [(row["path"], row["deviations"]) for row in worst.to_pylist() if row["deviations"]]
+        deviating = rows.select(["path", "deviations"]).filter(pc.field("deviations") > 0)
+        worst.append(deviating.sort_by(order)[:count])
+    found = pa.concat_tables(worst).sort_by(order)[:count].to_pylist() if worst else []
+    return [(row["path"], row["deviations"]) for row in found]
 
 
 def sample_paths(draft: Draft) -> list[str]:

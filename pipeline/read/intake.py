@@ -12,6 +12,7 @@ from pipeline.read.files.units import Chunk, InputFile, Slice
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.pairing.batch import Origin
 from pipeline.read.pairing.spill import SpillFile, SpillWriter
+from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import RecordReader
 from pipeline.read.tally import FeedTally
 from pipeline.workers.pools import Workers
@@ -84,7 +85,7 @@ def _read_slice(slice_: Slice, reader: RecordReader, writer: SpillWriter, tally:
         numbered = [
             (lines + number, record)
             for number, entry in chunk.entries
-            for record in reader.read(entry, stem)
+            for record in reader.read(entry, stem, file.doc_id)
         ]
         writer.add(Origin(file.name, file.location.shown), numbered, chunk)
         lines += chunk.length
@@ -108,4 +109,14 @@ def _look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], int]:
 
 def _chunks(slice_: Slice, reader: RecordReader) -> Iterator[Chunk]:
     with reading(slice_.file):
-        yield from slice_.file.format.read(slice_, reader.wanted)
+        if slice_.file.doc_id is None:
+            yield from slice_.file.format.read(slice_, reader.wanted)
+        else:
+            yield Chunk(1, slice_.file.size, [(1, _only_record(slice_.file, reader))])
+
+
+def _only_record(file: InputFile, reader: RecordReader) -> Members | RecordError:
+    try:
+        return file.format.read_whole(file, reader.wanted)
+    except RecordError as fault:
+        return fault.bare()

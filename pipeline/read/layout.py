@@ -1,11 +1,13 @@
 """Where in a record the id, the two sides and the labels lie."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
 from typing import Literal, get_args
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
+from pipeline.base.times import seconds_at_offset
 from pipeline.read.ranks import Rank, rank_of
 
 Feed = Literal["pairs", "target", "observed"]
@@ -18,8 +20,8 @@ _POINTERS = ("id_at", "target_id_at", "target_at", "observed_at", "target_key", 
 class Layout:
     """How to read a fleet's records. Each field is the `twindiff run` flag of the same name.
 
-    All but `not_before`, `preset` and `format` are JSON Pointers into a record; `labels` maps
-    names to them.
+    All but `not_before`, `preset`, `format` and `id_from_path` are JSON Pointers into a record;
+    `labels` maps names to them.
     """
 
     id_at: str | None = None
@@ -32,6 +34,7 @@ class Layout:
     labels: Mapping[str, str] = field(default_factory=dict)
     preset: PresetName | None = None
     format: str | None = None
+    id_from_path: bool = False
 
 
 def check_layout(layout: Layout, *, has_feeds: bool) -> None:
@@ -50,7 +53,27 @@ def check_layout(layout: Layout, *, has_feeds: bool) -> None:
             raise UsageError(f"{_flag(name)} needs two feeds: --target FILES --observed FILES")
     if layout.not_before is not None and layout.latest_by is None:
         raise UsageError("--not-before needs --latest-by, to say where a record's time is")
+    feeds: list[Feed] = ["target", "observed"] if has_feeds else ["pairs"]
+    if layout.id_from_path and not any(goes_by_path(layout, feed) for feed in feeds):
+        raise UsageError("give either --id-from-path or --id-at, not both")
     oldest_allowed(layout)
+
+
+def goes_by_path(layout: Layout, feed: Feed) -> bool:
+    """Whether each file of a feed is one record. A feed that is told where its ids are, is not."""
+    pointer = layout.target_id_at if feed == "target" else layout.id_at
+    return layout.id_from_path and pointer is None
+
+
+def dated(layout: Layout, run_date: date) -> Layout:
+    """Returns the layout with a timestamp in place of an offset in `not_before`."""
+    seconds = seconds_at_offset(layout.not_before or "", run_date)
+    if seconds is None:
+        return layout
+    try:
+        return replace(layout, not_before=datetime.fromtimestamp(seconds, UTC).isoformat())
+    except ValueError:
+        raise UsageError(f"--not-before {layout.not_before} is too far from the run date") from None
 
 
 def oldest_allowed(layout: Layout) -> Rank | None:
@@ -58,7 +81,10 @@ def oldest_allowed(layout: Layout) -> Rank | None:
         return None
     rank = rank_of(layout.not_before, is_number=True) or rank_of(layout.not_before, is_number=False)
     if rank is None:
-        raise UsageError("--not-before takes a number or a timestamp such as 2026-03-01T12:00:00Z")
+        raise UsageError(
+            "--not-before takes a number or a timestamp such as 2026-03-01T12:00:00Z,"
+            " or an offset from the run date such as -36h or -2d"
+        )
     return rank
 
 

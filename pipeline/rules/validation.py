@@ -31,15 +31,15 @@ def file_rules(data: object, origin: str) -> Rules:
     try:
         return Rules.model_validate(data)
     except ValidationError as error:
-        faults = [_fault(detail) + _offender(detail, data) for detail in error.errors()]
-        raise _refusal(origin, faults) from None
+        faults = [fault_in_words(detail) + _offender(detail, data) for detail in error.errors()]
+        raise refusal(origin, faults) from None
 
 
 def record_options(text: bytes) -> RecordOptions:
     try:
         return RecordOptions.model_validate(_EXACT_JSON.decode(text.decode()))
     except ValidationError as error:
-        faults = [_fault(detail) for detail in error.errors()[:_OFFENDERS_SHOWN]]
+        faults = [fault_in_words(detail) for detail in error.errors()[:_OFFENDERS_SHOWN]]
         raise RecordError("invalid_rules", "; ".join(faults)) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
@@ -50,29 +50,31 @@ def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:
     whens = {f"overrides[{index}]": one.when for index, one in enumerate(rules.overrides)}
     whens |= {place: waiver.when or {} for place, waiver, _ in rules.all_waivers()}
     faults = [
-        f"{place}.when.{name}: no such label; define it with --label {name}=POINTER"
+        f"{place}.when.{name}: no such label; define it with --label {name}=POINTER,"
+        " or as a column of --inventory"
         for place, when in whens.items()
         for name in when
         if name not in defined
     ]
     if faults:
-        raise _refusal(origin, faults)
+        raise refusal(origin, faults)
 
 
-def _refusal(origin: str, faults: list[str]) -> UsageError:
+def refusal(origin: str, faults: list[str]) -> UsageError:
     if len(faults) > _OFFENDERS_SHOWN:
         faults[_OFFENDERS_SHOWN:] = [f"and {len(faults) - _OFFENDERS_SHOWN} more"]
     return UsageError("\n  ".join([f"{origin} is not valid:", *faults]))
 
 
-def _fault(detail: Mapping[str, Any]) -> str:
+def fault_in_words(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -> str:
+    """Takes one of Pydantic's errors, and the names among which to look for a misspelt one."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in detail["loc"])
     place = "".join(steps).removeprefix(".") or "the top level"
     if detail["type"] == "extra_forbidden":
         name = str(detail["loc"][-1])
-        if name in _NAMES:
+        if name in names:
             return f"{place}: this option is not allowed here"
-        likely = difflib.get_close_matches(name[:64], _NAMES, n=1)
+        likely = difflib.get_close_matches(name[:64], names, n=1)
         return f"{place}: unknown option" + "".join(f"; did you mean {one}?" for one in likely)
     if detail["type"] == "missing":
         return f"{place}: this is required"

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
 from decimal import Decimal
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -86,6 +88,15 @@ def _key(value: object) -> object:
     return tuple(members) if len(members) > 1 else members[0]
 
 
+def _day(value: object) -> date:
+    if type(value) is date:
+        return value
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", value):
+        with suppress(ValueError):
+            return date.fromisoformat(value)
+    raise ValueError("expected a date as YYYY-MM-DD")
+
+
 def _label_values(value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(one, str | int | float | Decimal) for one in values):
@@ -106,6 +117,7 @@ Pattern = Annotated[
     AfterValidator(_pattern),
 ]
 Unexpected = Annotated[bool | Literal["members"], BeforeValidator(_allowance)]
+Day = Annotated[date, BeforeValidator(_day)]
 Key = Annotated[str | tuple[str, ...], BeforeValidator(_key)]
 LabelValues = Annotated[
     list[str],

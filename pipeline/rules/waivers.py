@@ -1,26 +1,24 @@
 """Waivers: deviations that are accepted for a reason, until a date."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import date
 from typing import Annotated, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from pipeline.rules.values import FILE_ENTRIES, Labels, Pattern, Strict, When, as_written, meets
+from pipeline.rules.values import (
+    FILE_ENTRIES,
+    Day,
+    Labels,
+    Pattern,
+    Strict,
+    When,
+    as_written,
+    meets,
+)
 
 _MOST_IDS = 100_000
-
-
-def _day(value: object) -> date:
-    if type(value) is date:
-        return value
-    if isinstance(value, str) and re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", value):
-        with suppress(ValueError):
-            return date.fromisoformat(value)
-    raise ValueError("expected a date as YYYY-MM-DD")
 
 
 def _id(value: object) -> str:
@@ -35,7 +33,6 @@ def _reason(value: object) -> object:
     return as_written(value) if type(value) is not bool and isinstance(value, int) else value
 
 
-_Day = Annotated[date, BeforeValidator(_day)]
 _Id = Annotated[str, BeforeValidator(_id), WithJsonSchema({"type": ["string", "integer"]})]
 _Reason = Annotated[
     str,
@@ -51,8 +48,8 @@ class Waiver(Strict):
     fields: list[Pattern] | None = Field(default=None, min_length=1, max_length=FILE_ENTRIES)
     when: When | None = None
     ids: list[_Id] | None = Field(default=None, min_length=1, max_length=_MOST_IDS)
-    start: _Day | None = Field(default=None, alias="from", description="Its first run date.")
-    until: _Day = Field(description="Its last run date.")
+    start: Day | None = Field(default=None, alias="from", description="Its first run date.")
+    until: Day = Field(description="Its last run date.")
     reason: _Reason = Field(description="Shown in the report.")
 
     @model_validator(mode="after")

@@ -12,24 +12,27 @@ from pipeline.base.report_format import RUNS
 from pipeline.base.storage import Location, printable
 from pipeline.read.files.formats import FORMAT_FLAG, FORMATS
 from pipeline.read.files.lake_tables import refuse_lake_tables
-from pipeline.read.files.names import input_file, may_hold_records, may_need_format
-from pipeline.read.files.units import Format, InputFile
+from pipeline.read.files.names import Reading, input_file, may_hold_records, may_need_format
+from pipeline.read.files.units import InputFile
 from pipeline.read.files.walk import walk
 
 _NAMES_SHOWN = 5
 
 
 class OwnFiles(NamedTuple):
-    """The run's report and rules, by their real paths. They may lie in an input folder."""
+    """The run's report and the files of its settings, by their real paths.
+
+    They may lie in an input folder.
+    """
 
     report: str
-    rules: frozenset[str]
+    settings: frozenset[str]
 
     def in_report(self, path: str) -> bool:
         return f"{path}/".startswith((f"{self.report}/run_date=", f"{self.report}/{RUNS}/"))
 
     def hold(self, path: str) -> bool:
-        return path in self.rules or self.in_report(path)
+        return path in self.settings or self.in_report(path)
 
 
 @dataclass
@@ -45,14 +48,16 @@ class FeedFiles:
     """Whether `--format` could have some of the latter read."""
 
 
-def find_files(inputs: Sequence[str], format_name: str | None, own: OwnFiles) -> FeedFiles:
+def find_files(
+    inputs: Sequence[str], format_name: str | None, own: OwnFiles, *, by_path: bool = False
+) -> FeedFiles:
     if format_name not in (None, *FORMATS):
         raise UsageError(f"--format is one of {', '.join(FORMATS)}")
-    given_format = FORMATS[format_name] if format_name else None
+    reading = Reading(FORMATS[format_name] if format_name else None, by_path)
     feed = FeedFiles(inputs, own)
     by_real_path: dict[str, InputFile] = {}
     for given in inputs:
-        for real_path, file in _readable(given, given_format, feed).items():
+        for real_path, file in _readable(given, reading, feed).items():
             by_real_path.setdefault(real_path, file)
     refuse_lake_tables(
         Location.of(real_path) if file.location.is_local else file.location
@@ -93,7 +98,7 @@ def _require_unchanged(feeds: Sequence[FeedFiles]) -> None:
                 ) from None
 
 
-def _readable(given: str, format_: Format | None, feed: FeedFiles) -> dict[str, InputFile]:
+def _readable(given: str, reading: Reading, feed: FeedFiles) -> dict[str, InputFile]:
     """Returns the files of one INPUT by their real paths, and notes the others in `feed`."""
     location = Location.of(given)
     if feed.own.in_report(location.real_path()):
@@ -105,7 +110,7 @@ def _readable(given: str, format_: Format | None, feed: FeedFiles) -> dict[str, 
             if may_hold_records(found):
                 feed.hidden.append(found.location.shown)
                 passed_over.append(found.name)
-        elif file := input_file(found, format_):
+        elif file := input_file(found, reading):
             readable.setdefault(found.real_path, file)
         else:
             feed.other_extension.append(found.location.shown)
@@ -123,7 +128,8 @@ def _nothing_to_read(given: str, passed_over: list[str]) -> TransientError | Usa
         names = ", ".join(map(printable, passed_over[:_NAMES_SHOWN]))
         return UsageError(
             f"{location} holds no file that can be read, only such as {names}. Names that start"
-            f" with _ or . are passed over; if a name does not tell, give {FORMAT_FLAG}"
+            f" with _ or . are passed over; if a name does not tell, give {FORMAT_FLAG};"
+            " if each file is one document, give --id-from-path"
         )
     if glob.has_magic(given) and not location.is_dir():
         return TransientError(f"no file matches {location}")

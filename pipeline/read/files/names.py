@@ -1,6 +1,7 @@
 """What a file's name tells: its format, its compression and its partitions."""
 
 import re
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from pipeline.base.errors import TransientError, UsageError
@@ -21,11 +22,19 @@ _NEVER_RECORDS = re.compile(
 _AZURE_EXPORT = ("devices", "txt")
 
 
+class Reading(NamedTuple):
+    """What the flags say of a feed's files."""
+
+    format: Format | None = None
+    by_path: bool = False
+    """Whether each is one record, with its path for an id."""
+
+
 def may_hold_records(hidden: Found) -> bool:
     """A file with a dot in front is a tool's, as `.gitignore` is, unless it ends as data does."""
     if hidden.entry.is_folder or not hidden.name.rpartition("/")[2].startswith("."):
         return True
-    return _format_by_name(_parts(hidden.name)[1], None) is not None
+    return _format_by_name(_parts(hidden.name)[1], Reading()) is not None
 
 
 def may_need_format(found: Found) -> bool:
@@ -43,18 +52,31 @@ def _parts(name: str) -> tuple[str, str, str]:
     return parts["stem"], (parts["extension"] or "").lower(), (parts["codec"] or "").lower()
 
 
-def _format_by_name(extension: str, given: Format | None) -> Format | None:
-    allowed = (one for one in FORMATS.values() if one is given or not one.only_if_given)
-    return next((one for one in allowed if extension in one.extensions), None)
+def _format_by_name(extension: str, reading: Reading) -> Format | None:
+    format_ = next((one for one in FORMATS.values() if extension in one.extensions), None)
+    if format_ and format_.only_if_given and not (reading.by_path or format_ is reading.format):
+        return None
+    return format_
 
 
-def input_file(found: Found, given: Format | None) -> InputFile | None:
-    """Returns None for a file that is passed over. `given` is the format of `--format`."""
+def _path_id(name: str) -> str:
+    """Only a format's extension is left off, so that a host's name stays whole.
+
+    >>> _path_id("oslo/sw1.JSON.gz"), _path_id("sw1.example.com")
+    ('oslo/sw1', 'sw1.example.com')
+    """
+    _, extension, codec = _parts(name)
+    name = name.rpartition(".")[0] if codec else name
+    return name.rpartition(".")[0] if _format_by_name(extension, Reading(by_path=True)) else name
+
+
+def input_file(found: Found, reading: Reading) -> InputFile | None:
+    """Returns None for a file that is passed over."""
     if found.entry.version is None:
         raise TransientError(f"the input {found.location} is a link to nothing")
     name = printable(found.name)
     stem, extension, codec = _parts(name)
-    format_ = _format_by_name(extension, given)
+    format_ = _format_by_name(extension, reading)
     is_meant = (
         found.is_named or (stem.lower(), extension) == _AZURE_EXPORT or (codec and not extension)
     )
@@ -62,7 +84,7 @@ def input_file(found: Found, given: Format | None) -> InputFile | None:
         extension in one.extensions for one in FORMATS.values()
     )
     if format_ is None and (is_meant or not tells_of_another):
-        format_ = given
+        format_ = reading.format
     if format_ is None and not is_meant:
         return None
     if found.entry.size is None:
@@ -78,4 +100,5 @@ def input_file(found: Found, given: Format | None) -> InputFile | None:
         is_format_assumed=format_ is None,
         codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
         partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
+        doc_id=_path_id(name) if reading.by_path else None,
     )

@@ -20,7 +20,7 @@ def cut(files: Sequence[InputFile], weight: int, workers: int) -> Iterator[list[
             yield bundle
             bundle, gathered = [], 0
         starts = [0]
-        if file.weight > weight:
+        if file.weight > weight and file.doc_id is None:
             with reading(file):
                 starts = file.format.slice_starts(file, -(-file.weight // weight), workers)
         if len(starts) > 1:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
-from pipeline.read.files.units import TOO_LARGE, Chunk, Slice
+from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, InputFile, Slice
 from pipeline.read.records.raw import Members, parse_record
 
 _BLOCK_BYTES = 1 << 18
@@ -35,6 +35,23 @@ def chunks_of_lines(
                 if isinstance(entry, RecordError):
                     on_damage(number, lines[number - 1], entry)
         yield Chunk(len(lines), len(block), entries)
+
+
+def one_record(file: InputFile) -> Members:
+    """Parses a whole file as one JSON object."""
+    if not (text := whole_text(file)).strip():
+        raise NOT_ONE_RECORD.bare()
+    return parse_record(text)
+
+
+def whole_text(file: InputFile) -> bytes:
+    """Raises a `RecordError` for more than one record may hold."""
+    content = bytearray()
+    for block in read_blocks(Slice(file)):
+        content += block
+        if len(content) > MAX_RECORD_BYTES:
+            raise TOO_LARGE.bare()
+    return bytes(content.removeprefix(BOM_UTF8))
 
 
 def read_blocks(slice_: Slice) -> Iterator[bytes]:

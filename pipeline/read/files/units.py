@@ -14,6 +14,9 @@ from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members
 
 TOO_LARGE = RecordError("too_large", f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB")
+NOT_ONE_RECORD = RecordError(
+    "invalid_record", "the file has to hold one record, and has none or more"
+)
 
 _TYPICAL_COMPRESSION = 8
 _COST_OF_A_FILE = 2048
@@ -27,11 +30,17 @@ class Format(ABC):
     is_text: ClassVar[bool] = True
     """Text may be compressed as a whole. Other formats see to that themselves."""
     only_if_given: ClassVar[bool] = False
-    """Whether its extension counts only under `--format`, as such files are seldom records."""
+    """Whether its extension counts only if a flag says so, as such files are seldom records."""
+    effort: ClassVar[int] = 1
+    """How many times its size counts when work is shared out, if it is slow to parse."""
 
     @abstractmethod
     def read(self, slice_: "Slice", wanted: Wanted) -> Iterator["Chunk"]:
         """Raises `OSError` for a file that is cut short, and `UsageError` if no retry can help."""
+
+    @abstractmethod
+    def read_whole(self, file: "InputFile", wanted: Wanted) -> Members:
+        """Returns the record of a file that has to hold just one, or raises a `RecordError`."""
 
     def slice_starts(self, file: "InputFile", count: int, workers: int) -> list[int]:
         """Returns where up to `count` slices of even size start. By default a file is one."""
@@ -53,12 +62,17 @@ class InputFile:
     codec: str | None
     partitions: tuple[tuple[str, str], ...]
     """The `key=value` folders between the INPUT and the file."""
+    doc_id: str | None = None
+    """Under `--id-from-path`, the id of its one record."""
 
     @property
     def weight(self) -> int:
-        """About how many bytes of JSON it holds."""
+        """About how many bytes of JSONL would be as much work."""
         is_packed = self.codec or not self.format.is_text
-        return self.size * (_TYPICAL_COMPRESSION if is_packed else 1) + _COST_OF_A_FILE
+        return (
+            self.size * (_TYPICAL_COMPRESSION if is_packed else 1) * self.format.effort
+            + _COST_OF_A_FILE
+        )
 
 
 @dataclass(frozen=True)

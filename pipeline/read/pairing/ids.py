@@ -80,7 +80,7 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
     if not files or (files[0].feed == "pairs" and not layout.not_before and _are_distinct(files)):
         return pl.DataFrame(schema={"file": pl.Int32, "row": pl.Int32, "outcome": pl.String})
     with scratch_db(scratch) as db:
-        load(db, "keys", _keys(files))
+        load(db, "keys", keys_of(files))
         db.execute(_WITHIN_FEEDS, {"oldest": oldest_allowed(layout) or ""})
         if files[0].feed == "pairs":
             outcomes = db.sql(_PAIRS)
@@ -96,7 +96,8 @@ def _are_distinct(files: Sequence[SpillFile]) -> bool:
     return not (hashes[1:] == hashes[:-1]).any()
 
 
-def _keys(files: Sequence[SpillFile]) -> Iterator[pa.Table]:
+def keys_of(files: Sequence[SpillFile]) -> Iterator[pa.Table]:
+    """Yields a table for each file, with the records that have an id."""
     for number, file in enumerate(files):
         keys = file.keys()
         yield pa.table(

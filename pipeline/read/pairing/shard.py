@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from pipeline.base.storage import Location
 from pipeline.read.outcomes import REJECTIONS, Outcome
-from pipeline.read.pairing.batch import BATCH_BYTES, FAULT_COLUMNS, LABELS
+from pipeline.read.pairing.batch import BATCH_BYTES, FAULT_COLUMNS
+from pipeline.read.pairing.labels import laid_over
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.read.tally import FeedTally
 
@@ -46,6 +47,8 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
     targets = _targets(shard.pieces) if shard.pieces else None
     listed = shard.outcomes.join(_REJECTIONS, "outcome", "left")
     for first_row, records in _records(shard):
+        if shard.file.listed_labels:
+            records = _with_listed_labels(records, first_row, shard.file)
         outcomes = _outcomes(listed, first_row, records)
         is_reject, outcome = outcomes["reason"].is_not_null(), outcomes["outcome"]
         for name, count in outcome.filter(~is_reject).value_counts().iter_rows():
@@ -89,6 +92,17 @@ def _records(shard: Shard) -> Iterator[tuple[int, pa.Table]]:
         first_row += len(records)
 
 
+def _with_listed_labels(records: pa.Table, first_row: int, file: SpillFile) -> pa.Table:
+    with file.inventory_rows.open() as stream:
+        listed = pa.ipc.open_stream(stream).read_all()
+    rows = pa.arange(first_row, first_row + len(records)).cast(pa.int32())
+    above = (
+        listed["labels"].combine_chunks().take(pc.index_in(rows, listed["row"].combine_chunks()))
+    )
+    labels = laid_over(records["labels"].combine_chunks(), above, file.listed_labels)
+    return records.drop_columns("labels").append_column("labels", labels)
+
+
 def _outcomes(listed: pl.DataFrame, first_row: int, records: pa.Table) -> pl.DataFrame:
     """Returns each record's outcome, and if it is a reject, its `FAULT_COLUMNS`."""
     own = pl.DataFrame(records.select(FAULT_COLUMNS))
@@ -111,16 +125,9 @@ def _with_targets(pairs: pa.Table, position: pa.Array, targets: pa.Table) -> Ite
         yield (
             batch.drop_columns(["target", "labels"])
             .append_column("target", found["target"].fill_null(b"{}"))
-            .append_column("labels", _merged(found["labels"], batch["labels"]))
+            .append_column(
+                "labels",
+                laid_over(found["labels"].combine_chunks(), batch["labels"].combine_chunks()),
+            )
             .append_column("has_both", found["target"].is_valid())
         )
-
-
-def _merged(target: pa.ChunkedArray, observed: pa.ChunkedArray) -> pa.Array:
-    """Each label is the observed record's, else the target's."""
-    if not any(len(chunk.values) for chunk in target.chunks):
-        return observed
-    both = zip(target.to_pylist(), observed.to_pylist(), strict=True)
-    return pa.array(
-        [sorted((dict(below or ()) | dict(above)).items()) for below, above in both], LABELS
-    )

@@ -25,6 +25,13 @@ class SpillFile:
     size: int
     lines_before: int = 0
     """A slice numbers its lines from 1, as it cannot know how many the slices before it have."""
+    listed_labels: frozenset[str] = frozenset()
+    """The names of the inventory's labels, if it lists any of these records."""
+
+    @property
+    def inventory_rows(self) -> Location:
+        """Holds the `labels` of each `row` that the inventory lists."""
+        return self.location.suffixed(".listed")
 
     def batches(self) -> Iterator[pa.Table]:
         with self.location.open(read_ahead=False) as stream:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipeline.base import pointers
 from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import SIDES
-from pipeline.read.layout import Feed, Layout
+from pipeline.read.layout import Feed, Layout, goes_by_path
 from pipeline.read.records import raw
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members
@@ -26,11 +26,13 @@ class Wanted(NamedTuple):
 
 
 class Addresses:
-    """None is no pointer: the preset knows, or a feed's record is the document itself."""
+    """None is no pointer: the preset or the file's path tells, or the record is the document."""
 
     def __init__(self, layout: Layout, feed: Feed) -> None:
         id_at = layout.target_id_at if feed == "target" and layout.target_id_at else layout.id_at
         self.id = _parse(id_at, default=None if layout.preset else "/doc_id")
+        if goes_by_path(layout, feed):
+            self.id = None
         self._id_name = f"the id at {pointers.show(self.id or ())}"
         given = {"target": layout.target_at, "observed": layout.observed_at}
         is_plain_pair = feed == "pairs" and not layout.preset

@@ -43,20 +43,24 @@ class RecordReader:
         self.wanted = wanted = self._at.wanted
         self._known = None if wanted.others is None else wanted.others.union(wanted.sides)
 
-    def read(self, entry: Members | RecordError, file_stem: str | None = None) -> list[Record]:
+    def read(
+        self, entry: Members | RecordError, file_stem: str | None = None, doc_id: str | None = None
+    ) -> list[Record]:
         """One record, or one for each document on a platform's page.
 
-        `file_stem` is given for a record that is the only one in its file.
+        `file_stem` is given for a record that is the only one in its file, and `doc_id` for one
+        that goes by its file's path.
         """
         if isinstance(entry, RecordError):
-            return [Record(fault=entry)]
+            return [Record(doc_id, entry)]
         if self._preset:
             self._count_page(entry, self._preset)
-            found = twins_in(entry, self._preset, self._at.id_in, file_stem)
-            return [self._fill(Record(doc_id), thing, twin) for thing, doc_id, twin in found]
+            own_id = self._at.id_in if doc_id is None else lambda _: doc_id
+            found = twins_in(entry, self._preset, own_id, file_stem)
+            return [self._fill(Record(name), thing, twin) for thing, name, twin in found]
         if self._known is not None and not self._known.issuperset(entry):
             self._tally.fields_passed_over += (key for key in entry if key not in self._known)
-        return [self._fill(Record(), entry, None)]
+        return [self._fill(Record(doc_id), entry, None)]
 
     def _count_page(self, record: Members, preset: Preset) -> None:
         if preset.page in record:
@@ -71,7 +75,7 @@ class RecordReader:
         """The id and the rank come first, as they count for a bad record too."""
         at = self._at
         try:
-            if twin is None:
+            if twin is None and record.doc_id is None:
                 record.doc_id = at.id_in(members)
             if at.latest_by is not None:
                 record.rank = self._rank(raw.at(members, at.latest_by))

@@ -11,27 +11,20 @@ import polars as pl
 from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.base.canonical import EXACT
-from pipeline.base.times import seconds_since_1970
+from pipeline.base.times import seconds_at_offset, seconds_since_1970
 from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.checks.timestamps import RFC_3339, nanoseconds_of
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.values import Entry, Listed, Strict
 
-_OFFSET = re.compile(r"([+-][0-9]{1,6})([dh])")
-_SECONDS = {"d": 86_400, "h": 3600}
 _DAY = len("2026-03-01")
 _EPOCH = date(1970, 1, 1)
 
 
 def _nanoseconds(bound: str, run_date: date) -> int:
-    """Since 1970.
-
-    >>> _nanoseconds("-12h", date(1970, 1, 2)) == _nanoseconds("1970-01-01T12:00:00Z", date.max)
-    True
-    """
-    if offset := _OFFSET.fullmatch(bound):
-        midnight = (run_date - _EPOCH).days * _SECONDS["d"]
-        return (midnight + int(offset[1]) * _SECONDS[offset[2]]) * 10**9
+    """Since 1970."""
+    if (at_offset := seconds_at_offset(bound, run_date)) is not None:
+        return at_offset * 10**9
     seconds = seconds_since_1970(bound)
     if seconds is None or not (len(bound) == _DAY or re.fullmatch(RFC_3339, bound)):
         raise ValueError

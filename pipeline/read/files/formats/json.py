@@ -13,10 +13,10 @@ from itertools import chain, pairwise
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.json_splitter import UnbalancedError, as_lines
-from pipeline.read.files.text import chunks_of_lines, read_blocks, whole_lines
-from pipeline.read.files.units import Chunk, Format, Slice
+from pipeline.read.files.text import chunks_of_lines, one_record, read_blocks, whole_lines
+from pipeline.read.files.units import Chunk, Format, InputFile, Slice
 from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.raw import parse_record
+from pipeline.read.records.raw import Members, parse_record
 
 _LINES_LOOKED_AT = 16
 _STARTS_AN_ARRAY = re.compile(rb"\s*\[\s*(\{|$)")
@@ -38,6 +38,9 @@ class Json(Format):
             lines = map(_one_record_a_line, whole_lines(blocks))
             return _guarded(lines, lambda line: bool(_RECORD_AFTER_RECORD.search(line)))
         return _guarded(as_lines(blocks), _may_hide_a_record)
+
+    def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
+        return one_record(file)
 
 
 def _guarded(lines: Iterator[bytes], may_hide_a_record: Callable[[bytes], bool]) -> Iterator[Chunk]:

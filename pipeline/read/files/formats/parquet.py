@@ -10,11 +10,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.base.errors import UsageError
+from pipeline.base.errors import RecordError, UsageError
 from pipeline.read.files.arrow_rows import chunk_of
 from pipeline.read.files.int96 import int96_in_utc, int96_unit
-from pipeline.read.files.units import Chunk, Format, InputFile, Slice, evenly
+from pipeline.read.files.units import NOT_ONE_RECORD, Chunk, Format, InputFile, Slice, evenly
 from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.raw import Members
 
 _CHUNK_BYTES = 5 << 20
 _MAX_ROWS = 10_000
@@ -46,6 +47,16 @@ class Parquet(Format):
             for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
                 batch = _with_partitions(in_utc(batch), slice_.file)
                 yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
+
+    def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
+        with _opened(file) as (_, metadata):
+            if metadata.num_rows != 1:
+                raise NOT_ONE_RECORD.bare()
+        (chunk,) = self.read(Slice(file), wanted)
+        ((_, record),) = chunk.entries
+        if isinstance(record, RecordError):
+            raise record.bare()
+        return record
 
     def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
         with _opened(file) as (_, metadata):

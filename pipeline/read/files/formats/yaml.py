@@ -9,9 +9,10 @@ from typing import Any
 
 from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_DEPTH, MAX_RECORD_BYTES
-from pipeline.read.files.text import chunks_of_lines, read_blocks
-from pipeline.read.files.units import TOO_LARGE, Chunk, Format, Slice
+from pipeline.read.files.text import chunks_of_lines, read_blocks, whole_text
+from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, Format, InputFile, Slice
 from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.raw import Members, parse_record
 
 Node = Any
 """One of ruamel.yaml, which is imported only when a YAML file is read."""
@@ -26,22 +27,29 @@ class Yaml(Format):
     name = "yaml"
     extensions = ("yaml", "yml")
     only_if_given = True
+    effort = 30
 
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
-        content = bytearray()
-        for block in read_blocks(slice_):
-            content += block
-            if len(content) > MAX_RECORD_BYTES:
-                break
         try:
-            lines = _as_lines(content)
+            document = _document(whole_text(slice_.file))
+            records = document.value if document and document.id == "sequence" else [document]
+            lines = _Json().joined(records, "\n", depth=0) if document else ""
         except RecordError as fault:
-            if _may_be_a_list(bytes(content)):
+            if _may_be_a_list(next(read_blocks(slice_))):
                 raise UsageError(
                     f"cannot tell the records of {slice_.file.location} apart: {fault.message}"
                 ) from None
             return iter([Chunk(1, 0, [(1, fault.bare())])])
         return chunks_of_lines(iter([lines.encode()]))
+
+    def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
+        return parse_yaml_record(whole_text(file))
+
+
+def parse_yaml_record(content: bytes) -> Members:
+    if not (document := _document(content)):
+        raise NOT_ONE_RECORD.bare()
+    return parse_record(_Json().joined([document], "", depth=0).encode())
 
 
 def _may_be_a_list(content: bytes) -> bool:
@@ -55,12 +63,11 @@ def _may_be_a_list(content: bytes) -> bool:
     return False
 
 
-def _as_lines(content: bytearray) -> str:
+def _document(content: bytes) -> Node | None:
+    """Returns None for a file with nothing but comments."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
-    if len(content) > MAX_RECORD_BYTES:
-        raise TOO_LARGE.bare()
     try:
         found = YAML(typ="safe", pure=True).compose_all(content.decode("utf-8-sig"))
         documents = list(islice((one for one in found if one.value != ""), 2))
@@ -74,13 +81,8 @@ def _as_lines(content: bytearray) -> str:
         place = mark and f"line {mark.line + 1}, column {mark.column + 1}"
         raise RecordError("invalid_json", "the file is not YAML", place) from None
     if len(documents) > 1:
-        raise RecordError(
-            "invalid_record", "the file holds several YAML documents; list them instead"
-        )
-    if not documents:
-        return ""
-    records = documents[0].value if documents[0].id == "sequence" else documents
-    return _Json().joined(records, "\n", depth=0)
+        raise RecordError("invalid_record", "the file holds several YAML documents, parted by ---")
+    return documents[0] if documents else None
 
 
 class _Json:
@@ -160,7 +162,7 @@ def _within_limit(texts: Iterator[str], separator: str) -> str:
     for text in texts:
         kept.append(text)
         if (size := size + len(text) + 1) > MAX_RECORD_BYTES:
-            raise TOO_LARGE.bare()
+            raise RecordError(TOO_LARGE.reason, TOO_LARGE.cause, "as JSON, its aliases written out")
     return separator.join(kept)
 
 

@@ -1,0 +1,70 @@
+"""The command that compares one pair."""
+
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.base.errors import UsageError
+from pipeline.base.report_format import today
+from pipeline.base.storage import Location
+from pipeline.cli.arguments import AsJson, Labels, RulesFiles, option, parse_date, parse_labels
+from pipeline.cli.formats import print_table, to_json
+from pipeline.cli.terminal import Exit, warn
+
+_POLICY_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
+"""`diff` shows each of these only if some row has another value than the usual one."""
+
+
+def diff(
+    files: Annotated[
+        list[str], typer.Argument(metavar="REQUEST | TARGET OBSERVED", help="JSON or YAML files.")
+    ],
+    rules: RulesFiles = None,
+    label: Labels = None,
+    run_date: Annotated[
+        str | None, option("YYYY-MM-DD", "For waivers and offsets. Today in UTC if not given.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare one pair. Exits with 3 if it does not conform.
+
+    \b
+    Examples:
+      twindiff diff request.json
+      twindiff diff desired.json reported.json --rules rules.yaml
+    """
+    if len(files) > 2:
+        raise UsageError("diff takes one request, or a target and an observed document")
+    from pipeline.job.diff import diff as compare_files
+
+    day = today() if run_date is None else parse_date(run_date)
+    found = compare_files(list(map(Location.of, files)), rules, parse_labels(label, "POINTER"), day)
+    warn(found.warnings)
+    if as_json:
+        print(to_json({"conforms": found.conforms, "counts": found.counts, "leaves": found.leaves}))
+    else:
+        columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
+        more = [
+            name
+            for name, usual in _POLICY_COLUMNS.items()
+            if any(leaf[name] not in (None, usual) for leaf in found.leaves)
+        ]
+        print_table(
+            columns + more, (_row(leaf) + [leaf[one] for one in more] for leaf in found.leaves)
+        )
+        counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
+        print(f"\n{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}")
+    raise typer.Exit(Exit.DONE if found.conforms else Exit.DOES_NOT_CONFORM)
+
+
+def _row(leaf: dict[str, Any]) -> list[object]:
+    def side(name: str) -> object:
+        type_, value = leaf[f"{name}_type"], leaf[f"{name}_value"]
+        if type_ == "string":
+            return f'"{value}"'
+        return f"({type_})" if type_ and value is None else value
+
+    figures = (
+        None if leaf[name] is None else float(f"{leaf[name]:.12g}") for name in ("delta", "allowed")
+    )
+    return [leaf["path"], leaf["status"], side("target"), side("observed"), *figures, leaf["unit"]]

@@ -1,0 +1,59 @@
+"""Sets a run that is not going to be published against the run that is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+
+import duckdb
+
+from pipeline.base.report_format import Secrets, published_dates
+from pipeline.base.storage import Location
+from pipeline.base.tables import LEAVES
+from pipeline.job.summary import DryRunSummary, Summary
+from pipeline.publish.draft import Draft
+from pipeline.publish.totals import paths_by_deviations
+from pipeline.report.connection import connect, read_report
+from pipeline.report.damage import require_whole
+from pipeline.report.snapshot import Snapshot
+from pipeline.report.sql_text import address, list_literal
+
+_ONLY_IN = """
+SELECT path, count(*) FROM {} ANTI JOIN {} USING (doc_id, path) GROUP BY path ORDER BY 2 DESC, path
+"""
+
+Counts = dict[str, int]
+
+
+def against_the_published(
+    summary: Summary, draft: Draft, files: Sequence[str], report: Location, secrets: Secrets
+) -> DryRunSummary:
+    """`files` are the draft's, and `secrets` what it hides."""
+    leaves = [draft.folder / name for name in files if name.startswith(f"{LEAVES.name}/")]
+
+    def compare(snapshot: Snapshot) -> tuple[date, Counts, Counts]:
+        is_published = any(run.run_date == draft.run_date for run in snapshot.runs)
+        snapshot = snapshot.until(draft.run_date if is_published else None).last(1)
+        require_whole(snapshot.runs[0])
+        # A published path may hold a name that only the new rules call secret.
+        fields = snapshot.secrets.fields | secrets.fields
+        snapshot = replace(snapshot, secrets=Secrets(fields))
+        with connect(snapshot, (), masks_secrets=True) as db:
+            return snapshot.runs[0].run_date, *_differences(db, leaves)
+
+    if report.is_dir() and published_dates(report):
+        compared_with, hidden, revealed = read_report(report, compare)
+    else:
+        compared_with, hidden, revealed = None, {}, dict(paths_by_deviations(draft))
+    return DryRunSummary(
+        **vars(summary), compared_with=compared_with, hidden=hidden, revealed=revealed
+    )
+
+
+def _differences(db: duckdb.DuckDBPyConnection, leaves: list[Location]) -> tuple[Counts, Counts]:
+    files = f"read_parquet({list_literal(map(address, leaves))}, hive_partitioning = false)"
+    published, drafted = (
+        f"(SELECT doc_id, path FROM {source} WHERE deviates)" for source in ("leaves", files)
+    )
+    hidden = db.execute(_ONLY_IN.format(published, drafted)).fetchall()
+    revealed = db.execute(_ONLY_IN.format(drafted, published)).fetchall()
+    return dict(hidden), dict(revealed)

@@ -1,0 +1,88 @@
+"""Reads an inventory, in any of its formats, as tables of devices with their labels."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.base.errors import RecordError, UsageError
+from pipeline.read.files.slices import reading
+from pipeline.read.files.units import InputFile, Slice
+from pipeline.read.inventory.csv_file import Row, csv_rows
+from pipeline.read.pairing.batch import BATCH_RECORDS, LABELS
+from pipeline.read.records import raw
+from pipeline.read.records.addresses import Wanted
+
+SCHEMA = pa.schema({"line": pa.int64(), "doc_id": pa.string(), "labels": LABELS})
+
+_ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
+_COLUMNS_SHOWN = 20
+
+
+class DeviceReader:
+    """Its errors say what is wrong, and leave it to the caller to name the file."""
+
+    def __init__(self, file: InputFile, id_column: str | None) -> None:
+        self._file, self.id_column = file, id_column
+        self.labels: set[str] = set()
+        """The names of the other columns, in the rows so far."""
+
+    def tables(self) -> Iterator[pa.Table]:
+        devices = (self._device(*row) for row in self._rows() if any(row[1].values()))
+        while some := list(islice(devices, BATCH_RECORDS)):
+            yield pa.table(list(map(list, zip(*some, strict=True))), schema=SCHEMA)
+
+    def _device(self, line: int, cells: dict[str, str]) -> tuple[int, str, list[tuple[str, str]]]:
+        self.id_column = self.id_column or next(iter(cells))
+        if self.id_column not in cells:
+            raise UsageError(
+                f"line {line} has no column {self.id_column!r}, only"
+                f" {', '.join(islice(cells, _COLUMNS_SHOWN))}; name the ids' with --inventory-id"
+            )
+        if not (doc_id := cells.pop(self.id_column)):
+            raise UsageError(f"line {line} has no id in the column {self.id_column!r}")
+        if _ROUNDED.fullmatch(doc_id):
+            raise UsageError(
+                f"a spreadsheet has rounded the id on line {line} to {doc_id};"
+                " format the column as text, and fill it in again"
+            )
+        self.labels.update(cells)
+        return line, doc_id, [label for label in cells.items() if label[1]]
+
+    def _rows(self) -> Iterator[Row]:
+        file = self._file
+        with reading(file):
+            if not file.is_format_assumed:
+                yield from self._records()
+                return
+            with file.location.open() as stream:
+                yield from csv_rows(
+                    pa.CompressedInputStream(stream, file.codec) if file.codec else stream
+                )
+
+    def _records(self) -> Iterator[Row]:
+        """Records are read as any input is, so a value is the text that a label would get."""
+        blank, lines = dict.fromkeys(self._columns(), ""), 0
+        for chunk in self._file.format.read(Slice(self._file), Wanted((), None)):
+            for number, record in chunk.entries:
+                try:
+                    yield lines + number, blank | self._cells(record)
+                except RecordError as fault:
+                    raise UsageError(f"line {lines + number}: {fault.message}") from None
+            lines += chunk.length
+
+    def _cells(self, record: raw.Members | RecordError) -> dict[str, str]:
+        if isinstance(record, RecordError):
+            raise record
+        if not raw.is_absent(doc_id := record.get(self.id_column or next(iter(record), ""))):
+            raw.id_text(doc_id, "the id")
+        return {name: "" if raw.is_absent(v) else raw.scalar_text(v) for name, v in record.items()}
+
+    def _columns(self) -> list[str]:
+        """A record leaves out what is null, so only the schema tells which column is the first."""
+        if self._file.format.is_text:
+            return []
+        with self._file.location.open(read_ahead=False) as stream:
+            return [name for name in pq.read_schema(stream).names if name != "__index_level_0__"]

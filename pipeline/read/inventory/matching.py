@@ -1,0 +1,137 @@
+"""Matches an inventory with the ids of a run, in DuckDB, so that it may be larger than memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, groupby
+from operator import itemgetter
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.errors import UsageError
+from pipeline.base.scratch_db import load
+from pipeline.base.storage import Location
+from pipeline.read.files.finding import FeedFiles, unchanged
+from pipeline.read.inventory.devices import SCHEMA, DeviceReader
+from pipeline.read.layout import Layout
+from pipeline.read.pairing.batch import BATCH_RECORDS
+from pipeline.read.pairing.ids import keys_of
+from pipeline.read.pairing.spill import SpillFile
+
+_NAMES_SHOWN = 5
+_REPEATED = """
+SELECT doc_id, min(line), max(line) FROM listed
+SEMI JOIN (SELECT doc_id FROM listed GROUP BY doc_id HAVING count(*) > 1 LIMIT 1) USING (doc_id)
+GROUP BY doc_id
+"""
+_UNMATCHED = """
+CREATE TABLE unheard AS SELECT doc_id, labels FROM listed ANTI JOIN keys USING (doc_id);
+CREATE TABLE unlisted AS SELECT DISTINCT doc_id FROM keys ANTI JOIN listed USING (doc_id)
+"""
+_RESPELLED = """
+SELECT unheard.doc_id, unlisted.doc_id FROM unheard JOIN unlisted
+    ON ltrim(lower(trim(unheard.doc_id)), '0') = ltrim(lower(trim(unlisted.doc_id)), '0')
+ORDER BY ALL LIMIT 1
+"""
+
+
+@dataclass(frozen=True)
+class Match:
+    """How an inventory and a run's records fit together."""
+
+    file: str
+    id_column: str
+    devices: int
+    without_record: int
+    unlisted: int
+    unlisted_ids: list[str]
+    """The first few."""
+    respelled: tuple[str, str] | None
+    """A listed id and an unlisted one that differ only in case or in leading zeros, if any."""
+
+
+class Inventory:
+    def __init__(
+        self, db: duckdb.DuckDBPyConnection, found: FeedFiles, id_column: str | None
+    ) -> None:
+        (file,) = found.files
+        reader = DeviceReader(file, id_column)
+        self._db, self._file = db, file.location
+        with unchanged([found]), self._naming_the_file():
+            load(db, "listed", chain([SCHEMA.empty_table()], reader.tables()))
+            if not self._count("listed"):
+                raise UsageError("it lists no device below the names of its columns")
+            if repeated := db.execute(_REPEATED).fetchone():
+                raise UsageError("the id {} stands on line {} and on line {}".format(*repeated))
+        self._id_column = str(reader.id_column)
+        self.labels = frozenset(reader.labels)
+
+    def match(
+        self, spilled: Sequence[SpillFile], layout: Layout, unheard: Location
+    ) -> tuple[list[SpillFile], Match]:
+        """Returns the spill files with their labels. The devices with no record go to `unheard`."""
+        db = self._db
+        # A golden target's id is no device's.
+        has_devices = [one.feed != "target" or layout.target_key is None for one in spilled]
+        keys = (one for one, wanted in zip(keys_of(spilled), has_devices, strict=True) if wanted)
+        empty = pa.schema({"file": pa.int32(), "row": pa.int32(), "doc_id": pa.string()})
+        load(db, "keys", chain([empty.empty_table()], (one.select(empty.names) for one in keys)))
+        db.execute(_UNMATCHED)
+        with self._naming_the_file():
+            if db.execute("FROM unlisted WHERE doc_id = ?", [self._id_column]).fetchone():
+                raise UsageError(
+                    f"it starts with the device {self._id_column}; put a line above that names"
+                    " the columns"
+                )
+        _write(unheard, self._batches("FROM unheard"))
+        return self._with_labels(spilled), self._figures()
+
+    def _with_labels(self, spilled: Sequence[SpillFile]) -> list[SpillFile]:
+        files = list(spilled)
+        rows = self._batches(
+            "SELECT file, row, labels FROM keys JOIN listed USING (doc_id) ORDER BY file"
+        )
+        parts = (
+            (number, batch.filter(pc.field("file") == number))
+            for batch in rows
+            for number in batch["file"].unique().to_pylist()
+        )
+        for number, of_file in groupby(parts, key=itemgetter(0)):
+            files[number] = replace(files[number], listed_labels=self.labels)
+            _write(files[number].inventory_rows, (batch for _, batch in of_file))
+        return files
+
+    def _figures(self) -> Match:
+        first = self._db.execute(f"FROM unlisted ORDER BY doc_id LIMIT {_NAMES_SHOWN}").fetchall()
+        return Match(
+            file=self._file.shown,
+            id_column=self._id_column,
+            devices=self._count("listed"),
+            without_record=self._count("unheard"),
+            unlisted=self._count("unlisted"),
+            unlisted_ids=[doc_id for (doc_id,) in first],
+            respelled=self._db.execute(_RESPELLED).fetchone(),
+        )
+
+    def _count(self, table: str) -> int:
+        return len(self._db.table(table))
+
+    def _batches(self, query: str) -> Iterator[pa.RecordBatch]:
+        yield from self._db.sql(query).to_arrow_reader(BATCH_RECORDS)
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"cannot use the inventory {self._file}: {error}") from None
+
+
+def _write(location: Location, batches: Iterator[pa.RecordBatch]) -> None:
+    """With no batches, there is no file."""
+    if first := next(batches, None):
+        with location.create() as stream, pa.ipc.new_stream(stream, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
