@@ -1,4 +1,4 @@
-"""Writes the sample fleet of pumps: `python data/samples/generate.py`. The values are made up."""
+"""Writes the sample fleets: `python data/samples/generate.py`. The values are made up."""
 
 import copy
 import json
@@ -101,6 +101,29 @@ def write_feeds():
     )
 
 
+def write_chargers():
+    """The tutorial's raw export: noise everywhere, old firmware in Oslo, and a few faults."""
+    rng, records, listed = random.Random(0), [], ["serial;site"]
+    for number in range(1, 201):
+        serial, site = f"{number:04}", SITES[number % 4]
+        listed.append(f"{serial};{site}")
+        desired = {"firmware": "3.1.0", "volts": 230, "cards": ["rfid", "app", "bank"]}
+        desired |= {"uptime_s": 0, "wifi_psk": "made-up-key"}
+        reported = desired | {
+            "firmware": "3.0.4" if site == "Oslo" else "3.1.0",
+            "volts": 207.5 if number == 42 else round(rng.gauss(230, 0.5), 2),
+            "cards": rng.sample(desired["cards"], 3),
+            "uptime_s": rng.randrange(10**7),
+            "rssi": rng.randint(-80, -50),
+        }
+        reported |= {"telnet": True} if number in (7, 107) else {}
+        if number != 200:
+            records.append({"serial": serial, "desired": desired, "reported": reported})
+    (HERE / "chargers/export").mkdir(parents=True, exist_ok=True)
+    write_lines("chargers/export/2026-03-01.jsonl", records)
+    (HERE / "chargers/fleet.csv").write_text("\n".join([*listed, ""]), "utf-8")
+
+
 if __name__ == "__main__":
     write_lines("targets.jsonl", map(target_record, PUMPS))
     for night in NIGHTS:
@@ -113,3 +136,4 @@ if __name__ == "__main__":
     as_text = [p | {side: json.dumps(p[side]) for side in ("target", "observed")} for p in last]
     pq.write_table(pa.Table.from_pylist(as_text), HERE / "fleet.parquet")
     write_feeds()
+    write_chargers()

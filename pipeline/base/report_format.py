@@ -69,10 +69,24 @@ class WaiverTerms(msgspec.Struct, frozen=True):
     reason: str
 
 
+class FieldOnly(msgspec.Struct, frozen=True):
+    field: str
+
+
 class RulesInForce(msgspec.Struct, frozen=True):
     waivers: list[WaiverTerms] = []
     arrays: list[ArrayNames] = []
+    tolerances: list[FieldOnly] = []
+    expect: list[FieldOnly] = []
+    ignore_fields: list[str] = []
+    critical_fields: list[str] = []
+    forbid_unexpected: list[str] = []
+    allow_unexpected: bool | str = False
     overrides: "list[RulesInForce]" = []
+
+    @property
+    def layers(self) -> "list[RulesInForce]":
+        return [self, *self.overrides]
 
 
 class LayoutInForce(msgspec.Struct, frozen=True):

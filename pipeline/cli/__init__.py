@@ -30,7 +30,7 @@ for command in (
     *(run.run, diff.diff),
     *(morning.summary, morning.show, morning.html),
     *(reports.query, reports.views, reports.check, reports.prune),
-    *(rules.explain, rules.schema),
+    *(rules.suggest, rules.explain, rules.schema),
 ):
     app.command()(command)
 

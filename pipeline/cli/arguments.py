@@ -15,7 +15,7 @@ RulesFiles = Annotated[
     list[str] | None,
     typer.Option("--rules", metavar="FILE", help="Rules in JSON, YAML or TOML. Repeatable."),
 ]
-RunDate = Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The date to show.")]
+RunDate = Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The date to read.")]
 Chosen = Annotated[
     list[str] | None,
     typer.Option(

@@ -6,7 +6,23 @@ from typing import Annotated
 import typer
 
 from pipeline.base.escaping import visible
-from pipeline.cli.arguments import option, parse_labels
+from pipeline.base.storage import Location
+from pipeline.cli.arguments import Report, RunDate, option, parse_date_or_latest, parse_labels
+from pipeline.cli.terminal import warn
+
+
+def suggest(report: Report, run_date: RunDate = "latest") -> None:
+    """Print a draft of rules that would quiet one date's noise. Nothing applies itself.
+
+    \b
+    Example:
+      twindiff suggest report > draft.yaml
+    """
+    from pipeline.suggest.draft import suggest as draft_rules
+
+    draft = draft_rules(Location.of(report), parse_date_or_latest(run_date))
+    warn(draft.warnings)
+    print(draft.text)
 
 
 def explain(

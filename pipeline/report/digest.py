@@ -101,7 +101,7 @@ def _counts(history: History, column: str, rows: str) -> Counter[str]:
 
 def _ending(history: History, waived: Counter[str]) -> list[EndingWaiver]:
     manifest = history.snapshot.runs[-1].manifest
-    layers = [manifest.rules, *manifest.rules.overrides] if manifest else []
+    layers = manifest.rules.layers if manifest else []
     terms = sorted({(one.until, one.reason) for rules in layers for one in rules.waivers})
     return [
         EndingWaiver(reason, until, waived[reason])

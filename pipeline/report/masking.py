@@ -113,7 +113,7 @@ def _hidden(run: Run, secrets: Secrets, numbers: _Numbers) -> Iterator[tuple[dat
 def _keys(manifest: Manifest) -> dict[str, list[str]]:
     """For each pattern of `arrays`: the paths, from an element, of the values that name it."""
     keys: dict[str, list[str]] = {}
-    for rules in (manifest.rules, *manifest.rules.overrides):
+    for rules in manifest.rules.layers:
         for naming in rules.arrays:
             members = [naming.key] if isinstance(naming.key, str) else naming.key or []
             keys.setdefault(naming.field, []).extend([f"/{escape(one)}" for one in members] or [""])

@@ -1,0 +1,76 @@
+"""Puts a draft together: arrays first, then the values outside them, extras and secrets."""
+
+from collections.abc import Iterator
+from datetime import date
+from typing import NamedTuple
+
+from pipeline.base.pointers import ancestors
+from pipeline.base.storage import Location
+from pipeline.report.connection import connect, read_report
+from pipeline.report.damage import require_whole
+from pipeline.report.figures import counted
+from pipeline.report.snapshot import Snapshot
+from pipeline.suggest.arrays import namings
+from pipeline.suggest.counting import with_counts
+from pipeline.suggest.entries import FEWEST_DEVICES, Entry, as_yaml
+from pipeline.suggest.extras import extras
+from pipeline.suggest.families import as_written, entries_for
+from pipeline.suggest.policy import Policy
+from pipeline.suggest.secrets import secrets
+from pipeline.suggest.survey import Survey
+
+_MOST_ENTRIES, _MOST_DOUBTS = 500, 12
+_THINNED = (
+    "this date was written with --only-deviations, so no tolerance in force is widened,"
+    " and an array's key rests on fewer leaves; for a full draft, run it with --every-leaf"
+)
+
+
+class Draft(NamedTuple):
+    text: str
+    warnings: list[str]
+
+
+def suggest(report: Location, wanted: date | None) -> Draft:
+    """Drafts rules to lay over those of one date. None is the newest."""
+    return read_report(report, lambda snapshot: _draft(snapshot.until(wanted).last(1)))
+
+
+def _draft(snapshot: Snapshot) -> Draft:
+    (run,) = snapshot.runs
+    manifest = require_whole(run)
+    with connect(snapshot, (), masks_secrets=True) as db:
+        survey = Survey(db, manifest)
+        entries = _entries(survey) if survey.sampled else []
+        entries += secrets(survey)
+    warnings = list(_warnings(survey))
+    heading = (
+        f"A draft to lay over the rules of {run.run_date}, from {counted(survey.fleet, 'device')}"
+        f" with {counted(manifest.counts.deviations, 'deviation')}. Read it, and try it with"
+        " twindiff run --dry-run."
+    )
+    notes = [heading] * bool(entries) + [f"{_THINNED.capitalize()}."] * survey.is_thinned
+    if any(one.option == "arrays" and not one.doubt for one in entries):
+        notes.append("Run with it and suggest again, for the values in the arrays that it names.")
+    return Draft(as_yaml(notes, entries), warnings)
+
+
+def _entries(survey: Survey) -> list[Entry]:
+    policy = Policy(survey)
+    arrays = list(namings(survey, policy))
+    # By position, the values in such an array were compared with the wrong partners.
+    renamed = {one.value for one in arrays if not one.doubt}
+    families = (one for one in survey.groups() if renamed.isdisjoint(ancestors(one.pattern)))
+    found = [entry for family in families for entry in entries_for(family, survey, policy)]
+    written = (as_written(entry, survey, policy) for entry in with_counts(found, survey))
+    entries = sorted([*arrays, *filter(None, written)], key=lambda one: -one.removes)
+    sure = [one for one in entries if not one.doubt][:_MOST_ENTRIES]
+    doubtful = [one for one in entries if one.doubt][:_MOST_DOUBTS]
+    return [*sure, *doubtful, *extras(survey, policy, sure)]
+
+
+def _warnings(survey: Survey) -> Iterator[str]:
+    if survey.fleet < FEWEST_DEVICES:
+        yield f"it takes {FEWEST_DEVICES} devices or more to tell noise from drift"
+    if survey.is_thinned:
+        yield _THINNED
