@@ -18,6 +18,7 @@ except ImportError:  # before Airflow 3.2
 TWINDIFF = os.environ.get("TWINDIFF_COMMAND", "/opt/twindiff/bin/twindiff")
 FLEET = os.environ.get("TWINDIFF_FLEET", "/srv/fleet")
 REPORT = f"{FLEET}/report"
+"""The `out` of the job file."""
 
 WRONG_OR_NONCONFORMING = (2, 3)
 
@@ -40,8 +41,7 @@ def twindiff(*arguments: str) -> None:
 def twindiff_nightly() -> None:
     @task(outlets=[Asset(name="twindiff_report", uri=REPORT)])
     def run() -> None:
-        export = f"{FLEET}/export/{run_date()}.jsonl"
-        twindiff("run", export, "--rules", f"{FLEET}/rules.yaml", "--out", REPORT)
+        twindiff("run", "--job", f"{FLEET}/job.yaml")
 
     @task
     def page() -> None:

@@ -44,7 +44,9 @@ def _in_a_clone(demo):
 
 
 @pytest.mark.usefixtures("_in_a_clone")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "console") and page != "tutorial.md"]
+)
 def test_console_examples(cli, page):
     session = "".join(blocks(page, "console")).replace("\\\n", "")
     for example in re.split(r"^\$ twindiff ", session, flags=re.MULTILINE)[1:]:

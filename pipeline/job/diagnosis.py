@@ -118,7 +118,9 @@ def _likely_flags(checked: CheckedJob, fields: Names, feed: Feed) -> str:
         for name, preset in PRESETS.items():
             if name != checked.job.layout.preset and not set(fields).isdisjoint(preset.telltales):
                 return f"--preset {name}"
-    return flags
+    layout, id_flag = checked.job.layout, _suggest("--id-at", fields)
+    knows_its_ids = layout.id_at or layout.id_from_path or layout.preset or "doc_id" in fields
+    return flags if knows_its_ids or "POINTER" in id_flag else f"{flags} {id_flag}"
 
 
 def _id_flag(checked: CheckedJob, tally: RunTally) -> str:

@@ -50,7 +50,7 @@ def _draft(snapshot: Snapshot) -> Draft:
         " twindiff run --dry-run."
     )
     notes = [heading] * bool(entries) + [f"{_THINNED.capitalize()}."] * survey.is_thinned
-    if any(one.option == "arrays" and not one.doubt for one in entries):
+    if any("key" in one.members and not one.doubt for one in entries):
         notes.append("Run with it and suggest again, for the values in the arrays that it names.")
     return Draft(as_yaml(notes, entries), warnings)
 

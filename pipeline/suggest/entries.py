@@ -39,6 +39,7 @@ class Entry:
     leaves: int = 0
     """The deviations at its paths that would stay."""
     is_estimate: bool = False
+    allows_any_value: bool = False
 
     def _member(self, *names: str) -> float:
         """Returns whichever of these members it has, or 0."""

@@ -49,8 +49,10 @@ def _fits(whole: Entry | None, own: Entry | None, member: Group) -> bool:
         # The sample may hold too little of a path's noise to judge by, or the path may have none.
         is_noisy = 20 * member.counts.deviations >= member.counts.on_both_sides
         return whole is None or (is_noisy and len(member.deviating) < FEWEST_DEVICES)
-    if whole is None or (whole.option, bool(whole.doubt)) != (own.option, bool(own.doubt)):
+    if whole is None or bool(whole.doubt) != bool(own.doubt):
         return False
+    if whole.allows_any_value or own.allows_any_value:
+        return whole.allows_any_value == own.allows_any_value
     size = member.rows.select(pl.col("target_number").abs().median()).item() or 0
     narrow, wide = sorted(max(one.floor, one.ratio * size) for one in (whole, own))
     return bool(wide <= 1.5 * narrow)

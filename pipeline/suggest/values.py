@@ -133,7 +133,10 @@ def _numbers(values: Values, survey: Survey) -> Entry | None:
     typical = float(np.median(abs(target)))
     allowed = float(np.median(values.spread.allowed(values.size)))
     if values.spread.is_two_sided:
-        if allowed <= typical / 2 or (values.are_many and allowed > 10 * _range(target)):
+        # A few values, far apart, are settings and no readings.
+        are_settings = not values.are_many and abs(distance).min() > 1
+        is_narrow = allowed <= typical / (10 if are_settings else 2)
+        if is_narrow or (values.are_many and allowed > 10 * _range(target)):
             return _tolerating(values, survey)
         # Such a tolerance could not tell one target from another.
         if values.always_change and (is_named_so or is_whole):
@@ -160,21 +163,25 @@ def _range(numbers: Floats) -> float:
 def _ignoring(values: Values) -> Entry:
     """Ignoring would also hide a device that lacks the value. If one does, any value is allowed."""
     group, counts = values.group, values.group.counts
-    evidence = (
-        f"{about(values.share)} differ from their target, with {_seen(values)} in the sample."
-    )
-    if not (values.always_change and (counts.missing or counts.unexpected or counts.mismatched)):
-        return Entry("ignore_fields", group.pattern, f"{evidence} Hides any value here.")
-    evidence += " Hides any value here, but not one that is missing or of another type."
+    evidence = f"{about(values.share)} differ from their target, with {_seen(values)} in the sample"
+    evidence += ". Hides any value here"
+    if values.always_change and (counts.missing or counts.unexpected or counts.mismatched):
+        evidence += ", but not one that is missing or of another type"
+        option, members = _any_of_its_type(values)
+    else:
+        option, members = "ignore_fields", {}
+    return Entry(option, group.pattern, f"{evidence}.", members, allows_any_value=True)
+
+
+def _any_of_its_type(values: Values) -> tuple[str, dict[str, object]]:
     if values.kind == "strings":
-        return Entry("expect", group.pattern, evidence, {"matches": "(?s).*"})
+        return "expect", {"matches": "(?s).*"}
     if values.kind == "times":
-        return Entry("tolerances", group.pattern, evidence, {"tolerance_seconds": _CENTURY})
+        return "tolerances", {"tolerance_seconds": _CENTURY}
     # A ratio of 1 allows any two numbers of one sign.
-    members = {"tolerance_ratio": 1}
     if (np.sign(values.numbers("target_number")) * values.numbers("observed_number") < 0).any():
-        members["min_abs"] = 2 * int(values.size.max()) + 2
-    return Entry("tolerances", group.pattern, evidence, members)
+        return "tolerances", {"tolerance_ratio": 1, "min_abs": 2 * int(values.size.max()) + 2}
+    return "tolerances", {"tolerance_ratio": 1}
 
 
 def _seen(values: Values) -> str:

@@ -59,7 +59,8 @@ def airflow(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _rules(_in_its_own_folder):
+def _a_job(_in_its_own_folder):
+    shutil.copy(ROOT / "examples/job.yaml", ".")
     write("rules.yaml", "default_tolerance_ratio: 0.01")
 
 
@@ -89,7 +90,7 @@ def test_a_late_export_is_retried_and_bad_rules_are_not(airflow):
 
 @pytest.mark.parametrize(("observed", "mail"), [(1, ""), (2, f"{today()} fails the gate")])
 def test_the_crontab_line_speaks_only_when_the_gate_fails(observed, mail):
-    write_lines("export/night.jsonl", fleet(3, observed))
+    write_lines(f"export/{today()}.jsonl", fleet(3, observed))
     line = (ROOT / "examples/crontab").read_text().splitlines()[-1].split(maxsplit=5)[-1]
     command = line.replace("\\%", "%").replace("/srv/fleet", ".")
     environment = {"PATH": f"{BIN}:/usr/bin:/bin"}
