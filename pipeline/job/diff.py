@@ -18,7 +18,7 @@ from pipeline.read.files.formats.yaml import Yaml, parse_yaml_record
 from pipeline.read.files.mistaken import mistake_in
 from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
-from pipeline.read.pairing.batch import Origin, numbered, to_batch
+from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import OPTIONS, Addresses
 from pipeline.read.records.reader import Record, RecordReader
@@ -46,7 +46,7 @@ def diff(
     book = Rulebook(load_rules(rules, labels))
     record = _request(files[0], layout) if len(files) == 1 else _two_documents(files, layout)
     origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
-    (comparison,) = compare(numbered(to_batch([(origin, 1, record)]), 0), book, run_date)
+    (comparison,) = compare(numbered(to_batch([Part(origin, [1], [record])]), 0), book, run_date)
     for fault in (record.fault, *comparison.faults.values()):
         if fault:
             raise UsageError(f"{' and '.join(map(str, files))}: {fault.reason}: {fault.message}")

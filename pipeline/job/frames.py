@@ -19,7 +19,7 @@ from pipeline.publish.writer import schema_of
 from pipeline.read.files.arrow_rows import chunk_of
 from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.outcomes import REJECTIONS, Outcome
-from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Origin, numbered, to_batch
+from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules
@@ -118,7 +118,7 @@ class _Rows:
         frame, reader, before = self._frame, self._reader, 0
         rows = int(BATCH_BYTES * len(frame) / max(frame.estimated_size(), 1))
         for batch in filter(len, frame.to_arrow().to_batches(min(max(rows, 1), BATCH_RECORDS))):
-            chunk = chunk_of(batch, reader.wanted, _FRAME.source, keep_structs=True)
-            found = [(_FRAME, n, one) for n, entry in chunk.entries for one in reader.read(entry)]
-            yield numbered(to_batch(found, chunk.structs), before)
+            chunk = chunk_of(batch, reader.wanted, _FRAME.source, keep_in_arrow=True)
+            part = Part(_FRAME, *reader.read_all(chunk.entries))
+            yield numbered(to_batch([part], chunk.sides), before)
             before += len(batch)

@@ -35,7 +35,7 @@ def paths_by_deviations(draft: Draft, count: int | None = None) -> list[tuple[st
     """Returns the paths that have deviations, each with their number. The most come first."""
     order, worst = [("deviations", "descending"), ("path", "ascending")], []
     for rows in _row_groups(draft.folder / draft.file(PATHS, 0)):
-        deviating = rows.select(["path", "deviations"]).filter(pc.field("deviations") > 0)
+        deviating = rows.select(["path", "deviations"]).filter(pc.greater(rows["deviations"], 0))
         worst.append(deviating.sort_by(order)[:count])
     found = pa.concat_tables(worst).sort_by(order)[:count].to_pylist() if worst else []
     return [(row["path"], row["deviations"]) for row in found]

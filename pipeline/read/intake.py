@@ -10,7 +10,7 @@ from pipeline.base.storage import Location
 from pipeline.read.files.slices import cut, reading
 from pipeline.read.files.units import Chunk, InputFile, Slice
 from pipeline.read.layout import Feed, Layout
-from pipeline.read.pairing.batch import Origin
+from pipeline.read.pairing.batch import Origin, Part
 from pipeline.read.pairing.spill import SpillFile, SpillWriter
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import RecordReader
@@ -82,12 +82,9 @@ def _read_slice(slice_: Slice, reader: RecordReader, writer: SpillWriter, tally:
         tally.empty_files += [file.location.shown]
     good_lines_ahead = 0
     for chunk in chain(start, chunks):
-        numbered = [
-            (lines + number, record)
-            for number, entry in chunk.entries
-            for record in reader.read(entry, stem, file.doc_id)
-        ]
-        writer.add(Origin(file.name, file.location.shown), numbered, chunk)
+        numbers, records = reader.read_all(chunk.entries, stem, file.doc_id)
+        origin = Origin(file.name, file.location.shown)
+        writer.add(Part(origin, [lines + number for number in numbers], records), chunk)
         lines += chunk.length
         if file.is_format_assumed:
             good_lines_ahead += sum(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import pyarrow as pa
 from msgspec import Raw
@@ -13,31 +14,29 @@ from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.rendering import to_json
 from pipeline.read.files.units import TOO_LARGE, Chunk
 from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, Value
+from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, are_valid_objects
 
 _NOT_READ = Raw(b"null")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs: bool) -> Chunk:
+def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
     arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
     is_large = batch.nbytes > MAX_RECORD_BYTES // 2
-    keep_structs = keep_structs and not is_large and _can_stay_in_arrow(arrays, wanted)
-    values: dict[str, list[Value | None]] = {}
+    sides = _sides_in_arrow(arrays, wanted, source) if keep_in_arrow and not is_large else None
+    values: dict[str, list[Any]] = {}
     for name, array in arrays.items():
         with _naming_the_column(name, array, source):
-            if keep_structs and name in wanted.sides:
-                array.validate(full=True)
-                _require_readable(array.type)
-                values[name] = [
-                    EMPTY_OBJECT if there else None for there in array.is_valid().to_pylist()
-                ]
+            if sides and name in wanted.sides:
+                is_there = array.is_valid().to_pylist()
+                values[name] = [EMPTY_OBJECT if there else None for there in is_there]
             elif name in wanted.sides and (text := _as_text(array)) is not None:
                 values[name] = [None if one is None else Text(one) for one in text.to_pylist()]
             elif name in wanted.sides or wanted.others is None or name in wanted.others:
                 array.validate(full=True)
-                values[name] = [one and Raw(one) for one in to_json(array).to_pylist()]
+                texts = to_json(array).cast(pa.large_binary()).to_pylist()
+                values[name] = [one and Raw(one) for one in texts]
             else:
                 values[name] = [_NOT_READ] * len(batch)
     records: list[Members] = [{} for _ in range(len(batch))]
@@ -46,8 +45,33 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_structs
             if value is not None:
                 record[name] = value
     entries = [_within_limit(record) for record in records] if is_large else records
-    structs = (arrays[wanted.sides[0]], arrays[wanted.sides[1]]) if keep_structs else None
-    return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), structs)
+    return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), sides)
+
+
+def _sides_in_arrow(
+    arrays: dict[str, pa.Array], wanted: Wanted, source: str
+) -> tuple[pa.Array, ...] | None:
+    """Returns both sides if the engine can take them as they are: as structs, or as valid text."""
+    if len(wanted.sides) < 2 or wanted.others is None or not wanted.others.isdisjoint(wanted.sides):
+        return None
+    sides = tuple(arrays.get(name, pa.nulls(0)) for name in wanted.sides)
+    if not all(map(_holds_objects, (side.type for side in sides))):
+        texts = tuple(map(_as_text, sides))
+        return texts if all(one is not None and _is_valid_json(one) for one in texts) else None
+    for name, side in zip(wanted.sides, sides, strict=True):
+        with _naming_the_column(name, side, source):
+            side.validate(full=True)
+            _require_readable(side.type)
+    return sides
+
+
+def _is_valid_json(texts: pa.Array) -> bool:
+    """Whether every one is an object, with no NaN or anything else that needs a closer look."""
+    try:
+        texts.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return False
+    return not texts.null_count and are_valid_objects(texts.to_pylist())
 
 
 @contextmanager
@@ -71,12 +95,8 @@ def _within_limit(record: Members) -> Members | RecordError:
     return record if sum(map(len, record.values())) <= MAX_RECORD_BYTES else TOO_LARGE
 
 
-def _can_stay_in_arrow(arrays: dict[str, pa.Array], wanted: Wanted) -> bool:
-    if len(wanted.sides) < 2 or wanted.others is None or not wanted.others.isdisjoint(wanted.sides):
-        return False
-    types = [arrays[side].type if side in arrays else pa.null() for side in wanted.sides]
-    are_objects = all(pa.types.is_struct(type_) or pa.types.is_map(type_) for type_ in types)
-    return are_objects and all(map(_is_plain_data, types))
+def _holds_objects(type_: pa.DataType) -> bool:
+    return (pa.types.is_struct(type_) or pa.types.is_map(type_)) and _is_plain_data(type_)
 
 
 def _is_plain_data(type_: pa.DataType) -> bool:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, InputFile, Slice
-from pipeline.read.records.raw import Members, parse_record
+from pipeline.read.records.raw import Members, parse_record, parse_records
 
 _BLOCK_BYTES = 1 << 18
 
@@ -27,7 +27,11 @@ def chunks_of_lines(
         if block.isspace() and len(block) <= MAX_RECORD_BYTES:
             yield Chunk(block.count(b"\n"), 0, [])
             continue
-        lines = [line.removeprefix(BOM_UTF8) for line in io.BytesIO(block)]
+        lines = io.BytesIO(block).readlines()
+        if len(block) <= MAX_RECORD_BYTES and (records := parse_records(block, lines)):
+            yield Chunk(len(lines), len(block), list(enumerate(records, start=1)))
+            continue
+        lines = [line.removeprefix(BOM_UTF8) for line in lines]
         parsed = enumerate(map(_entry, lines), start=1)
         entries = [(number, entry) for number, entry in parsed if entry is not None]
         if on_damage:

@@ -93,7 +93,7 @@ class Chunk(NamedTuple):
     """The bytes that its entries keep in memory."""
     entries: list[tuple[int, Members | RecordError]]
     """Those that are not blank, each with its number in the chunk, from 1."""
-    structs: tuple[pa.Array, pa.Array] | None = None
+    sides: tuple[pa.Array, ...] | None = None
     """The two sides of every entry, where they stay in Arrow. The entries then hold `{}`."""
 
 

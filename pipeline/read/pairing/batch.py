@@ -1,13 +1,16 @@
 """A batch: some thousand records as an Arrow table, which is spilled and compared as one."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Raw
+from msgspec.structs import astuple
 
-from pipeline.base.arrays.codes import pieces, starts_of
+from pipeline.base.arrays.codes import Ints, pieces, starts_of, unpack
 from pipeline.base.vocabulary import SIDES
 from pipeline.read.records.reader import Record
 
@@ -17,7 +20,14 @@ LABELS = pa.map_(pa.string(), pa.string())
 FAULT_COLUMNS = ("reason", "message", "cause")
 """The attributes of a bad record's `RecordError`. They are null for a good one."""
 
-_REFUSALS = pa.map_(pa.string(), pa.int32())
+_DETAILS = {
+    "rank": pa.string(),
+    "target_id": pa.string(),
+    "labels": LABELS,
+    "options": pa.large_binary(),
+    "is_silent": pa.bool_(),
+    "refusals": pa.map_(pa.string(), pa.int32()),
+}
 _STRUCT_TO_JSON = 2
 """About how many bytes of JSON one byte of an Arrow struct stands for."""
 
@@ -28,44 +38,64 @@ class Origin(NamedTuple):
     source: str
 
 
-def to_batch(
-    rows: Sequence[tuple[Origin, int, Record]], structs: tuple[pa.Array, pa.Array] | None = None
-) -> pa.Table:
-    """Takes records with their files and numbers. `structs` stand in for the records' sides."""
-    files, numbers, records = zip(*rows, strict=True)
-    faults = [record.fault for record in records]
-    is_numbered = [record.doc_id is None and not record.fault for record in records]
-    ids = zip(files, records, is_numbered, strict=True)
-    if structs:
-        sides = list(structs)
-        size = np.full(len(rows), sum(side.nbytes for side in sides) * _STRUCT_TO_JSON // len(rows))
-    else:
-        texts = [[getattr(record, side) for record in records] for side in SIDES]
-        lengths = [np.fromiter(map(len, side), np.int64, len(rows)) for side in texts]
-        data = [np.frombuffer(b"".join(side), np.uint8) for side in texts]
-        sides, size = list(map(pieces, data, map(starts_of, lengths))), lengths[0] + lengths[1]
+class Part(NamedTuple):
+    """Some records of one file, and beside them their numbers in it."""
+
+    origin: Origin
+    numbers: Sequence[int]
+    records: Sequence[Record]
+
+
+def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> pa.Table:
+    """`sides` that have stayed in Arrow stand in for the records' own."""
+    records = list(chain.from_iterable(part.records for part in parts))
+    fields = dict(
+        zip(Record.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
+    )
+
+    def column(name: str, type_: pa.DataType) -> pa.Array:
+        """Most fields are the same in every record, which is quickly seen."""
+        values = fields[name]
+        if values.count(values[0]) == len(values):
+            return pa.repeat(pa.scalar(values[0], type_), len(values))
+        return pa.array(values, type_)
+
+    def fault(name: str) -> pa.Array:
+        if not any(fields["fault"]):
+            return pa.nulls(len(records), pa.string())
+        return pa.array([one and getattr(one, name) for one in fields["fault"]], pa.string())
+
+    part = np.repeat(np.arange(len(parts)), [len(one.records) for one in parts])
+    name, source = (
+        pa.array(one).take(part) for one in zip(*(p.origin for p in parts), strict=True)
+    )
+    doc_id, faults = column("doc_id", pa.string()), {one: fault(one) for one in FAULT_COLUMNS}
+    is_numbered = pc.and_(doc_id.is_null(), faults["reason"].is_null())
+    sides = sides or [_end_to_end(fields[side]) for side in SIDES]
     return pa.table(
         {
-            "record": pa.array(numbers, pa.int64()),
-            "doc_id": pa.array(
-                [f.name if lacks_id else r.doc_id for f, r, lacks_id in ids], pa.string()
-            ),
-            "is_numbered": pa.array(is_numbered, pa.bool_()),
-            "source": pa.array([file.source for file in files], pa.string()),
-            **{
-                name: pa.array([one and getattr(one, name) for one in faults], pa.string())
-                for name in FAULT_COLUMNS
-            },
-            "rank": pa.array([record.rank for record in records], pa.string()),
-            "target_id": pa.array([record.target_id for record in records], pa.string()),
-            "labels": pa.array([record.labels for record in records], LABELS),
-            "options": pa.array([record.options for record in records], pa.large_binary()),
-            "is_silent": pa.array([record.is_silent for record in records], pa.bool_()),
-            "refusals": pa.array([record.refusals for record in records], _REFUSALS),
-            "size": size,
+            "record": pa.array(list(chain.from_iterable(one.numbers for one in parts)), pa.int64()),
+            "doc_id": pc.if_else(is_numbered, name, doc_id),
+            "is_numbered": is_numbered,
+            "source": source,
+            **faults,
+            **{name: column(name, type_) for name, type_ in _DETAILS.items()},
+            "size": sum(map(_sizes, sides)),
             **dict(zip(SIDES, sides, strict=True)),
         }
     )
+
+
+def _end_to_end(texts: Sequence[Raw]) -> pa.Array:
+    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+    return pieces(np.frombuffer(b"".join(texts), np.uint8), starts_of(lengths))
+
+
+def _sizes(side: pa.Array) -> Ints:
+    """Returns about how many bytes of JSON each document is."""
+    if side.type == pa.large_binary():
+        return np.diff(unpack(side)[1])
+    return np.full(len(side), side.nbytes * _STRUCT_TO_JSON // len(side))
 
 
 def numbered(batch: pa.Table, lines_before: int) -> pa.Table:

@@ -1,17 +1,19 @@
 """Spill files: the records that were read wait in them until the ids of the run are settled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
+from operator import attrgetter
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.storage import Location
+from pipeline.base.vocabulary import SIDES
 from pipeline.read.files.units import Chunk
 from pipeline.read.layout import Feed
-from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Origin, numbered, to_batch
-from pipeline.read.records.reader import Record
+from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Part, numbered, to_batch
 
 _KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id", "size"]
 _RECORDS_A_FILE = 250_000
@@ -55,27 +57,27 @@ class SpillWriter(ExitStack):
         self._options = pa.ipc.IpcWriteOptions(
             compression="lz4" if compress else None, use_threads=False
         )
-        self._pending: list[tuple[Origin, int, Record]] = []
-        self._pending_bytes = 0
+        self._pending: list[Part] = []
+        self._pending_records = self._pending_bytes = 0
         self._schema: pa.Schema | None = None
 
-    def add(self, origin: Origin, records: Sequence[tuple[int, Record]], chunk: Chunk) -> None:
-        """Takes the records of one chunk, each with its number."""
-        rows = [(origin, number, record) for number, record in records]
-        if chunk.structs:
+    def add(self, part: Part, chunk: Chunk) -> None:
+        """Takes the records of one chunk."""
+        if chunk.sides:
             self.flush()
-            self._write(to_batch(rows, chunk.structs))
-            return
-        self._pending += rows
-        sides = sum(len(record.target) + len(record.observed) for _, record in records)
-        self._pending_bytes += max(sides, chunk.size)
-        if self._pending_bytes >= BATCH_BYTES or len(self._pending) >= BATCH_RECORDS:
-            self.flush()
+            self._write(to_batch([part], chunk.sides))
+        elif part.records:
+            self._pending.append(part)
+            self._pending_records += len(part.records)
+            sides = chain.from_iterable(map(attrgetter(*SIDES), part.records))
+            self._pending_bytes += max(sum(map(len, sides)), chunk.size)
+            if self._pending_bytes >= BATCH_BYTES or self._pending_records >= BATCH_RECORDS:
+                self.flush()
 
     def flush(self) -> None:
         if self._pending:
             self._write(to_batch(self._pending))
-            self._pending, self._pending_bytes = [], 0
+            self._pending, self._pending_records, self._pending_bytes = [], 0, 0
 
     def _write(self, batch: pa.Table) -> None:
         is_full = self.files and (

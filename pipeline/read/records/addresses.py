@@ -45,6 +45,7 @@ class Addresses:
         self.bookkeeping = [at for at in (self.id, target_key, latest_by) if at]
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
+        self.has_details = bool(self.labels) or (self.target_key, self.latest_by) != (None, None)
         self.options = OPTIONS if feed == "pairs" else frozenset()
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self.is_document = not self._preset and None in self.sides.values()

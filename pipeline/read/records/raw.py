@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -26,7 +29,9 @@ EMPTY_OBJECT = Raw(b"{}")
 QUOTE, _BRACE, _BRACKET = b'"{['
 
 _STRING = msgspec.json.Decoder(str)
+_STRINGS = msgspec.json.Decoder(list[str])
 _OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
+_ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", []))
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder(Raw)
 _LENIENT = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
@@ -44,6 +49,15 @@ def parse_record(text: bytes) -> Members:
             raise RecordError("invalid_record", "the record is not a JSON object") from None
         members = _open(value, _OBJECT)
     return members
+
+
+def parse_records(block: bytes, lines: list[bytes]) -> list[Members] | None:
+    """`parse_record` for all the lines of a block at once, or None if one needs a closer look."""
+    try:
+        block.decode()
+        return list(map(_OBJECT.decode, lines))
+    except (ValueError, RecursionError):
+        return None
 
 
 def validated(text: bytes, what: str) -> Raw:
@@ -96,6 +110,28 @@ def id_text(value: Value | None, what: str) -> str | None:
     if first_byte(value) != QUOTE and not bytes(value).removeprefix(b"-").isdigit():
         raise RecordError("invalid_record", f"{what} is neither a string nor an integer")
     return scalar_text(value)
+
+
+def all_strings(values: list[Any]) -> list[str] | None:
+    """Returns the content of each value, if all are strings in JSON."""
+    try:
+        return _STRINGS.decode(b"[%b]" % b",".join(values))
+    except (TypeError, ValueError):
+        return None
+
+
+def are_objects(values: list[Any]) -> bool:
+    are_raw = set(map(type, values)) == {Raw}
+    return are_raw and {memoryview(value)[0] for value in values} == {_BRACE}
+
+
+def are_valid_objects(texts: list[bytes]) -> bool:
+    """Takes texts that are known to be UTF-8."""
+    try:
+        deque(map(_ANY_OBJECT.decode, texts), maxlen=0)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def as_object(value: Value, what: str) -> Raw:
@@ -152,13 +188,26 @@ def at(members: Members, pointer: Pointer) -> Value | None:
     return value
 
 
+def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
+    if len(pointer) == 1:
+        return list(map(dict.get, records, repeat(pointer[0])))
+    return [at(members, pointer) for members in records]
+
+
+def without(members: Members, pointers: Sequence[Pointer]) -> Raw:
+    document = dict(members)
+    for pointer in pointers:
+        remove(document, pointer)
+    return encode(document)
+
+
 def remove(members: Members, pointer: Pointer) -> None:
     """Takes out a member, and with it any object that held nothing else."""
-    key, *deeper = pointer
+    key, deeper = pointer[0], pointer[1:]
     if not deeper:
         members.pop(key, None)
     elif is_object(members.get(key)) and (inner := members_of(members[key], "")):
-        remove(inner, tuple(deeper))
+        remove(inner, deeper)
         members[key] = encode(inner)
         if not inner:
             del members[key]

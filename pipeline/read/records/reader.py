@@ -1,11 +1,16 @@
 """Picks the id, the sides, the options and the labels out of a record."""
 
+from collections.abc import Collection, Sequence
+from itertools import chain, repeat
+from typing import Any
+
 import msgspec
 from msgspec import Raw
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError
 from pipeline.base.pointers import Pointer
+from pipeline.base.vocabulary import SIDES
 from pipeline.read.layout import Feed, Layout, oldest_allowed
 from pipeline.read.ranks import KINDS, NO_RANK, Rank, rank_of
 from pipeline.read.records import raw
@@ -16,18 +21,20 @@ from pipeline.read.records.presets.things import twins_in
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Value
 from pipeline.read.tally import FeedTally
 
+Entries = Sequence[tuple[int, Members | RecordError]]
+
 
 class Record(msgspec.Struct, gc=False):
     """A good record with no id is numbered later, when its place in the file is known."""
 
     doc_id: str | None = None
+    target: Raw = EMPTY_OBJECT
+    observed: Raw = EMPTY_OBJECT
     fault: RecordError | None = None
     rank: Rank = NO_RANK
     target_id: str | None = None
     labels: tuple[tuple[str, str], ...] = ()
     options: bytes | None = None
-    target: Raw = EMPTY_OBJECT
-    observed: Raw = EMPTY_OBJECT
     is_silent: bool = False
     """Under a preset: the platform knows the device, and has nothing that it reported."""
     refusals: Refusals | None = None
@@ -52,15 +59,52 @@ class RecordReader:
         that goes by its file's path.
         """
         if isinstance(entry, RecordError):
-            return [Record(doc_id, entry)]
+            return [Record(doc_id, fault=entry)]
         if self._preset:
             self._count_page(entry, self._preset)
             own_id = self._at.id_in if doc_id is None else lambda _: doc_id
             found = twins_in(entry, self._preset, own_id, file_stem)
             return [self._fill(Record(name), thing, twin) for thing, name, twin in found]
-        if self._known is not None and not self._known.issuperset(entry):
-            self._tally.fields_passed_over += (key for key in entry if key not in self._known)
+        self._note_fields(entry)
         return [self._fill(Record(doc_id), entry, None)]
+
+    def read_all(
+        self, entries: Entries, file_stem: str | None = None, doc_id: str | None = None
+    ) -> tuple[Sequence[int], list[Record]]:
+        """Takes entries with their numbers. Returns the records, and beside them their numbers."""
+        numbers, things = zip(*entries, strict=True) if entries else ((), ())
+        if (records := self._all_alike(things)) is not None:
+            return numbers, records
+        found = [(n, one) for n, entry in entries for one in self.read(entry, file_stem, doc_id)]
+        return [number for number, _ in found], [record for _, record in found]
+
+    def _all_alike(self, things: Sequence[Any]) -> list[Record] | None:
+        """Takes the ids and the sides a column at a time, if no record has anything unusual."""
+        at = self._at
+        if self._preset or at.id is None or set(map(type, things)) != {dict}:
+            return None
+        ids = raw.all_strings(raw.at_each(things, at.id))
+        if ids is None:
+            return None
+        sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
+        if not all(map(raw.are_objects, sides.values())):
+            return None
+        records = list(map(Record, ids, *(sides.get(one, repeat(EMPTY_OBJECT)) for one in SIDES)))
+        fields = dict.fromkeys(chain.from_iterable(things))
+        self._note_fields(fields)
+        if at.has_details or not at.options.isdisjoint(fields):
+            for record, members in zip(records, things, strict=True):
+                self._fill(record, members, None, has_sides=True)
+        return records
+
+    def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
+        if pointer is not None:
+            return raw.at_each(things, pointer)
+        return [raw.without(one, self._at.bookkeeping) for one in things]
+
+    def _note_fields(self, fields: Collection[str]) -> None:
+        if self._known is not None and not self._known.issuperset(fields):
+            self._tally.fields_passed_over += (key for key in fields if key not in self._known)
 
     def _count_page(self, record: Members, preset: Preset) -> None:
         if preset.page in record:
@@ -71,7 +115,14 @@ class RecordReader:
             self._tally.pages += 1
             self._tally.last_pages += is_last
 
-    def _fill(self, record: Record, members: Members, twin: Twin | RecordError | None) -> Record:
+    def _fill(
+        self,
+        record: Record,
+        members: Members,
+        twin: Twin | RecordError | None,
+        *,
+        has_sides: bool = False,
+    ) -> Record:
         """The id and the rank come first, as they count for a bad record too."""
         at = self._at
         try:
@@ -90,7 +141,7 @@ class RecordReader:
             if not at.options.isdisjoint(members):
                 options = {name: value for name, value in members.items() if name in at.options}
                 record.options = msgspec.json.encode(options)
-            for side, pointer in at.sides.items():
+            for side, pointer in () if has_sides else at.sides.items():
                 setattr(record, side, self._side(side, pointer, members, twin))
             if twin is not None and "observed" in at.sides:
                 record.is_silent = raw.is_empty(record.observed)
@@ -108,10 +159,7 @@ class RecordReader:
         elif twin is not None:
             value = getattr(twin, side)
         else:
-            document = dict(members)
-            for bookkeeping in self._at.bookkeeping:
-                raw.remove(document, bookkeeping)
-            return raw.encode(document)
+            return raw.without(members, self._at.bookkeeping)
         if twin is not None and raw.is_absent(value):
             return EMPTY_OBJECT
         if value is None:

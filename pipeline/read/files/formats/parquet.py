@@ -43,10 +43,10 @@ class Parquet(Format):
             unit = int96_unit(_open(stream, metadata, "ms"), groups, source)
             file = _open(stream, metadata, unit)
             in_utc = int96_in_utc(file)
-            keep_structs = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
+            keep_in_arrow = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
             for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
                 batch = _with_partitions(in_utc(batch), slice_.file)
-                yield chunk_of(batch, wanted, source, keep_structs=keep_structs)
+                yield chunk_of(batch, wanted, source, keep_in_arrow=keep_in_arrow)
 
     def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
         with _opened(file) as (_, metadata):
