@@ -143,6 +143,11 @@ def test_documents_with_nothing_to_judge_are_counted(run):
             "found are id, desired, reported; try --target-at /desired --observed-at /reported",
         ),
         (lines([{"state": {}}]), "try --preset aws-shadow"),
+        (lines([{"state": {"desired": {}, "reported": {}}}]), "try --preset aws-shadow"),
+        (
+            lines([{"asset": "a", "state": {"wanted": {}, "actual": {}}}]),
+            "try --target-at /state/wanted --observed-at /state/actual --id-at /asset",
+        ),
         (lines(fleet(3)).decode().encode("utf-16"), "looks like UTF-16: save it as UTF-8"),
         (b"doc_id;target;observed\n1;2;3\n", "looks like CSV"),
         (json.dumps(fleet(3), indent=1).encode(), "end its name with .json"),
@@ -160,3 +165,8 @@ def test_one_cause_for_most_rejects_is_a_warning(run):
     assert warning.startswith(
         "2 of 3 records were rejected as invalid_record, such as fleet.jsonl:2:"
     )
+
+
+def test_a_side_that_is_compared_with_itself_gets_a_warning(run):
+    report = run([{"doc_id": "a", "target": {"v": 1}}], observed_at="/target")
+    assert "lead to the same place" in report.warnings[0]

@@ -164,6 +164,26 @@ def test_a_key_of_two_members(draft):
     assert parsed(draft(records)) == {"arrays": [{"field": "/ports", "key": ["port", "proto"]}]}
 
 
+def test_a_noisy_site_does_not_widen_the_tolerance_of_the_others(draft):
+    def observed(rng, site):
+        return {"v": rng.gauss(60, 1.5 if site == "Oslo" else 0.4)}
+
+    text = draft(devices({"v": 60}, observed, count=800), labels={"site": "/site"})
+    assert parsed(text)["tolerances"][0]["tolerance_abs"] == pytest.approx(1.5, abs=0.2)
+    assert "site Oslo differ more" in prose(text)
+
+
+def test_noise_from_rounding(draft):
+    def observed(rng, _):
+        return {"c": 25 + round(rng.gauss(0, 0.6)), "gain": 0.10000000149011612}
+
+    records = devices({"c": 25, "gain": 0.1}, observed, count=800)
+    assert parsed(draft(records, labels={"site": "/site"}))["tolerances"] == [
+        {"field": "/gain", "tolerance_ratio": 1.2e-7},
+        {"field": "/c", "tolerance_abs": 2},
+    ]
+
+
 def test_a_wider_tolerance_keeps_its_unit(draft):
     rules = {"tolerances": [{"field": "/bar", "tolerance_abs": 0.01, "unit": "bar"}]}
     records = devices({"bar": 4}, lambda rng, _: {"bar": rng.gauss(4, 0.1)})

@@ -139,12 +139,16 @@ def run(
     with showing_progress() as progress:
         summary = run_job(job_of(flags), progress=progress)
     say_summary(summary)
+    report = Location.of(flags["out"]).shown
+    if summary.rejects and not isinstance(summary, DryRunSummary):
+        rejects = f"FROM rejects WHERE run_date = '{summary.run_date}'"
+        say(f'For the rejects: twindiff query {shlex.quote(report)} "{rejects}"')
     if isinstance(summary, DryRunSummary):
         say_changes(summary)
     elif (
         not flags.get("rules") and 2 * (summary.nonconforming - summary.silent) > summary.documents
     ):
-        command = shlex.join(["twindiff", "suggest", Location.of(flags["out"]).shown])
+        command = f"twindiff suggest {shlex.quote(report)}"
         say(f"Most documents fail, and there are no rules yet. For a draft: {command}")
     if flags.get("json"):
         print(to_json(summary))

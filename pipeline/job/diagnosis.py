@@ -16,6 +16,7 @@ from pipeline.read.files.formats import FORMAT_FLAG
 from pipeline.read.files.mistaken import mistaken_format
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
+from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.tally import FeedTally
 from pipeline.report.masking import newest_date_that_holds
@@ -28,7 +29,7 @@ _LIKELY_FIELDS = {
     ),
     "--observed-at": re.compile(r"observed|reported|actual|measured|current", re.IGNORECASE),
     "--id-at": re.compile(
-        r"^(id|name|serial|uuid)$|^(doc|device|thing|asset).?(id|name)$", re.IGNORECASE
+        r"^(id|name|serial|uuid|asset|device)$|^(doc|device|thing|asset).?(id|name)$", re.IGNORECASE
     ),
 }
 
@@ -107,14 +108,18 @@ def _fix_for_rejects(
         reason == "invalid_record" and 2 * counted.without_a_side >= counted.rejects[reason]
     )
     if lack_a_side and (fields := counted.fields_found):
-        return f"the fields found are {_listed(fields)}; try {_likely_flags(checked, fields, feed)}"
+        return (
+            f"the fields found are {_listed(fields)}; try {_likely_flags(checked, counted, feed)}"
+        )
     return None
 
 
-def _likely_flags(checked: CheckedJob, fields: Names, feed: Feed) -> str:
+def _likely_flags(checked: CheckedJob, counted: FeedTally, feed: Feed) -> str:
+    fields, inner = counted.fields_found, counted.inner_fields
     sides = SIDES if feed == "pairs" else [feed]
-    flags = " ".join(_suggest(f"--{side}-at", fields) for side in sides)
-    if "POINTER" in flags:
+    flags = " ".join(_suggest(f"--{side}-at", fields, inner) for side in sides)
+    # A shadow has its sides in its state, and a device twin in its properties.
+    if "POINTER" in flags or re.search("/(state|properties)/(desired|reported)", flags):
         for name, preset in PRESETS.items():
             if name != checked.job.layout.preset and not set(fields).isdisjoint(preset.telltales):
                 return f"--preset {name}"
@@ -129,9 +134,11 @@ def _id_flag(checked: CheckedJob, tally: RunTally) -> str:
     return "--id-from-path" if has_a_file_each else _suggest("--id-at", feeds.fields_found)
 
 
-def _suggest(flag: str, fields: Names) -> str:
-    likely = next(filter(_LIKELY_FIELDS[flag].search, fields), None)
-    return f"{flag} {pointers.show((likely,)) if likely else 'POINTER'}"
+def _suggest(flag: str, fields: Names, inner: Iterable[str] = ()) -> str:
+    """`inner` are pointers to the members of those fields."""
+    found = (*(pointers.show((name,)) for name in fields), *inner)
+    likely = (one for one in found if _LIKELY_FIELDS[flag].search(one.rpartition("/")[2]))
+    return f"{flag} {next(likely, 'POINTER')}"
 
 
 def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
@@ -155,7 +162,10 @@ def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
 
 
 def _about_the_records(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
-    feeds = tally.all_feeds()
+    feeds, layout = tally.all_feeds(), checked.job.layout
+    sides = Addresses(layout, "pairs").sides
+    if "pairs" in tally.feeds and sides["target"] is not None and len(set(sides.values())) == 1:
+        yield "--target-at and --observed-at lead to the same place, so nothing can deviate"
     if (pointer := checked.job.layout.latest_by) is not None and not feeds.with_a_rank:
         yield f"no record has anything at --latest-by {pointer}, so none is later than another"
     for name, feed in tally.feeds.items():

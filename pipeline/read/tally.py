@@ -47,6 +47,8 @@ class FeedTally(Tally):
     """Those of a platform's pages that do not point to a next one."""
     fields_found: Names = field(default_factory=Names)
     """The fields of bad records and of those with no id, from which to guess the right flags."""
+    inner_fields: Names = field(default_factory=Names)
+    """Pointers to the objects within those fields, in the first record that lacks a side."""
     fields_passed_over: Names = field(default_factory=Names)
     empty_files: Names = field(default_factory=Names)
     misread_files: Names = field(default_factory=Names)

@@ -80,7 +80,8 @@ def _yaml(text: str) -> object:
         # The parser's own message shows the line and the values in it, which may be secret.
         problem, mark = _QUOTED_VALUE.sub("", error.problem or ""), error.problem_mark
         place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        hint = "; put text that starts with * in quotes" if "alias" in problem else ""
+        needs_quotes = "alias" in problem or problem.startswith("expected <block end>")
+        hint = "; put text that starts with * or { in quotes" if needs_quotes else ""
         raise ValueError(problem.removeprefix("but ") + place + hint) from None
     except YAMLError as error:
         raise ValueError(str(error).partition("\n")[0]) from None

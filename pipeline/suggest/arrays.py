@@ -120,17 +120,16 @@ class _Search:
             "",
             *USUAL_KEYS,
         )
-        if self.survey.is_thinned and not is_borne_out:
+        if self.survey.is_thinned and (trial.numbered or not is_borne_out):
             return "the report lacks the leaves that would bear this key out"
         share = len(trial.devices) / len(among)
-        if share >= 2 / 3:
+        is_varied = max(trial.orders.values()) < MOST * trial.orders.total()
+        if share > (MOST if is_varied else 2 / 3):
             return None
         if label := self.survey.labels.confining(trial.devices, among):
             return f"only some devices differ, such as those with {label}"
-        is_varied = max(trial.orders.values()) < MOST * trial.orders.total()
-        return (
-            None if share >= (A_FEW if is_varied else MOST - A_FEW) else "only a minority differs"
-        )
+        least = A_FEW if is_varied else MOST - A_FEW
+        return None if share >= least else "only a minority differs"
 
 
 def _children(leaves: Leaves) -> Children:

@@ -1,13 +1,21 @@
 """Tells what a whole fleet does from what one site or model does."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import polars as pl
 
 from pipeline.report.figures import spelled
+from pipeline.suggest.entries import A_FEW, FEWEST_DEVICES, MOST
 
 _EXPECTED_TO_TELL = 5
 """A label's value tells nothing unless this many of its devices would be affected by chance."""
+_USED = pl.col("used")
+
+
+class Holders(NamedTuple):
+    label: str
+    devices: list[int]
 
 
 class Labels:
@@ -41,13 +49,27 @@ class Labels:
 
         Names a value whose devices are off to one side, and yet would often pass.
         """
-        used = pl.col("used")
+        passing = _USED.filter(_USED.abs() <= 1)
         by_value = rows.join(self._labels, "doc").group_by("name", "value")
-        values = by_value.agg(pl.len(), off=used.median().abs(), passing=(used.abs() <= 1).mean())
-        # The median of a few rows wanders, and there may be many values to try.
-        is_off = pl.col("off") > 0.25 + 1.5 / pl.col("len").sqrt()
-        found = values.filter(is_off, pl.col("passing") > 0.1, pl.col("len") >= 20)
-        return _said(found.sort("name", "value"))
+        # The mean of a few rows wanders, and there may be many values to try.
+        least = 0.2 + 3.5 * passing.std() / passing.len().sqrt()
+        values = by_value.agg(
+            is_off=(passing.mean().abs() > least) & (passing.len() >= FEWEST_DEVICES),
+            passes_often=passing.len() > A_FEW * pl.len(),
+        )
+        return _said(values.filter("is_off", "passes_often").sort("name", "value"))
+
+    def noisier(self, rows: pl.DataFrame) -> Holders | None:
+        """Takes the same. Finds a value whose minority of the devices is twice as far off."""
+        sizes = rows.select("doc", size=_USED.abs().clip(upper_bound=1))
+        total, others = pl.lit(sizes["size"].sum()), len(rows) - pl.len()
+        by_value = sizes.join(self._labels, "doc").group_by("name", "value")
+        times = pl.col("size").mean() / ((total - pl.col("size").sum()) / others)
+        values = by_value.agg(pl.len(), pl.col("doc").unique(), times=times).filter(
+            pl.col("len").is_between(4 * FEWEST_DEVICES, MOST * len(rows)), pl.col("times") >= 2
+        )
+        found = values.sort("len", "name", "value", descending=True)
+        return Holders(label, found["doc"][0].to_list()) if (label := _said(found)) else None
 
 
 def _said(values: pl.DataFrame) -> str | None:

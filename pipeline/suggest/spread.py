@@ -76,7 +76,11 @@ def _limit(distance: Floats) -> tuple[float, bool]:
         within = [int((side <= limit).sum()) for side in sides]
         if min(within) >= _LESSER_SIDE * sum(within) and sum(within) >= len(distance) / 4:
             return limit, True
-    return _reach(np.abs(distance)), False
+    # Noise around an offset ends long before the offset's multiples do.
+    middle = float(np.median(distance))
+    around = np.abs(distance - middle)
+    from_the_middle = abs(middle) + _reach(around) if np.median(around) else np.inf
+    return min(_reach(np.abs(distance)), from_the_middle), False
 
 
 def _reach(side: Floats) -> float:

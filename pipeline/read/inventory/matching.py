@@ -64,7 +64,10 @@ class Inventory:
             if not self._count("listed"):
                 raise UsageError("it lists no device below the names of its columns")
             if repeated := db.execute(_REPEATED).fetchone():
-                raise UsageError("the id {} stands on line {} and on line {}".format(*repeated))
+                raise UsageError(
+                    "the id {} stands on line {} and on line {}".format(*repeated)
+                    + f"; if {reader.id_column!r} is not the ids' column, give --inventory-id"
+                )
         self._id_column = str(reader.id_column)
         self.labels = frozenset(reader.labels)
 

@@ -1,6 +1,6 @@
 """Picks the id, the sides, the options and the labels out of a record."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -163,6 +163,8 @@ class RecordReader:
         if twin is not None and raw.is_absent(value):
             return EMPTY_OBJECT
         if value is None:
+            if not self._tally.without_a_side:
+                self._tally.inner_fields += _inner_objects(members)
             self._tally.without_a_side += 1
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
@@ -180,3 +182,9 @@ class RecordReader:
         else:
             return rank
         raise RecordError("invalid_record", f"--latest-by finds {found}")
+
+
+def _inner_objects(members: Members) -> Iterator[str]:
+    for name, value in members.items():
+        inner = raw.members_of(value, "") if raw.is_object(value) else {}
+        yield from (pointers.show((name, key)) for key in inner if raw.is_object(inner[key]))
