@@ -1,14 +1,17 @@
-"""DuckDB for the two steps that span a whole run, and so have to be able to spill to disk."""
+"""DuckDB for the steps that span a whole run, and so have to be able to spill to disk."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import duckdb
 import pyarrow as pa
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import Location
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "memory_limit": "384MB",
@@ -18,7 +21,10 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 
 
 @contextmanager
-def scratch_db(scratch: Location) -> Iterator[duckdb.DuckDBPyConnection]:
+def scratch_db(scratch: Location) -> Iterator["DuckDBPyConnection"]:
+    # Most runs, and all workers, do without it.
+    import duckdb
+
     with tempfile.TemporaryDirectory(dir=scratch.path if scratch.is_local else None) as spill:
         try:
             with duckdb.connect(config=_SETTINGS | {"temp_directory": spill}) as db:
@@ -28,7 +34,7 @@ def scratch_db(scratch: Location) -> Iterator[duckdb.DuckDBPyConnection]:
             raise TransientError(f"working in {scratch} failed: {error}") from None
 
 
-def load(db: duckdb.DuckDBPyConnection, name: str, tables: Iterable[pa.Table]) -> None:
+def load(db: "DuckDBPyConnection", name: str, tables: Iterable[pa.Table]) -> None:
     """Copies tables of one schema into a new table, one at a time. There must be at least one."""
     for number, table in enumerate(tables):
         relation = db.from_arrow(table.__arrow_c_stream__())

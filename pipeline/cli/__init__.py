@@ -68,25 +68,29 @@ class _Stopped(BaseException):
     """Not an Exception, so that it passes every handler on its way out, and every cleanup runs."""
 
 
-def _stop(number: int, _frame: object) -> NoReturn:
-    for ignored in _STOPPING:
-        signal.signal(ignored, signal.SIG_IGN)
-    raise _Stopped(f"stopped by {signal.Signals(number).name}")
-
-
 def main() -> NoReturn:
+    stopped: list[_Stopped] = []
+
+    def stop(number: int, _frame: object) -> NoReturn:
+        for ignored in _STOPPING:
+            signal.signal(ignored, signal.SIG_IGN)
+        stopped.append(_Stopped(f"stopped by {signal.Signals(number).name}"))
+        raise stopped[0]
+
     for number in _STOPPING:
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
-            signal.signal(number, _stop)
+            signal.signal(number, stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with s3_errors():
             app(prog_name="twindiff")
-    except (Exception, _Stopped) as error:
+    except (Exception, _Stopped) as raised:
         if os.environ.get("TWINDIFF_DEBUG"):
             raise
+        # Native code that a signal interrupts may raise an error of its own in place of ours.
+        error = stopped[0] if stopped else raised
         message = str(error)
         if not isinstance(error, TwindiffError | OSError | _Stopped):
             message = f"{type(error).__name__}: {error} (set TWINDIFF_DEBUG=1 for the traceback)"

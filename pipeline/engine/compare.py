@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from itertools import repeat
@@ -15,18 +14,15 @@ from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.cutting import cut_documents
-from pipeline.engine.explode.documents import Documents
-from pipeline.engine.explode.paths import PathsTooLargeError
 from pipeline.engine.explode.table import LongTable, explode
 from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.engine.judge.secrets import without_secret_names, without_secret_values
+from pipeline.engine.room import MOST_ROWS, in_parts, require_room
 from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
-
-_MOST_REQUIRED_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,48 +42,36 @@ class Comparison:
 
 def compare(batch: pa.Table, book: Rulebook, run_date: date) -> Iterator[Comparison]:
     """`batch` has a row for each pair, with its `target`, `observed`, `labels` and `options`."""
-    for pairs, rules, table in exploded(batch, book):
-        joined = join(table)
-        rows = rows_to_judge(joined, table, rules)
-        checked = check_values(rows, rules.usage, run_date)
-        faults = checked.faults | table.faults | rules.faults
-        sound = (
-            checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
-        )
-        decided = decide(sound, rows.rules, Context(pairs, run_date, book.waivers, rules.usage))
-        shown, paths = without_secret_names(decided.frame, table, rules)
-        yield Comparison(
-            pairs=pairs,
-            rows=without_secret_values(shown, rows.rules),
-            paths=paths,
-            is_targeted=rows.is_targeted,
-            presence=presence_of(pairs, rows.is_targeted),
-            faults=faults,
-            refusals=decided.refusals,
-            usage=rules.usage,
-        )
+    return in_parts(batch, lambda pairs: _compare(pairs, book, run_date))
 
 
-def exploded(batch: pa.Table, book: Rulebook) -> Iterator[tuple[pa.Table, BatchRules, LongTable]]:
-    """Yields the batch with its long table; or parts of it, if all of it would be too large."""
-    if not len(batch):
-        return
-    labels = map(tuple, batch["labels"].to_pylist()) if book.rules.overrides else repeat(())
-    is_silent = batch["is_silent"].to_pylist() if book.treats_silence_apart else repeat(False)
-    rules = BatchRules(book, zip(labels, batch["options"].to_pylist(), is_silent, strict=False))
-    table = None
-    if len(batch) == 1 or rules.required_rows() <= _MOST_REQUIRED_ROWS:
-        with suppress(PathsTooLargeError):
-            table = explode(_cut(batch), rules)
-    if table is None:
-        yield from exploded(batch[: len(batch) // 2], book)
-        yield from exploded(batch[len(batch) // 2 :], book)
-    else:
-        yield batch, rules, table
-
-
-def _cut(batch: pa.Table) -> Documents:
-    sides = (batch[side] for side in SIDES)
-    return cut_documents(
-        *(one.chunk(0) if one.num_chunks == 1 else one.combine_chunks() for one in sides)
+def _compare(pairs: pa.Table, book: Rulebook, run_date: date) -> Comparison:
+    rules, table = exploded(pairs, book)
+    joined = join(table)
+    rows = rows_to_judge(joined, table, rules)
+    checked = check_values(rows, rules.usage, run_date)
+    faults = checked.faults | table.faults | rules.faults
+    sound = checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
+    decided = decide(sound, rows.rules, Context(pairs, run_date, book.waivers, rules.usage))
+    shown, paths = without_secret_names(decided.frame, table, rules)
+    return Comparison(
+        pairs=pairs,
+        rows=without_secret_values(shown, rows.rules),
+        paths=paths,
+        is_targeted=rows.is_targeted,
+        presence=presence_of(pairs, rows.is_targeted),
+        faults=faults,
+        refusals=decided.refusals,
+        usage=rules.usage,
     )
+
+
+def exploded(pairs: pa.Table, book: Rulebook) -> tuple[BatchRules, LongTable]:
+    """Call it through `in_parts`, as the pairs may be too many at once."""
+    labels = map(tuple, pairs["labels"].to_pylist()) if book.rules.overrides else repeat(())
+    is_silent = pairs["is_silent"].to_pylist() if book.treats_silence_apart else repeat(False)
+    rules = BatchRules(book, zip(labels, pairs["options"].to_pylist(), is_silent, strict=False))
+    require_room(rules.required_rows(), MOST_ROWS, len(pairs))
+    sides = (pairs[side] for side in SIDES)
+    whole = (one.chunk(0) if one.num_chunks == 1 else one.combine_chunks() for one in sides)
+    return rules, explode(cut_documents(*whole), rules)

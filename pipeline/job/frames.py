@@ -13,6 +13,7 @@ from pipeline.base.escaping import visible
 from pipeline.base.report_format import plain_date
 from pipeline.base.tables import LEAVES
 from pipeline.engine.compare import compare, exploded
+from pipeline.engine.room import in_parts
 from pipeline.job.diagnosis import nothing_to_judge
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import schema_of
@@ -76,7 +77,7 @@ def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.D
     rows = _Rows(documents, Layout(target_at=pointers.show((column,))), "target")
     leaves = [pl.DataFrame(schema=_LONG_TABLE)]
     for batch in rows.good_batches():
-        for pairs, _, table in exploded(batch, book):
+        for pairs, table in in_parts(batch, lambda one: (one, exploded(one, book)[1])):
             rows.reject(pairs, table.faults)
             leaves.append(table.with_values("target", pl.Series(pairs["doc_id"])).cast(pl.String))
     rows.require_all_good()

@@ -27,13 +27,15 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
             with unchanged(list(checked.feeds.values())):
                 spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
             spilled, inventory = match_with_inventory(spilled)
-        shards = make_shards(spilled, settle_ids(spilled, job.layout, draft.scratch), workers)
+        outcomes = settle_ids(spilled, job.layout, draft.scratch)
+        shards = make_shards(spilled, outcomes, draft.scratch, workers)
 
     with watch.timing("compare"):
         rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds, inventory)
         only_deviations = job.only_deviations or job.dry_run
         tasks = [ShardTask(shard, draft, rules, job.layout, only_deviations) for shard in shards]
         results = workers.map("comparing", compare_shard, tasks)
+        workers.close()
         for shard, result in zip(shards, results, strict=True):
             tally.feeds[shard.file.feed] += result.records
             tally.pairs += result.pairs

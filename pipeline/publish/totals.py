@@ -1,7 +1,9 @@
 """Finishes a draft's tables once every shard is done, and reads its paths back."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -13,6 +15,7 @@ from pipeline.publish.draft import Draft
 from pipeline.publish.writer import TableWriter
 
 _ROWS_AT_ONCE = 8192
+_BYTES_IN_MEMORY = 4 << 20
 _SAMPLED_PATHS = 20_000
 
 
@@ -47,13 +50,20 @@ def sample_paths(draft: Draft) -> list[str]:
 
 
 def _added_up(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.Table]:
-    if not shards:
+    key, shares = table.summed_by, [draft.shard_file(table, number) for number in shards]
+    groups = (rows for share in shares for rows in _row_groups(share))
+    # A fleet's paths are few, unless its keys never repeat. Then they need DuckDB, which can spill.
+    first, size = [], 0
+    while size <= _BYTES_IN_MEMORY and (rows := next(groups, None)) is not None:
+        first.append(rows)
+        size += rows.nbytes
+    if size <= _BYTES_IN_MEMORY:
+        if first:
+            yield pl.DataFrame(pa.concat_tables(first)).group_by(key).sum().to_arrow()
         return
-    key = table.summed_by
     sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name, *_ in table.columns if name != key)
     with scratch_db(draft.scratch) as db:
-        shares = (_row_groups(draft.shard_file(table, number)) for number in shards)
-        load(db, "shares", (rows for share in shares for rows in share))
+        load(db, "shares", chain(first, groups))
         summed = db.sql(f"SELECT {key}, {sums} FROM shares GROUP BY {key}")
         yield from map(pa.table, summed.to_arrow_reader(_ROWS_AT_ONCE))
 

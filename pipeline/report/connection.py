@@ -13,6 +13,7 @@ from pipeline.base.errors import TransientError
 from pipeline.base.report_format import MANIFEST, DamagedDateError
 from pipeline.base.storage import Location, s3_errors
 from pipeline.report.damage import damage_behind
+from pipeline.report.memory import DEFAULT_MEMORY, limit_memory, out_of_memory
 from pipeline.report.snapshot import Run, Snapshot
 from pipeline.report.sql_text import (
     Columns,
@@ -41,7 +42,7 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
     It shows the runs that are published now. Open the report again to see later ones.
     """
     with s3_errors():
-        return read_report(Location.of(report), lambda snapshot: _Reader(snapshot).db)
+        return read_report(Location.of(report), lambda snapshot: _Reader(snapshot, None).db)
 
 
 def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
@@ -63,14 +64,18 @@ def connect(
     snapshot: Snapshot, questions: Sequence[str] = QUESTIONS, *, masks_secrets: bool = False
 ) -> Iterator[duckdb.DuckDBPyConnection]:
     """Within the block, a failure that lies with the report's files is raised as such."""
-    reader = _Reader(snapshot, questions, masks_secrets)
+    reader = _Reader(snapshot, DEFAULT_MEMORY, questions, masks_secrets)
     with reader.db, reader.explaining_failures():
         yield reader.db
 
 
 class _Reader:
     def __init__(
-        self, snapshot: Snapshot, questions: Sequence[str] = QUESTIONS, masks_secrets: bool = False
+        self,
+        snapshot: Snapshot,
+        memory: str | None,
+        questions: Sequence[str] = QUESTIONS,
+        masks_secrets: bool = False,
     ) -> None:
         self._snapshot, self._stand_ins = snapshot, StandIns()
         # By default DuckDB spills into the working folder, which under cron may be anywhere.
@@ -78,6 +83,7 @@ class _Reader:
         self.db = duckdb.connect(
             config={"temp_directory": spill, "autoinstall_known_extensions": False}
         )
+        limit_memory(self.db, memory)
         self.db.register_filesystem(self._stand_ins)
         if not snapshot.report.is_local:
             self.db.register_filesystem(snapshot.report.fs)
@@ -94,6 +100,8 @@ class _Reader:
     def explaining_failures(self) -> Iterator[None]:
         try:
             yield
+        except duckdb.OutOfMemoryException as error:
+            raise out_of_memory(error) from None
         except duckdb.Error as error:
             if self._snapshot.is_outdated():
                 report = self._snapshot.report

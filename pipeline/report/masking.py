@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
+from typing import TYPE_CHECKING
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -17,6 +17,9 @@ from pipeline.base.storage import Location
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.report.snapshot import Run, Snapshot
 from pipeline.report.sql_text import literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 _IS_MASKED = "is_secret AND {}_type NOT IN ('object', 'array')"
 _LEAVES = ", ".join(
@@ -42,7 +45,7 @@ def newest_date_that_holds(secrets: Secrets, report: Location, before: date) -> 
 
 
 def masked(
-    db: duckdb.DuckDBPyConnection, snapshot: Snapshot, tables: Mapping[str, str]
+    db: "DuckDBPyConnection", snapshot: Snapshot, tables: Mapping[str, str]
 ) -> dict[str, str]:
     """Takes and returns a query for each table. Dates with nothing to hide cost nothing."""
     queries, numbers = dict(tables), _Numbers()

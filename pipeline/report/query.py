@@ -28,7 +28,7 @@ def query(report: Location, sql: str) -> Iterator[Result]:
         connection, result = read_report(report, lambda snapshot: _start(snapshot, sql))
         with connection:
             yield result
-    except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+    except duckdb.IOException as error:
         raise TransientError(str(error)) from None
     except duckdb.Error as error:
         raise UsageError(str(error)) from None

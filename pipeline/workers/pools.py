@@ -1,18 +1,16 @@
 """Where tasks run: in this process and its helpers, or on a Dask cluster."""
 
-import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, as_completed
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from pipeline.base.errors import TransientError, UsageError
 from pipeline.base.storage import redact
+from pipeline.workers.machine import room_for_workers
 from pipeline.workers.process import Call, Helper
 
 Task = TypeVar("Task")
@@ -42,6 +40,13 @@ class Workers(AbstractContextManager["Workers"]):
             self._progress(stage, len(results), len(tasks))
         return [results[index] for index in range(len(tasks))]
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the workers, and so frees their memory. It may be called again."""
+
     @abstractmethod
     def _run(
         self, function: Callable[[Any], Any], tasks: Sequence[Any]
@@ -52,19 +57,26 @@ class Workers(AbstractContextManager["Workers"]):
 class LocalWorkers(Workers):
     """This process works too, so a small run starts no other and a large one need not wait."""
 
-    def __init__(self, count: int, progress: Progress | None) -> None:
+    def __init__(self, count: int, at_first: int, progress: Progress | None) -> None:
+        """Those beyond `at_first` are started once there are tasks for them."""
         super().__init__(progress)
         self.count = count
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._helpers = [Helper(self._calls) for _ in range(count - 1)]
+        self._helpers: list[Helper] = []
+        self._grow(at_first)
 
-    def __exit__(self, *_: object) -> None:
-        for helper in self._helpers:
-            helper.stop()
+    def close(self) -> None:
+        while self._helpers:
+            self._helpers.pop().stop()
+
+    def _grow(self, count: int) -> None:
+        while len(self._helpers) < count - 1:
+            self._helpers.append(Helper(self._calls))
 
     def _run(
         self, function: Callable[[Any], Any], tasks: Sequence[Any]
     ) -> Iterator[tuple[int, Any]]:
+        self._grow(min(self.count, len(tasks)))
         waiting: dict[Future[Any], int] = {Future(): index for index in range(len(tasks))}
         for future, task in zip(waiting, tasks, strict=True):
             self._calls.put(Call(future, function, task))
@@ -92,7 +104,7 @@ class ClusterWorkers(Workers):
             raise TransientError(redact(f"no Dask workers at {scheduler}: {error}")) from None
         self.count = sum(self._client.nthreads().values())
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._client.close()
 
     def _run(
@@ -114,15 +126,5 @@ def start_workers(
     if scheduler is not None:
         return ClusterWorkers(scheduler, progress)
     worthwhile = max(weight // _BYTES_WORTH_A_PROCESS, 1)
-    return LocalWorkers(wanted or min(_usable_cores(), worthwhile), progress)
-
-
-def _usable_cores() -> int:
-    """In a container, the host's cores are visible but the quota is what counts."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
+    count = wanted or min(room_for_workers(), worthwhile)
+    return LocalWorkers(count, min(count, worthwhile), progress)

@@ -166,6 +166,26 @@ def nights(count, pairs):
     return kept(f"nights-{count}-{pairs}", make)
 
 
+def all_drifted(count, pairs):
+    """A report in which every one of each device's 60 leaves deviates, every night."""
+
+    def make(path):
+        source = FOLDER / "night.jsonl"
+        for night in range(count):
+            with source.open("w") as file:
+                for number in range(pairs):
+                    target = {f"k{key}": key for key in range(60)}
+                    observed = dict.fromkeys(target, -1 - (number * 7 + night) % 5000 / 8)
+                    record = {"doc_id": f"pump-{number:08}", "site": f"s{number % 20}"}
+                    print(json.dumps(record | {"target": target, "observed": observed}), file=file)
+            layout = pipeline.Layout(labels={"site": "/site"})
+            day = date(2026, 1, 1) + timedelta(night)
+            pipeline.run(pipeline.Job(inputs=source, out=path, layout=layout, run_date=day))
+        source.unlink()
+
+    return kept(f"drifted-{count}-{pairs}", make)
+
+
 def scratch():
     shutil.rmtree(FOLDER / "out", ignore_errors=True)
     return FOLDER / "out"

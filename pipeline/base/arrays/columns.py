@@ -38,7 +38,11 @@ def is_list(type_: pa.DataType) -> bool:
 def children(array: pa.Array) -> tuple[pa.Array, Ints]:
     """The elements of a list column, or the entries of a map column, and each row's count."""
     if types.is_map(array.type):
-        array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+        # The same buffers as a list. A cast would lose elements of the type null.
+        entries, buffers = array.values, array.buffers()[:2]
+        array = pa.Array.from_buffers(
+            pa.list_(entries.type), len(array), buffers, offset=array.offset, children=[entries]
+        )
     return pc.list_flatten(array), pc.list_value_length(array).fill_null(0).to_numpy()
 
 

@@ -19,12 +19,9 @@ from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.vocabulary import MAX_PATH_BYTES
 from pipeline.engine.explode.naming import Named
 from pipeline.engine.explode.nodes import Nodes
+from pipeline.engine.room import NoRoomError
 
 TOO_LONG = -1
-
-
-class PathsTooLargeError(Exception):
-    """A long key above many leaves makes paths that are far larger than the documents."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ def number_paths(
         is_too_long = sizes > MAX_PATH_BYTES
         max_bytes -= int(sizes[~is_too_long].sum())
         if max_bytes < 0:
-            raise PathsTooLargeError
+            raise NoRoomError
         head = by_level[-1].take(pa.array(above, mask=is_too_long))
         tail = segments.take(pa.array(segment, mask=is_too_long))
         # The key "0" and the index 0 are different steps to one path.

@@ -31,9 +31,10 @@ from pipeline.engine.explode.guards import all_guarded, with_guards
 from pipeline.engine.explode.limits import Limits
 from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import Nodes, nodes_of
-from pipeline.engine.explode.paths import TOO_LONG, Paths, PathsTooLargeError, number_paths
+from pipeline.engine.explode.paths import TOO_LONG, Paths, number_paths
 from pipeline.engine.explode.templates import Templates
 from pipeline.engine.frames import TYPE, faults_by_pair, for_every_pair
+from pipeline.engine.room import NoRoomError
 
 _BATCH_PATH_BYTES = 16 << 20
 _PAIR_PATH_BYTES = 128 << 20
@@ -72,7 +73,7 @@ class _Numbered(NamedTuple):
 
 
 def explode(documents: Documents, rules: BatchRules) -> LongTable:
-    """Raises `PathsTooLargeError` for a batch of several pairs that has to be split."""
+    """Raises `NoRoomError` for a batch of several pairs that has to be split."""
     templates = Templates.by_shape(documents, rules.path_options_of_pair())
     while True:
         limits = Limits(templates.count)
@@ -115,7 +116,7 @@ def _paths(nodes: Nodes, templates: Templates, rules: BatchRules, limits: Limits
         paths = number_paths(
             nodes, namer.name_level, _PAIR_PATH_BYTES if is_one_pair else _BATCH_PATH_BYTES
         )
-    except PathsTooLargeError:
+    except NoRoomError:
         if not is_one_pair:
             raise
         fault = f"the pair's paths add up to more than {_PAIR_PATH_BYTES >> 20} MiB"

@@ -24,8 +24,10 @@ from pipeline.base.arrays.codes import (
     encode_together,
     encode_with_examples,
     spread,
+    unpack,
 )
 from pipeline.engine.explode.documents import Documents
+from pipeline.engine.room import MOST_ROWS, MOST_SHAPE_BYTES, require_room
 
 
 class Templates:
@@ -48,7 +50,10 @@ class Templates:
         return cls(documents, encode_together(shapes, options)[0])
 
     def shapes(self) -> pa.Array:
-        return self._documents.shapes.take(self._documents.shape[self._in_batch])
+        shapes, wanted = self._documents.shapes, self._documents.shape[self._in_batch]
+        size = np.diff(unpack(shapes)[1]).take(wanted).sum()
+        require_room(size, MOST_SHAPE_BYTES, self.count)
+        return shapes.take(wanted)
 
     def values(self, document: Ints, slot: Ints) -> pa.Array:
         return self._documents.values(self._in_batch.take(document), slot)
@@ -59,6 +64,7 @@ class Templates:
             return self
         side, template = np.divmod(document, self.count)
         slots_of_template = np.bincount(template, minlength=self.count)
+        require_room(slots_of_template.take(self.of_pair).sum(), 4 * MOST_ROWS, len(self.of_pair))
         # Every pair is asked for its values in all the slots of its template.
         pair, place = spread(slots_of_template, self.of_pair)
         asked = np.argsort(template, kind="stable").take(place)

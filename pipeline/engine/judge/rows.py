@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from pipeline.base.arrays.codes import Flags, encode_together
+from pipeline.base.arrays.codes import Flags, Ints, encode_together
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
@@ -17,6 +17,7 @@ from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair,
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
 from pipeline.engine.judge.unexpected import are_excused
+from pipeline.engine.room import MOST_ROWS, require_room
 from pipeline.rules.ruleset import Rule
 
 _TARGET_TYPE, _OBSERVED_TYPE = pl.col("target_type"), pl.col("observed_type")
@@ -50,6 +51,7 @@ class Rows:
 
 def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> Rows:
     group_of_pair, template, ruleset = encode_together(table.template_of_pair, batch.of_pair)
+    _require_room(joined["template"], template)
     group, rows = copy_groups(joined, "template", template)
     rows = rows.with_columns(group=group, template=template.astype(np.int32).take(group))
     rows = expectations.with_required_rows(rows, table, batch, template, ruleset)
@@ -74,11 +76,17 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
+    _require_room(rows["group"], group_of_pair)
     frame = for_every_pair(rows.drop("template"), "group", group_of_pair)
     if has_conditions:
         expectations.note_usage(rows, rules, batch.usage)
         frame = expectations.without_unfit_rows(frame, rules, table, batch.usage)
     return Rows(_with_values(frame, table), rules, is_targeted.take(group_of_pair))
+
+
+def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:
+    rows = np.bincount(owner_of_row, minlength=wanted.max() + 1).take(wanted).sum()
+    require_room(rows, MOST_ROWS, len(wanted))
 
 
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:

@@ -17,6 +17,8 @@ from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, are_valid_objects
 
 _NOT_READ = Raw(b"null")
+_MOST_FIELDS = 500
+"""The engine pays for each field of a struct in every batch, so wider ones go to it as text."""
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -96,7 +98,12 @@ def _within_limit(record: Members) -> Members | RecordError:
 
 
 def _holds_objects(type_: pa.DataType) -> bool:
-    return (pa.types.is_struct(type_) or pa.types.is_map(type_)) and _is_plain_data(type_)
+    is_object = pa.types.is_struct(type_) or pa.types.is_map(type_)
+    return is_object and _field_count(type_) <= _MOST_FIELDS and _is_plain_data(type_)
+
+
+def _field_count(type_: pa.DataType) -> int:
+    return 1 + sum(_field_count(type_.field(index).type) for index in range(type_.num_fields))
 
 
 def _is_plain_data(type_: pa.DataType) -> bool:

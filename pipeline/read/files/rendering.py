@@ -1,10 +1,11 @@
 """Arrow columns written out as JSON text, a column at a time."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.arrays import columns
-from pipeline.base.arrays.codes import starts_of
+from pipeline.base.arrays.codes import Ints, starts_of
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import JsonType
@@ -22,7 +23,12 @@ def to_json(array: pa.Array) -> pa.Array:
         return columns.each(array.storage, _embedded)
     text = columns.scalar_text(array)
     is_string = columns.scalar_type(array.type) == JsonType.STRING
-    return columns.each(text, columns.quote) if is_string else text
+    return _quoted(text) if is_string else text
+
+
+def _quoted(texts: pa.Array) -> pa.Array:
+    needs_escapes = pc.any(pc.match_substring_regex(texts, r'["\\\x00-\x1f]')).as_py()
+    return columns.each(texts, columns.quote) if needs_escapes else concat('"', texts, '"')
 
 
 def _is_variant(type_: pa.StructType) -> bool:
@@ -34,22 +40,39 @@ def _is_variant(type_: pa.StructType) -> bool:
 def _objects(array: pa.Array) -> pa.Array:
     if _is_variant(array.type):
         raise columns.UnreadableTypeError("it is a VARIANT; export it as JSON text")
-    members = (
-        concat(f",{columns.quote(name)}:", to_json(child)).fill_null("")
-        for name, child in zip(array.type.names, array.flatten(), strict=True)
-    )
-    body = concat(pc.if_else(array.is_valid(), pa.scalar("", TEXT), None), *members)
-    return concat(pc.binary_replace_slice(body, 0, 1, "{"), "}")
+    by_type: dict[pa.DataType, list[int]] = {}
+    for position, field in enumerate(array.type):
+        by_type.setdefault(field.type, []).append(position)
+    fields = array.flatten()
+    keys = pa.array([f"{columns.quote(name)}:" for name in array.type.names], TEXT)
+    # Fields of one type are written in one go, and only where they are not null. So the struct of
+    # a mixed fleet, with thousands of fields that few rows have, costs little more than its values.
+    cells, members = [np.empty(0, np.int64)], [pa.nulls(0, TEXT)]
+    for positions in by_type.values():
+        stacked = pa.concat_arrays([columns.plain(fields[one]) for one in positions])
+        is_there = stacked.is_valid()
+        nth, row = np.divmod(pc.indices_nonzero(is_there).to_numpy().astype(int), len(array) or 1)
+        field = np.take(positions, nth)
+        cells.append(row * len(fields) + field)
+        members.append(concat(keys.take(field), to_json(stacked.filter(is_there))))
+    cell = np.concatenate(cells)
+    in_order = pa.concat_arrays(members).take(np.argsort(cell, kind="stable"))
+    lengths = np.bincount(cell // (len(fields) or 1), minlength=len(array))
+    return _joined(array, in_order, lengths, "{}")
 
 
 def _lists(array: pa.Array) -> pa.Array:
     items, lengths = columns.children(array)
     if pa.types.is_map(array.type):
         keys, values = items.flatten()
-        quoted = columns.each(columns.scalar_text(columns.plain(keys)), columns.quote)
+        quoted = _quoted(columns.scalar_text(columns.plain(keys)))
         texts, brackets = concat(quoted, ":", to_json(values).fill_null("null")), "{}"
     else:
         texts, brackets = to_json(items).fill_null("null"), "[]"
+    return _joined(array, texts, lengths, brackets)
+
+
+def _joined(array: pa.Array, texts: pa.Array, lengths: Ints, brackets: str) -> pa.Array:
     rows = pa.LargeListArray.from_arrays(starts_of(lengths), texts, mask=array.is_null())
     return concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
 

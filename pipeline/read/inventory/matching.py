@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from operator import itemgetter
+from typing import TYPE_CHECKING
 
-import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,6 +19,9 @@ from pipeline.read.layout import Layout
 from pipeline.read.pairing.batch import BATCH_RECORDS
 from pipeline.read.pairing.ids import keys_of
 from pipeline.read.pairing.spill import SpillFile
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 _NAMES_SHOWN = 5
 _REPEATED = """
@@ -53,9 +56,7 @@ class Match:
 
 
 class Inventory:
-    def __init__(
-        self, db: duckdb.DuckDBPyConnection, found: FeedFiles, id_column: str | None
-    ) -> None:
+    def __init__(self, db: "DuckDBPyConnection", found: FeedFiles, id_column: str | None) -> None:
         (file,) = found.files
         reader = DeviceReader(file, id_column)
         self._db, self._file = db, file.location

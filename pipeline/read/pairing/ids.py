@@ -4,6 +4,7 @@ Only keys pass through here, in DuckDB, which spills them to disk if it must.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import polars as pl
 import pyarrow as pa
@@ -11,7 +12,10 @@ import pyarrow as pa
 from pipeline.base.scratch_db import load, scratch_db
 from pipeline.base.storage import Location
 from pipeline.read.layout import Layout, oldest_allowed
+from pipeline.read.outcomes import Outcome
 from pipeline.read.pairing.spill import SpillFile
+
+_ROWS_AT_ONCE = 1 << 18
 
 _WITHIN_FEEDS = """
 CREATE TABLE within_feeds AS
@@ -56,7 +60,7 @@ SELECT o.file, o.row,
     END AS outcome,
     if(o.outcome = 'compared' AND t.outcome = 'compared', t.file, NULL) AS target_file,
     t.row AS target_row,
-    t.size AS target_size
+    t.size::INT AS target_size
 FROM observed o LEFT JOIN (FROM targets WHERE is_head) t ON o.wants = t.doc_id
 UNION ALL
 SELECT file, row,
@@ -86,7 +90,10 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
             outcomes = db.sql(_PAIRS)
         else:
             outcomes = db.sql(_FEEDS, params={"golden": layout.target_key is not None})
-        return pl.DataFrame(outcomes.to_arrow_table()).sort("file", "row")
+        # As text, the outcomes would take more memory than all the rest.
+        found = outcomes.order("file, row").to_arrow_reader(_ROWS_AT_ONCE)
+        tables = chain([found.schema.empty_table()], found)
+        return pl.concat(pl.DataFrame(one).cast({"outcome": pl.Enum(Outcome)}) for one in tables)
 
 
 def _are_distinct(files: Sequence[SpillFile]) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import starts_of
+from pipeline.base.arrays.columns import children
 from pipeline.read.pairing.batch import LABELS
 
 
@@ -18,6 +18,8 @@ def laid_over(below: pa.Array, above: pa.Array, owned: Collection[str] = ()) -> 
     >>> laid_over(below, pa.array([{"hall": "2"}, None], LABELS), owned=["site"]).to_pylist()
     [[('hall', '2'), ('model', 'a')], [('model', 'a'), ('site', 'lab')]]
     """
+    if not (len(below.values) or owned or above.null_count):
+        return above
     lower = _long(below)
     is_covered = pl.Series(above.is_valid())[lower["row"]]
     lower = lower.filter(~(pl.col("name").is_in(list(owned)) & is_covered))
@@ -29,6 +31,7 @@ def laid_over(below: pa.Array, above: pa.Array, owned: Collection[str] = ()) -> 
 
 
 def _long(labels: pa.Array) -> pl.DataFrame:
-    entries = labels.cast(pa.list_(pa.struct([labels.type.key_field, labels.type.item_field])))
-    name, value = entries.flatten().flatten()
-    return pl.DataFrame({"row": pc.list_parent_indices(entries), "name": name, "value": value})
+    entries, lengths = children(labels)
+    name, value = entries.flatten()
+    row = np.repeat(np.arange(len(labels)), lengths)
+    return pl.DataFrame({"row": row, "name": name, "value": value})

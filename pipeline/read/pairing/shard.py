@@ -23,10 +23,11 @@ _REJECTIONS = pl.DataFrame(
 
 
 class Piece(NamedTuple):
-    """Some targets that the shuffle wrote for one shard: an Arrow file, and a batch in it."""
+    """Some targets that the shuffle wrote: an Arrow file, and a batch in it."""
 
     file: Location
     batch: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
 
     A pair says whether it `has_both` a target record and an observed one.
     """
-    targets = _targets(shard.pieces) if shard.pieces else None
-    listed = shard.outcomes.join(_REJECTIONS, "outcome", "left")
+    targets = read_pieces(shard.pieces) if shard.pieces else None
+    listed = shard.outcomes.cast({"outcome": pl.String}).join(_REJECTIONS, "outcome", "left")
     for first_row, records in _records(shard):
         if shard.file.listed_labels:
             records = _with_listed_labels(records, first_row, shard.file)
@@ -68,12 +69,12 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
         if targets is None:
             yield pairs.append_column("has_both", pa.repeat(False, len(pairs))), rejects
             continue
-        for batch in _with_targets(pairs, outcomes["target"].filter(is_pair).to_arrow(), targets):
+        for batch in _with_targets(pairs, outcomes["target"].filter(is_pair), targets):
             yield batch, rejects
             rejects = rejects[:0]
 
 
-def _targets(pieces: Sequence[Piece]) -> pa.Table:
+def read_pieces(pieces: Sequence[Piece]) -> pa.Table:
     batches = []
     for piece in pieces:
         with piece.file.open(read_ahead=False) as stream:
@@ -116,18 +117,24 @@ def _outcomes(listed: pl.DataFrame, first_row: int, records: pa.Table) -> pl.Dat
     )
 
 
-def _with_targets(pairs: pa.Table, position: pa.Array, targets: pa.Table) -> Iterator[pa.Table]:
-    """Yields batches of the usual size, as many small records may share a large golden target."""
-    sizes = pl.Series(pc.add(pairs["size"], targets["size"].take(position).fill_null(0)))
+def _with_targets(pairs: pa.Table, position: pl.Series, targets: pa.Table) -> Iterator[pa.Table]:
+    """Yields batches of the usual size. A target that several of its pairs share counts once."""
+    if is_shared := position.drop_nulls().is_duplicated().any():
+        order = position.arg_sort()
+        pairs, position = pairs.take(order.to_arrow()), position[order]
+    target_size = pl.Series(targets["size"])[position].fill_null(0) * position.is_first_distinct()
+    sizes = pl.Series(pairs["size"]) + target_size
     cuts = (sizes.cum_sum() // BATCH_BYTES).diff().gt(0).arg_true()
     for start, stop in pairwise([0, *cuts, len(pairs)]):
-        batch, found = pairs[start:stop], targets.take(position[start:stop])
+        batch, wanted = pairs[start:stop], position[start:stop].to_arrow()
+        if is_shared:
+            target = pa.DictionaryArray.from_arrays(wanted, targets["target"].chunk(0))
+        else:
+            target = targets["target"].take(wanted).fill_null(b"{}")
+        labels = (one.combine_chunks() for one in (targets["labels"].take(wanted), batch["labels"]))
         yield (
             batch.drop_columns(["target", "labels"])
-            .append_column("target", found["target"].fill_null(b"{}"))
-            .append_column(
-                "labels",
-                laid_over(found["labels"].combine_chunks(), batch["labels"].combine_chunks()),
-            )
-            .append_column("has_both", found["target"].is_valid())
+            .append_column("target", target)
+            .append_column("labels", laid_over(*labels))
+            .append_column("has_both", wanted.is_valid())
         )

@@ -3,8 +3,12 @@
 This is the engine's only work on single bytes and bits. The rest needs just the two functions here.
 """
 
+from dataclasses import replace
+
+import numpy as np
 import pyarrow as pa
 
+from pipeline.base.arrays.codes import encode
 from pipeline.engine.explode.cutting.structs import cut_structs
 from pipeline.engine.explode.cutting.text import cut_text
 from pipeline.engine.explode.cutting.tokens import CLOSING_BRACKET, cut_shapes
@@ -14,5 +18,13 @@ __all__ = ["CLOSING_BRACKET", "cut_documents", "cut_shapes"]
 
 
 def cut_documents(target: pa.Array, observed: pa.Array) -> Documents:
-    """Both sides are valid JSON text in large binaries, or both are Arrow structs or maps."""
-    return (cut_text if target.type == pa.large_binary() else cut_structs)(target, observed)
+    """Both sides are valid JSON text in large binaries, or both are Arrow structs or maps.
+
+    Targets that many pairs share come as a dictionary of text, and each is cut once.
+    """
+    if not pa.types.is_dictionary(target.type):
+        return (cut_text if target.type == pa.large_binary() else cut_structs)(target, observed)
+    codes, used = encode(target.indices.to_numpy())
+    once = cut_text(target.dictionary.take(used), observed)
+    document = np.concatenate([codes, np.arange(len(observed)) + len(used)])
+    return replace(once, shape=once.shape[document], first_scalar=once.first_scalar[document])

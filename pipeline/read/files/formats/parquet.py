@@ -3,11 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import BinaryIO
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
@@ -19,7 +20,9 @@ from pipeline.read.records.raw import Members
 
 _CHUNK_BYTES = 5 << 20
 _MAX_ROWS = 10_000
-_FIRST_ROWS = 16
+_CHUNK_BYTES_A_COLUMN = 8 << 10
+"""Nulls take room too, so a very wide file needs larger chunks to get a thousand rows in one."""
+_FIRST_ROWS, _ROWS_A_READ = 16, 128
 _FEWEST_ROWS_KEPT_IN_ARROW = 1000
 """The rows of smaller files go through JSON text, in which many files can share one batch."""
 _READERS_OF_A_ROW_GROUP = 4
@@ -111,15 +114,45 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.Pa
 def _batches(
     file: pq.ParquetFile, groups: range, skip: int, count: int
 ) -> Iterator[pa.RecordBatch]:
-    """The footer's sizes hide what a dictionary saves, so each batch is sized by the one before."""
-    sizes = (file.metadata.row_group(group) for group in groups)
-    stated = max(size.total_byte_size // max(size.num_rows, 1) for size in sizes)
-    for batch in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
-        row_bytes = max(stated, batch.nbytes // max(len(batch), 1), 1)
-        file.reader.set_batch_size(min(max(_CHUNK_BYTES // row_bytes, 1), _MAX_ROWS))
-        wanted = batch.slice(min(skip, len(batch)), count)
-        skip, count = max(skip - len(batch), 0), count - len(wanted)
+    """Gathers small reads into batches of `_CHUNK_BYTES`, and cuts those that turn out larger."""
+    most_bytes = max(_CHUNK_BYTES, _CHUNK_BYTES_A_COLUMN * file.metadata.num_columns)
+    pending: list[pa.RecordBatch] = []
+    size = rows = 0
+    for read in _reads(file, groups, most_bytes):
+        wanted = read.slice(min(skip, len(read)), count)
+        skip, count = max(skip - len(read), 0), count - len(wanted)
         if len(wanted):
-            yield wanted
+            pending.append(wanted)
+            size, rows = size + _decoded_size(wanted), rows + len(wanted)
+        if pending and (size >= most_bytes or rows >= _MAX_ROWS or not count):
+            batch = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
+            starts = evenly(rows, max(size // most_bytes, 1))
+            yield from (batch[start:stop] for start, stop in pairwise([*starts, rows]))
+            pending, size, rows = [], 0, 0
         if not count:
             return
+
+
+def _reads(file: pq.ParquetFile, groups: range, most_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Only decoding shows how large a row is, so each read has few rows, however small the last."""
+    for read in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
+        fitting = most_bytes * len(read) // max(_decoded_size(read), 1)
+        # Each read costs something for every column, and for every word of a dictionary.
+        words = sum(len(one.dictionary) for one in _dictionaries(read))
+        worthwhile = max(_ROWS_A_READ, 4 * file.metadata.num_columns, words // 8)
+        file.reader.set_batch_size(max(min(fitting, worthwhile, _MAX_ROWS), 1))
+        yield read
+
+
+def _decoded_size(batch: pa.RecordBatch) -> int:
+    size: int = batch.nbytes
+    for column in _dictionaries(batch):
+        lengths = pc.binary_length(column.dictionary).take(column.indices)
+        size += pc.sum(lengths, min_count=0).as_py() - column.dictionary.nbytes
+    return size
+
+
+def _dictionaries(batch: pa.RecordBatch) -> list[pa.Array]:
+    """A column of strings that was written from a dictionary comes as one again."""
+    types = batch.schema.types
+    return [batch[index] for index, one in enumerate(types) if pa.types.is_dictionary(one)]
