@@ -7,8 +7,8 @@ import duckdb
 from pipeline.base.errors import TransientError, UsageError
 
 SETTING = "TWINDIFF_MEMORY"
-DEFAULT_MEMORY = "1GiB"
-"""DuckDB does not count all that it holds, so a command then stays under twice as much."""
+DEFAULT_MEMORY = "1280MiB"
+"""DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
 
 _BYTES_A_THREAD = 256 << 20
 

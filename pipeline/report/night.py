@@ -14,6 +14,7 @@ Where = Mapping[str, Sequence[str]]
 """A device is chosen if each of these labels has one of its values."""
 
 _VALUES_SHOWN = 10
+_ROWS_AT_ONCE = 1_500_000
 _OLD_DEVICES_WITH_VALUES = 50
 """Each device that was last seen before the previous run costs a row group of an older date."""
 _SEEN = "presence IS DISTINCT FROM 'silent'"
@@ -83,8 +84,24 @@ def narrow_to_drift(history: History) -> None:
         ) SEMI JOIN (FROM devices WHERE seen) USING (doc_id)""",
     )
     history.use("drift_changes", "findings")
-    history.keep("changes", "SELECT doc_id, path, change, last_seen FROM drift_changes")
+    _keep_changes(history)
     history.keep("causes", "FROM findings")
+
+
+def _keep_changes(history: History) -> None:
+    """Takes a share of the devices at a time, as the view's many joins spill badly together."""
+    db, query = history.db, "SELECT doc_id, path, change, last_seen FROM drift_changes"
+    shares = len(db.table("some_leaves")) // _ROWS_AT_ONCE + 1
+    history.keep("changes", f"{query} LIMIT 0")
+
+    def show_devices(condition: str) -> None:
+        for view, table in {"leaves": "some_leaves", "sightings": "devices"}.items():
+            db.execute(f"CREATE OR REPLACE VIEW {view} AS FROM {table} WHERE {condition}")
+
+    for share in range(shares):
+        show_devices(f"hash(doc_id) % {shares} = {share}" if shares > 1 else "true")
+        db.execute(f"INSERT INTO changes {query}")
+    show_devices("true")
 
 
 def _keep_earlier_drift(history: History) -> None:
