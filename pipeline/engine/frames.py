@@ -5,7 +5,7 @@ Work is done once for a group of pairs, and then handed to each of them:
 
 >>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
 >>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
-[(0, '/c'), (1, '/a'), (1, '/b'), (2, '/c')]
+[(1, '/a'), (1, '/b'), (0, '/c'), (2, '/c')]
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,9 +23,14 @@ SEVERITY = pl.Enum(SEVERITIES)
 
 
 def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
-    """Gives each `pair` the rows of its group. The rows are sorted by the column `group`."""
-    pair, rows = copy_groups(rows, group, group_of_pair)
-    return rows.with_columns(pair=pair)
+    """Repeats each row for every `pair` of its group.
+
+    A row's copies stand together. Such runs are quicker to judge, and make far smaller files.
+    """
+    pairs_by_group = np.argsort(group_of_pair, kind="stable").astype(np.int32)
+    row, place = spread(np.bincount(group_of_pair), rows[group].to_numpy())
+    copies = rows.drop(group)[pl.Series(row.view(np.uint32))]
+    return copies.with_columns(pair=pairs_by_group.take(place))
 
 
 def copy_groups(rows: pl.DataFrame, group: str, wanted: Ints) -> tuple[Ints, pl.DataFrame]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 Result = TypeVar("Result")
 
 MOST_ROWS = 1 << 20
-MOST_SHAPE_BYTES = 12 << 20
+MOST_SHAPE_BYTES = 16 << 20
 
 
 class NoRoomError(Exception):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import date
 
 import polars as pl
@@ -56,7 +57,8 @@ def compare_pairs(
     for batch in rows.good_batches():
         for comparison in compare(batch, book, day):
             rows.reject(comparison.pairs, comparison.faults)
-            leaves.append(tables_of(comparison)[LEAVES].cast(schema_of(LEAVES)))
+            by_pair = replace(comparison, rows=comparison.rows.sort("pair", maintain_order=True))
+            leaves.append(tables_of(by_pair)[LEAVES].cast(schema_of(LEAVES)))
             usage += comparison.usage
             untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()

@@ -107,20 +107,21 @@ def _counts(rows: pl.DataFrame, owner: str, owners: int) -> dict[str, Ints]:
     {'in_tolerance': [1, 1], 'type_mismatch': [1, 0], 'deviations': [1, 0]}
     """
     # Most rows are in tolerance, so those are counted as what the others leave over.
-    rows = rows.select(pl.col(owner, "status").to_physical(), "deviates")
-    others = rows.filter(rows["status"] != Status.IN_TOLERANCE)
-    cell = others[owner].to_numpy() * np.int64(len(Status)) + others["status"].to_numpy()
+    of_row, status = (rows[name].to_physical().to_numpy() for name in (owner, "status"))
+    others = np.flatnonzero(status != Status.IN_TOLERANCE.value)
+    cell = of_row[others] * np.int64(len(Status)) + status[others]
     by_status = np.bincount(cell, minlength=owners * len(Status)).reshape(owners, len(Status)).T
-    by_status[Status.IN_TOLERANCE] = np.bincount(rows[owner], minlength=owners) - by_status.sum(0)
-    deviations = np.bincount(others[owner].filter(others["deviates"]), minlength=owners)
+    by_status[Status.IN_TOLERANCE] = np.bincount(of_row, minlength=owners) - by_status.sum(0)
+    deviations = np.bincount(rows[owner].to_physical().filter(rows["deviates"]), minlength=owners)
     return dict(zip(STATUS_NAMES, by_status, strict=True), deviations=deviations)
 
 
 def _severity_and_waived(rows: pl.DataFrame, pairs: int) -> dict[str, Any]:
     """For each pair: the worst severity of its deviations, and how many rows were waived."""
-    deviations = rows.select("pair", pl.col("severity").to_physical()).filter(rows["deviates"])
+    deviations = rows["pair", "severity"].filter(rows["deviates"])
+    pair, severity = deviations["pair"].to_numpy(), deviations["severity"].to_physical().to_numpy()
     worst = np.full(pairs, -1, np.int8)
-    np.maximum.at(worst, *(column.to_numpy() for column in deviations))
+    np.maximum.at(worst, pair, severity.astype(np.int8))
     waived = rows["pair"].filter(rows["waiver"].is_not_null())
     return {
         "severity": pa.array(SEVERITIES).take(pa.array(worst, mask=worst < 0)),

@@ -56,7 +56,7 @@ class TableWriter(ExitStack):
                     compression="zstd",
                     use_dictionary=[field.name for field in self._schema if field.type == _WORD],
                     write_statistics=["doc_id", "deviates"],
-                    write_batch_size=32_768,
+                    write_batch_size=1 << 18,
                     max_rows_per_page=1 << 20,
                     # Readers should see plain strings, not the way we hold them in memory.
                     store_schema=False,

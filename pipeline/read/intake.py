@@ -10,15 +10,15 @@ from pipeline.base.storage import Location
 from pipeline.read.files.slices import cut, reading
 from pipeline.read.files.units import Chunk, InputFile, Slice
 from pipeline.read.layout import Feed, Layout
-from pipeline.read.pairing.batch import Origin, Part
+from pipeline.read.pairing.batch import BATCH_BYTES, Origin, Part
 from pipeline.read.pairing.spill import SpillFile, SpillWriter
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import RecordReader
 from pipeline.read.tally import FeedTally
 from pipeline.workers.pools import Workers
 
-_SMALLEST_TASK, _LARGEST_TASK = 1 << 20, 64 << 20
-_TASKS_A_WORKER = 8
+_SMALLEST_TASK, _LARGEST_TASK = 1 << 20, 8 * BATCH_BYTES
+_TASKS_A_WORKER = 4
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ def take_in(
 ) -> tuple[list[SpillFile], dict[Feed, FeedTally]]:
     """Returns all the records, in the order of the inputs, and what was noticed in each feed."""
     weight = sum(file.weight for files in feeds.values() for file in files)
-    share = weight // (_TASKS_A_WORKER * workers.count) + 1 if workers.count > 1 else _LARGEST_TASK
-    task_bytes = min(max(share, _SMALLEST_TASK), _LARGEST_TASK)
+    task_bytes = _task_bytes(weight, workers.count)
     tasks = [
         _Task(feed, slices, layout, scratch / f"{feed}-{number}", task_bytes)
         for feed, files in feeds.items()
@@ -58,6 +57,13 @@ def take_in(
         lines_before += result.lines
         tallies[task.feed] += result.tally
     return spilled, tallies
+
+
+def _task_bytes(weight: int, workers: int) -> int:
+    """A batch has a fixed cost, so a task is a whole number of them, or less than one."""
+    share = weight // (_TASKS_A_WORKER * workers) + 1 if workers > 1 else _LARGEST_TASK
+    whole = round(share / BATCH_BYTES) * BATCH_BYTES if share > BATCH_BYTES else share
+    return min(max(whole, _SMALLEST_TASK), _LARGEST_TASK)
 
 
 def _read(task: _Task) -> _Result:

@@ -80,7 +80,8 @@ class Nodes:
         members = np.flatnonzero(self.step >= 0)
         parent_and_key = self.parent.take(members) * np.int64(len(self.keys))
         parent_and_key += self.step.take(members)
-        ordered = np.sort(parent_and_key)
+        # They are nearly in order already, which only the stable sort makes use of.
+        ordered = np.sort(parent_and_key, kind="stable")
         if not (ordered[1:] == ordered[:-1]).any():
             return self
         wanted = np.ones(len(self.type), np.bool_)

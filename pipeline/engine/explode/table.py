@@ -60,6 +60,7 @@ class LongTable:
         """Returns `(doc_id, path, value, type)` for every leaf on one side of every pair."""
         rows = getattr(self, side).filter(pl.col("slot") != NO_VALUE)
         rows = for_every_pair(rows, "template", self.template_of_pair)
+        rows = rows.sort("pair", maintain_order=True)
         values = self.documents.values_of(side, rows["pair"].to_numpy(), rows["slot"].to_numpy())
         return rows.select(
             doc_ids[rows["pair"]].alias("doc_id"), "path", values.alias("value"), "type"

@@ -69,11 +69,7 @@ def _sides_in_arrow(
 
 def _is_valid_json(texts: pa.Array) -> bool:
     """Whether every one is an object, with no NaN or anything else that needs a closer look."""
-    try:
-        texts.cast(pa.large_string())
-    except pa.ArrowInvalid:
-        return False
-    return not texts.null_count and are_valid_objects(texts.to_pylist())
+    return not texts.null_count and columns.is_utf_8(texts) and are_valid_objects(texts.to_pylist())
 
 
 @contextmanager

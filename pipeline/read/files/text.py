@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from pipeline.base.arrays.columns import is_utf_8
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, InputFile, Slice
@@ -28,7 +29,8 @@ def chunks_of_lines(
             yield Chunk(block.count(b"\n"), 0, [])
             continue
         lines = io.BytesIO(block).readlines()
-        if len(block) <= MAX_RECORD_BYTES and (records := parse_records(block, lines)):
+        is_plain = len(block) <= MAX_RECORD_BYTES and is_utf_8(pa.array([block], pa.large_binary()))
+        if is_plain and (records := parse_records(lines)):
             yield Chunk(len(lines), len(block), list(enumerate(records, start=1)))
             continue
         lines = [line.removeprefix(BOM_UTF8) for line in lines]

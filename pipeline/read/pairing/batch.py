@@ -57,7 +57,7 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
         """Most fields are the same in every record, which is quickly seen."""
         values = fields[name]
         if values.count(values[0]) == len(values):
-            return pa.repeat(pa.scalar(values[0], type_), len(values))
+            return pa.array(values[:1], type_).take(np.zeros(len(values), np.int32))
         return pa.array(values, type_)
 
     def fault(name: str) -> pa.Array:

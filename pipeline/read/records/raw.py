@@ -3,9 +3,10 @@
 import json
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
+from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -51,10 +52,9 @@ def parse_record(text: bytes) -> Members:
     return members
 
 
-def parse_records(block: bytes, lines: list[bytes]) -> list[Members] | None:
-    """`parse_record` for all the lines of a block at once, or None if one needs a closer look."""
+def parse_records(lines: list[bytes]) -> list[Members] | None:
+    """`parse_record` for many lines in UTF-8 at once, or None if one needs a closer look."""
     try:
-        block.decode()
         return list(map(_OBJECT.decode, lines))
     except (ValueError, RecursionError):
         return None
@@ -122,7 +122,8 @@ def all_strings(values: list[Any]) -> list[str] | None:
 
 def are_objects(values: list[Any]) -> bool:
     are_raw = set(map(type, values)) == {Raw}
-    return are_raw and {memoryview(value)[0] for value in values} == {_BRACE}
+    views: Iterator[Any] = map(cast(Any, memoryview), values)
+    return are_raw and set(map(itemgetter(0), views)) == {_BRACE}
 
 
 def are_valid_objects(texts: list[bytes]) -> bool:
