@@ -19,9 +19,10 @@ from pipeline.job.diagnosis import nothing_to_judge
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import schema_of
 from pipeline.read.files.arrow_rows import chunk_of
+from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS
 from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.outcomes import REJECTIONS, Outcome
-from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Origin, Part, numbered, to_batch
+from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules

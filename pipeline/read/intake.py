@@ -8,9 +8,9 @@ from typing import NamedTuple
 from pipeline.base.errors import RecordError
 from pipeline.base.storage import Location
 from pipeline.read.files.slices import cut, reading
-from pipeline.read.files.units import Chunk, InputFile, Slice
+from pipeline.read.files.units import BATCH_BYTES, Chunk, InputFile, Slice
 from pipeline.read.layout import Feed, Layout
-from pipeline.read.pairing.batch import BATCH_BYTES, Origin, Part
+from pipeline.read.pairing.batch import Origin, Part
 from pipeline.read.pairing.spill import SpillFile, SpillWriter
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import RecordReader

@@ -8,7 +8,7 @@ import time
 import pipeline
 from pipeline.report.views import QUESTIONS
 from tests.bench import inputs
-from tests.bench.measure import in_turn
+from tests.bench.measure import in_turn, measure
 from tests.bench.others import floor_seconds
 
 PAIRS = 100_000
@@ -34,12 +34,11 @@ def table(title, commands, rounds):
     inputs.scratch().mkdir()
     found = in_turn(commands, rounds)
     base = next(iter(found.values()))
-    print(f"\n{title}\n{'':36}{'seconds':>8}{'MiB':>7}{'time':>8}{'speed':>8}")
+    print(f"\n{title}\n{'':36}{'seconds':>8}{'MiB':>7}{'time':>8}{'speed':>8}{'CPU':>8}")
     for name, one in found.items():
         ratio = one.seconds / base.seconds
-        print(
-            f"{name:36}{one.seconds:8.1f}{one.mib:7.0f}{ratio:7.2f}x{1 / ratio:7.2f}x", flush=True
-        )
+        ratios = f"{ratio:7.2f}x{1 / ratio:7.2f}x{one.cpu_seconds / base.cpu_seconds:7.2f}x"
+        print(f"{name:36}{one.seconds:8.1f}{one.mib:7.0f}{ratios}", flush=True)
     return found
 
 
@@ -72,6 +71,7 @@ def options(rounds):
     commands = {
         "JSONL, every leaf": twindiff(source),
         "--only-deviations": twindiff(source, "--only-deviations"),
+        "Parquet with JSON text": twindiff(inputs.json_text(PAIRS)),
         "Parquet structs": twindiff(inputs.structs(PAIRS)),
         "/sensors keyed by id": twindiff(source, rules=keyed),
         "10,000 entries": twindiff(source, rules=inputs.many_rules()),
@@ -81,18 +81,33 @@ def options(rounds):
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
 
 
+def feeds(path_of):
+    return [word for side in ("target", "observed") for word in (f"--{side}", path_of(side))]
+
+
 def scale(rounds):
-    feeds = [
-        word
-        for side in ("target", "observed")
-        for word in (f"--{side}", inputs.feed(side, 5 * PAIRS))
-    ]
     commands = {
-        f"{5 * PAIRS:,} pairs": twindiff(inputs.fleet("uniform", 5 * PAIRS)),
-        f"{PAIRS // 2:,} pairs": twindiff(inputs.fleet("uniform", PAIRS // 2)),
-        f"{5 * PAIRS:,} devices in shuffled feeds": twindiff(*feeds),
+        f"{count:,} {kind} pairs": twindiff(inputs.fleet(kind, count))
+        for kind in ("uniform", "ragged")
+        for count in (5 * PAIRS, PAIRS // 2)
     }
-    table("Scale", commands, rounds)
+    shuffled = feeds(lambda side: inputs.feed(side, 5 * PAIRS))
+    table("Scale", commands | {f"{5 * PAIRS:,} devices in feeds": twindiff(*shuffled)}, rounds)
+
+
+def large(rounds):
+    """Each runs once, and only if named. It needs 60 GB of disk, and removes its inputs."""
+
+    def once(title, *arguments):
+        command = script("alone.py", inputs.RULES, inputs.scratch(), *arguments)
+        found = measure(command)
+        print(f"{title:32}{found.seconds:6.0f} s{found.mib:6.0f} MiB  {found.errors}", flush=True)
+        for path in arguments:
+            path.unlink()
+
+    once(f"{50 * PAIRS:,} pairs", inputs.repeated(inputs.fleet("uniform", PAIRS), 50, "pairs"))
+    sides = (inputs.repeated(inputs.feed(one, PAIRS), 80, one) for one in ("target", "observed"))
+    once(f"{80 * PAIRS:,} devices in feeds", *sides)
 
 
 def others(rounds):
@@ -125,6 +140,32 @@ def morning(rounds):
     table(f"30 dates of {PAIRS:,} devices", commands, rounds)
 
 
+def suggest(rounds):
+    """Against the run with no rules, whose report it reads."""
+    command, out = [sys.executable, "-m", "pipeline"], inputs.FOLDER / "out/report"
+    for kind in ("uniform", "ragged"):
+        commands = {
+            "run": [*command, "run", inputs.fleet(kind, PAIRS), "--out", out],
+            "suggest": [*command, "suggest", out],
+        }
+        table(f"{PAIRS:,} {kind} pairs with no rules", commands, rounds)
+
+
+def drifted(rounds):
+    """Each runs once."""
+    report, command = inputs.all_drifted(10, PAIRS), [sys.executable, "-m", "pipeline"]
+    last = "WHERE run_date = '2026-01-10'"
+    commands = {
+        "summary": [*command, "summary", report],
+        "html": [*command, "html", report, "--out", inputs.FOLDER / "out/page.html"],
+        "suggest": [*command, "suggest", report],
+    } | {
+        view.split()[0]: [*command, "query", report, f"SELECT max(hash(v)) FROM (FROM {view}) v"]
+        for view in ("open_drift", f"drift_changes {last}")
+    }
+    table(f"10 dates of {60 * PAIRS:,} deviations", commands, 1)
+
+
 def views(rounds):
     def seconds(report, view):
         with pipeline.open_report(report) as db:
@@ -141,14 +182,15 @@ def views(rounds):
         print(f"{view:20}{few * 1000:9.0f}{many * 1000:9.0f}{many / few:7.2f}x", flush=True)
 
 
-BENCHMARKS = {
-    one.__name__: one for one in (speed, baseline, options, scale, others, morning, views)
-}
+USUAL = (speed, baseline, options, scale, others, suggest, morning, views, drifted)
+BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; all if none")
+    parser.add_argument(
+        "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; all but large if none"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or [one.__name__ for one in USUAL]:
         BENCHMARKS[name](arguments.rounds)

@@ -4,6 +4,10 @@ import gzip
 import json
 import sys
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from tests.bench import inputs
 from tests.bench.measure import measure
 
@@ -62,29 +66,80 @@ def one_id():
     yield from [GOOD] * 1_000_000
 
 
+def parquet_pairs(path, target, observed):
+    table = pa.table({"doc_id": np.arange(len(target)), "target": target, "observed": observed})
+    pq.write_table(table, path, store_schema=False)
+
+
+def small_then_large(path, large=10_000):
+    """An export sorted by model, whose file is small as the large rows are all alike."""
+    sides = ['{"v":1}', json.dumps({"v": 1, "ignored": "c" * 200_000})]
+    which = pa.array([0] * 20 + [1] * large, pa.int32())
+    parquet_pairs(path, pa.DictionaryArray.from_arrays(which, sides), [sides[0]] * len(which))
+
+
+def wide_struct(path, rows=4000, fields=4000):
+    """Devices of 20 leaves each, in the union struct that Spark infers for a mixed fleet."""
+    model = np.arange(rows) % (fields // 20)
+    columns = [pa.array(np.arange(rows) * 1.5, mask=model != key // 20) for key in range(fields)]
+    wide = pa.StructArray.from_arrays(columns, [f"k{key}" for key in range(fields)])
+    parquet_pairs(path, wide, wide)
+
+
+def golden_target():
+    yield json.dumps({"doc_id": "g", "v": 1, "ignored": dict.fromkeys(range(50_000), 1)}).encode()
+
+
+def its_devices():
+    yield from (b'{"doc_id": %d, "model": "g", "v": 1}\n' % number for number in range(2000))
+
+
 DAYS = [
     *(gigabyte_line, swelling_gzip, deep_nesting, million_leaves, eight_million_leaves),
     *(long_key, unique_keys, million_bad_records, one_id),
+    *(small_then_large, wide_struct, golden_target),
 ]
 
 
+def inputs_of(day):
+    def lines(maker, first=()):
+        is_packed = maker is swelling_gzip
+
+        def make(path):
+            with (gzip.open if is_packed else open)(path, "wb") as file:
+                file.writelines([*first, *maker()])
+
+        return inputs.kept(f"{maker.__name__}.jsonl{'.gz' * is_packed}", make)
+
+    if day in (small_then_large, wide_struct):
+        return [inputs.kept(f"{day.__name__}.parquet", day)]
+    if day is golden_target:
+        return ["--target", lines(day), "--observed", lines(its_devices), "--target-key", "/model"]
+    return [lines(day, [GOOD])]
+
+
 def try_day(day):
-    is_packed = day is swelling_gzip
-
-    def make(path):
-        with (gzip.open if is_packed else open)(path, "wb") as file:
-            file.writelines([GOOD, *day()])
-
-    source = inputs.kept(f"{day.__name__}.jsonl{'.gz' * is_packed}", make)
-    rules = inputs.kept("raised.json", lambda path: path.write_text('{"max_fields": 1000000}'))
+    options = {"max_fields": 1_000_000, "ignore_fields": ["/ignored", "/ignored/*"]}
+    rules = inputs.kept("bad-days.json", lambda path: path.write_text(json.dumps(options)))
     out = inputs.scratch()
-    command = [sys.executable, "-m", "pipeline", "run", source, "--rules", rules, "--out", out]
+    command = [
+        sys.executable,
+        "-m",
+        "pipeline",
+        "run",
+        *inputs_of(day),
+        "--rules",
+        rules,
+        "--out",
+        out,
+    ]
     found = measure(command, max_mib=MAX_MIB, max_seconds=MAX_SECONDS)
     outcome = f"exit {found.code}: {found.errors[-200:]}"
     for file in out.glob("run_date=*/manifest.json"):
         manifest = json.loads(file.read_text())
         outcome = f"{manifest['counts']['documents']} documents, {manifest['rejects_by_reason']}"
-    print(f"{day.__name__:22}{found.seconds:6.1f} s{found.mib:6.0f} MiB  {outcome}", flush=True)
+    cost = f"{found.seconds:6.1f} s{found.cpu_seconds:6.1f} CPU s{found.mib:6.0f} MiB"
+    print(f"{day.__name__:22}{cost}  {outcome}", flush=True)
     return found.code
 
 

@@ -69,6 +69,36 @@ def structs(pairs):
     return kept(f"structs-{pairs}.parquet", make)
 
 
+def json_text(pairs):
+    """Parquet with each side as a string, as pyarrow writes it unless told otherwise."""
+
+    def make(path):
+        def text(record):
+            sides = ("target", "observed")
+            return record | {side: json.dumps(record[side], ensure_ascii=False) for side in sides}
+
+        pq.write_table(pa.Table.from_pylist(list(map(text, records(pairs)))), path)
+
+    return kept(f"text-{pairs}.parquet", make)
+
+
+def repeated(source, times, name):
+    """A file so many times over, under new ids. Each copy of a feed is scattered over the whole."""
+
+    def make(path):
+        lines = source.read_bytes().splitlines(keepends=True)
+        rng = random.Random(name)
+        first_copy = [rng.randrange(times) for _ in lines]
+        with path.open("wb") as file:
+            for turn in range(times):
+                file.writelines(
+                    line.replace(b'"pump-', b'"%03d-' % ((first + turn) % times), 1)
+                    for line, first in zip(lines, first_copy, strict=True)
+                )
+
+    return kept(f"{name}-{times}.jsonl", make)
+
+
 def feed(side, pairs):
     def make(path):
         lines = [

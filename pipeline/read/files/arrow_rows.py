@@ -12,7 +12,7 @@ from pipeline.base.arrays import columns
 from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.rendering import to_json
-from pipeline.read.files.units import TOO_LARGE, Chunk
+from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, are_valid_objects
 
@@ -25,7 +25,7 @@ _BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
     arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
-    is_large = batch.nbytes > MAX_RECORD_BYTES // 2
+    is_large = batch.nbytes * json_bytes_a_byte(batch.schema) > MAX_RECORD_BYTES
     sides = _sides_in_arrow(arrays, wanted, source) if keep_in_arrow and not is_large else None
     values: dict[str, list[Any]] = {}
     for name, array in arrays.items():
@@ -48,6 +48,11 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arro
                 record[name] = value
     entries = [_within_limit(record) for record in records] if is_large else records
     return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), sides)
+
+
+def json_bytes_a_byte(schema: pa.Schema) -> int:
+    """Returns about how much JSON a byte of such rows stands for. Structs leave out the keys."""
+    return STRUCT_TO_JSON if any(map(pa.types.is_nested, schema.types)) else 1
 
 
 def _sides_in_arrow(

@@ -13,6 +13,11 @@ from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members
 
+BATCH_BYTES = 8 << 20
+BATCH_RECORDS = 20_000
+STRUCT_TO_JSON = 2
+"""About how many bytes of JSON one byte of an Arrow struct stands for."""
+
 TOO_LARGE = RecordError("too_large", f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB")
 NOT_ONE_RECORD = RecordError(
     "invalid_record", "the file has to hold one record, and has none or more"

@@ -14,9 +14,9 @@ from pipeline.base.errors import UsageError
 from pipeline.base.scratch_db import load
 from pipeline.base.storage import Location
 from pipeline.read.files.finding import FeedFiles, unchanged
+from pipeline.read.files.units import BATCH_RECORDS
 from pipeline.read.inventory.devices import SCHEMA, DeviceReader
 from pipeline.read.layout import Layout
-from pipeline.read.pairing.batch import BATCH_RECORDS
 from pipeline.read.pairing.ids import keys_of
 from pipeline.read.pairing.spill import SpillFile
 

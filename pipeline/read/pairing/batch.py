@@ -12,10 +12,9 @@ from msgspec.structs import astuple
 
 from pipeline.base.arrays.codes import Ints, pieces, starts_of, unpack
 from pipeline.base.vocabulary import SIDES
+from pipeline.read.files.units import STRUCT_TO_JSON
 from pipeline.read.records.reader import Record
 
-BATCH_BYTES = 8 << 20
-BATCH_RECORDS = 20_000
 LABELS = pa.map_(pa.string(), pa.string())
 FAULT_COLUMNS = ("reason", "message", "cause")
 """The attributes of a bad record's `RecordError`. They are null for a good one."""
@@ -28,8 +27,6 @@ _DETAILS = {
     "is_silent": pa.bool_(),
     "refusals": pa.map_(pa.string(), pa.int32()),
 }
-_STRUCT_TO_JSON = 2
-"""About how many bytes of JSON one byte of an Arrow struct stands for."""
 
 
 class Origin(NamedTuple):
@@ -95,7 +92,7 @@ def _sizes(side: pa.Array) -> Ints:
     """Returns about how many bytes of JSON each document is."""
     if side.type == pa.large_binary():
         return np.diff(unpack(side)[1])
-    return np.full(len(side), side.nbytes * _STRUCT_TO_JSON // len(side))
+    return np.full(len(side), side.nbytes * STRUCT_TO_JSON // len(side))
 
 
 def numbered(batch: pa.Table, lines_before: int) -> pa.Table:

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.storage import Location
+from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.outcomes import REJECTIONS, Outcome
-from pipeline.read.pairing.batch import BATCH_BYTES, FAULT_COLUMNS
+from pipeline.read.pairing.batch import FAULT_COLUMNS
 from pipeline.read.pairing.labels import laid_over
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.read.tally import FeedTally

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SIDES
-from pipeline.read.files.units import Chunk
+from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk
 from pipeline.read.layout import Feed
-from pipeline.read.pairing.batch import BATCH_BYTES, BATCH_RECORDS, Part, numbered, to_batch
+from pipeline.read.pairing.batch import Part, numbered, to_batch
 
 _KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id", "size"]
 _RECORDS_A_FILE = 250_000

@@ -12,14 +12,21 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.read.files.arrow_rows import chunk_of
+from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
 from pipeline.read.files.int96 import int96_in_utc, int96_unit
-from pipeline.read.files.units import NOT_ONE_RECORD, Chunk, Format, InputFile, Slice, evenly
+from pipeline.read.files.units import (
+    BATCH_BYTES,
+    BATCH_RECORDS,
+    NOT_ONE_RECORD,
+    Chunk,
+    Format,
+    InputFile,
+    Slice,
+    evenly,
+)
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members
 
-_CHUNK_BYTES = 5 << 20
-_MAX_ROWS = 10_000
 _CHUNK_BYTES_A_COLUMN = 8 << 10
 """Nulls take room too, so a very wide file needs larger chunks to get a thousand rows in one."""
 _FIRST_ROWS, _ROWS_A_READ = 16, 128
@@ -114,8 +121,9 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.Pa
 def _batches(
     file: pq.ParquetFile, groups: range, skip: int, count: int
 ) -> Iterator[pa.RecordBatch]:
-    """Gathers small reads into batches of `_CHUNK_BYTES`, and cuts those that turn out larger."""
-    most_bytes = max(_CHUNK_BYTES, _CHUNK_BYTES_A_COLUMN * file.metadata.num_columns)
+    """Gathers small reads into batches of the usual size, and cuts those that turn out larger."""
+    usual = BATCH_BYTES // json_bytes_a_byte(file.schema_arrow)
+    most_bytes = max(usual, _CHUNK_BYTES_A_COLUMN * file.metadata.num_columns)
     pending: list[pa.RecordBatch] = []
     size = rows = 0
     for read in _reads(file, groups, most_bytes):
@@ -124,7 +132,7 @@ def _batches(
         if len(wanted):
             pending.append(wanted)
             size, rows = size + _decoded_size(wanted), rows + len(wanted)
-        if pending and (size >= most_bytes or rows >= _MAX_ROWS or not count):
+        if pending and (size >= most_bytes or rows >= BATCH_RECORDS or not count):
             batch = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
             starts = evenly(rows, max(size // most_bytes, 1))
             yield from (batch[start:stop] for start, stop in pairwise([*starts, rows]))
@@ -140,7 +148,7 @@ def _reads(file: pq.ParquetFile, groups: range, most_bytes: int) -> Iterator[pa.
         # Each read costs something for every column, and for every word of a dictionary.
         words = sum(len(one.dictionary) for one in _dictionaries(read))
         worthwhile = max(_ROWS_A_READ, 4 * file.metadata.num_columns, words // 8)
-        file.reader.set_batch_size(max(min(fitting, worthwhile, _MAX_ROWS), 1))
+        file.reader.set_batch_size(max(min(fitting, worthwhile, BATCH_RECORDS), 1))
         yield read
 
 
