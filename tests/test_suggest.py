@@ -238,3 +238,13 @@ def test_a_run_with_no_rules_points_to_it_when_most_documents_fail(cli):
             "run", write_lines("f.jsonl", fleet(3, observed)), "--out", "my report", *flags
         )
         assert ("twindiff suggest 'my report'" in outcome.err) == is_named
+
+
+def test_extreme_numbers_give_a_valid_draft(run, draft):
+    def observed(rng, _):
+        odd = rng.choice([float("nan"), float("inf"), 1e-320, 10**30])
+        return {"huge": rng.uniform(-1, 1) * 1.7e308, "odd": odd, "tiny": rng.gauss(0, 1e-12)}
+
+    records = devices({"huge": 1e308, "odd": 0, "tiny": 0}, observed)
+    report = run(records, rules=write("draft.yaml", draft(records)))
+    assert report.rows("paths", "path", "deviations > 5") == [("/huge",), ("/odd",)]

@@ -63,6 +63,10 @@ class ArrayNames(msgspec.Struct, frozen=True):
     field: str
     key: str | list[str] | None = None
 
+    @property
+    def members(self) -> list[str]:
+        return [self.key] if isinstance(self.key, str) else self.key or []
+
 
 class WaiverTerms(msgspec.Struct, frozen=True):
     until: date

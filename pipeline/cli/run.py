@@ -9,7 +9,7 @@ from pipeline.base.storage import Location
 from pipeline.cli.arguments import Labels, RulesFiles, option, parse_date, parse_labels
 from pipeline.cli.formats import to_json
 from pipeline.cli.terminal import say, say_changes, say_summary, showing_progress
-from pipeline.job.summary import DryRunSummary
+from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.read.layout import PresetName
 from pipeline.workers.process import become_a_worker
 
@@ -139,16 +139,19 @@ def run(
     with showing_progress() as progress:
         summary = run_job(job_of(flags), progress=progress)
     say_summary(summary)
-    report = Location.of(flags["out"]).shown
-    if summary.rejects and not isinstance(summary, DryRunSummary):
-        rejects = f"FROM rejects WHERE run_date = '{summary.run_date}'"
-        say(f'For the rejects: twindiff query {shlex.quote(report)} "{rejects}"')
     if isinstance(summary, DryRunSummary):
         say_changes(summary)
-    elif (
-        not flags.get("rules") and 2 * (summary.nonconforming - summary.silent) > summary.documents
-    ):
-        command = f"twindiff suggest {shlex.quote(report)}"
-        say(f"Most documents fail, and there are no rules yet. For a draft: {command}")
+    else:
+        _say_next_steps(summary, Location.of(flags["out"]), has_rules=bool(flags.get("rules")))
     if flags.get("json"):
         print(to_json(summary))
+
+
+def _say_next_steps(summary: Summary, report: Location, *, has_rules: bool) -> None:
+    folder = shlex.quote(report.shown)
+    if summary.rejects:
+        rejects = f"FROM rejects WHERE run_date = '{summary.run_date}'"
+        say(f'For the rejects: twindiff query {folder} "{rejects}"')
+    if not has_rules and 2 * (summary.nonconforming - summary.silent) > summary.documents:
+        command = f"twindiff suggest {folder}"
+        say(f"Most documents fail, and there are no rules yet. For a draft: {command}")

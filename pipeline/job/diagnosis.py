@@ -1,12 +1,10 @@
 """Turns what a run counted into warnings, each with its likely fix."""
 
-import re
 from collections.abc import Iterable, Iterator
 
-from pipeline.base import pointers
 from pipeline.base.errors import UsageError
-from pipeline.base.tally import Names
-from pipeline.base.vocabulary import MASK, SIDES, Reason
+from pipeline.base.vocabulary import MASK, Reason
+from pipeline.job.guesses import likely_flags, likely_id_flag
 from pipeline.job.preflight import CheckedJob
 from pipeline.job.secrets import secrets_of
 from pipeline.job.tally import RunTally
@@ -17,21 +15,11 @@ from pipeline.read.files.mistaken import mistaken_format
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.read.records.addresses import Addresses
-from pipeline.read.records.presets import PRESETS
 from pipeline.read.tally import FeedTally
 from pipeline.report.masking import newest_date_that_holds
 from pipeline.rules.advice import idle_rules
 
 _NAMES_SHOWN = 20
-_LIKELY_FIELDS = {
-    "--target-at": re.compile(
-        r"target|desired|expected|golden|intended|wanted|spec", re.IGNORECASE
-    ),
-    "--observed-at": re.compile(r"observed|reported|actual|measured|current", re.IGNORECASE),
-    "--id-at": re.compile(
-        r"^(id|name|serial|uuid|asset|device)$|^(doc|device|thing|asset).?(id|name)$", re.IGNORECASE
-    ),
-}
 
 
 def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
@@ -108,37 +96,9 @@ def _fix_for_rejects(
         reason == "invalid_record" and 2 * counted.without_a_side >= counted.rejects[reason]
     )
     if lack_a_side and (fields := counted.fields_found):
-        return (
-            f"the fields found are {_listed(fields)}; try {_likely_flags(checked, counted, feed)}"
-        )
+        flags = likely_flags(checked.job.layout, counted, feed)
+        return f"the fields found are {_listed(fields)}; try {flags}"
     return None
-
-
-def _likely_flags(checked: CheckedJob, counted: FeedTally, feed: Feed) -> str:
-    fields, inner = counted.fields_found, counted.inner_fields
-    sides = SIDES if feed == "pairs" else [feed]
-    flags = " ".join(_suggest(f"--{side}-at", fields, inner) for side in sides)
-    # A shadow has its sides in its state, and a device twin in its properties.
-    if "POINTER" in flags or re.search("/(state|properties)/(desired|reported)", flags):
-        for name, preset in PRESETS.items():
-            if name != checked.job.layout.preset and not set(fields).isdisjoint(preset.telltales):
-                return f"--preset {name}"
-    layout, id_flag = checked.job.layout, _suggest("--id-at", fields)
-    knows_its_ids = layout.id_at or layout.id_from_path or layout.preset or "doc_id" in fields
-    return flags if knows_its_ids or "POINTER" in id_flag else f"{flags} {id_flag}"
-
-
-def _id_flag(checked: CheckedJob, tally: RunTally) -> str:
-    feeds = tally.all_feeds()
-    has_a_file_each = 1 < feeds.records == sum(map(len, checked.files.values()))
-    return "--id-from-path" if has_a_file_each else _suggest("--id-at", feeds.fields_found)
-
-
-def _suggest(flag: str, fields: Names, inner: Iterable[str] = ()) -> str:
-    """`inner` are pointers to the members of those fields."""
-    found = (*(pointers.show((name,)) for name in fields), *inner)
-    likely = (one for one in found if _LIKELY_FIELDS[flag].search(one.rpartition("/")[2]))
-    return f"{flag} {next(likely, 'POINTER')}"
 
 
 def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
@@ -166,7 +126,7 @@ def _about_the_records(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     sides = Addresses(layout, "pairs").sides
     if "pairs" in tally.feeds and sides["target"] is not None and len(set(sides.values())) == 1:
         yield "--target-at and --observed-at lead to the same place, so nothing can deviate"
-    if (pointer := checked.job.layout.latest_by) is not None and not feeds.with_a_rank:
+    if (pointer := layout.latest_by) is not None and not feeds.with_a_rank:
         yield f"no record has anything at --latest-by {pointer}, so none is later than another"
     for name, feed in tally.feeds.items():
         if feed.pages and not feed.last_pages:
@@ -184,12 +144,12 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         yield (
             f"{pairs.joined_by_number:,} devices have no id, so the feeds were joined by file"
             " name and line number (FILE:NUMBER), which is right only if both list the same devices"
-            f" in the same order; try {_id_flag(checked, tally)}"
+            f" in the same order; try {likely_id_flag(checked, tally)}"
         )
     elif pairs.numbered:
         yield (
             f"{pairs.numbered:,} records have no id and are named FILE:NUMBER, which cannot be"
-            f" followed from night to night; try {_id_flag(checked, tally)}"
+            f" followed from night to night; try {likely_id_flag(checked, tally)}"
         )
     if pairs.refusals:
         codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
@@ -214,9 +174,8 @@ def _about_the_inventory(tally: RunTally) -> Iterator[str]:
         return
     fix = ""
     if match.respelled:
-        fix = "; it has {!r} where a record has {!r}, and ids have to be equal".format(
-            *match.respelled
-        )
+        listed, found = match.respelled
+        fix = f"; it has {listed!r} where a record has {found!r}, and ids have to be equal"
     elif match.without_record == match.devices:
         fix = f"; no id at all is in its column {match.id_column!r}, so check --inventory-id"
     yield (

@@ -12,17 +12,17 @@ from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
 from pipeline.publish.rows import documents_without_records
 from pipeline.publish.writer import TableWriter
-from pipeline.read.inventory.matching import Inventory, Match
+from pipeline.read.inventory.matching import Coverage, Inventory
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.rules.validation import require_labels
 
 _UNHEARD = "unheard"
 
-Matcher = Callable[[list[SpillFile]], tuple[list[SpillFile], Match | None]]
+MatchRecords = Callable[[list[SpillFile]], tuple[list[SpillFile], Coverage | None]]
 
 
 @contextmanager
-def using_inventory(checked: CheckedJob, draft: Draft) -> Iterator[Matcher]:
+def using_inventory(checked: CheckedJob, draft: Draft) -> Iterator[MatchRecords]:
     """Reads the inventory first, so that a fault in it shows before the long work."""
     job = checked.job
     if checked.inventory is None:

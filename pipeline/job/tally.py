@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pipeline.base.tally import Tally
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.engine.compare import Comparison
-from pipeline.read.inventory.matching import Match
+from pipeline.read.inventory.matching import Coverage
 from pipeline.read.layout import Feed
 from pipeline.read.tally import FeedTally
 from pipeline.rules.usage import Usage
@@ -66,7 +66,7 @@ class PairTally(Tally):
 @dataclass
 class RunTally:
     feeds: dict[Feed, FeedTally]
-    inventory: Match | None
+    inventory: Coverage | None
     pairs: PairTally = field(default_factory=PairTally)
 
     @property

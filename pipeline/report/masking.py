@@ -118,7 +118,7 @@ def _keys(manifest: Manifest) -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for rules in manifest.rules.layers:
         for naming in rules.arrays:
-            members = [naming.key] if isinstance(naming.key, str) else naming.key or []
+            members = naming.members
             keys.setdefault(naming.field, []).extend([f"/{escape(one)}" for one in members] or [""])
     return keys
 

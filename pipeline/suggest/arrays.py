@@ -10,6 +10,7 @@ import polars as pl
 from pipeline.base import pointers
 from pipeline.base.vocabulary import SIDES
 from pipeline.report.figures import counted
+from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import A_FEW, MOST, Entry, about
 from pipeline.suggest.pairing import (
     FEWEST_REORDERED,
@@ -20,7 +21,6 @@ from pipeline.suggest.pairing import (
     Trial,
     best_key,
 )
-from pipeline.suggest.policy import Policy
 from pipeline.suggest.survey import Survey, devices_in
 
 _ROWS, _DEVICES = 25_000, 300
@@ -33,11 +33,11 @@ class _Pair(NamedTuple):
     observed: Leaves
 
 
-def namings(survey: Survey, policy: Policy) -> Iterator[Entry]:
+def namings(survey: Survey, demands: Demands) -> Iterator[Entry]:
     rows = survey.rows.filter(pl.col("path").str.contains("/[0-9]+(/|$)"))
     devices = max(rows["doc"][_ROWS], _DEVICES) if len(rows) > _ROWS else survey.sampled
     rows = rows.filter(pl.col("doc") <= devices)
-    return _Search(survey, policy, rows, min(devices, survey.sampled)).within("", _pairs(rows))
+    return _Search(survey, demands, rows, min(devices, survey.sampled)).within("", _pairs(rows))
 
 
 def _pairs(rows: pl.DataFrame) -> list[_Pair]:
@@ -62,7 +62,7 @@ def _leaves(paths: list[str], values: list[str | None]) -> Leaves:
 @dataclass(frozen=True)
 class _Search:
     survey: Survey
-    policy: Policy
+    demands: Demands
     rows: pl.DataFrame
     devices: int
 
@@ -102,7 +102,7 @@ class _Search:
             family,
             evidence,
             {"key": key} if members else {"unordered": True},
-            self.policy.doubt_about_naming(family) or self._doubt(trial, among),
+            self.demands.doubt_about_naming(family) or self._doubt(trial, among),
             removes=round(trial.gain * scale),
             is_estimate=True,
         )

@@ -15,6 +15,8 @@ from pipeline.suggest.spread import Floats, Spread, spread_of
 from pipeline.suggest.survey import Group, devices_in
 
 _MANY_NUMBERS, _MANY_STRINGS = 30, 50
+_USABLE = 1e-150, 1e150
+"""With distances beyond these, the arithmetic of a spread could overflow."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Values:
         commonest = max(self.rows["observed_value"].unique_counts())
         rows = len(self.rows)
         return self.distinct >= min(many, 0.9 * rows) and bool(commonest < MOST * rows)
+
+    @property
+    def are_whole(self) -> bool:
+        return bool((self.numbers("distance") % 1 == 0).all())
 
     def mostly(self, condition: pl.Expr) -> bool:
         return len(self.rows.filter(condition)) > MOST * len(self.rows)
@@ -71,5 +77,5 @@ def values_of(group: Group, *, takes_quoted: bool) -> Values | None:
         return None
     kind = rows["kind"].mode().sort()[0]
     rows = rows.filter(kind=kind)
-    rows = rows if kind == "strings" else rows.filter(pl.col("distance").is_finite())
+    rows = rows if kind == "strings" else rows.filter(pl.col("distance").abs().is_between(*_USABLE))
     return Values(group, kind, rows) if len(rows) >= FEWEST_DEVICES else None

@@ -12,10 +12,10 @@ from pipeline.report.figures import counted
 from pipeline.report.snapshot import Snapshot
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.counting import with_counts
+from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, Entry, as_yaml
 from pipeline.suggest.extras import extras
 from pipeline.suggest.families import as_written, entries_for
-from pipeline.suggest.policy import Policy
 from pipeline.suggest.secrets import secrets
 from pipeline.suggest.survey import Survey
 
@@ -26,17 +26,17 @@ _THINNED = (
 )
 
 
-class Draft(NamedTuple):
+class DraftRules(NamedTuple):
     text: str
     warnings: list[str]
 
 
-def suggest(report: Location, wanted: date | None) -> Draft:
+def suggest(report: Location, wanted: date | None) -> DraftRules:
     """Drafts rules to lay over those of one date. None is the newest."""
     return read_report(report, lambda snapshot: _draft(snapshot.until(wanted).last(1)))
 
 
-def _draft(snapshot: Snapshot) -> Draft:
+def _draft(snapshot: Snapshot) -> DraftRules:
     (run,) = snapshot.runs
     manifest = require_whole(run)
     with connect(snapshot, (), masks_secrets=True) as db:
@@ -52,21 +52,21 @@ def _draft(snapshot: Snapshot) -> Draft:
     notes = [heading] * bool(entries) + [f"{_THINNED.capitalize()}."] * survey.is_thinned
     if any("key" in one.members and not one.doubt for one in entries):
         notes.append("Run with it and suggest again, for the values in the arrays that it names.")
-    return Draft(as_yaml(notes, entries), warnings)
+    return DraftRules(as_yaml(notes, entries), warnings)
 
 
 def _entries(survey: Survey) -> list[Entry]:
-    policy = Policy(survey)
-    arrays = list(namings(survey, policy))
+    demands = Demands(survey)
+    arrays = list(namings(survey, demands))
     # By position, the values in such an array were compared with the wrong partners.
     renamed = {one.value for one in arrays if not one.doubt}
     families = (one for one in survey.groups() if renamed.isdisjoint(ancestors(one.pattern)))
-    found = [entry for family in families for entry in entries_for(family, survey, policy)]
-    written = (as_written(entry, survey, policy) for entry in with_counts(found, survey))
+    found = [entry for family in families for entry in entries_for(family, survey, demands)]
+    written = (as_written(entry, survey, demands) for entry in with_counts(found, survey))
     entries = sorted([*arrays, *filter(None, written)], key=lambda one: -one.removes)
     sure = [one for one in entries if not one.doubt][:_MOST_ENTRIES]
     doubtful = [one for one in entries if one.doubt][:_MOST_DOUBTS]
-    return [*sure, *doubtful, *extras(survey, policy, sure)]
+    return [*sure, *doubtful, *extras(survey, demands, sure)]
 
 
 def _warnings(survey: Survey) -> Iterator[str]:

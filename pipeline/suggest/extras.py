@@ -7,15 +7,15 @@ import polars as pl
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
 from pipeline.report.figures import counted
+from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, MOST, Entry
-from pipeline.suggest.policy import Policy
 from pipeline.suggest.survey import Survey
 
 _MOST_FORBIDDEN = 40
 _PATHS_SHOWN = 5
 
 
-def extras(survey: Survey, policy: Policy, others: Sequence[Entry]) -> Iterator[Entry]:
+def extras(survey: Survey, demands: Demands, others: Sequence[Entry]) -> Iterator[Entry]:
     """`others` are the entries so far, some of which already deal with unexpected leaves."""
     if survey.manifest.rules.allow_unexpected:
         return
@@ -31,12 +31,12 @@ def extras(survey: Survey, policy: Policy, others: Sequence[Entry]) -> Iterator[
     usual = [
         family
         for family in common["family"]
-        if not (policy.guards(family) or policy.closed.matching(family) or taken.matching(family))
+        if not (demands.guards(family) or demands.closed.matching(family) or taken.matching(family))
         and not _are_elements(family, survey)
     ]
     if not usual:
         return
-    forbidden = _forbidden(usual, survey, policy, taken)
+    forbidden = _forbidden(usual, survey, demands, taken)
     shown = ", ".join(usual[:_PATHS_SHOWN]) + " and more" * (len(usual) > _PATHS_SHOWN)
     doubt = None
     if len(forbidden) > _MOST_FORBIDDEN or any(map(PatternSet(forbidden).matching, usual)):
@@ -65,7 +65,7 @@ def _are_elements(family: str, survey: Survey) -> bool:
 
 
 def _forbidden(
-    usual: list[str], survey: Survey, policy: Policy, taken: PatternSet
+    usual: list[str], survey: Survey, demands: Demands, taken: PatternSet
 ) -> dict[str, str]:
     """Each pattern is as wide as it can be, so that tomorrow's like of a stray deviates too."""
     open_ = {container for family in usual for container in ancestors(family)}
@@ -80,7 +80,7 @@ def _forbidden(
             pattern = f"{closed[-1]}/*" if closed else family
             strays[pattern] = strays.get(pattern, 0) + count
     return {
-        **dict.fromkeys(policy.critical, "It is critical, so nothing unexpected is excused here."),
+        **dict.fromkeys(demands.critical, "It is critical, so nothing unexpected is excused here."),
         **{
             pattern: f"Keeps {counted(count, 'deviation')} that only some devices have."
             for pattern, count in strays.items()

@@ -9,8 +9,8 @@ import polars as pl
 
 from pipeline.base.patterns import PatternSet
 from pipeline.report.figures import counted
+from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, MAY_BE_DRIFT, MOST, NEARLY_ALL, Entry, about
-from pipeline.suggest.policy import Policy
 from pipeline.suggest.spellings import spellings
 from pipeline.suggest.survey import Group, Survey, devices_in
 from pipeline.suggest.values import by_values
@@ -20,15 +20,15 @@ _MANY_PATHS = 20
 _LONGEST_PATTERN = 400
 
 
-def entries_for(family: Group, survey: Survey, policy: Policy) -> Iterator[Entry]:
+def entries_for(family: Group, survey: Survey, demands: Demands) -> Iterator[Entry]:
     """The entries' values are families or paths. `as_written` makes patterns of them."""
-    can_split = family.counts.paths > 1 and not policy.may_have_secret_names(family.pattern)
+    can_split = family.counts.paths > 1 and not demands.may_have_secret_names(family.pattern)
     members = survey.members(family, _ROWS_OF_A_MEMBER) if can_split else []
-    if policy.guards(family.pattern):
+    if demands.guards(family.pattern):
         for member in members:
-            if not policy.guards(member.pattern):
+            if not demands.guards(member.pattern):
                 yield from _entries(member, [], survey)
-    elif not policy.closed.matching(family.pattern) and (churn := _churn(family, survey)):
+    elif not demands.closed.matching(family.pattern) and (churn := _churn(family, survey)):
         yield churn
     else:
         yield from list(_entries(family, members, survey)) or _undecided(family, survey)
@@ -87,13 +87,12 @@ def _churn(family: Group, survey: Survey) -> Entry | None:
     return Entry("ignore_fields", family.pattern, evidence)
 
 
-def as_written(entry: Entry, survey: Survey, policy: Policy) -> Entry | None:
+def as_written(entry: Entry, survey: Survey, demands: Demands) -> Entry | None:
     """Gives an entry a pattern that matches its own paths alone, or a doubt if there is none."""
     family = pattern = entry.value
     keys = family.split("/")
-    is_everywhere = (
-        own := survey.families.get(family)
-    ) and own.on_both_sides + own.missing >= survey.fleet
+    own = survey.families.get(family)
+    is_everywhere = own is not None and own.on_both_sides + own.missing >= survey.fleet
     # A plain path under `expect` would be demanded of every device.
     needs_regex = entry.option == "expect" and "*" not in keys and not is_everywhere
     if needs_regex or (family.endswith("/*") and _reaches_others(family, family, survey)):
@@ -101,9 +100,9 @@ def as_written(entry: Entry, survey: Survey, policy: Policy) -> Entry | None:
     if len(pattern) > _LONGEST_PATTERN:
         return None
     doubt = entry.doubt
-    if "*" in keys and (_reaches_others(pattern, family, survey) or policy.is_reached_by(pattern)):
+    if "*" in keys and (_reaches_others(pattern, family, survey) or demands.is_reached_by(pattern)):
         doubt = doubt or "its pattern also matches paths of another kind"
-    if entry.option == "tolerances" and (rival := policy.tolerance_that_beats(pattern, family)):
+    if entry.option == "tolerances" and (rival := demands.tolerance_that_beats(pattern, family)):
         doubt = doubt or f"the tolerance for {rival} would still win"
     return replace(entry, value=pattern, doubt=doubt)
 

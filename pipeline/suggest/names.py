@@ -10,8 +10,8 @@ _KEY_OF = (
 )
 _SECRET = re.compile(
     "(.*(password|passwd|passphrase|passcode|secret|token|credential)"
-    f"|(.*_)?(psk|pwd|pass|pin_?code|sim_pin|community|connection_?string|({_KEY_OF})_?key)"
-    "|pin)s?(_hash|_hex|_pem)?"
+    f"|(.*_)?(psk|pwd|pin_?code|sim_pin|community|connection_?string|({_KEY_OF})_?key)"
+    f"|pin|(({_KEY_OF}|admin|user|mqtt|db)_)?pass)s?(_hash|_hex|_pem)?"
 )
 MAY_BE_SECRET = "pass|secret|token|credential|psk|pwd|pin|community|connection|key"
 """Found in every path that has such a key, in lower case. It spares Python the others."""
@@ -31,7 +31,7 @@ def _words(key: str) -> list[str]:
 def is_secret_name(key: str) -> bool:
     """Goes by how the name ends, as a setting about a secret is none.
 
-    >>> [is_secret_name(key) for key in ("wifiPSK", "api-key", "token_ttl", "key", "bypass")]
+    >>> [is_secret_name(key) for key in ("wifiPSK", "api-key", "token_ttl", "key", "low_pass")]
     [True, True, False, False, False]
     """
     return bool(_SECRET.fullmatch("_".join(_words(key))))

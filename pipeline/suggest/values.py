@@ -31,11 +31,10 @@ def by_values(group: Group, survey: Survey, *, takes_quoted: bool) -> Entry | No
     values = values_of(group, takes_quoted=takes_quoted)
     if values is None:
         return None
-    entry = None
-    if not (first_secret_name(group.pattern) and values.kind != "strings"):
-        entry = {"numbers": _numbers, "times": _times, "strings": _strings}[values.kind](
-            values, survey
-        )
+    decide = {"numbers": _numbers, "times": _times, "strings": _strings}[values.kind]
+    # A tolerance would tell something of a secret number.
+    would_tell = first_secret_name(group.pattern) and values.kind != "strings"
+    entry = None if would_tell else decide(values, survey)
     if entry is None and group.share(values.rows.filter("deviates")) > MOST:
         return replace(ignoring(values), doubt=MAY_BE_DRIFT)
     return entry
@@ -62,39 +61,45 @@ def _times(values: Values, survey: Survey) -> Entry | None:
 
 
 def _numbers(values: Values, survey: Survey) -> Entry | None:
-    distance, target = values.numbers("distance"), values.numbers("target_number")
-    is_named_so = is_running_name(values.group.pattern)
-    is_whole = bool((distance == distance.round()).all())
-    typical = float(np.median(abs(target)))
-    allowed = float(np.median(values.spread.allowed(values.size)))
-    if not (is_whole or values.are_many or is_named_so) and np.median(
-        abs(distance) / values.size
-    ) < float(_FLOAT32_RATIO):
+    is_tiny = np.median(abs(values.numbers("distance")) / values.size) < float(_FLOAT32_RATIO)
+    if is_tiny and not (values.are_whole or values.are_many):
         evidence = f"{about(values.share)} differ from their target only as a 32-bit float would."
-        return Entry(
-            "tolerances", values.group.pattern, evidence, {"tolerance_ratio": _FLOAT32_RATIO}
-        )
+        members = {"tolerance_ratio": _FLOAT32_RATIO}
+        return Entry("tolerances", values.group.pattern, evidence, members)
     if values.spread.is_two_sided:
-        # A few values, far apart, are settings and no readings.
-        are_settings = not values.are_many and abs(distance).min() > 1
-        is_narrow = allowed <= typical / (10 if are_settings else 2)
-        if is_narrow or (values.are_many and allowed > 10 * _range(target)):
-            return tolerating(values, survey)
-        # Such a tolerance could not tell one target from another.
-        if values.always_change and (is_named_so or is_whole):
-            return ignoring(values)
-        return tolerating(values, survey, doubt="the differences are as large as the values")
-    if not values.always_change:
-        return None
-    if is_named_so or np.median(values.numbers("observed_number")) >= _SECONDS_SINCE_1970:
+        return _on_both_sides(values, survey)
+    return _on_one_side(values, survey) if values.always_change else None
+
+
+def _on_both_sides(values: Values, survey: Survey) -> Entry | None:
+    target = values.numbers("target_number")
+    allowed = np.median(values.spread.allowed(values.size))
+    # A few values, far apart, are settings and no readings.
+    are_settings = not values.are_many and abs(values.numbers("distance")).min() > 1
+    is_narrow = allowed <= np.median(abs(target)) / (10 if are_settings else 2)
+    has_one_setpoint = values.are_many and allowed > 10 * _range(target)
+    if is_narrow or has_one_setpoint:
+        return tolerating(values, survey)
+    # Such a tolerance could not tell one target from another.
+    if values.always_change and (values.are_whole or is_running_name(values.group.pattern)):
         return ignoring(values)
-    middle = float(np.median(abs(distance)))
-    if _range(distance) < middle / 4:
-        return None
-    if is_whole and (abs(distance) <= values.spread.allowed(values.size)).all():
+    return tolerating(values, survey, doubt="the differences are as large as the values")
+
+
+def _on_one_side(values: Values, survey: Survey) -> Entry | None:
+    """A counter is scattered, and a reading that is off on every device is not."""
+    is_a_clock = np.median(values.numbers("observed_number")) >= _SECONDS_SINCE_1970
+    if is_a_clock or is_running_name(values.group.pattern):
         return ignoring(values)
-    is_level = is_whole or middle > typical / 4
-    return tolerating(values, survey, doubt=None if is_level else "all are off to one side")
+    distance = abs(values.numbers("distance"))
+    if _range(distance) < np.median(distance) / 4:
+        return None
+    has_outliers = (distance > values.spread.allowed(values.size)).any()
+    if values.are_whole and not has_outliers:
+        return ignoring(values)
+    is_far = np.median(distance) > np.median(abs(values.numbers("target_number"))) / 4
+    doubt = None if values.are_whole or is_far else "all are off to one side"
+    return tolerating(values, survey, doubt)
 
 
 def _range(numbers: Floats) -> float:

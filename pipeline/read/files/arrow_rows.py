@@ -14,7 +14,8 @@ from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.rendering import to_json
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
 from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, are_valid_objects
+from pipeline.read.records.bulk import are_valid_objects
+from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
 
 _NOT_READ = Raw(b"null")
 _MOST_FIELDS = 500

@@ -12,7 +12,8 @@ from pipeline.base.arrays.columns import is_utf_8
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, InputFile, Slice
-from pipeline.read.records.raw import Members, parse_record, parse_records
+from pipeline.read.records.bulk import parse_records
+from pipeline.read.records.raw import Members, parse_record
 
 _BLOCK_BYTES = 1 << 18
 

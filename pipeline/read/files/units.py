@@ -19,9 +19,7 @@ STRUCT_TO_JSON = 2
 """About how many bytes of JSON one byte of an Arrow struct stands for."""
 
 TOO_LARGE = RecordError("too_large", f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB")
-NOT_ONE_RECORD = RecordError(
-    "invalid_record", "the file has to hold one record, and has none or more"
-)
+NOT_ONE_RECORD = RecordError("invalid_record", "the file holds no record, or more than one")
 
 _TYPICAL_COMPRESSION = 8
 _COST_OF_A_FILE = 2048

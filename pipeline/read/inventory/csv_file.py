@@ -58,13 +58,16 @@ def _cells(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str
     line = 1
     try:
         for cells in reader:
-            if any(
-                cells := [_TEXT_FORMULA.sub(r"\1", c) if c[:1] == "=" else c.strip() for c in cells]
-            ):
+            if any(cells := list(map(_text_of, cells))):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"a quote from line {line} on has no partner ({error})") from None
+
+
+def _text_of(cell: str) -> str:
+    formula = cell.startswith("=") and _TEXT_FORMULA.fullmatch(cell)
+    return formula[1] if formula else cell.strip()
 
 
 def _separator(head: list[str]) -> str:

@@ -41,7 +41,7 @@ ORDER BY ALL LIMIT 1
 
 
 @dataclass(frozen=True)
-class Match:
+class Coverage:
     """How an inventory and a run's records fit together."""
 
     file: str
@@ -74,7 +74,7 @@ class Inventory:
 
     def match(
         self, spilled: Sequence[SpillFile], layout: Layout, unheard: Location
-    ) -> tuple[list[SpillFile], Match]:
+    ) -> tuple[list[SpillFile], Coverage]:
         """Returns the spill files with their labels. The devices with no record go to `unheard`."""
         db = self._db
         # A golden target's id is no device's.
@@ -107,9 +107,9 @@ class Inventory:
             _write(files[number].inventory_rows, (batch for _, batch in of_file))
         return files
 
-    def _figures(self) -> Match:
+    def _figures(self) -> Coverage:
         first = self._db.execute(f"FROM unlisted ORDER BY doc_id LIMIT {_NAMES_SHOWN}").fetchall()
-        return Match(
+        return Coverage(
             file=self._file.shown,
             id_column=self._id_column,
             devices=self._count("listed"),

@@ -2,11 +2,8 @@
 
 import json
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import repeat
-from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -30,9 +27,7 @@ EMPTY_OBJECT = Raw(b"{}")
 QUOTE, _BRACE, _BRACKET = b'"{['
 
 _STRING = msgspec.json.Decoder(str)
-_STRINGS = msgspec.json.Decoder(list[str])
 _OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
-_ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", []))
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder(Raw)
 _LENIENT = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
@@ -50,14 +45,6 @@ def parse_record(text: bytes) -> Members:
             raise RecordError("invalid_record", "the record is not a JSON object") from None
         members = _open(value, _OBJECT)
     return members
-
-
-def parse_records(lines: list[bytes]) -> list[Members] | None:
-    """`parse_record` for many lines in UTF-8 at once, or None if one needs a closer look."""
-    try:
-        return list(map(_OBJECT.decode, lines))
-    except (ValueError, RecursionError):
-        return None
 
 
 def validated(text: bytes, what: str) -> Raw:
@@ -112,29 +99,6 @@ def id_text(value: Value | None, what: str) -> str | None:
     return scalar_text(value)
 
 
-def all_strings(values: list[Any]) -> list[str] | None:
-    """Returns the content of each value, if all are strings in JSON."""
-    try:
-        return _STRINGS.decode(b"[%b]" % b",".join(values))
-    except (TypeError, ValueError):
-        return None
-
-
-def are_objects(values: list[Any]) -> bool:
-    are_raw = set(map(type, values)) == {Raw}
-    views: Iterator[Any] = map(cast(Any, memoryview), values)
-    return are_raw and set(map(itemgetter(0), views)) == {_BRACE}
-
-
-def are_valid_objects(texts: list[bytes]) -> bool:
-    """Takes texts that are known to be UTF-8."""
-    try:
-        deque(map(_ANY_OBJECT.decode, texts), maxlen=0)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
 def as_object(value: Value, what: str) -> Raw:
     """An object, or the one that a string holds."""
     if isinstance(value, Text):
@@ -187,12 +151,6 @@ def at(members: Members, pointer: Pointer) -> Value | None:
             except RecordError:
                 return None
     return value
-
-
-def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
-    if len(pointer) == 1:
-        return list(map(dict.get, records, repeat(pointer[0])))
-    return [at(members, pointer) for members in records]
 
 
 def without(members: Members, pointers: Sequence[Pointer]) -> Raw:

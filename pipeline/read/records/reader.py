@@ -13,7 +13,7 @@ from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import SIDES
 from pipeline.read.layout import Feed, Layout, oldest_allowed
 from pipeline.read.ranks import KINDS, NO_RANK, Rank, rank_of
-from pipeline.read.records import raw
+from pipeline.read.records import bulk, raw
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Preset, Refusals, Twin
@@ -83,11 +83,13 @@ class RecordReader:
         at = self._at
         if self._preset or at.id is None or set(map(type, things)) != {dict}:
             return None
-        ids = raw.all_strings(raw.at_each(things, at.id))
-        if ids is None:
+        try:
+            strings = bulk.all_strings(bulk.at_each(things, at.id))
+            ids: Sequence[str | None] = strings or [at.id_in(one) for one in things]
+            sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
+        except RecordError:
             return None
-        sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
-        if not all(map(raw.are_objects, sides.values())):
+        if None in ids or not all(map(bulk.are_objects, sides.values())):
             return None
         records = list(map(Record, ids, *(sides.get(one, repeat(EMPTY_OBJECT)) for one in SIDES)))
         fields = dict.fromkeys(chain.from_iterable(things))
@@ -99,7 +101,7 @@ class RecordReader:
 
     def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
         if pointer is not None:
-            return raw.at_each(things, pointer)
+            return bulk.at_each(things, pointer)
         return [raw.without(one, self._at.bookkeeping) for one in things]
 
     def _note_fields(self, fields: Collection[str]) -> None:

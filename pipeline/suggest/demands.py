@@ -1,5 +1,7 @@
 """What the rules in force demand, which a draft may not undo."""
 
+import re
+
 from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet, specificity
 from pipeline.base.pointers import ancestors
 from pipeline.suggest.names import first_secret_name, is_secret_name
@@ -8,7 +10,7 @@ from pipeline.suggest.survey import Survey
 _PATHS_AT_ONCE = 65_536
 
 
-class Policy:
+class Demands:
     def __init__(self, survey: Survey) -> None:
         layers = survey.manifest.rules.layers
         self.critical = [one for rules in layers for one in rules.critical_fields]
@@ -16,16 +18,9 @@ class Policy:
         self._guarding = PatternSet([*self.critical, *expected])
         self.closed = PatternSet(one for rules in layers for one in rules.forbid_unexpected)
         self._tolerances = PatternSet(one.field for rules in layers for one in rules.tolerances)
+        namings = [one for rules in layers for one in rules.arrays]
         self._secretly_named = PatternSet(
-            (
-                one.field
-                for rules in layers
-                for one in rules.arrays
-                if any(
-                    map(is_secret_name, [one.key] if isinstance(one.key, str) else one.key or ())
-                )
-            ),
-            subtrees=False,
+            (one.field for one in namings if any(map(is_secret_name, one.members))), subtrees=False
         )
         self._patterns = [
             *self._guarding.patterns,
@@ -33,7 +28,7 @@ class Policy:
             *self._tolerances.patterns,
             *survey.manifest.secrets.fields,
             *(one for rules in layers for one in rules.ignore_fields),
-            *(one.field for rules in layers for one in rules.arrays),
+            *(one.field for one in namings),
         ]
         self._critical = PatternSet(self.critical)
         self._guarded: set[str] = set()
@@ -55,9 +50,7 @@ class Policy:
             return "it has critical fields"
         arrays = PatternSet([array], subtrees=False)
         for pattern in self._patterns:
-            if pattern.startswith((REGEX, ANY_DEPTH)) and any(
-                map(str.isdigit, pattern.replace("/", " ").split())
-            ):
+            if pattern.startswith((REGEX, ANY_DEPTH)) and re.search(r"/[0-9]+\b", pattern):
                 return f"the rules' pattern {pattern} may count on positions"
             for element in (pattern, *ancestors(pattern)):
                 parent, _, key = element.rpartition("/")
@@ -78,7 +71,7 @@ class Policy:
         for batch in found.to_arrow_reader(_PATHS_AT_ONCE):
             for row in batch.filter(self._guarding.may_cover(batch["path"])).to_pylist():
                 if self._guarding.matching(row["path"]):
-                    is_common = row["pattern"] in survey.paths
-                    self._guarded.update([row["family"], *[row["pattern"]] * is_common])
+                    self._guarded.add(row["family"])
+                    self._guarded.update({row["pattern"]} & survey.paths.keys())
                 if self._critical.matching(row["path"]):
                     self._above_critical.update(ancestors(row["family"]))

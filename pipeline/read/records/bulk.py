@@ -1,0 +1,57 @@
+"""What `raw` does to one value, done to many with no Python for each.
+
+Each function takes only the usual case. If any value is unusual, the caller goes one by one.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import itemgetter
+from typing import Any, cast
+
+import msgspec
+from msgspec import Raw
+
+from pipeline.base.pointers import Pointer
+from pipeline.read.records.raw import Members, Value, at
+
+_STRINGS = msgspec.json.Decoder(list[str])
+_OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
+_ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", []))
+
+
+def parse_records(lines: list[bytes]) -> list[Members] | None:
+    """`parse_record` for many lines in UTF-8 at once, or None if one needs a closer look."""
+    try:
+        return list(map(_OBJECT.decode, lines))
+    except (ValueError, RecursionError):
+        return None
+
+
+def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
+    if len(pointer) == 1:
+        return list(map(dict.get, records, repeat(pointer[0])))
+    return [at(members, pointer) for members in records]
+
+
+def all_strings(values: list[Any]) -> list[str] | None:
+    """Returns the content of each value, if all are strings in JSON."""
+    try:
+        return _STRINGS.decode(b"[%b]" % b",".join(values))
+    except (TypeError, ValueError):
+        return None
+
+
+def are_objects(values: list[Any]) -> bool:
+    are_raw = set(map(type, values)) == {Raw}
+    views: Iterator[Any] = map(cast(Any, memoryview), values)
+    return are_raw and set(map(itemgetter(0), views)) == {ord("{")}
+
+
+def are_valid_objects(texts: list[bytes]) -> bool:
+    """Takes texts that are known to be UTF-8."""
+    try:
+        deque(map(_ANY_OBJECT.decode, texts), maxlen=0)
+    except (ValueError, RecursionError):
+        return False
+    return True
