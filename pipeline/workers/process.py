@@ -28,6 +28,8 @@ def become_a_worker() -> None:
     """For a process of our own, before it imports the engine."""
     # With one process a core, more threads would only get in each other's way.
     os.environ.update(_ONE_THREAD)
+    # Arrow's own allocator keeps clearing fresh pages, where the system's reuses NumPy's.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # Imports and records make many objects and hardly any cycles, and none matter at exit.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
