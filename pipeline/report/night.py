@@ -92,14 +92,17 @@ def _keep_changes(history: History) -> None:
     """Takes a share of the devices at a time, as the view's many joins spill badly together."""
     db, query = history.db, "SELECT doc_id, path, change, last_seen FROM drift_changes"
     shares = len(db.table("some_leaves")) // _ROWS_AT_ONCE + 1
-    history.keep("changes", f"{query} LIMIT 0")
+    if shares == 1:
+        history.keep("changes", query)
+        return
 
     def show_devices(condition: str) -> None:
         for view, table in {"leaves": "some_leaves", "sightings": "devices"}.items():
             db.execute(f"CREATE OR REPLACE VIEW {view} AS FROM {table} WHERE {condition}")
 
+    history.keep("changes", f"{query} LIMIT 0")
     for share in range(shares):
-        show_devices(f"hash(doc_id) % {shares} = {share}" if shares > 1 else "true")
+        show_devices(f"hash(doc_id) % {shares} = {share}")
         db.execute(f"INSERT INTO changes {query}")
     show_devices("true")
 
