@@ -13,17 +13,16 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.base.pointers import Pointer
-from pipeline.read.records.raw import Members, Value, at
+from pipeline.read.records.raw import MEMBERS, Members, Value, at
 
 _STRINGS = msgspec.json.Decoder(list[str])
-_OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", []))
 
 
 def parse_records(lines: list[bytes]) -> list[Members] | None:
     """`parse_record` for many lines in UTF-8 at once, or None if one needs a closer look."""
     try:
-        return list(map(_OBJECT.decode, lines))
+        return list(map(MEMBERS.decode, lines))
     except (ValueError, RecursionError):
         return None
 

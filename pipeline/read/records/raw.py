@@ -27,7 +27,7 @@ EMPTY_OBJECT = Raw(b"{}")
 QUOTE, _BRACE, _BRACKET = b'"{['
 
 _STRING = msgspec.json.Decoder(str)
-_OBJECT: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
+MEMBERS: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder(Raw)
 _LENIENT = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
@@ -39,11 +39,11 @@ def parse_record(text: bytes) -> Members:
     """Validates all of a record, and opens its top level."""
     try:
         text.decode()
-        members: Members = _OBJECT.decode(text)
+        members: Members = MEMBERS.decode(text)
     except (ValueError, RecursionError):
         if not is_object(value := validated(text, "the record")):
             raise RecordError("invalid_record", "the record is not a JSON object") from None
-        members = _open(value, _OBJECT)
+        members = _open(value, MEMBERS)
     return members
 
 
@@ -116,7 +116,7 @@ def members_of(value: Value | None, what: str) -> Members:
     """Returns `{}` for an absent value or a null."""
     if value is None or is_absent(value):
         return {}
-    members: Members = _open(as_object(value, what), _OBJECT)
+    members: Members = _open(as_object(value, what), MEMBERS)
     return members
 
 
