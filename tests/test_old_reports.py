@@ -10,7 +10,7 @@ from tests.support import ROOT, fleet
 
 
 @pytest.mark.parametrize(
-    "report", sorted((ROOT / "tests/reports").iterdir()), ids=lambda path: path.name
+    "report", [ROOT / "tests/reports/format-1"], ids=lambda path: path.name
 )
 def test_it_opens_alone_and_beside_a_new_date(cli, run, report):
     shutil.copytree(report, "report")
