@@ -9,8 +9,8 @@ import pytest
 
 import pipeline
 from pipeline.report.views import meanings
+from tests.report.test_growing_reports import grow
 from tests.support import ROOT, fleet, write
-from tests.test_growing_reports import grow
 
 COUNT = "SELECT count(*), count(DISTINCT COLUMNS(*)) FROM {}"
 DRIVER = f"""

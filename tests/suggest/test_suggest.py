@@ -7,7 +7,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from tests.noisy_fleet import night
+from tests.suggest.noisy_fleet import night
 from tests.support import fleet, pair, write, write_lines
 
 LABELS = {"site": "/site", "model": "/model"}

@@ -15,8 +15,9 @@ import pipeline
 from pipeline.base.errors import RecordError
 from pipeline.read.files.json_splitter import as_lines
 from pipeline.read.records.raw import parse_record
-from tests import reference, strategies
-from tests.strategies import write
+from tests import reference
+from tests.engine import strategies
+from tests.engine.strategies import write
 from tests.support import Report, lines, pair
 
 seeds = st.integers(0, 2**32)

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
+from tests.read.test_yaml import SWELLING
 from tests.support import FAULTS, write, write_lines
-from tests.test_yaml import SWELLING
 
 FOLDERS = FAULTS / "two-folders"
 

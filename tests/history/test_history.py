@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.history_model import Model
+from tests.history.model import Model
 from tests.support import ROOT, write_lines
 
 FIRST_RELEASE = next((ROOT / "tests/reports/format-1").iterdir())
