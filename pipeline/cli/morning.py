@@ -16,7 +16,7 @@ from pipeline.cli.arguments import (
 )
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import say, warn
-from pipeline.report.figures import contrasted, counted, figure, rounded, spelled, typed
+from pipeline.present.figures import contrasted, counted, figure, rounded, spelled, typed
 
 if TYPE_CHECKING:
     from pipeline.report.device import Device
@@ -39,9 +39,9 @@ def summary(
       twindiff summary report
       twindiff summary report --where site=Oslo --format markdown
     """
+    from pipeline.present.summary import as_markdown, as_text
     from pipeline.report.digest import digest_of
     from pipeline.report.history import read_history
-    from pipeline.report.summary import as_markdown, as_text
 
     chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
     digest, warnings = read_history(Location.of(report), wanted, lambda one: digest_of(one, chosen))
@@ -87,7 +87,7 @@ def html(
     Example:
       twindiff html report --out drift.html
     """
-    from pipeline.report.page.render import write_page
+    from pipeline.present.page.render import write_page
 
     page, wanted = Location.of(out), parse_date_or_latest(run_date)
     shown, warnings = write_page(Location.of(report), wanted, parse_where(where), page)
@@ -96,7 +96,7 @@ def html(
 
 
 def _print_device(device: "Device") -> None:
-    from pipeline.report.sentences import where_history_starts
+    from pipeline.present.sentences import where_history_starts
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
     print(spelled(device.doc_id + labels, 2000))

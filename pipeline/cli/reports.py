@@ -13,8 +13,8 @@ from pipeline.base.vocabulary import Severity
 from pipeline.cli.arguments import AsJson, Chosen, Report, option, parse_date_or_latest, parse_where
 from pipeline.cli.formats import print_csv, print_json, print_table, to_json
 from pipeline.cli.terminal import Exit, say
+from pipeline.history.snapshot import Snapshot
 from pipeline.report.limits import Limit, Limits
-from pipeline.report.snapshot import Snapshot
 
 _PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.base.escaping import visible
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.report.figures import counted
+from pipeline.present.figures import counted
 
 if TYPE_CHECKING:
     from pipeline.workers.pools import Progress

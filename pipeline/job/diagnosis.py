@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.base.errors import UsageError
 from pipeline.base.vocabulary import MASK, Reason
+from pipeline.history.masking import newest_date_that_holds
 from pipeline.job.guesses import likely_flags, likely_id_flag
 from pipeline.job.preflight import CheckedJob
 from pipeline.job.secrets import secrets_of
@@ -16,7 +17,6 @@ from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.tally import FeedTally
-from pipeline.report.masking import newest_date_that_holds
 from pipeline.rules.advice import idle_rules
 
 _NAMES_SHOWN = 20

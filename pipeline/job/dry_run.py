@@ -9,13 +9,13 @@ import duckdb
 from pipeline.base.report_format import Secrets, published_dates
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
+from pipeline.history.database import address, list_literal
+from pipeline.history.snapshot import Snapshot
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
 from pipeline.publish.totals import paths_by_deviations
 from pipeline.report.connection import connect, read_report
 from pipeline.report.damage import require_whole
-from pipeline.report.snapshot import Snapshot
-from pipeline.report.sql_text import address, list_literal
 
 _ONLY_IN = """
 SELECT path, count(*) FROM {} ANTI JOIN {} USING (doc_id, path) GROUP BY path ORDER BY 2 DESC, path

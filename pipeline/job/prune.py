@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from pipeline.base.report_format import DamagedDateError, published_dates, today
 from pipeline.base.storage import Location
+from pipeline.history.snapshot import Snapshot
 from pipeline.publish.stores import store_at
 from pipeline.report.damage import require_whole
-from pipeline.report.snapshot import Snapshot
 
 
 class Pruned(NamedTuple):

@@ -12,10 +12,7 @@ import msgspec
 from pipeline.base.errors import TransientError
 from pipeline.base.report_format import MANIFEST, DamagedDateError
 from pipeline.base.storage import Location, s3_errors
-from pipeline.report.damage import damage_behind
-from pipeline.report.memory import DEFAULT_MEMORY, limit_memory, out_of_memory
-from pipeline.report.snapshot import Run, Snapshot
-from pipeline.report.sql_text import (
+from pipeline.history.database import (
     Columns,
     address,
     dated_scan,
@@ -24,6 +21,9 @@ from pipeline.report.sql_text import (
     literal,
     no_rows,
 )
+from pipeline.history.snapshot import Run, Snapshot
+from pipeline.report.damage import damage_behind
+from pipeline.report.memory import DEFAULT_MEMORY, limit_memory, out_of_memory
 from pipeline.report.stand_ins import StandIns
 from pipeline.report.views import MANIFEST_COLUMNS, MANIFESTS, QUESTIONS, known_columns, script
 
@@ -91,7 +91,7 @@ class _Reader:
         with self.explaining_failures():
             tables = {name: self._table(name, one) for name, one in self._columns().items() if one}
             if masks_secrets and snapshot.secrets.fields:
-                from pipeline.report.masking import masked
+                from pipeline.history.masking import masked
 
                 tables = masked(self.db, snapshot, tables)
             self.db.execute(script(tables | {MANIFESTS: self._manifests()}, questions))

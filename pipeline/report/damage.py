@@ -7,8 +7,8 @@ import duckdb
 
 from pipeline.base.report_format import MANIFEST, DamagedDateError, Manifest
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location
-from pipeline.report.snapshot import Run, Snapshot
-from pipeline.report.sql_text import file_literal
+from pipeline.history.database import file_literal
+from pipeline.history.snapshot import Run, Snapshot
 
 _PARQUET_MARK = b"PAR1"
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
+from pipeline.history.snapshot import Snapshot
+from pipeline.present.figures import percent
 from pipeline.report.connection import connect, read_report
 from pipeline.report.damage import require_whole
-from pipeline.report.figures import percent
 from pipeline.report.history import History
 from pipeline.report.limits import Limit, Limits
 from pipeline.report.night import Where, narrow_to_devices
-from pipeline.report.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

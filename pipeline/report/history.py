@@ -9,9 +9,9 @@ import duckdb
 
 from pipeline.base.report_format import DamagedDateError
 from pipeline.base.storage import Location
+from pipeline.history.snapshot import Snapshot
 from pipeline.report.connection import connect, read_report
 from pipeline.report.damage import require_whole
-from pipeline.report.snapshot import Snapshot
 from pipeline.report.views import script
 
 Result = TypeVar("Result")

@@ -7,8 +7,8 @@ answers for that date from a small part of the tables, however many dates the re
 from collections.abc import Mapping, Sequence
 
 from pipeline.base.errors import UsageError
+from pipeline.history.database import list_literal, literal
 from pipeline.report.history import History
-from pipeline.report.sql_text import list_literal, literal
 
 Where = Mapping[str, Sequence[str]]
 """A device is chosen if each of these labels has one of its values."""

@@ -9,8 +9,8 @@ import duckdb
 
 from pipeline.base.errors import TransientError, UsageError
 from pipeline.base.storage import Location
+from pipeline.history.snapshot import Snapshot
 from pipeline.report.connection import connect, read_report
-from pipeline.report.snapshot import Snapshot
 
 _ROWS_AT_ONCE = 2048
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from fsspec import AbstractFileSystem
 
 from pipeline.base.report_format import DamagedDateError
-from pipeline.report.snapshot import Run
+from pipeline.history.snapshot import Run
 
 
 class StandIns(AbstractFileSystem):  # type: ignore[misc]

@@ -5,8 +5,8 @@ On a disk it goes by globs, so that it sees later dates too. Elsewhere it lists 
 
 from pipeline.base.report_format import MANIFEST
 from pipeline.base.storage import Location
-from pipeline.report.snapshot import Snapshot
-from pipeline.report.sql_text import address, can_glob, dated_scan, list_literal, literal, no_rows
+from pipeline.history.database import address, can_glob, dated_scan, list_literal, literal, no_rows
+from pipeline.history.snapshot import Snapshot
 from pipeline.report.views import MANIFEST_COLUMNS, MANIFESTS, known_columns, script
 
 _ANY_DATE = "run_date=????-??-??"

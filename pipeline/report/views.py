@@ -5,8 +5,8 @@ from importlib.resources import files
 
 from pipeline.base.report_format import Counts
 from pipeline.base.tables import TABLES
-from pipeline.report.snapshot import Snapshot
-from pipeline.report.sql_text import identifier
+from pipeline.history.database import identifier
+from pipeline.history.snapshot import Snapshot
 
 QUESTIONS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),

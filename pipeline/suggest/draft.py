@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from pipeline.base.pointers import ancestors
 from pipeline.base.storage import Location
+from pipeline.history.snapshot import Snapshot
+from pipeline.present.figures import counted
 from pipeline.report.connection import connect, read_report
 from pipeline.report.damage import require_whole
-from pipeline.report.figures import counted
-from pipeline.report.snapshot import Snapshot
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.counting import with_counts
 from pipeline.suggest.demands import Demands

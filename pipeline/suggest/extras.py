@@ -6,7 +6,7 @@ import polars as pl
 
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
-from pipeline.report.figures import counted
+from pipeline.present.figures import counted
 from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, MOST, Entry
 from pipeline.suggest.survey import Survey

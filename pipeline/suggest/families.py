@@ -8,7 +8,7 @@ from itertools import repeat
 import polars as pl
 
 from pipeline.base.patterns import PatternSet
-from pipeline.report.figures import counted
+from pipeline.present.figures import counted
 from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, MAY_BE_DRIFT, MOST, NEARLY_ALL, Entry, about
 from pipeline.suggest.spellings import spellings

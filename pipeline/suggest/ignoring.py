@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.base.vocabulary import MASK
-from pipeline.report.figures import counted, spelled, typed
+from pipeline.present.figures import counted, spelled, typed
 from pipeline.suggest.differing import Values
 from pipeline.suggest.entries import (
     Entry,

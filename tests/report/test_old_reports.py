@@ -9,9 +9,7 @@ from pipeline.report.views import meanings
 from tests.support import ROOT, fleet
 
 
-@pytest.mark.parametrize(
-    "report", [ROOT / "tests/reports/format-1"], ids=lambda path: path.name
-)
+@pytest.mark.parametrize("report", [ROOT / "tests/reports/format-1"], ids=lambda path: path.name)
 def test_it_opens_alone_and_beside_a_new_date(cli, run, report):
     shutil.copytree(report, "report")
     for dates in (1, 2):

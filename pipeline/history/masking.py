@@ -15,8 +15,8 @@ from pipeline.base.pointers import ancestors, escape
 from pipeline.base.report_format import DamagedDateError, Manifest, Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import MASK, SIDES
-from pipeline.report.snapshot import Run, Snapshot
-from pipeline.report.sql_text import literal
+from pipeline.history.database import literal
+from pipeline.history.snapshot import Run, Snapshot
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

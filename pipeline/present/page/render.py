@@ -12,13 +12,13 @@ from markupsafe import Markup
 from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
-from pipeline.report import figures, sentences, summary
+from pipeline.present import figures, sentences, summary
+from pipeline.present.page.chart import chart_of
+from pipeline.present.page.content import content_of
+from pipeline.present.page.pack import Packs, packs_of
 from pipeline.report.digest import digest_of
 from pipeline.report.history import History, read_history
 from pipeline.report.night import Where
-from pipeline.report.page.chart import chart_of
-from pipeline.report.page.content import content_of
-from pipeline.report.page.pack import Packs, packs_of
 
 MAX_BYTES = 1_950_000
 

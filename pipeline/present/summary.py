@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from pipeline.report.digest import Digest
-from pipeline.report.figures import counted, percent
-from pipeline.report.sentences import (
+from pipeline.present.figures import counted, percent
+from pipeline.present.sentences import (
     Quoted,
     Sentence,
     name,
@@ -13,6 +12,7 @@ from pipeline.report.sentences import (
     sentence_of,
     where_history_starts,
 )
+from pipeline.report.digest import Digest
 
 _FINDINGS_SHOWN = 8
 _WAIVERS_SHOWN = 3

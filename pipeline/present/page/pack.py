@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pipeline.report.figures import contrasted, rounded, spelled, typed
+from pipeline.present.figures import contrasted, rounded, spelled, typed
 from pipeline.report.history import History
 
 _MOST_ROWS = 400_000

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import date
 
 from pipeline.base.vocabulary import MASK
-from pipeline.report.figures import (
+from pipeline.present.figures import (
     contrasted,
     counted,
     figure,

@@ -1,0 +1,1 @@
+"""Puts a report's answers into words, Markdown and a page."""
