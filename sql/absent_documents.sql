@@ -1,11 +1,5 @@
 -- One row is a date and a document that is silent, or that the previous run had and this one lacks.
-WITH expected AS (
-    SELECT previous_runs.run_date, doc_id, previous_run_date, labels
-    FROM documents
-    JOIN previous_runs ON documents.run_date = previous_runs.previous_run_date
-),
-
-rejected AS (
+WITH rejected AS (
     SELECT run_date, doc_id, min(reason) AS reject_reason
     FROM rejects
     GROUP BY run_date, doc_id
@@ -13,7 +7,7 @@ rejected AS (
 
 -- An anti join would keep a filter on the date from reaching the files.
 SELECT run_date, doc_id, previous_run_date, expected.labels, reject_reason, false AS silent
-FROM expected
+FROM _history.previous_documents AS expected
 LEFT JOIN documents USING (run_date, doc_id)
 LEFT JOIN rejected USING (run_date, doc_id)
 WHERE documents.conforms IS NULL

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
 
@@ -73,6 +74,25 @@ def run_the_demo(out):
         }
         run_date = date.fromisoformat(night.stem)
         pipeline.run(pipeline.Job(**files, out=out, layout=layout, run_date=run_date))
+
+
+@contextmanager
+def without_history(report, but=lambda file: False):
+    """Undoes what the block does to a report's history, as if an earlier release had run in it.
+
+    Of the files that it stores, those stay that `but` picks.
+    """
+    folder = Path(report, "_history")
+    before = {file: file.read_bytes() for file in folder.glob("*")}
+    yield
+    # Their checksums differ from run to run, and a seeded choice has to meet them in one order.
+    for file in sorted(
+        set(folder.glob("*")) - before.keys(), key=lambda f: f.name.split(".")[1::3]
+    ):
+        if not but(file):
+            file.unlink()
+    for file, content in before.items():
+        file.write_bytes(content)
 
 
 def sql(query, *parameters):

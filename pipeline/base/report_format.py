@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 RUNS = ".runs"
 """The folder of the runs that are at work, and on a disk also of the published ones."""
+HISTORY = "_history"
+"""The folder of what the dates add up to. Spark, Hive and Arrow pass over a name with `_`."""
 
 DAYS_OF_NOTICE = 7
 """How long before its end a waiver is named."""
@@ -40,6 +43,9 @@ class Counts(msgspec.Struct, frozen=True):
     type_mismatch: int
     silent: int | None = None
     waived: int | None = None
+    nonconforming: int | None = None
+    superseded: int | None = None
+    nothing_to_judge: int | None = None
 
 
 class Secrets(msgspec.Struct, frozen=True):
@@ -78,6 +84,8 @@ class FieldOnly(msgspec.Struct, frozen=True):
 
 
 class RulesInForce(msgspec.Struct, frozen=True):
+    """The options that readers go by, who do without the package `rules`."""
+
     waivers: list[WaiverTerms] = []
     arrays: list[ArrayNames] = []
     tolerances: list[FieldOnly] = []
@@ -88,29 +96,45 @@ class RulesInForce(msgspec.Struct, frozen=True):
     allow_unexpected: bool | str = False
     overrides: "list[RulesInForce]" = []
 
-    @property
-    def layers(self) -> "list[RulesInForce]":
-        return [self, *self.overrides]
 
-
-class LayoutInForce(msgspec.Struct, frozen=True):
-    labels: dict[str, str] = {}
-
-
-class Manifest(msgspec.Struct, frozen=True):
-    """The members of `manifest.json` that readers go by."""
-
-    tool_version: str
+class ReplacedRun(msgspec.Struct, frozen=True):
     run_id: str
-    rules_hash: str
-    only_deviations: bool
-    warnings: list[str]
-    counts: Counts
-    files: list[str]
-    layout: LayoutInForce = LayoutInForce()
-    rules: RulesInForce = RulesInForce()
-    secrets: Secrets = Secrets()
+    started_at: datetime | None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """A date's `manifest.json`. A member that an earlier release did not write needs a default."""
+
+    format_version: int = FORMAT_VERSION
+    tool_version: str
     name: str | None = None
+    run_id: str
+    run_date: date | None = None
+    started_at: datetime | None = None
+    replaces: list[ReplacedRun] = []
+    """The earlier runs of this date, oldest first."""
+    inputs: list[dict[str, Any]] = []
+    layout: dict[str, Any] = {}
+    only_deviations: bool
+    rules: msgspec.Raw = msgspec.Raw(b"{}")
+    """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""
+    rules_hash: str
+    secrets: Secrets = Secrets()
+    counts: Counts
+    rejects_by_reason: dict[str, int] = {}
+    feeds: dict[str, dict[str, int]] = {}
+    inventory: dict[str, Any] | None = None
+    warnings: list[str]
+    timings: dict[str, float] = {}
+    files: list[str]
+
+    def rule_layers(self) -> list[RulesInForce]:
+        """Returns the options of the rules file, and then those of each override."""
+        rules = msgspec.json.decode(self.rules, type=RulesInForce)
+        return [rules, *rules.overrides]
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
 class _Versioned(msgspec.Struct):
@@ -160,10 +184,14 @@ def folder_dates(report: Location) -> list[date]:
     return dates
 
 
-def published_dates(report: Location) -> list[date]:
+def require_report(report: Location) -> Location:
     if not require_whole_report(report).is_dir():
         raise UsageError(f"there is no report at {report}")
-    return [day for day in folder_dates(report) if is_published(report, day)]
+    return report
+
+
+def published_dates(report: Location) -> list[date]:
+    return [day for day in folder_dates(require_report(report)) if is_published(report, day)]
 
 
 def is_published(report: Location, run_date: date) -> bool:
@@ -177,14 +205,22 @@ def is_published(report: Location, run_date: date) -> bool:
 
 def read_manifest(report: Location, run_date: date) -> Manifest | None:
     """Returns None if there is none, and raises `DamagedDateError` if it cannot be understood."""
-    location = date_folder(report, run_date) / MANIFEST
+    text = manifest_text(report, run_date)
+    return None if text is None else parse_manifest(text, report, run_date)
+
+
+def manifest_text(report: Location, run_date: date) -> bytes | None:
     try:
-        with location.open() as stream:
-            text = stream.read()
-    except FileNotFoundError:
+        with (date_folder(report, run_date) / MANIFEST).open() as stream:
+            return stream.read()
+    except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def parse_manifest(text: bytes, report: Location, run_date: date) -> Manifest:
     try:
         if msgspec.json.decode(text, type=_Versioned).format_version > FORMAT_VERSION:
+            location = date_folder(report, run_date) / MANIFEST
             too_new = f"{location} was written by a newer twindiff; upgrade to read it"
             raise DamagedDateError(run_date, too_new)
         return msgspec.json.decode(text, type=Manifest)

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -191,6 +192,28 @@ class Location:
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
+
+    def move_to(self, target: "Location") -> None:
+        """Moves a local file into a bucket, or within its disk. It appears whole or not at all."""
+        if target.is_local:
+            os.makedirs(os.path.dirname(target.path), exist_ok=True)
+            with self.open() as stream:
+                os.fsync(stream.fileno())
+            os.replace(self.path, target.path)
+        else:
+            target.fs.put_file(self.path, target.path)
+            os.unlink(self.path)
+
+
+def remove(files: Iterable[Location]) -> None:
+    """Removes files, of which another process may have removed some already."""
+
+    def remove_one(file: Location) -> None:
+        with suppress(FileNotFoundError):
+            (os.unlink if file.is_local else file.fs.rm_file)(file.path)
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(remove_one, files))
 
 
 def _connect(url: str) -> tuple[Any, str]:

@@ -41,6 +41,10 @@ class Table:
     summed_by: str | None = None
     """If set, the shards' rows with one value in this column are added up to one row."""
 
+    @property
+    def sql_types(self) -> dict[str, str]:
+        return {column.name: column.type.sql for column in self.columns}
+
 
 def _columns(type_: Type, *names: str, nullable: bool = True) -> list[Column]:
     return [Column(name, type_, nullable) for name in names]

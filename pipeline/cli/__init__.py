@@ -14,7 +14,7 @@ import typer
 from pipeline.base.errors import TwindiffError, UsageError
 from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
-from pipeline.cli import diff, morning, reports, rules, run
+from pipeline.cli import diff, reports, rules, run, summaries
 from pipeline.cli.terminal import Exit, say
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -28,8 +28,8 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, diff.diff),
-    *(morning.summary, morning.show, morning.html),
-    *(reports.query, reports.views, reports.check, reports.prune),
+    *(summaries.summary, summaries.show, summaries.html),
+    *(reports.query, reports.views, reports.check, reports.refresh, reports.prune),
     *(rules.suggest, rules.explain, rules.schema),
 ):
     app.command()(command)

@@ -9,7 +9,7 @@ from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import AsJson, Labels, RulesFiles, option, parse_date, parse_labels
 from pipeline.cli.formats import print_table, to_json
-from pipeline.cli.terminal import Exit, warn
+from pipeline.cli.terminal import Exit, warn_of_all
 
 _POLICY_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
 """`diff` shows each of these only if some row has another value than the usual one."""
@@ -39,7 +39,7 @@ def diff(
 
     day = today() if run_date is None else parse_date(run_date)
     found = compare_files(list(map(Location.of, files)), rules, parse_labels(label, "POINTER"), day)
-    warn(found.warnings)
+    warn_of_all(found.warnings)
     if as_json:
         print(to_json({"conforms": found.conforms, "counts": found.counts, "leaves": found.leaves}))
     else:

@@ -1,20 +1,21 @@
-"""The commands that query, gate and prune a published report."""
+"""The commands that query, gate and keep up a published report."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from pipeline.base.errors import UsageError
+from pipeline.base.figures import counted
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import Severity
 from pipeline.cli.arguments import AsJson, Chosen, Report, option, parse_date_or_latest, parse_where
 from pipeline.cli.formats import print_csv, print_json, print_table, to_json
-from pipeline.cli.terminal import Exit, say
+from pipeline.cli.terminal import Exit, say, showing_progress, warn
 from pipeline.history.snapshot import Snapshot
-from pipeline.report.limits import Limit, Limits
 
 _PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
 
@@ -39,7 +40,7 @@ def query(
       twindiff query report "FROM drift_changes WHERE change = 'new'"
       twindiff query report --file weekly.sql --format csv > weekly.csv
     """
-    from pipeline.report.query import query as run_query
+    from pipeline.report.reader import query as run_query
     from pipeline.report.views import meanings
 
     location = Location.of(report)
@@ -51,20 +52,20 @@ def query(
         Snapshot.of(location)
         _PRINTERS[format_](["view", "meaning"], meanings().items())
         return
-    with run_query(location, sql) as result:
-        _PRINTERS[format_](result.columns, result.rows)
+    with run_query(location, sql, warn) as (columns, rows):
+        _PRINTERS[format_](columns, rows)
 
 
 def views(report: Report) -> None:
-    """Print SQL that sets up the report's views in a stock DuckDB.
+    """Print SQL that sets up the report's views in a stock DuckDB. It refreshes first.
 
     \b
     Example:
       twindiff views report > views.sql && duckdb -init views.sql
     """
-    from pipeline.report.stock_sql import stock_sql
+    from pipeline.job.upkeep import views_for_a_stock_duckdb
 
-    print(stock_sql(Location.of(report)), end="")
+    print(views_for_a_stock_duckdb(Location.of(report), warn), end="")
 
 
 def check(
@@ -90,6 +91,7 @@ def check(
     Example:
       twindiff check report --max-nonconforming 2% --max-rejects 10 --max-absent 1%
     """
+    from pipeline.report.gate import Limit, Limits
     from pipeline.report.gate import check as hold_to
 
     limits = Limits(
@@ -100,7 +102,7 @@ def check(
         severity=severity,
     )
     wanted = today() if run_date is None else parse_date_or_latest(run_date)
-    checked, outcomes = hold_to(Location.of(report), wanted, limits, parse_where(where))
+    checked, outcomes = hold_to(Location.of(report), wanted, limits, parse_where(where), warn)
     passed = all(one.passed for one in outcomes)
     if as_json:
         print(to_json({"run_date": checked, "passed": passed, "limits": outcomes}))
@@ -109,6 +111,22 @@ def check(
         for one in outcomes:
             print(f"  {'ok' if one.passed else 'FAILED':6} {one.flag} {one.limit}: {one.text}")
     raise typer.Exit(Exit.DONE if passed else Exit.DOES_NOT_CONFORM)
+
+
+def refresh(report: Report) -> None:
+    """Store the history where it is missing, damaged or behind the dates.
+
+    \b
+    Example:
+      twindiff refresh report
+    """
+    from pipeline.job.upkeep import refresh as store_history
+
+    location = Location.of(report)
+    Snapshot.of(location)
+    with showing_progress() as progress:
+        dates = store_history(location, progress=partial(progress, "refreshing")).worked_out
+    say(f"Stored the history of {counted(len(dates), 'date')}." if dates else "Nothing was behind.")
 
 
 def prune(
@@ -123,13 +141,11 @@ def prune(
     Example:
       twindiff prune report --keep-days 90
     """
-    from pipeline.job.prune import prune as remove_old
+    from pipeline.job.upkeep import prune as remove_old
 
-    pruned = remove_old(Location.of(report), keep_days)
+    pruned = remove_old(Location.of(report), keep_days, warn)
     dates = ", ".join(map(str, pruned.dates)) or "none"
     say(f"Dates removed: {dates}. Dead runs removed: {pruned.dead_runs}.")
-    if pruned.dates:
-        say(f"The history is now cut after {pruned.dates[-1]}.")
 
 
 def _sql_in(file: str) -> str:

@@ -8,7 +8,7 @@ import typer
 from pipeline.base.escaping import visible
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import Report, RunDate, option, parse_date_or_latest, parse_labels
-from pipeline.cli.terminal import warn
+from pipeline.cli.terminal import warn_of_all
 
 
 def suggest(report: Report, run_date: RunDate = "latest") -> None:
@@ -21,7 +21,7 @@ def suggest(report: Report, run_date: RunDate = "latest") -> None:
     from pipeline.suggest.draft import suggest as draft_rules
 
     draft = draft_rules(Location.of(report), parse_date_or_latest(run_date))
-    warn(draft.warnings)
+    warn_of_all(draft.warnings)
     print(draft.text)
 
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from pipeline.base.escaping import visible
+from pipeline.base.figures import counted
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.present.figures import counted
 
 if TYPE_CHECKING:
     from pipeline.workers.pools import Progress
@@ -38,17 +38,23 @@ def say(message: str) -> None:
     )
 
 
-def warn(warnings: Sequence[str]) -> None:
+def warn(warning: str) -> None:
+    say(f"warning: {visible(warning)}")
+
+
+def warn_of_all(warnings: Sequence[str]) -> None:
     for warning in warnings[:_WARNINGS_SHOWN]:
-        say(f"warning: {visible(warning)}")
+        warn(warning)
     if len(warnings) > _WARNINGS_SHOWN:
-        say(f"warning: and {len(warnings) - _WARNINGS_SHOWN:,} more")
+        warn(f"and {len(warnings) - _WARNINGS_SHOWN:,} more")
 
 
 def say_summary(summary: Summary) -> None:
-    warn(summary.warnings)
+    warn_of_all(summary.warnings)
     done = "Dry run, nothing published to" if isinstance(summary, DryRunSummary) else "Published"
     say(f"{done} {summary.report} in {summary.seconds:.1f} s")
+    if summary.replaces:
+        say(f"  replaces     the run {summary.replaces[-1]} of this date")
     statuses = ", ".join(f"{count:,} {status}" for status, count in summary.leaves.items() if count)
     verdicts = f"{summary.conforming:,} conform, {summary.nonconforming:,} do not"
     say(f"  documents    {summary.documents:,}: {verdicts}")

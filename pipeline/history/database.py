@@ -1,20 +1,174 @@
-"""Writes names, paths and dated scans as SQL."""
+"""DuckDB over a report's files: a connection that can spill, its failures, and its SQL as text."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from functools import cache, partial
+from importlib import resources
+from threading import get_ident
+from typing import Any
 
+import duckdb
+from fsspec import AbstractFileSystem
+
+from pipeline.base.errors import TransientError, TwindiffError, UsageError
+from pipeline.base.report_format import DamagedDateError
 from pipeline.base.storage import Location
+from pipeline.base.tables import Table
+from pipeline.history.snapshot import Run, Snapshot
 
+Database = duckdb.DuckDBPyConnection
 Columns = Mapping[str, str]
 """Names with their types in DuckDB."""
+
+NO_HIVE = "hive_partitioning = false"
+MEMORY_SETTING = "TWINDIFF_MEMORY"
+_BYTES_A_THREAD = 256 << 20
+"""Each thread needs some memory that it cannot spill."""
+
+
+class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
+    """Gives DuckDB the files that it cannot open itself: those in a bucket, and those `add`ed."""
+
+    protocol = "twindiff"
+    cachable = False
+
+    def __init__(self, report: Location) -> None:
+        super().__init__()
+        self.report = report
+        self.failure: TwindiffError | None = None
+        self._finders: dict[str, Callable[[], Location]] = {}
+
+    def add(self, run_date: date, find: Callable[[], Location]) -> str:
+        """Returns an address whose file is looked for only if a query needs that date."""
+        path = f"{len(self._finders)}/run_date={run_date}/file"
+        self._finders[path] = find
+        return f"{self.protocol}://{path}"
+
+    def glob(self, path: str, **_: Any) -> list[str]:
+        return [self._strip_protocol(path)]
+
+    def size(self, path: str) -> int:
+        file = self._find(path)
+        return int(file.fs.size(file.path))
+
+    def modified(self, path: str) -> datetime:
+        """No file of a report is ever changed."""
+        return datetime.fromtimestamp(0, UTC)
+
+    def open(self, path: str, *_: Any, **__: Any) -> "_SharedFile":
+        return _SharedFile(self._find(path))
+
+    def _find(self, address: str) -> Location:
+        path = self._strip_protocol(address)
+        try:
+            return self._finders.get(path, lambda: replace(self.report, path=path))()
+        except TwindiffError as error:
+            self.failure = error
+            raise
+
+
+class _SharedFile:
+    """DuckDB's threads seek and read through one handle at once, so each has its own position."""
+
+    def __init__(self, file: Location) -> None:
+        self._read = partial(file.fs.cat_file, file.path)
+        self._positions: dict[int, int] = {}
+
+    def seek(self, position: int) -> None:
+        self._positions[get_ident()] = position
+
+    def read(self, size: int) -> bytes:
+        start = self._positions[get_ident()]
+        self._positions[get_ident()] += size
+        return bytes(self._read(start=start, end=start + size)) if size else b""
+
+
+def open_database(files: ReportFiles, default_memory: str | None) -> Database:
+    # By default DuckDB spills into the working folder, which under cron may be anywhere.
+    spill = os.path.join(tempfile.gettempdir(), f"twindiff-{os.urandom(8).hex()}")
+    db = duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False})
+    db.execute("SET enable_progress_bar = false")
+    db.register_filesystem(files)
+    if not files.report.is_local:
+        db.register_filesystem(files.report.fs)
+    if limit := os.environ.get(MEMORY_SETTING) or default_memory:
+        try:
+            ((size, threads),) = db.execute(
+                "SELECT parse_formatted_bytes(?), current_setting('threads')", [limit]
+            ).fetchall()
+        except duckdb.Error:
+            wanted = "takes a size such as 4GB or 512MiB"
+            raise UsageError(f"{MEMORY_SETTING} {wanted}, not {limit!r}") from None
+        threads = max(min(threads, size // _BYTES_A_THREAD), 1)
+        db.execute(f"SET threads = {threads}; SET memory_limit = '{size}B'")
+    return db
+
+
+@contextmanager
+def explaining_failures(db: Database, snapshot: Snapshot) -> Iterator[None]:
+    """Within the block, a failure that lies with the report or the machine is raised as such."""
+    try:
+        yield
+    except duckdb.OutOfMemoryException as error:
+        cause = str(error).partition("\n")[0]
+        way_out = f"set {MEMORY_SETTING} higher, as to 8GB, or make room in TMPDIR"
+        raise TransientError(f"{cause}; {way_out}") from None
+    except duckdb.Error as error:
+        if snapshot.is_outdated():
+            changed = f"{snapshot.report} changed while it was read; try again"
+            raise TransientError(changed) from None
+        if damage := next(_damage_behind(error, snapshot, db), None):
+            raise damage from None
+        if isinstance(error, duckdb.IOException):
+            raise TransientError(str(error)) from None
+        raise
+
+
+def _damage_behind(
+    error: duckdb.Error, snapshot: Snapshot, db: Database
+) -> Iterator[DamagedDateError]:
+    listed = [(run, name) for run in reversed(snapshot.runs) for name in run.files]
+    suspects = [(run, name) for run, name in listed if (run.folder / name).path in str(error)]
+    if not suspects and type(error) is duckdb.Error:
+        # For a broken footer or page header, DuckDB names neither the file nor a kind of error.
+        suspects = [(run, name) for run, name in listed if name not in run.gone]
+    for run, name in suspects:
+        file = literal(address(run.folder / name))
+        try:
+            db.execute(f"SELECT max(hash(rows)) FROM read_parquet({file}) rows").fetchall()
+        except duckdb.Error:
+            yield run.damage(name)
+
+
+@cache
+def sql_file(name: str) -> str:
+    return (resources.files("pipeline") / "sql" / f"{name}.sql").read_text("utf-8")
 
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def list_literal(texts: Iterable[str]) -> str:
+    return f"[{', '.join(map(literal, texts))}]"
+
+
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def has_labels(column: str, where: Mapping[str, Sequence[str]]) -> str:
+    """Returns the condition that each of these labels has one of its values."""
+    each = (
+        f"list_has_any({list_literal(values)}, map_extract({column}, {literal(name)}))"
+        for name, values in where.items()
+    )
+    return f"({' AND '.join(each)})"
 
 
 def can_glob(folder: Location) -> bool:
@@ -23,32 +177,31 @@ def can_glob(folder: Location) -> bool:
 
 
 def address(location: Location) -> str:
-    """Returns the path or URL as DuckDB takes it, which reads brackets and stars as a glob."""
+    """Returns a report's file as our DuckDB takes it, which reads brackets and stars as a glob."""
     if can_glob(location):
         return re.sub(r"[*?\[]", r"[\g<0>]", location.path)
-    return location.path if location.is_local else location.fs.unstrip_protocol(location.path)
-
-
-def file_literal(file: Location) -> str:
-    return literal(address(file))
-
-
-def list_literal(texts: Iterable[str]) -> str:
-    return f"[{', '.join(map(literal, texts))}]"
+    return location.path if location.is_local else f"{ReportFiles.protocol}://{location.path}"
 
 
 def no_rows(columns: Columns) -> str:
     nulls = ", ".join(f"NULL::{type_} AS {identifier(name)}" for name, type_ in columns.items())
-    return f"SELECT NULL::DATE AS run_date, {nulls} WHERE false"
+    return f"SELECT {nulls} WHERE false"
 
 
-def dated_scan(report: Location, reader: str, *arguments: str) -> str:
-    """Returns a query that calls a reader, with `run_date` from the name of each file's folder."""
-    call = f"{reader}({', '.join(arguments)}"
-    if "=" not in report.path:
-        options = "hive_partitioning = true, hive_types = {run_date: DATE}"
-        return f"SELECT run_date, * EXCLUDE (run_date) FROM {call}, {options})"
-    # DuckDB would take a `key=value` folder above the report for a column, even over one of ours.
-    run_date = "regexp_extract(filename, '.*run_date=([0-9-]{10})', 1)::DATE AS run_date"
-    options = "hive_partitioning = false, filename = true"
-    return f"SELECT {run_date}, * EXCLUDE (filename) FROM {call}, {options})"
+def schema_option(columns: Columns) -> str:
+    """Told the columns, DuckDB gives NULL for those that a file lacks, and opens no file early."""
+    entries = (
+        f"{name}: {{name: {name}, type: {literal(type_)}, default_value: NULL}}"
+        for name, type_ in zip(map(literal, columns), columns.values(), strict=True)
+    )
+    return f"schema = MAP {{{', '.join(entries)}}}"
+
+
+def run_rows(run: Run, table: Table) -> str:
+    return scan((run.folder / name for name in run.files_of(table.name)), table.sql_types)
+
+
+def scan(parquet_files: Iterable[Location], columns: Columns) -> str:
+    if not (addresses := list(map(address, parquet_files))):
+        return no_rows(columns)
+    return f"FROM read_parquet({list_literal(addresses)}, {schema_option(columns)}, {NO_HIVE})"

@@ -1,146 +1,137 @@
-"""Hides what the newest date calls secret in the older dates that still hold it."""
+"""Hides a later date's secrets in older rows: those carried forward, and those shown."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import Self
+from uuid import uuid4
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import msgspec
 
 from pipeline.base.errors import UsageError
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors, escape
-from pipeline.base.report_format import DamagedDateError, Manifest, Secrets
+from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.storage import Location
-from pipeline.base.vocabulary import MASK, SIDES
-from pipeline.history.database import literal
-from pipeline.history.snapshot import Run, Snapshot
+from pipeline.base.vocabulary import MASK
+from pipeline.history.database import Database, list_literal
+from pipeline.history.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+_OF_A_SECRET_ROW = {
+    **{
+        name: f"if({name} NOT IN ('{{}}', '[]'), '{MASK}', {name})"
+        for side in ("target", "observed")
+        for name in (f"{side}_value", f"previous_{side}_value")
+    },
+    "delta": "NULL",
+    "allowed": "NULL",
+    "expected": f"if(expected NOT IN ('present', 'absent'), '{MASK}', expected)",
+}
 
-_IS_MASKED = "is_secret AND {}_type NOT IN ('object', 'array')"
-_LEAVES = ", ".join(
-    [
-        *(
-            f"if({_IS_MASKED.format(side)}, '{MASK}', {side}_value) AS {side}_value"
-            for side in SIDES
-        ),
-        *(f"if(is_secret, NULL, {name}) AS {name}" for name in ("delta", "allowed")),
-        f"if(is_secret AND expected NOT IN ('present', 'absent'), '{MASK}', expected) AS expected",
-    ]
-)
+
+class Exposure(msgspec.Struct, frozen=True):
+    """What some rows may hold in clear, going by the runs that wrote them."""
+
+    hidden: Secrets = Secrets()
+    keys: dict[str, set[str]] = {}
+    """For each pattern of `arrays`: the paths, from an element, of the values that name it."""
+    labels: dict[str, set[str]] = {}
+    """For each label: the pointers at which it was read."""
+
+    def then(self, manifest: Manifest) -> Self:
+        """Returns that of the same rows, masked by a later run and joined by its own."""
+        keys, labels = dict(self.keys), dict(self.labels)
+        for naming in (naming for rules in manifest.rule_layers() for naming in rules.arrays):
+            members = {f"/{escape(member)}" for member in naming.members} or {""}
+            keys[naming.field] = keys.get(naming.field, set()) | members
+        for name, pointer in manifest.layout.get("labels", {}).items():
+            labels[name] = labels.get(name, set()) | {pointer}
+        return type(self)(manifest.secrets, keys, labels)
+
+
+def masked(db: Database, rows: str, exposure: Exposure, secrets: Secrets, paths: str = "") -> str:
+    """Rewrites a query so that it hides `secrets`. It costs nothing if they are hidden already.
+
+    Queries that are given the same `paths`, a query with all of theirs, rename them alike.
+    """
+    patterns = PatternSet(secrets.fields_open_in(exposure.hidden))
+    if not patterns.patterns:
+        return rows
+    columns, table = db.sql(rows).columns, f"secret_paths_{uuid4().hex}"
+    names = list_literal(
+        name
+        for name, pointers in exposure.labels.items()
+        if name in secrets.labels or any(map(patterns.covering, _tails(pointers)))
+    )
+    # Not knowing a record's layout, this errs towards hiding, as with any label that holds JSON.
+    may_be_json = f"label.key IN {list_literal(exposure.labels)} AND label.value[1] IN ('{{', '[')"
+    entry = f"(label.key, if(label.key IN {names} OR {may_be_json}, '{MASK}', label.value))"
+    changes = {
+        name: f"map_from_entries([{entry} FOR label IN map_entries({name})])"
+        for name in columns
+        if name.endswith("labels")
+    }
+    if "path" in columns:
+        found = list(_secret_paths(db, paths or rows, patterns, exposure.keys))
+        db.execute(
+            f"CREATE TABLE {table} AS SELECT row[1] AS path, row[2] AS shown,"
+            " row[3]::BOOLEAN AS is_secret FROM unnest(?::JSON::VARCHAR[][]) found(row)",
+            [msgspec.json.encode(found).decode()],
+        )
+        rows = f"FROM ({rows}) LEFT JOIN {table} USING (path)"
+        changes["path"] = "coalesce(shown, path)"
+        changes |= {name: f"if(is_secret, {new}, {name})" for name, new in _OF_A_SECRET_ROW.items()}
+    shown = ", ".join(f"{changes.get(name, name)} AS {name}" for name in columns)
+    return f"SELECT {shown} FROM ({rows})"
+
+
+def _secret_paths(
+    db: Database, paths: str, patterns: PatternSet, keys: Mapping[str, set[str]]
+) -> Iterator[tuple[str, str, bool]]:
+    """Yields a path, the path to show in its place, and whether its value is secret."""
+    arrays, distinct = PatternSet(keys, subtrees=False), f"SELECT DISTINCT path FROM ({paths})"
+    # New numbers start after those in use, so that no two paths become one.
+    in_use = "regexp_extract_all(path, '/~#([0-9]+)', 1)::BIGINT[]"
+    ((last_number,),) = db.sql(f"SELECT max(list_max({in_use})) FROM ({distinct})").fetchall()
+    numbers = defaultdict[str, int](count((last_number or 0) + 1).__next__)
+
+    def name_of(element: str) -> str:
+        array, _, name = element.rpartition("/")
+        members = (key for pattern in arrays.matching(array) for key in keys[pattern])
+        is_secret = any(patterns.covering(element + key) for key in members)
+        return f"~#{numbers[element]}" if is_secret and not name.startswith("~#") else name
+
+    for batch in db.sql(f"{distinct} ORDER BY path").to_arrow_reader(1 << 16):
+        found = batch["path"]
+        for path in (found if keys else found.filter(patterns.may_cover(found))).tolist():
+            shown = "".join(f"/{name_of(step)}" for step in [path, *ancestors(path)][::-1])
+            if (is_secret := bool(patterns.covering(path))) or shown != path:
+                yield path, shown, is_secret
+
+
+def _tails(pointers: Iterable[str]) -> Iterator[str]:
+    """Yields each path that a pointer may end in, also without the platforms' wrappers."""
+    for pointer in pointers:
+        for text in (pointer, re.sub(r"/(value|properties|desiredProperties)(?=/)", "", pointer)):
+            yield from (text[place:] for place, char in enumerate(text) if char == "/")
 
 
 def newest_date_that_holds(secrets: Secrets, report: Location, before: date) -> date | None:
     """What cannot be read is passed over here, as the commands that need it will say so."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     with suppress(UsageError):
         for run in reversed(Snapshot.of(report).runs):
-            with suppress(DamagedDateError):
-                if run.run_date < before and any(_open_paths(run, secrets)):
-                    return run.run_date
+            is_older = run.run_date < before and run.manifest
+            patterns = PatternSet(secrets.fields_open_in(is_older.secrets) if is_older else ())
+            for name in run.files_of("paths") if patterns.patterns else ():
+                with suppress(OSError, pa.ArrowException), (run.folder / name).open() as stream:
+                    for rows in pq.ParquetFile(stream).iter_batches(columns=["path"]):
+                        paths = rows["path"].filter(patterns.may_cover(rows["path"]))
+                        if any(map(patterns.covering, paths.tolist())):
+                            return run.run_date
     return None
-
-
-def masked(
-    db: "DuckDBPyConnection", snapshot: Snapshot, tables: Mapping[str, str]
-) -> dict[str, str]:
-    """Takes and returns a query for each table. Dates with nothing to hide cost nothing."""
-    queries, numbers = dict(tables), _Numbers()
-    hidden = [row for run in snapshot.runs for row in _hidden(run, snapshot.secrets, numbers)]
-    if hidden:
-        names = ("run_date", "path", "shown", "is_secret")
-        columns = dict(zip(names, map(list, zip(*hidden, strict=True)), strict=True))
-        db.from_arrow(pa.table(columns)).create("secret_paths")
-        for table, changes in {"leaves": f"{_LEAVES}, ", "paths": ""}.items():
-            queries[table] = (
-                f"SELECT found.* REPLACE ({changes}coalesce(shown, found.path) AS path)"
-                f" FROM ({tables[table]}) found LEFT JOIN secret_paths USING (run_date, path)"
-            )
-    if conditions := list(_secret_labels(snapshot, {row[0] for row in hidden})):
-        value = f"if({' OR '.join(conditions)}, '{MASK}', label.value)"
-        labels = f"map_from_entries([(label.key, {value}) FOR label IN map_entries(labels)])"
-        queries["documents"] = f"SELECT * REPLACE ({labels} AS labels) FROM ({tables['documents']})"
-    return queries
-
-
-def _secret_labels(snapshot: Snapshot, with_secret_rows: set[date]) -> Iterator[str]:
-    """Yields conditions on a `label`. Not knowing a record's layout, they err towards hiding."""
-    for run in snapshot.runs:
-        patterns = _open_patterns(run, snapshot.secrets)
-        pointers = run.manifest.layout.labels if run.manifest and patterns.patterns else {}
-        for name, pointer in pointers.items():
-            if name in snapshot.secrets.labels or any(map(patterns.covering, _tails(pointer))):
-                yield f"(run_date = '{run.run_date}' AND label.key = {literal(name)})"
-        if pointers and run.run_date in with_secret_rows:
-            yield f"(run_date = '{run.run_date}' AND label.value[1] IN ('{{', '['))"
-
-
-def _tails(pointer: str) -> Iterator[str]:
-    """Yields each path that a pointer may end in, also without the platforms' wrappers."""
-    for spelling in (pointer, re.sub(r"/(value|properties|desiredProperties)(?=/)", "", pointer)):
-        yield from (spelling[place:] for place, char in enumerate(spelling) if char == "/")
-
-
-class _Numbers(dict[str, dict[str, int]]):
-    """For each array, a number for each name. They hold for all dates, so history still joins."""
-
-    def of(self, element: str) -> int:
-        names = self.setdefault(element.rpartition("/")[0], {})
-        return names.setdefault(element, len(names) + 1)
-
-
-def _hidden(run: Run, secrets: Secrets, numbers: _Numbers) -> Iterator[tuple[date, str, str, bool]]:
-    """Yields the date, a path, the path to show in its place, and whether its value is secret."""
-    patterns = _open_patterns(run, secrets)
-    if run.manifest is None or not patterns.patterns:
-        return
-    keys = _keys(run.manifest)
-    arrays = PatternSet(keys, subtrees=False)
-
-    def has_secret_name(element: str) -> bool:
-        found = arrays.matching(element.rpartition("/")[0])
-        return any(patterns.covering(element + key) for pattern in found for key in keys[pattern])
-
-    for path in _paths(run, None if keys else patterns):
-        shown = ""
-        for step in reversed([path, *ancestors(path)]):
-            name = f"~#{numbers.of(step)}" if has_secret_name(step) else step.rpartition("/")[2]
-            shown += f"/{name}"
-        if (is_secret := bool(patterns.covering(path))) or shown != path:
-            yield run.run_date, path, shown, is_secret
-
-
-def _keys(manifest: Manifest) -> dict[str, list[str]]:
-    """For each pattern of `arrays`: the paths, from an element, of the values that name it."""
-    keys: dict[str, list[str]] = {}
-    for rules in manifest.rules.layers:
-        for naming in rules.arrays:
-            members = naming.members
-            keys.setdefault(naming.field, []).extend([f"/{escape(one)}" for one in members] or [""])
-    return keys
-
-
-def _open_patterns(run: Run, secrets: Secrets) -> PatternSet:
-    return PatternSet(secrets.fields_open_in(run.manifest.secrets) if run.manifest else ())
-
-
-def _open_paths(run: Run, secrets: Secrets) -> Iterator[str]:
-    patterns = _open_patterns(run, secrets)
-    return filter(patterns.covering, _paths(run, patterns) if patterns.patterns else ())
-
-
-def _paths(run: Run, patterns: PatternSet | None) -> Iterator[str]:
-    """Yields the paths of a date; with `patterns`, only those that they may cover."""
-    for name in run.files_of("paths"):
-        try:
-            with (run.folder / name).open() as stream:
-                for rows in pq.ParquetFile(stream).iter_batches(columns=["path"]):
-                    paths = rows["path"]
-                    yield from (
-                        paths.filter(patterns.may_cover(paths)) if patterns else paths
-                    ).to_pylist()
-        except (OSError, pa.ArrowException):
-            raise run.damage(name) from None

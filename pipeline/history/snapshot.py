@@ -1,22 +1,35 @@
-"""A report as its manifests describe it at one moment: one run for each date, and its files."""
+"""A report at one moment: one run for each date, as its manifest describes it, and its history."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Self
+from functools import cached_property, partial
+from typing import Self, TypeVar
 
-from pipeline.base.errors import UsageError
+from pipeline.base.errors import TransientError, TwindiffError, UsageError
 from pipeline.base.report_format import (
+    HISTORY,
     MANIFEST,
     DamagedDateError,
     Manifest,
     Secrets,
     date_folder,
+    folder_dates,
     is_published,
-    published_dates,
-    read_manifest,
+    manifest_text,
+    parse_manifest,
+    require_report,
 )
-from pipeline.base.storage import Location
+from pipeline.base.storage import REQUESTS_AT_ONCE, Location
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_TRIES = 10
+_PARQUET_MARK = b"PAR1"
 
 
 @dataclass(frozen=True)
@@ -24,18 +37,25 @@ class Run:
     report: Location
     run_date: date
     manifest: Manifest | None = None
-    gone: frozenset[str] = frozenset()
-    """The listed files that are not there."""
+    digest: str = ""
+    """The MD5 of the manifest's text, which tells this run from any other."""
     fault: str = ""
     """If there is no manifest, the whole message that says why."""
 
-    @property
+    @cached_property
     def folder(self) -> Location:
         return date_folder(self.report, self.run_date)
 
     @property
     def files(self) -> list[str]:
         return self.manifest.files if self.manifest else []
+
+    @cached_property
+    def gone(self) -> set[str]:
+        """The listed files that are not there."""
+        with suppress(FileNotFoundError):
+            return set(self.files).difference(self.folder.walk())
+        return set(self.files)
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -44,6 +64,15 @@ class Run:
     def files_of(self, table: str) -> list[str]:
         return [name for name in self.files if name.startswith(f"{table}/")]
 
+    def require_whole(self) -> Manifest:
+        """Returns the manifest, if the files are all there and end as Parquet files do."""
+        if self.manifest is None:
+            raise self.damage(MANIFEST)
+        names = [name for name in self.files if name.endswith(".parquet")]
+        for name in filter(None, _for_each(self.report, self._if_cut_short, names)):
+            raise self.damage(name)
+        return self.manifest
+
     def damage(self, name: str) -> DamagedDateError:
         """Returns the error for one of its files that is gone or cannot be read."""
         if self.manifest is None:
@@ -51,25 +80,38 @@ class Run:
         fault = "is gone" if name in self.gone else "cannot be read"
         return DamagedDateError.of(self.report, self.run_date, f"{name} {fault}")
 
+    def _if_cut_short(self, name: str) -> str | None:
+        with suppress(FileNotFoundError), (self.folder / name).open(read_ahead=False) as stream:
+            stream.seek(max(stream.seek(0, 2) - len(_PARQUET_MARK), 0))
+            return None if stream.read() == _PARQUET_MARK else name
+        return name
+
 
 @dataclass(frozen=True)
 class Snapshot:
     report: Location
     runs: tuple[Run, ...]
     """Oldest first."""
+    history_files: tuple[str, ...]
     secrets: Secrets
-    """Those of the report's newest date, wherever the history is made to end."""
+    """Those of the report's newest date, wherever the snapshot is made to end."""
+    version: int
+    """Changes with any date or any file of the history."""
 
     @classmethod
     def of(cls, report: Location) -> Self:
-        runs = tuple(run for day in published_dates(report) for run in _run_of(report, day))
+        dates = folder_dates(require_report(report))
+        runs = tuple(filter(None, _for_each(report, partial(_run_of, report), dates)))
         if not runs:
             raise UsageError(f"there is no report at {report}: it has no published date")
+        # In this order: `prune` stores what it keeps of a date before it removes that date.
+        files = tuple((report / HISTORY).names())
         secrets = (run.manifest.secrets for run in reversed(runs) if run.manifest)
-        return cls(report, runs, next(secrets, Secrets()))
+        version = hash((files, *((run.run_date, run.digest) for run in runs)))
+        return cls(report, runs, files, next(secrets, Secrets()), version)
 
     def until(self, run_date: date | None) -> Self:
-        """Ends the history with this date, which has to be there. None is the newest."""
+        """Ends the snapshot with this date, which has to be there. None is the newest."""
         if run_date is None:
             return self
         if run_date not in (run.run_date for run in self.runs):
@@ -78,36 +120,44 @@ class Snapshot:
         return replace(self, runs=tuple(run for run in self.runs if run.run_date <= run_date))
 
     def after(self, run_date: date) -> Self:
-        return replace(self, runs=tuple(run for run in self.runs if run.run_date > run_date))
-
-    def last(self, count: int) -> Self:
-        return replace(self, runs=self.runs[-count:])
+        """Returns the report as if it had begun after this date."""
+        runs = tuple(run for run in self.runs if run.run_date > run_date)
+        return replace(self, runs=runs, history_files=())
 
     def is_outdated(self) -> bool:
-        """Whether one of its dates has been rerun or removed since."""
-        now = Snapshot.of(self.report).runs
-        return not all(run in now for run in self.runs)
+        return Snapshot.of(self.report).version != self.version
 
 
-def _run_of(report: Location, run_date: date) -> Iterator[Run]:
-    """A date that is rerun just now can look damaged, so damage has to be seen twice in a row."""
-    before, run = None, _look_at(report, run_date)
-    while (run.gone or run.fault) and run != before:
-        if not is_published(report, run_date):
-            return
-        before, run = run, _look_at(report, run_date)
-    yield run
+def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
+    """Calls `read`, and again on a new snapshot if it fails because the report has changed."""
+    for _ in range(_TRIES):
+        snapshot = Snapshot.of(report)
+        try:
+            return read(snapshot)
+        except (TwindiffError, OSError):
+            if not snapshot.is_outdated():
+                raise
+    raise TransientError(f"{report} kept changing while it was read; try again")
 
 
-def _look_at(report: Location, run_date: date) -> Run:
+def _run_of(report: Location, run_date: date) -> Run | None:
+    # A manifest is gone for a moment if its date is rerun just then, so it is looked for twice.
+    text = manifest_text(report, run_date) or manifest_text(report, run_date)
+    if text is None and not is_published(report, run_date):
+        return None
     try:
-        manifest = read_manifest(report, run_date)
-        if manifest is None:
+        if text is None:
             raise DamagedDateError.of(report, run_date, f"{MANIFEST} is gone")
+        digest = hashlib.md5(text, usedforsecurity=False).hexdigest()
+        return Run(report, run_date, parse_manifest(text, report, run_date), digest)
     except DamagedDateError as error:
         return Run(report, run_date, fault=str(error))
-    try:
-        there = date_folder(report, run_date).walk()
-    except FileNotFoundError:
-        there = []
-    return Run(report, run_date, manifest, frozenset(manifest.files).difference(there))
+
+
+def _for_each(
+    report: Location, ask: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
+    if report.is_local:
+        return list(map(ask, items))
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(ask, items))

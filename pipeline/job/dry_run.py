@@ -1,7 +1,6 @@
 """Sets a run that is not going to be published against the run that is."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import date
 
 import duckdb
@@ -10,12 +9,11 @@ from pipeline.base.report_format import Secrets, published_dates
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import address, list_literal
-from pipeline.history.snapshot import Snapshot
+from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
 from pipeline.publish.totals import paths_by_deviations
-from pipeline.report.connection import connect, read_report
-from pipeline.report.damage import require_whole
+from pipeline.report.reader import masked_tables
 
 _ONLY_IN = """
 SELECT path, count(*) FROM {} ANTI JOIN {} USING (doc_id, path) GROUP BY path ORDER BY 2 DESC, path
@@ -32,13 +30,11 @@ def against_the_published(
 
     def compare(snapshot: Snapshot) -> tuple[date, Counts, Counts]:
         is_published = any(run.run_date == draft.run_date for run in snapshot.runs)
-        snapshot = snapshot.until(draft.run_date if is_published else None).last(1)
-        require_whole(snapshot.runs[0])
+        snapshot = snapshot.until(draft.run_date if is_published else None)
         # A published path may hold a name that only the new rules call secret.
         fields = snapshot.secrets.fields | secrets.fields
-        snapshot = replace(snapshot, secrets=Secrets(fields))
-        with connect(snapshot, (), masks_secrets=True) as db:
-            return snapshot.runs[0].run_date, *_differences(db, leaves)
+        with masked_tables(snapshot, Secrets(fields)) as db:
+            return snapshot.runs[-1].run_date, *_differences(db, leaves)
 
     if report.is_dir() and published_dates(report):
         compared_with, hidden, revealed = read_report(report, compare)

@@ -2,15 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 
-from pipeline.base.report_format import FORMAT_VERSION, date_folder
+from pipeline.base.report_format import Counts, Manifest, date_folder
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
@@ -25,7 +23,7 @@ from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_to_json
 
 _WORST_PATHS = 5
-_OF_THE_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
+_OF_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
@@ -71,53 +69,54 @@ def summary_of(
 
 
 def manifest_of(
-    checked: CheckedJob, summary: Summary, tally: RunTally, files: Sequence[str], watch: Stopwatch
-) -> bytes:
-    layout, feeds = checked.job.layout, tally.all_feeds()
+    checked: CheckedJob, summary: Summary, tally: RunTally, files: list[str], watch: Stopwatch
+) -> Manifest:
+    layout, feeds, inventory = checked.job.layout, tally.all_feeds(), tally.inventory
     secrets = secrets_of(checked.rules_at_work, tally.pairs.secret_labels)
-    headline = ("records", "documents", "conforming", "nonconforming", "silent", "rejects")
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "tool_version": VERSION,
-        "name": checked.job.name,
-        "run_id": summary.run_id,
-        "run_date": summary.run_date,
-        "started_at": watch.started,
-        "inputs": [
+    rules = rules_to_show(checked.rules, secrets, tally.pairs.usage)
+    return Manifest(
+        tool_version=VERSION,
+        name=checked.job.name,
+        run_id=summary.run_id,
+        run_date=summary.run_date,
+        started_at=watch.started,
+        inputs=[
             {
                 "feed": feed,
                 "given": [str(Location.of(given)) for given in checked.feeds[feed].inputs],
                 "files": len(found),
-                "bytes": sum(one.size for one in found),
+                "bytes": sum(file.size for file in found),
             }
             for feed, found in checked.files.items()
         ],
-        "layout": {field.name: getattr(layout, field.name) for field in fields(layout)}
-        | {"labels": dict(layout.labels)},
-        "only_deviations": checked.job.only_deviations,
-        "rules": rules_to_show(checked.rules, secrets, tally.pairs.usage),
-        "rules_hash": hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
-        "secrets": secrets,
-        "counts": {
-            **{name: getattr(summary, name) for name in headline},
-            "superseded": feeds.outcomes[Outcome.SUPERSEDED],
-            "nothing_to_judge": tally.nothing_to_judge,
-            "deviations": tally.pairs.deviations,
-            "waived": summary.waived,
+        layout=vars(layout) | {"labels": dict(layout.labels)},
+        only_deviations=checked.job.only_deviations,
+        rules=msgspec.Raw(_ENCODER.encode(rules)),
+        rules_hash=hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
+        secrets=secrets,
+        counts=Counts(
+            records=summary.records,
+            documents=summary.documents,
+            conforming=summary.conforming,
+            nonconforming=summary.nonconforming,
+            silent=summary.silent,
+            rejects=summary.rejects,
+            superseded=feeds.outcomes[Outcome.SUPERSEDED],
+            nothing_to_judge=tally.nothing_to_judge,
+            deviations=tally.pairs.deviations,
+            waived=summary.waived,
             **summary.leaves,
-        },
-        "rejects_by_reason": feeds.rejects,
-        "feeds": {feed: _account(checked, tally, feed) for feed in checked.files},
-        "inventory": tally.inventory
-        and {name: getattr(tally.inventory, name) for name in _OF_THE_INVENTORY},
-        "warnings": summary.warnings,
-        "timings": watch.seconds | {"total": summary.seconds},
-        "files": files,
-    }
-    return msgspec.json.format(_ENCODER.encode(manifest)) + b"\n"
+        ),
+        rejects_by_reason={str(reason): count for reason, count in feeds.rejects.items()},
+        feeds={feed: _account(checked, tally, feed) for feed in checked.files},
+        inventory={key: getattr(inventory, key) for key in _OF_INVENTORY} if inventory else None,
+        warnings=list(summary.warnings),
+        timings=watch.seconds | {"total": summary.seconds},
+        files=files,
+    )
 
 
-def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, Any]:
+def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]:
     """What became of a feed's records. The other figures add up to `records`."""
     counted = tally.feeds[feed]
     outcomes = counted.outcomes

@@ -1,10 +1,11 @@
 """Runs a job."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import redact, s3_errors
-from pipeline.job.preflight import preflight
+from pipeline.job.preflight import CheckedJob, preflight
 from pipeline.job.settings import Job
 from pipeline.job.summary import Summary
 from pipeline.publish.draft import temporary_draft
@@ -51,4 +52,32 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
         from pipeline.job.stages import run_stages
 
         summary = run_stages(checked, store, draft, workers)
-    return replace(summary, warnings=[*summary.warnings, *store.warnings])
+    warnings = [] if job.dry_run else _store_history(checked, progress)
+    return replace(
+        summary,
+        warnings=[*summary.warnings, *store.warnings, *warnings],
+        seconds=round((datetime.now(UTC) - checked.started).total_seconds(), 3),
+    )
+
+
+def _store_history(checked: CheckedJob, progress: Progress | None) -> list[str]:
+    """Returns warnings. The date is published by now, so no failure here fails the run."""
+    from pipeline.job.upkeep import refresh
+
+    def catching_up(done: int, steps: int) -> None:
+        if progress and steps > 1:
+            progress("catching up on the history", done, steps)
+
+    try:
+        history = refresh(checked.report, check_files=False, progress=catching_up)
+    except Exception as error:
+        way_out = f"readers work it out until twindiff refresh {checked.report} succeeds"
+        return [
+            redact(f"the date is published, but its history was not stored ({error}); {way_out}")
+        ]
+    if history.pruned and history.stands_alone(checked.run_date):
+        return [
+            f"the report is pruned up to {history.pruned.run_date}, so this date stands alone:"
+            " it is compared with no other, and no other with it"
+        ]
+    return []

@@ -1,5 +1,7 @@
 """The whole job, stage by stage."""
 
+from dataclasses import replace
+
 from pipeline.job.diagnosis import require_something_compared, warnings_of
 from pipeline.job.inventory import using_inventory, write_unheard
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
@@ -53,5 +55,5 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
         secrets = secrets_of(checked.rules_at_work, set())
         return against_the_published(summary, draft, files, checked.report, secrets)
     require_same_fleet(checked.report, job.name)
-    store.publish(draft, files, manifest_of(checked, summary, tally, files, watch))
-    return summary
+    published = store.publish(draft, manifest_of(checked, summary, tally, files, watch))
+    return replace(summary, replaces=[run.run_id for run in published.replaces])

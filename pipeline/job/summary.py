@@ -33,6 +33,8 @@ class Summary:
     """The documents of devices that are known, and of which nothing was observed."""
     waived: int = 0
     """The rows that would deviate but for a waiver."""
+    replaces: Sequence[str] = ()
+    """The ids of the earlier runs of this date, oldest first."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,47 @@
 """The gate: is a night's report good enough?"""
 
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, replace
 from datetime import date
+from fractions import Fraction
 from typing import NamedTuple
 
+from pipeline.base.errors import UsageError
+from pipeline.base.figures import percent
+from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
-from pipeline.history.snapshot import Snapshot
-from pipeline.present.figures import percent
-from pipeline.report.connection import connect, read_report
-from pipeline.report.damage import require_whole
-from pipeline.report.history import History
-from pipeline.report.limits import Limit, Limits
-from pipeline.report.night import Where, narrow_to_devices
+from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.report.questions import DateReader, Where
+from pipeline.report.reader import Warn
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A count, or a percentage of some whole."""
+
+    flag: str
+    text: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[0-9]+|[0-9]*\.?[0-9]+ ?%", self.text):
+            raise UsageError(f"{self.flag} takes a count such as 10, or a percentage such as 0.5%")
+
+    def of(self, whole: int) -> int:
+        if self.text.endswith("%"):
+            return math.floor(Fraction(self.text.removesuffix("%")) * whole / 100)
+        return int(self.text)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_nonconforming: Limit
+    max_rejects: Limit
+    min_documents: int | None
+    max_absent: Limit | None
+    severity: Severity | None = None
+    """The least that counts for `max_nonconforming`."""
 
 
 @dataclass(frozen=True)
@@ -35,76 +64,64 @@ class _Counts(NamedTuple):
 
 
 def check(
-    report: Location, wanted: date | None, limits: Limits, where: Where
+    report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
 ) -> tuple[date, list[Outcome]]:
-    """Holds one date to each limit. None is the newest."""
-    return read_report(report, lambda snapshot: _check(snapshot.until(wanted), limits, where))
+    """Holds one date to each limit. None is the newest. Only `where` needs the history."""
+
+    def hold(snapshot: Snapshot) -> tuple[date, list[Outcome]]:
+        # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
+        snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
+        with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
+            counts = _counts(reader)
+            outcomes = [
+                _nonconforming(reader, counts, limits),
+                _at_most(
+                    limits.max_rejects, counts.rejects, counts.records, "records were rejected"
+                ),
+            ]
+            if limits.min_documents is not None:
+                outcomes.append(_at_least(limits.min_documents, counts))
+            if limits.max_absent is not None:
+                outcomes.append(_absent(reader, counts, limits.max_absent))
+            return reader.run_date, outcomes
+
+    return read_report(report, hold)
 
 
-def _check(snapshot: Snapshot, limits: Limits, where: Where) -> tuple[date, list[Outcome]]:
-    found = require_whole(snapshot.runs[-1]).counts
-    nonconforming = found.documents - found.conforming
-    counts = _Counts(
-        found.documents, found.silent or 0, nonconforming, found.rejects, found.records
-    )
-    # A missed device has the labels that it had when last seen, however long ago.
-    needed = snapshot if where else snapshot.last(2 if limits.max_absent else 1)
-    for run in needed.runs:
-        require_whole(run)
-    with connect(
-        needed, ("runs", "previous_runs", "absent_documents"), masks_secrets=bool(where)
-    ) as db:
-        history = History(db, needed)
-        if where:
-            counts = _of_the_chosen(history, where)
-        outcomes = [
-            _nonconforming(history, counts, limits),
-            _at_most(limits.max_rejects, counts.rejects, counts.records, "records were rejected"),
-        ]
-        if limits.min_documents is not None:
-            outcomes.append(_at_least(limits.min_documents, counts))
-        if limits.max_absent is not None:
-            outcomes.append(_absent(history, limits.max_absent))
-    return history.run_date, outcomes
-
-
-def _of_the_chosen(history: History, where: Where) -> _Counts:
-    """A record with no id may be that of any chosen device that is absent, so it counts as such."""
-    narrow_to_devices(history, where)
-    (row,) = history.rows(
-        """SELECT
-            count(*) AS documents,
+def _counts(reader: DateReader) -> _Counts:
+    if not reader.where:
+        found = reader.manifest.counts
+        failing = found.documents - found.conforming
+        return _Counts(found.documents, found.silent or 0, failing, found.rejects, found.records)
+    # A record with no id may be that of any chosen device that is absent, so it counts as such.
+    (row,) = reader.rows(
+        f"""SELECT
+            count(conforms) AS documents,
             count(*) FILTER (presence = 'silent') AS silent,
             count(*) FILTER (NOT conforms) AS nonconforming,
-            (SELECT count(*) FROM rejects SEMI JOIN devices USING (doc_id)) + least(
+            (SELECT count(*) FROM {reader.chosen("rejects")}) + least(
                 (SELECT count(*) FROM rejects WHERE doc_id IS NULL),
-                (SELECT count(*) FROM devices WHERE presence IN ('absent', 'silent'))
+                count(*) FILTER (presence IN ('absent', 'silent'))
             ) AS rejects
-        FROM documents WHERE run_date = $date"""
+        FROM _history.latest_devices"""
     )
     return _Counts(**row, records=row["documents"] + row["rejects"])
 
 
-def _nonconforming(history: History, counts: _Counts, limits: Limits) -> Outcome:
+def _nonconforming(reader: DateReader, counts: _Counts, limits: Limits) -> Outcome:
     limit = limits.max_nonconforming
     if limits.severity is None:
         return _at_most(limit, counts.nonconforming, counts.documents, "documents do not conform")
-    silent = 0 if limits.max_absent else counts.silent
-    what = f"documents have {limits.severity} drift"
-    what += " or worse" * (limits.severity != SEVERITIES[-1]) + " or are silent" * bool(silent)
-    return _at_most(
-        limit, _at_least_as_severe(history, limits.severity) + silent, counts.documents, what
-    )
-
-
-def _at_least_as_severe(history: History, severity: Severity) -> int:
-    (row,) = history.rows(
-        """SELECT count(*) AS count FROM documents
+    (row,) = reader.rows(
+        f"""SELECT count(*) AS count FROM {reader.chosen("documents")}
         WHERE run_date = $date AND NOT conforms AND presence IS DISTINCT FROM 'silent'
         AND list_contains($counted, coalesce(severity, 'major'))""",
-        counted=list(SEVERITIES[SEVERITIES.index(severity) :]),
+        counted=list(SEVERITIES[SEVERITIES.index(limits.severity) :]),
     )
-    return int(row["count"])
+    silent = 0 if limits.max_absent else counts.silent
+    or_worse = "" if limits.severity == SEVERITIES[-1] else " or worse"
+    what = f"documents have {limits.severity} drift{or_worse}{' or are silent' if silent else ''}"
+    return _at_most(limit, row["count"] + silent, counts.documents, what)
 
 
 def _at_least(least: int, counts: _Counts) -> Outcome:
@@ -116,17 +133,21 @@ def _at_least(least: int, counts: _Counts) -> Outcome:
     )
 
 
-def _absent(history: History, limit: Limit) -> Outcome:
+def _absent(reader: DateReader, counts: _Counts, limit: Limit) -> Outcome:
     """On the first date only the silent are absent, and a percentage is of its own documents."""
-    earlier = history.snapshot.last(2).runs[0].run_date
-    (row,) = history.rows(
+    for step in reader.steps[-2:-1]:
+        reader.history.runs[step.run_date].require_whole()
+    (row,) = reader.rows(
         f"""SELECT count(*) AS absent, count(*) FILTER (silent) AS silent,
-            (SELECT count(doc_id) FROM documents WHERE run_date = '{earlier}') AS documents
-        FROM absent_documents WHERE run_date = $date"""
+            (SELECT previous_run_date FROM previous_runs WHERE run_date = $date) AS earlier,
+            (SELECT count(doc_id) FROM {reader.chosen("_history.previous_documents")}
+                WHERE run_date = $date) AS documents
+        FROM {reader.chosen("absent_documents")} WHERE run_date = $date"""
     )
     of_them = f", {row['silent']:,} of them silent" if row["silent"] else ""
-    what = f"documents of {earlier} are absent{of_them}"
-    return _at_most(limit, row["absent"], row["documents"], what)
+    what = f"documents of {row['earlier'] or reader.run_date} are absent{of_them}"
+    whole = row["documents"] if row["earlier"] else counts.documents
+    return _at_most(limit, row["absent"], whole, what)
 
 
 def _at_most(limit: Limit, count: int, whole: int, what: str) -> Outcome:

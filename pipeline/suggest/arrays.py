@@ -8,8 +8,8 @@ from typing import NamedTuple
 import polars as pl
 
 from pipeline.base import pointers
+from pipeline.base.figures import counted
 from pipeline.base.vocabulary import SIDES
-from pipeline.present.figures import counted
 from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import A_FEW, MOST, Entry, about
 from pipeline.suggest.pairing import (

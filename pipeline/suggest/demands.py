@@ -12,7 +12,7 @@ _PATHS_AT_ONCE = 65_536
 
 class Demands:
     def __init__(self, survey: Survey) -> None:
-        layers = survey.manifest.rules.layers
+        layers = survey.manifest.rule_layers()
         self.critical = [one for rules in layers for one in rules.critical_fields]
         expected = (one.field for rules in layers for one in rules.expect)
         self._guarding = PatternSet([*self.critical, *expected])

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from datetime import date
 from typing import NamedTuple
 
+from pipeline.base.figures import counted
 from pipeline.base.pointers import ancestors
 from pipeline.base.storage import Location
-from pipeline.history.snapshot import Snapshot
-from pipeline.present.figures import counted
-from pipeline.report.connection import connect, read_report
-from pipeline.report.damage import require_whole
+from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.report.reader import masked_tables
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.counting import with_counts
 from pipeline.suggest.demands import Demands
@@ -33,13 +32,13 @@ class DraftRules(NamedTuple):
 
 def suggest(report: Location, wanted: date | None) -> DraftRules:
     """Drafts rules to lay over those of one date. None is the newest."""
-    return read_report(report, lambda snapshot: _draft(snapshot.until(wanted).last(1)))
+    return read_report(report, lambda snapshot: _draft(snapshot.until(wanted)))
 
 
 def _draft(snapshot: Snapshot) -> DraftRules:
-    (run,) = snapshot.runs
-    manifest = require_whole(run)
-    with connect(snapshot, (), masks_secrets=True) as db:
+    run = snapshot.runs[-1]
+    manifest = run.require_whole()
+    with masked_tables(snapshot, snapshot.secrets) as db:
         survey = Survey(db, manifest)
         entries = _entries(survey) if survey.sampled else []
         entries += secrets(survey)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from pipeline.present.figures import counted, spelled
+from pipeline.base.figures import counted, spelled
 
 FEWEST_DEVICES = 10
 """Fewer are no evidence of how a fleet behaves."""

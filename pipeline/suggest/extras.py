@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
+from pipeline.base.figures import counted
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
-from pipeline.present.figures import counted
 from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, MOST, Entry
 from pipeline.suggest.survey import Survey
@@ -17,7 +17,7 @@ _PATHS_SHOWN = 5
 
 def extras(survey: Survey, demands: Demands, others: Sequence[Entry]) -> Iterator[Entry]:
     """`others` are the entries so far, some of which already deal with unexpected leaves."""
-    if survey.manifest.rules.allow_unexpected:
+    if survey.manifest.rule_layers()[0].allow_unexpected:
         return
     taken = PatternSet(
         one.value

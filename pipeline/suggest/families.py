@@ -7,8 +7,8 @@ from itertools import repeat
 
 import polars as pl
 
+from pipeline.base.figures import counted
 from pipeline.base.patterns import PatternSet
-from pipeline.present.figures import counted
 from pipeline.suggest.demands import Demands
 from pipeline.suggest.entries import FEWEST_DEVICES, MAY_BE_DRIFT, MOST, NEARLY_ALL, Entry, about
 from pipeline.suggest.spellings import spellings

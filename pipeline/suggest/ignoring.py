@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from pipeline.base.figures import counted, spelled, typed
 from pipeline.base.vocabulary import MASK
-from pipeline.present.figures import counted, spelled, typed
 from pipeline.suggest.differing import Values
 from pipeline.suggest.entries import (
     Entry,

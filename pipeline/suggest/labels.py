@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from pipeline.present.figures import spelled
+from pipeline.base.figures import spelled
 from pipeline.suggest.entries import A_FEW, FEWEST_DEVICES, MOST
 
 _EXPECTED_TO_TELL = 5

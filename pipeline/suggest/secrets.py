@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from pipeline.base.figures import counted
 from pipeline.base.patterns import PatternSet
-from pipeline.present.figures import counted
 from pipeline.suggest.entries import Entry
 from pipeline.suggest.names import MAY_BE_SECRET, first_secret_name
 from pipeline.suggest.survey import Survey

@@ -92,7 +92,7 @@ class Survey:
     def __init__(self, db: duckdb.DuckDBPyConnection, manifest: Manifest) -> None:
         self.db, self.manifest = db, manifest
         self.is_thinned = manifest.only_deviations
-        namings = [one for rules in manifest.rules.layers for one in rules.arrays]
+        namings = [one for rules in manifest.rule_layers() for one in rules.arrays]
         self.named = PatternSet((one.field for one in namings), subtrees=False)
         db.execute(_SAMPLE.format(devices=_sample_size(manifest)))
         self.fleet, self.sampled = len(db.table("compared")), len(db.table("sampled"))
@@ -105,7 +105,7 @@ class Survey:
         )
         self.families = self._counts("family", "families")
         self.paths = self._counts("pattern", "families SEMI JOIN sample USING (path)")
-        pointers = manifest.layout.labels
+        pointers = manifest.layout.get("labels", {})
         labels = self._frame(_LABELS)
         names = labels["name"].unique()
         secret = [one for one in names if first_secret_name(f"{pointers.get(one)}/{one}")]

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from pipeline.present.figures import figure
+from pipeline.base.figures import figure
 from pipeline.suggest.differing import Values
 from pipeline.suggest.entries import (
     A_FEW,

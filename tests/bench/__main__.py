@@ -6,7 +6,7 @@ import sys
 import time
 
 import pipeline
-from pipeline.report.views import QUESTIONS
+from pipeline.report.views import VIEWS
 from tests.bench import inputs
 from tests.bench.measure import in_turn, measure
 from tests.bench.others import floor_seconds
@@ -176,7 +176,7 @@ def views(rounds):
 
     reports = [inputs.nights(count, PAIRS) for count in (2, 30)]
     print(f"\nA view of one date, in ms\n{'':20}{'2 dates':>9}{'30 dates':>9}{'time':>8}")
-    for view in QUESTIONS:
+    for view in VIEWS:
         times = [[seconds(report, view) for report in reports] for _ in range(rounds)]
         few, many = map(min, zip(*times, strict=True))
         print(f"{view:20}{few * 1000:9.0f}{many * 1000:9.0f}{many / few:7.2f}x", flush=True)

@@ -1,22 +1,73 @@
 """The history of a report in plain Python, one device and one date at a time."""
 
+import json
 from collections import defaultdict
 from decimal import Decimal
+from typing import NamedTuple
+
+
+class Night(NamedTuple):
+    """The rows that one run wrote."""
+
+    rules_hash: str
+    secrets: list
+    documents: list
+    rejects: list
+    leaves: list
+
+    @classmethod
+    def of(cls, report):
+        def rows(table):
+            return [row for (row,) in report.rows(table, "struct_pack(*COLUMNS(*))")]
+
+        manifest = json.loads((report.folder / "manifest.json").read_text())
+        secrets = list(manifest.get("secrets", {}).get("fields", ()))
+        return cls(manifest["rules_hash"], secrets, *map(rows, cls._fields[2:]))
 
 
 class Model:
-    def __init__(self, db):
-        def rows(view):
-            return db.sql(f"FROM {view}").to_arrow_table().to_pylist()
+    """Takes the nights by their dates, with those that were pruned."""
 
-        self.runs = {row["run_date"]: row for row in rows("runs")}
-        self.dates = sorted(self.runs)
-        self.documents = {(row["run_date"], row["doc_id"]): row for row in rows("documents")}
-        self.rejected = {(row["run_date"], row["doc_id"]) for row in rows("rejects")}
-        self.leaves = defaultdict(dict)
-        for row in rows("leaves"):
-            self.leaves[row["run_date"], row["doc_id"]][row["path"]] = row
-        self.ids = {doc_id for _, doc_id in self.documents}
+    def __init__(self, nights):
+        self.runs, self.dates = nights, sorted(nights)
+        self.documents, self.rejected, self.leaves = {}, set(), defaultdict(dict)
+        for day, night in nights.items():
+            for row in night.documents:
+                self.documents[day, row["doc_id"]] = {"presence": "compared"} | row
+            self.rejected.update((day, row["doc_id"]) for row in night.rejects)
+            for row in night.leaves:
+                self.leaves[day, row["doc_id"]][row["path"]] = {"expected": None} | row
+        self.ids = {doc_id for _, doc_id in [*self.documents, *self.rejected]}
+
+    def sightings(self):
+        for day in self.dates:
+            for doc_id in self.ids:
+                last, document = self.seen_before(day, doc_id), self.documents.get((day, doc_id))
+                labels = document["labels"] if document else {}
+                if self.is_missed(day, doc_id):
+                    labels = (self.documents[last, doc_id]["labels"] if last else {}) | labels
+                elif not self.is_seen(day, doc_id):
+                    continue
+                otherwise = "rejected" if (day, doc_id) in self.rejected else "absent"
+                presence = document["presence"] if document else otherwise
+                yield day, doc_id, presence, last, labels.get("site")
+
+    def absent_documents(self):
+        for before, day in zip([None, *self.dates], self.dates, strict=False):
+            for doc_id in self.ids:
+                document = self.documents.get((day, doc_id))
+                is_silent = document and document["presence"] == "silent"
+                if is_silent or (not document and (before, doc_id) in self.documents):
+                    labels = (document or self.documents[before, doc_id])["labels"]
+                    yield day, doc_id, before, labels.get("site")
+
+    def carried_value(self, last, day, doc_id, path):
+        """What was observed on one date, as a later one may show it."""
+        value = self.leaves[last, doc_id][path]["observed_value"]
+        return "***" if value is not None and self.is_secret_after(last, day, path) else value
+
+    def is_secret_after(self, last, day, path):
+        return any(path in self.runs[d].secrets for d in self.dates if last < d <= day)
 
     def is_seen(self, day, doc_id):
         return self.documents.get((day, doc_id), {"presence": "silent"})["presence"] != "silent"
@@ -54,7 +105,7 @@ class Model:
             return "excused"
         tonight, then = self.documents[day, doc_id], self.documents[last, doc_id]
         if (
-            self.runs[day]["rules_hash"] == self.runs[last]["rules_hash"]
+            self.runs[day].rules_hash == self.runs[last].rules_hash
             and tonight["labels"] == then["labels"]
             and not (tonight["own_rules"] or then["own_rules"])
         ):
@@ -84,7 +135,14 @@ class Model:
     def open_drift(self):
         latest = self.dates[-1]
         for doc_id, path, since, closed, runs in self.episodes():
-            if closed is None and self.is_seen(latest, doc_id):
-                yield doc_id, path, since, runs, latest
-            elif closed is None and self.is_missed(latest, doc_id):
-                yield doc_id, path, since, runs, self.seen_before(latest, doc_id)
+            is_seen = self.is_seen(latest, doc_id)
+            if closed is None and (is_seen or self.is_missed(latest, doc_id)):
+                last = latest if is_seen else self.seen_before(latest, doc_id)
+                yield (
+                    doc_id,
+                    path,
+                    since,
+                    runs,
+                    last,
+                    self.carried_value(last, latest, doc_id, path),
+                )

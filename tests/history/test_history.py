@@ -1,18 +1,22 @@
-"""The history views, `summary` and `show` against a plain model, over seeded nights."""
+"""The history against a plain model, after seeded runs, reruns, prunes, kills and old releases."""
 
 import json
 import random
 from collections import Counter
 from datetime import date, timedelta
 from decimal import Decimal
+from pathlib import Path
 
+import duckdb
 import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.history.model import Model
-from tests.support import ROOT, write_lines
+from pipeline.base.report_format import today
+from tests.history.model import Model, Night
+from tests.support import ROOT, without_history, write_lines
 
+CHANGES = ("new", "persisting", "fixed", "excused", "unknown")
 FIRST_RELEASE = next((ROOT / "tests/reports/format-1").iterdir())
 TOLERANT = {"tolerances": [{"field": "/a", "tolerance_abs": 0.2}]}
 OLD_RULES = [
@@ -67,23 +71,54 @@ def run_night(run, rng, day, devices, rules):
     return run(**feeds, target_at="/target", observed_at="/observed", **settings)
 
 
-@pytest.fixture(params=range(8))
-def nights(request, run):
-    """Runs them in any order, some twice. Returns what each device really was on each date."""
-    rng, truth, rules_of = random.Random(request.param), {}, {}
-    devices, day, rules = {f"d{n}": device(rng) for n in range(25)}, date(2026, 2, 1), TOLERANT
-    for _ in range(6):
-        day += timedelta(rng.choice([1, 1, 1, 2, 15, 29]))
-        devices = {
-            doc_id: device(rng) if rng.random() < 0.4 else one for doc_id, one in devices.items()
-        }
-        rules = rng.choice(OLD_RULES + POLICIES) if rng.random() < 0.5 else rules
-        truth[day], rules_of[day] = devices, rules
-    for day in [rng.choice(list(truth)), *rng.sample(list(truth), len(truth))]:
-        report = run_night(run, rng, day, truth[day], rules_of[day])
-        if rules_of[day] in OLD_RULES and rng.random() < 0.4:
-            as_first_released(report)
-    return truth
+class Fleet:
+    """What each device really was on each date, and a report that anything may happen to."""
+
+    def __init__(self, seed, run, cli):
+        self.rng, self.run, self.cli = random.Random(seed), run, cli
+        self.truth, self.rules = {}, {}
+        rng, day, rules = self.rng, date(2026, 2, 1), TOLERANT
+        devices = {f"d{n}": device(rng) for n in range(25)}
+        for _ in range(7):
+            day += timedelta(rng.choice([1, 1, 1, 2, 15, 29]))
+            devices = {
+                doc_id: device(rng) if rng.random() < 0.4 else as_it_was
+                for doc_id, as_it_was in devices.items()
+            }
+            rules = rng.choice(OLD_RULES + POLICIES) if rng.random() < 0.5 else rules
+            self.truth[day], self.rules[day] = devices, rules
+        self.nights, self.alone, self.pruned = {}, {}, date.min
+
+    def publish(self, day):
+        """Runs a date in one of three ways, and returns whether its history is stored."""
+        way = self.rng.choice(["whole", "whole", "killed", "by an earlier release"])
+        # A run that is killed may have stored any part of its history, and has removed nothing.
+        stays = {"whole": None, "killed": lambda _: self.rng.random() < 0.6}.get(
+            way, lambda _: False
+        )
+        night = day, self.truth[day], self.rules[day]
+        if stays is None:
+            report = run_night(self.run, self.rng, *night)
+        else:
+            with without_history("report", but=stays):
+                report = run_night(self.run, self.rng, *night)
+        if way == "by an earlier release":
+            is_first = self.rules[day] in OLD_RULES and self.rng.random() < 0.5
+            (as_first_released if is_first else as_def4c54)(report)
+        (self.nights if day > self.pruned else self.alone)[day] = Night.of(report)
+        return way == "whole"
+
+    def prune(self):
+        first_kept = self.rng.choice([day for day in sorted(self.nights) if day > self.pruned][:3])
+        assert self.cli("prune", "report", "--keep-days", (today() - first_kept).days).code == 0
+        self.pruned = max((day for day in self.nights if day < first_kept), default=date.min)
+        self.alone = {}
+        return True
+
+
+def as_def4c54(report):
+    manifest = {name: value for name, value in report.manifest.items() if name != "replaces"}
+    (report.folder / "manifest.json").write_text(json.dumps(manifest | {"tool_version": "0.4.0"}))
 
 
 def true_cause(now, before, path, change):
@@ -99,46 +134,95 @@ def true_cause(now, before, path, change):
     )
 
 
-def test_the_history(cli, nights):
-    with pipeline.open_report("report") as db:
-        model = Model(db)
+def assert_views_are_the_models(db, fleet):
+    def rows(query):
+        return Counter(db.execute(query).fetchall())
 
-        def rows(query):
-            return Counter(db.execute(query).fetchall())
+    model = Model(fleet.nights)
+    alone = [Model({day: night}) for day, night in fleet.alone.items()]
 
-        changes = Counter(model.changes())
-        assert rows("SELECT run_date, doc_id, path, change FROM drift_changes") == changes
-        assert rows("SELECT doc_id, path, opened, closed, runs FROM episodes") == Counter(
-            model.episodes()
-        )
-        assert rows("SELECT doc_id, path, since, runs, last_seen FROM open_drift") == Counter(
-            model.open_drift()
-        )
-        causes = rows("SELECT run_date, last_seen, doc_id, path, change, cause FROM drift_changes")
-        findings = db.sql("FROM findings ORDER BY run_date, urgency").to_arrow_table().to_pylist()
+    def by_date(rows_of):
+        kept = (row for row in rows_of(model) if row[0] > fleet.pruned)
+        return Counter([*kept, *(row for other in alone for row in rows_of(other))])
 
-    for day, last, doc_id, path, change, cause in causes:
-        both = [model.leaves[one, doc_id].get(path) for one in (day, last)]
-        is_plain = all(row and "***" not in row.values() for row in both)
-        is_real = all(model.documents.get((one, doc_id), {}).get("presence") for one in (day, last))
-        if change not in ("new", "fixed"):
-            assert cause is None
-        elif is_real and (cause or is_plain):
-            assert cause == true_cause(nights[day][doc_id], nights[last][doc_id], path, change)
-
-    # The newest date's secrets are masked in older ones, which the views do not do.
-    is_masked = "***" in str(
-        [rows for (day, _), rows in model.leaves.items() if day == model.dates[-1]]
+    assert rows("SELECT run_date, doc_id, path, change FROM drift_changes") == by_date(
+        Model.changes
     )
-    for day in model.dates[-1:] if is_masked else model.dates[1::2]:
-        summary = cli("summary", "report", "--run-date", day, "--format", "json").json
-        counts = Counter(change for one, _, _, change in changes if one == day)
-        assert {change: summary[change] for change in counts} == counts
-        expected = [row | {"run_date": str(day)} for row in findings if row["run_date"] == day]
-        assert summary["findings"] == expected
+    sightings = "SELECT run_date, doc_id, presence, last_seen, labels.site FROM sightings"
+    assert rows(sightings) == by_date(Model.sightings)
+    absent = "SELECT run_date, doc_id, previous_run_date, labels.site FROM absent_documents"
+    assert rows(absent) == by_date(Model.absent_documents)
+    assert rows("SELECT doc_id, path, opened, closed, runs FROM episodes") == Counter(
+        row for row in model.episodes() if (row[3] or date.max) > fleet.pruned
+    )
+    open_drift = "SELECT doc_id, path, since, runs, last_seen, observed_value FROM open_drift"
+    assert rows(open_drift) == Counter(model.open_drift())
 
-    doc_id = next(model.open_drift())[0]
-    shown = cli("show", "report", doc_id, "--json").json
-    assert {(one["path"], one["since"]) for one in shown["deviations"]} == {
-        (path, str(since)) for one, path, since, *_ in model.open_drift() if one == doc_id
-    }
+    causes = "SELECT run_date, last_seen, doc_id, path, change, cause FROM drift_changes"
+    for day, last, doc_id, path, change, cause in rows(causes):
+        if change not in ("new", "fixed") or last is None:
+            assert cause is None
+            continue
+        both = [model.leaves[date_, doc_id].get(path) for date_ in (day, last)]
+        # The first release did not mark silent documents, whose values are not the device's.
+        is_real = all("waived" in model.documents[date_, doc_id] for date_ in (day, last))
+        is_known = (
+            all(row and "***" not in row.values() for row in both)
+            and not model.is_secret_after(last, day, path)
+            and (last > fleet.pruned or (change == "fixed" and path != "/b"))
+        )
+        if is_real and (cause or is_known):
+            now, before = fleet.truth[day][doc_id], fleet.truth[last][doc_id]
+            assert cause == true_cause(now, before, path, change)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_history(cli, run, caplog, seed):
+    fleet = Fleet(seed, run, cli)
+    days = sorted(fleet.truth)
+    events = [*days, *fleet.rng.choices(days, k=3), *["prune"] * (seed % 3)]
+    # Mostly in order, as nights come, so that a prune leaves dates to follow it.
+    events.sort(
+        key=lambda event: fleet.rng.uniform(0, 5) + (days.index(event) if event in days else 4)
+    )
+    for event in events:
+        if event == "prune" and not fleet.nights:
+            continue
+        is_stored = fleet.prune() if event == "prune" else fleet.publish(event)
+        if fleet.rng.random() < 0.4:
+            caplog.clear()
+            with pipeline.open_report("report") as db:
+                assert_views_are_the_models(db, fleet)
+            assert not (is_stored and caplog.messages)
+
+    with duckdb.connect() as stock:
+        stock.execute(cli("views", "report").out)
+        assert_views_are_the_models(stock, fleet)
+        findings = (
+            stock.sql("FROM findings ORDER BY run_date, urgency").to_arrow_table().to_pylist()
+        )
+    kept = [day for day in sorted(fleet.nights) if day > fleet.pruned]
+    states = len(kept) + len(fleet.alone) + (fleet.pruned > date.min)
+    assert len(list(Path("report/_history").iterdir())) == 4 * states
+
+    model = Model(fleet.nights)
+    # The newest date's secrets are masked in older ones, which the views do not do.
+    for day in kept[-1:] if fleet.nights[kept[-1]].secrets else kept[::2]:
+        outcome = cli("summary", "report", "--run-date", day, "--format", "json")
+        assert outcome.err == ""
+        counts = Counter(change for date_, _, _, change in model.changes() if date_ == day)
+        assert [outcome.json[change] for change in CHANGES] == [counts[name] for name in CHANGES]
+        expected = [row | {"run_date": str(day)} for row in findings if row["run_date"] == day]
+        assert outcome.json["findings"] == expected
+
+        then = Model({date_: night for date_, night in fleet.nights.items() if date_ <= day})
+        doc_id = min(then.open_drift())[0]
+        shown = cli("show", "report", doc_id, "--run-date", day, "--json").json
+        assert {(row["path"], row["since"]) for row in shown["deviations"]} == {
+            (path, str(since)) for id_, path, since, *_ in then.open_drift() if id_ == doc_id
+        }
+        assert {(row["path"], row["closed"]) for row in shown["episodes"]} == {
+            (path, str(closed))
+            for id_, path, _, closed, _ in then.episodes()
+            if id_ == doc_id and closed and closed > fleet.pruned
+        }

@@ -1,6 +1,7 @@
 """Inputs that could cost far more than their size. Each test counts work, and times nothing."""
 
 import os
+import shutil
 from pathlib import Path
 
 import psutil
@@ -12,13 +13,13 @@ import pipeline
 from pipeline.engine import compare, room
 from pipeline.engine.explode import cutting, templates
 from pipeline.engine.judge import rows as judged_rows
+from pipeline.history import step
 from pipeline.job import stages
 from pipeline.publish import totals
 from pipeline.read import intake
 from pipeline.read.files.formats import parquet
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.pairing import shuffle
-from pipeline.report import night
 from pipeline.workers.machine import room_for_workers
 from tests.bench.bad_days import parquet_pairs, small_then_large, wide_struct
 from tests.support import fleet, pair, write, write_lines
@@ -181,10 +182,16 @@ def test_a_query_spills_or_names_the_setting(cli, run, monkeypatch):
     assert (outcome.code, "set TWINDIFF_MEMORY higher" in outcome.err) == (1, True)
 
 
-def test_much_drift_is_summed_up_a_share_of_the_devices_at_a_time(cli, run, monkeypatch):
-    run(fleet(60, observed=2, leaves=2))
-    run(fleet(40, observed=2) + fleet(50)[40:], day=2)
-    at_once = cli("summary", "report", "--format", "json").json
-    monkeypatch.setattr(night, "_ROWS_AT_ONCE", 20)
-    assert cli("summary", "report", "--format", "json").json == at_once
-    assert (at_once["persisting"], at_once["fixed"], at_once["unknown"]) == (40, 60, 20)
+def test_much_drift_is_joined_a_share_of_the_paths_at_a_time(cli, run, monkeypatch):
+    run(fleet(60, observed=2, leaves=9))
+    run(fleet(40, observed=2, leaves=6) + fleet(50)[40:], day=2)
+    at_once = cli("query", "report", "FROM drift_changes ORDER BY ALL").out
+    shutil.rmtree("report/_history")
+    monkeypatch.setattr(step, "ROWS_A_SHARE", 200)
+    monkeypatch.setattr(step, "MOST_SIFTED", 0)
+    assert cli("query", "report", "FROM drift_changes ORDER BY ALL").out == at_once
+    assert [at_once.count(change) for change in ("persisting", "fixed", "unknown")] == [
+        240,
+        210,
+        90,
+    ]

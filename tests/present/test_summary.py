@@ -130,16 +130,6 @@ def test_show(cli, nights):
     assert cli("show", "report", "p77").code == 2
 
 
-def test_after_prune_the_history_says_where_it_was_cut(cli, nights):
-    assert "cut after 2026-03-01" in cli("prune", "report", "--keep-days", 0).err
-    assert "The history starts on 2026-03-02" in cli("summary", "report").out
-    assert "2026-03-02 or earlier" in cli("show", "report", "p5").out
-    oldest = cli(
-        "query", "report", "SELECT DISTINCT may_be_older FROM open_drift", "--format", "json"
-    )
-    assert oldest.json == [{"may_be_older": True}]
-
-
 def test_a_returning_devices_drift_is_old(cli, run):
     folder = FAULTS / "silent"
     for day, night in enumerate(["night1", "night2", "night1"], start=1):

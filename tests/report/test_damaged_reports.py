@@ -10,7 +10,7 @@ import pytest
 
 import pipeline
 from pipeline.base.storage import Location
-from pipeline.report.query import query
+from pipeline.report.reader import query
 from tests.support import fleet
 
 LENIENT = ("--run-date", "latest", "--max-nonconforming", "100%")
@@ -77,6 +77,7 @@ def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
 
 @every_damage
 def test_the_page_summary_and_show_cut_their_history_at_the_damage(cli, nights, damage):
+    shutil.rmtree("report/_history")
     damage(nights[1])
     outcome = cli("html", "report", "--out", "page.html")
     assert outcome.code == 0
@@ -88,13 +89,44 @@ def test_the_page_summary_and_show_cut_their_history_at_the_damage(cli, nights, 
     assert "2026-03-01" not in page
     for_that_date = cli("html", "report", "--out", "page.html", "--run-date", "2026-03-02")
     assert_names_the_date_and_the_way_out(for_that_date, 2)
-    assert "warning" not in cli("html", "report", "--out", "p.html", "--run-date", "2026-03-01").err
+    assert "is cut" not in cli("html", "report", "--out", "p.html", "--run-date", "2026-03-01").err
 
 
 @every_damage
-def test_prune_removes_a_damaged_date(cli, nights, damage):
+def test_history_that_was_stored_before_the_damage_stays_valid(cli, run, nights, damage):
+    damage(nights[2])
+    # The new deviation's cause would have come from the damaged date.
+    assert run(fleet(3, observed=2, leaves=2), day=4).warnings == []
+    shown = cli("show", "report", "d0", "--json")
+    assert shown.err == ""
+    assert [row["since"] for row in shown.json["deviations"]] == ["2026-03-01", "2026-03-04"]
+    assert cli("html", "report", "--out", "page.html").err == "Wrote page.html for 2026-03-04\n"
+    assert len(cli("query", "report", "FROM open_drift", "--format", "json").json) == 8
+    assert cli("refresh", "report").code == 0
+
+
+@every_damage
+def test_history_that_needs_a_damaged_date_is_not_stored(cli, nights, damage):
+    shutil.rmtree("report/_history")
+    damage(nights[1])
+    assert_names_the_date_and_the_way_out(cli("refresh", "report"), 2)
+    assert_names_the_date_and_the_way_out(cli("query", "report", "FROM open_drift"), 2)
+    outcome = cli("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-04")
+    assert outcome.code == 0
+    assert "its history was not stored (the run of 2026-03-02 in report is damaged" in outcome.err
+    assert cli("check", "report", *LENIENT, "--max-absent", 0).code == 0
+    assert "the views of the history will fail" in cli("views", "report").err
+
+
+@every_damage
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_prune_removes_a_damaged_date(cli, nights, damage, is_stored):
+    if not is_stored:
+        shutil.rmtree("report/_history")
     damage(nights[0])
     assert cli("prune", "report", "--keep-days", 0).code == 0
+    (deviation,) = cli("show", "report", "d0", "--json").json["deviations"]
+    assert deviation["since"] == ("2026-03-01" if is_stored else "2026-03-02")
     assert [path.name for path in Path("report").glob("run_date=*")] == ["run_date=2026-03-03"]
 
 
@@ -170,11 +202,11 @@ def test_queries_beside_reruns_each_see_one_run(run):
     seen = set()
     while reruns.is_alive():
         try:
-            with query(Location.of("report"), f"{counts} FROM runs") as result:
-                seen.update(result.rows)
+            with query(Location.of("report"), f"{counts} FROM runs", print) as (_, rows):
+                seen.update(rows)
         except pipeline.TransientError:
             continue
-    with query(Location.of("report"), f"{counts} FROM runs") as result:
-        seen.update(result.rows)
+    with query(Location.of("report"), f"{counts} FROM runs", print) as (_, rows):
+        seen.update(rows)
     assert (11, 11, 11) in seen
     assert [row for row in seen if len(set(row)) > 1] == []

@@ -6,7 +6,7 @@ import duckdb
 import pytest
 
 import pipeline
-from pipeline.report.views import QUESTIONS
+from pipeline.report.views import VIEWS
 from tests.support import ROOT, fleet, pair, write_lines
 
 FIRST, SECOND, FIFTH = (date(2026, 3, day) for day in (1, 2, 5))
@@ -131,7 +131,7 @@ def test_every_view_works_on_empty_tables(run):
     run(fleet(1), only_deviations=True)
     with pipeline.open_report("report") as db:
         counts = {
-            view: db.execute(f"SELECT count(*) FROM {view}").fetchall()[0][0] for view in QUESTIONS
+            view: db.execute(f"SELECT count(*) FROM {view}").fetchall()[0][0] for view in VIEWS
         }
     assert {view for view, count in counts.items() if count} == {
         "runs",
@@ -139,7 +139,7 @@ def test_every_view_works_on_empty_tables(run):
         "path_summary",
         "sightings",
     }
-    assert sorted(QUESTIONS) == sorted(path.stem for path in (ROOT / "sql").iterdir())
+    assert sorted(VIEWS) == sorted(path.stem for path in (ROOT / "sql").glob("*.sql"))
 
 
 @pytest.mark.parametrize(

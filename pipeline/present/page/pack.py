@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pipeline.present.figures import contrasted, rounded, spelled, typed
-from pipeline.report.history import History
+from pipeline.base.figures import contrasted, rounded, spelled, typed
+from pipeline.report.questions import DateReader, Digest
 
 _MOST_ROWS = 400_000
 _SAMPLE = 8000
@@ -21,40 +21,37 @@ _MOST_LABELS = 20
 _LONGEST_NAME = 400
 
 _ROWS = """
-WITH open AS (
-    SELECT leaves.*, if(change = 'unknown', 'unseen', change) AS state FROM changes
-    JOIN devices USING (doc_id)
-    JOIN leaves ON leaves.doc_id = changes.doc_id AND leaves.path = changes.path
-        AND leaves.run_date = if(seen, $date, devices.last_seen)
-    WHERE deviates
+WITH drift AS (
+    FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
+    WHERE presence <> 'gone'
 ),
-others AS (
-    SELECT *, 'waived' AS state FROM leaves WHERE run_date = $date AND waiver IS NOT NULL
-    UNION ALL BY NAME
-    SELECT doc_id, path, change AS state FROM changes
-    SEMI JOIN (FROM devices WHERE seen) USING (doc_id)
-    WHERE change IN ('fixed', 'excused', 'unknown')
-),
+groups AS (SELECT path, status, observed_value, urgency FROM findings),
 found AS (
-    SELECT open.*, true AS is_open,
-        if(state = 'unseen', 0, coalesce(shared.urgency, rest.urgency)) AS finding
-    FROM open
-    LEFT JOIN causes AS shared USING (path, status, observed_value)
-    LEFT JOIN (FROM causes WHERE observed_value IS NULL) AS rest USING (path, status)
-    UNION ALL BY NAME SELECT *, false AS is_open, 0 AS finding FROM others
+    SELECT drift.*, true AS is_open, if(seen, change, 'unseen') AS state,
+        if(seen, coalesce(shared.urgency, rest.urgency), 0) AS finding
+    FROM drift
+    LEFT JOIN groups AS shared USING (path, status, observed_value)
+    LEFT JOIN (FROM groups WHERE observed_value IS NULL) AS rest USING (path, status)
+    WHERE deviates
+    UNION ALL BY NAME
+    SELECT *, false AS is_open, 'waived' AS state, 0 AS finding
+    FROM drift WHERE seen AND waiver IS NOT NULL
+    UNION ALL BY NAME
+    SELECT doc_id, path, false AS is_open, change AS state, 0 AS finding
+    FROM drift WHERE seen AND change IN ('fixed', 'excused', 'unknown')
 )
-SELECT *, row_number() OVER (
-    PARTITION BY is_open, finding
-    ORDER BY abs(delta) / nullif(allowed, 0) DESC, abs(delta) DESC, doc_id
-) AS turn
+SELECT doc_id, is_open, finding, state, path, status, severity, unit, waiver, expected,
+    target_type, target_value, observed_type, observed_value, delta, allowed,
+    row_number() OVER (
+        PARTITION BY is_open, finding
+        ORDER BY abs(delta) / nullif(allowed, 0) DESC, abs(delta) DESC, doc_id
+    ) AS turn
 FROM found
 """
-_DEVICES = """
-SELECT devices.doc_id, devices.presence, if(seen, NULL, last_seen::VARCHAR) AS last_seen,
-    devices.labels, coalesce(deviations, 0) AS deviations
-FROM devices LEFT JOIN documents
-    ON documents.doc_id = devices.doc_id AND documents.run_date = if(seen, $date, last_seen)
-"""
+_DEVICES = """(
+SELECT doc_id, presence, if(seen, NULL, last_seen::VARCHAR) AS last_seen, labels, deviations
+FROM _history.latest_devices WHERE presence <> 'gone'
+)"""
 
 
 class Packs(NamedTuple):
@@ -66,37 +63,42 @@ class Packs(NamedTuple):
     rows_left_out: int
 
 
-def packs_of(history: History, room: int) -> Packs:
-    """Takes a history that `digest_of` has narrowed, and the bytes that are left on the page."""
-    place = "row_number() OVER (ORDER BY NOT is_open, turn, finding) AS place"
-    history.keep("page_rows", f"SELECT *, {place} FROM ({_ROWS})")
-    history.keep("page_devices", _DEVICES)
-    (counts,) = history.rows(
-        """SELECT count(*) AS rows, count(*) FILTER (is_open) AS open,
-        (SELECT count(*) FROM page_devices) AS devices FROM page_rows"""
+def packs_of(reader: DateReader, digest: Digest, room: int) -> Packs:
+    """`room` is the bytes that are left on the page."""
+    # They are ranked once, into a table of this connection, as it takes several tries to fit them.
+    order = "ORDER BY NOT is_open, turn, finding"
+    reader.db.execute(
+        f"""CREATE TEMP TABLE page_rows AS SELECT *, row_number() OVER ({order}) AS place
+        FROM (FROM ({_ROWS}) {order} LIMIT {_MOST_ROWS})"""
     )
-    devices = _packed(_devices(history, "page_devices")) if counts["devices"] <= _MOST_ROWS else ""
+    (counts,) = reader.rows(
+        """SELECT count(*) FILTER (deviates AND change IS NOT NULL) AS open,
+            count(change) + count(waiver) FILTER (seen) AS rows
+        FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)"""
+    )
+    fit = digest.seen + digest.missed <= _MOST_ROWS
+    devices = _packed(_devices(reader, _DEVICES)) if fit else ""
     devices = devices if len(devices) <= room / 2 else ""
     room -= len(devices)
 
     # A sample tells how many rows may fit, and each try that is too large tells it better.
     count = min(counts["rows"], _SAMPLE)
-    rows = _rows(history, count, has_all_devices=bool(devices))
+    rows = _rows(reader, count, has_all_devices=bool(devices))
     if count < counts["rows"] and len(rows) < room:
         count = min(counts["rows"], _MOST_ROWS, 3 * count * room // len(rows))
-        rows = _rows(history, count, has_all_devices=bool(devices))
+        rows = _rows(reader, count, has_all_devices=bool(devices))
     while len(rows) > room and count:
         count = int(0.95 * count * room / len(rows))
-        rows = _rows(history, count, has_all_devices=bool(devices))
+        rows = _rows(reader, count, has_all_devices=bool(devices))
     return Packs(rows, devices, counts["open"], min(count, counts["open"]), counts["rows"] - count)
 
 
-def _devices(history: History, table: str) -> dict[str, Any]:
+def _devices(reader: DateReader, table: str) -> dict[str, Any]:
     """In the order of their ids."""
     keys = f"SELECT DISTINCT unnest(map_keys(labels)) AS name FROM {table} ORDER BY name"
-    names = [row["name"] for row in history.rows(f"{keys} LIMIT {_MOST_LABELS}")]
+    names = [row["name"] for row in reader.rows(f"{keys} LIMIT {_MOST_LABELS}")]
     labels = ", map_extract(labels, ?)[1]" * len(names)
-    rows = history.db.execute(
+    rows = reader.db.execute(
         f"SELECT doc_id, presence, last_seen, deviations{labels} FROM {table} ORDER BY doc_id",
         names,
     ).fetchall()
@@ -118,15 +120,11 @@ def _encoded(values: Sequence[str | None]) -> dict[str, object]:
     }
 
 
-def _rows(history: History, count: int, *, has_all_devices: bool) -> str:
+def _rows(reader: DateReader, count: int, *, has_all_devices: bool) -> str:
     """Rows that are alike stand together, and each `step` leads to the next one's device."""
     some = f"(FROM page_rows WHERE place <= {count})"
-    devices = (
-        "page_devices"
-        if has_all_devices
-        else f"(FROM page_devices SEMI JOIN {some} USING (doc_id))"
-    )
-    found = history.db.execute(
+    devices = _DEVICES if has_all_devices else f"(FROM {_DEVICES} SEMI JOIN {some} USING (doc_id))"
+    found = reader.db.execute(
         f"""SELECT number, finding, state, path, status, coalesce(severity, 'major'), unit, waiver,
             expected, target_type, target_value, observed_type, observed_value, delta, allowed
         FROM {some}
@@ -139,9 +137,9 @@ def _rows(history: History, count: int, *, has_all_devices: bool) -> str:
     columns = {
         "step": [after - before for before, after in pairwise([0, *(row[0] for row in found)])],
         "kind": [kinds.setdefault(row[1:8], len(kinds)) for row in found],
-        "kinds": [[_name(one) if isinstance(one, str) else one for one in kind] for kind in kinds],
+        "kinds": [[_name(x) if isinstance(x, str) else x for x in kind] for kind in kinds],
         "details": list(zip(*details, strict=True)),
-        "devices": None if has_all_devices else _devices(history, devices),
+        "devices": None if has_all_devices else _devices(reader, devices),
     }
     return _packed(columns)
 

@@ -11,7 +11,7 @@ const STATUSES = {
   out_of_tolerance: "out of tolerance", missing_in_observed: "missing",
   unexpected_in_observed: "unexpected", type_mismatch: "type mismatch",
 };
-const GRAVITY = { critical: 2, major: 1, minor: 0 };
+const SEVERITY_RANK = { critical: 2, major: 1, minor: 0 };
 const ROWS_AT_ONCE = 100;
 
 // The packs
@@ -42,7 +42,7 @@ async function load() {
     const device = devices[(number += packed.step[n])];
     return { device, finding, state, path, status, severity, unit, waiver, wanted, observed, delta, allowed, used, text };
   });
-  rows.sort((a, b) => GRAVITY[b.severity] - GRAVITY[a.severity] || b.used - a.used || Math.abs(b.delta) - Math.abs(a.delta));
+  rows.sort((a, b) => SEVERITY_RANK[b.severity] - SEVERITY_RANK[a.severity] || b.used - a.used || Math.abs(b.delta) - Math.abs(a.delta));
   return { devices, rows };
 }
 

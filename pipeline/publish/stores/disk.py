@@ -8,13 +8,13 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import date
 from pathlib import Path
 
 from pipeline.base.errors import UsageError
-from pipeline.base.report_format import MANIFEST, RUNS, date_folder
+from pipeline.base.report_format import RUNS, Manifest, date_folder
 from pipeline.base.storage import Location
 from pipeline.base.tables import TABLES
 from pipeline.publish.draft import SCRATCH, Draft, is_run_id, new_run_id
@@ -60,20 +60,22 @@ class DiskStore(Store):
             Path(folder.path, SCRATCH).mkdir(mode=0o700)
             yield Draft(run_id, run_date, folder, (folder / SCRATCH).private())
 
-    def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
+    def publish(self, draft: Draft, manifest: Manifest) -> Manifest:
         folder = Path(draft.folder.path)
         shutil.rmtree(draft.scratch.path)
         for left_by_a_lost_worker in folder.glob("*/.*.partial"):
             left_by_a_lost_worker.unlink(missing_ok=True)
-        with (draft.folder / MANIFEST).create(durable=True) as stream:
-            stream.write(manifest)
-        for directory in (*(folder / table.name for table in TABLES), folder, self._runs):
-            _sync(directory)
+        for table in TABLES:
+            _sync(folder / table.name)
         link = self._link_to(draft.run_id)
         with self._alone():
+            manifest = self._write_manifest(draft.folder, draft.run_date, manifest)
+            _sync(folder)
+            _sync(self._runs)
             self._set_aside_if_copied(draft.run_date)
             link.replace(date_folder(self.report, draft.run_date).path)
         _sync(Path(self.report.path))
+        return manifest
 
     def withdraw(self, run_date: date) -> None:
         self._runs.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ A run is live while it keeps touching its heartbeat.
 
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
@@ -15,11 +15,12 @@ from pipeline.base.report_format import (
     MANIFEST,
     RUNS,
     DamagedDateError,
+    Manifest,
     date_folder,
     folder_dates,
     read_manifest,
 )
-from pipeline.base.storage import REQUESTS_AT_ONCE, Location
+from pipeline.base.storage import REQUESTS_AT_ONCE, Location, remove
 from pipeline.publish.draft import SCRATCH, Draft, is_run_id, new_run_id, run_of
 from pipeline.publish.stores.store import Store
 
@@ -44,32 +45,31 @@ class ObjectStore(Store):
                 )
             yield Draft(run_id, run_date, folder, scratch.private())
 
-    def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
+    def publish(self, draft: Draft, manifest: Manifest) -> Manifest:
         final = date_folder(self.report, draft.run_date)
 
         def copy(name: str) -> None:
             final.fs.cp_file((draft.folder / name).path, (final / name).path)
 
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            list(pool.map(copy, files))
-        with (final / MANIFEST).create() as stream:
-            stream.write(manifest)
+            list(pool.map(copy, manifest.files))
+        return self._write_manifest(final, draft.run_date, manifest)
 
     def withdraw(self, run_date: date) -> None:
-        _remove([date_folder(self.report, run_date) / MANIFEST])
+        remove([date_folder(self.report, run_date) / MANIFEST])
 
     def sweep(self) -> int:
         dead = set()
         for run in filter(self._has_ended, (self.report / RUNS).names()):
             # Some servers list a finished run's folder for a while after its files have gone.
             if files := _files_in(self.report / RUNS / run):
-                _remove(files)
+                remove(files)
                 dead.add(run)
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
 
     def _leave(self, folder: Location, run_date: date) -> None:
         with self._tidying("until they are, a plain glob may see two runs of this date"):
-            _remove(_files_in(folder))
+            remove(_files_in(folder))
             self._sweep_date(run_date)
 
     def _sweep_date(self, run_date: date) -> set[str]:
@@ -83,7 +83,7 @@ class ObjectStore(Store):
             # Nobody can tell which run it names, so all stay until the date is rerun or removed.
             return set()
         dead = ended - {manifest.run_id} if manifest else ended
-        _remove([folder / name for name in names if run_of(name) in dead])
+        remove([folder / name for name in names if run_of(name) in dead])
         return dead
 
     def _has_ended(self, run_id: str) -> bool:
@@ -120,12 +120,3 @@ def _beating(heartbeat: Location) -> Iterator[None]:
 
 def _files_in(folder: Location) -> list[Location]:
     return [folder / name for name in folder.walk()]
-
-
-def _remove(files: Sequence[Location]) -> None:
-    def remove(file: Location) -> None:
-        with suppress(FileNotFoundError):
-            file.fs.rm_file(file.path)
-
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        list(pool.map(remove, files))

@@ -1,10 +1,19 @@
 """What a place for reports has to be able to do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import date
 
+import msgspec
+
+from pipeline.base.report_format import (
+    MANIFEST,
+    DamagedDateError,
+    Manifest,
+    ReplacedRun,
+    read_manifest,
+)
 from pipeline.base.storage import Location, redact
 from pipeline.publish.draft import Draft
 
@@ -25,6 +34,16 @@ class Store(ABC):
             )
             self.warnings = self.warnings or [warning]
 
+    def _write_manifest(self, folder: Location, run_date: date, manifest: Manifest) -> Manifest:
+        """Adds the runs that it replaces. This is done last, as another may just have ended."""
+        with suppress(DamagedDateError):
+            if earlier := read_manifest(self.report, run_date):
+                replaces = [*earlier.replaces, ReplacedRun(earlier.run_id, earlier.started_at)]
+                manifest = msgspec.structs.replace(manifest, replaces=replaces)
+        with (folder / MANIFEST).create(durable=True) as stream:
+            stream.write(manifest.to_json())
+        return manifest
+
     @abstractmethod
     def draft(self, run_date: date, *, shared: bool) -> AbstractContextManager[Draft]:
         """A live run's place. All of it that was not published is removed at the end.
@@ -33,8 +52,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def publish(self, draft: Draft, files: Sequence[str], manifest: bytes) -> None:
-        """Makes the draft its date's one run, in a single step."""
+    def publish(self, draft: Draft, manifest: Manifest) -> Manifest:
+        """Makes the draft its date's one run, in a single step. Returns the manifest as written."""
 
     @abstractmethod
     def withdraw(self, run_date: date) -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import (
     AsJson,
@@ -16,10 +17,9 @@ from pipeline.cli.arguments import (
 )
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import say, warn
-from pipeline.present.figures import contrasted, counted, figure, rounded, spelled, typed
 
 if TYPE_CHECKING:
-    from pipeline.report.device import Device
+    from pipeline.report.questions import Device
 
 _LEAF_COLUMNS = ["path", "severity", "wanted", "observed", "delta", "allowed", "unit"]
 
@@ -40,12 +40,10 @@ def summary(
       twindiff summary report --where site=Oslo --format markdown
     """
     from pipeline.present.summary import as_markdown, as_text
-    from pipeline.report.digest import digest_of
-    from pipeline.report.history import read_history
+    from pipeline.report.questions import ask, digest_of
 
     chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
-    digest, warnings = read_history(Location.of(report), wanted, lambda one: digest_of(one, chosen))
-    warn(warnings)
+    digest = ask(Location.of(report), wanted, chosen, digest_of, warn)
     print(
         to_json(digest)
         if format_ == "json"
@@ -56,19 +54,20 @@ def summary(
 def show(
     report: Report,
     doc_id: Annotated[str, typer.Argument(metavar="DOC_ID", help="The device's id.")],
+    run_date: RunDate = "latest",
     as_json: AsJson = False,
 ) -> None:
     """Show one device: its open deviations, its waived rows and its past episodes.
 
     \b
-    Example:
+    Examples:
       twindiff show report pump-12
+      twindiff show report pump-12 --run-date 2026-03-05
     """
-    from pipeline.report.device import device_of
-    from pipeline.report.history import read_history
+    from pipeline.report.questions import ask, device_of
 
-    device, warnings = read_history(Location.of(report), None, lambda one: device_of(one, doc_id))
-    warn(warnings)
+    wanted = parse_date_or_latest(run_date)
+    device = ask(Location.of(report), wanted, {}, lambda reader: device_of(reader, doc_id), warn)
     if as_json:
         print(to_json(device))
     else:
@@ -90,13 +89,12 @@ def html(
     from pipeline.present.page.render import write_page
 
     page, wanted = Location.of(out), parse_date_or_latest(run_date)
-    shown, warnings = write_page(Location.of(report), wanted, parse_where(where), page)
-    warn(warnings)
+    shown = write_page(Location.of(report), wanted, parse_where(where), page, warn)
     say(f"Wrote {page} for {shown}")
 
 
 def _print_device(device: "Device") -> None:
-    from pipeline.present.sentences import where_history_starts
+    from pipeline.present.summary import where_history_starts
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
     print(spelled(device.doc_id + labels, 2000))

@@ -1,0 +1,219 @@
+"""Opens a snapshot of a report in DuckDB, with every view over just the files that it lists."""
+
+import logging
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain, groupby
+from typing import Any, NoReturn, Self
+
+import duckdb
+import msgspec
+
+from pipeline.base.errors import UsageError
+from pipeline.base.report_format import MANIFEST, Secrets
+from pipeline.base.storage import Location, s3_errors
+from pipeline.base.tables import TABLES
+from pipeline.history.database import (
+    NO_HIVE,
+    Columns,
+    Database,
+    ReportFiles,
+    address,
+    explaining_failures,
+    list_literal,
+    literal,
+    no_rows,
+    open_database,
+    run_rows,
+    schema_option,
+)
+from pipeline.history.masking import Exposure, masked
+from pipeline.history.snapshot import Run, Snapshot, read_report
+from pipeline.history.step import COLUMNS
+from pipeline.history.store import History, Name
+from pipeline.report.views import (
+    MANIFEST_COLUMNS,
+    RUN_DATE,
+    STATE_VIEWS,
+    dated_scan,
+    known_columns,
+    script,
+)
+
+Warn = Callable[[str], None]
+
+_MEMORY = "1280MiB"
+"""DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
+_ROWS_AT_ONCE = 2048
+
+
+def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
+    """An in-memory DuckDB connection with every view of `twindiff query`, over all dates.
+
+    It shows the runs that are published now. Open the report again to see later ones.
+    """
+
+    def connect(snapshot: Snapshot) -> Database:
+        reader = Reader(snapshot, logging.getLogger("pipeline").warning, memory=None)
+        with explaining_failures(reader.db, snapshot):
+            reader.db.execute(reader.views())
+        return reader.db
+
+    with s3_errors():
+        return read_report(Location.of(report), connect)
+
+
+@contextmanager
+def query(report: Location, sql: str, warn: Warn) -> Iterator[tuple[list[str], Iterator[Any]]]:
+    """Yields the columns and rows of an analyst's SQL: of several statements, the last one's."""
+
+    def start(snapshot: Snapshot) -> tuple[ExitStack, list[str], Iterator[Any]]:
+        with ExitStack() as stack:
+            db = stack.enter_context(Reader(snapshot, warn).opened()).db
+            if not db.extract_statements(sql):
+                raise UsageError("the SQL holds no statement")
+            db.execute(sql)
+            columns = [column[0] for column in db.description or ()]
+            batches = iter(lambda: db.fetchmany(_ROWS_AT_ONCE), [])
+            rows = chain(next(batches, []), chain.from_iterable(batches))
+            return stack.pop_all(), columns, rows
+
+    try:
+        # Until the first rows are handed on, the query can start again.
+        connection, columns, rows = read_report(report, start)
+        with connection:
+            yield columns, rows
+    except duckdb.Error as error:
+        raise UsageError(str(error)) from None
+
+
+@contextmanager
+def masked_tables(snapshot: Snapshot, secrets: Secrets) -> Iterator[Database]:
+    """Opens just the tables of the snapshot's last date, with these secrets hidden in them."""
+    run = snapshot.runs[-1]
+    exposure = Exposure().then(run.require_whole())
+    tables = {table.name: run_rows(run, table) for table in TABLES}
+    with open_database(ReportFiles(run.report), _MEMORY) as db, explaining_failures(db, snapshot):
+        for name, rows in tables.items():
+            shown = masked(db, rows, exposure, secrets, tables["paths"])
+            db.execute(f"CREATE VIEW {name} AS {shown}")
+        yield db
+
+
+class Reader:
+    """The views over all of a snapshot's dates. No file is opened before a query needs it."""
+
+    def __init__(self, snapshot: Snapshot, warn: Warn, memory: str | None = _MEMORY) -> None:
+        report = snapshot.report
+
+        def say_it_is_behind(*_: int) -> None:
+            if not self.history.worked_out:
+                warn(
+                    "the stored history is missing, damaged or behind the dates, so it is worked"
+                    f" out again; twindiff refresh {shlex.quote(str(report))} would store it"
+                )
+
+        self.snapshot = snapshot
+        self.history: History = History(snapshot, progress=say_it_is_behind)
+        self.steps = self.history.leading_to(self.history.steps[snapshot.runs[-1].run_date])
+        self._files = ReportFiles(report)
+        self.db = open_database(self._files, memory)
+        self.db.execute("SET TimeZone = 'UTC'")
+
+    @contextmanager
+    def opened(self) -> Iterator[Self]:
+        with self.db, explaining_failures(self.db, self.snapshot):
+            try:
+                self.db.execute(self.views())
+                yield self
+            except duckdb.Error as error:
+                # DuckDB hands on only the text of what a file system raises.
+                raise self._files.failure or error from None
+
+    def views(self) -> str:
+        """Returns SQL that makes the views. Binding one looks at every file, so that waits."""
+        tables = self._tables() | {"manifests": self._manifests()}
+        return script(tables, self._states(), " WITH (defer_binding)")
+
+    def state_rows(self, table: str, states: Sequence[Name]) -> str:
+        """Returns a query for one table of some states."""
+        add, file = self._files.add, self.history.file
+        files = [add(state.run_date, partial(file, state, table)) for state in states]
+        return self._scan(files, COLUMNS[table])
+
+    def _states(self) -> Mapping[str, str]:
+        months = groupby(self.steps, lambda step: step.run_date.replace(day=1))
+        states = {
+            "all": list(self.history.steps.values()),
+            "latest": self.steps[-1:],
+            "monthly": [max(steps) for _, steps in months],
+            "pruned": [self.history.pruned] if self.history.pruned else [],
+        }
+        parts = (view.split("_") for view in STATE_VIEWS)
+        return {f"{which}_{table}": self.state_rows(table, states[which]) for which, table in parts}
+
+    def _tables(self) -> dict[str, str]:
+        """Another release may have written more columns, which one date of each release tells."""
+        tables, runs = known_columns(self.snapshot), self.snapshot.runs
+        by_release = {(run.manifest.tool_version, run.tables): run for run in runs if run.manifest}
+        for run in by_release.values():
+            for table in run.tables:
+                file = literal(address(run.folder / run.files_of(table)[0]))
+                # A damaged file is for the queries that need it to report.
+                with suppress(duckdb.Error):
+                    found = self.db.sql(f"FROM read_parquet({file}, {NO_HIVE})")
+                    for name, type_ in zip(found.columns, found.types, strict=True):
+                        tables[table].setdefault(name, str(type_))
+        return {
+            name: self._table(name, columns, runs) for name, columns in tables.items() if columns
+        }
+
+    def _table(self, table: str, columns: Columns, runs: Sequence[Run]) -> str:
+        files = [
+            self._files.add(run.run_date, partial(_fail, run, name))
+            if name in run.gone or run.manifest is None
+            else address(run.folder / name)
+            for run in runs
+            for name in (run.files_of(table) if run.manifest else [MANIFEST])
+        ]
+        return self._scan(files, columns)
+
+    def _scan(self, files: list[str], columns: Columns) -> str:
+        if not files:
+            return no_rows({**RUN_DATE, **columns})
+        arguments = list_literal(files), schema_option(columns)
+        return dated_scan(self.snapshot.report, "read_parquet", *arguments)
+
+    def _manifests(self) -> str:
+        """They are copied in, so that they stay those of the listed files whatever is rerun."""
+        runs = self.snapshot.runs
+        rows = [
+            {"run_date": run.run_date}
+            | {name: getattr(run.manifest, name) for name in MANIFEST_COLUMNS}
+            for run in runs
+            if run.manifest
+        ]
+        structure = msgspec.json.encode([RUN_DATE | MANIFEST_COLUMNS]).decode()
+        self.db.execute(
+            "CREATE SCHEMA snapshot; CREATE TABLE snapshot.manifests AS"
+            f" SELECT unnest(from_json(?, {literal(structure)}), max_depth := 2)",
+            [msgspec.json.encode(rows).decode()],
+        )
+        lost = (self._lost_manifest(run) for run in runs if run.manifest is None)
+        return " UNION ALL BY NAME ".join(["FROM snapshot.manifests", *lost])
+
+    def _lost_manifest(self, run: Run) -> str:
+        """Returns a row that fails whoever reads more of it than `previous_runs` does."""
+        fails = f"error({literal(str(run.damage(MANIFEST)))})"
+        columns = (
+            f"{'NULL' if name == 'rules_hash' else fails}::{type_} AS {name}"
+            for name, type_ in MANIFEST_COLUMNS.items()
+        )
+        return f"SELECT DATE '{run.run_date}' AS run_date, {', '.join(columns)}"
+
+
+def _fail(run: Run, name: str) -> NoReturn:
+    raise run.damage(name)

@@ -1,0 +1,351 @@
+"""The stored history: who writes it, and what kills, damage, `prune` and secrets do to it."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import threading
+from datetime import date, timedelta
+from pathlib import Path
+
+import duckdb
+import pytest
+
+import pipeline
+from pipeline.base.report_format import today
+from pipeline.report.views import VIEWS
+from tests.job.test_secrets import RULES, assert_no_secret_in, device, everything_in
+from tests.support import fleet, pair, start, wait_until, without_history, write, write_lines
+
+HISTORY = Path("report/_history")
+OF_THE_HISTORY = ("sightings", "drift_changes", "open_drift", "episodes", "findings")
+BEHIND = "twindiff refresh report would store it"
+
+
+def rows(cli, query):
+    outcome = cli("query", "report", f"{query} ORDER BY ALL", "--format", "json")
+    assert outcome.code == 0, outcome.err
+    return [tuple(row.values()) for row in outcome.json]
+
+
+def prune_before(cli, day):
+    outcome = cli("prune", "report", "--keep-days", (today() - date(2026, 3, day)).days)
+    assert outcome.code == 0, outcome.err
+
+
+def files():
+    return {path: path.lstat().st_mtime_ns for path in Path("report").rglob("*")}
+
+
+@pytest.fixture
+def night(run):
+    """Feeds, in which only the observed record has the site, and a device at None is silent."""
+    waiver = {"fields": ["/w"], "until": "2027-01-01", "reason": "known"}
+
+    def run_night(day, **readings):
+        targets = ({"doc_id": name, "v": 1, "w": 1} for name in readings)
+        observed = (
+            {"doc_id": name, "site": name.upper(), "state": {"v": reading, "w": 2}}
+            for name, reading in readings.items()
+            if reading is not None
+        )
+        feeds = {"target": write_lines("t.jsonl", targets)}
+        feeds["observed"] = write_lines("o.jsonl", observed)
+        rules, labels = {"waivers": [waiver]}, {"site": "/site"}
+        return run(**feeds, observed_at="/state", labels=labels, rules=rules, day=day)
+
+    return run_night
+
+
+@pytest.fixture
+def nights(night):
+    night(1, a=1, b=2, c=2, d=1)
+    night(2, a=2, b=None, c=2, d=1)
+    night(3, a=2, b=None, c=1)
+    night(4, a=2, b=None, c=3)
+
+
+def answers(cli):
+    commands = [
+        *(["summary", "--run-date", f"2026-03-0{day}", "--format", "json"] for day in (3, 4)),
+        *(["show", name, "--json"] for name in "abcd"),
+        ["check", "--run-date", "latest", "--where", "site=B"],
+        ["check", "--run-date", "2026-03-03", "--max-nonconforming", "100%", "--max-absent", "25%"],
+        *(["query", f"FROM {view} ORDER BY ALL"] for view in ("open_drift", "episodes")),
+        *(
+            ["query", f"FROM {view} WHERE run_date >= '2026-03-03' ORDER BY ALL"]
+            for view in VIEWS
+            if view != "episodes"
+        ),
+    ]
+    return [cli(command, "report", *more)[:2] for command, *more in commands]
+
+
+def test_prune_changes_no_answer_about_the_dates_that_it_keeps(cli, nights):
+    before = answers(cli)
+    assert [code for code, _ in before[6:8]] == [3, 3]
+    prune_before(cli, 3)
+    assert answers(cli) == before
+    for file in HISTORY.glob("step.*"):
+        file.unlink()
+    assert answers(cli) == before
+
+
+def test_a_rerun_after_prune_has_no_cause_where_the_value_was_in_tolerance(cli, night, nights):
+    prune_before(cli, 3)
+    night(3, a=2, b=2, c=1, d=5)
+    changes = "SELECT doc_id, change, cause FROM drift_changes WHERE run_date = '2026-03-03'"
+    assert rows(cli, changes) == [
+        ("a", "persisting", None),
+        ("b", "persisting", None),
+        ("c", "fixed", "device"),
+        ("d", "new", None),
+    ]
+
+
+@pytest.mark.parametrize("day", [1, 2])
+def test_a_date_that_is_no_newer_than_the_pruned_ones_stands_alone(cli, night, nights, day):
+    prune_before(cli, 3)
+    before = answers(cli)
+    arguments = ("--out", "report", "--run-date", f"2026-03-0{day}")
+    outcome = cli("run", write_lines("f.jsonl", [pair("e", {"v": 1}, {"v": 2})]), *arguments)
+    assert "this date stands alone" in outcome.err
+    assert answers(cli) == before
+    alone = cli("summary", "report", "--run-date", f"2026-03-0{day}", "--format", "json").json
+    assert alone["previous_run_date"] is None
+    assert [alone["new"], alone["absent"]] == [1, 0]
+
+
+def test_a_date_that_is_removed_by_hand_leaves_the_history(cli, nights):
+    Path("report/run_date=2026-03-03").unlink()
+    assert rows(cli, "SELECT since, runs FROM open_drift WHERE doc_id = 'c'") == [("2026-03-01", 3)]
+
+
+def garble(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 3] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, garble, lambda file: file.write_bytes(b"")])
+@pytest.mark.parametrize("pattern", ["*", "*-04.*.drift.*", "*.devices.*"])
+def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
+    cli, nights, harm, pattern
+):
+    before = answers(cli)
+    for file in HISTORY.glob(pattern):
+        harm(file)
+    untouched = files()
+    assert cli("summary", "report").err.count(BEHIND) == 1
+    assert cli("query", "report", "FROM open_drift").err.count(BEHIND) == 1
+    assert cli("query", "report", "FROM leaves").err == ""
+    assert answers(cli)[:8:3] == before[:8:3]
+    assert files() == untouched
+    assert "Stored the history" in cli("refresh", "report").err
+    assert cli("summary", "report")[1:] == (cli("summary", "report").out, "")
+    assert cli("refresh", "report").err == "Nothing was behind.\n"
+    assert len(list(HISTORY.iterdir())) == 4 * 4
+
+
+def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(cli, nights):
+    prune_before(cli, 3)
+    for file in HISTORY.iterdir():
+        garble(file)
+    assert "it is cut at 2026-03-02" in cli("summary", "report").out
+    for outcome in (cli("refresh", "report"), cli("query", "report", "FROM open_drift")):
+        assert outcome.code == 2
+        assert "_history/pruned.*, kept of the dates up to 2026-03-02, are damaged" in outcome.err
+    for file in HISTORY.glob("pruned.*"):
+        file.unlink()
+    assert cli("refresh", "report").code == 0
+
+
+def test_a_reader_opens_the_files_of_its_own_date_alone(cli, nights):
+    before = answers(cli)
+    for file in Path("report").glob("run_date=2026-03-0[123]/*/*.parquet"):
+        garble(file)
+    for file in HISTORY.glob("step.2026-03-0[123]*"):
+        file.unlink()
+    assert cli("summary", "report", "--format", "json")[:] == (*before[1], "")
+    assert cli("show", "report", "b", "--json")[:] == (*before[3], "")
+    assert cli("check", "report", "--run-date", "latest", "--where", "site=B")[:] == (
+        *before[6],
+        "",
+    )
+    for view in ("open_drift", "sightings", "drift_changes", "findings"):
+        assert cli("query", "report", f"FROM {view} WHERE run_date = '2026-03-04'").err == ""
+
+
+def test_a_run_whose_history_cannot_be_stored_warns_and_is_published(cli):
+    write(HISTORY, "a file, where the folder should be")
+    outcome = cli("run", write_lines("f.jsonl", fleet(2, observed=2)), "--out", "report", "--json")
+    assert outcome.code == 0
+    (warning,) = outcome.json["warnings"]
+    assert "its history was not stored" in warning
+    assert len(rows(cli, "FROM open_drift")) == 2
+
+
+def test_a_backfill_that_is_killed_within_its_history(cli, run):
+    for day in range(2, 12):
+        run(fleet(2, observed=2), day=day)
+    before = set(HISTORY.iterdir())
+    process = start("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-01")
+    wait_until(lambda: len(set(HISTORY.iterdir()) - before) > 4)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert BEHIND in cli("summary", "report").err
+    assert rows(cli, "SELECT DISTINCT since, runs FROM open_drift") == [("2026-03-01", 11)]
+    run(fleet(2, observed=2), day=12)
+    assert cli("summary", "report").err == ""
+    assert len(list(HISTORY.iterdir())) == 4 * 12
+    assert len([path for path in Path("report/.runs").iterdir() if path.is_dir()]) == 12
+
+
+def test_runs_at_once_leave_the_history_whole(cli):
+    file, days = write_lines("f.jsonl", fleet(2, observed=2)), (3, 1, 2, 2)
+    runs = [start("run", file, "--out", "report", "--run-date", f"2026-03-0{day}") for day in days]
+    assert ["warning" in process.communicate()[1] for process in runs] == [False] * 4
+    outcome = cli("query", "report", "SELECT DISTINCT runs FROM open_drift", "--format", "json")
+    assert (outcome.json, outcome.err) == ([{"runs": 3}], "")
+    assert len(list(HISTORY.iterdir())) == 4 * 3
+    second = json.loads(Path("report/run_date=2026-03-02/manifest.json").read_text())
+    assert len(second["replaces"]) == 1
+
+
+def test_the_page_is_written_while_dates_are_rerun_and_pruned(cli, run):
+    days = [today() - timedelta(age) for age in range(6, -1, -1)]
+    for day in days:
+        run(fleet(3, observed=2), run_date=day)
+
+    def keep_changing():
+        rng = random.Random(1)
+        for kept in (5, 4, 3):
+            start("prune", "report", "--keep-days", kept).communicate()
+            day = rng.choice(days[-kept:])
+            start("run", "fleet.jsonl", "--out", "report", "--run-date", day).communicate()
+
+    changes, codes = threading.Thread(target=keep_changing), []
+    changes.start()
+    while changes.is_alive():
+        codes.append(cli("html", "report", "--out", "page.html").code)
+        assert f"The history starts on {days[0]}" in Path("page.html").read_text()
+    assert set(codes) == {0}
+
+
+def test_a_rerun_names_the_runs_that_it_replaces(cli, run):
+    first, second = run(fleet(1)).manifest, run(fleet(2)).manifest
+    assert first["replaces"] == []
+    outcome = cli("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-01", "--json")
+    assert f"replaces     the run {second['run_id']} of this date" in outcome.err
+    assert outcome.json["replaces"] == [first["run_id"], second["run_id"]]
+    third = json.loads(Path("report/run_date=2026-03-01/manifest.json").read_text())
+    assert third["replaces"] == [
+        {name: manifest[name] for name in ("run_id", "started_at")} for manifest in (first, second)
+    ]
+
+
+def test_show_on_an_earlier_date(cli, nights):
+    def shown(day):
+        return cli("show", "report", "c", "--run-date", f"2026-03-0{day}", "--json").json
+
+    assert [row["runs"] for row in shown(2)["deviations"]] == [2]
+    assert shown(2)["episodes"] == []
+    assert shown(3)["deviations"] == []
+    assert [row["closed"] for row in shown(3)["episodes"]] == ["2026-03-03"]
+    assert cli("show", "report", "c", "--run-date", "2026-03-09").code == 2
+
+
+def test_show_has_the_episodes_of_every_month(cli, run):
+    days = [date(2026, 1, 30) + timedelta(11 * number) for number in range(8)]
+    for number, day in enumerate(days):
+        run(fleet(1, observed=2 - number % 2), run_date=day)
+    episodes = cli("show", "report", "d0", "--json").json["episodes"]
+    assert [row["closed"] for row in episodes] == list(map(str, days[::-2]))
+
+
+@pytest.mark.parametrize("is_named_by_a_rerun", [False, True])
+def test_no_secret_outlives_the_dates_that_held_it(cli, run, is_named_by_a_rerun):
+    """d0 is gone from the second night on, d1 is repaired, and d2 breaks."""
+    labels, open_rules = {"psk": "/target/wifi/psk"}, {"arrays": RULES["arrays"]}
+    secret_rules = open_rules | {"secret_fields": RULES["secret_fields"]}
+
+    def healthy(number):
+        return device(number) | {"observed": device(number)["target"]}
+
+    run([device(0), device(1), healthy(2)], rules=open_rules, labels=labels)
+    later = [healthy(1), device(2)]
+    run(later, rules=open_rules if is_named_by_a_rerun else secret_rules, labels=labels, day=2)
+    if not is_named_by_a_rerun:
+        assert_no_secret_in(everything_in(*HISTORY.glob("step.2026-03-02*")))
+    prune_before(cli, 2)
+    if is_named_by_a_rerun:
+        run(later, rules=secret_rules, labels=labels, day=2)
+    assert_no_secret_in(everything_in("report"))
+    carried = "SELECT path, observed_value, labels.psk, since FROM open_drift WHERE doc_id = 'd0'"
+    assert [row for row in rows(cli, carried) if row[0].startswith(("/keys", "/pin"))] == [
+        ("/keys/~#1", None, "***", "2026-03-01"),
+        ("/keys/~#2", "***", "***", "2026-03-01"),
+        ("/pin", "***", "***", "2026-03-01"),
+    ]
+
+
+def test_a_value_is_masked_when_its_devices_labels_make_it_secret(cli, run):
+    rules = {"overrides": [{"when": {"kind": "ap"}, "secret_fields": ["/psk"]}]}
+    for day, kind in enumerate(["switch", "ap"], start=1):
+        record = pair("a", {"psk": "S3CR-1"}, {"psk": "S3CR-2"}, kind=kind)
+        run([record], rules=rules, labels={"kind": "/kind"}, day=day)
+    prune_before(cli, 2)
+    assert_no_secret_in(everything_in("report"))
+
+
+def stock_duckdb(cli):
+    db = duckdb.connect()
+    db.execute(cli("views", "report").out)
+    return db
+
+
+def test_a_stock_duckdb_sees_later_dates_and_fails_while_the_history_is_behind(cli, run):
+    run(fleet(2, observed=2))
+    with stock_duckdb(cli) as db:
+        run(fleet(2, observed=2), day=2)
+        prune_before(cli, 2)
+        assert db.sql("SELECT DISTINCT runs FROM open_drift").fetchall() == [(2,)]
+        with without_history("report"):
+            run(fleet(3, observed=2), day=3)
+        for view in OF_THE_HISTORY:
+            key = "path = '/new'" if view != "sightings" else "doc_id = 'd2'"
+            day = "closed" if view == "episodes" else "run_date"
+            for rest in ("LIMIT 1", f"WHERE {key}", f"WHERE {day} = '2026-03-03'"):
+                for columns in ("*", "count(*)"):
+                    with pytest.raises(duckdb.Error, match="run `twindiff refresh`"):
+                        db.sql(f"SELECT {columns} FROM {view} {rest}").fetchall()
+        assert db.sql("SELECT count(*) FROM deviations").fetchall() == [(5,)]
+        cli("refresh", "report")
+        assert db.sql("SELECT max(runs) FROM open_drift").fetchall() == [(3,)]
+
+
+def test_views_of_a_report_that_cannot_be_written_come_from_the_cache(cli, run, monkeypatch):
+    """Root may write anywhere, so a file stands where the report's work folder has to be."""
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
+    run(fleet(2, observed=2), out="first")
+    with without_history("first"):
+        run(fleet(2, observed=2), out="first", day=2)
+    shutil.copytree("first", "report", ignore=shutil.ignore_patterns(".runs"))
+    write("report/.runs", "")
+    untouched = files()
+    assert "report cannot be written" in cli("views", "report").err
+    with stock_duckdb(cli) as db:
+        assert db.sql("SELECT DISTINCT runs FROM open_drift").fetchall() == [(2,)]
+    assert files() == untouched
+    assert len(list(Path("cache/twindiff").glob("*/*.parquet"))) == 4
+
+
+def test_many_threads_read_one_file_of_the_history(run):
+    """DuckDB's threads share a handle, and once read at each other's positions."""
+    report = run(fleet(4000, observed=2, leaves=200))
+    with pipeline.open_report("report") as db:
+        db.execute("SET threads = 8")
+        for _ in range(5):
+            found = db.sql("SELECT count(hash(drift)) FROM open_drift drift").fetchall()
+            assert found == [(report.counts["deviations"],)]
