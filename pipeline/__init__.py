@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pipeline.job.settings import Job
     from pipeline.job.summary import DryRunSummary, Summary
     from pipeline.read.layout import Layout
-    from pipeline.report.reader import open_report
+    from pipeline.report.connection import open_report
 
 __all__ = [
     "DryRunSummary",
@@ -41,7 +41,7 @@ _HOMES = {
     "Summary": "job.summary",
     "compare_pairs": "job.frames",
     "explode_documents": "job.frames",
-    "open_report": "report.reader",
+    "open_report": "report.connection",
     "run": "job.run",
 }
 

@@ -80,7 +80,9 @@ class PatternSet:
     def matching_above(self, path: str) -> Patterns:
         """Returns the patterns that match a container in which the path lies."""
         above = ancestors(path) if self.patterns else ()
-        return tuple(dict.fromkeys(pattern for one in above for pattern in self.matching(one)))
+        return tuple(
+            dict.fromkeys(pattern for container in above for pattern in self.matching(container))
+        )
 
     def covering(self, path: str) -> Patterns:
         """Returns the patterns that make a path secret: those that match it, or a container.
@@ -88,7 +90,7 @@ class PatternSet:
         A second element of one name, `/keys/wifi~#2`, is as secret as the first.
         """
         spellings = dict.fromkeys([path, _LATER_USE.sub("", path)] if self.patterns else [])
-        found = (self.matching(one) + self.matching_above(one) for one in spellings)
+        found = (self.matching(spelling) + self.matching_above(spelling) for spelling in spellings)
         return tuple(dict.fromkeys(chain.from_iterable(found)))
 
     def may_cover(self, paths: "pa.Array") -> "pa.Array":

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pipeline.base.entries import Entry, by_folder, in_bucket, on_disk
 from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.listings import FileInfo, by_folder, in_bucket, on_disk
 
 REQUESTS_AT_ONCE = 16
 """How many small requests to object storage may be under way together."""
@@ -117,13 +117,13 @@ class Location:
                 except FileNotFoundError:
                     raise UsageError(f"there is no bucket {bucket}, which {self} names") from None
 
-    def entry(self) -> Entry | None:
+    def entry(self) -> FileInfo | None:
         try:
             return on_disk(self.path) if self.is_local else in_bucket(self.fs.info(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def listing(self, *, at_any_depth: bool) -> dict[str, dict[str, Entry]]:
+    def listing(self, *, at_any_depth: bool) -> dict[str, dict[str, FileInfo]]:
         """Returns the entries of this folder by name, under its path.
 
         In a bucket, one listing `at_any_depth` costs far less than one for each folder, so the

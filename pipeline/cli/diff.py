@@ -50,7 +50,7 @@ def diff(
             if any(leaf[name] not in (None, usual) for leaf in found.leaves)
         ]
         print_table(
-            columns + more, (_row(leaf) + [leaf[one] for one in more] for leaf in found.leaves)
+            columns + more, (_row(leaf) + [leaf[name] for name in more] for leaf in found.leaves)
         )
         counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
         print(f"\n{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}")

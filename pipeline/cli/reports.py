@@ -40,7 +40,7 @@ def query(
       twindiff query report "FROM drift_changes WHERE change = 'new'"
       twindiff query report --file weekly.sql --format csv > weekly.csv
     """
-    from pipeline.report.reader import query as run_query
+    from pipeline.report.connection import query as run_query
     from pipeline.report.views import meanings
 
     location = Location.of(report)
@@ -103,7 +103,7 @@ def check(
     )
     wanted = today() if run_date is None else parse_date_or_latest(run_date)
     checked, outcomes = hold_to(Location.of(report), wanted, limits, parse_where(where), warn)
-    passed = all(one.passed for one in outcomes)
+    passed = all(outcome.passed for outcome in outcomes)
     if as_json:
         print(to_json({"run_date": checked, "passed": passed, "limits": outcomes}))
     else:

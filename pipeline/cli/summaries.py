@@ -39,7 +39,7 @@ def summary(
       twindiff summary report
       twindiff summary report --where site=Oslo --format markdown
     """
-    from pipeline.present.summary import as_markdown, as_text
+    from pipeline.present.sentences import as_markdown, as_text
     from pipeline.report.questions import ask, digest_of
 
     chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
@@ -94,7 +94,7 @@ def html(
 
 
 def _print_device(device: "Device") -> None:
-    from pipeline.present.summary import where_history_starts
+    from pipeline.present.sentences import where_history_starts
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
     print(spelled(device.doc_id + labels, 2000))

@@ -68,7 +68,7 @@ class BatchRules:
         self.faults = faults_by_pair(faults, self.of_pair)
         """The pairs whose own options are not valid."""
         self._own = Matcher(
-            [one.layers[-1].options for one in self.rulesets if one.has_own_options]
+            [ruleset.layers[-1].options for ruleset in self.rulesets if ruleset.has_own_options]
         )
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
@@ -82,12 +82,14 @@ class BatchRules:
 
     def option(self, name: str, *, of_the_file: bool = False) -> NDArray[Any]:
         """Returns the value of an attribute in each ruleset."""
-        rulesets = (one.of_the_file if of_the_file else one for one in self.rulesets)
+        rulesets = (ruleset.of_the_file if of_the_file else ruleset for ruleset in self.rulesets)
         return np.array([getattr(ruleset, name) for ruleset in rulesets])
 
     def required_rows(self) -> int:
         """Counts the rows that expectations demand, whatever the documents hold."""
-        return int(np.take([len(one.required_paths) for one in self.rulesets], self.of_pair).sum())
+        return int(
+            np.take([len(ruleset.required_paths) for ruleset in self.rulesets], self.of_pair).sum()
+        )
 
     def path_options_of_pair(self) -> Ints:
         """Returns equal codes for the pairs whose rules give equal documents the same paths."""
@@ -104,7 +106,7 @@ class BatchRules:
             return None
         # A name cannot depend on itself, so the lists are asked about an element that has none.
         sources = [f"{path}/~#1/{escape(member)}" for member in entry.members] or [f"{path}/~#1"]
-        folds = (folds_case(ruleset, ruleset.lists(self.book.find(one))) for one in sources)
+        folds = (folds_case(ruleset, ruleset.lists(self.book.find(source))) for source in sources)
         return Naming(entry, tuple(folds))
 
     def note_namings(self, tried: set[ArrayNaming], applied: set[ArrayNaming]) -> None:

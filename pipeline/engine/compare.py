@@ -13,14 +13,14 @@ from pipeline.base.arrays.codes import Flags
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_size import MOST_ROWS, in_parts, require_room
 from pipeline.engine.explode.cutting import cut_documents
 from pipeline.engine.explode.table import LongTable, explode
 from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
-from pipeline.engine.judge.secrets import without_secret_names, without_secret_values
-from pipeline.engine.room import MOST_ROWS, in_parts, require_room
+from pipeline.engine.judge.secret_rows import without_secret_names, without_secret_values
 from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
 
@@ -73,5 +73,5 @@ def exploded(pairs: pa.Table, book: Rulebook) -> tuple[BatchRules, LongTable]:
     rules = BatchRules(book, zip(labels, pairs["options"].to_pylist(), is_silent, strict=False))
     require_room(rules.required_rows(), MOST_ROWS, len(pairs))
     sides = (pairs[side] for side in SIDES)
-    whole = (one.chunk(0) if one.num_chunks == 1 else one.combine_chunks() for one in sides)
+    whole = (side.chunk(0) if side.num_chunks == 1 else side.combine_chunks() for side in sides)
     return rules, explode(cut_documents(*whole), rules)

@@ -18,11 +18,11 @@ from pipeline.read.files.formats.yaml import Yaml, parse_yaml_record
 from pipeline.read.files.mistaken import mistake_in
 from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
+from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import OPTIONS, Addresses
 from pipeline.read.records.reader import Record, RecordReader
-from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules
@@ -76,7 +76,7 @@ def _hint(field: str) -> str:
     if field in Policy.model_fields:
         return " (only a rules file may set it)"
     likely = difflib.get_close_matches(field, ["doc_id", *SIDES, *sorted(OPTIONS)], 1)
-    return "".join(f" (did you mean {one}?)" for one in likely)
+    return "".join(f" (did you mean {name}?)" for name in likely)
 
 
 def _two_documents(files: Sequence[Location], layout: Layout) -> Record:

@@ -12,8 +12,8 @@ from pipeline.history.database import address, list_literal
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
-from pipeline.publish.totals import paths_by_deviations
-from pipeline.report.reader import masked_tables
+from pipeline.publish.writer import paths_by_deviations
+from pipeline.report.connection import masked_tables
 
 _ONLY_IN = """
 SELECT path, count(*) FROM {} ANTI JOIN {} USING (doc_id, path) GROUP BY path ORDER BY 2 DESC, path

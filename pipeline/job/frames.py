@@ -13,18 +13,17 @@ from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
 from pipeline.base.escaping import visible
 from pipeline.base.report_format import plain_date
 from pipeline.base.tables import LEAVES
+from pipeline.engine.batch_size import in_parts
 from pipeline.engine.compare import compare, exploded
-from pipeline.engine.room import in_parts
 from pipeline.job.diagnosis import nothing_to_judge
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import schema_of
 from pipeline.read.files.arrow_rows import chunk_of
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS
 from pipeline.read.layout import Feed, Layout, check_layout
-from pipeline.read.outcomes import REJECTIONS, Outcome
+from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
 from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
-from pipeline.read.tally import FeedTally
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import RulesSource, load_rules

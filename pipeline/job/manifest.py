@@ -12,12 +12,12 @@ from pipeline.base.report_format import Counts, Manifest, date_folder
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
+from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
-from pipeline.job.secrets import rules_to_show, secrets_of
+from pipeline.job.redaction import rules_to_show, secrets_of
 from pipeline.job.summary import Summary, WorstPath
-from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
-from pipeline.publish.totals import paths_by_deviations
+from pipeline.publish.writer import paths_by_deviations
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_to_json

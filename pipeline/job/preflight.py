@@ -14,7 +14,7 @@ from pipeline.base.report_format import (
     require_whole_report,
 )
 from pipeline.base.storage import Location
-from pipeline.job.secrets import SecretPointers, with_preset_secrets
+from pipeline.job.redaction import SecretPointers, with_preset_secrets
 from pipeline.job.settings import Job, Path, checked_feeds
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.units import InputFile
@@ -59,7 +59,7 @@ def preflight(job: Job) -> CheckedJob:
     report.require_bucket()
     require_same_fleet(report, job.name)
     settings = [*rules_files(job.rules), *map(Location.of, filter(None, [job.file, job.inventory]))]
-    own = OwnFiles(report.real_path(), frozenset(one.real_path() for one in settings))
+    own = OwnFiles(report.real_path(), frozenset(file.real_path() for file in settings))
     feeds = {
         feed: find_files(paths, layout.format, own, by_path=goes_by_path(layout, feed))
         for feed, paths in inputs.items()

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from pipeline.base.tables import DOCUMENTS, REJECTS, TABLES, Table
 from pipeline.engine.compare import compare
-from pipeline.job.secrets import SecretPointers
-from pipeline.job.tally import PairTally
+from pipeline.job.counts import PairTally
+from pipeline.job.redaction import SecretPointers
 from pipeline.publish.draft import Draft
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import TableWriter
 from pipeline.read.layout import Feed, Layout
-from pipeline.read.outcomes import Outcome
+from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.pairing.shard import Shard, open_shard
-from pipeline.read.tally import FeedTally
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import rules_from_json
 

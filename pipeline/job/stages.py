@@ -1,24 +1,37 @@
 """The whole job, stage by stage."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+import pyarrow as pa
+
+from pipeline.base.scratch_db import scratch_db
+from pipeline.base.tables import DOCUMENTS, Table
+from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import require_something_compared, warnings_of
-from pipeline.job.inventory import using_inventory, write_unheard
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
 from pipeline.job.preflight import CheckedJob, require_same_fleet
-from pipeline.job.secrets import secrets_of
+from pipeline.job.redaction import secrets_of
 from pipeline.job.shard import ShardTask, compare_shard
 from pipeline.job.summary import Summary
-from pipeline.job.tally import RunTally
 from pipeline.publish.draft import Draft
+from pipeline.publish.rows import documents_without_records
 from pipeline.publish.stores.store import Store
-from pipeline.publish.totals import finish_tables
+from pipeline.publish.writer import TableWriter, finish_tables
 from pipeline.read.files.finding import unchanged
 from pipeline.read.intake import take_in
+from pipeline.read.inventory.matching import Coverage, Inventory
 from pipeline.read.pairing.ids import settle_ids
 from pipeline.read.pairing.shuffle import make_shards
+from pipeline.read.pairing.spill import SpillFile
 from pipeline.rules.files import rules_to_json
+from pipeline.rules.validation import require_labels
 from pipeline.workers.pools import Workers
+
+_SILENT = "silent"
+
+MatchRecords = Callable[[list[SpillFile]], tuple[list[SpillFile], Coverage | None]]
 
 
 def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers) -> Summary:
@@ -44,7 +57,10 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
         require_something_compared(checked, tally)
 
     with watch.timing("finish"):
-        written = [*(result.tables for result in results), write_unheard(draft, len(shards), tally)]
+        written = [
+            *(result.tables for result in results),
+            write_silent_devices(draft, len(shards), tally),
+        ]
         files = finish_tables(draft, written)
         warnings = warnings_of(checked, tally, draft)
 
@@ -57,3 +73,31 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
     require_same_fleet(checked.report, job.name)
     published = store.publish(draft, manifest_of(checked, summary, tally, files, watch))
     return replace(summary, replaces=[run.run_id for run in published.replaces])
+
+
+@contextmanager
+def using_inventory(checked: CheckedJob, draft: Draft) -> Iterator[MatchRecords]:
+    """Reads the inventory first, so that a fault in it shows before the long work."""
+    job = checked.job
+    if checked.inventory is None:
+        yield lambda spilled: (spilled, None)
+        return
+    with scratch_db(draft.scratch) as db:
+        inventory = Inventory(db, checked.inventory, job.inventory_id)
+        require_labels(checked.rules, {*job.layout.labels, *inventory.labels}, "the set of rules")
+        yield lambda spilled: inventory.match(spilled, job.layout, draft.scratch / _SILENT)
+
+
+def write_silent_devices(draft: Draft, number: int, tally: RunTally) -> list[Table]:
+    """Writes and counts their documents, as one more shard. Returns the tables that it wrote."""
+    if not tally.without_record:
+        return []
+    with (
+        (draft.scratch / _SILENT).open() as stream,
+        TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer,
+    ):
+        for devices in pa.ipc.open_stream(stream):
+            writer.write(documents_without_records(pa.table(devices)))
+    tally.pairs.documents += tally.without_record
+    tally.pairs.silent += tally.without_record
+    return [DOCUMENTS]

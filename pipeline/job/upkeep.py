@@ -10,9 +10,9 @@ from typing import NamedTuple
 from pipeline.base.errors import TwindiffError
 from pipeline.base.report_format import HISTORY, DamagedDateError, published_dates, today
 from pipeline.base.storage import Location, redact, remove, s3_errors
-from pipeline.history import store as history_store
+from pipeline.history import states
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.history.store import History, Progress
+from pipeline.history.states import History, Progress
 from pipeline.publish.stores import store_at
 from pipeline.report.views import stock_sql
 
@@ -27,7 +27,7 @@ def refresh(
 ) -> History:
     """Stores the history that the report lacks. Unless `check_files`, it goes by their names."""
     with _scratch_in(report) as scratch:
-        return history_store.refresh(report, scratch, check_files, progress)
+        return states.refresh(report, scratch, check_files, progress)
 
 
 def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Pruned:

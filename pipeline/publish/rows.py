@@ -24,10 +24,10 @@ _IS_WORTH_A_LOOK = (pl.col("status") != "in_tolerance") | (
 
 def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> dict[Table, pa.Table]:
     """`only_deviations` thins `leaves` alone, so that every count stays whole."""
-    thinned = comparison
+    kept = comparison
     if only_deviations:
-        thinned = replace(comparison, rows=comparison.rows.filter(_IS_WORTH_A_LOOK))
-    return {one: _ROW_MAKERS[one](thinned if one is LEAVES else comparison) for one in TABLES}
+        kept = replace(comparison, rows=comparison.rows.filter(_IS_WORTH_A_LOOK))
+    return {table: _ROW_MAKERS[table](kept if table is LEAVES else comparison) for table in TABLES}
 
 
 def documents_without_records(devices: pa.Table) -> pa.Table:

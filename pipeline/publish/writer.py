@@ -1,14 +1,20 @@
-"""Writes one Parquet file in row groups of a useful size, whatever the batches are."""
+"""Writes a draft's tables in row groups of a useful size, and finishes them after the shards."""
 
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import chain
 from types import TracebackType
 
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from pipeline.base.scratch_db import load, scratch_db
 from pipeline.base.storage import Location
-from pipeline.base.tables import Table, Type
+from pipeline.base.tables import PATHS, TABLES, Table, Type
+from pipeline.publish.draft import Draft
 
 _GROUP_ROWS = 80_000
 _GROUP_BYTES = 32 << 20
@@ -22,12 +28,16 @@ _ARROW_TYPES = {
     Type.DOUBLE: pa.float64(),
     Type.LABELS: pa.map_(pa.string(), pa.string()),
 }
+_ROWS_AT_ONCE = 8192
+BYTES_IN_MEMORY = 4 << 20
+_SAMPLED_PATHS = 20_000
 
 
 @cache
 def schema_of(table: Table) -> pa.Schema:
     return pa.schema(
-        pa.field(one.name, _ARROW_TYPES[one.type], one.nullable) for one in table.columns
+        pa.field(column.name, _ARROW_TYPES[column.type], column.nullable)
+        for column in table.columns
     )
 
 
@@ -85,3 +95,58 @@ class TableWriter(ExitStack):
             rows = pa.concat_tables(self._pending)
             self.open().write_table(rows.unify_dictionaries())
             self._pending, self._pending_bytes = [], 0
+
+
+def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[str]:
+    """Takes the tables that each shard wrote. Returns all the files, at least one a table."""
+    files = []
+    for table in TABLES:
+        shards = [number for number, tables in enumerate(written) if table in tables]
+        if table.summed_by or not shards:
+            with TableWriter(table, draft.folder / draft.file(table, 0)) as file:
+                file.open()
+                for rows in _added_up(draft, table, shards):
+                    file.write(rows)
+            shards = [0]
+        files += [draft.file(table, number) for number in shards]
+    return files
+
+
+def paths_by_deviations(draft: Draft, count: int | None = None) -> list[tuple[str, int]]:
+    """Returns the paths that have deviations, each with their number. The most come first."""
+    order, worst = [("deviations", "descending"), ("path", "ascending")], []
+    for rows in _row_groups(draft.folder / draft.file(PATHS, 0)):
+        deviating = rows.select(["path", "deviations"]).filter(pc.greater(rows["deviations"], 0))
+        worst.append(deviating.sort_by(order)[:count])
+    found = pa.concat_tables(worst).sort_by(order)[:count].to_pylist() if worst else []
+    return [(row["path"], row["deviations"]) for row in found]
+
+
+def sample_paths(draft: Draft) -> list[str]:
+    groups = _row_groups(draft.folder / draft.file(PATHS, 0))
+    return next((rows["path"][:_SAMPLED_PATHS].to_pylist() for rows in groups), [])
+
+
+def _added_up(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.Table]:
+    key, shares = table.summed_by, [draft.shard_file(table, number) for number in shards]
+    groups = (rows for share in shares for rows in _row_groups(share))
+    # A fleet's paths are few, unless its keys never repeat. Then they need DuckDB, which can spill.
+    first, size = [], 0
+    while size <= BYTES_IN_MEMORY and (rows := next(groups, None)) is not None:
+        first.append(rows)
+        size += rows.nbytes
+    if size <= BYTES_IN_MEMORY:
+        if first:
+            yield pl.DataFrame(pa.concat_tables(first)).group_by(key).sum().to_arrow()
+        return
+    sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name, *_ in table.columns if name != key)
+    with scratch_db(draft.scratch) as db:
+        load(db, "shares", chain(first, groups))
+        summed = db.sql(f"SELECT {key}, {sums} FROM shares GROUP BY {key}")
+        yield from map(pa.table, summed.to_arrow_reader(_ROWS_AT_ONCE))
+
+
+def _row_groups(location: Location) -> Iterator[pa.Table]:
+    with location.open() as stream:
+        file = pq.ParquetFile(stream)
+        yield from map(file.read_row_group, range(file.num_row_groups))

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 from pipeline.base.errors import RecordError
 from pipeline.base.storage import Location
-from pipeline.read.files.slices import cut, reading
-from pipeline.read.files.units import BATCH_BYTES, Chunk, InputFile, Slice
+from pipeline.read.files.units import BATCH_BYTES, Chunk, InputFile, Slice, cut, reading
 from pipeline.read.layout import Feed, Layout
+from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import Origin, Part
 from pipeline.read.pairing.spill import SpillFile, SpillWriter
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import RecordReader
-from pipeline.read.tally import FeedTally
 from pipeline.workers.pools import Workers
 
-_SMALLEST_TASK, _LARGEST_TASK = 1 << 20, 8 * BATCH_BYTES
+SMALLEST_TASK, LARGEST_TASK = 1 << 20, 8 * BATCH_BYTES
 _TASKS_A_WORKER = 4
 
 
@@ -61,18 +60,18 @@ def take_in(
 
 def _task_bytes(weight: int, workers: int) -> int:
     """A batch has a fixed cost, so a task is a whole number of them, or less than one."""
-    share = weight // (_TASKS_A_WORKER * workers) + 1 if workers > 1 else _LARGEST_TASK
+    share = weight // (_TASKS_A_WORKER * workers) + 1 if workers > 1 else LARGEST_TASK
     whole = round(share / BATCH_BYTES) * BATCH_BYTES if share > BATCH_BYTES else share
-    return min(max(whole, _SMALLEST_TASK), _LARGEST_TASK)
+    return min(max(whole, SMALLEST_TASK), LARGEST_TASK)
 
 
 def _read(task: _Task) -> _Result:
     tally = FeedTally()
     reader = RecordReader(task.layout, task.feed, tally)
     # A file that swells when it is unpacked must not fill the disk.
-    compress = any(one.file.codec for one in task.slices)
+    compress = any(slice_.file.codec for slice_ in task.slices)
     with SpillWriter(task.feed, task.prefix, task.spill_bytes, compress=compress) as writer:
-        lines = [_read_slice(one, reader, writer, tally) for one in task.slices]
+        lines = [_read_slice(slice_, reader, writer, tally) for slice_ in task.slices]
         writer.flush()
     tally.records = sum(file.length for file in writer.files)
     return _Result(writer.files, lines[-1], tally)

@@ -1,19 +1,32 @@
-"""Where in a record the id, the two sides and the labels lie."""
+"""Where in a record the id, the two sides and the labels lie, and which record is the latest."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
+from decimal import Decimal
 from typing import Literal, get_args
 
 from pipeline.base import pointers
+from pipeline.base.canonical import exact_number
 from pipeline.base.errors import UsageError
-from pipeline.base.times import seconds_at_offset
-from pipeline.read.ranks import Rank, rank_of
+from pipeline.base.times import seconds_at_offset, seconds_since_1970
 
 Feed = Literal["pairs", "target", "observed"]
 PresetName = Literal["aws-shadow", "azure-twin", "ditto"]
 
 _POINTERS = ("id_at", "target_id_at", "target_at", "observed_at", "target_key", "latest_by")
+Rank = str
+"""A number or timestamp behind `--latest-by`, as text that sorts exactly as it does.
+
+Its first letter is its kind, as ranks of two kinds cannot be ordered.
+"""
+
+NO_RANK: Rank = ""
+KINDS = {"n": "number", "t": "timestamp"}
+
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_COMPLEMENT = str.maketrans("0123456789", "9876543210")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,3 +103,19 @@ def oldest_allowed(layout: Layout) -> Rank | None:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def rank_of(text: str, *, is_number: bool) -> Rank | None:
+    if is_number:
+        number = exact_number(text) if _NUMBER.fullmatch(text) else None
+        return None if number is None else "n" + _sortable(number)
+    seconds = seconds_since_1970(text)
+    return None if seconds is None else "t" + _sortable(seconds)
+
+
+def _sortable(number: Decimal) -> str:
+    if not number:
+        return "1"
+    digits = "".join(map(str, number.as_tuple().digits)).rstrip("0")
+    magnitude = f"{number.adjusted() + 500:03}{digits}"
+    return f"2{magnitude}" if number > 0 else f"0{magnitude.translate(_COMPLEMENT)}~"

@@ -1,8 +1,17 @@
-"""What can become of a record once the ids of the whole run are settled."""
+"""What can become of a record, and what was counted and noticed in one feed."""
 
+from collections import Counter
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import NamedTuple, Self
+
+import pyarrow as pa
 
 from pipeline.base.errors import RecordError
+from pipeline.base.tally import Names, Tally
+from pipeline.base.vocabulary import Reason
+
+_CAUSES_A_TASK = 40
 
 
 class Outcome(StrEnum):
@@ -39,3 +48,58 @@ REJECTIONS = {
     Outcome.NO_TARGET: RecordError("unknown_target", "no good target has the id at --target-key"),
     Outcome.NO_KEY: RecordError("unknown_target", "the record has nothing at --target-key"),
 }
+
+
+class Cause(NamedTuple):
+    reason: Reason
+    text: str
+
+
+class Causes:
+    """Why records were rejected: how often for each cause, and where each was first seen."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[Cause] = Counter()
+        self.examples: dict[Cause, str] = {}
+
+    def __iadd__(self, other: Self) -> Self:
+        self.counts += other.counts
+        self.examples = other.examples | self.examples
+        return self
+
+
+@dataclass
+class FeedTally(Tally):
+    records: int = 0
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    """What became of the records that were not rejected."""
+    rejects: Counter[Reason] = field(default_factory=Counter)
+    causes: Causes = field(default_factory=Causes)
+    with_a_rank: int = 0
+    """The records with something at `--latest-by`."""
+    without_a_side: int = 0
+    """The records with nothing where a side should be."""
+    pages: int = 0
+    last_pages: int = 0
+    """Those of a platform's pages that do not point to a next one."""
+    fields_found: Names = field(default_factory=Names)
+    """The fields of bad records and of those with no id, from which to guess the right flags."""
+    inner_fields: Names = field(default_factory=Names)
+    """Pointers to the objects within those fields, in the first record that lacks a side."""
+    fields_passed_over: Names = field(default_factory=Names)
+    empty_files: Names = field(default_factory=Names)
+    misread_files: Names = field(default_factory=Names)
+    """Those that were assumed to be JSONL, and in which most lines are no JSON."""
+    unused_targets: Names = field(default_factory=Names)
+
+    def count_rejects(self, rejects: pa.Table) -> None:
+        """Takes rows of `rejects` that also have their `cause`."""
+        causes = list(map(Cause, rejects["reason"].to_pylist(), rejects["cause"].to_pylist()))
+        examples = self.causes.examples
+        for cause, count in Counter(causes).items():
+            self.rejects[cause.reason] += count
+            if cause not in examples and len(examples) < _CAUSES_A_TASK:
+                (first,) = rejects.slice(causes.index(cause), 1).to_pylist()
+                examples[cause] = "{source}:{record}: {message}".format_map(first)
+            if cause in examples:
+                self.causes.counts[cause] += count

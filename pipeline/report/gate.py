@@ -13,8 +13,8 @@ from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
 from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.report.connection import Warn
 from pipeline.report.questions import DateReader, Where
-from pipeline.report.reader import Warn
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LimitResult:
     """How a date did against one limit."""
 
     flag: str
@@ -65,10 +65,10 @@ class _Counts(NamedTuple):
 
 def check(
     report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
-) -> tuple[date, list[Outcome]]:
+) -> tuple[date, list[LimitResult]]:
     """Holds one date to each limit. None is the newest. Only `where` needs the history."""
 
-    def hold(snapshot: Snapshot) -> tuple[date, list[Outcome]]:
+    def hold(snapshot: Snapshot) -> tuple[date, list[LimitResult]]:
         # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
         snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
         with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
@@ -108,7 +108,7 @@ def _counts(reader: DateReader) -> _Counts:
     return _Counts(**row, records=row["documents"] + row["rejects"])
 
 
-def _nonconforming(reader: DateReader, counts: _Counts, limits: Limits) -> Outcome:
+def _nonconforming(reader: DateReader, counts: _Counts, limits: Limits) -> LimitResult:
     limit = limits.max_nonconforming
     if limits.severity is None:
         return _at_most(limit, counts.nonconforming, counts.documents, "documents do not conform")
@@ -124,16 +124,16 @@ def _nonconforming(reader: DateReader, counts: _Counts, limits: Limits) -> Outco
     return _at_most(limit, row["count"] + silent, counts.documents, what)
 
 
-def _at_least(least: int, counts: _Counts) -> Outcome:
+def _at_least(least: int, counts: _Counts) -> LimitResult:
     seen = counts.documents - counts.silent
     besides = f" beside {counts.silent:,} silent" if counts.silent else ""
     by = f", {least - seen:,} too few" if seen < least else ""
-    return Outcome(
+    return LimitResult(
         "--min-documents", str(least), seen, seen >= least, f"{seen:,} documents{besides}{by}"
     )
 
 
-def _absent(reader: DateReader, counts: _Counts, limit: Limit) -> Outcome:
+def _absent(reader: DateReader, counts: _Counts, limit: Limit) -> LimitResult:
     """On the first date only the silent are absent, and a percentage is of its own documents."""
     for step in reader.steps[-2:-1]:
         reader.history.runs[step.run_date].require_whole()
@@ -150,10 +150,10 @@ def _absent(reader: DateReader, counts: _Counts, limit: Limit) -> Outcome:
     return _at_most(limit, row["absent"], whole, what)
 
 
-def _at_most(limit: Limit, count: int, whole: int, what: str) -> Outcome:
+def _at_most(limit: Limit, count: int, whole: int, what: str) -> LimitResult:
     excess = count - limit.of(whole)
     by = f", {excess:,} more than the {limit.of(whole):,} allowed" if excess > 0 else ""
     is_fine_grained = 0 < min(count, whole - count) < whole / 10_000
     share = percent(count, whole) if is_fine_grained or not whole else f"{count / whole:.2%}"
     found = f"{count:,} of {whole:,} {what} ({share}){by}"
-    return Outcome(limit.flag, limit.text, count, excess <= 0, found)
+    return LimitResult(limit.flag, limit.text, count, excess <= 0, found)

@@ -17,7 +17,7 @@ from pipeline.history.database import has_labels, literal
 from pipeline.history.masking import masked
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.step import Notes
-from pipeline.report.reader import Reader, Warn
+from pipeline.report.connection import Reader, Warn
 
 Result = TypeVar("Result")
 Row = dict[str, Any]

@@ -17,8 +17,8 @@ from pipeline.history.database import (
     sql_file,
 )
 from pipeline.history.snapshot import Snapshot
+from pipeline.history.states import History
 from pipeline.history.step import COLUMNS, VERSION
-from pipeline.history.store import History
 
 VIEWS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),

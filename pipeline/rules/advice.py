@@ -36,12 +36,18 @@ def idle_rules(
         rules = rules.model_copy(update={"overrides": []})
     layers: list[Options] = [rules, *rules.overrides]
     paths = cache(lambda: list(sample_paths()))
-    namings = _distinct(naming for one in layers for naming in one.arrays)
-    for_paths = _distinct(pattern for one in layers for pattern in one.path_patterns())
+    namings = _distinct(naming for layer in layers for naming in layer.arrays)
+    for_paths = _distinct(pattern for layer in layers for pattern in layer.path_patterns())
     for_arrays = _distinct(naming.field for naming in namings)
     return [
-        *_unmatched([one for one in for_paths if one not in usage.path_patterns], "path", paths),
-        *_unmatched([one for one in for_arrays if one not in usage.array_patterns], "array", paths),
+        *_unmatched(
+            [pattern for pattern in for_paths if pattern not in usage.path_patterns], "path", paths
+        ),
+        *_unmatched(
+            [pattern for pattern in for_arrays if pattern not in usage.array_patterns],
+            "array",
+            paths,
+        ),
         *_idle_tolerances(rules, usage),
         *_distinct(_idle_expectations(rules, usage)),
         *(

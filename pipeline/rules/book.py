@@ -19,9 +19,9 @@ class Matcher:
     """The patterns of some sets of options, matched all at once."""
 
     def __init__(self, options: Sequence[Options]) -> None:
-        self.rows = PatternSet(pattern for one in options for pattern in one.path_patterns())
+        self.rows = PatternSet(pattern for policy in options for pattern in policy.path_patterns())
         self.arrays = PatternSet(
-            (naming.field for one in options for naming in one.arrays), subtrees=False
+            (naming.field for policy in options for naming in policy.arrays), subtrees=False
         )
 
 
@@ -31,10 +31,10 @@ class Rulebook:
         self.layers = [PolicyLayer(one, level) for level, (_, one) in enumerate(rules.policies())]
         self.matcher = Matcher([layer.options for layer in self.layers])
         self.patterns = self.matcher.rows.patterns
-        self.namings = {one for layer in self.layers for one in layer.options.arrays}
+        self.namings = {array for layer in self.layers for array in layer.options.arrays}
         self.waivers = Waivers(list(rules.all_waivers()))
         self._secrets = PatternSet(
-            one for _, policy in rules.policies() for one in policy.secret_fields
+            pattern for _, policy in rules.policies() for pattern in policy.secret_fields
         )
         self.has_secrets = bool(self._secrets.patterns)
         self.treats_silence_apart = any(

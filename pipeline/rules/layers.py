@@ -56,7 +56,7 @@ class Layer:
     def bears_on(self, patterns: Patterns) -> bool:
         """Whether it could change the rule of a path that these patterns match."""
         return bool(self.scalars) or any(
-            one in self.tolerances or one in self.lists for one in patterns
+            pattern in self.tolerances or pattern in self.lists for pattern in patterns
         )
 
 
@@ -71,7 +71,9 @@ class PolicyLayer(Layer):
         self.expectations = _by_pattern(policy.expect, level)
         self.required = frozenset(filter(None, map(literal_path, self.expectations)))
         self.above_required = frozenset(one for path in self.required for one in ancestors(path))
-        self.expecting_below = frozenset(one for one in self.expectations if not literal_path(one))
+        self.expecting_below = frozenset(
+            pattern for pattern in self.expectations if not literal_path(pattern)
+        )
         self.waiving = frozenset(one for waiver in policy.waivers for one in waiver.fields or ())
         self.guards_below = self.expecting_below.union(policy.secret_fields)
         self.guards_here = self.guards_below.union(
@@ -83,7 +85,9 @@ def best_first(
     indexes: Sequence[Mapping[str, list[Match[Entry]]]], patterns: Patterns
 ) -> list[Match[Entry]]:
     """Returns the entries with these patterns, from the index of each layer."""
-    matches = [match for index in indexes for one in patterns for match in index.get(one, ())]
+    matches = [
+        match for index in indexes for pattern in patterns for match in index.get(pattern, ())
+    ]
     matches.sort(reverse=True)
     return matches
 

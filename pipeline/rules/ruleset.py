@@ -114,7 +114,10 @@ class Ruleset:
     def lists(self, found: Found) -> set[Listed]:
         """The lists of patterns that a path is on. What lies in a secret is secret too."""
         lists = {
-            name for layer in self.layers for one in found.here for name in layer.lists.get(one, ())
+            name
+            for layer in self.layers
+            for pattern in found.here
+            for name in layer.lists.get(pattern, ())
         }
         for pattern in found.above:
             if any(Listed.SECRET in layer.lists.get(pattern, ()) for layer in self.layers):
@@ -158,7 +161,7 @@ class Ruleset:
             allow_unexpected=False,
             checks=(condition,),
             condition=condition,
-            is_required=any(literal_path(one.entry.field) for one in matches),
+            is_required=any(literal_path(match.entry.field) for match in matches),
             otherwise=compared if condition.uses_target else None,
         )
 
@@ -176,7 +179,12 @@ class Ruleset:
             severity=_severity(lists),
             is_secret=Listed.SECRET in lists,
             waived_by=frozenset(
-                [one for layer in self.layers for one in found.here if one in layer.waiving]
+                [
+                    pattern
+                    for layer in self.layers
+                    for pattern in found.here
+                    if pattern in layer.waiving
+                ]
             ),
         )
 

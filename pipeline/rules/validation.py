@@ -75,7 +75,7 @@ def fault_in_words(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -
         if name in names:
             return f"{place}: this option is not allowed here"
         likely = difflib.get_close_matches(name[:64], names, n=1)
-        return f"{place}: unknown option" + "".join(f"; did you mean {one}?" for one in likely)
+        return f"{place}: unknown option" + "".join(f"; did you mean {name}?" for name in likely)
     if detail["type"] == "missing":
         return f"{place}: this is required"
     if detail["type"] == "model_type":

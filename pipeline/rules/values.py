@@ -83,7 +83,9 @@ def _allowance(value: object) -> object:
 
 def _key(value: object) -> object:
     members = value if isinstance(value, list | tuple) else [value]
-    if not 0 < len(members) <= _KEY_MEMBERS or not all(isinstance(one, str) for one in members):
+    if not 0 < len(members) <= _KEY_MEMBERS or not all(
+        isinstance(member, str) for member in members
+    ):
         raise ValueError(f"expected a member's name, or a list of up to {_KEY_MEMBERS}")
     return tuple(members) if len(members) > 1 else members[0]
 
@@ -99,9 +101,9 @@ def _day(value: object) -> date:
 
 def _label_values(value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(one, str | int | float | Decimal) for one in values):
+    if not values or not all(isinstance(value, str | int | float | Decimal) for value in values):
         raise ValueError("expected a string, number or boolean, or a list of them")
-    return [str(one).lower() if isinstance(one, bool) else str(one) for one in values]
+    return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
 
 
 _NUMBER = {"type": "number", "minimum": 0}

@@ -94,7 +94,7 @@ class Waivers:
                     self._by_label[name, value].append(number)
             else:
                 self._for_all.append(number)
-        self.need_labels = any(one.whens for one in placed)
+        self.need_labels = any(waiver.whens for waiver in placed)
 
     def lists(self, doc_id: str) -> bool:
         return doc_id in self._by_id

@@ -11,7 +11,6 @@ from pipeline.base import pointers
 from pipeline.base.figures import counted
 from pipeline.base.vocabulary import SIDES
 from pipeline.suggest.demands import Demands
-from pipeline.suggest.entries import A_FEW, MOST, Entry, about
 from pipeline.suggest.pairing import (
     FEWEST_REORDERED,
     USUAL_KEYS,
@@ -21,6 +20,7 @@ from pipeline.suggest.pairing import (
     Trial,
     best_key,
 )
+from pipeline.suggest.proposals import A_FEW, MOST, Proposal, about
 from pipeline.suggest.survey import Survey, devices_in
 
 _ROWS, _DEVICES = 25_000, 300
@@ -33,7 +33,7 @@ class _Pair(NamedTuple):
     observed: Leaves
 
 
-def namings(survey: Survey, demands: Demands) -> Iterator[Entry]:
+def namings(survey: Survey, demands: Demands) -> Iterator[Proposal]:
     rows = survey.rows.filter(pl.col("path").str.contains("/[0-9]+(/|$)"))
     devices = max(rows["doc"][_ROWS], _DEVICES) if len(rows) > _ROWS else survey.sampled
     rows = rows.filter(pl.col("doc") <= devices)
@@ -66,12 +66,12 @@ class _Search:
     rows: pl.DataFrame
     devices: int
 
-    def within(self, family: str, pairs: Sequence[_Pair]) -> Iterator[Entry]:
+    def within(self, family: str, pairs: Sequence[_Pair]) -> Iterator[Proposal]:
         """Takes the containers at one family of paths."""
         opened = [Opened(doc, _children(one), _children(other)) for doc, one, other in pairs]
         survey = self.survey
         is_by_position = family in survey.folds.arrays and not survey.named.matching(family)
-        if is_by_position and (trial := best_key(opened, is_thinned=survey.is_thinned)):
+        if is_by_position and (trial := best_key(opened, only_deviations=survey.only_deviations)):
             yield (entry := self._entry(family, trial))
             opened = opened if entry.doubt else trial.named
         below: defaultdict[str, list[_Pair]] = defaultdict(list)
@@ -85,7 +85,7 @@ class _Search:
             if len(of_child) >= FEWEST_REORDERED:
                 yield from self.within(child, of_child)
 
-    def _entry(self, family: str, trial: Trial) -> Entry:
+    def _entry(self, family: str, trial: Trial) -> Proposal:
         members = [pointers.parse(path)[0] for path in trial.key if path]
         among = self._devices_with(family)
         evidence = (
@@ -97,7 +97,7 @@ class _Search:
         if (adds := round(trial.more_rows * scale)) > 0:
             evidence += f" Adds about {counted(adds, 'deviation')}, in elements with no partner."
         key = members[0] if len(members) == 1 else members
-        return Entry(
+        return Proposal(
             "arrays",
             family,
             evidence,
@@ -108,10 +108,12 @@ class _Search:
         )
 
     def _devices_with(self, family: str) -> list[int]:
-        if self.survey.is_thinned:
+        if self.survey.only_deviations:
             return [*range(1, self.devices + 1)]
         rows = self.rows.filter(pl.col("family").str.starts_with(f"{family}/"))
-        has_both = pl.all_horizontal(pl.col(f"{one}_type").count().over("doc") > 0 for one in SIDES)
+        has_both = pl.all_horizontal(
+            pl.col(f"{side}_type").count().over("doc") > 0 for side in SIDES
+        )
         return devices_in(rows.filter(has_both))
 
     def _doubt(self, trial: Trial, among: list[int]) -> str | None:
@@ -120,7 +122,7 @@ class _Search:
             "",
             *USUAL_KEYS,
         )
-        if self.survey.is_thinned and (trial.numbered or not is_borne_out):
+        if self.survey.only_deviations and (trial.numbered or not is_borne_out):
             return "the report lacks the leaves that would bear this key out"
         share = len(trial.devices) / len(among)
         is_varied = max(trial.orders.values()) < MOST * trial.orders.total()

@@ -1,4 +1,4 @@
-"""Counts over the whole date what each entry would remove."""
+"""PathCounts over the whole date what each entry would remove."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from pipeline.suggest.describing import described
-from pipeline.suggest.entries import Entry
+from pipeline.suggest.proposals import Proposal
 from pipeline.suggest.survey import Survey
 
 _SCHEMA = pa.schema(
@@ -34,7 +34,7 @@ GROUP BY entry
 """
 
 
-def with_counts(entries: Sequence[Entry], survey: Survey) -> list[Entry]:
+def with_counts(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
     """Takes entries whose value is a family or a path. Returns those that are of any use."""
     db = survey.db
     rows = [

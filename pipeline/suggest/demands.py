@@ -13,22 +13,23 @@ _PATHS_AT_ONCE = 65_536
 class Demands:
     def __init__(self, survey: Survey) -> None:
         layers = survey.manifest.rule_layers()
-        self.critical = [one for rules in layers for one in rules.critical_fields]
-        expected = (one.field for rules in layers for one in rules.expect)
+        self.critical = [pattern for rules in layers for pattern in rules.critical_fields]
+        expected = (entry.field for rules in layers for entry in rules.expect)
         self._guarding = PatternSet([*self.critical, *expected])
-        self.closed = PatternSet(one for rules in layers for one in rules.forbid_unexpected)
-        self._tolerances = PatternSet(one.field for rules in layers for one in rules.tolerances)
-        namings = [one for rules in layers for one in rules.arrays]
+        self.closed = PatternSet(pattern for rules in layers for pattern in rules.forbid_unexpected)
+        self._tolerances = PatternSet(entry.field for rules in layers for entry in rules.tolerances)
+        namings = [array for rules in layers for array in rules.arrays]
         self._secretly_named = PatternSet(
-            (one.field for one in namings if any(map(is_secret_name, one.members))), subtrees=False
+            (naming.field for naming in namings if any(map(is_secret_name, naming.members))),
+            subtrees=False,
         )
         self._patterns = [
             *self._guarding.patterns,
             *self.closed.patterns,
             *self._tolerances.patterns,
             *survey.manifest.secrets.fields,
-            *(one for rules in layers for one in rules.ignore_fields),
-            *(one.field for one in namings),
+            *(pattern for rules in layers for pattern in rules.ignore_fields),
+            *(naming.field for naming in namings),
         ]
         self._critical = PatternSet(self.critical)
         self._guarded: set[str] = set()

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from pipeline.suggest.entries import (
+from pipeline.suggest.proposals import (
     FEWEST_DEVICES,
     MOST,
     NEARLY_ALL,

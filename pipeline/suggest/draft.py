@@ -8,18 +8,18 @@ from pipeline.base.figures import counted
 from pipeline.base.pointers import ancestors
 from pipeline.base.storage import Location
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.report.reader import masked_tables
+from pipeline.report.connection import masked_tables
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.counting import with_counts
 from pipeline.suggest.demands import Demands
-from pipeline.suggest.entries import FEWEST_DEVICES, Entry, as_yaml
 from pipeline.suggest.extras import extras
 from pipeline.suggest.families import as_written, entries_for
+from pipeline.suggest.proposals import FEWEST_DEVICES, Proposal, as_yaml
 from pipeline.suggest.secrets import secrets
 from pipeline.suggest.survey import Survey
 
 _MOST_ENTRIES, _MOST_DOUBTS = 500, 12
-_THINNED = (
+_ONLY_DEVIATIONS = (
     "this date was written with --only-deviations, so no tolerance in force is widened,"
     " and an array's key rests on fewer leaves; for a full draft, run it with --every-leaf"
 )
@@ -48,28 +48,30 @@ def _draft(snapshot: Snapshot) -> DraftRules:
         f" with {counted(manifest.counts.deviations, 'deviation')}. Read it, and try it with"
         " twindiff run --dry-run."
     )
-    notes = [heading] * bool(entries) + [f"{_THINNED.capitalize()}."] * survey.is_thinned
-    if any("key" in one.members and not one.doubt for one in entries):
+    notes = [heading] if entries else []
+    if survey.only_deviations:
+        notes.append(f"{_ONLY_DEVIATIONS.capitalize()}.")
+    if any("key" in entry.members and not entry.doubt for entry in entries):
         notes.append("Run with it and suggest again, for the values in the arrays that it names.")
     return DraftRules(as_yaml(notes, entries), warnings)
 
 
-def _entries(survey: Survey) -> list[Entry]:
+def _entries(survey: Survey) -> list[Proposal]:
     demands = Demands(survey)
     arrays = list(namings(survey, demands))
     # By position, the values in such an array were compared with the wrong partners.
-    renamed = {one.value for one in arrays if not one.doubt}
+    renamed = {array.value for array in arrays if not array.doubt}
     families = (one for one in survey.groups() if renamed.isdisjoint(ancestors(one.pattern)))
     found = [entry for family in families for entry in entries_for(family, survey, demands)]
     written = (as_written(entry, survey, demands) for entry in with_counts(found, survey))
     entries = sorted([*arrays, *filter(None, written)], key=lambda one: -one.removes)
-    sure = [one for one in entries if not one.doubt][:_MOST_ENTRIES]
-    doubtful = [one for one in entries if one.doubt][:_MOST_DOUBTS]
+    sure = [entry for entry in entries if not entry.doubt][:_MOST_ENTRIES]
+    doubtful = [entry for entry in entries if entry.doubt][:_MOST_DOUBTS]
     return [*sure, *doubtful, *extras(survey, demands, sure)]
 
 
 def _warnings(survey: Survey) -> Iterator[str]:
     if survey.fleet < FEWEST_DEVICES:
         yield f"it takes {FEWEST_DEVICES} devices or more to tell noise from drift"
-    if survey.is_thinned:
-        yield _THINNED
+    if survey.only_deviations:
+        yield _ONLY_DEVIATIONS

@@ -8,14 +8,14 @@ from pipeline.base.figures import counted
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
 from pipeline.suggest.demands import Demands
-from pipeline.suggest.entries import FEWEST_DEVICES, MOST, Entry
+from pipeline.suggest.proposals import FEWEST_DEVICES, MOST, Proposal
 from pipeline.suggest.survey import Survey
 
 _MOST_FORBIDDEN = 40
 _PATHS_SHOWN = 5
 
 
-def extras(survey: Survey, demands: Demands, others: Sequence[Entry]) -> Iterator[Entry]:
+def extras(survey: Survey, demands: Demands, others: Sequence[Proposal]) -> Iterator[Proposal]:
     """`others` are the entries so far, some of which already deal with unexpected leaves."""
     if survey.manifest.rule_layers()[0].allow_unexpected:
         return
@@ -37,11 +37,11 @@ def extras(survey: Survey, demands: Demands, others: Sequence[Entry]) -> Iterato
     if not usual:
         return
     forbidden = _forbidden(usual, survey, demands, taken)
-    shown = ", ".join(usual[:_PATHS_SHOWN]) + " and more" * (len(usual) > _PATHS_SHOWN)
+    shown = ", ".join(usual[:_PATHS_SHOWN]) + (" and more" if len(usual) > _PATHS_SHOWN else "")
     doubt = None
     if len(forbidden) > _MOST_FORBIDDEN or any(map(PatternSet(forbidden).matching, usual)):
         doubt, forbidden = "it would also hide members that only some devices report", {}
-    yield Entry(
+    yield Proposal(
         "allow_unexpected",
         "members",
         f"Most devices report {counted(len(usual), 'path')} that their target lacks: {shown}."
@@ -51,7 +51,7 @@ def extras(survey: Survey, demands: Demands, others: Sequence[Entry]) -> Iterato
         is_estimate=any(map(survey.folds.lies_in_an_array, usual)),
     )
     for pattern, evidence in forbidden.items():
-        yield Entry("forbid_unexpected", pattern, evidence)
+        yield Proposal("forbid_unexpected", pattern, evidence)
 
 
 def _are_elements(family: str, survey: Survey) -> bool:

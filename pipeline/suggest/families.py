@@ -10,7 +10,14 @@ import polars as pl
 from pipeline.base.figures import counted
 from pipeline.base.patterns import PatternSet
 from pipeline.suggest.demands import Demands
-from pipeline.suggest.entries import FEWEST_DEVICES, MAY_BE_DRIFT, MOST, NEARLY_ALL, Entry, about
+from pipeline.suggest.proposals import (
+    FEWEST_DEVICES,
+    MAY_BE_DRIFT,
+    MOST,
+    NEARLY_ALL,
+    Proposal,
+    about,
+)
 from pipeline.suggest.spellings import spellings
 from pipeline.suggest.survey import Group, Survey, devices_in
 from pipeline.suggest.values import by_values
@@ -20,7 +27,7 @@ _MANY_PATHS = 20
 _LONGEST_PATTERN = 400
 
 
-def entries_for(family: Group, survey: Survey, demands: Demands) -> Iterator[Entry]:
+def entries_for(family: Group, survey: Survey, demands: Demands) -> Iterator[Proposal]:
     """The entries' values are families or paths. `as_written` makes patterns of them."""
     can_split = family.counts.paths > 1 and not demands.may_have_secret_names(family.pattern)
     members = survey.members(family, _ROWS_OF_A_MEMBER) if can_split else []
@@ -34,7 +41,7 @@ def entries_for(family: Group, survey: Survey, demands: Demands) -> Iterator[Ent
         yield from list(_entries(family, members, survey)) or _undecided(family, survey)
 
 
-def _entries(group: Group, members: Sequence[Group], survey: Survey) -> Iterator[Entry]:
+def _entries(group: Group, members: Sequence[Group], survey: Survey) -> Iterator[Proposal]:
     spelled = list(spellings(group, survey))
     quoted = any(one.option == "numeric_strings" and not one.doubt for one in spelled)
     whole = by_values(group, survey, takes_quoted=quoted)
@@ -43,7 +50,7 @@ def _entries(group: Group, members: Sequence[Group], survey: Survey) -> Iterator
     yield from filter(None, [whole] if all(map(_fits, repeat(whole), each, members)) else each)
 
 
-def _fits(whole: Entry | None, own: Entry | None, member: Group) -> bool:
+def _fits(whole: Proposal | None, own: Proposal | None, member: Group) -> bool:
     """Whether the entry for a whole family is as good for one of its paths as the path's own."""
     if own is None:
         # The sample may hold too little of a path's noise to judge by, or the path may have none.
@@ -58,17 +65,17 @@ def _fits(whole: Entry | None, own: Entry | None, member: Group) -> bool:
     return bool(wide <= 1.5 * narrow)
 
 
-def _undecided(family: Group, survey: Survey) -> Iterator[Entry]:
+def _undecided(family: Group, survey: Survey) -> Iterator[Proposal]:
     """What most devices lack, or have with another type, may be a stale target or real drift."""
     rows = family.deviating.filter(pl.col("status").is_in(["missing_in_observed", "type_mismatch"]))
     if (devices := len(devices_in(rows))) > max(MOST * survey.sampled, FEWEST_DEVICES):
         evidence = (
             f"{about(devices / survey.sampled)} of the devices lack it, or have another type."
         )
-        yield Entry("ignore_fields", family.pattern, evidence, doubt=MAY_BE_DRIFT)
+        yield Proposal("ignore_fields", family.pattern, evidence, doubt=MAY_BE_DRIFT)
 
 
-def _churn(family: Group, survey: Survey) -> Entry | None:
+def _churn(family: Group, survey: Survey) -> Proposal | None:
     """Finds keys and elements that come and go on nearly every device, as peers and logs do."""
     counts = family.counts
     one_sided = family.deviating.filter(pl.any_horizontal(pl.col("^.*_type$").is_null()))
@@ -84,10 +91,10 @@ def _churn(family: Group, survey: Survey) -> Entry | None:
         f"On {about(devices / survey.sampled)} of the devices, entries come or go here, at"
         f" {counted(counts.paths, 'path')}. Hides any value here."
     )
-    return Entry("ignore_fields", family.pattern, evidence)
+    return Proposal("ignore_fields", family.pattern, evidence)
 
 
-def as_written(entry: Entry, survey: Survey, demands: Demands) -> Entry | None:
+def as_written(entry: Proposal, survey: Survey, demands: Demands) -> Proposal | None:
     """Gives an entry a pattern that matches its own paths alone, or a doubt if there is none."""
     family = pattern = entry.value
     keys = family.split("/")

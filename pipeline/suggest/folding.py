@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
-from pipeline.suggest.entries import A_FEW
+from pipeline.suggest.proposals import A_FEW
 
 _MANY_KEYS = 20
 _DIGITS = re.compile("[0-9]+")

@@ -5,16 +5,16 @@ import numpy as np
 from pipeline.base.figures import counted, spelled, typed
 from pipeline.base.vocabulary import MASK
 from pipeline.suggest.differing import Values
-from pipeline.suggest.entries import (
-    Entry,
+from pipeline.suggest.names import first_secret_name
+from pipeline.suggest.proposals import (
+    Proposal,
     about,
 )
-from pipeline.suggest.names import first_secret_name
 
 _CENTURY = 100 * 365 * 86_400
 
 
-def ignoring(values: Values) -> Entry:
+def ignoring(values: Values) -> Proposal:
     """Ignoring would also hide a device that lacks the value. If one does, any value is allowed."""
     group, counts = values.group, values.group.counts
     evidence = f"{about(values.share)} differ from their target, with {_seen(values)} in the sample"
@@ -24,7 +24,7 @@ def ignoring(values: Values) -> Entry:
         option, members = _any_of_its_type(values)
     else:
         option, members = "ignore_fields", {}
-    return Entry(option, group.pattern, f"{evidence}.", members, allows_any_value=True)
+    return Proposal(option, group.pattern, f"{evidence}.", members, allows_any_value=True)
 
 
 def _any_of_its_type(values: Values) -> tuple[str, dict[str, object]]:

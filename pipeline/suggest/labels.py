@@ -6,7 +6,7 @@ from typing import NamedTuple
 import polars as pl
 
 from pipeline.base.figures import spelled
-from pipeline.suggest.entries import A_FEW, FEWEST_DEVICES, MOST
+from pipeline.suggest.proposals import A_FEW, FEWEST_DEVICES, MOST
 
 _EXPECTED_TO_TELL = 5
 """A label's value tells nothing unless this many of its devices would be affected by chance."""

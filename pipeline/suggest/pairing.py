@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
-from pipeline.suggest.entries import A_FEW, MOST
 from pipeline.suggest.names import is_secret_name
+from pipeline.suggest.proposals import A_FEW, MOST
 
 Leaves = dict[str, str]
 """A container or a scalar: each of its values, by the path from there."""
@@ -81,29 +81,29 @@ class Trial:
             self.orders[tuple(places[index] for index in sorted(places))] += 1
 
 
-def best_key(arrays: Sequence[Opened], *, is_thinned: bool) -> Trial | None:
+def best_key(arrays: Sequence[Opened], *, only_deviations: bool) -> Trial | None:
     """Returns the trial of the key under which most leaves agree: one member, or else two."""
     elements = [one for array in arrays for one in array.target.values()]
     uses = Counter(path for one in elements for path in one if path.count("/") <= 1)
-    least = len(elements) * (A_FEW if is_thinned else 1 - A_FEW)
+    least = len(elements) * (A_FEW if only_deviations else 1 - A_FEW)
     members = sorted(path for path in uses if uses[path] >= least and not is_secret_name(path))
-    found = [_trial((path,), arrays, is_thinned) for path in members]
+    found = [_trial((path,), arrays, only_deviations) for path in members]
     best = max(filter(None, found), key=_merit, default=None)
     if best is None or best.numbered:
         varied = sorted(members, key=lambda path: -len({one.get(path) for one in elements}))
         pairs = combinations(filter(None, varied[:_MEMBERS_COMBINED]), 2)
-        found += (_trial(key, arrays, is_thinned) for key in pairs)
+        found += (_trial(key, arrays, only_deviations) for key in pairs)
     return max(filter(None, found), key=_merit, default=None)
 
 
-def _trial(key: Key, arrays: Sequence[Opened], is_thinned: bool) -> Trial | None:
+def _trial(key: Key, arrays: Sequence[Opened], only_deviations: bool) -> Trial | None:
     trial = Trial(key)
     elements = sum(len(array.target) + len(array.observed) for array in arrays)
     # Scalars that repeat are flags or levels, whose places matter.
     most_numbered = elements * (A_FEW if key == ("",) else 1 / 3)
     for array in arrays:
-        in_target = _indexes(key, array.target, array.observed if is_thinned else {})
-        in_observed = _indexes(key, array.observed, array.target if is_thinned else {})
+        in_target = _indexes(key, array.target, array.observed if only_deviations else {})
+        in_observed = _indexes(key, array.observed, array.target if only_deviations else {})
         trial.add(array, in_target, in_observed)
         if trial.numbered > most_numbered:
             return None
@@ -111,7 +111,7 @@ def _trial(key: Key, arrays: Sequence[Opened], is_thinned: bool) -> Trial | None
     return trial if is_sound and len(trial.devices) >= FEWEST_REORDERED else None
 
 
-def _indexes(key: Key, side: Children, thinned_other: Children) -> dict[str, str]:
+def _indexes(key: Key, side: Children, other_side: Children) -> dict[str, str]:
     """Returns the elements' indexes by name. Those with none of their own are numbered."""
     indexes: dict[str, str] = {}
     uses: dict[str, int] = {}
@@ -119,8 +119,8 @@ def _indexes(key: Key, side: Children, thinned_other: Children) -> dict[str, str
         element, name = side[index], _NUMBERED
         if all(path in element for path in key):
             name = ",".join(element[path] for path in key)
-        elif index in thinned_other and not all(path in thinned_other[index] for path in key):
-            # In a thinned report, a name with no row is the same on both sides.
+        elif index in other_side and not all(path in other_side[index] for path in key):
+            # Under --only-deviations, a name with no row is the same on both sides.
             name = f"at {index}"
         uses[name] = uses.get(name, 0) + 1
         indexes[name if uses[name] == 1 else f"{name}{_NUMBERED}{uses[name]}"] = index

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from pipeline.base.figures import counted
 from pipeline.base.patterns import PatternSet
-from pipeline.suggest.entries import Entry
 from pipeline.suggest.names import MAY_BE_SECRET, first_secret_name
+from pipeline.suggest.proposals import Proposal
 from pipeline.suggest.survey import Survey
 
 _MOST_PATHS = 200_000
@@ -14,7 +14,7 @@ _MOST_NAMES = 50
 _LONGEST_NAME = 200
 
 
-def secrets(survey: Survey) -> Iterator[Entry]:
+def secrets(survey: Survey) -> Iterator[Proposal]:
     hidden = PatternSet(survey.manifest.secrets.fields)
     found = survey.db.execute(
         "SELECT path, on_both_sides + missing + unexpected AS rows FROM families"
@@ -30,4 +30,4 @@ def secrets(survey: Survey) -> Iterator[Entry]:
         evidence = (
             f"It is named like a secret. Masks the values of {counted(count, 'leaf', 'leaves')}."
         )
-        yield Entry("secret_fields", f"**/{name}", evidence)
+        yield Proposal("secret_fields", f"**/{name}", evidence)

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from pipeline.suggest.entries import A_FEW, FEWEST_DEVICES, MOST, Entry, about
 from pipeline.suggest.names import is_version_name
+from pipeline.suggest.proposals import A_FEW, FEWEST_DEVICES, MOST, Proposal, about
 from pipeline.suggest.survey import Group, Survey, devices_in
 
 _ONLY_A_FEW = "only a few devices do so"
 
 
-def spellings(group: Group, survey: Survey) -> Iterator[Entry]:
+def spellings(group: Group, survey: Survey) -> Iterator[Proposal]:
     yield from _numeric_strings(group)
     cased = group.deviating.filter(spelling="case_insensitive_fields")
     if len(cased):
         share = group.share(cased)
-        yield Entry(
+        yield Proposal(
             "case_insensitive_fields",
             group.pattern,
             f"{about(share)} of the values differ from their target in case alone.",
@@ -25,7 +25,7 @@ def spellings(group: Group, survey: Survey) -> Iterator[Entry]:
     empty = group.deviating.filter(spelling="empty_equals_absent")
     if len(empty):
         share = len(devices_in(empty)) / survey.sampled
-        yield Entry(
+        yield Proposal(
             "empty_equals_absent",
             group.pattern,
             f"{about(share)} of the devices have nothing here, as their target has, but say"
@@ -34,7 +34,7 @@ def spellings(group: Group, survey: Survey) -> Iterator[Entry]:
         )
 
 
-def _numeric_strings(group: Group) -> Iterator[Entry]:
+def _numeric_strings(group: Group) -> Iterator[Proposal]:
     """Two strings are weaker evidence than a string and a number: "2.1" is not version "2.10"."""
     quoted = group.deviating.filter(kind="quoted")
     mixed = quoted.filter(status="type_mismatch")
@@ -48,7 +48,7 @@ def _numeric_strings(group: Group) -> Iterator[Entry]:
     if len(mixed) or len(rows.filter(is_close)) > MOST * len(rows):
         share = group.share(rows)
         doubt = "it may be a version" if is_version_name(group.pattern) and not len(mixed) else None
-        yield Entry(
+        yield Proposal(
             "numeric_strings",
             group.pattern,
             f"{about(share)} of the values are numbers in quotes, and deviate.",

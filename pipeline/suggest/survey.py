@@ -50,7 +50,7 @@ FROM paths LEFT JOIN (
 _LABELS = "SELECT doc, unnest(map_keys(labels)) name, unnest(map_values(labels)) value FROM sampled"
 
 
-class Counts(NamedTuple):
+class PathCounts(NamedTuple):
     """The rows of some paths, over all the devices that were seen."""
 
     on_both_sides: int
@@ -68,7 +68,7 @@ class Group:
     """A family of paths, or one path of a family."""
 
     pattern: str
-    counts: Counts
+    counts: PathCounts
     rows: pl.DataFrame
     """Those in the sample that are not waived, as `described` gives them."""
 
@@ -91,9 +91,9 @@ class Survey:
 
     def __init__(self, db: duckdb.DuckDBPyConnection, manifest: Manifest) -> None:
         self.db, self.manifest = db, manifest
-        self.is_thinned = manifest.only_deviations
-        namings = [one for rules in manifest.rule_layers() for one in rules.arrays]
-        self.named = PatternSet((one.field for one in namings), subtrees=False)
+        self.only_deviations = manifest.only_deviations
+        namings = [array for rules in manifest.rule_layers() for array in rules.arrays]
+        self.named = PatternSet((naming.field for naming in namings), subtrees=False)
         db.execute(_SAMPLE.format(devices=_sample_size(manifest)))
         self.fleet, self.sampled = len(db.table("compared")), len(db.table("sampled"))
         self.folds = Folds.of(self._frame("SELECT doc, path FROM sample"), self.sampled, self.named)
@@ -128,21 +128,23 @@ class Survey:
 
     def devices_with(self, group: Group) -> list[int]:
         """Returns the sample's devices that have the group's paths, as far as the report tells."""
-        return [*range(1, self.sampled + 1)] if self.is_thinned else devices_in(group.rows)
+        return [*range(1, self.sampled + 1)] if self.only_deviations else devices_in(group.rows)
 
-    def _groups(self, rows: pl.DataFrame, by: str, counts: dict[str, Counts]) -> Iterator[Group]:
+    def _groups(
+        self, rows: pl.DataFrame, by: str, counts: dict[str, PathCounts]
+    ) -> Iterator[Group]:
         parts = rows.partition_by(by, as_dict=True)
         for (pattern,) in sorted(parts):
             if pattern in counts:
                 yield Group(pattern, counts[pattern], parts[pattern,])
 
-    def _counts(self, by: str, paths: str) -> dict[str, Counts]:
-        sums = ", ".join(f"sum({name})" for name in Counts._fields)
+    def _counts(self, by: str, paths: str) -> dict[str, PathCounts]:
+        sums = ", ".join(f"sum({name})" for name in PathCounts._fields)
         rows = self.db.execute(
             f"SELECT {by}, {sums} FROM {paths} GROUP BY {by}"
             f" ORDER BY sum(on_both_sides + missing + unexpected) DESC, {by} LIMIT {_MOST_FAMILIES}"
         )
-        return {name: Counts(*counts) for name, *counts in rows.fetchall()}
+        return {name: PathCounts(*counts) for name, *counts in rows.fetchall()}
 
     def _frame(self, query: str) -> pl.DataFrame:
         return pl.DataFrame(self.db.sql(query).to_arrow_table())

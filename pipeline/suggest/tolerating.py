@@ -5,12 +5,12 @@ import polars as pl
 
 from pipeline.base.figures import figure
 from pipeline.suggest.differing import Values
-from pipeline.suggest.entries import (
+from pipeline.suggest.proposals import (
     A_FEW,
     FEWEST_DEVICES,
     MOST,
     NEARLY_ALL,
-    Entry,
+    Proposal,
     about,
 )
 from pipeline.suggest.spread import Spread
@@ -20,7 +20,7 @@ _WORTH_AN_ENTRY = 0.002
 """A smaller share of a path's rows is the tail that any tolerance leaves."""
 
 
-def tolerating(values: Values, survey: Survey, doubt: str | None = None) -> Entry | None:
+def tolerating(values: Values, survey: Survey, doubt: str | None = None) -> Proposal | None:
     group, spread, aside = values.group, values.spread, ""
     # One tolerance for a noisy model and a quiet one would hide the quiet one's outliers.
     if spread.is_two_sided and (noisier := survey.labels.noisier(_use_of(spread, values))):
@@ -29,8 +29,8 @@ def tolerating(values: Values, survey: Survey, doubt: str | None = None) -> Entr
         aside = f" The devices with {noisier.label} differ more, and were not measured for it."
     used = _use_of(spread, values)
     quieted = values.rows.filter(pl.col("deviates") & (used["used"].abs() <= 1))
-    # What lies within an allowance is not in a thinned report, and so neither is the spread.
-    is_cut = survey.is_thinned and (values.rows["allowed"] > 0).any()
+    # What lies within an allowance is left out by --only-deviations, and so is the spread.
+    is_cut = survey.only_deviations and (values.rows["allowed"] > 0).any()
     is_idle = group.share(quieted) < _WORTH_AN_ENTRY or len(devices_in(quieted)) < FEWEST_DEVICES
     if is_cut or is_idle:
         return None
@@ -47,7 +47,7 @@ def tolerating(values: Values, survey: Survey, doubt: str | None = None) -> Entr
     if not doubt and spread.is_two_sided and (label := survey.labels.shifted(used)):
         doubt = f"the devices with {label} are off to one side, and many would pass"
     doubt = doubt or _doubt(values, quieted, survey)
-    return Entry("tolerances", group.pattern, evidence, members, doubt)
+    return Proposal("tolerances", group.pattern, evidence, members, doubt)
 
 
 def _use_of(spread: Spread, values: Values) -> pl.DataFrame:

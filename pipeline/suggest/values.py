@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 
 from pipeline.suggest.differing import Values, values_of
-from pipeline.suggest.entries import (
-    MAY_BE_DRIFT,
-    MOST,
-    Entry,
-    about,
-)
 from pipeline.suggest.ignoring import ignoring
 from pipeline.suggest.names import first_secret_name, is_running_name
+from pipeline.suggest.proposals import (
+    MAY_BE_DRIFT,
+    MOST,
+    Proposal,
+    about,
+)
 from pipeline.suggest.spread import Floats
 from pipeline.suggest.survey import Group, Survey
 from pipeline.suggest.tolerating import tolerating
@@ -27,7 +27,7 @@ _TIME_OF_DAY = "[0-9]:[0-5][0-9]"
 _VERSION = r"^v?[0-9]+(\.[0-9]+){1,2}([-+].*)?$"
 
 
-def by_values(group: Group, survey: Survey, *, takes_quoted: bool) -> Entry | None:
+def by_values(group: Group, survey: Survey, *, takes_quoted: bool) -> Proposal | None:
     values = values_of(group, takes_quoted=takes_quoted)
     if values is None:
         return None
@@ -40,7 +40,7 @@ def by_values(group: Group, survey: Survey, *, takes_quoted: bool) -> Entry | No
     return entry
 
 
-def _strings(values: Values, survey: Survey) -> Entry | None:
+def _strings(values: Values, survey: Survey) -> Proposal | None:
     """Versions are many too, and so are names that other devices have for their target."""
     observed = pl.col("observed_value")
     are_versions = values.mostly(observed.str.contains(_VERSION))
@@ -53,25 +53,25 @@ def _strings(values: Values, survey: Survey) -> Entry | None:
     return ignoring(values) if values.always_change and is_running else None
 
 
-def _times(values: Values, survey: Survey) -> Entry | None:
+def _times(values: Values, survey: Survey) -> Proposal | None:
     follows_the_target = values.spread.is_two_sided or values.rows["target_value"].n_unique() > 1
     if values.spread.floor <= _LONGEST_SKEW and follows_the_target:
         return tolerating(values, survey)
     return ignoring(values) if values.always_change else None
 
 
-def _numbers(values: Values, survey: Survey) -> Entry | None:
+def _numbers(values: Values, survey: Survey) -> Proposal | None:
     is_tiny = np.median(abs(values.numbers("distance")) / values.size) < float(_FLOAT32_RATIO)
     if is_tiny and not (values.are_whole or values.are_many):
         evidence = f"{about(values.share)} differ from their target only as a 32-bit float would."
         members = {"tolerance_ratio": _FLOAT32_RATIO}
-        return Entry("tolerances", values.group.pattern, evidence, members)
+        return Proposal("tolerances", values.group.pattern, evidence, members)
     if values.spread.is_two_sided:
         return _on_both_sides(values, survey)
     return _on_one_side(values, survey) if values.always_change else None
 
 
-def _on_both_sides(values: Values, survey: Survey) -> Entry | None:
+def _on_both_sides(values: Values, survey: Survey) -> Proposal | None:
     target = values.numbers("target_number")
     allowed = np.median(values.spread.allowed(values.size))
     # A few values, far apart, are settings and no readings.
@@ -86,7 +86,7 @@ def _on_both_sides(values: Values, survey: Survey) -> Entry | None:
     return tolerating(values, survey, doubt="the differences are as large as the values")
 
 
-def _on_one_side(values: Values, survey: Survey) -> Entry | None:
+def _on_one_side(values: Values, survey: Survey) -> Proposal | None:
     """A counter is scattered, and a reading that is off on every device is not."""
     is_a_clock = np.median(values.numbers("observed_number")) >= _SECONDS_SINCE_1970
     if is_a_clock or is_running_name(values.group.pattern):

@@ -1,5 +1,5 @@
 -- One row is a file that the history needs, for a DuckDB that does not have our Python.
--- It picks them as `history/store.py` does. `file` is NULL where the history is behind the dates.
+-- It picks them as `history/states.py` does. `file` is NULL where the history is behind the dates.
 WITH stored AS (
     SELECT
         file,

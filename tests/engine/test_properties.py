@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import pipeline
 from pipeline.base.errors import RecordError
-from pipeline.read.files.json_splitter import as_lines
+from pipeline.read.files.formats.json import as_lines
 from pipeline.read.records.raw import parse_record
 from tests import reference
 from tests.engine import strategies

@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline.engine import compare, room
+from pipeline.engine import batch_size, compare
 from pipeline.engine.explode import cutting, templates
 from pipeline.engine.judge import rows as judged_rows
 from pipeline.history import step
 from pipeline.job import stages
-from pipeline.publish import totals
+from pipeline.publish import writer
 from pipeline.read import intake
 from pipeline.read.files.formats import parquet
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.pairing import shuffle
-from pipeline.workers.machine import room_for_workers
+from pipeline.workers.pools import room_for_workers
 from tests.bench.bad_days import parquet_pairs, small_then_large, wide_struct
 from tests.support import fleet, pair, write, write_lines
 
@@ -95,14 +95,14 @@ def test_a_batch_whose_rows_outgrow_it_is_compared_in_parts(run, watch, monkeypa
     joined = watch(compare, "join", lambda _, result: len(result))
     report = run(**golden(40, observed), rules={"max_fields": 10_000})
     assert report.rows("documents", "count(*)", "missing_in_observed = 5000") == [(40,)]
-    assert max(*sizes, *joined) <= 50_000 < room.MOST_ROWS
+    assert max(*sizes, *joined) <= 50_000 < batch_size.MOST_ROWS
 
 
 def test_a_shuffle_of_many_shards_takes_several_passes_and_few_pieces(run, watch, monkeypatch):
-    monkeypatch.setattr(intake, "_SMALLEST_TASK", 1)
-    monkeypatch.setattr(intake, "_LARGEST_TASK", 1000)
-    monkeypatch.setattr(shuffle, "_TARGET_BYTES", 1000)
-    monkeypatch.setattr(shuffle, "_MOST_WAYS", 4)
+    monkeypatch.setattr(intake, "SMALLEST_TASK", 1)
+    monkeypatch.setattr(intake, "LARGEST_TASK", 1000)
+    monkeypatch.setattr(shuffle, "TARGET_BYTES", 1000)
+    monkeypatch.setattr(shuffle, "MOST_WAYS", 4)
     pieces = watch(shuffle, "_write_pieces", lambda task, result: (task.span, len(result)))
     order = [number * 37 % 800 for number in range(800)]
     report = run(
@@ -156,7 +156,7 @@ def test_the_default_count_keeps_to_a_containers_limits(monkeypatch, groups, fil
 def test_paths_that_never_repeat_are_added_up_on_disk(run, monkeypatch):
     records = [pair(n, {f"k{n}": 1, "v": 1}, {"v": 1}) for n in range(300)]
     in_memory = run(records).rows("paths")
-    monkeypatch.setattr(totals, "_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(writer, "BYTES_IN_MEMORY", 100)
     assert run(records).rows("paths") == in_memory
 
 

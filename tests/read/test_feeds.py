@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.read.layout import rank_of
 from pipeline.read.pairing import shuffle as shards
-from pipeline.read.ranks import rank_of
 from tests.bench.make_fleet import observed_state, target_state
 from tests.support import FAULTS, pair, write_lines
 
@@ -30,7 +30,7 @@ def figures(report, feed):
 
 
 def test_pairs_shuffled_feeds_and_parquet_give_the_same_tables(run, run_feeds, monkeypatch):
-    monkeypatch.setattr(shards, "_TARGET_BYTES", 300_000)
+    monkeypatch.setattr(shards, "TARGET_BYTES", 300_000)
     rng = random.Random(1)
     targets = [target_state(rng, number, ragged=True) for number in range(2500)]
     pairs = [

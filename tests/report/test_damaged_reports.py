@@ -10,7 +10,7 @@ import pytest
 
 import pipeline
 from pipeline.base.storage import Location
-from pipeline.report.reader import query
+from pipeline.report.connection import query
 from tests.support import fleet
 
 LENIENT = ("--run-date", "latest", "--max-nonconforming", "100%")

@@ -75,14 +75,14 @@ class ElementNamer:
         elements = level.take(rows)
         array = nodes.parent.take(elements)
         naming = naming_of_node.take(array)
-        parts = np.take([len(one.folds) if one else 0 for one in namings], naming)
+        parts = np.take([len(naming.folds) if naming else 0 for naming in namings], naming)
         sources = np.stack(
             [self._sources(depth, elements, naming_of_node, namings, n) for n in range(parts.max())]
         )
         sources[:, (sources != _NO_SOURCE).sum(axis=0) < parts] = _NO_SOURCE
         self._note(elements, sources, naming, namings)
         spelled = (
-            self._spell(source, np.take([_folds(one, part) for one in namings], naming))
+            self._spell(source, np.take([_folds(naming, part) for naming in namings], naming))
             for part, source in enumerate(sources)
         )
         return Named(rows, *_numbered(array, *reduce(_joined, spelled)))
@@ -118,8 +118,10 @@ class ElementNamer:
     ) -> Ints:
         """Returns the node whose value is this part of each element's name, or `_NO_SOURCE`."""
         nodes = self._nodes
-        is_unordered = np.array([bool(one and one.entry.unordered and not part) for one in namings])
-        members = (one.entry.members[part:] if one else () for one in namings)
+        is_unordered = np.array(
+            [bool(naming and naming.entry.unordered and not part) for naming in namings]
+        )
+        members = (naming.entry.members[part:] if naming else () for naming in namings)
         key = np.array([self._key_code(rest[0]) if rest else _NO_KEY for rest in members])
 
         def naming_of(element: Ints) -> Ints:

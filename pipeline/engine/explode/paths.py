@@ -17,9 +17,9 @@ import pyarrow.compute as pc
 from pipeline.base.arrays.codes import Ints, encode, encode_arrow, encode_together
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.vocabulary import MAX_PATH_BYTES
+from pipeline.engine.batch_size import NoRoomError
 from pipeline.engine.explode.naming import Named
 from pipeline.engine.explode.nodes import Nodes
-from pipeline.engine.room import NoRoomError
 
 TOO_LONG = -1
 

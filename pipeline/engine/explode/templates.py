@@ -26,8 +26,8 @@ from pipeline.base.arrays.codes import (
     spread,
     unpack,
 )
+from pipeline.engine.batch_size import MOST_ROWS, MOST_SHAPE_BYTES, require_room
 from pipeline.engine.explode.documents import Documents
-from pipeline.engine.room import MOST_ROWS, MOST_SHAPE_BYTES, require_room
 
 
 class Templates:

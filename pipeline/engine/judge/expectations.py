@@ -28,7 +28,7 @@ def with_required_rows(
 
     `template` and `ruleset` are those of each `group`.
     """
-    code_of_ruleset, distinct = encode_objects(one.required_paths for one in batch.rulesets)
+    code_of_ruleset, distinct = encode_objects(ruleset.required_paths for ruleset in batch.rulesets)
     if not any(distinct):
         return rows
     required = pl.DataFrame(
@@ -80,8 +80,8 @@ def without_unfit_rows(
     half = len(rules) // 2
     conditions = [rule.condition if rule.otherwise else None for rule in rules[:half]] * 2
     is_kept = np.ones(len(rows), np.bool_)
-    for kind in {type(one) for one in conditions if one}:
-        row = np.flatnonzero(by_rule((type(one) is kind for one in conditions), rows))
+    for kind in {type(condition) for condition in conditions if condition}:
+        row = np.flatnonzero(by_rule((type(condition) is kind for condition in conditions), rows))
         doubled = rows.select("pair", "rule_id", "target_type", "target_slot")[row]
         value = table.documents.values_of(
             "target", doubled["pair"].to_numpy(), doubled["target_slot"].to_numpy()

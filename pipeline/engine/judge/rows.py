@@ -4,6 +4,7 @@ All that follows from types and rules alone is settled first, once for each grou
 share a template and a ruleset.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +13,11 @@ import polars as pl
 from pipeline.base.arrays.codes import Flags, Ints, encode_together
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair, words
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
-from pipeline.engine.judge.unexpected import are_excused
-from pipeline.engine.room import MOST_ROWS, require_room
 from pipeline.rules.ruleset import Rule
 
 _TARGET_TYPE, _OBSERVED_TYPE = pl.col("target_type"), pl.col("observed_type")
@@ -34,6 +34,7 @@ _STATUS_BY_TYPES = (
 # An empty container that meets one with content has no row: the content tells the story.
 _FILLED_ON_ONE_SIDE = (TARGET_IS_LEAF != OBSERVED_IS_LEAF) & _TARGET_TYPE.eq_missing(_OBSERVED_TYPE)
 _IS_COMPARED = IS_JOINED & ~_FILLED_ON_ONE_SIDE
+_PLACE = ["template", "path"]
 
 
 @dataclass(frozen=True)
@@ -95,3 +96,36 @@ def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
         values = table.documents.values_of(side, pair, rows[f"{side}_slot"].to_numpy())
         rows = rows.drop(f"{side}_slot").with_columns(values.alias(f"{side}_value"))
     return rows
+
+
+def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
+    """Takes joined rows with their `template` and `rule_id`."""
+
+    def under(*options: object) -> pl.Series:
+        is_allowed = by_rule((rule.allow_unexpected in options for rule in rules), rows)
+        return rows["target_type"].is_null() & pl.Series(is_allowed)
+
+    excused, only_members = under(True, "members"), under("members")
+    if only_members.any():
+        leaves = rows[_PLACE].with_row_index("row").filter(only_members)
+        excused = excused.scatter(_in_extra_elements(leaves, table), False)
+    return excused
+
+
+def _in_extra_elements(leaves: pl.DataFrame, table: LongTable) -> pl.Series:
+    """Returns each `row` that is an extra element of one of the target's arrays, or lies in one.
+
+    Each leaf climbs to the nearest path that the target has too. With the target
+    `{"r": [{}]}`, `/r/0/y` stops at the object `/r/0`, and `/r/1/y` at the array `/r`.
+    """
+    parent = pl.Series(table.paths).str.replace("/[^/]*$", "")
+    # A path that only an expectation has may lack its parent. No unexpected leaf does.
+    parent = parent.cast(leaves["path"].dtype, strict=False)
+    is_array = pl.col("type") == "array"
+    arrays = table.target.filter(is_array).join(table.observed.filter(is_array), _PLACE, "semi")
+    found = [leaves["row"].clear()]
+    while len(leaves) and len(arrays):
+        leaves = leaves.with_columns(path=parent[leaves["path"].to_physical()])
+        found.append(leaves.join(arrays, _PLACE, "semi")["row"])
+        leaves = leaves.filter(pl.col("path") != "").join(table.target, _PLACE, "anti")
+    return pl.concat(found).sort()

@@ -16,10 +16,10 @@ from pipeline.base import figures
 from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
-from pipeline.present import summary
+from pipeline.present import sentences
 from pipeline.present.page.pack import Packs, packs_of
+from pipeline.report.connection import Warn
 from pipeline.report.questions import WAIVED_BY_REASON, DateReader, Row, Where, ask, digest_of
-from pipeline.report.reader import Warn
 
 MAX_BYTES = 1_950_000
 _DATES_IN_THE_TREND = 90
@@ -155,10 +155,10 @@ def _environment() -> jinja2.Environment:
         "count": "{:,}".format,
         "counted": figures.counted,
         "percent": figures.percent,
-        "sentence": summary.sentence_of,
-        "novelty": summary.novelty,
-        "title": summary.title,
-        "history_note": summary.history_note,
+        "sentence": sentences.sentence_of,
+        "novelty": sentences.novelty,
+        "title": sentences.title,
+        "history_note": sentences.history_note,
     }
-    environment.tests["quoted"] = lambda part: isinstance(part, summary.Quoted)
+    environment.tests["quoted"] = lambda part: isinstance(part, sentences.Quoted)
     return environment

@@ -1,21 +1,24 @@
-"""Rows of an Arrow table as records, so that one reader serves Parquet, frames and JSON."""
+"""Arrow rows as records, and columns as JSON, so that one reader serves Parquet and frames."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Raw
 
 from pipeline.base.arrays import columns
+from pipeline.base.arrays.codes import Ints, starts_of
+from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.base.vocabulary import MAX_RECORD_BYTES
-from pipeline.read.files.rendering import to_json
+from pipeline.base.vocabulary import MAX_RECORD_BYTES, JsonType
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.bulk import are_valid_objects
-from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
+from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, validated
 
 _NOT_READ = Raw(b"null")
 _MOST_FIELDS = 500
@@ -39,7 +42,7 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arro
             elif name in wanted.sides or wanted.others is None or name in wanted.others:
                 array.validate(full=True)
                 texts = to_json(array).cast(pa.large_binary()).to_pylist()
-                values[name] = [one and Raw(one) for one in texts]
+                values[name] = [text and Raw(text) for text in texts]
             else:
                 values[name] = [_NOT_READ] * len(batch)
     records: list[Members] = [{} for _ in range(len(batch))]
@@ -65,7 +68,7 @@ def _sides_in_arrow(
     sides = tuple(arrays.get(name, pa.nulls(0)) for name in wanted.sides)
     if not all(map(_holds_objects, (side.type for side in sides))):
         texts = tuple(map(_as_text, sides))
-        return texts if all(one is not None and _is_valid_json(one) for one in texts) else None
+        return texts if all(text is not None and _is_valid_json(text) for text in texts) else None
     for name, side in zip(wanted.sides, sides, strict=True):
         with _naming_the_column(name, side, source):
             side.validate(full=True)
@@ -125,3 +128,76 @@ def _as_text(array: pa.Array) -> pa.Array | None:
     if isinstance(array.type, pa.JsonType):
         array = array.storage
     return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES + _BYTE_TYPES else None
+
+
+def to_json(array: pa.Array) -> pa.Array:
+    """Null rows stay null. A struct's null field is left out, as it may as well be absent."""
+    array = columns.plain(array)
+    if pa.types.is_struct(array.type):
+        return _objects(array)
+    if columns.is_list(array.type):
+        return _lists(array)
+    if isinstance(array.type, pa.JsonType):
+        return columns.each(array.storage, _embedded)
+    text = columns.scalar_text(array)
+    is_string = columns.scalar_type(array.type) == JsonType.STRING
+    return _quoted(text) if is_string else text
+
+
+def _quoted(texts: pa.Array) -> pa.Array:
+    needs_escapes = pc.any(pc.match_substring_regex(texts, r'["\\\x00-\x1f]')).as_py()
+    return columns.each(texts, columns.quote) if needs_escapes else concat('"', texts, '"')
+
+
+def _is_variant(type_: pa.StructType) -> bool:
+    """Arrow hands a Parquet VARIANT over as the struct that encodes it."""
+    has_header = pa.field("metadata", pa.binary(), nullable=False) in list(type_)
+    return has_header and {"metadata"} < set(type_.names) <= {"metadata", "value", "typed_value"}
+
+
+def _objects(array: pa.Array) -> pa.Array:
+    if _is_variant(array.type):
+        raise columns.UnreadableTypeError("it is a VARIANT; export it as JSON text")
+    by_type: dict[pa.DataType, list[int]] = {}
+    for position, field in enumerate(array.type):
+        by_type.setdefault(field.type, []).append(position)
+    fields = array.flatten()
+    keys = pa.array([f"{columns.quote(name)}:" for name in array.type.names], TEXT)
+    # Fields of one type are written in one go, and only where they are not null. So the struct of
+    # a mixed fleet, with thousands of fields that few rows have, costs little more than its values.
+    cells, members = [np.empty(0, np.int64)], [pa.nulls(0, TEXT)]
+    for positions in by_type.values():
+        stacked = pa.concat_arrays([columns.plain(fields[position]) for position in positions])
+        is_there = stacked.is_valid()
+        nth, row = np.divmod(pc.indices_nonzero(is_there).to_numpy().astype(int), len(array) or 1)
+        field = np.take(positions, nth)
+        cells.append(row * len(fields) + field)
+        members.append(concat(keys.take(field), to_json(stacked.filter(is_there))))
+    cell = np.concatenate(cells)
+    in_order = pa.concat_arrays(members).take(np.argsort(cell, kind="stable"))
+    lengths = np.bincount(cell // (len(fields) or 1), minlength=len(array))
+    return _joined(array, in_order, lengths, "{}")
+
+
+def _lists(array: pa.Array) -> pa.Array:
+    items, lengths = columns.children(array)
+    if pa.types.is_map(array.type):
+        keys, values = items.flatten()
+        quoted = _quoted(columns.scalar_text(columns.plain(keys)))
+        texts, brackets = concat(quoted, ":", to_json(values).fill_null("null")), "{}"
+    else:
+        texts, brackets = to_json(items).fill_null("null"), "[]"
+    return _joined(array, texts, lengths, brackets)
+
+
+def _joined(array: pa.Array, texts: pa.Array, lengths: Ints, brackets: str) -> pa.Array:
+    rows = pa.LargeListArray.from_arrays(starts_of(lengths), texts, mask=array.is_null())
+    return concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
+
+
+def _embedded(text: str) -> str:
+    """A column of the JSON type holds JSON. What is none after all counts as a string."""
+    try:
+        return bytes(validated(text.encode(), "")).decode()
+    except RecordError:
+        return columns.quote(text)

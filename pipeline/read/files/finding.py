@@ -2,21 +2,26 @@
 
 import glob
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeline.base.errors import TransientError, UsageError
 from pipeline.base.report_format import RUNS
-from pipeline.base.storage import Location, printable
+from pipeline.base.storage import REQUESTS_AT_ONCE, Location, printable
 from pipeline.read.files.formats import FORMAT_FLAG, FORMATS
-from pipeline.read.files.lake_tables import refuse_lake_tables
 from pipeline.read.files.names import Reading, input_file, may_hold_records, may_need_format
 from pipeline.read.files.units import InputFile
 from pipeline.read.files.walk import walk
 
 _NAMES_SHOWN = 5
+_EXPORTS = {
+    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB",
+    "an Iceberg": "COPY (FROM iceberg_scan('TABLE')) TO 'export.parquet' in DuckDB",
+    "a Hudi": "spark.read.format('hudi').load('TABLE').write.parquet('export') in Spark",
+}
 
 
 class OwnFiles(NamedTuple):
@@ -134,3 +139,40 @@ def _nothing_to_read(given: str, passed_over: list[str]) -> TransientError | Usa
     if glob.has_magic(given) and not location.is_dir():
         return TransientError(f"no file matches {location}")
     return TransientError(f"{location} holds no files yet")
+
+
+def refuse_lake_tables(parquet_files: Iterable[Location]) -> None:
+    """A Delta, Iceberg or Hudi table's folder also holds rows that were overwritten or deleted.
+
+    This looks at every folder above the files, as an INPUT may be just a part of a table.
+    """
+    folders = list(_folders_above(parquet_files))
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        for folder, kind in zip(folders, pool.map(_kind_of_table, folders), strict=True):
+            if kind:
+                raise UsageError(
+                    f"{folder} is {kind} table, whose folder also holds removed rows; export its"
+                    f" current rows to a new place and read those, as with {_EXPORTS[kind]}"
+                )
+
+
+def _folders_above(files: Iterable[Location]) -> Iterator[Location]:
+    seen: set[Location] = set()
+    for file in files:
+        folder = file.parent()
+        while folder is not None and folder not in seen:
+            seen.add(folder)
+            yield folder
+            folder = folder.parent()
+
+
+def _kind_of_table(folder: Location) -> str | None:
+    # The job may well have no right to look into the folders above its input.
+    with suppress(PermissionError):
+        if (folder / "_delta_log").is_dir():
+            return "a Delta"
+        if (folder / ".hoodie").is_dir():
+            return "a Hudi"
+        if any(".metadata.json" in name for name in (folder / "metadata").names()):
+            return "an Iceberg"
+    return None

@@ -8,7 +8,7 @@ from pipeline.base.errors import TransientError, UsageError
 from pipeline.base.storage import printable
 from pipeline.read.files.formats import DEFAULT_FORMAT, FORMATS
 from pipeline.read.files.units import Format, InputFile
-from pipeline.read.files.walk import Found
+from pipeline.read.files.walk import FoundFile
 
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 _NAME = re.compile(
@@ -30,14 +30,14 @@ class Reading(NamedTuple):
     """Whether each is one record, with its path for an id."""
 
 
-def may_hold_records(hidden: Found) -> bool:
+def may_hold_records(hidden: FoundFile) -> bool:
     """A file with a dot in front is a tool's, as `.gitignore` is, unless it ends as data does."""
     if hidden.entry.is_folder or not hidden.name.rpartition("/")[2].startswith("."):
         return True
     return _format_by_name(_parts(hidden.name)[1], Reading()) is not None
 
 
-def may_need_format(found: Found) -> bool:
+def may_need_format(found: FoundFile) -> bool:
     return not _NEVER_RECORDS.fullmatch(_parts(found.name)[1])
 
 
@@ -53,7 +53,9 @@ def _parts(name: str) -> tuple[str, str, str]:
 
 
 def _format_by_name(extension: str, reading: Reading) -> Format | None:
-    format_ = next((one for one in FORMATS.values() if extension in one.extensions), None)
+    format_ = next(
+        (format_ for format_ in FORMATS.values() if extension in format_.extensions), None
+    )
     if format_ and format_.only_if_given and not (reading.by_path or format_ is reading.format):
         return None
     return format_
@@ -70,7 +72,7 @@ def _path_id(name: str) -> str:
     return name.rpartition(".")[0] if _format_by_name(extension, Reading(by_path=True)) else name
 
 
-def input_file(found: Found, reading: Reading) -> InputFile | None:
+def input_file(found: FoundFile, reading: Reading) -> InputFile | None:
     """Returns None for a file that is passed over."""
     if found.entry.version is None:
         raise TransientError(f"the input {found.location} is a link to nothing")
@@ -81,7 +83,7 @@ def input_file(found: Found, reading: Reading) -> InputFile | None:
         found.is_named or (stem.lower(), extension) == _AZURE_EXPORT or (codec and not extension)
     )
     tells_of_another = _NEVER_RECORDS.fullmatch(extension) or any(
-        extension in one.extensions for one in FORMATS.values()
+        extension in format_.extensions for format_ in FORMATS.values()
     )
     if format_ is None and (is_meant or not tells_of_another):
         format_ = reading.format

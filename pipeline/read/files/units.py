@@ -1,14 +1,16 @@
 """The units of reading: a file in some format, a slice of it, and a chunk of its records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.base.errors import RecordError
-from pipeline.base.storage import Location
+from pipeline.base.errors import RecordError, TransientError
+from pipeline.base.storage import Location, redact
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members
@@ -107,3 +109,35 @@ def evenly(length: int, count: int) -> list[int]:
     [0, 2, 5, 7]
     """
     return sorted({length * number // count for number in range(count)})
+
+
+def cut(files: Sequence[InputFile], weight: int, workers: int) -> Iterator[list[Slice]]:
+    """Yields the slices of each task, which together have about this `weight`."""
+    bundle: list[Slice] = []
+    gathered = 0
+    for file in files:
+        if bundle and gathered + file.weight > weight:
+            yield bundle
+            bundle, gathered = [], 0
+        starts = [0]
+        if file.weight > weight and file.doc_id is None:
+            with reading(file):
+                starts = file.format.slice_starts(file, -(-file.weight // weight), workers)
+        if len(starts) > 1:
+            for start, stop in pairwise([*starts, None]):
+                yield [Slice(file, start or 0, stop)]
+        else:
+            bundle.append(Slice(file))
+            gathered += file.weight
+    if bundle:
+        yield bundle
+
+
+@contextmanager
+def reading(file: InputFile) -> Iterator[None]:
+    """A file that is unreadable or cut short may be an export that is not finished yet."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TransientError(redact(f"cannot read {file.location}: {cause}")) from None

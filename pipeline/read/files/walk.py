@@ -13,8 +13,8 @@ from fnmatch import fnmatchcase
 from posixpath import basename
 from typing import NamedTuple
 
-from pipeline.base.entries import Entry
 from pipeline.base.errors import TransientError
+from pipeline.base.listings import FileInfo
 from pipeline.base.storage import Location, redact
 
 _MARKER = re.compile(
@@ -25,11 +25,11 @@ _MARKER = re.compile(
 """What Spark, Hadoop, macOS and other tools put beside data. These never hold records."""
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     location: Location
     name: str
     """Its path below the INPUT, or its own name."""
-    entry: Entry
+    entry: FileInfo
     real_path: str
     """With the links to folders resolved. A link to a file stays, as its name may be a device's."""
     is_named: bool = False
@@ -76,10 +76,12 @@ class _Glob:
         return any(rest[:1] in ((), ("**",)) for rest in self.rests)
 
     def _matching(self, name: str) -> list[tuple[str, ...]]:
-        return [one for one in self.rests if one and one[0] != "**" and fnmatchcase(name, one[0])]
+        return [
+            rest for rest in self.rests if rest and rest[0] != "**" and fnmatchcase(name, rest[0])
+        ]
 
 
-def walk(given: str, is_left_out: Callable[[str], bool]) -> list[Found]:
+def walk(given: str, is_left_out: Callable[[str], bool]) -> list[FoundFile]:
     """Returns the files by name. `is_left_out` takes the real path of a file or folder in it."""
     location = Location.of(given)
     try:
@@ -94,7 +96,7 @@ def walk(given: str, is_left_out: Callable[[str], bool]) -> list[Found]:
                 if parent
                 else location.real_path()
             )
-            return [Found(location, name, entry, real_path, is_named=True)]
+            return [FoundFile(location, name, entry, real_path, is_named=True)]
         location.require_bucket()
         if not glob.has_magic(given):
             raise TransientError(f"the input {location} is not there")
@@ -106,12 +108,12 @@ def walk(given: str, is_left_out: Callable[[str], bool]) -> list[Found]:
         raise TransientError(redact(cause)) from None
 
 
-def _below(root: Location, pattern: str, is_left_out: Callable[[str], bool]) -> Iterator[Found]:
+def _below(root: Location, pattern: str, is_left_out: Callable[[str], bool]) -> Iterator[FoundFile]:
     spells_the_end = not pattern.endswith(("*", "/"))
-    start = Found(root, "", Entry(is_folder=True), root.real_path())
+    start = FoundFile(root, "", FileInfo(is_folder=True), root.real_path())
     waiting = deque([(start, _Glob.of(pattern + "*" if pattern.endswith("/") else pattern))])
     entered: set[tuple[str, _Glob]] = set()
-    listed: dict[str, dict[str, Entry]] = {}
+    listed: dict[str, dict[str, FileInfo]] = {}
     while waiting:
         folder, rest = waiting.popleft()
         if (folder.real_path, rest) in entered:
@@ -143,13 +145,13 @@ def _below(root: Location, pattern: str, is_left_out: Callable[[str], bool]) -> 
                 waiting.appendleft((child, after))
 
 
-def _child(folder: Found, name: str, entry: Entry) -> Found:
+def _child(folder: FoundFile, name: str, entry: FileInfo) -> FoundFile:
     location = folder.location / name
     is_linked_folder = entry.is_link and entry.is_folder
     real_path = (
         location.real_path() if is_linked_folder else f"{folder.real_path.rstrip('/')}/{name}"
     )
-    return Found(location, f"{folder.name}/{name}".lstrip("/"), entry, real_path)
+    return FoundFile(location, f"{folder.name}/{name}".lstrip("/"), entry, real_path)
 
 
 def _split_glob(given: str) -> tuple[Location, str]:

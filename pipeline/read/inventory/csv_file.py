@@ -79,8 +79,10 @@ def _separator(head: list[str]) -> str:
     unquoted = re.sub(r'"[^"]*"', "x", "".join(head)).splitlines()
     lines = [line for line in unquoted if line.strip(_SEPARATORS + " ")]
     # A first line with none may be a title, which the separator of the others then shows up.
-    first = next((line for line in lines if any(one in line for one in _SEPARATORS)), ",")
-    found = [one for one in _SEPARATORS if one in first]
+    first = next(
+        (line for line in lines if any(separator in line for separator in _SEPARATORS)), ","
+    )
+    found = [separator for separator in _SEPARATORS if separator in first]
     if len(found) > 1:
         found = [one for one in found if len({line.count(one) for line in lines}) == 1]
     if len(found) != 1:

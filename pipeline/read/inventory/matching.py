@@ -30,12 +30,12 @@ SEMI JOIN (SELECT doc_id FROM listed GROUP BY doc_id HAVING count(*) > 1 LIMIT 1
 GROUP BY doc_id
 """
 _UNMATCHED = """
-CREATE TABLE unheard AS SELECT doc_id, labels FROM listed ANTI JOIN keys USING (doc_id);
+CREATE TABLE silent AS SELECT doc_id, labels FROM listed ANTI JOIN keys USING (doc_id);
 CREATE TABLE unlisted AS SELECT DISTINCT doc_id FROM keys ANTI JOIN listed USING (doc_id)
 """
 _RESPELLED = """
-SELECT unheard.doc_id, unlisted.doc_id FROM unheard JOIN unlisted
-    ON ltrim(lower(trim(unheard.doc_id)), '0') = ltrim(lower(trim(unlisted.doc_id)), '0')
+SELECT silent.doc_id, unlisted.doc_id FROM silent JOIN unlisted
+    ON ltrim(lower(trim(silent.doc_id)), '0') = ltrim(lower(trim(unlisted.doc_id)), '0')
 ORDER BY ALL LIMIT 1
 """
 
@@ -73,15 +73,15 @@ class Inventory:
         self.labels = frozenset(reader.labels)
 
     def match(
-        self, spilled: Sequence[SpillFile], layout: Layout, unheard: Location
+        self, spilled: Sequence[SpillFile], layout: Layout, silent: Location
     ) -> tuple[list[SpillFile], Coverage]:
-        """Returns the spill files with their labels. The devices with no record go to `unheard`."""
+        """Returns the spill files with their labels. The devices with no record go to `silent`."""
         db = self._db
         # A golden target's id is no device's.
-        has_devices = [one.feed != "target" or layout.target_key is None for one in spilled]
+        has_devices = [file.feed != "target" or layout.target_key is None for file in spilled]
         keys = (one for one, wanted in zip(keys_of(spilled), has_devices, strict=True) if wanted)
         empty = pa.schema({"file": pa.int32(), "row": pa.int32(), "doc_id": pa.string()})
-        load(db, "keys", chain([empty.empty_table()], (one.select(empty.names) for one in keys)))
+        load(db, "keys", chain([empty.empty_table()], (key.select(empty.names) for key in keys)))
         db.execute(_UNMATCHED)
         with self._naming_the_file():
             if db.execute("FROM unlisted WHERE doc_id = ?", [self._id_column]).fetchone():
@@ -89,7 +89,7 @@ class Inventory:
                     f"it starts with the device {self._id_column}; put a line above that names"
                     " the columns"
                 )
-        _write(unheard, self._batches("FROM unheard"))
+        _write(silent, self._batches("FROM silent"))
         return self._with_labels(spilled), self._figures()
 
     def _with_labels(self, spilled: Sequence[SpillFile]) -> list[SpillFile]:
@@ -113,7 +113,7 @@ class Inventory:
             file=self._file.shown,
             id_column=self._id_column,
             devices=self._count("listed"),
-            without_record=self._count("unheard"),
+            without_record=self._count("silent"),
             unlisted=self._count("unlisted"),
             unlisted_ids=[doc_id for (doc_id,) in first],
             respelled=self._db.execute(_RESPELLED).fetchone(),

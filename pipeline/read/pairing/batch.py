@@ -62,16 +62,18 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
             return pa.nulls(len(records), pa.string())
         return pa.array([one and getattr(one, name) for one in fields["fault"]], pa.string())
 
-    part = np.repeat(np.arange(len(parts)), [len(one.records) for one in parts])
+    part = np.repeat(np.arange(len(parts)), [len(part.records) for part in parts])
     name, source = (
         pa.array(one).take(part) for one in zip(*(p.origin for p in parts), strict=True)
     )
-    doc_id, faults = column("doc_id", pa.string()), {one: fault(one) for one in FAULT_COLUMNS}
+    doc_id, faults = column("doc_id", pa.string()), {name: fault(name) for name in FAULT_COLUMNS}
     is_numbered = pc.and_(doc_id.is_null(), faults["reason"].is_null())
     sides = sides or [_end_to_end(fields[side]) for side in SIDES]
     return pa.table(
         {
-            "record": pa.array(list(chain.from_iterable(one.numbers for one in parts)), pa.int64()),
+            "record": pa.array(
+                list(chain.from_iterable(part.numbers for part in parts)), pa.int64()
+            ),
             "doc_id": pc.if_else(is_numbered, name, doc_id),
             "is_numbered": is_numbered,
             "source": source,

@@ -93,13 +93,15 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
         # As text, the outcomes would take more memory than all the rest.
         found = outcomes.order("file, row").to_arrow_reader(_ROWS_AT_ONCE)
         tables = chain([found.schema.empty_table()], found)
-        return pl.concat(pl.DataFrame(one).cast({"outcome": pl.Enum(Outcome)}) for one in tables)
+        return pl.concat(
+            pl.DataFrame(table).cast({"outcome": pl.Enum(Outcome)}) for table in tables
+        )
 
 
 def _are_distinct(files: Sequence[SpillFile]) -> bool:
     """On most nights no id repeats, which hashes can prove at eight bytes a record."""
     ids = (pl.Series(file.keys()["doc_id"]).drop_nulls() for file in files)
-    hashes = pl.concat([one.hash() for one in ids]).sort()
+    hashes = pl.concat([column.hash() for column in ids]).sort()
     return not (hashes[1:] == hashes[:-1]).any()
 
 

@@ -1,21 +1,22 @@
 """A shard: some rows of a spill file, with all that they need to be compared by themselves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.base.arrays.codes import starts_of
+from pipeline.base.arrays.columns import children
 from pipeline.base.storage import Location
 from pipeline.read.files.units import BATCH_BYTES
-from pipeline.read.outcomes import REJECTIONS, Outcome
-from pipeline.read.pairing.batch import FAULT_COLUMNS
-from pipeline.read.pairing.labels import laid_over
+from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
+from pipeline.read.pairing.batch import FAULT_COLUMNS, LABELS
 from pipeline.read.pairing.spill import SpillFile
-from pipeline.read.tally import FeedTally
 
 _REJECTIONS = pl.DataFrame(
     {"outcome": outcome.value} | {name: getattr(error, name) for name in FAULT_COLUMNS}
@@ -139,3 +140,29 @@ def _with_targets(pairs: pa.Table, position: pl.Series, targets: pa.Table) -> It
             .append_column("labels", laid_over(*labels))
             .append_column("has_both", wanted.is_valid())
         )
+
+
+def laid_over(below: pa.Array, above: pa.Array, owned: Collection[str] = ()) -> pa.Array:
+    """Takes two columns of labels. Where `above` is not null, it alone gives the `owned` names.
+
+    >>> below = pa.array([{"site": "lab", "model": "a"}] * 2, LABELS)
+    >>> laid_over(below, pa.array([{"hall": "2"}, None], LABELS), owned=["site"]).to_pylist()
+    [[('hall', '2'), ('model', 'a')], [('model', 'a'), ('site', 'lab')]]
+    """
+    if not (len(below.values) or owned or above.null_count):
+        return above
+    lower = _long(below)
+    is_covered = pl.Series(above.is_valid())[lower["row"]]
+    lower = lower.filter(~(pl.col("name").is_in(list(owned)) & is_covered))
+    labels = pl.concat([lower, _long(above)]).unique(["row", "name"], keep="last")
+    labels = labels.sort("row", "name")
+    starts = starts_of(np.bincount(labels["row"], minlength=len(below)))
+    names, values = (labels[one].to_arrow().cast(pa.string()) for one in ("name", "value"))
+    return pa.MapArray.from_arrays(starts.astype(np.int32), names, values, LABELS)
+
+
+def _long(labels: pa.Array) -> pl.DataFrame:
+    entries, lengths = children(labels)
+    name, value = entries.flatten()
+    row = np.repeat(np.arange(len(labels)), lengths)
+    return pl.DataFrame({"row": row, "name": name, "value": value})

@@ -32,9 +32,9 @@ from pipeline.read.pairing.shard import Piece, Shard, read_pieces
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.workers.pools import Workers
 
-_TARGET_BYTES = 64 << 20
+TARGET_BYTES = 64 << 20
 """About the most of targets that a shard needs, a piece holds, or a task reads."""
-_MOST_WAYS = 128
+MOST_WAYS = 128
 """Into how many spans one pass may part its targets."""
 _PLACE = ["target_file", "target_row"]
 
@@ -75,11 +75,11 @@ def make_shards(
 
 
 def _row_ranges(length: int, outcomes: pl.DataFrame) -> list[range]:
-    """Starts a new range each time that the targets so far pass a multiple of `_TARGET_BYTES`."""
+    """Starts a new range each time that the targets so far pass a multiple of `TARGET_BYTES`."""
     size = pl.col("target_size").cast(pl.Int64)
-    if outcomes.unique(_PLACE).select(size.sum()).item() <= _TARGET_BYTES:
+    if outcomes.unique(_PLACE).select(size.sum()).item() <= TARGET_BYTES:
         return [range(length)]
-    multiple = size.cum_sum() // _TARGET_BYTES
+    multiple = size.cum_sum() // TARGET_BYTES
     # The first row has none before it, so it compares as null and is not kept.
     starts = outcomes.drop_nulls("target_file").filter(multiple != multiple.shift())["row"]
     return [range(start, stop) for start, stop in pairwise([0, *starts, length])]
@@ -94,7 +94,7 @@ def _needs(outcomes: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 def _spans(shards: int) -> list[int]:
     """Returns for each pass how many neighbouring shards share a piece."""
-    passes = next(one for one in count(1) if _MOST_WAYS**one >= shards)
+    passes = next(one for one in count(1) if MOST_WAYS**one >= shards)
     ways = math.ceil(shards ** (1 / passes))
     return [ways**power for power in reversed(range(passes))]
 
@@ -121,7 +121,7 @@ def _shuffled(
 def _bundles(pieces: list[Piece]) -> Iterator[list[Piece]]:
     start = size = 0
     for stop, piece in enumerate(pieces, start=1):
-        if (size := size + piece.size) >= _TARGET_BYTES or stop == len(pieces):
+        if (size := size + piece.size) >= TARGET_BYTES or stop == len(pieces):
             yield pieces[start:stop]
             start, size = stop, 0
 
@@ -138,7 +138,7 @@ def _write_pieces(task: _Pass) -> list[tuple[int, Piece]]:
         targets = targets.drop_columns("shard")
     routes = routes.with_columns(size=pl.Series(targets["size"])[routes["target_row"]])
     routes = routes.sort("shard", maintain_order=True).with_columns(
-        group=pl.col("shard") // task.span, multiple=pl.col("size").cum_sum() // _TARGET_BYTES
+        group=pl.col("shard") // task.span, multiple=pl.col("size").cum_sum() // TARGET_BYTES
     )
     written: list[tuple[int, Piece]] = []
     schema = targets.schema.append(pa.field("shard", pa.int32()))

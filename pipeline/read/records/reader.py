@@ -11,15 +11,14 @@ from pipeline.base import pointers
 from pipeline.base.errors import RecordError
 from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import SIDES
-from pipeline.read.layout import Feed, Layout, oldest_allowed
-from pipeline.read.ranks import KINDS, NO_RANK, Rank, rank_of
+from pipeline.read.layout import KINDS, NO_RANK, Feed, Layout, Rank, oldest_allowed, rank_of
+from pipeline.read.outcomes import FeedTally
 from pipeline.read.records import bulk, raw
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Preset, Refusals, Twin
 from pipeline.read.records.presets.things import twins_in
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Value
-from pipeline.read.tally import FeedTally
 
 Entries = Sequence[tuple[int, Members | RecordError]]
 
@@ -85,13 +84,13 @@ class RecordReader:
             return None
         try:
             strings = bulk.all_strings(bulk.at_each(things, at.id))
-            ids: Sequence[str | None] = strings or [at.id_in(one) for one in things]
+            ids: Sequence[str | None] = strings or [at.id_in(thing) for thing in things]
             sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
         except RecordError:
             return None
         if None in ids or not all(map(bulk.are_objects, sides.values())):
             return None
-        records = list(map(Record, ids, *(sides.get(one, repeat(EMPTY_OBJECT)) for one in SIDES)))
+        records = list(map(Record, ids, *(sides.get(side, repeat(EMPTY_OBJECT)) for side in SIDES)))
         fields = dict.fromkeys(chain.from_iterable(things))
         self._note_fields(fields)
         if at.has_details or not at.options.isdisjoint(fields):
@@ -102,7 +101,7 @@ class RecordReader:
     def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
         if pointer is not None:
             return bulk.at_each(things, pointer)
-        return [raw.without(one, self._at.bookkeeping) for one in things]
+        return [raw.without(thing, self._at.bookkeeping) for thing in things]
 
     def _note_fields(self, fields: Collection[str]) -> None:
         if self._known is not None and not self._known.issuperset(fields):
@@ -112,7 +111,7 @@ class RecordReader:
         if preset.page in record:
             tokens = (record.get(name) for name in preset.next_page)
             is_last = all(
-                raw.is_absent(one) or bytes(one or b"") in (b'""', b"-1") for one in tokens
+                raw.is_absent(token) or bytes(token or b"") in (b'""', b"-1") for token in tokens
             )
             self._tally.pages += 1
             self._tally.last_pages += is_last

@@ -58,7 +58,9 @@ class Check(msgspec.Struct, frozen=True):
     ) -> pl.DataFrame:
         """Adds the `columns` of each row's check. There is one check for each `rule_id`."""
         settings = pl.DataFrame(
-            pl.Series(name, [one and getattr(one, name) for one in checks], type_, strict=False)
+            pl.Series(
+                name, [check and getattr(check, name) for check in checks], type_, strict=False
+            )
             for name, type_ in cls.columns.items()
         )
         return rows.hstack(settings[rows["rule_id"]]) if cls.columns else rows

@@ -87,7 +87,7 @@ class OneOf(Condition, frozen=True):
             orient="row",
         )
         is_strict = pl.Series(
-            [bool(one and not (one.fold_case or one.is_numeric)) for one in checks]
+            [bool(check and not (check.fold_case or check.is_numeric)) for check in checks]
         )
         return rows.with_columns(
             observed_value=pl.format("{}:{}", "observed_type", OBSERVED.fill_null("")),

@@ -82,7 +82,7 @@ class Times(Condition, frozen=True):
         cls, rows: pl.DataFrame, checks: Sequence[Self | None], run_date: date
     ) -> pl.DataFrame:
         for name in cls.set_by:
-            bounds = (one and getattr(one, name) for one in checks)
+            bounds = (check and getattr(check, name) for check in checks)
             instants = [bound and _nanoseconds(bound, run_date) for bound in bounds]
             rows = rows.with_columns(pl.Series(name, instants, pl.Int128)[rows["rule_id"]])
         return rows

@@ -120,7 +120,7 @@ class _Json:
         merged: dict[str, Node] = {}
         for key, value in mapping.value:
             sources = value.value if value.id == "sequence" else [value]
-            if key.tag == f"{_TAG}merge" and all(one.id == "mapping" for one in sources):
+            if key.tag == f"{_TAG}merge" and all(source.id == "mapping" for source in sources):
                 for source in sources:
                     merged = self._members(source, depth + 1) | merged
             elif key.id != "scalar" or key.value in own:

@@ -10,7 +10,7 @@ from pipeline.read.records.raw import Members, elements_of, members_of
 _ERROR_MEMBERS = frozenset({"code", "error", "errors", "errorcode", "message", "__type"})
 
 
-class Found(NamedTuple):
+class Thing(NamedTuple):
     thing: Members
     """What the user's pointers lead into."""
     doc_id: str | None
@@ -19,7 +19,7 @@ class Found(NamedTuple):
 
 def twins_in(
     record: Members, preset: Preset, own_id: Callable[[Members], str | None], file_stem: str | None
-) -> Iterator[Found]:
+) -> Iterator[Thing]:
     """One bad thing on a page does not spoil the others."""
     if preset.page is None or preset.page not in record:
         yield from _of_thing(record, preset, own_id, file_stem if preset.named_after_file else None)
@@ -27,13 +27,13 @@ def twins_in(
     try:
         things = elements_of(record[preset.page], preset.page)
     except RecordError as fault:
-        yield Found(record, None, fault)
+        yield Thing(record, None, fault)
         return
     for thing in things:
         try:
             yield from _of_thing(members_of(thing, "a thing"), preset, own_id, None)
         except RecordError as fault:
-            yield Found({}, None, fault)
+            yield Thing({}, None, fault)
 
 
 def refuse_error_body(members: Members, bodies: Collection[str]) -> None:
@@ -44,7 +44,7 @@ def refuse_error_body(members: Members, bodies: Collection[str]) -> None:
 
 def _of_thing(
     thing: Members, preset: Preset, own_id: Callable[[Members], str | None], fallback: str | None
-) -> list[Found]:
+) -> list[Thing]:
     is_a_thing = _is_a_thing(thing, preset)
     if preset.secret:
         thing.pop(preset.secret, None)
@@ -58,8 +58,8 @@ def _of_thing(
         if name is None and any(twin.suffix for twin in twins):
             raise RecordError("invalid_record", "the record has several documents but no id")
     except RecordError as fault:
-        return [Found(thing, name, fault)]
-    return [Found(thing, name and name + twin.suffix, twin) for twin in twins]
+        return [Thing(thing, name, fault)]
+    return [Thing(thing, name and name + twin.suffix, twin) for twin in twins]
 
 
 def _is_a_thing(record: Members, preset: Preset) -> bool:

@@ -32,8 +32,8 @@ from pipeline.history.database import (
 )
 from pipeline.history.masking import Exposure, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
+from pipeline.history.states import History, Name
 from pipeline.history.step import COLUMNS
-from pipeline.history.store import History, Name
 from pipeline.report.views import (
     MANIFEST_COLUMNS,
     RUN_DATE,

@@ -11,7 +11,7 @@ from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.engine.compare import Comparison
 from pipeline.read.inventory.matching import Coverage
 from pipeline.read.layout import Feed
-from pipeline.read.tally import FeedTally
+from pipeline.read.outcomes import FeedTally
 from pipeline.rules.usage import Usage
 
 

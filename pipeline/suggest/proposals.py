@@ -26,7 +26,7 @@ _LONGEST_COMMENT = 2000
 
 
 @dataclass(frozen=True)
-class Entry:
+class Proposal:
     option: str
     value: str
     """A pattern, or the value of an option that is no list."""
@@ -59,18 +59,18 @@ def about(share: float) -> str:
     return f"{math.floor(100 * share + 1e-9)}%" if share >= 0.01 else "Under 1%"
 
 
-def as_yaml(notes: Sequence[str], entries: Sequence[Entry]) -> str:
+def as_yaml(notes: Sequence[str], entries: Sequence[Proposal]) -> str:
     parts = [[line for note in notes for line in _comment(note, "")]]
     for option in _ORDER:
-        if some := [one for one in entries if one.option == option]:
+        if some := [entry for entry in entries if entry.option == option]:
             parts.append(list(_section(option, some)))
-    if all(one.doubt for one in entries):
-        parts.append([*["# Remove the next line if you take an entry."] * bool(entries), "{}"])
+    if all(entry.doubt for entry in entries):
+        parts.append(["# Remove the next line if you take an entry.", "{}"] if entries else ["{}"])
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
-def _section(option: str, entries: list[Entry]) -> Iterator[str]:
-    heading = "# " * all(one.doubt for one in entries) + f"{option}:"
+def _section(option: str, entries: list[Proposal]) -> Iterator[str]:
+    heading = f"# {option}:" if all(entry.doubt for entry in entries) else f"{option}:"
     if option == "allow_unexpected":
         yield from _comment(_reasons(entries[0]), "")
         yield f"{heading} {_scalar(entries[0].value)}"
@@ -83,10 +83,10 @@ def _section(option: str, entries: list[Entry]) -> Iterator[str]:
         yield f"  {'# ' * bool(entry.doubt)}- {item}"
 
 
-def _reasons(entry: Entry) -> str:
-    removes = "about " * entry.is_estimate + counted(entry.removes, "deviation")
+def _reasons(entry: Proposal) -> str:
+    removes = ("about " if entry.is_estimate else "") + counted(entry.removes, "deviation")
     removes = removes if entry.removes else "no deviation"
-    leaves = f", and leaves {entry.leaves:,}" * bool(entry.leaves)
+    leaves = f", and leaves {entry.leaves:,}" if entry.leaves else ""
     decide = f"Yours to decide, as {entry.doubt}. " if entry.doubt else ""
     return f"{decide}{entry.evidence} Removes {removes}{leaves}."
 
@@ -110,4 +110,4 @@ def _scalar(value: object) -> str:
     if isinstance(value, str) and _PLAIN.fullmatch(value):
         return value
     text = json.dumps(value, ensure_ascii=False)
-    return "".join(one if one.isprintable() else f"\\U{ord(one):08x}" for one in text)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
