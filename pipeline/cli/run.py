@@ -1,93 +1,57 @@
 """The command that compares a fleet."""
 
 import shlex
-from typing import Annotated, Any
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from itertools import starmap
+from typing import Annotated, Any, Literal
 
 import typer
 
+from pipeline.base.options import Kind, Option
 from pipeline.base.storage import Location
-from pipeline.cli.arguments import Labels, RulesFiles, option, parse_date, parse_labels
+from pipeline.cli.arguments import parse_date, parse_labels
 from pipeline.cli.formats import to_json
 from pipeline.cli.terminal import say, say_changes, say_summary, showing_progress
+from pipeline.job.settings import RUN_OPTIONS, job_of
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.read.layout import PresetName
 from pipeline.workers.process import become_a_worker
 
+_TYPES: dict[Kind, Any] = {
+    Kind.PATHS: list[str],
+    Kind.LABELS: list[str],
+    Kind.SWITCH: bool,
+    Kind.COUNT: int,
+}
+"""The other kinds are strings."""
+_JOB = Option(Kind.PATH, "FILE", "Take these flags from a file. A flag beats the file.")
 
-def run(
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="INPUT", help="Files, folders, globs or URLs with pairs."),
-    ] = None,
-    job: Annotated[
-        str | None, option("FILE", "Take these flags from a file. A flag beats the file.")
-    ] = None,
-    out: Annotated[str | None, option("DIR", "The report: a folder or a URL.")] = None,
-    name: Annotated[
-        str | None,
-        option("NAME", "The fleet's name, which keeps other fleets out of its report.", "--name"),
-    ] = None,
-    rules: RulesFiles = None,
-    run_date: Annotated[
-        str | None, option("YYYY-MM-DD", "The date to publish as. Today in UTC if not given.")
-    ] = None,
-    target: Annotated[
-        list[str] | None, option("FILES", "A feed of targets, in place of INPUT. Repeatable.")
-    ] = None,
-    observed: Annotated[
-        list[str] | None, option("FILES", "The feed of observed documents. Repeatable.")
-    ] = None,
-    preset: Annotated[PresetName | None, typer.Option(help="Read this platform's export.")] = None,
-    format_: Annotated[
-        str | None,
-        option("jsonl|json|parquet|yaml", "For files whose name does not tell.", "--format"),
-    ] = None,
-    id_from_path: Annotated[
-        bool, typer.Option("--id-from-path", help="Each file is one document, named by its path.")
-    ] = False,
-    id_at: Annotated[str | None, option("P", "Where the id is, if not at /doc_id.")] = None,
-    target_id_at: Annotated[
-        str | None, option("P", "The same for the target feed, if it differs.")
-    ] = None,
-    target_at: Annotated[str | None, option("P", "Where the target is.")] = None,
-    observed_at: Annotated[str | None, option("P", "Where the observed document is.")] = None,
-    target_key: Annotated[
-        str | None, option("P", "Where an observed record names its golden target.")
-    ] = None,
-    latest_by: Annotated[
-        str | None, option("P", "Of one id's records, take the greatest at P.")
-    ] = None,
-    not_before: Annotated[
-        str | None, option("VALUE", "Reject a latest record that is older, as with -36h.")
-    ] = None,
-    label: Labels = None,
-    inventory: Annotated[
-        str | None, option("FILE", "A list of the fleet, with labels: CSV, Parquet or JSONL.")
-    ] = None,
-    inventory_id: Annotated[
-        str | None, option("COLUMN", "Its column of ids, if not the first.")
-    ] = None,
-    only_deviations: Annotated[
-        bool | None,
-        typer.Option(
-            "--only-deviations/--every-leaf",
-            help="Leave out the leaves that are well in tolerance, or keep them as by default.",
-            show_default=False,
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool,
-        typer.Option("--dry-run", help="Publish nothing, and say which deviations would change."),
-    ] = False,
-    workers: Annotated[
-        int | None, option("N", "Processes to use. Up to one a core if not given.")
-    ] = None,
-    scheduler: Annotated[str | None, option("ADDRESS", "Run on this Dask cluster.")] = None,
-    metrics: Annotated[str | None, option("FILE", "Write Prometheus gauges to this file.")] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the summary as one line on stdout.")
-    ] = False,
-) -> None:
+
+def _with_the_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer goes by a function's signature, so this gives it one with a parameter an option."""
+
+    def parameter(name: str, option: Option) -> Parameter:
+        type_: Any = _TYPES.get(option.kind, str)
+        if option.choices and not option.metavar:
+            type_ = Literal[option.choices]
+        if flag := option.flag(name):
+            repeats = " Repeatable." if option.kind in (Kind.PATHS, Kind.LABELS) else ""
+            info = typer.Option(
+                flag, metavar=option.metavar, help=option.help + repeats, show_default=False
+            )
+        else:
+            info = typer.Argument(metavar=option.metavar, help=option.help)
+        annotation = Annotated[type_ | None, info]
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    parameters = list(starmap(parameter, ({"job": _JOB} | RUN_OPTIONS).items()))
+    vars(command)["__signature__"] = Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+@_with_the_flags
+def run(job: str | None, **given: Any) -> None:
     """Compare a fleet, and publish its report.
 
     P is a JSON Pointer into a record, such as /device/id.
@@ -101,37 +65,11 @@ def run(
     """
     become_a_worker()
     from pipeline.job.run import run as run_job
-    from pipeline.job.settings import job_of
 
-    flags: dict[str, Any] = {
-        "inputs": inputs or None,
-        "target": target,
-        "observed": observed,
-        "out": out,
-        "name": name,
-        "rules": rules,
-        "run_date": None if run_date is None else parse_date(run_date),
-        "preset": preset,
-        "format": format_,
-        "id_from_path": id_from_path or None,
-        "id_at": id_at,
-        "target_id_at": target_id_at,
-        "target_at": target_at,
-        "observed_at": observed_at,
-        "target_key": target_key,
-        "latest_by": latest_by,
-        "not_before": not_before,
-        "labels": parse_labels(label, "POINTER"),
-        "inventory": inventory,
-        "inventory_id": inventory_id,
-        "only_deviations": only_deviations,
-        "dry_run": dry_run or None,
-        "workers": workers,
-        "scheduler": scheduler,
-        "metrics": metrics,
-        "json": as_json or None,
-    }
-    flags = {key: value for key, value in flags.items() if value is not None}
+    flags = {name: value for name, value in given.items() if value not in (None, [])}
+    if "run_date" in flags:
+        flags["run_date"] = parse_date(flags["run_date"])
+    flags["labels"] = parse_labels(flags.get("labels"), "POINTER")
     if job is not None:
         from pipeline.job.job_file import with_job_file
 

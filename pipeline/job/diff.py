@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TransientError, UsageError
+from pipeline.base.options import RulesSource
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
@@ -25,7 +26,7 @@ from pipeline.read.records.addresses import OPTIONS, Addresses
 from pipeline.read.records.reader import Record, RecordReader
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
-from pipeline.rules.files import RulesSource, load_rules
+from pipeline.rules.files import load_rules
 from pipeline.rules.options import Policy
 
 

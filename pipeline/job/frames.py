@@ -11,6 +11,7 @@ import pyarrow as pa
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
 from pipeline.base.escaping import visible
+from pipeline.base.options import RulesSource
 from pipeline.base.report_format import plain_date
 from pipeline.base.tables import LEAVES
 from pipeline.engine.batch_size import in_parts
@@ -26,7 +27,7 @@ from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
-from pipeline.rules.files import RulesSource, load_rules
+from pipeline.rules.files import load_rules
 from pipeline.rules.options import FILE_FIELDS
 from pipeline.rules.usage import Usage
 

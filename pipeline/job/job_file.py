@@ -6,16 +6,17 @@ from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
+from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, create_model
 
+from pipeline.base.options import Kind, Option
 from pipeline.base.report_format import plain_date
 from pipeline.base.storage import Location
-from pipeline.read.layout import PresetName
+from pipeline.job.settings import RUN_OPTIONS
 from pipeline.rules.parsing import parse_file
 from pipeline.rules.validation import fault_in_words, refusal
 from pipeline.rules.values import Day, Strict, as_written
 
-_PATHS = ("inputs", "target", "observed", "out", "rules", "metrics", "inventory")
+_PATHS = [name for name, option in RUN_OPTIONS.items() if option.kind in (Kind.PATH, Kind.PATHS)]
 _REPLACED_WITH = {"inputs": ("target", "observed"), "target": ("inputs",), "observed": ("inputs",)}
 """Pairs and feeds exclude each other, so a flag for one also beats the file's keys of the other."""
 
@@ -43,44 +44,35 @@ _Paths = Annotated[
 _Text = Annotated[str, BeforeValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
 
 
-def _key(description: str) -> Any:
-    return Field(default=None, description=description)
+_TYPES: dict[Kind, Any] = {
+    Kind.TEXT: str,
+    Kind.SCALAR: _Text,
+    Kind.POINTER: str,
+    Kind.PATH: _Path,
+    Kind.PATHS: _Paths,
+    Kind.SWITCH: bool,
+    Kind.COUNT: Annotated[int, Field(ge=1)],
+    Kind.DATE: Day,
+    Kind.LABELS: dict[str, str],
+}
 
 
-class JobFile(Strict):
-    """A twindiff job file. Its paths are relative to it, and {date} in them is the run date."""
+def _key(name: str, option: Option) -> Any:
+    type_ = Literal[option.choices] if option.choices else _TYPES[option.kind]
+    return type_ | None, Field(default=None, alias=name, description=option.help)
 
-    inputs: _Paths | None = _key("Files, folders, globs or URLs with pairs.")
-    target: _Paths | None = _key("A feed of targets, in place of inputs.")
-    observed: _Paths | None = _key("The feed of observed documents.")
-    out: _Path | None = _key("The report: a folder or a URL.")
-    name: _Text | None = _key("The fleet's name.")
-    rules: _Paths | None = _key("Rules files, each laid over those before it.")
-    run_date: Day | None = _key("The date to publish as; today in UTC if not given.")
-    inventory: _Path | None = _key("A CSV, Parquet or JSONL list of the fleet.")
-    inventory_id: _Text | None = _key("Its column of ids, if not the first.")
-    preset: PresetName | None = _key("The platform whose export is read.")
-    format: Literal["jsonl", "json", "parquet", "yaml"] | None = _key("If a name does not tell.")
-    id_from_path: bool | None = _key("Each file is one document, and its path is its id.")
-    id_at: str | None = _key("A JSON Pointer to the id in a record.")
-    target_id_at: str | None = _key("The same for the target feed, if it differs.")
-    target_at: str | None = _key("A JSON Pointer to the target.")
-    observed_at: str | None = _key("A JSON Pointer to the observed document.")
-    target_key: str | None = _key("Where an observed record names its golden target.")
-    latest_by: str | None = _key(
-        "Of one id's records, the one with the greatest value here counts."
-    )
-    not_before: _Text | None = _key("A number, a timestamp, or an offset such as -36h.")
-    labels: dict[str, str] | None = _key("Names, each with a JSON Pointer to its value.")
-    only_deviations: bool | None = _key("Leave out the leaves that are well in tolerance.")
-    workers: Annotated[int, Field(ge=1)] | None = _key("How many processes to use.")
-    scheduler: str | None = _key("The address of a Dask cluster.")
-    metrics: _Path | None = _key("A file for Prometheus gauges.")
-    dry_run: bool | None = _key("Publish nothing, and say what would change.")
-    as_json: bool | None = Field(default=None, alias="json", description="Print the summary so.")
-    json_schema: str | None = Field(
-        default=None, alias="$schema", exclude=True, description="For editors."
-    )
+
+JobFile = create_model(
+    "JobFile",
+    __base__=Strict,
+    __doc__="A twindiff job file. Paths are relative to it, and {date} in them is the run date.",
+    json_schema=(
+        str | None,
+        Field(default=None, alias="$schema", exclude=True, description="For editors."),
+    ),
+    # Pydantic keeps the name `json` for itself.
+    **{"as_json" if name == "json" else name: _key(name, key) for name, key in RUN_OPTIONS.items()},
+)
 
 
 def with_job_file(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,10 +97,10 @@ def with_job_file(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> dic
     return {**keys, **flags, "labels": labels, "run_date": run_date, "file": path}
 
 
-def _validated(file: Location) -> JobFile:
+def _validated(file: Location) -> Strict:
     try:
         return JobFile.model_validate(parse_file(file, "job file"))
     except ValidationError as error:
-        names = [one.alias or name for name, one in JobFile.model_fields.items()]
+        names = [*RUN_OPTIONS, "$schema"]
         faults = [fault_in_words(detail, names) for detail in error.errors()]
         raise refusal(f"the job file {file}", faults) from None

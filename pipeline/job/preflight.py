@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 
 from pipeline.base.errors import UsageError
+from pipeline.base.options import Path
 from pipeline.base.report_format import (
     DamagedDateError,
     folder_dates,
@@ -15,7 +16,7 @@ from pipeline.base.report_format import (
 )
 from pipeline.base.storage import Location
 from pipeline.job.redaction import SecretPointers, with_preset_secrets
-from pipeline.job.settings import Job, Path, checked_feeds
+from pipeline.job.settings import Job, checked_feeds
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed, dated, goes_by_path

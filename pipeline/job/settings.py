@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import date
-from typing import Any
+from typing import Annotated, Any
 
 from pipeline.base.errors import UsageError
+from pipeline.base.options import Kind, Option, Path, RulesSource, options_of
 from pipeline.read.layout import Feed, Layout, check_layout
-from pipeline.rules.files import RulesSource
 
-Path = str | os.PathLike[str]
 Inputs = Path | Sequence[Path]
 
 _LONGEST_NAME = 200
@@ -24,21 +23,57 @@ class Job:
     `rules` is a rules file or the same options as a mapping, or a list of those.
     """
 
-    out: Path
-    inputs: Inputs = ()
-    target: Inputs = ()
-    observed: Inputs = ()
-    rules: RulesSource = None
+    inputs: Annotated[
+        Inputs, Option(Kind.PATHS, "INPUT", "Files, folders, globs or URLs with pairs.", "")
+    ] = ()
+    out: Annotated[Path, Option(Kind.PATH, "DIR", "The report: a folder or a URL.")]
+    name: Annotated[
+        str | None,
+        Option(
+            Kind.SCALAR, "NAME", "The fleet's name, which keeps other fleets out of its report."
+        ),
+    ] = None
+    rules: Annotated[
+        RulesSource,
+        Option(Kind.PATHS, "FILE", "Rules in JSON, YAML or TOML, each laid over those before."),
+    ] = None
+    run_date: Annotated[
+        date | None,
+        Option(Kind.DATE, "YYYY-MM-DD", "The date to publish as. Today in UTC if not given."),
+    ] = None
+    target: Annotated[
+        Inputs, Option(Kind.PATHS, "FILES", "A feed of targets, in place of pairs.")
+    ] = ()
+    observed: Annotated[Inputs, Option(Kind.PATHS, "FILES", "The feed of observed documents.")] = ()
     layout: Layout = field(default_factory=Layout)
-    run_date: date | None = None
-    only_deviations: bool = False
-    workers: int | None = None
-    scheduler: str | None = None
-    metrics: Path | None = None
-    name: str | None = None
-    inventory: Path | None = None
-    inventory_id: str | None = None
-    dry_run: bool = False
+    inventory: Annotated[
+        Path | None,
+        Option(Kind.PATH, "FILE", "A list of the fleet, with labels: CSV, Parquet or JSONL."),
+    ] = None
+    inventory_id: Annotated[
+        str | None, Option(Kind.SCALAR, "COLUMN", "Its column of ids, if not the first.")
+    ] = None
+    only_deviations: Annotated[
+        bool,
+        Option(
+            Kind.SWITCH,
+            None,
+            "Leave out the leaves that are well in tolerance, or keep them as by default.",
+            "--only-deviations/--every-leaf",
+        ),
+    ] = False
+    dry_run: Annotated[
+        bool, Option(Kind.SWITCH, None, "Publish nothing, and say which deviations would change.")
+    ] = False
+    workers: Annotated[
+        int | None, Option(Kind.COUNT, "N", "Processes to use. Up to one a core if not given.")
+    ] = None
+    scheduler: Annotated[str | None, Option(Kind.TEXT, "ADDRESS", "Run on this Dask cluster.")] = (
+        None
+    )
+    metrics: Annotated[
+        Path | None, Option(Kind.PATH, "FILE", "Write Prometheus gauges to this file.")
+    ] = None
     file: Path | None = None
     """The job file that it was read from, which is never taken for input."""
 
@@ -50,9 +85,15 @@ class Job:
         return job_of(with_job_file(file, flags))
 
 
+RUN_OPTIONS = options_of(Job) | {
+    "json": Option(Kind.SWITCH, None, "Print the summary as one line on stdout.")
+}
+"""The flags of `twindiff run`, which are also the keys of a job file."""
+
+
 def job_of(flags: Mapping[str, Any]) -> Job:
     """Takes the fields of a `Job` and of its `Layout` side by side, as a job file has them."""
-    of_layout = {one.name for one in fields(Layout)}
+    of_layout = options_of(Layout)
     if "out" not in flags:
         raise UsageError("say where the report goes, with --out DIR or with out in a job file")
     return Job(

@@ -5,17 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pipeline.base import pointers
 from pipeline.base.canonical import exact_number
 from pipeline.base.errors import UsageError
+from pipeline.base.options import Kind, Option, options_of
 from pipeline.base.times import seconds_at_offset, seconds_since_1970
 
 Feed = Literal["pairs", "target", "observed"]
 PresetName = Literal["aws-shadow", "azure-twin", "ditto"]
 
-_POINTERS = ("id_at", "target_id_at", "target_at", "observed_at", "target_key", "latest_by")
+_FORMATS = ("jsonl", "json", "parquet", "yaml")
+
 Rank = str
 """A number or timestamp behind `--latest-by`, as text that sorts exactly as it does.
 
@@ -29,6 +31,10 @@ _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
 
 
+def _pointer(help_: str) -> Option:
+    return Option(Kind.POINTER, "P", help_)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """How to read a fleet's records. Each field is the `twindiff run` flag of the same name.
@@ -37,21 +43,46 @@ class Layout:
     `labels` maps names to them.
     """
 
-    id_at: str | None = None
-    target_id_at: str | None = None
-    target_at: str | None = None
-    observed_at: str | None = None
-    target_key: str | None = None
-    latest_by: str | None = None
-    not_before: str | None = None
-    labels: Mapping[str, str] = field(default_factory=dict)
-    preset: PresetName | None = None
-    format: str | None = None
-    id_from_path: bool = False
+    preset: Annotated[
+        PresetName | None,
+        Option(Kind.TEXT, None, "Read this platform's export.", choices=get_args(PresetName)),
+    ] = None
+    format: Annotated[
+        str | None,
+        Option(
+            Kind.TEXT, "|".join(_FORMATS), "For files whose name does not tell.", choices=_FORMATS
+        ),
+    ] = None
+    id_from_path: Annotated[
+        bool, Option(Kind.SWITCH, None, "Each file is one document, named by its path.")
+    ] = False
+    id_at: Annotated[str | None, _pointer("Where the id is, if not at /doc_id.")] = None
+    target_id_at: Annotated[str | None, _pointer("Where a target's id is, if that differs.")] = None
+    target_at: Annotated[str | None, _pointer("Where the target is.")] = None
+    observed_at: Annotated[str | None, _pointer("Where the observed document is.")] = None
+    target_key: Annotated[
+        str | None, _pointer("Where an observed record names its golden target.")
+    ] = None
+    latest_by: Annotated[
+        str | None, _pointer("Of one id's records, take the one with the greatest value here.")
+    ] = None
+    not_before: Annotated[
+        str | None,
+        Option(Kind.SCALAR, "VALUE", "Reject a latest record that is older, as with -36h."),
+    ] = None
+    labels: Annotated[
+        Mapping[str, str],
+        Option(Kind.LABELS, "NAME=P", "Keep the value at a pointer as a label.", "--label"),
+    ] = field(default_factory=dict)
 
 
 def check_layout(layout: Layout, *, has_feeds: bool) -> None:
-    given = {_flag(name): getattr(layout, name) for name in _POINTERS}
+    options = options_of(Layout)
+    given = {
+        option.flag(name): getattr(layout, name)
+        for name, option in options.items()
+        if option.kind is Kind.POINTER
+    }
     given |= {f"--label {name}": pointer for name, pointer in layout.labels.items()}
     for flag, pointer in given.items():
         if pointer is not None and not pointers.is_valid(pointer):
@@ -63,7 +94,8 @@ def check_layout(layout: Layout, *, has_feeds: bool) -> None:
         raise UsageError(f"--preset is one of {', '.join(get_args(PresetName))}")
     for name in ("target_key", "target_id_at"):
         if getattr(layout, name) is not None and not has_feeds:
-            raise UsageError(f"{_flag(name)} needs two feeds: --target FILES --observed FILES")
+            flag = options[name].flag(name)
+            raise UsageError(f"{flag} needs two feeds: --target FILES --observed FILES")
     if layout.not_before is not None and layout.latest_by is None:
         raise UsageError("--not-before needs --latest-by, to say where a record's time is")
     feeds: list[Feed] = ["target", "observed"] if has_feeds else ["pairs"]
@@ -99,10 +131,6 @@ def oldest_allowed(layout: Layout) -> Rank | None:
             " or an offset from the run date such as -36h or -2d"
         )
     return rank
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def rank_of(text: str, *, is_number: bool) -> Rank | None:

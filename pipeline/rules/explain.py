@@ -5,8 +5,9 @@ from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
+from pipeline.base.options import RulesSource
 from pipeline.rules.book import Rulebook
-from pipeline.rules.files import RulesSource, load_rules
+from pipeline.rules.files import load_rules
 from pipeline.rules.layers import Match
 from pipeline.rules.options import Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset

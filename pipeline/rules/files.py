@@ -6,13 +6,13 @@ from typing import Any, cast
 
 import msgspec
 
+from pipeline.base.options import RulesSource
 from pipeline.base.storage import Location
 from pipeline.rules.options import Rules
 from pipeline.rules.parsing import parse_file, parse_json
 from pipeline.rules.validation import file_rules, require_labels
 
 _OneSource = str | os.PathLike[str] | Mapping[str, Any]
-RulesSource = _OneSource | Sequence[_OneSource] | None
 
 _CANONICAL = msgspec.json.Encoder(decimal_format="number", order="sorted")
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -52,17 +53,27 @@ def test_a_map_of_lists_of_nulls(run, rows):
 
 
 @pytest.mark.parametrize("is_dictionary", [False, True])
-def test_large_rows_after_small_ones_come_in_batches_of_the_usual_size(run, watch, is_dictionary):
+def test_large_rows_after_small_ones_come_in_batches_of_the_usual_size(
+    run, watch, monkeypatch, is_dictionary
+):
     small_then_large("f.parquet", large=300)
     if is_dictionary:
         pq.write_table(pq.read_table("f.parquet", read_dictionary=["target"]), "f.parquet")
     rows = watch(parquet, "chunk_of", lambda batch, *_, result: len(batch))
-    reads = watch(parquet, "_decoded_size", lambda _, result: result)
+    reads, read = [], pq.ParquetFile.iter_batches
+
+    def counting(*arguments, **options):
+        for batch in read(*arguments, **options):
+            reads.append(len(batch))
+            yield batch
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", counting)
     assert (
         run(inputs="f.parquet", rules={"ignore_fields": ["/ignored"]}).counts["conforming"] == 320
     )
     assert max(rows) * 200_000 < 2 * BATCH_BYTES
-    assert max(reads) < 4 * BATCH_BYTES
+    assert reads[0] < max(reads), "pyarrow still lets the size of the reads change"
+    assert max(reads) * 200_000 < 4 * BATCH_BYTES
 
 
 def test_a_wide_struct_reaches_the_engine_as_its_few_values(run, watch):
@@ -91,7 +102,7 @@ def test_a_golden_target_is_cut_once_for_all_its_devices(run, watch):
 def test_a_batch_whose_rows_outgrow_it_is_compared_in_parts(run, watch, monkeypatch, observed):
     monkeypatch.setattr(judged_rows, "MOST_ROWS", 50_000)
     monkeypatch.setattr(templates, "MOST_SHAPE_BYTES", 500_000)
-    sizes = watch(compare, "_compare", lambda *_, result: len(result.rows))
+    sizes = watch(compare, "check_values", lambda *_, result: len(result.frame))
     joined = watch(compare, "join", lambda _, result: len(result))
     report = run(**golden(40, observed), rules={"max_fields": 10_000})
     assert report.rows("documents", "count(*)", "missing_in_observed = 5000") == [(40,)]
@@ -103,7 +114,7 @@ def test_a_shuffle_of_many_shards_takes_several_passes_and_few_pieces(run, watch
     monkeypatch.setattr(intake, "LARGEST_TASK", 1000)
     monkeypatch.setattr(shuffle, "TARGET_BYTES", 1000)
     monkeypatch.setattr(shuffle, "MOST_WAYS", 4)
-    pieces = watch(shuffle, "_write_pieces", lambda task, result: (task.span, len(result)))
+    pieces = watch(shuffle, "Piece", lambda file, *_, result: Path(file.path).name)
     order = [number * 37 % 800 for number in range(800)]
     report = run(
         target=write_lines("t.jsonl", ({"doc_id": n, "v": f"v{n}", "s": n} for n in range(800))),
@@ -112,8 +123,8 @@ def test_a_shuffle_of_many_shards_takes_several_passes_and_few_pieces(run, watch
         rules={"ignore_fields": ["/s"]},
     )
     assert report.rows("documents", "count(*)", "conforms AND labels.s = doc_id") == [(800,)]
-    assert len({span for span, _ in pieces}) == 3
-    assert max(count for _, count in pieces) <= 5
+    assert len({name.rpartition("-")[0] for name in pieces}) == 3, "each pass has its prefix"
+    assert max(Counter(pieces).values()) <= 5
 
 
 def test_workers_start_for_tasks_and_stop_before_the_tables_are_finished(watch):

@@ -136,7 +136,8 @@ def test_what_may_be_drift_is_left_to_the_owner(draft, target, observed, doubt):
 )
 def test_policy_is_never_quieted(draft, rules):
     records, _ = night(1, 1, 200)
-    assert set(parsed(draft(records, rules=rules, labels=LABELS))) <= {"secret_fields"}
+    assert {"ignore_fields", "tolerances", "arrays"} <= set(parsed(draft(records, labels=LABELS)))
+    assert set(parsed(draft(records, rules=rules, labels=LABELS))) == {"secret_fields"}
 
 
 def test_one_critical_element_is_left_out_of_its_family(draft):
