@@ -120,12 +120,10 @@ def refresh(report: Report) -> None:
     Example:
       twindiff refresh report
     """
-    from pipeline.job.upkeep import refresh as store_history
+    from pipeline.job.upkeep import refresh_report
 
-    location = Location.of(report)
-    Snapshot.of(location)
     with showing_progress() as progress:
-        dates = store_history(location, progress=partial(progress, "refreshing")).worked_out
+        dates = refresh_report(Location.of(report), partial(progress, "refreshing"), warn)
     say(f"Stored the history of {counted(len(dates), 'date')}." if dates else "Nothing was behind.")
 
 

@@ -42,6 +42,7 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
         self.report = report
         self.failure: TwindiffError | None = None
         self._finders: dict[str, Callable[[], Location]] = {}
+        self._sizes: dict[str, int] = {}
 
     def add(self, run_date: date, find: Callable[[], Location]) -> str:
         """Returns an address whose file is looked for only if a query needs that date."""
@@ -53,8 +54,10 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
         return [self._strip_protocol(path)]
 
     def size(self, path: str) -> int:
-        file = self._find(path)
-        return int(file.fs.size(file.path))
+        if path not in self._sizes:
+            file = self._find(path)
+            self._sizes[path] = file.fs.size(file.path)
+        return self._sizes[path]
 
     def modified(self, path: str) -> datetime:
         """No file of a report is ever changed."""

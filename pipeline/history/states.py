@@ -24,7 +24,7 @@ from typing import NamedTuple
 from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove
 from pipeline.history.database import ReportFiles, open_database
-from pipeline.history.snapshot import Run, Snapshot, read_report
+from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.step import COLUMNS, VERSION, Notes, State, next_state, pruned_state
 
 Progress = Callable[[int, int], None]
@@ -192,24 +192,8 @@ class History:
         return Location.of(path)
 
 
-def refresh(
-    report: Location, scratch: Location, check_files: bool, progress: Progress | None
-) -> History:
-    """Stores the states that the report lacks. `scratch` is local, and on a disk in the report."""
-
-    def store(snapshot: Snapshot) -> History:
-        history = History(snapshot, folder=report / HISTORY, scratch=scratch, progress=progress)
-        history.complete(check_files=check_files)
-        history.carry_into(date.min)
-        return history
-
-    try:
-        return read_report(report, store)
-    finally:
-        _sweep(report)
-
-
-def _sweep(report: Location) -> None:
+def sweep(report: Location) -> None:
+    """Removes the states that reruns, backfills and `prune` have left unused."""
     folder = report / HISTORY
     # In this order: whatever a run has stored by now, the snapshot has that run or a later one.
     names = filter(_FILE.fullmatch, folder.names())

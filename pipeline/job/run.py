@@ -10,6 +10,7 @@ from pipeline.job.settings import Job
 from pipeline.job.summary import Summary
 from pipeline.publish.draft import temporary_draft
 from pipeline.publish.stores import store_at
+from pipeline.publish.stores.store import Store
 from pipeline.workers.pools import Progress, start_workers
 
 
@@ -52,7 +53,7 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
         from pipeline.job.stages import run_stages
 
         summary = run_stages(checked, store, draft, workers)
-    warnings = [] if job.dry_run else _store_history(checked, progress)
+    warnings = [] if job.dry_run else _store_history(checked, store, progress)
     return replace(
         summary,
         warnings=[*summary.warnings, *store.warnings, *warnings],
@@ -60,7 +61,7 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
     )
 
 
-def _store_history(checked: CheckedJob, progress: Progress | None) -> list[str]:
+def _store_history(checked: CheckedJob, store: Store, progress: Progress | None) -> list[str]:
     """Returns warnings. The date is published by now, so no failure here fails the run."""
     from pipeline.job.upkeep import refresh
 
@@ -69,7 +70,7 @@ def _store_history(checked: CheckedJob, progress: Progress | None) -> list[str]:
             progress("catching up on the history", done, steps)
 
     try:
-        history = refresh(checked.report, check_files=False, progress=catching_up)
+        history = refresh(store, check_files=False, progress=catching_up)
     except Exception as error:
         way_out = f"readers work it out until twindiff refresh {checked.report} succeeds"
         return [

@@ -2,18 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
 from typing import NamedTuple
 
 from pipeline.base.errors import TwindiffError
 from pipeline.base.report_format import HISTORY, DamagedDateError, published_dates, today
 from pipeline.base.storage import Location, redact, remove, s3_errors
-from pipeline.history import states
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.history.states import History, Progress
+from pipeline.history.states import History, Progress, sweep
 from pipeline.publish.stores import store_at
+from pipeline.publish.stores.store import Store
 from pipeline.report.views import stock_sql
 
 
@@ -22,12 +22,28 @@ class Pruned(NamedTuple):
     dead_runs: int
 
 
-def refresh(
-    report: Location, *, check_files: bool = True, progress: Progress | None = None
-) -> History:
-    """Stores the history that the report lacks. Unless `check_files`, it goes by their names."""
-    with _scratch_in(report) as scratch:
-        return states.refresh(report, scratch, check_files, progress)
+def refresh(store: Store, *, check_files: bool = True, progress: Progress | None = None) -> History:
+    """Stores the history that a report lacks. Unless `check_files`, it goes by their names."""
+
+    def complete(history: History) -> None:
+        history.complete(check_files=check_files)
+        history.carry_into(date.min)
+
+    try:
+        return _writing_history(store, complete, progress)
+    finally:
+        with store.tidying("they are never read, but take up space and may hold secrets"):
+            sweep(store.report)
+
+
+def refresh_report(report: Location, progress: Progress, warn: Callable[[str], None]) -> list[date]:
+    """Returns the dates whose history it stored."""
+    # This refuses a folder that is no report, before anything is made in it.
+    store = store_at(Snapshot.of(report).report)
+    dates = refresh(store, progress=progress).worked_out
+    for warning in store.warnings:
+        warn(warning)
+    return dates
 
 
 def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Pruned:
@@ -40,26 +56,27 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
     old = {day for day in dates[:-1] if (today() - day).days > keep_days}
     if old:
         old.discard(_newest_whole_date(report))
-        _carry_forward(report, old, first_kept=min(set(dates) - old))
+        _carry_forward(store, old, first_kept=min(set(dates) - old))
     for run_date in sorted(old):
         store.withdraw(run_date)
     if dates:
         try:
-            refresh(report)
+            refresh(store)
         except DamagedDateError as error:
             warn(f"the history is not stored in full, as {error}")
     store.sweep()
+    for warning in store.warnings:
+        warn(warning)
     return Pruned(sorted(old), dead_runs)
 
 
 def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> str:
     """Stores the history first: in the report or, if that cannot be written, in the cache."""
-    Snapshot.of(report)
-    cache = None
+    store, cache = store_at(Snapshot.of(report).report), None
     try:
         try:
             with s3_errors():
-                refresh(report)
+                refresh(store)
         except DamagedDateError:
             raise
         except (OSError, TwindiffError) as refusal:
@@ -74,27 +91,30 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
     return stock_sql(History(Snapshot.of(report), folder=cache))
 
 
-@contextmanager
-def _scratch_in(report: Location) -> Iterator[Location]:
-    """A draft's scratch space is on the report's disk, and is swept if its process is killed."""
-    with store_at(report).draft(today(), shared=False) as draft:
-        yield draft.scratch
+def _writing_history(
+    store: Store, write: Callable[[History], None], progress: Progress | None = None
+) -> History:
+    def write_to(snapshot: Snapshot) -> History:
+        folder = store.report / HISTORY
+        history = History(snapshot, folder=folder, scratch=draft.scratch, progress=progress)
+        write(history)
+        return history
+
+    # A draft's scratch space is on the report's disk, and is swept if its process is killed.
+    with store.draft(today(), shared=False) as draft:
+        return read_report(store.report, write_to)
 
 
-def _carry_forward(report: Location, old: set[date], first_kept: date) -> None:
+def _carry_forward(store: Store, old: set[date], first_kept: date) -> None:
     """A damaged date that the history has not yet taken in is removed first, and so left out."""
-
-    def carry(snapshot: Snapshot) -> None:
-        History(snapshot, folder=report / HISTORY, scratch=scratch).carry_into(first_kept)
-
-    with _scratch_in(report) as scratch:
-        while True:
-            try:
-                return read_report(report, carry)
-            except DamagedDateError as error:
-                if error.run_date not in old.intersection(published_dates(report)):
-                    raise
-                store_at(report).withdraw(error.run_date)
+    while True:
+        try:
+            _writing_history(store, lambda history: history.carry_into(first_kept))
+            return
+        except DamagedDateError as error:
+            if error.run_date not in old.intersection(published_dates(store.report)):
+                raise
+            store.withdraw(error.run_date)
 
 
 def _newest_whole_date(report: Location) -> date | None:

@@ -114,7 +114,7 @@ def _nonconforming(reader: DateReader, counts: _Counts, limits: Limits) -> Limit
         return _at_most(limit, counts.nonconforming, counts.documents, "documents do not conform")
     (row,) = reader.rows(
         f"""SELECT count(*) AS count FROM {reader.chosen("documents")}
-        WHERE run_date = $date AND NOT conforms AND presence IS DISTINCT FROM 'silent'
+        WHERE run_date = tonight() AND NOT conforms AND presence IS DISTINCT FROM 'silent'
         AND list_contains($counted, coalesce(severity, 'major'))""",
         counted=list(SEVERITIES[SEVERITIES.index(limits.severity) :]),
     )
@@ -139,10 +139,10 @@ def _absent(reader: DateReader, counts: _Counts, limit: Limit) -> LimitResult:
         reader.history.runs[step.run_date].require_whole()
     (row,) = reader.rows(
         f"""SELECT count(*) AS absent, count(*) FILTER (silent) AS silent,
-            (SELECT previous_run_date FROM previous_runs WHERE run_date = $date) AS earlier,
+            (SELECT previous_run_date FROM previous_runs WHERE run_date = tonight()) AS earlier,
             (SELECT count(doc_id) FROM {reader.chosen("_history.previous_documents")}
-                WHERE run_date = $date) AS documents
-        FROM {reader.chosen("absent_documents")} WHERE run_date = $date"""
+                WHERE run_date = tonight()) AS documents
+        FROM {reader.chosen("absent_documents")} WHERE run_date = tonight()"""
     )
     of_them = f", {row['silent']:,} of them silent" if row["silent"] else ""
     what = f"documents of {row['earlier'] or reader.run_date} are absent{of_them}"

@@ -43,14 +43,14 @@ class DateReader(Reader):
         self.where, self.damage = where, damage
         self.damaged_date = damage.run_date if damage else None
         super().__init__(snapshot, warn)
+        self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'")
 
     @cached_property
     def notes(self) -> Notes:
         return Notes.read(self.db, self.history.file(self.steps[-1], "notes"))
 
     def rows(self, query: str, **parameters: object) -> list[Row]:
-        """`$date` is the date. As a constant, it lets DuckDB skip the other date's files."""
-        result = self.db.execute(query.replace("$date", f"DATE '{self.run_date}'"), parameters)
+        result = self.db.execute(query, parameters)
         names = [column[0] for column in result.description]
         return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
@@ -173,7 +173,7 @@ class Digest:
 def digest_of(reader: DateReader) -> Digest:
     start = reader.notes.start
     (counts,) = reader.rows(
-        f"""FROM (SELECT * EXCLUDE (run_date) FROM previous_runs WHERE run_date = $date),
+        f"""FROM (SELECT * EXCLUDE (run_date) FROM previous_runs WHERE run_date = tonight()),
         (SELECT count(*) AS rejects FROM {reader.chosen("rejects")}),
         (SELECT
             count(conforms) AS documents,

@@ -3,10 +3,7 @@
 import argparse
 import os
 import sys
-import time
 
-import pipeline
-from pipeline.report.views import VIEWS
 from tests.bench import inputs
 from tests.bench.measure import in_turn, measure
 from tests.bench.others import floor_seconds
@@ -14,11 +11,14 @@ from tests.bench.others import floor_seconds
 PAIRS = 100_000
 BASELINE = os.environ.get("BASELINE", "2fbbf7f")
 """The commit to compare with: the first release, unless told."""
+WITHOUT_HISTORY = "def4c54"
+"""The last release that stored no history."""
+TODAY = [sys.executable, "-m", "pipeline"]
 
 
 def twindiff(*arguments, rules=inputs.RULES):
     out = inputs.FOLDER / "out/report"
-    return [sys.executable, "-m", "pipeline", "run", *arguments, "--rules", rules, "--out", out]
+    return [*TODAY, "run", *arguments, "--rules", rules, "--out", out]
 
 
 def script(name, *arguments):
@@ -56,9 +56,8 @@ def baseline(rounds):
     """By CPU time, which repeats far better than the clock does."""
     print(f"\nCPU seconds for {PAIRS:,} pairs\n{'':12}{BASELINE:>9}{'now':>9}{'time':>8}")
     for kind in ("uniform", "ragged"):
-        python, *arguments = now = twindiff(inputs.fleet(kind, PAIRS))
-        # With -P, Python does not look in the working folder first.
-        then = ["env", f"PYTHONPATH={inputs.release(BASELINE)}", python, "-P", *arguments]
+        now = twindiff(inputs.fleet(kind, PAIRS))
+        then = [*inputs.released(BASELINE), *now[len(TODAY) :]]
         old, new = (
             one.cpu_seconds for one in in_turn({BASELINE: then, "now": now}, rounds).values()
         )
@@ -128,61 +127,80 @@ def others(rounds):
     print(f"{'the floor, if spread over all cores':36}{floor:8.1f}")
 
 
-def morning(rounds):
-    report, command = inputs.nights(30, PAIRS), [sys.executable, "-m", "pipeline"]
-    labels = [word for name, at in inputs.LABELS.items() for word in ("--label", f"{name}={at}")]
-    commands = {
-        "one night's run": twindiff(inputs.fleet("uniform", PAIRS), *labels),
-        "summary": [*command, "summary", report],
-        "show": [*command, "show", report, "pump-00054321"],
-        "html": [*command, "html", report, "--out", inputs.FOLDER / "out/page.html"],
+def history(rounds):
+    """By CPU time. One more device is silent each night."""
+    reports = {dates: inputs.fading(dates, 500) for dates in (10, 300)}
+    lenient = ("--run-date", "latest", "--max-nonconforming", "100%")
+    questions = {
+        "summary": ["summary"],
+        "show": ["show", "pump-00000499"],
+        "html": ["html", "--out", inputs.FOLDER / "out/page.html"],
+        "check --where": ["check", *lenient, "--where", "site=Oslo"],
+        "all of open_drift": ["query", "FROM open_drift"],
+        "one date of drift_changes": [
+            "query",
+            f"FROM drift_changes WHERE run_date = '{inputs.LAST_NIGHT}'",
+        ],
+        "SELECT 1": ["query", "SELECT 1"],
     }
-    table(f"30 dates of {PAIRS:,} devices", commands, rounds)
+    print(f"\nCPU seconds for 500 devices\n{'':28}{'10 dates':>10}{'300 dates':>10}{'time':>8}")
+    for name, (command, *more) in questions.items():
+        commands = {dates: [*TODAY, command, report, *more] for dates, report in reports.items()}
+        few, many = (found.cpu_seconds for found in in_turn(commands, rounds).values())
+        print(f"{name:28}{few:10.2f}{many:10.2f}{many / few:7.2f}x", flush=True)
+
+
+def second_night(title, sources, flags, rounds):
+    """Runs two nights, and then in turn the second again and its readers, by each release."""
+    folder, commands = inputs.scratch(), {}
+    releases = {"then": inputs.released(WITHOUT_HISTORY), "now": TODAY}
+    for name, release in releases.items():
+        report = folder / name
+        first, second = (
+            [*release, "run", source, *flags, "--out", report, "--run-date", f"2026-01-0{day}"]
+            for day, source in enumerate(sources, start=1)
+        )
+        in_turn({"the first night": first}, 1)
+        commands |= {
+            ("run", name): second,
+            ("summary", name): [*release, "summary", report],
+            ("html", name): [*release, "html", report, "--out", folder / "page.html"],
+        }
+    found = in_turn(dict(sorted(commands.items(), key=lambda item: item[0][0] != "run")), rounds)
+    print(f"\nCPU seconds for {title}\n{'':18}{WITHOUT_HISTORY:>9}{'now':>9}{'time':>8}{'MiB':>7}")
+    for steps in (["run"], ["summary"], ["html"], ["run", "summary"]):
+        then, now = (sum(found[step, name].cpu_seconds for step in steps) for name in releases)
+        mib = max(found[step, "now"].mib for step in steps)
+        print(
+            f"{' and '.join(steps):18}{then:9.2f}{now:9.2f}{now / then:7.2f}x{mib:7.0f}", flush=True
+        )
+
+
+def night(rounds):
+    """The two nights are different fleets, so nearly all drift is new or has ended."""
+    sources = [inputs.fleet("uniform", PAIRS, seed) for seed in (1, 2)]
+    flags = ["--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}"]
+    second_night(f"a second night of {PAIRS:,} devices", sources, flags, rounds)
 
 
 def suggest(rounds):
     """Against the run with no rules, whose report it reads."""
-    command, out = [sys.executable, "-m", "pipeline"], inputs.FOLDER / "out/report"
+    out = inputs.FOLDER / "out/report"
     for kind in ("uniform", "ragged"):
         commands = {
-            "run": [*command, "run", inputs.fleet(kind, PAIRS), "--out", out],
-            "suggest": [*command, "suggest", out],
+            "run": [*TODAY, "run", inputs.fleet(kind, PAIRS), "--out", out],
+            "suggest": [*TODAY, "suggest", out],
         }
         table(f"{PAIRS:,} {kind} pairs with no rules", commands, rounds)
 
 
 def drifted(rounds):
     """Each runs once."""
-    report, command = inputs.all_drifted(10, PAIRS), [sys.executable, "-m", "pipeline"]
-    last = "WHERE run_date = '2026-01-10'"
-    commands = {
-        "summary": [*command, "summary", report],
-        "html": [*command, "html", report, "--out", inputs.FOLDER / "out/page.html"],
-        "suggest": [*command, "suggest", report],
-    } | {
-        view.split()[0]: [*command, "query", report, f"SELECT max(hash(v)) FROM (FROM {view}) v"]
-        for view in ("open_drift", f"drift_changes {last}")
-    }
-    table(f"10 dates of {60 * PAIRS:,} deviations", commands, 1)
+    sources = [inputs.all_drifted(number, PAIRS) for number in (1, 2)]
+    second_night(f"{60 * PAIRS:,} deviations a night", sources, ["--label", "site=/site"], 1)
 
 
-def views(rounds):
-    def seconds(report, view):
-        with pipeline.open_report(report) as db:
-            started = time.perf_counter()
-            day = "closed" if view == "episodes" else "run_date"
-            db.execute(f"SELECT max(hash(v)) FROM {view} v WHERE {day} = '2026-01-30'").fetchall()
-            return time.perf_counter() - started
-
-    reports = [inputs.nights(count, PAIRS) for count in (2, 30)]
-    print(f"\nA view of one date, in ms\n{'':20}{'2 dates':>9}{'30 dates':>9}{'time':>8}")
-    for view in VIEWS:
-        times = [[seconds(report, view) for report in reports] for _ in range(rounds)]
-        few, many = map(min, zip(*times, strict=True))
-        print(f"{view:20}{few * 1000:9.0f}{many * 1000:9.0f}{many / few:7.2f}x", flush=True)
-
-
-USUAL = (speed, baseline, options, scale, others, suggest, morning, views, drifted)
+USUAL = (speed, baseline, options, scale, others, suggest, history, night, drifted)
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 from datetime import date, timedelta
 from itertools import islice
 from pathlib import Path
@@ -18,7 +19,8 @@ from tests.bench import make_fleet
 HERE = Path(__file__).parent
 FOLDER = HERE.parent.parent / "build/bench"
 RULES = HERE / "fleet_rules.json"
-LABELS = {"model": "/target/model", "site": "/target/site/name", "host": "/target/network/host"}
+LABELS = {"site": "/target/site/name"}
+LAST_NIGHT = date(2026, 10, 28)
 
 
 def kept(name, make):
@@ -41,6 +43,11 @@ def release(commit):
         compileall.compile_dir(path, quiet=1)
 
     return kept(f"release-{commit}", make)
+
+
+def released(commit):
+    """The command of that commit. With -P, Python does not look in the working folder first."""
+    return ["env", f"PYTHONPATH={release(commit)}", sys.executable, "-P", "-m", "pipeline"]
 
 
 def fleet(kind, pairs, seed=1):
@@ -172,48 +179,41 @@ def policy(pairs):
     )
 
 
-def nights(count, pairs):
-    """A report in which two fleets take turns, so that every night has new and fixed drift.
-
-    On each of the last five nights, one more device in 4,000 drops out for good.
-    """
+def fading(dates, devices):
+    """A report with one more device silent each night, and new and fixed drift on the others."""
 
     def make(path):
-        layout = pipeline.Layout(labels=LABELS)
-        source = FOLDER / "night.jsonl"
-        for night in range(30 - count, 30):
-            with (
-                fleet("uniform", pairs, 1 + night % 2).open("rb") as lines,
-                source.open("wb") as file,
-            ):
-                file.writelines(line for n, line in enumerate(lines) if n % 4000 > night - 25)
-            day = date(2026, 1, 1) + timedelta(night)
-            pipeline.run(
-                pipeline.Job(inputs=source, out=path, rules=RULES, layout=layout, run_date=day)
-            )
-        source.unlink()
+        shutil.rmtree(path, ignore_errors=True)
+        layout = pipeline.Layout(target_at="/target", observed_at="/observed", labels=LABELS)
+        observed = FOLDER / "night.jsonl"
+        targets = fleet("uniform", devices)
+        records = list(map(json.loads, targets.read_bytes().splitlines()))
+        for night in range(dates):
+            rng = random.Random(night)
+            with observed.open("w") as file:
+                for record in records[night:]:
+                    state = make_fleet.observed_state(rng, record["target"], ragged=False)
+                    print(json.dumps(record | {"observed": state}), file=file)
+            day = LAST_NIGHT - timedelta(dates - 1 - night)
+            files = {"target": targets, "observed": observed, "rules": RULES, "out": path}
+            pipeline.run(pipeline.Job(**files, layout=layout, run_date=day))
+        observed.unlink()
 
-    return kept(f"nights-{count}-{pairs}", make)
+    return kept(f"fading-{dates}-{devices}", make)
 
 
-def all_drifted(count, pairs):
-    """A report in which every one of each device's 60 leaves deviates, every night."""
+def all_drifted(night, pairs):
+    """Pairs in which every one of each device's 60 leaves deviates."""
 
     def make(path):
-        source = FOLDER / "night.jsonl"
-        for night in range(count):
-            with source.open("w") as file:
-                for number in range(pairs):
-                    target = {f"k{key}": key for key in range(60)}
-                    observed = dict.fromkeys(target, -1 - (number * 7 + night) % 5000 / 8)
-                    record = {"doc_id": f"pump-{number:08}", "site": f"s{number % 20}"}
-                    print(json.dumps(record | {"target": target, "observed": observed}), file=file)
-            layout = pipeline.Layout(labels={"site": "/site"})
-            day = date(2026, 1, 1) + timedelta(night)
-            pipeline.run(pipeline.Job(inputs=source, out=path, layout=layout, run_date=day))
-        source.unlink()
+        with path.open("w") as file:
+            for number in range(pairs):
+                target = {f"k{key}": key for key in range(60)}
+                observed = dict.fromkeys(target, -1 - (number * 7 + night) % 5000 / 8)
+                record = {"doc_id": f"pump-{number:08}", "site": f"s{number % 20}"}
+                print(json.dumps(record | {"target": target, "observed": observed}), file=file)
 
-    return kept(f"drifted-{count}-{pairs}", make)
+    return kept(f"drifted-{night}-{pairs}.jsonl", make)
 
 
 def scratch():

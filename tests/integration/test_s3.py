@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import duckdb
 import pytest
 
 import pipeline
@@ -34,7 +35,74 @@ def assert_holds_only_published_files(s3, report):
     for manifest in s3.glob(f"{report}/run_date=*/manifest.json"):
         names = [*json.loads(s3.cat_file(manifest))["files"], "manifest.json"]
         expected += [manifest.replace("manifest.json", name) for name in names]
-    assert sorted(s3.find(report)) == sorted(expected)
+    history = s3.find(f"{report}/_history")
+    assert sorted(s3.find(report)) == sorted([*expected, *history])
+    steps = [name for name in history if "/step." in name]
+    assert len(steps) == 4 * len(s3.glob(f"{report}/run_date=*/manifest.json"))
+    assert len(history) - len(steps) in (0, 4)
+
+
+def open_since(cli, report):
+    """Returns the distinct `since` and `runs` of the open drift, and whether that was stored."""
+    query = "SELECT DISTINCT since, runs FROM open_drift"
+    outcome = cli("query", report, query, "--format", "json")
+    return [tuple(row.values()) for row in outcome.json], "twindiff refresh" not in outcome.err
+
+
+def night(report, day):
+    return "run", "f.jsonl", "--out", report, "--run-date", f"2026-03-{day:02}"
+
+
+def test_a_backfill_does_the_later_dates_history_again(cli, s3, root):
+    report = f"{root}/report"
+    write_lines("f.jsonl", fleet(3, observed=2))
+    for day in (3, 4, 1):
+        assert "warning" not in cli(*night(report, day)).err
+    assert open_since(cli, report) == ([("2026-03-01", 3)], True)
+    assert cli("prune", report, "--keep-days", 0).code == 0
+    assert open_since(cli, report) == ([("2026-03-01", 3)], True)
+    assert_holds_only_published_files(s3, report)
+    with duckdb.connect() as stock:
+        stock.register_filesystem(s3)
+        stock.execute("SET threads = 1; " + cli("views", report).out)
+        assert stock.sql("SELECT DISTINCT runs FROM open_drift").fetchall() == [(3,)]
+
+
+def test_a_run_that_is_killed_between_its_date_and_its_history(cli, s3, root, monkeypatch):
+    report = f"{root}/report"
+    write_lines("f.jsonl", fleet(3, observed=2))
+    for day in range(2, 8):
+        cli(*night(report, day))
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
+    process = start(*night(report, 1))
+    wait_until(lambda: s3.glob(f"{report}/_history/step.2026-03-01*"))
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert open_since(cli, report) == ([("2026-03-01", 7)], False)
+    monkeypatch.setattr(objects, "DEAD_AFTER", timedelta(0))
+    assert cli("prune", report, "--keep-days", 100_000).code == 0
+    assert open_since(cli, report) == ([("2026-03-01", 7)], True)
+    assert_holds_only_published_files(s3, report)
+
+
+@pytest.mark.parametrize("days", [(2, 3), (2, 2), (1, 2)])
+def test_two_runs_at_once_leave_the_history_whole(cli, s3, root, days):
+    report = f"{root}/report".replace("[", "").replace("]", "")
+    write_lines("f.jsonl", fleet(3, observed=2))
+    for day in (1, 4):
+        cli(*night(report, day))
+    runs = [start(*night(report, day)) for day in days]
+    assert ["warning" in process.communicate()[1] for process in runs] == [False, False]
+    assert open_since(cli, report) == ([("2026-03-01", len({1, 4, *days}))], True)
+    assert cli("refresh", report).err == "Nothing was behind.\n"
+
+
+def test_many_threads_read_one_object(cli, s3, root, large):
+    """DuckDB's threads share a handle, and must not read at each other's positions."""
+    assert "warning" not in cli("run", large, "--out", f"{root}/report", "--workers", 1).err
+    query = "SET threads = 8; SELECT count(hash(leaves)) AS n FROM leaves"
+    for _ in range(3):
+        assert cli("query", f"{root}/report", query, "--format", "json").json == [{"n": 3_000_000}]
 
 
 def test_run_rerun_query_check_html_and_prune(cli, s3, root):

@@ -1,16 +1,19 @@
 """The SQL of `twindiff views` in the oldest DuckDB that it is meant for."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import pipeline
 from pipeline.report.views import meanings
+from tests.bench.inputs import released
 from tests.report.test_growing_reports import grow
-from tests.support import ROOT, fleet, write
+from tests.support import ROOT, TWINDIFF, fleet, write
 
 COUNT = "SELECT count(*), count(DISTINCT COLUMNS(*)) FROM {}"
 DRIVER = f"""
@@ -30,14 +33,53 @@ def old_python(tmp_path_factory):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize("day", [None, 6, 8])
-def test_every_view_over_dates_of_two_releases(cli, run, old_python, day):
-    shutil.copytree(ROOT / "tests/reports/format-1", "report")
-    views = list(meanings())
-    if day:
-        grow(run(fleet(2, observed=2), day=day))
-        views.append("notes")
-    write("views.sql", cli("views", "report").out)
+def assert_same_counts(old_python, views):
     with pipeline.open_report("report") as db:
         expected = [list(db.execute(COUNT.format(view)).fetchone()) for view in views]
     assert json.loads(subprocess.check_output([old_python, "-c", DRIVER, *views])) == expected
+
+
+@pytest.mark.parametrize("day", [6, 8])
+def test_every_view_over_dates_of_two_releases(cli, run, old_python, day):
+    shutil.copytree(ROOT / "tests/reports/format-1", "report")
+    grow(run(fleet(2, observed=2), day=day))
+    write("views.sql", cli("views", "report").out)
+    assert_same_counts(old_python, [*meanings(), "notes"])
+
+
+@pytest.mark.parametrize("name", ["format-1", "def4c54"])
+def test_the_views_of_a_released_report_see_later_dates(cli, run, old_python, name):
+    shutil.copytree(ROOT / "tests/reports" / name, "report")
+    write("views.sql", cli("views", "report").out)
+    assert_same_counts(old_python, meanings())
+    run(fleet(2, observed=2), day=9)
+    assert_same_counts(old_python, meanings())
+
+    earlier_release = [*released("def4c54"), "run", "fleet.jsonl", "--out", "report"]
+    subprocess.run([*earlier_release, "--run-date", "2026-03-08"], check=True, capture_output=True)
+    behind = subprocess.run(
+        [old_python, "-c", DRIVER, "open_drift"], capture_output=True, text=True
+    )
+    assert "run `twindiff refresh`" in behind.stderr
+    assert cli("prune", "report", "--keep-days", 0).code == 0
+    assert_same_counts(old_python, meanings())
+    assert cli("show", "report", "d0", "--json").json["deviations"][0]["since"] == "2026-03-08"
+
+
+@pytest.mark.parametrize("name", ["format-1", "def4c54"])
+def test_a_released_report_on_a_read_only_disk(old_python, name):
+    """Root may write whatever the modes say, unless it gives up that capability."""
+    shutil.copytree(ROOT / "tests/reports" / name, "report")
+    subprocess.run(["chmod", "-R", "a-w", "report"], check=True)
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+
+    def twindiff(*arguments):
+        command = ["env", f"XDG_CACHE_HOME={Path.cwd()}/cache", *as_a_user, *TWINDIFF, *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True)
+
+    assert "Fleet drift" in twindiff("summary", "report").stdout
+    views = twindiff("views", "report")
+    assert "report cannot be written" in views.stderr
+    write("views.sql", views.stdout)
+    assert_same_counts(old_python, meanings())
+    assert not Path("report/_history").exists()

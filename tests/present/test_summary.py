@@ -162,16 +162,18 @@ def test_figures_and_values_do_not_mislead(cli, run, target, observed, words):
 
 
 def test_text_from_devices_stays_text(cli, run):
-    text = "@here `[x](y)`\n# \x1b[2J"
+    text = "@here `[x](y)`\n# \x1b[2J' $date $id"
     run([*fleet(1), pair(text, {text: 1}, {text: text}, site=text)], labels={"site": "/site"})
     assert (
-        r"``@here `[x](y)`\n# \x1b[2J`` has" in cli("summary", "report", "--format", "markdown").out
+        r"``@here `[x](y)`\n# \x1b[2J' $date $id`` has"
+        in cli("summary", "report", "--format", "markdown").out
     )
     for arguments in (
         ["summary", "report"],
         ["show", "report", text],
         ["show", "report", text, "--json"],
     ):
-        printed = cli(*arguments).out
+        code, printed, _ = cli(*arguments)
+        assert code == 0
         assert "\x1b" not in printed
         assert "\n#" not in printed

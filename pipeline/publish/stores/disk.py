@@ -105,7 +105,7 @@ class DiskStore(Store):
         return len(folders)
 
     def _sweep_if_possible(self) -> None:
-        with self._tidying("they are never read, but take up space"):
+        with self.tidying("they are never read, but take up space"):
             self.sweep()
 
     def _link_to(self, run_id: str) -> Path:

@@ -68,7 +68,7 @@ class ObjectStore(Store):
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
 
     def _leave(self, folder: Location, run_date: date) -> None:
-        with self._tidying("until they are, a plain glob may see two runs of this date"):
+        with self.tidying("until they are, a plain glob may see two runs of this date"):
             remove(_files_in(folder))
             self._sweep_date(run_date)
 

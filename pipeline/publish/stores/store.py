@@ -24,7 +24,7 @@ class Store(ABC):
         self.warnings: list[str] = []
 
     @contextmanager
-    def _tidying(self, consequence: str) -> Iterator[None]:
+    def tidying(self, consequence: str) -> Iterator[None]:
         """How the run itself ends matters more than a failure to tidy up, which is a warning."""
         try:
             yield
