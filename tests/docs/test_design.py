@@ -9,6 +9,7 @@ import polars as pl
 from tests.support import ROOT, write
 
 PLAIN_TABLES = pl.Config(
+    tbl_cols=-1,
     tbl_formatting="ASCII_MARKDOWN",
     tbl_hide_dataframe_shape=True,
     tbl_hide_column_data_types=True,
