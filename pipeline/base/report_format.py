@@ -61,6 +61,7 @@ class Secrets(msgspec.Struct, frozen=True):
             pattern
             for pattern, whens in self.fields.items()
             if {} not in (theirs := other.fields.get(pattern, []))
+            and whens != theirs
             and any(when not in theirs for when in whens)
         ]
 

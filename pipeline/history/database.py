@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -163,15 +163,6 @@ def list_literal(texts: Iterable[str]) -> str:
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
-
-
-def has_labels(column: str, where: Mapping[str, Sequence[str]]) -> str:
-    """Returns the condition that each of these labels has one of its values."""
-    each = (
-        f"list_has_any({list_literal(values)}, map_extract({column}, {literal(name)}))"
-        for name, values in where.items()
-    )
-    return f"({' AND '.join(each)})"
 
 
 def can_glob(folder: Location) -> bool:

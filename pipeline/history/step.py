@@ -16,11 +16,11 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.history.database import (
     NO_HIVE,
+    Columns,
     Database,
     ReportFiles,
     address,
     explaining_failures,
-    has_labels,
     list_literal,
     literal,
     no_rows,
@@ -148,32 +148,37 @@ def _carrying(
         db.execute("SET preserve_insertion_order = false")
         db.execute(f"CREATE VIEW documents AS {run_rows(run, DOCUMENTS)}")
         notes = Notes.read(db, state["notes"]) if state else Notes(run.run_date, "", Exposure(), "")
-        for table in ("devices", "drift", "episodes"):
-            rows = scan(
-                [state[table]] if state else [], _CARRIED if table == "drift" else COLUMNS[table]
-            )
-            if table == "drift":
-                rows = f"FROM ({rows}) WHERE deviates OR waiver IS NOT NULL"
-            rows = masked(db, rows, notes.exposure, manifest.secrets)
-            if table != "devices":
-                rows = _masked_if_relabelled(db, rows, notes.exposure, manifest.secrets)
+
+        def earlier(table: str, columns: Columns, condition: str = "true") -> str:
+            rows = f"FROM ({scan([state[table]] if state else [], columns)}) WHERE {condition}"
+            return masked(db, rows, notes.exposure, manifest.secrets)
+
+        db.execute(f"CREATE VIEW earlier_devices AS {earlier('devices', COLUMNS['devices'])}")
+        carried = {
+            "drift": earlier("drift", _CARRIED, "deviates OR waiver IS NOT NULL"),
+            "episodes": earlier("episodes", COLUMNS["episodes"]),
+        }
+        if _find_relabelled(db, manifest.secrets):
+            exposure = msgspec.structs.replace(notes.exposure, hidden=Secrets())
+            for table, rows in carried.items():
+                theirs = f"FROM ({rows}) SEMI JOIN relabelled USING (doc_id)"
+                carried[table] = f"""FROM ({rows}) ANTI JOIN relabelled USING (doc_id)
+                    UNION ALL {masked(db, theirs, exposure, manifest.secrets, paths=rows)}"""
+        for table, rows in carried.items():
             db.execute(f"CREATE VIEW earlier_{table} AS {rows}")
         yield db, notes
 
 
-def _masked_if_relabelled(db: Database, rows: str, exposure: Exposure, secrets: Secrets) -> str:
-    """Under unchanged rules, new labels may bring a device under an override with secrets."""
+def _find_relabelled(db: Database, secrets: Secrets) -> bool:
+    """Under unchanged rules, new labels may bring a device under an override with secrets.
+
+    Fills `relabelled` with such devices, and returns whether there are any.
+    """
     if not (whens := [when for whens in secrets.fields.values() for when in whens if when]):
-        return rows
-    newly = " OR ".join(
-        f"{has_labels('tonight.labels', when)} AND NOT {has_labels('earlier.labels', when)}"
-        for when in whens
-    )
-    ids = f"""(SELECT doc_id FROM documents AS tonight JOIN earlier_devices AS earlier
-        USING (doc_id) WHERE {newly}) USING (doc_id)"""
-    exposure = msgspec.structs.replace(exposure, hidden=Secrets())
-    theirs = masked(db, f"FROM ({rows}) SEMI JOIN {ids}", exposure, secrets, paths=rows)
-    return f"FROM ({rows}) ANTI JOIN {ids} UNION ALL {theirs}"
+        return False
+    query = f"CREATE TABLE relabelled AS {sql_file('history/relabelled')}"
+    db.execute(query, {"whens": msgspec.json.encode(whens).decode()})
+    return len(db.table("relabelled")) > 0
 
 
 def _look_back(db: Database, tonight: Manifest, snapshot: Snapshot) -> list[str]:

@@ -13,7 +13,7 @@ from pipeline.base.errors import UsageError
 from pipeline.base.report_format import DAYS_OF_NOTICE, DamagedDateError, Secrets
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.database import has_labels, literal
+from pipeline.history.database import list_literal, literal
 from pipeline.history.masking import masked
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.step import Notes
@@ -79,7 +79,10 @@ class DateReader(Reader):
 
     def _choose(self, devices: str) -> str:
         known = f"FROM ({devices}) WHERE presence <> 'gone'"
-        chosen = f"{known} AND {has_labels('labels', self.where)}"
+        chosen = known + "".join(
+            f" AND list_has_any({list_literal(values)}, map_extract(labels, {literal(name)}))"
+            for name, values in self.where.items()
+        )
         if self.db.execute(f"{chosen} LIMIT 1").fetchall():
             return chosen
         found = self.db.execute(

@@ -299,6 +299,27 @@ def test_a_value_is_masked_when_its_devices_labels_make_it_secret(cli, run):
     assert_no_secret_in(everything_in("report"))
 
 
+def test_among_many_overrides_only_a_device_that_comes_under_one_is_masked(cli, run):
+    whens = [{"kind": ["ap", "router"], "site": f"s{number}"} for number in range(1200)]
+    rules = {"overrides": [{"when": when, "secret_fields": ["/psk"]} for when in whens]}
+    moves = {
+        "gains-the-kind": ({"kind": "switch", "site": "s7"}, {"kind": "router", "site": "s7"}),
+        "gains-a-site": ({"kind": "ap"}, {"kind": "ap", "site": "s1199"}),
+        "gains-both": ({}, {"kind": "ap", "site": "s0"}),
+        "gains-half": ({"kind": "switch"}, {"kind": "switch", "site": "s7"}),
+        "stays-out": ({"kind": "ap", "site": "x"}, {"kind": "ap", "site": "x"}),
+    }
+    for night in (0, 1):
+        records = [
+            pair(name, {"psk": "a"}, {"psk": f"psk-{night}-{name}"}, **labels[night])
+            for name, labels in moves.items()
+        ]
+        run(records, rules=rules, labels={"kind": "/kind", "site": "/site"}, day=night + 1)
+    prune_before(cli, 2)
+    stored = everything_in("report")
+    assert [name for name in moves if f"psk-0-{name}" in stored] == ["gains-half", "stays-out"]
+
+
 def stock_duckdb(cli):
     db = duckdb.connect()
     db.execute(cli("views", "report").out)
