@@ -66,10 +66,8 @@ class History:
         self._add(snapshot.report / HISTORY, snapshot.history_files)
         if folder not in (None, snapshot.report / HISTORY):
             self._add(folder, folder.names())
-        # `notes` is written last, so it marks a pruned state that is complete.
-        complete = (name for name, table in self._files if table == "notes")
-        self.pruned = max((name for name in complete if name.kind == "pruned"), default=None)
         self.runs = {run.run_date: run for run in snapshot.runs}
+        self.pruned = self._latest_pruned()
         self.steps = self._names()
         self.worked_out: list[date] = []
 
@@ -95,6 +93,8 @@ class History:
             is_listed = all(self._files[step, table] for table in COLUMNS)
             if not (self._stored(step) if check_files else is_listed):
                 self._work_out(step)
+        if self.pruned and check_files:
+            self._pruned_state(self.pruned)
 
     def carry_into(self, first_kept: date) -> None:
         """Stores what this date takes over from those before it, so that they can be pruned.
@@ -132,6 +132,13 @@ class History:
             name = Name(kind, date.fromisoformat(day), int(parent, 16), int(key, 16))
             self._files[name, table].append(folder / match[0])
 
+    def _latest_pruned(self) -> Name | None:
+        """`notes` is written last, so a state without it is unfinished: unless its date is gone."""
+        files = [(name, table) for name, table in self._files if name.kind == "pruned"]
+        finished = [name for name, table in files if table == "notes"]
+        damaged = [name for name, _ in files if all(day > name.run_date for day in self.runs)]
+        return max(finished or damaged, default=None)
+
     def _names(self) -> dict[date, Name]:
         stored = {name[:3]: name for name, _ in self._files}
         steps, key = {}, self.pruned.key if self.pruned else 0
@@ -155,17 +162,22 @@ class History:
         files = {table: file for table in COLUMNS if (file := self._find(name, table))}
         return files if len(files) == len(COLUMNS) else None
 
+    def _pruned_state(self, name: Name) -> State:
+        if state := self._stored(name):
+            return state
+        folder, day = self.snapshot.report / HISTORY, name.run_date
+        lost = f"the files {folder}/pruned.*, kept of the dates up to {day}, are damaged"
+        way_out = "restore them, or remove them to start the history after that date"
+        raise DamagedDateError(day, f"{lost}; {way_out}")
+
     def _work_out(self, wanted: Name) -> State:
         """Goes back to the latest state that is whole, and takes each step from there."""
         steps = [] if wanted.kind == "pruned" else self.leading_to(wanted)
         start, state = max(len(steps) - 1, 0), None
         while start and not (state := self._stored(steps[start - 1])):
             start -= 1
-        if self.pruned and wanted.parent and not (state := state or self._stored(self.pruned)):
-            folder, day = self.snapshot.report / HISTORY, self.pruned.run_date
-            way_out = "restore them, or remove them to start the history after that date"
-            lost = f"the files {folder}/pruned.*, kept of the dates up to {day}, are damaged"
-            raise DamagedDateError(day, f"{lost}; {way_out}")
+        if self.pruned and wanted.parent and not state:
+            state = self._pruned_state(self.pruned)
         snapshot = replace(self.snapshot, runs=tuple(self.runs[step.run_date] for step in steps))
         for done, step in enumerate(steps[start:]):
             self._progress(done, len(steps) - start)

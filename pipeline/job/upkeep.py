@@ -63,7 +63,7 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
         try:
             refresh(store)
         except DamagedDateError as error:
-            warn(f"the history is not stored in full, as {error}")
+            warn(f"the history is not whole, as {error}")
     store.sweep()
     for warning in store.warnings:
         warn(warning)
@@ -86,8 +86,10 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
                     redact(f"{report} cannot be written ({refusal}), so these views show")
                     + f" today's history from {cache}; print them again for later dates"
                 )
+        for run in Snapshot.of(report).runs:
+            run.require_whole()
     except DamagedDateError as error:
-        warn(f"the views of the history will fail, as {error}")
+        warn(f"a stock DuckDB may fail to load these views, or miss rows, as {error}")
     return stock_sql(History(Snapshot.of(report), folder=cache))
 
 

@@ -161,6 +161,30 @@ def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(c
     assert cli("refresh", "report").code == 0
 
 
+@pytest.mark.parametrize("harm", [Path.unlink, garble])
+@pytest.mark.parametrize("table", ["drift", "notes"])
+def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, nights, harm, table):
+    prune_before(cli, 3)
+    before = answers(cli)
+    (file,) = HISTORY.glob(f"pruned.*.{table}.*")
+    backup = file.read_bytes()
+    harm(file)
+    for command, code in (("refresh", 2), ("views", 0)):
+        outcome = cli(command, "report")
+        assert outcome.code == code
+        assert "kept of the dates up to 2026-03-02, are damaged" in outcome.err
+    file.write_bytes(backup)
+    assert cli("refresh", "report").err == "Nothing was behind.\n"
+    assert answers(cli) == before
+
+
+def test_views_warns_of_a_date_that_was_damaged_after_its_history_was_stored(cli, nights):
+    next(Path("report").glob("run_date=2026-03-02/leaves/*")).write_bytes(b"")
+    warning = cli("views", "report").err
+    assert "may fail to load these views" in warning
+    assert "2026-03-02" in warning
+
+
 def test_a_reader_opens_the_files_of_its_own_date_alone(cli, nights):
     before = answers(cli)
     for file in Path("report").glob("run_date=2026-03-0[123]/*/*.parquet"):

@@ -115,7 +115,7 @@ def test_history_that_needs_a_damaged_date_is_not_stored(cli, nights, damage):
     assert outcome.code == 0
     assert "its history was not stored (the run of 2026-03-02 in report is damaged" in outcome.err
     assert cli("check", "report", *LENIENT, "--max-absent", 0).code == 0
-    assert "the views of the history will fail" in cli("views", "report").err
+    assert "may fail to load these views" in cli("views", "report").err
 
 
 @every_damage
