@@ -93,7 +93,7 @@ class DateReader(Reader):
         if labels.keys() >= self.where.keys():
             hint = "; ".join(f"{name} has values such as {labels[name]}" for name in self.where)
         else:
-            hint = f"its labels are {', '.join(labels)}" if labels else "the run had no --label"
+            hint = f"its labels are {', '.join(labels)}" if labels else "none has a label"
         raise UsageError(f"no device of {self.run_date} matches --where; {hint}")
 
 

@@ -78,6 +78,13 @@ def test_a_label_that_no_device_has_is_not_all_well(cli, nights, command, where,
     assert message in outcome.err
 
 
+def test_where_says_that_no_device_has_a_label(cli, run):
+    run(fleet(2))
+    outcome = cli("summary", "report", "--where", "site=Oslo")
+    assert outcome.code == 2
+    assert "matches --where; none has a label" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("flags", "count"),
     [
