@@ -68,7 +68,7 @@ def test_the_runs_own_report_is_never_input(run, given, out):
 
 def test_a_part_of_the_report_is_refused_as_input(run):
     folder = run(fleet(1)).folder
-    for given in (folder, next((folder / "documents").iterdir())):
+    for given in (folder, next((folder / "documents").iterdir()), folder.parent / "_history"):
         with pytest.raises(pipeline.UsageError, match="a part of the report that this run writes"):
             run(inputs=given)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeline.base.errors import TransientError, UsageError
-from pipeline.base.report_format import RUNS
+from pipeline.base.report_format import HISTORY, RUNS
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location, printable
 from pipeline.read.files.formats import FORMAT_FLAG, FORMATS
 from pipeline.read.files.names import Reading, input_file, may_hold_records, may_need_format
@@ -34,7 +34,8 @@ class OwnFiles(NamedTuple):
     settings: frozenset[str]
 
     def in_report(self, path: str) -> bool:
-        return f"{path}/".startswith((f"{self.report}/run_date=", f"{self.report}/{RUNS}/"))
+        parts = ("run_date=", f"{RUNS}/", f"{HISTORY}/")
+        return f"{path}/".startswith(tuple(f"{self.report}/{part}" for part in parts))
 
     def hold(self, path: str) -> bool:
         return path in self.settings or self.in_report(path)
