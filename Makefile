@@ -19,7 +19,7 @@ demo: .venv/base  ## Six nights of the sample fleet, its page and its summary
 	$(TWINDIFF) summary build/demo/report
 
 test: .venv/dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -4,7 +4,8 @@ SELECT
     abs(delta) / nullif(allowed, 0) AS allowance_used,
     labels,
     expected,
-    coalesce(leaves.severity, 'major') AS severity
+    coalesce(leaves.severity, 'major') AS severity,
+    coalesce(presence, 'compared') AS presence
 FROM leaves
 JOIN documents USING (run_date, doc_id)
 WHERE deviates

@@ -3,7 +3,7 @@
 WITH devices AS NOT MATERIALIZED (
     SELECT run_date, doc_id, labels
     FROM _history.all_devices
-    WHERE seen
+    WHERE presence = 'compared'
 ),
 
 drift AS NOT MATERIALIZED (

@@ -3,7 +3,7 @@ WITH in_order AS (
     SELECT run_date, rules_hash FROM _history.pruned_notes
     UNION ALL
     SELECT run_date, rules_hash
-    FROM runs
+    FROM manifests
     WHERE run_date > ALL (SELECT run_date FROM _history.pruned_notes)
 ),
 
@@ -16,5 +16,5 @@ neighbours AS (
 )
 
 SELECT run_date, previous_run_date, previous_run_date IS NOT NULL AND differ AS rules_changed
-FROM runs
+FROM manifests
 LEFT JOIN neighbours USING (run_date)

@@ -1,4 +1,11 @@
 -- One row is a date: its documents, conforming share, leaves of each status, rejects and rules.
+WITH miscounted AS (
+    SELECT run_date, count(*) AS silent_conforming
+    FROM _history.doubtful_documents
+    WHERE presence = 'silent' AND conforms
+    GROUP BY run_date
+)
+
 SELECT
     run_date,
     counts.documents AS documents,
@@ -15,5 +22,8 @@ SELECT
     only_deviations,
     run_id,
     counts.silent AS silent,
-    counts.waived AS waived
+    counts.waived AS waived,
+    counts.documents - coalesce(counts.silent, 0) AS seen,
+    (counts.conforming - coalesce(silent_conforming, 0)) / nullif(seen, 0) AS seen_conforming_share
 FROM manifests
+LEFT JOIN miscounted USING (run_date)

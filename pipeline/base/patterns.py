@@ -8,12 +8,13 @@
 """
 
 import re
-from collections.abc import Iterable
-from functools import lru_cache
-from itertools import chain
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.base import regexes
+from pipeline.base.canonical import canonical_string
 from pipeline.base.pointers import ancestors
 
 if TYPE_CHECKING:
@@ -23,30 +24,96 @@ Patterns = tuple[str, ...]
 
 ANY_DEPTH = "**"
 REGEX = "^"
-_LATER_USE = re.compile(r"(?<!/)~#[0-9]+(?=/|$)")
+_LATER_USE = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
 
 
-class _Branch:
-    __slots__ = ("any", "below", "here", "literal")
+class Place(NamedTuple):
+    """A path, with what its text does not tell. Bit 0 is for the first segment.
+
+    With `/env` keyed by a name whose case is folded, `/env/db_host/value` has 0b010 for both.
+    """
+
+    path: str
+    names: int = 0
+    """The segments that are names of elements."""
+    folded: int = 0
+    """Those of them whose case was folded, and which a pattern therefore matches in any case."""
+
+    @classmethod
+    def of_any_shape(cls, path: str) -> "Place":
+        """For the sake of secrets, takes every segment that could be a folded name for one."""
+        segments = enumerate(path.split("/")[1:])
+        names = sum(1 << depth for depth, one in segments if depth and not one.isdigit())
+        return cls(path, names, names)
+
+    def is_element(self, depth: int, segment: str) -> bool:
+        return bool(self.names >> depth & 1) or (
+            depth > 0 and (segment.isdigit() or segment.startswith("~#"))
+        )
+
+
+def first_use(path: str) -> str:
+    """Returns the same path in the first element of each name.
+
+    >>> first_use("/users/root~#2/keys/~#2")
+    '/users/root/keys/~#2'
+    """
+    return _LATER_USE.sub("", path) if "~#" in path else path
+
+
+class Branch:
+    """A node of a trie of patterns, one level a segment."""
 
     def __init__(self) -> None:
-        self.literal: dict[str, _Branch] = {}
-        self.any: _Branch | None = None
+        self.literal: dict[str, Branch] = {}
+        self.any: Branch | None = None
         self.here: Patterns = ()
         self.below: Patterns = ()
 
-    def grow(self, segment: str) -> "_Branch":
+    def grow(self, segment: str) -> "Branch":
         if segment == "*":
-            self.any = self.any or _Branch()
+            self.any = self.any or Branch()
             return self.any
         key = segment.replace("~2", "*")
         if key not in self.literal:
-            self.literal[key] = _Branch()
+            self.literal[key] = Branch()
         return self.literal[key]
+
+    def children(self, segment: str, *, in_any_case: bool) -> Sequence["Branch"]:
+        if in_any_case:
+            return self._folded.get(canonical_string(segment, fold_case=True), ())
+        return (self.literal[segment],) if segment in self.literal else ()
+
+    @cached_property
+    def deeper(self) -> Patterns:
+        """The patterns that go on below this branch."""
+        by_a_star = self.any.here + self.any.deeper if self.any else ()
+        return self.below + by_a_star + self.deeper_by_a_key
+
+    @cached_property
+    def deeper_by_a_key(self) -> Patterns:
+        return tuple(one for child in self.literal.values() for one in child.here + child.deeper)
+
+    @cached_property
+    def keys_on_the_way(self) -> list["Branch"]:
+        """The children that are no index, and below which a pattern spells out another key."""
+        children = self.literal.items()
+        return [child for key, child in children if child.has_a_key_below and not key.isdigit()]
+
+    @property
+    def has_a_key_below(self) -> bool:
+        return bool(self.literal or (self.any and self.any.has_a_key_below))
+
+    @cached_property
+    def _folded(self) -> dict[str, list["Branch"]]:
+        children = defaultdict(list)
+        for key, child in self.literal.items():
+            children[canonical_string(key, fold_case=True)].append(child)
+        return children
 
 
 class PatternSet:
-    """Two tries of patterns, one level a segment: those from the top, and those at any depth.
+    """Two tries of patterns: those from the top, and those at any depth.
 
     A final `/*` matches every path below its prefix, unless `subtrees` is off: the patterns
     that select arrays take it for one segment, like any other star.
@@ -54,78 +121,87 @@ class PatternSet:
 
     def __init__(self, patterns: Iterable[str], *, subtrees: bool = True) -> None:
         self.patterns = frozenset(patterns)
-        self._top, self._anywhere = _Branch(), _Branch()
+        self.top, self._anywhere = Branch(), Branch()
         self._regexes = []
         for pattern in sorted(self.patterns):
             if pattern.startswith(REGEX):
                 self._regexes.append((pattern, regexes.matcher(regexes.at_start(pattern))))
                 continue
             is_prefix = subtrees and pattern.endswith("/*")
-            branch = self._anywhere if pattern.startswith(ANY_DEPTH) else self._top
+            branch = self._anywhere if pattern.startswith(ANY_DEPTH) else self.top
             for segment in pattern.split("/")[1 : -1 if is_prefix else None]:
                 branch = branch.grow(segment)
             if is_prefix:
                 branch.below += (pattern,)
             else:
                 branch.here += (pattern,)
-        has_any_depth = any(pattern.startswith(ANY_DEPTH) for pattern in self.patterns)
-        self._starts_again = [self._anywhere] if has_any_depth else []
+        any_depth = [pattern for pattern in self.patterns if pattern.startswith(ANY_DEPTH)]
+        self._keys_anywhere = list({key for one in any_depth for key in _keys_of(one)})
+        self.starts_again = [self._anywhere] if any_depth else []
 
-    def matching(self, path: str) -> Patterns:
-        found = self._in_tries(path)
+    def matching(self, path: str, folded: int = 0) -> Patterns:
+        """`folded` is as in a `Place`. A regular expression then matches all in any case."""
+        found = self._in_tries(path, folded)
         if self._regexes:
-            found += tuple(pattern for pattern, matches in self._regexes if matches(path))
-        return tuple(dict.fromkeys(found)) if self._starts_again else found
+            found += tuple(
+                pattern
+                for pattern, matches in self._regexes
+                if matches(path) or (folded and self._in_any_case[pattern](path))
+            )
+        return tuple(dict.fromkeys(found)) if self.starts_again else found
 
-    def matching_above(self, path: str) -> Patterns:
+    def matching_above(self, path: str, folded: int = 0) -> Patterns:
         """Returns the patterns that match a container in which the path lies."""
         above = ancestors(path) if self.patterns else ()
-        return tuple(
-            dict.fromkeys(pattern for container in above for pattern in self.matching(container))
-        )
-
-    def covering(self, path: str) -> Patterns:
-        """Returns the patterns that make a path secret: those that match it, or a container.
-
-        A second element of one name, `/keys/wifi~#2`, is as secret as the first.
-        """
-        spellings = dict.fromkeys([path, _LATER_USE.sub("", path)] if self.patterns else [])
-        found = (self.matching(spelling) + self.matching_above(spelling) for spelling in spellings)
-        return tuple(dict.fromkeys(chain.from_iterable(found)))
+        found = (pattern for container in above for pattern in self.matching(container, folded))
+        return tuple(dict.fromkeys(found))
 
     def may_cover(self, paths: "pa.Array") -> "pa.Array":
-        """Rules out paths by single keys. Where keys never repeat, this spares Python most."""
+        """Rules out paths by single keys. Where keys never repeat, this spares Python most.
+
+        It does not know of folded names, so paths that have one must not be ruled out by it.
+        """
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        if self._regexes or any(root.any or root.below for root in (self._top, self._anywhere)):
+        if self._regexes or any(root.any or root.below for root in (self.top, self._anywhere)):
             return pa.repeat(True, len(paths))
-        keys = pc.split_pattern(paths, "/", max_splits=None if self._starts_again else 2)
-        found = pc.is_in(pc.list_element(keys, 1), pa.array(self._top.literal, paths.type))
-        if self._starts_again:
-            is_wanted = pc.is_in(keys.flatten(), pa.array(self._anywhere.literal, paths.type))
+        keys = pc.split_pattern(paths, "/", max_splits=None if self.starts_again else 2)
+        found = pc.is_in(pc.list_element(keys, 1), pa.array(self.top.literal, paths.type))
+        if self.starts_again:
+            is_wanted = pc.is_in(keys.flatten(), pa.array(self._keys_anywhere, paths.type))
             rows = keys.value_parent_indices().filter(is_wanted)
             found = pc.or_(found, pc.is_in(pa.arange(0, len(paths)), rows))
             found = pc.or_(found, pc.match_substring(paths, "~#"))
         return found
 
-    def _in_tries(self, path: str) -> Patterns:
+    @cached_property
+    def _in_any_case(self) -> dict[str, regexes.Matcher]:
+        return {one: regexes.matcher(f"(?i){regexes.at_start(one)}") for one, _ in self._regexes}
+
+    def _in_tries(self, path: str, folded: int) -> Patterns:
         found: Patterns = ()
-        branches = [self._top]
+        branches = [self.top]
         for segment in path.split("/")[1:]:
-            deeper = []
-            for branch in branches + self._starts_again:
+            deeper: list[Branch] = []
+            for branch in branches + self.starts_again:
                 found += branch.below
-                if segment in branch.literal:
+                if folded & 1:
+                    deeper += branch.children(segment, in_any_case=True)
+                elif segment in branch.literal:
                     deeper.append(branch.literal[segment])
                 if branch.any:
                     deeper.append(branch.any)
-            if not deeper and not self._starts_again:
+            if not deeper and not self.starts_again:
                 return found
-            branches = deeper
+            branches, folded = deeper, folded >> 1
         for branch in branches:
             found += branch.here
         return found
+
+
+def _keys_of(pattern: str) -> list[str]:
+    return [segment.replace("~2", "*") for segment in pattern.split("/")[1:] if segment != "*"]
 
 
 @lru_cache(maxsize=1 << 14)

@@ -10,17 +10,20 @@ is valid here means the same in a Polars expression.
 from collections.abc import Callable
 from functools import lru_cache
 
+Matcher = Callable[[str], bool]
+
 
 def at_start(expression: str) -> str:
-    return f"^(?:{expression})"
+    """The line break ends any comment at the expression's end. After `(?x)` it matches nothing."""
+    return f"^(?:{expression}(?x)\n)"
 
 
 def whole(expression: str) -> str:
-    return f"^(?:{expression})$"
+    return f"{at_start(expression)}$"
 
 
 @lru_cache(maxsize=1024)
-def matcher(expression: str) -> Callable[[str], bool]:
+def matcher(expression: str) -> Matcher:
     """Raises a `ValueError` that does not quote the expression, which may hold a secret."""
     from pydantic_core import SchemaError, SchemaValidator, core_schema
 

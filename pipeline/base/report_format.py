@@ -22,6 +22,9 @@ HISTORY = "_history"
 DAYS_OF_NOTICE = 7
 """How long before its end a waiver is named."""
 
+MOST_OWN_ARRAYS = 1000
+"""The manifest lists the entries of `arrays` that records brought, unless they are more."""
+
 NEAR_LIMIT = 0.8 * (1 - 1e-12)
 """The share of its allowance from which a leaf is near its limit, less room for rounding."""
 
@@ -46,6 +49,13 @@ class Counts(msgspec.Struct, frozen=True):
     nonconforming: int | None = None
     superseded: int | None = None
     nothing_to_judge: int | None = None
+    seen: int | None = None
+    untargeted: int | None = None
+
+    @property
+    def may_count_silent_as_conforming(self) -> bool:
+        """The releases that did not count the seen did so, if such a device had no target leaf."""
+        return self.seen is None and bool(self.silent and self.nothing_to_judge)
 
 
 class Secrets(msgspec.Struct, frozen=True):
@@ -54,6 +64,10 @@ class Secrets(msgspec.Struct, frozen=True):
     fields: dict[str, list[dict[str, list[str]]]] = {}
     """Each pattern of `secret_fields`, with the `when` under which it holds: `{}` for always."""
     labels: list[str] = []
+    arrays: list[str] | None = None
+    """The patterns of the arrays whose elements had names. None on a date whose release hid only
+    what the patterns matched as they stood, and not documents of other shapes.
+    """
 
     def fields_open_in(self, other: "Secrets") -> list[str]:
         """Returns the patterns that another run did not hide, or not for all the same devices."""
@@ -121,6 +135,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""
     rules_hash: str
     secrets: Secrets = Secrets()
+    own_arrays: list[ArrayNames] | None = None
+    """The records' own entries of `arrays` that named elements. None if they are not known."""
     counts: Counts
     rejects_by_reason: dict[str, int] = {}
     feeds: dict[str, dict[str, int]] = {}

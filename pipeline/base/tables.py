@@ -89,6 +89,7 @@ REJECTS = Table(
         Column("source", Type.TEXT),
         Column("record", Type.COUNT),
         *_columns(Type.TEXT, "doc_id", "reason", "message"),
+        Column("labels", Type.LABELS),
     ),
 )
 

@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+import traceback
 from typing import Annotated, NoReturn
 
 import typer
@@ -68,6 +69,12 @@ class _Stopped(BaseException):
     """Not an Exception, so that it passes every handler on its way out, and every cleanup runs."""
 
 
+def _where_it_arose(error: BaseException) -> str:
+    """A library's own words may quote the input, and so a secret."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {os.path.basename(last.filename)}, line {last.lineno}"
+
+
 def main() -> NoReturn:
     stopped: list[_Stopped] = []
 
@@ -93,7 +100,9 @@ def main() -> NoReturn:
         error = stopped[0] if stopped else raised
         message = str(error)
         if not isinstance(error, TwindiffError | OSError | _Stopped):
-            message = f"{type(error).__name__}: {error} (set TWINDIFF_DEBUG=1 for the traceback)"
+            message = (
+                f"{_where_it_arose(error)}; set TWINDIFF_DEBUG=1 for its message and traceback"
+            )
         say(f"error: {redact(message)}")
         sys.exit(Exit.WRONG if isinstance(error, UsageError) else Exit.RETRY)
     sys.exit(Exit.DONE)

@@ -10,6 +10,7 @@ from pipeline.base.storage import Location
 from pipeline.cli.arguments import AsJson, Labels, RulesFiles, option, parse_date, parse_labels
 from pipeline.cli.formats import print_table, to_json
 from pipeline.cli.terminal import Exit, warn_of_all
+from pipeline.read.layout import Layout
 
 _POLICY_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
 """`diff` shows each of these only if some row has another value than the usual one."""
@@ -24,6 +25,7 @@ def diff(
     run_date: Annotated[
         str | None, option("YYYY-MM-DD", "For waivers and offsets. Today in UTC if not given.")
     ] = None,
+    yaml: Annotated[str | None, option("1.1|1.2", "The version of YAML in which they are.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare one pair. Exits with 3 if it does not conform.
@@ -38,7 +40,8 @@ def diff(
     from pipeline.job.diff import diff as compare_files
 
     day = today() if run_date is None else parse_date(run_date)
-    found = compare_files(list(map(Location.of, files)), rules, parse_labels(label, "POINTER"), day)
+    layout = Layout(labels=parse_labels(label, "POINTER"), yaml=yaml)
+    found = compare_files(list(map(Location.of, files)), rules, layout, day)
     warn_of_all(found.warnings)
     if as_json:
         print(to_json({"conforms": found.conforms, "counts": found.counts, "leaves": found.leaves}))

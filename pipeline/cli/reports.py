@@ -79,6 +79,7 @@ def check(
         int | None, typer.Option(metavar="N", min=0, help="Fewer fail the gate.")
     ] = None,
     max_absent: Annotated[str | None, option("N|N%", "Of the previous run's documents.")] = None,
+    max_untargeted: Annotated[str | None, option("N|N%", "Of the documents.")] = None,
     severity: Annotated[
         Severity | None, typer.Option(help="Count only drift of this severity or worse.")
     ] = None,
@@ -100,6 +101,9 @@ def check(
         min_documents=min_documents,
         max_absent=None if max_absent is None else Limit("--max-absent", max_absent),
         severity=severity,
+        max_untargeted=None
+        if max_untargeted is None
+        else Limit("--max-untargeted", max_untargeted),
     )
     wanted = today() if run_date is None else parse_date_or_latest(run_date)
     checked, outcomes = hold_to(Location.of(report), wanted, limits, parse_where(where), warn)

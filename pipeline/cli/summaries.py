@@ -40,7 +40,8 @@ def summary(
       twindiff summary report --where site=Oslo --format markdown
     """
     from pipeline.present.sentences import as_markdown, as_text
-    from pipeline.report.questions import ask, digest_of
+    from pipeline.report.date_reader import ask
+    from pipeline.report.questions import digest_of
 
     chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
     digest = ask(Location.of(report), wanted, chosen, digest_of, warn)
@@ -64,7 +65,8 @@ def show(
       twindiff show report pump-12
       twindiff show report pump-12 --run-date 2026-03-05
     """
-    from pipeline.report.questions import ask, device_of
+    from pipeline.report.date_reader import ask
+    from pipeline.report.questions import device_of
 
     wanted = parse_date_or_latest(run_date)
     device = ask(Location.of(report), wanted, {}, lambda reader: device_of(reader, doc_id), warn)
@@ -98,10 +100,11 @@ def _print_device(device: "Device") -> None:
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
     print(spelled(device.doc_id + labels, 2000))
+    verb = "compared" if device.presence == "untargeted" else "seen"
     state = (
-        f"Last seen on {device.last_seen}"
+        f"Last {verb} on {device.last_seen}"
         if device.last_seen
-        else "Not seen since the history starts"
+        else f"Not {verb} since the history starts"
     )
     if device.presence != "compared":
         state += f"; {device.presence} on {device.run_date}"

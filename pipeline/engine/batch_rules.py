@@ -6,29 +6,38 @@ same patterns, under the same ruleset, share a rule.
 >>> options = {"tolerances": [{"field": "/pump/*", "unit": "bar"}]}
 >>> rules = BatchRules.of_options(options, pairs=1)
 >>> paths = pa.array(["/pump/in", "/name", "/pump/out"])
->>> codes, distinct = rules.assign(np.array([0, 0, 0]), np.array([0, 1, 2]), paths)
+>>> codes, distinct = rules.assign(np.array([0, 0, 0]), pl.DataFrame({"path": [0, 1, 2]}), paths)
 >>> [distinct[code].unit for code in codes], len(distinct)
 (['bar', None, 'bar'], 2)
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Self, TypeVar
+from itertools import repeat
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.base.arrays.codes import Flags, Ints, encode, encode_objects, encode_together
+from pipeline.base.arrays.codes import (
+    Ints,
+    encode,
+    encode_arrow,
+    encode_objects,
+    encode_rows,
+    encode_together,
+)
 from pipeline.base.errors import RecordError
-from pipeline.base.pointers import escape
+from pipeline.base.patterns import Place
 from pipeline.engine.frames import faults_by_pair
-from pipeline.rules.book import Matcher, Rulebook
-from pipeline.rules.checks.strings import folds_case
+from pipeline.rules.book import Matcher, Naming, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import ArrayNaming
 from pipeline.rules.ruleset import Found, Rule, Ruleset
+from pipeline.rules.selectors import members
 from pipeline.rules.usage import Usage
 from pipeline.rules.values import Labels
 
@@ -37,11 +46,8 @@ Answer = TypeVar("Answer", bound=Hashable)
 Profile = tuple[Labels, bytes | None, bool]
 """What decides a pair's ruleset: its labels, its own options, and whether it is silent."""
 
-
-class Naming(NamedTuple):
-    entry: ArrayNaming
-    folds: tuple[bool, ...]
-    """For each value that goes into a name: whether its case is folded."""
+MARKS = ["names", "folded"]
+"""The columns that make a `path` a `Place`. A frame may do without them if all would be 0."""
 
 
 class BatchRules:
@@ -51,15 +57,15 @@ class BatchRules:
         # Two steps, so that overrides are looked up once for each distinct set of labels.
         profile_of_pair, distinct = encode_objects(profiles)
         ruleset_of_profile, stacks = encode_objects(
-            (book.layers_for(labels), own, is_silent) for labels, own, is_silent in distinct
+            (book.overrides_for(labels), own, is_silent) for labels, own, is_silent in distinct
         )
         self.of_pair = ruleset_of_profile.take(profile_of_pair)
         """For each pair, a position in `rulesets`."""
         self.rulesets: list[Ruleset] = []
         faults: dict[int, RecordError] = {}
-        of_the_file = cache(Ruleset)
-        for number, (layers, own, is_silent) in enumerate(stacks):
-            ruleset = of_the_file(layers, is_silent=is_silent)
+        of_the_file = cache(book.ruleset)
+        for number, (overrides, own, is_silent) in enumerate(stacks):
+            ruleset = of_the_file(overrides, is_silent=is_silent)
             try:
                 self.rulesets.append(ruleset.under(book.own_layer(own)) if own else ruleset)
             except RecordError as error:
@@ -72,8 +78,7 @@ class BatchRules:
         )
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        # An override's level is one more than its position.
-        self.usage = Usage(overrides={one.level - 1 for stack in stacks for one in stack[0][1:]})
+        self.usage = Usage(overrides={n for one, _, _ in stacks for n in members(one.applying)})
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
@@ -96,44 +101,52 @@ class BatchRules:
         codes, _ = encode_objects(ruleset.path_options() for ruleset in self.rulesets)
         return codes.take(self.of_pair)
 
-    def naming(self, number: int, path: str, is_guarded: bool) -> Naming | None:
-        """Returns how the elements of the array at `path` are named; None for by index."""
-        in_file, ruleset = self.book.matcher.arrays.matching(path), self.rulesets[number]
+    def naming(self, number: int, array: Place, is_guarded: bool) -> Naming | None:
+        """Returns how the elements of an array are named; None for by index."""
+        in_file, own = (
+            matcher.arrays.matching(array.path, array.folded)
+            for matcher in (self.book.matcher, self._own)
+        )
         self.usage.array_patterns.update(in_file)
-        if is_guarded or (ruleset.has_own_options and ruleset.requires_a_path_below(path)):
+        ruleset = self.rulesets[number]
+        if is_guarded or (ruleset.has_own_options and ruleset.requires_a_path_below(array.path)):
             ruleset = ruleset.of_the_file
-        if not (entry := ruleset.naming(in_file + self._own.arrays.matching(path))):
-            return None
-        # A name cannot depend on itself, so the lists are asked about an element that has none.
-        sources = [f"{path}/~#1/{escape(member)}" for member in entry.members] or [f"{path}/~#1"]
-        folds = (folds_case(ruleset, ruleset.lists(self.book.find(source))) for source in sources)
-        return Naming(entry, tuple(folds))
+        return self.book.naming(ruleset, array, in_file + own)
 
     def note_namings(self, tried: set[ArrayNaming], applied: set[ArrayNaming]) -> None:
-        """Only the file's entries are kept, as the records' own may be countless."""
         self.usage.namings_tried |= tried & self.book.namings
         self.usage.namings_applied |= applied & self.book.namings
+        self.usage.own_namings |= applied - self.book.namings
 
-    def assign(self, ruleset: Ints, path: Ints, paths: pa.Array) -> tuple[Ints, list[Rule]]:
-        """Takes each row's ruleset and path. Returns a code for its rule, and the rules."""
+    def assign(
+        self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
+    ) -> tuple[Ints, list[Rule]]:
+        """Takes each row's ruleset and place. Returns a code for its rule, and the rules."""
 
         def rule_of(ruleset: Ruleset, found: Found) -> Rule:
             rule = ruleset.rule(found)
-            if rule.is_secret:
-                self.usage.secret_patterns.update(self.book.patterns.intersection(found.here))
+            if rule.hides:
+                self.usage.secret_patterns.update(found.here, found.as_first)
             return rule
 
-        match, matches = self._match(path, paths)
-        for here, above in matches:
-            self.usage.path_patterns.update(self.book.patterns.intersection(here), above)
-        return self._answers(rule_of, ruleset, match, matches)
+        match, matches = self._match(places, paths)
+        for found in matches:
+            in_file = self.book.patterns.intersection(found.here)
+            self.usage.path_patterns.update(in_file, found.above, *found.secrets)
+        answers = self._answers(rule_of, ruleset, match, matches)
+        self.usage.secret_patterns &= self.book.patterns
+        return answers
 
-    def flags(
-        self, question: Callable[[Ruleset, Found], bool], ruleset: Ints, path: Ints, paths: pa.Array
-    ) -> Flags:
-        """Answers a question for each row, or node, from its ruleset and its path."""
-        codes, answers = self._answers(question, ruleset, *self._match(path, paths))
-        return np.array(answers, np.bool_).take(codes)
+    def ask(
+        self,
+        question: Callable[[Ruleset, Found], int],
+        ruleset: Ints,
+        places: pl.DataFrame,
+        paths: pa.Array,
+    ) -> Ints:
+        """Answers a question for each row, or node, from its ruleset and its place."""
+        codes, answers = self._answers(question, ruleset, *self._match(places, paths))
+        return np.array(answers, np.int8).take(codes)
 
     def _answers(
         self,
@@ -149,21 +162,35 @@ class BatchRules:
         )
         return answer_of_case.take(case_of_row), answers
 
-    def _match(self, path: Ints, paths: pa.Array) -> tuple[Ints, list[Found]]:
-        """Returns a code for the patterns that each row's path matches, and the distinct sets."""
-        code_of_row, used = encode(path)
+    def _match(self, places: pl.DataFrame, paths: pa.Array) -> tuple[Ints, list[Found]]:
+        """Returns a code for the patterns that match at each place, and the distinct sets."""
+        path, marks = places["path"].to_physical().to_numpy(), []
+        if MARKS[0] in places.columns:
+            codes = (encode_arrow(places[name].to_arrow())[0] for name in MARKS)
+            place_of_row, example = encode_rows(path, *codes)
+            used, marks = path[example], [places[name].to_numpy()[example] for name in MARKS]
+        else:
+            place_of_row, used = encode(path)
         paths = paths.take(used)
-        may_match = self.book.matcher.rows.may_cover(paths)
-        find = self.book.find
-        if self._own.rows.patterns:
-            may_match, find = pc.or_(may_match, self._own.rows.may_cover(paths)), self._with_own
-        candidates = np.flatnonzero(may_match)
+        candidates = self._candidates(paths, marks[-1] != 0 if marks else False)
+        columns = [mark[candidates].tolist() for mark in marks] or [repeat(0)]
+        wanted = map(Place, paths.take(candidates).to_pylist(), *columns)
+        find = self._with_own if self._own.rows.patterns else self.book.find
         # Code 0 is for no patterns at all.
-        codes, matches = encode_objects([Found(), *map(find, paths.take(candidates).to_pylist())])
-        match_of_path = np.zeros(len(paths), np.int32)
-        match_of_path[candidates] = codes[1:]
-        return match_of_path.take(code_of_row), matches
+        found, matches = encode_objects([Found(), *map(find, wanted)])
+        match_of_place = np.zeros(len(paths), np.int32)
+        match_of_place[candidates] = found[1:]
+        return match_of_place.take(place_of_row), matches
 
-    def _with_own(self, path: str) -> Found:
-        here, above = self.book.find(path)
-        return Found(tuple(dict.fromkeys(here + self._own.rows.matching(path))), above)
+    def _candidates(self, paths: pa.Array, is_folded: NDArray[np.bool_] | bool) -> Ints:
+        """Returns the positions of the paths that a pattern may bear on."""
+        may_match = self.book.matcher.rows.may_cover(paths)
+        if self._own.rows.patterns:
+            may_match = pc.or_(may_match, self._own.rows.may_cover(paths))
+        if self.book.secrecy_if_named:
+            may_match = pc.or_(may_match, pc.match_substring_regex(paths, "/[0-9]"))
+        return np.flatnonzero(np.asarray(may_match) | is_folded)
+
+    def _with_own(self, place: Place) -> Found:
+        found, own = self.book.find(place), self._own.rows.matching(place.path, place.folded)
+        return found._replace(here=tuple(dict.fromkeys(found.here + own)))

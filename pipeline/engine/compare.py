@@ -20,7 +20,7 @@ from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
-from pipeline.engine.judge.secret_rows import without_secret_names, without_secret_values
+from pipeline.engine.judge.secret_rows import without_secrets
 from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
 
@@ -53,10 +53,10 @@ def _compare(pairs: pa.Table, book: Rulebook, run_date: date) -> Comparison:
     faults = checked.faults | table.faults | rules.faults
     sound = checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
     decided = decide(sound, rows.rules, Context(pairs, run_date, book.waivers, rules.usage))
-    shown, paths = without_secret_names(decided.frame, table, rules)
+    shown, paths = without_secrets(decided.frame, rows.rules, table, rules)
     return Comparison(
         pairs=pairs,
-        rows=without_secret_values(shown, rows.rules),
+        rows=shown,
         paths=paths,
         is_targeted=rows.is_targeted,
         presence=presence_of(pairs, rows.is_targeted),

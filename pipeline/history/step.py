@@ -34,7 +34,7 @@ from pipeline.history.snapshot import Run, Snapshot
 
 State = Mapping[str, Location]
 
-VERSION = 1
+VERSION = 2
 """Raise it when a step gives other results than before. Stored steps are then taken again."""
 
 MOST_SIFTED = 1_200_000
@@ -45,6 +45,7 @@ _MOST_SHARES = 32
 _MEMORY = "768MiB"
 """Beyond this a step spills. It leaves room for the run or the reader in whose process it is."""
 _EPISODE = {"since": "DATE", "runs": "BIGINT", "may_be_older": "BOOLEAN"}
+_LABELS = "MAP(VARCHAR, VARCHAR)"
 _CARRIED = LEAVES.sql_types | _EPISODE
 _VALUES = "doc_id, path, status, target_type, target_value, observed_type, observed_value"
 
@@ -52,8 +53,8 @@ COLUMNS = {
     "devices": {
         **dict.fromkeys(("doc_id", "presence", "rules_hash"), "VARCHAR"),
         **dict.fromkeys(("seen", "conforms", "has_same_rules", "own_rules"), "BOOLEAN"),
-        **dict.fromkeys(("labels", "silent_labels", "seen_labels"), "MAP(VARCHAR, VARCHAR)"),
-        **dict.fromkeys(("seen_before", "last_seen"), "DATE"),
+        **dict.fromkeys(("labels", "silent_labels", "seen_labels", "known_labels"), _LABELS),
+        **dict.fromkeys(("seen_before", "last_seen", "last_reported"), "DATE"),
         "deviations": "BIGINT",
     },
     "drift": {
@@ -110,14 +111,16 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
             return Template(sql_file(f"history/{table}")).safe_substitute(terms, **more)
 
         files = {"devices": _write(db, "devices", query("devices"), folder)}
-        terms["dates_with_every_leaf"] = list_literal(_look_back(db, manifest, snapshot))
+        with_every_leaf = _look_back(db, manifest, snapshot, notes.exposure)
+        terms["dates_with_every_leaf"] = list_literal(with_every_leaf)
         shares = [query("drift", is_in_share=share) for share in _shares(db, manifest)]
         if len(shares) > 1:
             parts = [_write(db, f"share{n}", share, folder) for n, share in enumerate(shares)]
             shares = [scan(parts, COLUMNS["drift"])]
         files["drift"] = _write(db, "drift", shares[0], folder)
         files["episodes"] = _write(db, "episodes", query("episodes"), folder)
-        notes = Notes(notes.start, manifest.rules_hash, notes.exposure.then(manifest), run.digest)
+        exposure = notes.exposure.then(db, run, manifest)
+        notes = Notes(notes.start, manifest.rules_hash, exposure, run.digest)
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
 
 
@@ -159,7 +162,7 @@ def _carrying(
             "episodes": earlier("episodes", COLUMNS["episodes"]),
         }
         if _find_relabelled(db, manifest.secrets):
-            exposure = msgspec.structs.replace(notes.exposure, hidden=Secrets())
+            exposure = notes.exposure.in_clear()
             for table, rows in carried.items():
                 theirs = f"FROM ({rows}) SEMI JOIN relabelled USING (doc_id)"
                 carried[table] = f"""FROM ({rows}) ANTI JOIN relabelled USING (doc_id)
@@ -181,7 +184,7 @@ def _find_relabelled(db: Database, secrets: Secrets) -> bool:
     return len(db.table("relabelled")) > 0
 
 
-def _look_back(db: Database, tonight: Manifest, snapshot: Snapshot) -> list[str]:
+def _look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Exposure) -> list[str]:
     """Fills `earlier_values`: what each new deviation was when its device was last seen.
 
     The state has no rows in tolerance, so these come from that date's leaves. If it is pruned or
@@ -200,7 +203,8 @@ def _look_back(db: Database, tonight: Manifest, snapshot: Snapshot) -> list[str]
                 new = f"(FROM new_deviations WHERE seen_before = '{run.run_date}')"
                 rows = f"""SELECT {_VALUES} FROM ({_sifted(db, run, new)})
                     SEMI JOIN {new} USING (doc_id, path) WHERE NOT deviates"""
-                rows = masked(db, rows, Exposure(manifest.secrets), tonight.secrets, f"FROM {new}")
+                exposure = msgspec.structs.replace(so_far, hidden=manifest.secrets)
+                rows = masked(db, rows, exposure, tonight.secrets, f"FROM {new}")
                 db.execute(f"INSERT INTO earlier_values {rows}")
         except DamagedDateError:
             if snapshot.is_outdated():

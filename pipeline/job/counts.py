@@ -20,6 +20,7 @@ class PairTally(Tally):
     documents: int = 0
     conforming: int = 0
     silent: int = 0
+    untargeted: int = 0
     judged: int = 0
     """The documents with a target leaf or an expectation left to judge."""
     deviations: int = 0
@@ -49,6 +50,7 @@ class PairTally(Tally):
         self.documents += len(documents)
         self.conforming += total(documents["conforms"])
         self.silent += total(pc.equal(documents["presence"], "silent"))
+        self.untargeted += total(pc.equal(documents["presence"], "untargeted"))
         self.refusals += comparison.refusals
         self.judged += int(is_judged.sum() - is_judged[rejected].sum())
         self.deviations += total(documents["deviations"])

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
+from pipeline.base.figures import counted
 from pipeline.base.tally import Names
 from pipeline.base.vocabulary import MASK, SIDES, Reason
 from pipeline.history.masking import newest_date_that_holds
 from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
-from pipeline.job.redaction import secrets_of
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import sample_paths
 from pipeline.read.files.formats import FORMAT_FLAG
@@ -82,15 +82,15 @@ def nothing_to_judge(count: int, documents: int) -> str:
 
 def _common_rejects(checked: CheckedJob, tally: RunTally, share: float) -> Iterator[str]:
     """Says once what many rejects have in common, if they are over `share` of their feed."""
-    for feed, counted in tally.feeds.items():
-        for cause, _ in counted.causes.counts.most_common(1):
-            count = counted.rejects[cause.reason]
-            if count > share * counted.records:
+    for feed, read in tally.feeds.items():
+        for cause, _ in read.causes.counts.most_common(1):
+            count = read.rejects[cause.reason]
+            if count > share * read.records:
                 whose = "" if feed == "pairs" else f" {feed}"
                 fix = _fix_for_rejects(checked, tally, feed, cause.reason)
                 yield (
-                    f"{count:,} of {counted.records:,}{whose} records were rejected as"
-                    f" {cause.reason}, such as {counted.causes.examples[cause]}"
+                    f"{count:,} of {read.records:,}{whose} records were rejected as"
+                    f" {cause.reason}, such as {read.causes.examples[cause]}"
                     + (f"; {fix}" if fix else "")
                 )
 
@@ -98,16 +98,14 @@ def _common_rejects(checked: CheckedJob, tally: RunTally, share: float) -> Itera
 def _fix_for_rejects(
     checked: CheckedJob, tally: RunTally, feed: Feed, reason: Reason
 ) -> str | None:
-    counted = tally.feeds[feed]
+    read = tally.feeds[feed]
     if reason == "invalid_json":
         return next(filter(None, map(mistaken_format, checked.files[feed][:_NAMES_SHOWN])), None)
     if reason == "unknown_target" and (fields := tally.feeds["target"].fields_found):
         return f"the targets have the fields {_listed(fields)}; try --target-id-at POINTER"
-    lack_a_side = (
-        reason == "invalid_record" and 2 * counted.without_a_side >= counted.rejects[reason]
-    )
-    if lack_a_side and (fields := counted.fields_found):
-        flags = likely_flags(checked.job.layout, counted, feed)
+    lack_a_side = reason == "invalid_record" and 2 * read.without_a_side >= read.rejects[reason]
+    if lack_a_side and (fields := read.fields_found):
+        flags = likely_flags(checked.job.layout, read, feed)
         return f"the fields found are {_listed(fields)}; try {flags}"
     return None
 
@@ -130,6 +128,19 @@ def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         )
     if feeds.empty_files:
         yield f"files hold no records: {_listed(feeds.empty_files)}"
+    yield from about_yaml(feeds)
+
+
+def about_yaml(read: FeedTally) -> Iterator[str]:
+    if count := read.ambiguous_values:
+        yield (
+            f"YAML 1.1 reads {counted(count, 'plain value')} differently, as it does 0640, yes and"
+            f" 1_000; the first is at {next(iter(read.ambiguous_places))}. If the files are"
+            " written as for Ansible or Kubernetes, give --yaml 1.1, and else --yaml 1.2"
+        )
+    if read.unknown_tags:
+        tags = _listed(read.unknown_tags)
+        yield f"YAML tags are unknown, and their values are compared as they stand: {tags}"
 
 
 def _about_the_records(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
@@ -183,12 +194,7 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
 def _about_the_inventory(tally: RunTally) -> Iterator[str]:
     if not ((match := tally.inventory) and match.unlisted):
         return
-    fix = ""
-    if match.respelled:
-        listed, found = match.respelled
-        fix = f"; it has {listed!r} where a record has {found!r}, and ids have to be equal"
-    elif match.without_record == match.devices:
-        fix = f"; no id at all is in its column {match.id_column!r}, so check --inventory-id"
+    fix = f"; {match.spelling}" if match.spelling else ""
     yield (
         f"devices that the inventory does not list ({match.unlisted:,}),"
         f" such as {_listed(match.unlisted_ids)}{fix}"
@@ -196,7 +202,7 @@ def _about_the_inventory(tally: RunTally) -> Iterator[str]:
 
 
 def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
-    secrets = secrets_of(checked.rules_at_work, tally.pairs.secret_labels)
+    secrets = checked.redactor.secrets(tally.pairs.secret_labels)
     for name in secrets.labels:
         yield f"the label {name} may hold a value of secret_fields, so it is shown as {MASK}"
     if secrets.fields and (
@@ -213,8 +219,8 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (" and more" if len(names) > _NAMES_SHOWN else "")
 
 
-def likely_flags(layout: Layout, counted: FeedTally, feed: Feed) -> str:
-    fields, inner = counted.fields_found, counted.inner_fields
+def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
+    fields, inner = read.fields_found, read.inner_fields
     sides = SIDES if feed == "pairs" else [feed]
     flags = " ".join(_guess(f"--{side}-at", fields, inner) for side in sides)
     # A shadow has its sides in its state, and a device twin in its properties.

@@ -2,7 +2,7 @@
 
 import difflib
 from codecs import BOM_UTF8
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -14,8 +14,9 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
 from pipeline.engine.compare import compare
+from pipeline.job.diagnosis import about_yaml
 from pipeline.publish.rows import tables_of
-from pipeline.read.files.formats.yaml import Yaml, parse_yaml_record
+from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.mistaken import mistake_in
 from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
@@ -39,13 +40,14 @@ class Difference:
 
 
 def diff(
-    files: Sequence[Location], rules: RulesSource, labels: Mapping[str, str], run_date: date
+    files: Sequence[Location], rules: RulesSource, layout: Layout, run_date: date
 ) -> Difference:
     """`files` is a request, or a target and an observed document."""
-    layout = Layout(labels=labels)
     check_layout(layout, has_feeds=False)
-    book = Rulebook(load_rules(rules, labels))
-    record = _request(files[0], layout) if len(files) == 1 else _two_documents(files, layout)
+    book, tally = Rulebook(load_rules(rules, layout.labels)), FeedTally()
+    objects = [_object_in(file, Yaml(layout.yaml, tally)) for file in files]
+    is_request = len(files) == 1
+    record = _request(objects[0], files[0], layout) if is_request else _two_sides(objects, layout)
     origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
     (comparison,) = compare(numbered(to_batch([Part(origin, [1], [record])]), 0), book, run_date)
     for fault in (record.fault, *comparison.faults.values()):
@@ -58,15 +60,16 @@ def diff(
         tables[LEAVES].to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
     )
     warnings = [] if comparison.is_targeted[0] else ["the target has no leaf left to judge"]
+    warnings += about_yaml(tally)
     paths = [leaf["path"] for leaf in leaves]
     warnings += idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
     counts = {status: document[status] for status in STATUS_NAMES}
     return Difference(document["conforms"], counts, leaves, warnings)
 
 
-def _request(file: Location, layout: Layout) -> Record:
+def _request(members: raw.Members, file: Location, layout: Layout) -> Record:
     tally = FeedTally()
-    (record,) = RecordReader(layout, "pairs", tally).read(_object_in(file))
+    (record,) = RecordReader(layout, "pairs", tally).read(members)
     if unknown := tally.fields_passed_over:
         faults = [name + _hint(name) for name in unknown]
         raise UsageError(f"{file}: unknown fields in the request: {', '.join(faults)}")
@@ -80,8 +83,8 @@ def _hint(field: str) -> str:
     return "".join(f" (did you mean {name}?)" for name in likely)
 
 
-def _two_documents(files: Sequence[Location], layout: Layout) -> Record:
-    target, observed = map(_object_in, files)
+def _two_sides(sides: Sequence[raw.Members], layout: Layout) -> Record:
+    target, observed = sides
     at = Addresses(layout, "observed")
     labels = dict(at.labels_in(target)) | dict(at.labels_in(observed))
     return Record(
@@ -91,7 +94,7 @@ def _two_documents(files: Sequence[Location], layout: Layout) -> Record:
     )
 
 
-def _object_in(file: Location) -> raw.Members:
+def _object_in(file: Location, yaml: Yaml) -> raw.Members:
     try:
         with file.open() as stream:
             content = stream.read(MAX_RECORD_BYTES + 1)
@@ -103,7 +106,9 @@ def _object_in(file: Location) -> raw.Members:
         raise UsageError(f"{file}: {TOO_LARGE.reason}: {TOO_LARGE.message}")
     is_yaml = file.path.rpartition(".")[2].lower() in Yaml.extensions
     try:
-        return (parse_yaml_record if is_yaml else raw.parse_record)(content.removeprefix(BOM_UTF8))
+        if is_yaml:
+            return yaml.parse_record(content, file.shown)
+        return raw.parse_record(content.removeprefix(BOM_UTF8))
     except RecordError as fault:
         mistake = None if is_yaml else mistake_in(content, is_lines=False)
         hint = (

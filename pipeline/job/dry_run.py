@@ -33,7 +33,7 @@ def against_the_published(
         snapshot = snapshot.until(draft.run_date if is_published else None)
         # A published path may hold a name that only the new rules call secret.
         fields = snapshot.secrets.fields | secrets.fields
-        with masked_tables(snapshot, Secrets(fields)) as db:
+        with masked_tables(snapshot, Secrets(fields, arrays=secrets.arrays)) as db:
             return snapshot.runs[-1].run_date, *_differences(db, leaves)
 
     if report.is_dir() and published_dates(report):

@@ -77,7 +77,8 @@ def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.D
     `column` holds the documents, as JSON text, structs or maps. Bad rows raise a `UsageError`.
     """
     book = Rulebook(load_rules({"max_fields": FILE_FIELDS}, ()))
-    rows = _Rows(documents, Layout(target_at=pointers.show((column,))), "target")
+    pointer = pointers.show((column,))
+    rows = _Rows(documents, Layout(target_at=pointer, observed_at=pointer), "target")
     leaves = [pl.DataFrame(schema=_LONG_TABLE)]
     for batch in rows.good_batches():
         for pairs, table in in_parts(batch, lambda one: (one, exploded(one, book)[1])):

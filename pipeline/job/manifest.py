@@ -8,19 +8,19 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from pipeline.base.report_format import Counts, Manifest, date_folder
+from pipeline.base.report_format import MOST_OWN_ARRAYS, ArrayNames, Counts, Manifest, date_folder
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
-from pipeline.job.redaction import rules_to_show, secrets_of
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_deviations
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_to_json
+from pipeline.rules.usage import Usage
 
 _WORST_PATHS = 5
 _OF_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
@@ -59,6 +59,9 @@ def summary_of(
         conforming=pairs.conforming,
         nonconforming=pairs.documents - pairs.conforming,
         silent=pairs.silent,
+        seen=(seen := pairs.documents - pairs.silent),
+        seen_conforming_share=pairs.conforming / seen if seen else None,
+        untargeted=pairs.untargeted,
         waived=pairs.waived,
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
@@ -72,8 +75,8 @@ def manifest_of(
     checked: CheckedJob, summary: Summary, tally: RunTally, files: list[str], watch: Stopwatch
 ) -> Manifest:
     layout, feeds, inventory = checked.job.layout, tally.all_feeds(), tally.inventory
-    secrets = secrets_of(checked.rules_at_work, tally.pairs.secret_labels)
-    rules = rules_to_show(checked.rules, secrets, tally.pairs.usage)
+    secrets = checked.redactor.secrets(tally.pairs.secret_labels)
+    rules = checked.redactor.rules_to_show(checked.rules, secrets, tally.pairs.usage)
     return Manifest(
         tool_version=VERSION,
         name=checked.job.name,
@@ -94,12 +97,15 @@ def manifest_of(
         rules=msgspec.Raw(_ENCODER.encode(rules)),
         rules_hash=hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
         secrets=secrets,
+        own_arrays=_own_arrays(tally.pairs.usage),
         counts=Counts(
             records=summary.records,
             documents=summary.documents,
             conforming=summary.conforming,
             nonconforming=summary.nonconforming,
             silent=summary.silent,
+            seen=summary.seen,
+            untargeted=summary.untargeted,
             rejects=summary.rejects,
             superseded=feeds.outcomes[Outcome.SUPERSEDED],
             nothing_to_judge=tally.nothing_to_judge,
@@ -114,6 +120,13 @@ def manifest_of(
         timings=watch.seconds | {"total": summary.seconds},
         files=files,
     )
+
+
+def _own_arrays(usage: Usage) -> list[ArrayNames] | None:
+    if len(usage.own_namings) > MOST_OWN_ARRAYS:
+        return None
+    namings = sorted((naming.field, naming.members) for naming in usage.own_namings)
+    return [ArrayNames(field, list(members) or None) for field, members in namings]
 
 
 def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]:

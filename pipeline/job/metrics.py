@@ -22,6 +22,9 @@ _COUNTS = {
     "conforming": "Documents that conform",
     "nonconforming": "Documents that do not conform",
     "silent": "Documents of known devices that did not report",
+    "seen": "Documents of devices that reported",
+    "seen_conforming_share": "The share of those that conform",
+    "untargeted": "Documents of devices that reported and had nothing to judge",
     "rejects": "Records rejected",
 }
 
@@ -74,7 +77,8 @@ def _write(path: Path, fleet: str | None, started: float, summary: Summary | Non
 def _of_a_success(summary: Summary, now: float) -> Iterator[Metric]:
     yield _gauge("last_success_timestamp_seconds", "When a run last published its report.", now)
     for name, meaning in _COUNTS.items():
-        yield _gauge(name, f"{meaning}, in the last published run.", getattr(summary, name))
+        if (value := getattr(summary, name)) is not None:
+            yield _gauge(name, f"{meaning}, in the last published run.", value)
     leaves = GaugeMetricFamily(
         "twindiff_leaves", "Leaves, in the last published run.", labels=["status"]
     )

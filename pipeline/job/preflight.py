@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
+from functools import cached_property
 
 from pipeline.base.errors import UsageError
 from pipeline.base.options import Path
@@ -15,7 +16,7 @@ from pipeline.base.report_format import (
     require_whole_report,
 )
 from pipeline.base.storage import Location
-from pipeline.job.redaction import SecretPointers, with_preset_secrets
+from pipeline.job.redaction import Redactor, with_preset_secrets
 from pipeline.job.settings import Job, checked_feeds
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.units import InputFile
@@ -43,6 +44,10 @@ class CheckedJob:
     def rules_at_work(self) -> Rules:
         return with_preset_secrets(self.rules, self.job.layout)
 
+    @cached_property
+    def redactor(self) -> Redactor:
+        return Redactor(self.rules_at_work, self.job.layout, list(self.feeds))
+
     @property
     def weight(self) -> int:
         return sum(file.weight for files in self.files.values() for file in files)
@@ -56,7 +61,7 @@ def preflight(job: Job) -> CheckedJob:
     defaults = PRESETS[layout.preset].rules if layout.preset else {}
     # An inventory's labels are known, and the rules held to them, once it has been read.
     rules = load_rules(job.rules, layout.labels if job.inventory is None else None, defaults)
-    SecretPointers(with_preset_secrets(rules, layout), layout, list(inputs)).require_open_ids()
+    Redactor(with_preset_secrets(rules, layout), layout, list(inputs)).require_open_ids()
     report.require_bucket()
     require_same_fleet(report, job.name)
     settings = [*rules_files(job.rules), *map(Location.of, filter(None, [job.file, job.inventory]))]

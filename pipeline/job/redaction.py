@@ -1,7 +1,7 @@
 """Keeps secrets out of what surrounds the rows: ids, labels and the manifest."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,18 +9,20 @@ import pyarrow as pa
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
-from pipeline.base.patterns import PatternSet, literal_path
+from pipeline.base.patterns import Place, literal_path
 from pipeline.base.report_format import Secrets
+from pipeline.base.secrecy import Secrecy
 from pipeline.base.vocabulary import MASK
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
-from pipeline.rules.conditions import CONDITIONS
 from pipeline.rules.files import rules_in_force
-from pipeline.rules.options import Override, Rules
+from pipeline.rules.options import Expectation, Override, Rules
 from pipeline.rules.usage import Usage
 
-_TELLING = [name for kind in CONDITIONS if kind.tells_values for name in kind.set_by]
+When = dict[str, list[str]]
+
+_OPENINGS = ("{", "[")
 
 
 def with_preset_secrets(rules: Rules, layout: Layout) -> Rules:
@@ -30,102 +32,118 @@ def with_preset_secrets(rules: Rules, layout: Layout) -> Rules:
     return rules.model_copy(update={"secret_fields": [*rules.secret_fields, *more]})
 
 
-def secrets_of(rules: Rules, labels: set[str]) -> Secrets:
-    fields: dict[str, list[dict[str, list[str]]]] = {}
-    for _, policy in rules.policies():
-        when = policy.when if isinstance(policy, Override) else {}
-        for pattern in policy.secret_fields:
-            fields.setdefault(pattern, []).append(_masked(when, labels))
-    return Secrets(fields, sorted(labels))
-
-
-def _masked(when: dict[str, list[str]], labels: Collection[str]) -> dict[str, list[str]]:
-    return {name: [MASK] if name in labels else values for name, values in when.items()}
-
-
-class SecretPointers:
-    """Which JSON Pointers into a record reach a secret, under any override."""
+class Redactor:
+    """Goes by the secrets of every override, as a label may be what decides which apply."""
 
     def __init__(self, rules: Rules, layout: Layout, feeds: list[Feed]) -> None:
-        self._secrets = PatternSet(secrets_of(rules, set()).fields)
-        arrays = (naming.field for _, policy in rules.policies() for naming in policy.arrays)
-        self._named = PatternSet(arrays if self._secrets.patterns else (), subtrees=False)
-        self._layout = layout
+        """`rules` include the preset's secrets."""
+        self._policies = [policy for _, policy in rules.policies()]
+        self._arrays = sorted({one.field for policy in self._policies for one in policy.arrays})
+        patterns = [pattern for policy in self._policies for pattern in policy.secret_fields]
+        # A pointer has an index where the patterns have an element's name.
+        self._secrecy, self._of_paths = Secrecy(patterns, self._arrays), Secrecy(patterns)
+        self._pointers = layout.labels
         self._addresses = [Addresses(layout, feed) for feed in feeds]
 
     def require_open_ids(self) -> None:
         """A record that is the document loses its id, which a final `/*` therefore leaves open."""
         for at in self._addresses:
             pointer = pointers.show(at.id or ())
-            patterns = [
-                one for path in at.paths_at(pointer) for one in self._secrets.covering(path)
-            ]
+            covers = (self._secrecy.cover(Place(path)) for path in at.paths_at(pointer))
+            patterns = (pattern for cover in covers for pattern in cover.any_value)
             if any(not (at.is_document and pattern.endswith("/*")) for pattern in patterns):
                 raise UsageError(
                     f"the id at {pointer} is one of secret_fields, and the report cannot hide ids;"
                     " take the id from elsewhere, or narrow the pattern"
                 )
 
-    def masked_labels(self, pairs: pa.Table, found: set[str]) -> pa.Table:
-        """Adds the names of the labels that it masks to `found`."""
-        if not (self._secrets.patterns and self._layout.labels):
-            return pairs
-        labels = pairs["labels"].combine_chunks()
+    def masked_labels(self, rows: pa.Table, found: set[str], *, are_bad: bool = False) -> pa.Table:
+        """Adds the names of the labels that it masks to `found`.
+
+        Where records `are_bad`, nothing says that their secrets lie where they should.
+        """
+        if not (self._secrecy and self._pointers and len(rows)):
+            return rows
+        labels = pa.concat_arrays(rows["labels"].chunks)
         entries = list(zip(labels.keys.to_pylist(), labels.items.to_pylist(), strict=True))
         # Only an object or an array has to be looked into, so most labels are asked about once.
-        questions = [(name, text if text.startswith(("{", "[")) else "") for name, text in entries]
-        secret = {one for one in set(questions) if self._reaches_a_secret(*one)}
+        questions = [(name, text if _may_be_json(text) else "") for name, text in entries]
+        secret = {one for one in set(questions) if (are_bad and one[1]) or self._hides(*one)}
         if not secret:
-            return pairs
-        found.update(name for name, _ in secret)
+            return rows
+        found.update(() if are_bad else (name for name, _ in secret))
         values = [
             MASK if question in secret else text
             for question, (_, text) in zip(questions, entries, strict=True)
         ]
         masked = pa.MapArray.from_arrays(labels.offsets, labels.keys, pa.array(values, pa.string()))
-        return pairs.set_column(pairs.schema.get_field_index("labels"), "labels", masked)
+        return rows.set_column(rows.schema.get_field_index("labels"), "labels", masked)
 
-    def _reaches_a_secret(self, label: str, container: str) -> bool:
-        return label in self._layout.labels and any(
-            self._is_secret(path)
-            for pointer in _within(self._layout.labels[label], container)
-            for at in self._addresses
-            for path in at.paths_at(pointer)
+    def secrets(self, masked_labels: set[str]) -> Secrets:
+        """Returns what the run hid. A label that points at a secret counts even if none had it."""
+        labels = masked_labels | {
+            name
+            for name, pointer in self._pointers.items()
+            if any(self._secrecy.hides(Place(path)) for path in self._paths_at(pointer))
+        }
+        fields: dict[str, list[When]] = {}
+        for policy in self._policies:
+            when = self._masked(policy.when, labels) if isinstance(policy, Override) else {}
+            for pattern in policy.secret_fields:
+                fields.setdefault(pattern, []).append(when)
+        return Secrets(fields, sorted(labels), self._arrays)
+
+    def rules_to_show(self, rules: Rules, secrets: Secrets, usage: Usage) -> dict[str, Any]:
+        """The rules in force, less the conditions on secrets and the values of secret labels."""
+        shown = rules_in_force(rules)
+        policies = zip(self._policies, (shown, *shown["overrides"]), strict=True)
+        for policy, options in policies if self._secrecy else ():
+            for entry, members in zip(policy.expect, options.get("expect", ()), strict=True):
+                if entry.kind.tells_values and self._may_tell_a_secret(entry, usage):
+                    members.update({name: MASK for name in entry.kind.set_by if name in members})
+            for selector in (options, *options.get("waivers", ())):
+                if "when" in selector:
+                    selector["when"] = self._masked(selector["when"], set(secrets.labels))
+        return shown
+
+    def _may_tell_a_secret(self, entry: Expectation, usage: Usage) -> bool:
+        secrecy, field = self._of_paths, entry.field
+        if field in usage.secret_patterns or any(secrecy.within(field, t) for t in entry.strings()):
+            return True
+        if path := literal_path(field):
+            return secrecy.hides(Place(path), "") or secrecy.hides(Place.of_any_shape(path))
+        return field not in usage.expectations_chosen
+
+    def _masked(self, when: When, labels: set[str]) -> When:
+        return {
+            name: [MASK] if name in labels or any(self._hides(name, v) for v in values) else values
+            for name, values in when.items()
+        }
+
+    def _hides(self, label: str, text: str) -> bool:
+        return label in self._pointers and any(
+            self._secrecy.hides(Place(path), value if isinstance(value, str) else None)
+            for pointer, value in _within(self._pointers[label], text)
+            for path in self._paths_at(pointer)
         )
 
-    def _is_secret(self, path: str) -> bool:
-        """A pointer has an index where the patterns have an element's name, so it could be any."""
-        return bool(self._named.matching_above(path) or self._secrets.covering(path))
+    def _paths_at(self, pointer: str) -> Iterator[str]:
+        return (path for at in self._addresses for path in at.paths_at(pointer))
 
 
-def _within(pointer: str, value: object) -> Iterator[str]:
-    """Yields a pointer and all below it. A pointer leads through text that holds JSON, too."""
+def _may_be_json(text: str) -> bool:
+    return text.lstrip().startswith((*_OPENINGS, '"'))
+
+
+def _within(pointer: str, value: object) -> Iterator[tuple[str, object]]:
+    """Yields a value and all in it, with their pointers. Those lead through JSON text, too."""
     waiting = [(pointer, value)]
     while waiting:
         pointer, value = waiting.pop()
-        yield pointer
-        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        if isinstance(value, str) and value.lstrip().startswith(_OPENINGS):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value, parse_int=float)
+        yield pointer, value
         if isinstance(value, dict | list):
             members = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += ((f"{pointer}/{pointers.escape(str(key))}", one) for key, one in members)
-
-
-def rules_to_show(rules: Rules, secrets: Secrets, usage: Usage) -> dict[str, Any]:
-    """The rules in force, less the conditions on secret paths and the values of secret labels."""
-    shown, patterns = rules_in_force(rules), PatternSet(secrets.fields)
-
-    def may_be_secret(pattern: str) -> bool:
-        if path := literal_path(pattern):
-            return bool(patterns.covering(path))
-        return pattern in usage.secret_patterns or pattern not in usage.expectations_chosen
-
-    for policy in (shown, *shown["overrides"]) if secrets.fields else ():
-        for entry in policy.get("expect", ()):
-            if may_be_secret(entry["field"]):
-                entry.update({name: MASK for name in _TELLING if name in entry})
-        for selector in (policy, *policy.get("waivers", ())):
-            if "when" in selector:
-                selector["when"] = _masked(selector["when"], secrets.labels)
-    return shown

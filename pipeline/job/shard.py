@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from pipeline.base.tables import DOCUMENTS, REJECTS, TABLES, Table
 from pipeline.engine.compare import compare
 from pipeline.job.counts import PairTally
-from pipeline.job.redaction import SecretPointers
+from pipeline.job.redaction import Redactor
 from pipeline.publish.draft import Draft
-from pipeline.publish.rows import tables_of
+from pipeline.publish.rows import tables_of, without_empty_labels
 from pipeline.publish.writer import TableWriter
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
@@ -39,7 +41,7 @@ class ShardResult(NamedTuple):
 def compare_shard(task: ShardTask) -> ShardResult:
     draft, book, records, pairs = task.draft, _rulebook(task.rules), FeedTally(), PairTally()
     feeds: list[Feed] = ["pairs"] if task.shard.file.feed == "pairs" else ["target", "observed"]
-    secrets = SecretPointers(book.rules, task.layout, feeds)
+    redactor = Redactor(book.rules, task.layout, feeds)
     with ExitStack() as stack:
         writers = {
             table: stack.enter_context(
@@ -47,18 +49,23 @@ def compare_shard(task: ShardTask) -> ShardResult:
             )
             for table in TABLES
         }
+
+        def reject(rows: pa.Table) -> None:
+            shown = redactor.masked_labels(rows, pairs.secret_labels, are_bad=True)
+            writers[REJECTS].write(without_empty_labels(shown))
+            records.count_rejects(rows)
+
         for batch, rejects in open_shard(task.shard, records):
-            writers[REJECTS].write(rejects)
-            records.count_rejects(rejects)
+            reject(rejects)
             for comparison in compare(batch, book, draft.run_date):
-                shown = secrets.masked_labels(comparison.pairs, pairs.secret_labels)
+                shown = redactor.masked_labels(comparison.pairs, pairs.secret_labels)
                 tables = tables_of(
                     replace(comparison, pairs=shown), only_deviations=task.only_deviations
                 )
+                reject(tables.pop(REJECTS))
                 for table, rows in tables.items():
                     writers[table].write(rows)
                 pairs.count(comparison, tables[DOCUMENTS])
-                records.count_rejects(tables[REJECTS])
                 records.outcomes[Outcome.COMPARED] -= len(comparison.faults)
     return ShardResult([table for table in TABLES if writers[table].is_open], records, pairs)
 

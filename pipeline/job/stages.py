@@ -12,7 +12,6 @@ from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import require_something_compared, warnings_of
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
 from pipeline.job.preflight import CheckedJob, require_same_fleet
-from pipeline.job.redaction import secrets_of
 from pipeline.job.shard import ShardTask, compare_shard
 from pipeline.job.summary import Summary
 from pipeline.publish.draft import Draft
@@ -59,7 +58,7 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
     with watch.timing("finish"):
         written = [
             *(result.tables for result in results),
-            write_silent_devices(draft, len(shards), tally),
+            write_silent_devices(checked, draft, len(shards), tally),
         ]
         files = finish_tables(draft, written)
         warnings = warnings_of(checked, tally, draft)
@@ -68,7 +67,7 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
     if job.dry_run:
         from pipeline.job.dry_run import against_the_published
 
-        secrets = secrets_of(checked.rules_at_work, set())
+        secrets = checked.redactor.secrets(tally.pairs.secret_labels)
         return against_the_published(summary, draft, files, checked.report, secrets)
     require_same_fleet(checked.report, job.name)
     published = store.publish(draft, manifest_of(checked, summary, tally, files, watch))
@@ -88,7 +87,9 @@ def using_inventory(checked: CheckedJob, draft: Draft) -> Iterator[MatchRecords]
         yield lambda spilled: inventory.match(spilled, job.layout, draft.scratch / _SILENT)
 
 
-def write_silent_devices(draft: Draft, number: int, tally: RunTally) -> list[Table]:
+def write_silent_devices(
+    checked: CheckedJob, draft: Draft, number: int, tally: RunTally
+) -> list[Table]:
     """Writes and counts their documents, as one more shard. Returns the tables that it wrote."""
     if not tally.without_record:
         return []
@@ -97,7 +98,8 @@ def write_silent_devices(draft: Draft, number: int, tally: RunTally) -> list[Tab
         TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer,
     ):
         for devices in pa.ipc.open_stream(stream):
-            writer.write(documents_without_records(pa.table(devices)))
+            shown = checked.redactor.masked_labels(pa.table(devices), tally.pairs.secret_labels)
+            writer.write(documents_without_records(shown))
     tally.pairs.documents += tally.without_record
     tally.pairs.silent += tally.without_record
     return [DOCUMENTS]

@@ -31,6 +31,11 @@ class Summary:
     seconds: float
     silent: int = 0
     """The documents of devices that are known, and of which nothing was observed."""
+    seen: int = 0
+    """The other documents."""
+    seen_conforming_share: float | None = None
+    untargeted: int = 0
+    """Those of the seen that had nothing to judge."""
     waived: int = 0
     """The rows that would deviate but for a waiver."""
     replaces: Sequence[str] = ()

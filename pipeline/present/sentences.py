@@ -15,7 +15,8 @@ from pipeline.base.figures import (
     typed,
 )
 from pipeline.base.vocabulary import MASK
-from pipeline.report.questions import Digest, Row
+from pipeline.report.date_reader import Row
+from pipeline.report.questions import Digest
 
 
 class Quoted(str):

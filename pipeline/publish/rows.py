@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Ints, encode
+from pipeline.base.arrays.columns import children
 from pipeline.base.report_format import NEAR_LIMIT
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, TABLES, Table
 from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, Status
@@ -44,6 +45,14 @@ def documents_without_records(devices: pa.Table) -> pa.Table:
     return devices
 
 
+def without_empty_labels(rejects: pa.Table) -> pa.Table:
+    """A reject of which no label could be read has NULL, as it may well have some."""
+    labels = pa.concat_arrays(rejects["labels"].chunks or [pa.nulls(0, rejects["labels"].type)])
+    has_none = children(labels)[1] == 0
+    known = labels.take(pa.array(np.arange(len(labels)), mask=has_none))
+    return rejects.set_column(rejects.schema.get_field_index("labels"), "labels", known)
+
+
 def _rows_of(table: Table) -> Callable[[RowMaker], RowMaker]:
     return lambda maker: _ROW_MAKERS.setdefault(table, maker)
 
@@ -68,7 +77,7 @@ def _documents(comparison: Comparison) -> pa.Table:
     counts = _counts(comparison.rows, "pair", len(pairs))
     columns: dict[str, Any] = {
         "doc_id": pairs["doc_id"],
-        "conforms": counts["deviations"] == 0,
+        "conforms": (counts["deviations"] == 0) & (comparison.presence != "silent").to_numpy(),
         "own_rules": pairs["options"].is_valid(),
         "labels": pairs["labels"],
         "presence": comparison.presence.to_arrow(),
@@ -89,7 +98,7 @@ def _paths(comparison: Comparison) -> pa.Table:
 def _rejects(comparison: Comparison) -> pa.Table:
     """With each fault's `cause`, by which the run counts them. The writer leaves it out."""
     pairs = sorted(comparison.faults)
-    rejects = comparison.pairs.select(["source", "record", "doc_id"])
+    rejects = comparison.pairs.select(["source", "record", "doc_id", "labels"])
     rejects = rejects.take(pa.array(pairs, pa.int64()))
     for name in ("reason", "message", "cause"):
         texts = [getattr(comparison.faults[pair], name) for pair in pairs]

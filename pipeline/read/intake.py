@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from pipeline.base.errors import RecordError
 from pipeline.base.storage import Location
-from pipeline.read.files.units import BATCH_BYTES, Chunk, InputFile, Slice, cut, reading
+from pipeline.read.files.units import BATCH_BYTES, Chunk, Format, InputFile, Slice, cut, reading
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import Origin, Part
 from pipeline.read.pairing.spill import SpillFile, SpillWriter
+from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import RecordReader
 from pipeline.workers.pools import Workers
@@ -71,15 +72,17 @@ def _read(task: _Task) -> _Result:
     # A file that swells when it is unpacked must not fill the disk.
     compress = any(slice_.file.codec for slice_ in task.slices)
     with SpillWriter(task.feed, task.prefix, task.spill_bytes, compress=compress) as writer:
-        lines = [_read_slice(slice_, reader, writer, tally) for slice_ in task.slices]
+        lines = [_read_slice(slice_, task.layout, reader, writer, tally) for slice_ in task.slices]
         writer.flush()
     tally.records = sum(file.length for file in writer.files)
     return _Result(writer.files, lines[-1], tally)
 
 
-def _read_slice(slice_: Slice, reader: RecordReader, writer: SpillWriter, tally: FeedTally) -> int:
+def _read_slice(
+    slice_: Slice, layout: Layout, reader: RecordReader, writer: SpillWriter, tally: FeedTally
+) -> int:
     file, lines = slice_.file, 0
-    chunks = _chunks(slice_, reader)
+    chunks = _chunks(slice_, file.format.for_run(layout, tally), reader.wanted)
     start, found = _look_ahead(chunks)
     is_whole_file = slice_ == Slice(file)
     stem = file.stem if is_whole_file and found == 1 else None
@@ -109,16 +112,16 @@ def _look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], int]:
     return start, found
 
 
-def _chunks(slice_: Slice, reader: RecordReader) -> Iterator[Chunk]:
+def _chunks(slice_: Slice, format_: Format, wanted: Wanted) -> Iterator[Chunk]:
     with reading(slice_.file):
         if slice_.file.doc_id is None:
-            yield from slice_.file.format.read(slice_, reader.wanted)
+            yield from format_.read(slice_, wanted)
         else:
-            yield Chunk(1, slice_.file.size, [(1, _only_record(slice_.file, reader))])
+            yield Chunk(1, slice_.file.size, [(1, _only_record(slice_.file, format_, wanted))])
 
 
-def _only_record(file: InputFile, reader: RecordReader) -> Members | RecordError:
+def _only_record(file: InputFile, format_: Format, wanted: Wanted) -> Members | RecordError:
     try:
-        return file.format.read_whole(file, reader.wanted)
+        return format_.read_whole(file, wanted)
     except RecordError as fault:
         return fault.bare()

@@ -12,6 +12,7 @@ from pipeline.base.canonical import exact_number
 from pipeline.base.errors import UsageError
 from pipeline.base.options import Kind, Option, options_of
 from pipeline.base.times import seconds_at_offset, seconds_since_1970
+from pipeline.base.yaml_text import VERSIONS
 
 Feed = Literal["pairs", "target", "observed"]
 PresetName = Literal["aws-shadow", "azure-twin", "ditto"]
@@ -39,8 +40,8 @@ def _pointer(help_: str) -> Option:
 class Layout:
     """How to read a fleet's records. Each field is the `twindiff run` flag of the same name.
 
-    All but `not_before`, `preset`, `format` and `id_from_path` are JSON Pointers into a record;
-    `labels` maps names to them.
+    All but `not_before`, `preset`, `format`, `yaml` and `id_from_path` are JSON Pointers into a
+    record; `labels` maps names to them.
     """
 
     preset: Annotated[
@@ -52,6 +53,10 @@ class Layout:
         Option(
             Kind.TEXT, "|".join(_FORMATS), "For files whose name does not tell.", choices=_FORMATS
         ),
+    ] = None
+    yaml: Annotated[
+        str | None,
+        Option(Kind.SCALAR, "|".join(VERSIONS), "The version of YAML in which documents are."),
     ] = None
     id_from_path: Annotated[
         bool, Option(Kind.SWITCH, None, "Each file is one document, named by its path.")
@@ -92,6 +97,8 @@ def check_layout(layout: Layout, *, has_feeds: bool) -> None:
             )
     if layout.preset not in (None, *get_args(PresetName)):
         raise UsageError(f"--preset is one of {', '.join(get_args(PresetName))}")
+    if layout.yaml not in (None, *VERSIONS):
+        raise UsageError(f"--yaml is {' or '.join(VERSIONS)}")
     for name in ("target_key", "target_id_at"):
         if getattr(layout, name) is not None and not has_feeds:
             flag = options[name].flag(name)

@@ -91,6 +91,10 @@ class FeedTally(Tally):
     misread_files: Names = field(default_factory=Names)
     """Those that were assumed to be JSONL, and in which most lines are no JSON."""
     unused_targets: Names = field(default_factory=Names)
+    ambiguous_values: int = 0
+    """The plain values that YAML 1.1 and 1.2 read differently, where neither was named."""
+    ambiguous_places: Names = field(default_factory=Names)
+    unknown_tags: Names = field(default_factory=Names)
 
     def count_rejects(self, rejects: pa.Table) -> None:
         """Takes rows of `rejects` that also have their `cause`."""

@@ -15,7 +15,7 @@ import msgspec
 from pipeline.base.errors import UsageError
 from pipeline.base.report_format import MANIFEST, Secrets
 from pipeline.base.storage import Location, s3_errors
-from pipeline.base.tables import TABLES
+from pipeline.base.tables import DOCUMENTS, TABLES
 from pipeline.history.database import (
     NO_HIVE,
     Columns,
@@ -35,6 +35,7 @@ from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History, Name
 from pipeline.history.step import COLUMNS
 from pipeline.report.views import (
+    DOUBTFUL_DOCUMENTS,
     MANIFEST_COLUMNS,
     RUN_DATE,
     STATE_VIEWS,
@@ -94,9 +95,10 @@ def query(report: Location, sql: str, warn: Warn) -> Iterator[tuple[list[str], I
 def masked_tables(snapshot: Snapshot, secrets: Secrets) -> Iterator[Database]:
     """Opens just the tables of the snapshot's last date, with these secrets hidden in them."""
     run = snapshot.runs[-1]
-    exposure = Exposure().then(run.require_whole())
+    manifest = run.require_whole()
     tables = {table.name: run_rows(run, table) for table in TABLES}
     with open_database(ReportFiles(run.report), _MEMORY) as db, explaining_failures(db, snapshot):
+        exposure = Exposure().then(db, run, manifest)
         for name, rows in tables.items():
             shown = masked(db, rows, exposure, secrets, tables["paths"])
             db.execute(f"CREATE VIEW {name} AS {shown}")
@@ -136,7 +138,16 @@ class Reader:
     def views(self) -> str:
         """Returns SQL that makes the views. Binding one looks at every file, so that waits."""
         tables = self._tables() | {"manifests": self._manifests()}
-        return script(tables, self._states(), " WITH (defer_binding)")
+        doubtful = [
+            run
+            for run in self._runs_in_view()
+            if run.manifest and run.manifest.counts.may_count_silent_as_conforming
+        ]
+        documents = {DOUBTFUL_DOCUMENTS: self._table("documents", DOCUMENTS.sql_types, doubtful)}
+        return script(tables, {**self._states(), **documents}, " WITH (defer_binding)")
+
+    def _runs_in_view(self) -> Sequence[Run]:
+        return self.snapshot.runs
 
     def state_rows(self, table: str, states: Sequence[Name]) -> str:
         """Returns a query for one table of some states."""

@@ -14,7 +14,7 @@ from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import Warn
-from pipeline.report.questions import DateReader, Where
+from pipeline.report.date_reader import DateReader, Where
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Limits:
     max_absent: Limit | None
     severity: Severity | None = None
     """The least that counts for `max_nonconforming`."""
+    max_untargeted: Limit | None = None
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,17 @@ class LimitResult:
     text: str
 
 
+_NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no document was compared")
+"""No flag sets this limit, so it is listed only where it fails."""
+
+
 class _Counts(NamedTuple):
     documents: int
     silent: int
+    untargeted: int
     nonconforming: int
+    severe: int
+    """The seen documents with a deviation of the severity that counts, or worse."""
     rejects: int
     records: int
 
@@ -72,9 +80,9 @@ def check(
         # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
         snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
         with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
-            counts = _counts(reader)
+            counts = _counts(reader, limits.severity or SEVERITIES[0])
             outcomes = [
-                _nonconforming(reader, counts, limits),
+                _nonconforming(counts, limits),
                 _at_most(
                     limits.max_rejects, counts.rejects, counts.records, "records were rejected"
                 ),
@@ -83,45 +91,46 @@ def check(
                 outcomes.append(_at_least(limits.min_documents, counts))
             if limits.max_absent is not None:
                 outcomes.append(_absent(reader, counts, limits.max_absent))
+            if limit := limits.max_untargeted:
+                what = "documents had nothing to judge"
+                outcomes.append(_at_most(limit, counts.untargeted, counts.documents, what))
+            if counts.documents == counts.silent + counts.untargeted:
+                outcomes.append(_NOTHING_COMPARED)
             return reader.run_date, outcomes
 
     return read_report(report, hold)
 
 
-def _counts(reader: DateReader) -> _Counts:
-    if not reader.where:
-        found = reader.manifest.counts
-        failing = found.documents - found.conforming
-        return _Counts(found.documents, found.silent or 0, failing, found.rejects, found.records)
-    # A record with no id may be that of any chosen device that is absent, so it counts as such.
+def _counts(reader: DateReader, severity: Severity) -> _Counts:
+    """An older date may have stored a silent document as conforming."""
     (row,) = reader.rows(
         f"""SELECT
-            count(conforms) AS documents,
+            count(*) AS documents,
             count(*) FILTER (presence = 'silent') AS silent,
-            count(*) FILTER (NOT conforms) AS nonconforming,
-            (SELECT count(*) FROM {reader.chosen("rejects")}) + least(
-                (SELECT count(*) FROM rejects WHERE doc_id IS NULL),
-                count(*) FILTER (presence IN ('absent', 'silent'))
-            ) AS rejects
-        FROM _history.latest_devices"""
+            count(*) FILTER (presence = 'untargeted') AS untargeted,
+            count(*) FILTER (NOT conforms OR presence = 'silent') AS nonconforming,
+            count(*) FILTER (
+                NOT conforms AND presence IS DISTINCT FROM 'silent'
+                AND list_contains($counted, coalesce(severity, 'major'))
+            ) AS severe,
+            (SELECT count(*) FROM rejects) AS rejects
+        FROM {reader.chosen("documents")} WHERE run_date = tonight()""",
+        counted=list(SEVERITIES[SEVERITIES.index(severity) :]),
     )
-    return _Counts(**row, records=row["documents"] + row["rejects"])
+    # A device may have several records, and which are whose is not kept. So each gets its share.
+    fleet = reader.manifest.counts
+    good_records = (fleet.records - fleet.rejects) * row["documents"] // fleet.documents
+    return _Counts(**row, records=good_records + row["rejects"])
 
 
-def _nonconforming(reader: DateReader, counts: _Counts, limits: Limits) -> LimitResult:
+def _nonconforming(counts: _Counts, limits: Limits) -> LimitResult:
     limit = limits.max_nonconforming
     if limits.severity is None:
         return _at_most(limit, counts.nonconforming, counts.documents, "documents do not conform")
-    (row,) = reader.rows(
-        f"""SELECT count(*) AS count FROM {reader.chosen("documents")}
-        WHERE run_date = tonight() AND NOT conforms AND presence IS DISTINCT FROM 'silent'
-        AND list_contains($counted, coalesce(severity, 'major'))""",
-        counted=list(SEVERITIES[SEVERITIES.index(limits.severity) :]),
-    )
     silent = 0 if limits.max_absent else counts.silent
     or_worse = "" if limits.severity == SEVERITIES[-1] else " or worse"
     what = f"documents have {limits.severity} drift{or_worse}{' or are silent' if silent else ''}"
-    return _at_most(limit, row["count"] + silent, counts.documents, what)
+    return _at_most(limit, counts.severe + silent, counts.documents, what)
 
 
 def _at_least(least: int, counts: _Counts) -> LimitResult:

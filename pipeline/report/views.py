@@ -32,14 +32,20 @@ STATE_VIEWS = (
 )
 """What `sql/` sees of the history, in the private schema `_history`: which states, which table."""
 
+DOUBTFUL_DOCUMENTS = "doubtful_documents"
+"""In the same schema: the documents of the dates that `may_count_silent_as_conforming`."""
+
 RUN_DATE = {"run_date": "DATE"}
-_COUNTS = ("records", "documents", "conforming", "rejects", "deviations", *STATUS_NAMES)
+_COUNTS = (
+    *("records", "documents", "conforming", "rejects", "deviations", *STATUS_NAMES),
+    *("silent", "waived", "seen", "untargeted"),
+)
 MANIFEST_COLUMNS = {
     "run_id": "VARCHAR",
     "rules_hash": "VARCHAR",
     "only_deviations": "BOOLEAN",
     "warnings": "VARCHAR[]",
-    "counts": f"STRUCT({', '.join(f'{name} BIGINT' for name in (*_COUNTS, 'silent', 'waived'))})",
+    "counts": f"STRUCT({', '.join(f'{name} BIGINT' for name in _COUNTS)})",
 }
 
 _ANY_DATE = "run_date=????-??-??"
@@ -61,7 +67,7 @@ def known_columns(snapshot: Snapshot) -> dict[str, dict[str, str]]:
 
 
 def script(tables: Mapping[str, str], states: Mapping[str, str], options: str = "") -> str:
-    """Takes a query for each table and each of `STATE_VIEWS`. Returns SQL that makes all views."""
+    """Takes a query for each table and each private view. Returns SQL that makes all views."""
     queries = {identifier(name): query for name, query in tables.items()}
     queries |= {f"_history.{name}": query for name, query in states.items()}
     for name in VIEWS:
@@ -108,7 +114,9 @@ def stock_sql(history: History) -> str:
     types = ", ".join(f"{name}: {literal(type_)}" for name, type_ in MANIFEST_COLUMNS.items())
     options = f"columns = {{{types}}}, maximum_object_size = {_LARGEST_MANIFEST}"
     tables["manifests"] = dated_scan(report, "read_json", manifests, options)
-    return script(tables, _stock_states(history, manifests))
+    doubtful = "FROM manifests WHERE counts.seen IS NULL AND counts.silent > 0"
+    documents = f"FROM documents SEMI JOIN ({doubtful}) USING (run_date)"
+    return script(tables, _stock_states(history, manifests) | {DOUBTFUL_DOCUMENTS: documents})
 
 
 def _stock_address(file: Location) -> str:

@@ -119,6 +119,8 @@ def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
         last = {entry.field: entry for entry in policy.expect}
         for entry in policy.expect:
             field, idle = entry.field, f"the expectation for {entry.field} never applied"
+            if field in usage.expectations_doubted and (caution := entry.kind.caution(entry)):
+                yield caution
             if entry != last[field]:
                 yield (
                     f"an expectation for {field} never applied, as a later one with the same field"

@@ -6,11 +6,13 @@ from typing import Any
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.options import RulesSource
+from pipeline.base.patterns import Place
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.layers import Match
 from pipeline.rules.options import Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset
+from pipeline.rules.selectors import members
 from pipeline.rules.values import Listed, meets
 
 _IDS_SHOWN = 5
@@ -21,15 +23,16 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     if not path.startswith("/"):
         raise UsageError(f"a path starts with /; did you mean {pointers.from_dots(path)}?")
     book = Rulebook(load_rules(rules, None))
-    ruleset = Ruleset(book.layers_for(tuple(labels.items())))
-    found = book.find(path)
+    ruleset = book.ruleset(book.overrides_for(tuple(labels.items())))
+    place = book.place(ruleset, path)
+    found = book.find(place)
     rule = ruleset.rule(found)
     ignoring = ", ".join(_listings(Listed.IGNORED, found, ruleset))
-    expectations = [] if rule.ignored else ruleset.expectations(found.here)
+    expectations = [] if rule.ignored else ruleset.expectations(found)
     return [
         ("path", path),
         *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
-        *_arrays_above(path, book, ruleset),
+        *_arrays_above(place, book, ruleset),
         ("ignored", f"yes, by {ignoring}; it gets no row" if ignoring else "no"),
         *(
             ("listed", listing)
@@ -44,23 +47,25 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
 
 
 def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
-    patterns = dict.fromkeys(found.here + (found.above if name == Listed.SECRET else ()))
+    patterns = dict.fromkeys(one for listed, one in ruleset.listings(found) if listed == name)
+    if name == Listed.SECRET:
+        patterns = dict.fromkeys(found.secrets.any_value)
     for layer in ruleset.layers:
         listed = (pattern for pattern in patterns if name in layer.lists.get(pattern, ()))
         yield from (f"{_layer(layer.level)}{name} {pattern}" for pattern in listed)
 
 
-def _arrays_above(path: str, book: Rulebook, ruleset: Ruleset) -> Iterator[tuple[str, str]]:
-    segments = path.split("/")
+def _arrays_above(place: Place, book: Rulebook, ruleset: Ruleset) -> Iterator[tuple[str, str]]:
+    segments = place.path.split("/")
     for length in range(2, len(segments) + 1):
         prefix = "/".join(segments[:length])
-        if naming := ruleset.naming(book.matcher.arrays.matching(prefix)):
+        if naming := ruleset.naming(book.matcher.arrays.matching(prefix, place.folded)):
             name = f"member {' and '.join(naming.members)}" if naming.members else "own value"
             yield "array", f"the elements of {prefix} are named by their {name}"
 
 
 def _tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[tuple[str, str]]:
-    if rule.ignored or (rule.condition and not rule.otherwise):
+    if rule.ignored or (rule.otherwise or rule).condition:
         winner = "ignoring beats everything" if rule.ignored else "the expectation takes its place"
         yield from (("loses", f"{_entry(match)}: {winner}") for match in ranked)
     else:
@@ -98,8 +103,9 @@ def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
     if rule.condition:
         yield "expected", rule.expected or ""
     if rule.condition and rule.otherwise:
-        yield "otherwise", f"if {rule.condition.needs}, the values are compared:"
-    if not rule.condition or rule.otherwise:
+        instead = rule.otherwise.expected or "the values are compared:"
+        yield "otherwise", f"if {rule.condition.needs}, {instead}"
+    if not (rule.otherwise or rule).condition:
         yield from (check.explain() for check in (rule.otherwise or rule).checks)
     yield "unit", rule.unit or "none"
     if rule.severity != "major":
@@ -107,8 +113,9 @@ def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
 
 
 def _waivers(book: Rulebook, found: Found, labels: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    for place, waiver, whens in book.waivers.placed:
-        if waiver.covers(frozenset(found.here)) and all(meets(labels, when) for when in whens):
+    for number in members(book.waivers.of_path(found.here)):
+        place, waiver, whens = book.waivers.placed[number]
+        if all(meets(labels, when) for when in whens):
             ids = waiver.ids or []
             whom = f" for {', '.join(ids[:_IDS_SHOWN])}{' and more' * (len(ids) > _IDS_SHOWN)}"
             start = f" from {waiver.start}" if waiver.start else ""

@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.base.patterns import Patterns, literal_path, specificity
 from pipeline.base.pointers import ancestors
+from pipeline.base.secrecy import Secrecy
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
 from pipeline.rules.values import Listed
 
@@ -36,10 +37,11 @@ class Layer:
     expecting_below: frozenset[str] = frozenset()
     """The other expectations' patterns. In a container that they match, no extra is excused."""
     waiving: frozenset[str] = frozenset()
-    guards_here: frozenset[str] = frozenset()
+    guards: frozenset[str] = frozenset()
     """A record's own options have no effect at the paths that these patterns match."""
-    guards_below: frozenset[str] = frozenset()
-    """Nor in the containers that these match."""
+    secrets: frozenset[str] = frozenset()
+    secret_conditions: frozenset[str] = frozenset()
+    """The patterns of the expectations that have a secret within their own text."""
 
     def __init__(self, options: Options, level: int) -> None:
         self.options = options
@@ -65,7 +67,7 @@ class PolicyLayer(Layer):
 
     is_a_records = False
 
-    def __init__(self, policy: Policy, level: int) -> None:
+    def __init__(self, policy: Policy, level: int, secrecy: Secrecy) -> None:
         super().__init__(policy, level)
         self.folds_some_fields = bool(policy.case_insensitive_fields)
         self.expectations = _by_pattern(policy.expect, level)
@@ -75,9 +77,14 @@ class PolicyLayer(Layer):
             pattern for pattern in self.expectations if not literal_path(pattern)
         )
         self.waiving = frozenset(one for waiver in policy.waivers for one in waiver.fields or ())
-        self.guards_below = self.expecting_below.union(policy.secret_fields)
-        self.guards_here = self.guards_below.union(
-            self.expectations, policy.critical_fields, policy.forbid_unexpected
+        self.guards = frozenset(
+            [*self.expectations, *policy.critical_fields, *policy.forbid_unexpected]
+        )
+        self.secrets = frozenset(policy.secret_fields)
+        self.secret_conditions = frozenset(
+            entry.field
+            for entry in (policy.expect if secrecy else ())
+            if any(secrecy.within(entry.field, text) for text in entry.strings())
         )
 
 

@@ -21,6 +21,7 @@ from pipeline.rules.values import (
     Strict,
     Unexpected,
     When,
+    not_null,
     whole_number,
 )
 from pipeline.rules.waivers import PlacedWaiver, Waiver
@@ -70,6 +71,12 @@ class Expectation(_ConditionMembers):
     @property
     def kind(self) -> type[Condition]:
         return self._kinds()[0]
+
+    def strings(self) -> Iterator[str]:
+        """Yields the text in its condition."""
+        for value in (getattr(self, name) for name in self.kind.set_by):
+            values = value if isinstance(value, list) else [value]
+            yield from (one for one in values if isinstance(one, str))
 
     def _kinds(self) -> list[type[Condition]]:
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}
@@ -159,7 +166,7 @@ class Policy(Options):
 class Override(Policy):
     """Options for the documents that have certain labels."""
 
-    when: When
+    when: Annotated[When, BeforeValidator(not_null)]
 
 
 class Rules(Policy):

@@ -1,7 +1,6 @@
 """Parses a file of settings in JSON, YAML or TOML, with exact numbers in all three."""
 
 import json
-import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable
@@ -10,10 +9,10 @@ from pathlib import PurePosixPath
 
 from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location, s3_errors
+from pipeline.base.yaml_text import SETTINGS, Number, YamlError, YamlText
 from pipeline.rules.values import WrittenInt
 
 _MAX_BYTES = 16 << 20
-_QUOTED_VALUE = re.compile(r" with value .*| '(?!<)[^']{3,}'", re.DOTALL)
 
 
 def parse_file(file: Location, what: str) -> object:
@@ -55,36 +54,33 @@ def _toml(text: str) -> object:
 
 def _yaml(text: str) -> object:
     """YAML 1.2, in which `1e-3` is a number and `no` is not a boolean."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.constructor import SafeConstructor
-    from ruamel.yaml.error import MarkedYAMLError, YAMLError
-    from ruamel.yaml.nodes import ScalarNode
-
-    class Exact(SafeConstructor):
-        def number(self, node: ScalarNode) -> Decimal:
-            return Decimal(node.value.lower().replace(".inf", "inf").replace(".nan", "nan"))
-
-        def integer(self, node: ScalarNode) -> int:
-            number = WrittenInt(self.construct_yaml_int(node))
-            number.text = node.value
-            return number
-
-    Exact.add_constructor("tag:yaml.org,2002:int", Exact.integer)
-    Exact.add_constructor("tag:yaml.org,2002:float", Exact.number)
-    Exact.add_constructor("tag:yaml.org,2002:timestamp", Exact.construct_yaml_str)
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = Exact
     try:
-        return yaml.load(text)
-    except MarkedYAMLError as error:
-        # The parser's own message shows the line and the values in it, which may be secret.
-        problem, mark = _QUOTED_VALUE.sub("", error.problem or ""), error.problem_mark
-        place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        needs_quotes = "alias" in problem or problem.startswith("expected <block end>")
+        found = YamlText(text, SETTINGS)
+    except YamlError as error:
+        if error.kind == "size":
+            raise ValueError(f"it {error.problem}") from None
+        needs_quotes = any(word in error.problem for word in ("anchor", "expected key", "scalar"))
         hint = "; put text that starts with * or { in quotes" if needs_quotes else ""
-        raise ValueError(problem.removeprefix("but ") + place + hint) from None
-    except YAMLError as error:
-        raise ValueError(str(error).partition("\n")[0]) from None
+        raise ValueError(f"{error}{hint}") from None
+    for line in found.unknown_tags.values():
+        raise ValueError(f"line {line} has an unknown tag; put text that starts with ! in quotes")
+    if len(found.documents) > 1:
+        raise ValueError("it holds several documents, parted by ---")
+    return _with_exact_numbers(found.documents[0] if found.documents else None)
+
+
+def _with_exact_numbers(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_exact_numbers(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_exact_numbers, value))
+    if not isinstance(value, Number):
+        return value
+    if "." in value.written or not value.json.removeprefix("-").isdigit():
+        return Decimal(value.json)
+    number = WrittenInt(value.json)
+    number.text = value.written
+    return number
 
 
 _PARSERS: dict[str, tuple[str, Callable[[str], object]]] = {

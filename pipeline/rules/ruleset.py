@@ -1,10 +1,12 @@
 """Options laid over one another, and the rule that they give a path."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from pipeline.base.patterns import Patterns, literal_path
+from pipeline.base.patterns import Patterns, literal_path, specificity
+from pipeline.base.secrecy import Cover
 from pipeline.base.vocabulary import MASK, Severity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
@@ -13,13 +15,29 @@ from pipeline.rules.layers import SCALARS, Layer, Match, best_first
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
 from pipeline.rules.values import Listed, Unexpected
 
+_FOR_LATER_USES = frozenset({Listed.CRITICAL, Listed.CLOSED})
+"""A second element of one name escapes no list that makes the verdict stricter."""
+
 
 class Found(NamedTuple):
     """The patterns that bear on a path."""
 
     here: Patterns = ()
+    as_first: Patterns = ()
+    """If it lies in `NAME~#2`: the others that match the same path in `NAME`."""
     above: Patterns = ()
-    """Those of secrets and expectations that match a container in which it lies."""
+    """Those of expectations that match a container in which it lies."""
+    secrets: Cover = Cover()
+    secrets_if_named: Cover = Cover()
+    """The same if an override had named the elements that go by index here."""
+
+
+class Hides(IntEnum):
+    """What is secret at a path. At any, so is a string that has a secret in its JSON text."""
+
+    NOTHING = 0
+    STRINGS = 1
+    ALL = 2
 
 
 class Rule(NamedTuple):
@@ -31,21 +49,16 @@ class Rule(NamedTuple):
     checks: tuple[Check, ...]
     """Those that apply: at most one of each kind, or just the condition."""
     severity: Severity
-    is_secret: bool
+    hides: Hides
     waived_by: frozenset[str]
     """Which of the waivers' patterns match."""
     condition: Condition | None = None
+    expected: str | None = None
+    """The condition in words, unless those would tell a secret."""
     is_required: bool = False
     """Whether the path has a row even where the comparison would give it none."""
     otherwise: "Rule | None" = None
     """The rule for the rows whose target cannot give the condition its bound."""
-
-    @property
-    def expected(self) -> str | None:
-        """The condition in words, unless those would tell a secret."""
-        if self.condition is None:
-            return None
-        return MASK if self.is_secret and self.condition.tells_values else self.condition.words
 
 
 class Ruleset:
@@ -60,20 +73,25 @@ class Ruleset:
     allow_unexpected: Unexpected
     max_fields: int
 
-    def __init__(self, layers: tuple[Layer, ...], *, is_silent: bool = False) -> None:
-        """Nothing was observed of a silent document, so it meets no condition and is not empty."""
-        self.layers, self.is_silent = layers, is_silent
+    def __init__(
+        self, layers: tuple[Layer, ...], possible: Sequence[Layer], *, is_silent: bool
+    ) -> None:
+        """Of the overrides that are `possible`, only the secrets hold.
+
+        Nothing was observed of a silent document, so it meets no condition and is not empty.
+        """
+        self.layers, self._possible, self.is_silent = layers, possible, is_silent
         vars(self).update((name, getattr(layers[0].options, name)) for name in SCALARS)
         for layer in layers[1:]:
             vars(self).update(layer.scalars)
-        self._guarding = [layer for layer in layers if layer.guards_here]
+        self._guarding = [layer for layer in layers if layer.guards]
         self.has_own_options = layers[-1].is_a_records
         self.of_the_file = self
         """The same without the record's own options: what holds at the paths that it `guards`."""
         self._rules: dict[Found, Rule] = {}
 
     def under(self, own: Layer) -> "Ruleset":
-        ruleset = Ruleset((*self.layers, own), is_silent=self.is_silent)
+        ruleset = Ruleset((*self.layers, own), self._possible, is_silent=self.is_silent)
         ruleset.of_the_file = self
         return ruleset
 
@@ -89,14 +107,16 @@ class Ruleset:
     @property
     def guards_against_own_paths(self) -> bool:
         """Whether the record's own options could move or drop a path that the file guards."""
-        return bool(self._guarding) and self._naming_options() != self.of_the_file._naming_options()
+        of_the_file = self.of_the_file
+        has_guards = bool(self._guarding or of_the_file._secrets)
+        return has_guards and self.naming_options() != of_the_file.naming_options()
 
     def path_options(self) -> Hashable:
         """The options that decide which paths a document has, if any."""
-        guards = self.of_the_file.layers if self.guards_against_own_paths else ()
-        return self._naming_options(), guards, self.max_fields
+        guards = self.of_the_file if self.guards_against_own_paths else None
+        return self.naming_options(), guards, self.max_fields
 
-    def _naming_options(self) -> Hashable:
+    def naming_options(self) -> Hashable:
         namings = tuple(naming for layer in self.layers for naming in layer.options.arrays)
         if not namings:
             return self.null_is_absent
@@ -105,36 +125,56 @@ class Ruleset:
 
     def guards(self, found: Found) -> bool:
         """Whether a record's own options have no effect at a path."""
-        return any(
-            not layer.guards_here.isdisjoint(found.here)
-            or not layer.guards_below.isdisjoint(found.above)
+        return self.hides(found) == Hides.ALL or any(
+            not layer.guards.isdisjoint(found.here + found.as_first)
+            or not layer.expecting_below.isdisjoint(found.above)
             for layer in self._guarding
         )
 
+    def hides(self, found: Found) -> Hides:
+        if not (any(found.secrets) or any(found.secrets_if_named)):
+            return Hides.NOTHING
+        cover = found.secrets_if_named if self.of_the_file._may_miss_a_naming else found.secrets
+        if self.keeps_any(cover.any_value):
+            return Hides.ALL
+        return Hides.STRINGS if self.keeps_any(cover.strings) else Hides.NOTHING
+
+    def keeps_any(self, secrets: Collection[str]) -> bool:
+        """Whether any of these patterns of `secret_fields` holds for the document."""
+        return any(not kept.isdisjoint(secrets) for kept in self.of_the_file._secrets)
+
+    @cached_property
+    def _secrets(self) -> list[frozenset[str]]:
+        """The file's own may be many, so they are not copied into each ruleset."""
+        file, *overrides = (layer.secrets for layer in (*self.layers, *self._possible))
+        return list(filter(None, [file, frozenset[str]().union(*overrides)]))
+
+    @cached_property
+    def _may_miss_a_naming(self) -> bool:
+        return any(layer.arrays for layer in self._possible)
+
     def lists(self, found: Found) -> set[Listed]:
-        """The lists of patterns that a path is on. What lies in a secret is secret too."""
-        lists = {
-            name
-            for layer in self.layers
-            for pattern in found.here
-            for name in layer.lists.get(pattern, ())
-        }
-        for pattern in found.above:
-            if any(Listed.SECRET in layer.lists.get(pattern, ()) for layer in self.layers):
-                lists.add(Listed.SECRET)
+        """Returns the lists of patterns that a path is on. For secrets, ask `hides`."""
+        lists = {name for name, _ in self.listings(found)}
         if self.is_silent:
             lists.discard(Listed.MAY_BE_EMPTY)
         return lists
 
-    def is_secret(self, found: Found) -> bool:
-        return Listed.SECRET in self.lists(found)
+    def listings(self, found: Found) -> Iterator[tuple[Listed, str]]:
+        """Yields each such list with each of its patterns that match."""
+        for layer in self.layers:
+            for pattern in found.here:
+                yield from ((name, pattern) for name in layer.lists.get(pattern, ()))
+            for pattern in found.as_first:
+                names = _FOR_LATER_USES.intersection(layer.lists.get(pattern, ()))
+                yield from ((name, pattern) for name in names)
 
     def tolerances(self, patterns: Patterns) -> list[Match[Tolerance]]:
         return best_first([layer.tolerances for layer in self.layers], patterns)
 
-    def expectations(self, patterns: Patterns) -> list[Match[Expectation]]:
+    def expectations(self, found: Found) -> list[Match[Expectation]]:
         layers = () if self.is_silent else self._guarding
-        return best_first([layer.expectations for layer in layers], patterns)
+        return best_first([layer.expectations for layer in layers], found.here + found.as_first)
 
     def naming(self, patterns: Patterns) -> ArrayNaming | None:
         matches = best_first([layer.arrays for layer in self.layers], patterns)
@@ -152,18 +192,28 @@ class Ruleset:
     def _rule(self, found: Found) -> Rule:
         lists = self.lists(found)
         compared = self._compared(found, lists)
-        if not self._guarding or not (matches := self.expectations(found.here)):
+        if not self._guarding or not (matches := self.expectations(found)):
             return compared
         entry = matches[0].entry
-        condition = entry.kind.of(entry, self, lists)
-        return compared._replace(
-            unit=entry.unit,
-            allow_unexpected=False,
-            checks=(condition,),
-            condition=condition,
-            is_required=any(literal_path(match.entry.field) for match in matches),
-            otherwise=compared if condition.uses_target else None,
+        is_secret = compared.hides or any(
+            entry.field in layer.secret_conditions for layer in self._guarding
         )
+
+        def under(condition: Condition) -> Rule:
+            return compared._replace(
+                unit=entry.unit,
+                allow_unexpected=False,
+                checks=(condition,),
+                condition=condition,
+                expected=MASK if is_secret and condition.tells_values else condition.words,
+                is_required=any(literal_path(match.entry.field) for match in matches),
+            )
+
+        condition = entry.kind.of(entry, self, lists)
+        if not condition.uses_target:
+            return under(condition)
+        fixed = condition.without_target()
+        return under(condition)._replace(otherwise=under(fixed) if fixed else compared)
 
     def _compared(self, found: Found, lists: set[Listed]) -> Rule:
         """The rule of a path whose value is compared with the target's."""
@@ -171,13 +221,15 @@ class Ruleset:
         is_closed = Listed.CLOSED in lists or any(
             not layer.expecting_below.isdisjoint(found.above) for layer in self._guarding
         )
+        if {Listed.CLOSED, Listed.MAY_BE_EMPTY} <= lists and self._may_be_empty_wins(found):
+            lists = lists - {Listed.CLOSED}
         return Rule(
             ignored=Listed.IGNORED in lists,
             unit=entries[0].unit if entries else None,
             allow_unexpected=not is_closed and self.allow_unexpected,
             checks=tuple(filter(None, [kind.chosen(entries, self, lists) for kind in CHECKS])),
             severity=_severity(lists),
-            is_secret=Listed.SECRET in lists,
+            hides=self.hides(found),
             waived_by=frozenset(
                 [
                     pattern
@@ -187,6 +239,14 @@ class Ruleset:
                 ]
             ),
         )
+
+    def _may_be_empty_wins(self, found: Found) -> bool:
+        """Whether `empty_equals_absent` has a better pattern here than `forbid_unexpected`."""
+        may_be_empty, closed = (
+            max(specificity(pattern) for name, pattern in self.listings(found) if name == wanted)
+            for wanted in (Listed.MAY_BE_EMPTY, Listed.CLOSED)
+        )
+        return may_be_empty > closed
 
 
 def _severity(lists: set[Listed]) -> Severity:

@@ -1,8 +1,10 @@
 """Which parts of a rules file came into play. `advice` names the others."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, Self
 
+from pipeline.base.report_format import MOST_OWN_ARRAYS
 from pipeline.base.tally import Tally
 from pipeline.rules.options import ArrayNaming
 
@@ -28,6 +30,8 @@ class Usage(Tally):
     """The patterns of the expectations that won a path that is not ignored."""
     expectations_applied: set[str] = field(default_factory=set)
     """Those that judged a row."""
+    expectations_doubted: set[str] = field(default_factory=set)
+    """Those that met a value which they may have misread."""
     checks_chosen: set[EntryCheck] = field(default_factory=set)
     """The entries that won a path that is not ignored."""
     checks_applied: set[EntryCheck] = field(default_factory=set)
@@ -40,3 +44,10 @@ class Usage(Tally):
     """The entries of `arrays` that won an array with elements."""
     namings_applied: set[ArrayNaming] = field(default_factory=set)
     """Those that gave an element a name."""
+    own_namings: set[ArrayNaming] = field(default_factory=set)
+    """The records' own entries that did, or enough of them to show that they are too many."""
+
+    def __iadd__(self, other: Self) -> Self:
+        super().__iadd__(other)
+        self.own_namings = set(islice(self.own_namings, MOST_OWN_ARRAYS + 1))
+        return self

@@ -63,6 +63,13 @@ def whole_number(value: object) -> int:
     return int(number)
 
 
+def not_null(value: object) -> object:
+    """A list whose last line is commented out is null, and must not come to mean everything."""
+    if value is None:
+        raise ValueError("this is empty; fill it in, or remove the whole entry")
+    return value
+
+
 def _pattern(text: str) -> str:
     if text.startswith(REGEX):
         return regexes.checked(text)

@@ -1,12 +1,15 @@
 """Waivers: deviations that are accepted for a reason, until a date."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
+from functools import cache, reduce
+from operator import or_
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
+from pipeline.rules.selectors import Selectors, as_set
 from pipeline.rules.values import (
     FILE_ENTRIES,
     Day,
@@ -15,7 +18,7 @@ from pipeline.rules.values import (
     Strict,
     When,
     as_written,
-    meets,
+    not_null,
 )
 
 _MOST_IDS = 100_000
@@ -52,6 +55,8 @@ class Waiver(Strict):
     until: Day = Field(description="Its last run date.")
     reason: _Reason = Field(description="Shown in the report.")
 
+    _is_not_null = field_validator("fields", "when", "ids", mode="before")(not_null)
+
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
         if not (self.fields or self.when or self.ids):
@@ -63,10 +68,6 @@ class Waiver(Strict):
     def is_in_force(self, run_date: date) -> bool:
         return (self.start or run_date) <= run_date <= self.until
 
-    def covers(self, patterns: frozenset[str]) -> bool:
-        """Takes the patterns that match a path."""
-        return not self.fields or not patterns.isdisjoint(self.fields)
-
 
 class PlacedWaiver(NamedTuple):
     place: str
@@ -77,45 +78,37 @@ class PlacedWaiver(NamedTuple):
 
 
 class Waivers:
-    """All the waivers of a run, by their number. They are indexed, so that few have to be tried."""
+    """All the waivers of a run, by their number. Sets of them are integers, as in `selectors`."""
 
     def __init__(self, placed: Sequence[PlacedWaiver]) -> None:
         self.placed = placed
-        self._by_id: defaultdict[str, list[int]] = defaultdict(list)
-        self._by_label: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-        self._for_all: list[int] = []
-        for number, (_, waiver, whens) in enumerate(placed):
-            if waiver.ids:
-                for doc_id in waiver.ids:
-                    self._by_id[doc_id].append(number)
-            elif whens:
-                name, values = next(iter(whens[0].items()))
-                for value in values:
-                    self._by_label[name, value].append(number)
-            else:
-                self._for_all.append(number)
-        self.need_labels = any(waiver.whens for waiver in placed)
+        self._selectors = Selectors([one.whens for one in placed])
+        self.need_labels = self._selectors.need_labels
+        self._by_id, self._by_field = defaultdict[str, list[int]](list), defaultdict[str, int](int)
+        for number, (_, waiver, _) in enumerate(placed):
+            for doc_id in waiver.ids or ():
+                self._by_id[doc_id].append(number)
+            for pattern in waiver.fields or ():
+                self._by_field[pattern] |= 1 << number
+        self._for_any_id = self._those(lambda waiver: not waiver.ids)
+        self._for_any_field = self._those(lambda waiver: not waiver.fields)
+        self.in_force = cache(lambda day: self._those(lambda waiver: waiver.is_in_force(day)))
 
     def lists(self, doc_id: str) -> bool:
         return doc_id in self._by_id
 
-    def of_document(self, doc_id: str | None, labels: Labels) -> tuple[int, ...]:
+    def of_document(self, doc_id: str | None, labels: Labels) -> int:
         """Those that match a document, whatever the date. None is for any id that none lists."""
-        found = {*self._for_all, *(n for label in labels for n in self._by_label.get(label, ()))}
-        found.update(() if doc_id is None else self._by_id.get(doc_id, ()))
-        by_name = dict(labels)
-        return tuple(
-            number
-            for number in sorted(found)
-            if all(meets(by_name, when) for when in self.placed[number].whens)
-        )
+        by_id = 0 if doc_id is None else as_set(self._by_id.get(doc_id, ()))
+        return (self._for_any_id | by_id) & self._selectors.matching(dict(labels))
 
-    def reason(
-        self, numbers: Sequence[int], patterns: frozenset[str], run_date: date
-    ) -> str | None:
-        """That of the last of these waivers that covers a path which `patterns` match."""
-        for number in reversed(numbers):
-            waiver = self.placed[number].waiver
-            if waiver.is_in_force(run_date) and waiver.covers(patterns):
-                return waiver.reason
-        return None
+    def of_path(self, patterns: Iterable[str]) -> int:
+        """Those that cover a path which these patterns match."""
+        return reduce(or_, (self._by_field.get(one, 0) for one in patterns), self._for_any_field)
+
+    def reason(self, waivers: int) -> str | None:
+        """That of the last of them."""
+        return self.placed[waivers.bit_length() - 1].waiver.reason if waivers else None
+
+    def _those(self, test: Callable[[Waiver], bool]) -> int:
+        return as_set(number for number, one in enumerate(self.placed) if test(one.waiver))

@@ -1,12 +1,14 @@
 -- One row is a device that this date or an earlier one knew: its presence, and its last sighting.
 WITH named AS (
-    SELECT doc_id, coalesce(presence, 'compared') AS presence, conforms, labels, own_rules, deviations
+    SELECT doc_id, coalesce(presence, 'compared') AS presence, labels, own_rules, deviations,
+        conforms AND presence IS DISTINCT FROM 'silent' AS conforms
     FROM documents
     UNION ALL BY NAME
-    SELECT DISTINCT doc_id, 'rejected' AS presence
+    SELECT doc_id, 'rejected' AS presence, arg_min(labels, (source, record)) AS labels
     FROM rejects
     ANTI JOIN documents USING (doc_id)
     WHERE doc_id IS NOT NULL
+    GROUP BY doc_id
 ),
 
 -- A device that is gone is in no view, and is kept in case it returns.
@@ -15,8 +17,13 @@ paired AS (
         doc_id,
         tonight,
         earlier,
-        coalesce(tonight.presence, if($run_date - last_seen <= 30, 'absent', 'gone')) AS found,
-        found IN ('compared', 'untargeted') AS is_seen
+        coalesce(earlier.last_reported, earlier.last_seen) AS reported,
+        coalesce(tonight.presence, if($run_date - reported <= 30, 'absent', 'gone')) AS found,
+        found IN ('compared', 'untargeted') AS is_seen,
+        found = 'compared' AS is_compared,
+        map_concat(
+            coalesce(earlier.known_labels, earlier.labels, MAP {}), coalesce(tonight.labels, MAP {})
+        ) AS latest_labels
     FROM named AS tonight
     FULL JOIN earlier_devices AS earlier USING (doc_id)
 )
@@ -27,22 +34,21 @@ SELECT
     is_seen AS seen,
     tonight.conforms,
     -- A silent document has only its target's labels, so the device keeps those that it last had.
-    CASE
-        WHEN is_seen THEN tonight.labels
-        WHEN found = 'gone' THEN earlier.labels
-        ELSE map_concat(coalesce(earlier.seen_labels, MAP {}), coalesce(tonight.labels, MAP {}))
-    END AS labels,
+    if(is_seen, tonight.labels, latest_labels) AS labels,
+    latest_labels AS known_labels,
     if(found = 'silent', tonight.labels, NULL) AS silent_labels,
+    if(is_seen, $run_date, reported) AS last_reported,
+    -- From here on, a sighting is one on which the device was compared.
     earlier.last_seen AS seen_before,
-    is_seen AND coalesce(
+    is_compared AND coalesce(
         earlier.rules_hash = $rules_hash
         AND earlier.seen_labels = tonight.labels
         AND NOT (earlier.own_rules OR tonight.own_rules),
         false
     ) AS has_same_rules,
-    if(is_seen, $run_date, earlier.last_seen) AS last_seen,
-    if(is_seen, tonight.labels, earlier.seen_labels) AS seen_labels,
-    if(is_seen, $rules_hash, earlier.rules_hash) AS rules_hash,
-    if(is_seen, tonight.own_rules, earlier.own_rules) AS own_rules,
-    if(is_seen, tonight.deviations, coalesce(earlier.deviations, 0)) AS deviations
+    if(is_compared, $run_date, earlier.last_seen) AS last_seen,
+    if(is_compared, tonight.labels, earlier.seen_labels) AS seen_labels,
+    if(is_compared, $rules_hash, earlier.rules_hash) AS rules_hash,
+    if(is_compared, tonight.own_rules, earlier.own_rules) AS own_rules,
+    if(is_compared, tonight.deviations, coalesce(earlier.deviations, 0)) AS deviations
 FROM paired

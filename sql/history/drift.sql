@@ -4,7 +4,7 @@ WITH carried AS NOT MATERIALIZED (
 ),
 
 unseen AS (
-    SELECT doc_id, presence FROM devices WHERE NOT seen
+    SELECT doc_id, presence FROM devices WHERE presence <> 'compared'
 ),
 
 earlier AS (
@@ -28,7 +28,6 @@ changes AS (
         CASE
             WHEN tonight.deviates THEN if(earlier.deviates, 'persisting', 'new')
             WHEN earlier.deviates IS NOT TRUE THEN NULL
-            WHEN presence <> 'compared' THEN 'unknown'
             WHEN tonight.status <> 'in_tolerance' THEN 'excused'
             WHEN has_same_rules THEN 'fixed'
             WHEN tonight.status IS NULL THEN 'unknown'
@@ -74,7 +73,7 @@ FROM changes
 
 UNION ALL BY NAME
 
--- A date that does not see a device says nothing about it, so its rows go on as they were.
+-- A date that does not compare a device says nothing about it, so its rows go on as they were.
 SELECT
     carried.*,
     if(deviates AND presence <> 'gone', 'unknown', NULL) AS change,

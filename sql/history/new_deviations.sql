@@ -3,4 +3,4 @@ SELECT doc_id, path, seen_before
 FROM leaves
 JOIN devices USING (doc_id)
 ANTI JOIN earlier_drift USING (doc_id, path)
-WHERE deviates AND seen AND seen_before IS NOT NULL
+WHERE deviates AND presence = 'compared' AND seen_before IS NOT NULL

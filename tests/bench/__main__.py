@@ -80,6 +80,34 @@ def options(rounds):
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
 
 
+def selectors(rounds):
+    def run(name, **rules):
+        labels = "--label", "site=/site", "--label", "region=/region"
+        source = inputs.with_own_sites(PAIRS // 10)
+        return twindiff(source, *labels, rules=inputs.rules_with(name, **rules))
+
+    terms = {"until": "2099-01-01", "reason": "known"}
+    by_site = [{"when": {"site": f"s{number}"}} for number in range(1000)]
+    by_two = [{"when": {"region": "eu"} | one["when"]} for one in by_site]
+    by_field = [{"fields": [f"/k{number}"]} for number in range(9999)]
+    tolerance = {"tolerances": [{"field": "/pump/*", "tolerance_ratio": 0.5}]}
+    commands = {
+        "1,000 waivers on one label": run("by-site", waivers=[terms | one for one in by_site]),
+        "1,000 waivers on two": run("by-two", waivers=[terms | one for one in by_two]),
+        "1,000 overrides on two": run("overrides", overrides=[tolerance | one for one in by_two]),
+        "9,999 by fields, one by a label": run(
+            "by-field", waivers=[terms | one for one in [*by_field, by_site[0]]]
+        ),
+    }
+    table(f"{PAIRS // 10:,} pairs, each with a label of its own", commands, rounds)
+
+
+def yaml(rounds):
+    now = twindiff(*feeds(lambda side: inputs.yaml_files(3000) / side), "--id-from-path")
+    then = [*inputs.released(WITHOUT_HISTORY), *now[len(TODAY) :]]
+    table("6,000 YAML files", {f"{WITHOUT_HISTORY}, in pure Python": then, "now": now}, rounds)
+
+
 def feeds(path_of):
     return [word for side in ("target", "observed") for word in (f"--{side}", path_of(side))]
 
@@ -200,7 +228,7 @@ def drifted(rounds):
     second_night(f"{60 * PAIRS:,} deviations a night", sources, ["--label", "site=/site"], 1)
 
 
-USUAL = (speed, baseline, options, scale, others, suggest, history, night, drifted)
+USUAL = (speed, baseline, options, selectors, yaml, scale, others, suggest, history, night, drifted)
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 
 if __name__ == "__main__":

@@ -216,6 +216,32 @@ def all_drifted(night, pairs):
     return kept(f"drifted-{night}-{pairs}.jsonl", make)
 
 
+def with_own_sites(pairs):
+    """Pairs that are all in one region, and each at a site of its own."""
+
+    def make(path):
+        with path.open("w") as file:
+            for number, record in enumerate(records(pairs)):
+                print(json.dumps(record | {"region": "eu", "site": f"s{number}"}), file=file)
+
+    return kept(f"own-sites-{pairs}.jsonl", make)
+
+
+def yaml_files(pairs):
+    """A folder for each side, with a file for each device."""
+    from ruamel.yaml import YAML
+
+    def make(path):
+        yaml = YAML(typ="safe")
+        yaml.default_flow_style = False
+        for record in records(pairs):
+            for side in ("target", "observed"):
+                (path / side).mkdir(parents=True, exist_ok=True)
+                yaml.dump(record[side], path / side / f"{record['doc_id']}.yaml")
+
+    return kept(f"yaml-{pairs}", make)
+
+
 def scratch():
     shutil.rmtree(FOLDER / "out", ignore_errors=True)
     return FOLDER / "out"

@@ -132,11 +132,11 @@ def write(value, rng):
 
 
 segments = st.sampled_from(
-    ["*", "*", "*", "a", "a", "b", "id", "0", "1", "", "~2", "~0", "x~1y", "~#1"]
+    ["*", "*", "*", "a", "a", "b", "id", "0", "1", "A", "", "~2", "~0", "x~1y", "~#1"]
 )
 rooted = st.lists(segments, min_size=1, max_size=3).map(lambda parts: "/" + "/".join(parts))
 common = st.sampled_from(
-    ["/*", "/a", "/b", "/id", "/a/*", "/*/*", "/*/0", "**/a", "**/id", "/*/*/a"]
+    ["/*", "/a", "/b", "/id", "/a/*", "/*/*", "/*/0", "**/a", "**/id", "/*/*/a", "/a/A", "/a/A/a"]
 )
 regexes = st.sampled_from(["^/a", "^/[ab]$", "^/.*/id$", "^/b/|/a/0", "^.*~#"])
 patterns = st.one_of(rooted, common, common, rooted.map("**{}".format), regexes)

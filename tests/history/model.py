@@ -30,11 +30,12 @@ class Model:
 
     def __init__(self, nights):
         self.runs, self.dates = nights, sorted(nights)
-        self.documents, self.rejected, self.leaves = {}, set(), defaultdict(dict)
+        self.documents, self.rejected, self.leaves = {}, {}, defaultdict(dict)
         for day, night in nights.items():
             for row in night.documents:
                 self.documents[day, row["doc_id"]] = {"presence": "compared"} | row
-            self.rejected.update((day, row["doc_id"]) for row in night.rejects)
+            for row in night.rejects:
+                self.rejected.setdefault((day, row["doc_id"]), row.get("labels") or {})
             for row in night.leaves:
                 self.leaves[day, row["doc_id"]][row["path"]] = {"expected": None} | row
         self.ids = {doc_id for _, doc_id in [*self.documents, *self.rejected]}
@@ -45,12 +46,18 @@ class Model:
                 last, document = self.seen_before(day, doc_id), self.documents.get((day, doc_id))
                 labels = document["labels"] if document else {}
                 if self.is_missed(day, doc_id):
-                    labels = (self.documents[last, doc_id]["labels"] if last else {}) | labels
+                    labels = self.known_labels(day, doc_id)
                 elif not self.is_seen(day, doc_id):
                     continue
                 otherwise = "rejected" if (day, doc_id) in self.rejected else "absent"
                 presence = document["presence"] if document else otherwise
                 yield day, doc_id, presence, last, labels.get("site")
+
+    def known_labels(self, day, doc_id):
+        labels = {}
+        for place in ((d, doc_id) for d in self.dates if d <= day):
+            labels |= self.documents.get(place, {}).get("labels", self.rejected.get(place, {}))
+        return labels
 
     def absent_documents(self):
         for before, day in zip([None, *self.dates], self.dates, strict=False):
@@ -72,18 +79,21 @@ class Model:
     def is_seen(self, day, doc_id):
         return self.documents.get((day, doc_id), {"presence": "silent"})["presence"] != "silent"
 
+    def is_compared(self, day, doc_id):
+        return self.documents.get((day, doc_id), {}).get("presence") == "compared"
+
     def seen_before(self, day, doc_id):
-        return max((d for d in self.dates if d < day and self.is_seen(d, doc_id)), default=None)
+        return max((d for d in self.dates if d < day and self.is_compared(d, doc_id)), default=None)
 
     def is_missed(self, day, doc_id):
         if self.is_seen(day, doc_id):
             return False
-        last = self.seen_before(day, doc_id)
+        last = max((d for d in self.dates if d < day and self.is_seen(d, doc_id)), default=None)
         is_named = (day, doc_id) in self.documents or (day, doc_id) in self.rejected
         return is_named or (last is not None and (day - last).days <= 30)
 
     def drift(self, day, doc_id):
-        rows = self.leaves[day, doc_id] if self.is_seen(day, doc_id) else {}
+        rows = self.leaves[day, doc_id] if self.is_compared(day, doc_id) else {}
         return {path for path, row in rows.items() if row["deviates"]}
 
     def changes(self):
@@ -98,7 +108,7 @@ class Model:
                         yield day, doc_id, path, self._ending(day, last, doc_id, path)
 
     def _ending(self, day, last, doc_id, path):
-        if self.is_missed(day, doc_id) or self.documents[day, doc_id]["presence"] == "untargeted":
+        if not self.is_compared(day, doc_id):
             return "unknown"
         row, earlier = self.leaves[day, doc_id].get(path), self.leaves[last, doc_id][path]
         if row and row["status"] != "in_tolerance":
@@ -123,7 +133,7 @@ class Model:
     def episodes(self):
         for doc_id in self.ids:
             opened = {}
-            for day in (day for day in self.dates if self.is_seen(day, doc_id)):
+            for day in (day for day in self.dates if self.is_compared(day, doc_id)):
                 now = self.drift(day, doc_id)
                 for path in opened.keys() - now:
                     days = opened.pop(path)
@@ -137,7 +147,9 @@ class Model:
         for doc_id, path, since, closed, runs in self.episodes():
             is_seen = self.is_seen(latest, doc_id)
             if closed is None and (is_seen or self.is_missed(latest, doc_id)):
-                last = latest if is_seen else self.seen_before(latest, doc_id)
+                last = (
+                    latest if self.is_compared(latest, doc_id) else self.seen_before(latest, doc_id)
+                )
                 yield (
                     doc_id,
                     path,

@@ -105,16 +105,6 @@ def test_the_gate_by_severity_and_by_owner(cli, nights, flags, count):
     assert cli("check", "report", *LATEST, *flags, "--max-nonconforming", count - 1).code == 3
 
 
-def test_a_record_with_no_id_counts_for_the_owner_who_lacks_a_device(cli, run):
-    records = [pair(site, {"v": 1}, {"v": 1}, site=site) for site in "AB"]
-    run(records, labels={"site": "/site"})
-    run([records[0], "{"], labels={"site": "/site"}, day=2)
-    assert [cli("check", "report", *LATEST, "--where", f"site={site}").code for site in "AB"] == [
-        0,
-        3,
-    ]
-
-
 def test_show(cli, nights):
     assert cli("show", "report", "p1").out.splitlines()[:7] == [
         "p1, site=Lyon",

@@ -81,7 +81,7 @@ def test_the_layout_and_the_columns(earlier):
         "documents": f"doc_id conforms {statuses} own_rules labels deviations presence"
         " severity waived",
         "paths": f"path {statuses} deviations",
-        "rejects": "source record doc_id reason message",
+        "rejects": "source record doc_id reason message labels",
     }
 
 

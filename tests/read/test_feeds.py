@@ -207,3 +207,17 @@ def test_ranks_sort_as_their_numbers_do():
 def test_flags_that_do_not_go_together(cli, arguments, message):
     outcome = cli("run", *arguments, "--out", "report")
     assert (outcome.code, message in outcome.err) == (2, True), outcome.err
+
+
+@pytest.mark.parametrize(
+    ("target", "observed", "flags"),
+    [
+        ({"name": "a", "uid": "x"}, {"uid": "a", "name": "y"}, {"target_id_at": "/name"}),
+        ({"uid": "a"}, {"uid": "a", "s": {"uid": "x", "v": 1}}, {"observed_at": "/s"}),
+        ({"uid": "a", "s": {"uid": "x", "v": 1}}, {"uid": "a"}, {"target_at": "/s"}),
+    ],
+)
+def test_what_one_side_loses_as_an_id_the_other_loses_too(run, target, observed, flags):
+    feeds = {"target": target, "observed": observed}
+    files = {side: write_lines(f"{side}.jsonl", [one | {"v": 1}]) for side, one in feeds.items()}
+    assert run(**files, id_at="/uid", **flags).statuses() == [("a", "/v", "in_tolerance")]

@@ -64,6 +64,10 @@ def test_it_is_read_as_people_save_it(run, name):
         ("a.csv", "id;site,hall\na;b,c\n", "its separator is not clear"),
         ("a.csv", 'id,site\na,"Oslo\nb,Lyon\n', "a quote from line 2 on"),
         ("a.csv", "id\n3.52099E+14\n", "a spreadsheet has rounded the id on line 2"),
+        ("a.csv", "id\nb\n2E+12\n", "a spreadsheet has rounded the id on line 3"),
+        ("a.csv", 'id,site\n"b"x,Oslo\n', "a quote from line 2 on"),
+        ("a.csv", "id\n7\nB\n", "none of the devices; it has '7' where a record has '007'"),
+        ("a.csv", "id,site\nx,y\n", "none of the devices; no id such as '007'"),
         ("a.csv", "007,Oslo\nb,Lyon\n", "it starts with the device 007"),
         ("a.csv", "id,site\n", "it lists no device"),
         ("a.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
@@ -85,9 +89,18 @@ def test_what_is_ambiguous_is_refused_with_the_cause(run, name, content, message
 def test_the_id_may_be_in_another_column(run):
     inventory = write("a.csv", "site,serial\nOslo,007\nLyon,b\n")
     assert run(RECORDS, inventory=inventory, inventory_id="serial").warnings == []
-    assert "check --inventory-id" in run(RECORDS, inventory=inventory).warnings[0]
+    with pytest.raises(pipeline.UsageError, match="their ids are in its column 'serial'"):
+        run(RECORDS, inventory=inventory)
     with pytest.raises(pipeline.UsageError, match="no column 'id', only site, serial"):
         run(RECORDS, inventory=inventory, inventory_id="id")
+
+
+def test_white_space_after_a_closing_quote_is_no_part_of_the_cell(run):
+    inventory = write("a.csv", 'id;site\r\n"007"  ;"say ""hi"" ; bye" \r\n"b"\t;Lyon\r\n')
+    assert run(RECORDS, inventory=inventory).rows("documents", "doc_id, labels.site") == [
+        ("007", 'say "hi" ; bye'),
+        ("b", "Lyon"),
+    ]
 
 
 def test_zeros_that_a_spreadsheet_dropped_are_named(run):

@@ -157,7 +157,7 @@ def test_an_error_body_is_a_reject(run, preset, body):
         ("aws-array.jsonl", "aws-shadow", {"allow-list": False, "allow-list-2": False}),
         ("aws-mixed.jsonl", "aws-shadow", {"v-1": False, "v-2": False, "v-3": True}),
         ("aws-null.jsonl", "aws-shadow", {"v-1": True}),
-        ("azure-edge.json", "azure-twin", {"gw-1/$edgeAgent": True, "gw-1/$edgeHub": True}),
+        ("azure-edge.json", "azure-twin", {"gw-1/$edgeAgent": False, "gw-1/$edgeHub": True}),
         (
             "azure-acks.jsonl",
             "azure-twin",
@@ -237,3 +237,36 @@ def test_an_export_without_its_last_page_gets_a_warning(run, preset, member, tok
 def test_one_page_of_many(run):
     (warning,) = run(inputs=FAULTS / "aws-page-1-of-many.json", preset="aws-shadow").warnings
     assert "partial" in warning
+
+
+def edge_agent(code=200, **reported):
+    options = '{"HostConfig": {"Privileged": false}}'
+    settings = {"createOptions": options[:9], "createOptions01": options[9:]}
+    desired = {"status": "running", "settings": settings}
+    rewritten = '{"Labels":{"owner":"edge"},"HostConfig":{"Privileged":false}}'
+    module = {"status": "running", "runtimeStatus": "running"} | reported
+    module.setdefault("settings", {"createOptions": rewritten})
+    properties = {
+        "desired": {"schemaVersion": "1.1", "systemModules": {"edgeHub": desired}},
+        "reported": {"schemaVersion": "1.0", "systemModules": {"edgeHub": module}},
+    }
+    properties["reported"] |= {"lastDesiredStatus": {"code": code}} if code else {}
+    return {"deviceId": "gw", "moduleId": "$edgeAgent", "properties": properties}
+
+
+@pytest.mark.parametrize(
+    ("twin", "paths"),
+    [
+        (edge_agent(), []),
+        (edge_agent(runtimeStatus="backoff"), ["/systemModules/edgeHub/runtimeStatus"]),
+        (edge_agent(code=400), ["/lastDesiredStatus/code"]),
+        (edge_agent(code=None), ["/lastDesiredStatus/code"]),
+        (
+            edge_agent(settings={"createOptions": '{"HostConfig":{"Privileged":true}}'}),
+            ["/systemModules/edgeHub/settings/createOptions/HostConfig/Privileged"],
+        ),
+    ],
+)
+def test_an_edge_gateway_conforms_only_if_it_runs_its_deployment(run, twin, paths):
+    found = run([twin], preset="azure-twin").rows("leaves", "path", "deviates")
+    assert [path for (path,) in found] == paths

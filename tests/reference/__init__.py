@@ -2,15 +2,15 @@
 
 from fractions import Fraction
 
-from tests.reference.paths import prepared, walk, without_secrets
+from tests.reference.paths import demanded_paths, is_guarded, prepared, walk, without_secrets
 from tests.reference.rules import (
     RUN_DATE,
     above,
     best_first,
+    expectations,
     expected_paths,
     has_labels,
     is_below_an_expectation,
-    is_guarded,
     is_listed,
     lay_over,
     waiver_for,
@@ -32,8 +32,8 @@ def row_of(path, target, observed, rules):
     values = [side.get(path, ABSENT) for side in (target, observed)]
     found = compared(*values, path, rules)
     entry = next(iter(best_first(rules.get("tolerances", []), path)), {})
-    expectation = next(iter(best_first(rules.get("expect", []), path)), None)
-    has_row = found or path in expected_paths(rules).values()
+    expectation = next(iter(entries := expectations(path, rules)), None)
+    has_row = found or any(one["field"] in expected_paths(rules) for one in entries)
     if met := has_row and expectation and meet(expectation, *values, path, rules):
         found, entry = (*met, None, expectation["field"]), expectation
     if not found:
@@ -63,6 +63,11 @@ def compare(record, rules=None, labels=None):
     for override in file_rules.get("overrides", []):
         if has_labels(override["when"], labels):
             file_rules = lay_over(file_rules, override)
+        elif has_labels({k: v for k, v in override["when"].items() if labels.get(k)}, labels):
+            secrets = {"secret_fields": override.get("secret_fields", [])}
+            named = [one["field"] for one in rules["overrides"] for one in one.get("arrays", [])]
+            file_rules = lay_over(file_rules, secrets)
+            file_rules |= {"named_elsewhere": named} if override.get("arrays") else {}
     rules, sides = lay_over(file_rules, record), (record["target"], record["observed"])
     paths = [path for side in sides for path, _ in walk(side, "", file_rules, file_rules)]
     held = {one for path in paths if is_guarded(path, file_rules) for one in [path, *above(path)]}
@@ -71,7 +76,14 @@ def compare(record, rules=None, labels=None):
         dict(walk(prepared(side, "", held, rules, file_rules), "", rules, file_rules, sources))
         for side in sides
     )
-    for path in [*target, *observed, *expected_paths(rules).values()]:
+    paths = {}
+    for path in [*target, *observed]:
+        paths[path] = paths.get(path, path).marked(path, path.names, path.folded)
+    for path in demanded_paths(file_rules, (target, observed)):
+        if not (path in paths and paths[path].names):
+            is_joined = row_of(paths.get(path, path), target, observed, {})
+            paths[path] = paths[path] if is_joined else path
+    for path in paths.values():
         in_force = file_rules if is_guarded(path, file_rules) else rules
         row = row_of(path, target, observed, in_force)
         if row and not is_listed("ignore_fields", path, in_force):

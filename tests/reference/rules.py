@@ -12,44 +12,84 @@ JSON_NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 RUN_DATE = date(2026, 3, 1)
 
 
+class Path(str):
+    """It knows which of its segments are names, and which of those are folded, counted from 1."""
+
+    names = folded = frozenset()
+
+    def marked(self, text, names=(), folded=()):
+        path = Path(text)
+        path.names, path.folded = self.names.union(names), self.folded.union(folded)
+        return path
+
+    def child(self, segment, is_name=False, is_folded=False):
+        depth = [self.count("/") + 1]
+        return self.marked(f"{self}/{segment}", depth * is_name, depth * (is_name and is_folded))
+
+    def segments(self):
+        return list(enumerate(self.split("/")))[1:]
+
+    def is_at(self, depth, key, wanted):
+        wanted = wanted.replace("~2", "*")
+        return fold(wanted) == fold(key) if depth in self.folded else wanted == key
+
+
+def fold(text):
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFC", text).casefold())
+
+
+def as_path(path):
+    return path if isinstance(path, Path) else Path(path)
+
+
+def first_use(path):
+    return as_path(path).marked(re.sub(r"(?<=[^/])~#\d+", "", path))
+
+
 def matches(pattern, path, subtree=True):
+    path = as_path(path)
     if pattern.startswith("^"):
-        return bool(re.match(pattern.replace("$", r"\Z"), path))
-    if pattern.startswith("**"):
-        tails = [path[place:] for place, char in enumerate(path) if char == "/"]
-        return any(matches(pattern[2:], tail, subtree) for tail in tails)
-    wanted, found = pattern.split("/"), path.split("/")
-    if subtree and wanted[-1] == "*":
-        found = found[: len(wanted)]
-    return len(wanted) == len(found) and all(
-        want == "*" or want.replace("~2", "*") == key
-        for want, key in zip(wanted, found, strict=True)
-    )
+        return bool(re.match(pattern.replace("$", r"\Z"), path, re.I if path.folded else 0))
+    wanted, segments = pattern.split("/")[1:], path.segments()
+    for start in range(len(segments) if pattern.startswith("**") else 1):
+        found = segments[start:][: len(wanted) if subtree and wanted[-1] == "*" else None]
+        if len(wanted) == len(found) and all(
+            want == "*" or path.is_at(*step, want) for want, step in zip(wanted, found, strict=True)
+        ):
+            return True
+    return False
+
+
+def rank(pattern):
+    segments = pattern.split("/")[1:]
+    literal = sum(segment != "*" for segment in segments)
+    return (0, True) if pattern.startswith("^") else (literal, segments[-1] != "*")
 
 
 def best_first(entries, path, subtree=True):
-    def rank(numbered):
-        if numbered[1]["field"].startswith("^"):
-            return 0, True, numbered[0]
-        segments = numbered[1]["field"].split("/")[1:]
-        return sum(segment != "*" for segment in segments), segments[-1] != "*", numbered[0]
+    matching = [one for one in entries if matches(one["field"], path, subtree)]
+    return sorted(matching, key=lambda entry: rank(entry["field"]))[::-1]
 
-    matching = [one for one in enumerate(entries) if matches(one[1]["field"], path, subtree)]
-    return [entry for _, entry in sorted(matching, key=rank, reverse=True)]
+
+def expectations(path, rules):
+    entries = rules.get("expect", [])
+    uses = path, first_use(path)
+    matching = [one for one in entries if any(matches(one["field"], use) for use in uses)]
+    return sorted(matching, key=lambda entry: rank(entry["field"]))[::-1]
+
+
+def listings(option, path, rules):
+    uses = [path, first_use(path)] if option in ("critical_fields", "forbid_unexpected") else [path]
+    return [one for one in rules.get(option, []) if any(matches(one, use) for use in uses)]
 
 
 def is_listed(option, path, rules):
-    return any(matches(pattern, path) for pattern in rules.get(option, []))
+    return bool(listings(option, path, rules))
 
 
 def above(path):
-    return [path[:place] for place, char in enumerate(path) if char == "/" and place]
-
-
-def is_secret(path, rules):
-    first_use = re.sub(r"(?<=[^/])~#\d+", "", path)
-    places = [path, *above(path), first_use, *above(first_use)]
-    return any(is_listed("secret_fields", one, rules) for one in places)
+    ends = (place for place, char in enumerate(path) if char == "/" and place)
+    return [as_path(path).marked(path[:end]) for end in ends]
 
 
 def expected_paths(rules):
@@ -59,25 +99,18 @@ def expected_paths(rules):
 
 def is_below_an_expectation(path, rules):
     fields = {entry["field"] for entry in rules.get("expect", [])} - set(expected_paths(rules))
-    return any(matches(field, one) for field in fields for one in above(path))
+    containers = [*above(path), *above(first_use(path))]
+    return any(matches(field, one) for field in fields for one in containers)
 
 
-def is_guarded(path, rules):
-    return (
-        best_first(rules.get("expect", []), path)
-        or is_listed("critical_fields", path, rules)
-        or is_listed("forbid_unexpected", path, rules)
-        or is_secret(path, rules)
-        or is_below_an_expectation(path, rules)
+def folds(path, rules):
+    return bool(rules.get("case_insensitive_strings")) or is_listed(
+        "case_insensitive_fields", path, rules
     )
 
 
 def normal(text, path, rules):
-    text = unicodedata.normalize("NFC", text)
-    folds = rules.get("case_insensitive_strings") or is_listed(
-        "case_insensitive_fields", path, rules
-    )
-    return unicodedata.normalize("NFC", text.casefold()) if folds else text
+    return fold(text) if folds(path, rules) else unicodedata.normalize("NFC", text)
 
 
 def as_number(value, path, rules):

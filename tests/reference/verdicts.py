@@ -8,8 +8,9 @@ from tests.reference.rules import (
     RUN_DATE,
     as_number,
     best_first,
-    is_listed,
+    listings,
     normal,
+    rank,
 )
 from tests.reference.values import (
     ABSENT,
@@ -52,7 +53,11 @@ def compared(target, observed, path, rules):
     if len({type_of(one) for one in sides}) < 2 and not (sides and all(is_leaf)):
         return None
     are_empty = all(one in (None, "", [], {}) for one in sides)
-    if are_empty and is_listed("empty_equals_absent", path, rules):
+    may_be_empty, closed = (
+        max(map(rank, listings(option, path, rules)), default=(-1,))
+        for option in ("empty_equals_absent", "forbid_unexpected")
+    )
+    if are_empty and may_be_empty > (closed if target is ABSENT else (-1,)):
         return "in_tolerance", None, None, None
     if len(sides) == 1:
         status = "missing_in_observed" if observed is ABSENT else "unexpected_in_observed"
@@ -86,7 +91,9 @@ def time_of(text):
 def within_bounds(entry, target, observed, path, rules):
     wanted, found = as_number(target, path, rules), as_number(observed, path, rules)
     bounds = {name: entry[name] for name in ("min", "max") if name in entry}
-    if "target" in bounds.values() and wanted in (None, "NaN"):
+    if wanted in (None, "NaN"):
+        bounds = {name: bound for name, bound in bounds.items() if bound != "target"}
+    if not bounds:
         return None
     if found is None or found == "NaN":
         return ("out_of_tolerance" if found else "type_mismatch"), None

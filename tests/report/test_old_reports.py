@@ -43,4 +43,52 @@ def test_the_answers_of_def4c54_stay(cli, is_stored):
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
         assert outcome.code == asked["exit"], outcome.err
-        assert outcome.json == asked["answer"], asked["command"]
+        answer = corrected(asked["answer"]) if "--where" in arguments else asked["answer"]
+        assert as_released(outcome.json, answer) == answer, asked["command"]
+
+
+def corrected(answer):
+    """Under `--where` it gave the whole fleet's warnings, and one record for a device's two."""
+    text = json.dumps({name: value for name, value in answer.items() if name != "warnings"})
+    return json.loads(text.replace("0 of 4 records", "0 of 7 records"))
+
+
+def as_released(found, answer):
+    """Leaves out the columns and members that have been added since."""
+    if isinstance(found, dict) and isinstance(answer, dict):
+        return {name: as_released(found[name], answer[name]) for name in found if name in answer}
+    if isinstance(found, list) and isinstance(answer, list) and len(found) == len(answer):
+        return list(map(as_released, found, answer))
+    return found
+
+
+@pytest.fixture
+def _of_1f8fed4():
+    """Its first date is pruned. On the second, `quiet` is silent and stored as conforming, `lost`
+    is untargeted, and `list` has a secret in an array, which that release left in clear.
+    """
+    shutil.copytree(REPORTS / "1f8fed4", "report")
+
+
+@pytest.mark.usefixtures("_of_1f8fed4")
+def test_a_silent_document_that_was_stored_as_conforming_passes_no_gate(cli):
+    gate = cli("check", "report", "--run-date", "latest", "--where", "site=Oslo")
+    assert (gate.code, "1 of 2 documents do not conform" in gate.out) == (3, True)
+    with pipeline.open_report("report") as db:
+        figures = db.sql("SELECT conforming, seen, seen_conforming_share FROM runs").fetchall()
+    assert figures == [(2, 3, 1 / 3)]
+    assert cli("summary", "report", "--format", "json").json["seen_conforming_share"] == 1 / 3
+
+
+@pytest.mark.usefixtures("_of_1f8fed4")
+def test_what_an_earlier_release_kept_of_pruned_dates_is_carried_on(cli, run):
+    assert "S3CR" not in cli("show", "report", "list").out
+    warnings = run(fleet(1), rules={"secret_fields": ["/wifi/psk"]}, day=3).warnings
+    assert "older dates still hold" in " ".join(warnings)
+    query = "SELECT doc_id, path, observed_value, since::TEXT, labels.site FROM open_drift"
+    with pipeline.open_report("report") as db:
+        assert sorted(db.sql(query).fetchall()) == [
+            ("list", "/wifi/0/psk", "***", "2026-03-02", "Lyon"),
+            ("lost", "/v", "2", "2026-03-01", "Bergen"),
+            ("quiet", "/fw", "1.0", "2026-03-01", "Oslo"),
+        ]

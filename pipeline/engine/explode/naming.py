@@ -13,9 +13,11 @@ later uses in one array are numbered, and so are the elements that lack a source
 """
 
 from functools import cache, reduce
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -28,10 +30,12 @@ from pipeline.base.arrays.codes import (
 )
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.canonical import canonical_string, plain_decimal
+from pipeline.base.patterns import Place
 from pipeline.base.vocabulary import JsonType
-from pipeline.engine.batch_rules import BatchRules, Naming
+from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.nodes import Nodes
 from pipeline.engine.explode.templates import Templates
+from pipeline.rules.book import Naming
 from pipeline.rules.options import ArrayNaming
 
 _NO_SOURCE = -1
@@ -62,12 +66,16 @@ class ElementNamer:
         """The elements that got a name, once for each of their `sources`."""
         self.sources: Ints = np.empty(0, np.intp)
         """The nodes whose values have gone into those names."""
+        self.names, self.folded = np.zeros((2, len(nodes.type) * rules.names_elements), np.uint64)
+        """For each node, as in a `Place`. Empty if the rules name no elements."""
 
     def name_level(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
         """Which arrays are named depends on their paths, so the level above has to be done."""
         if not self._rules.names_elements:
             return None
         nodes, level = self._nodes, self._nodes.levels[depth]
+        for marks in (self.names, self.folded) if len(self.elements) else ():
+            marks[level] = marks.take(nodes.parent.take(level))
         naming_of_node, namings = self._namings(depth - 1, path_of_node, paths_above)
         rows = np.flatnonzero(naming_of_node.take(nodes.parent.take(level)))
         if not len(rows):
@@ -81,11 +89,20 @@ class ElementNamer:
         )
         sources[:, (sources != _NO_SOURCE).sum(axis=0) < parts] = _NO_SOURCE
         self._note(elements, sources, naming, namings)
+        has_name, bit = sources[0] != _NO_SOURCE, np.uint64(1 << depth - 1)
+        is_folded = np.take([bool(naming and any(naming.folds)) for naming in namings], naming)
+        self.names[elements[has_name]] |= bit
+        self.folded[elements[has_name & is_folded]] |= bit
         spelled = (
             self._spell(source, np.take([_folds(naming, part) for naming in namings], naming))
             for part, source in enumerate(sources)
         )
         return Named(rows, *_numbered(array, *reduce(_joined, spelled)))
+
+    def places(self, node: Ints, path: Ints) -> pl.DataFrame:
+        """Takes some nodes with their paths, and adds the `MARKS` if any element has a name."""
+        marks = {"names": self.names, "folded": self.folded} if len(self.elements) else {}
+        return pl.DataFrame({"path": path} | {name: one.take(node) for name, one in marks.items()})
 
     def _namings(
         self, depth: int, path_of_node: Ints, paths: pa.Array
@@ -96,11 +113,14 @@ class ElementNamer:
         ruleset = self._ruleset_of_document.take(nodes.document.take(arrays))
         path = path_of_node.take(arrays)
         is_guarded = np.zeros_like(path) if nodes.is_guarded is None else nodes.is_guarded[arrays]
-        case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8))
+        folded = self.folded.take(arrays)
+        folding, _ = encode_arrow(pa.array(folded))
+        case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8), folding)
+        texts = paths.take(path[example]).fill_null("").tolist()
         found = map(
             self._rules.naming,
             ruleset[example].tolist(),
-            paths.take(path[example]).fill_null("").tolist(),
+            map(Place, texts, repeat(0), folded[example].tolist()),
             is_guarded[example].tolist(),
         )
         naming_of_case, namings = encode_objects([None, *found])

@@ -25,12 +25,13 @@ from pipeline.base.arrays.codes import Flags, Ints, encode_together
 from pipeline.base.arrays.columns import TEXT
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_DEPTH, MAX_PATH_BYTES, SIDES, JsonType
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_rules import MARKS, BatchRules
 from pipeline.engine.batch_size import NoRoomError
 from pipeline.engine.explode.documents import EMPTY_ARRAY, EMPTY_OBJECT, NO_VALUE, Documents
 from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import Nodes, nodes_of
 from pipeline.engine.explode.paths import TOO_LONG, Paths, number_paths
+from pipeline.engine.explode.required import Required, required_paths
 from pipeline.engine.explode.templates import Templates
 from pipeline.engine.frames import TYPE, faults_by_pair, for_every_pair
 from pipeline.rules.options import FILE_FIELDS
@@ -92,7 +93,10 @@ class LongTable:
     paths: pa.Array
     """The words of the enum `path`: those of the documents, and those that expectations demand."""
     names: pl.DataFrame | None
-    """If there are secrets: the `path` of each element with a name, and of each `source`."""
+    """If there are secrets: the `path` of each element with a name, and each `source` of it."""
+    marks: pl.DataFrame | None
+    """If they can matter: the `MARKS` of each `template` and `path` that has a name in it."""
+    required: Required | None
     template_of_pair: Ints
     documents: Documents
     """The values, by pair and slot."""
@@ -133,11 +137,23 @@ def explode(documents: Documents, rules: BatchRules) -> LongTable:
             break
         templates = finer
     nodes, paths, namer = passes[-1]
-    paths = _with_required(paths, rules)
+    if required := required_paths(rules, paths.text):
+        demanded = required.demands["path"].to_arrow().cast(TEXT)
+        paths = Paths(paths.of_node, pc.unique(pa.concat_arrays([paths.text, demanded])))
     target, observed = _frames(nodes, paths, templates.count, limits)
-    names = _names(nodes, paths, namer, templates.count) if rules.book.has_secrets else None
-    faults = faults_by_pair(limits.faults, templates.of_pair)
-    return LongTable(target, observed, paths.text, names, templates.of_pair, documents, faults)
+    has_secret_names = bool(rules.book.secrecy and len(namer.elements))
+    has_marks = has_secret_names or namer.folded.any()
+    return LongTable(
+        target=target,
+        observed=observed,
+        paths=paths.text,
+        names=_names(nodes, paths, namer, templates) if has_secret_names else None,
+        marks=_marks(nodes, paths, namer, templates, target["path"].dtype) if has_marks else None,
+        required=required,
+        template_of_pair=templates.of_pair,
+        documents=documents,
+        faults=faults_by_pair(limits.faults, templates.of_pair),
+    )
 
 
 def _passes(templates: Templates, rules: BatchRules, limits: _Limits) -> Iterator[_Numbered]:
@@ -148,7 +164,7 @@ def _passes(templates: Templates, rules: BatchRules, limits: _Limits) -> Iterato
     nodes = limits.within(nodes).without_repeated_keys()
     if rules.option("guards_against_own_paths").any():
         yield (first := _paths(_all_guarded(nodes), templates, rules, limits))
-        nodes = _with_guards(first.nodes, first.paths, first.namer.sources, templates, rules)
+        nodes = _with_guards(first, templates, rules)
     elif (null_is_absent := rules.option("null_is_absent").take(ruleset)).any():
         nodes = nodes.without_null_members(null_is_absent.take(nodes.document))
     limits.check_leaves(nodes, rules.option("max_fields").take(ruleset[: templates.count]))
@@ -172,24 +188,30 @@ def _paths(nodes: Nodes, templates: Templates, rules: BatchRules, limits: _Limit
     return _Numbered(nodes, paths, namer)
 
 
-def _with_required(paths: Paths, rules: BatchRules) -> Paths:
-    if not (required := set().union(*{ruleset.required_paths for ruleset in rules.rulesets})):
-        return paths
-    return Paths(
-        paths.of_node, pc.unique(pa.concat_arrays([paths.text, pa.array(sorted(required), TEXT)]))
-    )
-
-
-def _names(nodes: Nodes, paths: Paths, namer: ElementNamer, template_count: int) -> pl.DataFrame:
+def _names(nodes: Nodes, paths: Paths, namer: ElementNamer, templates: Templates) -> pl.DataFrame:
     """Sorted by `template`, and within it as the elements come, the target's first."""
     element, source = namer.elements, namer.sources
-    columns = {
-        "template": nodes.document[element] % template_count,
-        "element": element,
-        "path": paths.of_node[element],
-        "source": paths.of_node[source],
-    }
-    return pl.DataFrame(columns).filter(pl.col("source") != TOO_LONG).sort("template", "element")
+    sources = namer.places(source, paths.of_node[source]).rename({"path": "source"})
+    names = sources.with_columns(
+        template=nodes.document[element] % templates.count,
+        element=element,
+        path=paths.of_node[element],
+        type=pl.Series(nodes.type[source]).cat.to(TYPE),
+        value=pl.Series(templates.values(nodes.document[source], nodes.slot[source])),
+    )
+    return names.filter(pl.col("source") != TOO_LONG).sort("template", "element")
+
+
+def _marks(
+    nodes: Nodes, paths: Paths, namer: ElementNamer, templates: Templates, words: pl.DataType
+) -> pl.DataFrame:
+    """A segment counts as a name if it is one on either side."""
+    node = np.flatnonzero((namer.names != 0) & (paths.of_node != TOO_LONG))
+    places = namer.places(node, paths.of_node[node]).with_columns(
+        pl.col("path").cast(pl.UInt32).cat.to(words),
+        template=nodes.document[node] % templates.count,
+    )
+    return places.group_by("template", "path").agg(pl.col(MARKS).bitwise_or())
 
 
 def _frames(
@@ -222,21 +244,19 @@ def _all_guarded(nodes: Nodes) -> Nodes:
     return replace(nodes, is_guarded=np.ones(len(nodes.type), np.bool_))
 
 
-def _with_guards(
-    nodes: Nodes, paths: Paths, sources: Ints, templates: Templates, rules: BatchRules
-) -> Nodes:
+def _with_guards(first: _Numbered, templates: Templates, rules: BatchRules) -> Nodes:
     """Keeps a record's own `arrays` and `null_is_absent` away from the paths that the file guards.
 
     With `critical_fields: [/valves/0/open]`, a record that keyed `/valves` by `id` would have no
-    such path. So `paths`, and the `sources` of names, are those under the file's options alone. An
-    array that is guarded there, or has a guarded path below it on either side, keeps that naming.
+    such path. So the `first` pass goes by the file's options alone. An array that is guarded there,
+    or has a guarded path below it on either side, keeps that naming.
     """
+    nodes, paths, sources = first.nodes, first.paths, first.namer.sources
     ruleset = rules.of_pair.take(templates.pair_of_document).take(nodes.document)
     path = np.where(paths.of_node == TOO_LONG, _ROOT, paths.of_node)
     is_guarded = path != _ROOT
-    is_guarded[is_guarded] = rules.flags(
-        Ruleset.guards, ruleset[is_guarded], path[is_guarded], paths.text
-    )
+    places = first.namer.places(np.flatnonzero(is_guarded), path[is_guarded])
+    is_guarded[is_guarded] = rules.ask(Ruleset.guards, ruleset[is_guarded], places, paths.text)
     place, _, _ = encode_together(nodes.document % templates.count, path)
     is_held = np.isin(place, place[_with_containers(nodes, is_guarded)])
     # Dropping the null that names an element would rename it.

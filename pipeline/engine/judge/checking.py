@@ -46,7 +46,8 @@ def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
             judged = _judged(rows.frame, kind, checks, run_date)
             verdicts.write(judged, checks)
             if judged["agrees"].has_nulls():
-                settled, refused = _settled(judged.filter(judged["agrees"].is_null()), checks)
+                close = judged.filter(judged["agrees"].is_null())
+                settled, refused = _settled(close, checks, usage)
                 verdicts.write(settled, checks)
                 faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
             if not issubclass(kind, Condition):
@@ -82,14 +83,19 @@ def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: dat
     return collect(kind.judge(kind.with_settings(taken, checks, run_date).lazy()).cast(_VERDICT))
 
 
-def _settled(close: pl.DataFrame, checks: Checks) -> tuple[pl.DataFrame, dict[int, RecordError]]:
+def _settled(
+    close: pl.DataFrame, checks: Checks, usage: Usage
+) -> tuple[pl.DataFrame, dict[int, RecordError]]:
     """Returns exact verdicts on the close calls, and by `row` the errors that the checks raised."""
     questions = close.group_by(_QUESTION).agg("row")
     answers: list[Verdict] = []
     refused: dict[int, RecordError] = {}
     for number, (rule_id, target, observed) in enumerate(questions[_QUESTION].iter_rows()):
+        check = cast(Check, checks[rule_id])
+        if check.field and check.doubts(target, observed):
+            usage.expectations_doubted.add(check.field)
         try:
-            answers.append(cast(Check, checks[rule_id]).settle(target, observed))
+            answers.append(check.settle(target, observed))
         except RecordError as fault:
             answers.append(Verdict(agrees=False))
             refused |= dict.fromkeys(questions["row"][number], fault.bare())

@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import reduce
 from itertools import repeat
+from operator import or_
 
 import polars as pl
 import pyarrow as pa
@@ -16,6 +18,7 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Flags, encode_objects, encode_together
 from pipeline.engine.frames import SEVERITY, STATUS, by_rule, sparse, words
 from pipeline.rules.ruleset import Rule
+from pipeline.rules.selectors import members
 from pipeline.rules.usage import Usage
 from pipeline.rules.waivers import Waivers
 
@@ -115,7 +118,7 @@ def reasons(
     labels = map(tuple, pairs["labels"].to_pylist()) if waivers.need_labels else repeat(())
     profile_of_pair, profiles = encode_objects(zip(ids, labels, strict=False))
     set_of_profile, sets = encode_objects(waivers.of_document(*profile) for profile in profiles)
-    usage.waivers.update(*sets)
+    usage.waivers.update(members(reduce(or_, sets, 0)))
 
     row = rows["deviates"].arg_true()
     row = row.filter(~pl.Series(pairs["is_silent"])[rows["pair"][row]])
@@ -123,8 +126,9 @@ def reasons(
         set_of_profile.take(profile_of_pair).take(rows["pair"][row].to_numpy()),
         rows["rule_id"][row].to_numpy(),
     )
+    of_rule = [waivers.of_path(rule.waived_by) & waivers.in_force(run_date) for rule in rules]
     found = [
-        waivers.reason(sets[one], rules[rule_id].waived_by, run_date)
+        waivers.reason(sets[one] & of_rule[rule_id])
         for one, rule_id in zip(set_of_case.tolist(), rule_of_case.tolist(), strict=True)
     ]
     return sparse(words(found)[case_of_row], row, len(rows))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from pipeline.base.arrays.codes import Ints, encode_objects
+from pipeline.base.arrays.codes import Ints
 from pipeline.base.vocabulary import SIDES, TYPE_NAMES
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_rules import MARKS
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, by_rule, copy_groups
@@ -19,35 +19,50 @@ from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import Usage
 
 _TYPES_OR_ABSENT = (*TYPE_NAMES, None)
+_TYPES, _ANCHOR_IS = pl.col("target_type", "observed_type"), pl.col("anchor_is")
+_IS_OBJECT = pl.any_horizontal(_TYPES.eq_missing("object"))
+_IS_ARRAY = pl.any_horizontal(_TYPES.eq_missing("array"))
+_ANCHOR_FITS = (
+    (_ANCHOR_IS == "anything")
+    | ((_ANCHOR_IS == "there") & pl.any_horizontal(_TYPES.is_not_null()))
+    | ((_ANCHOR_IS == "object") & _IS_OBJECT)
+    | ((_ANCHOR_IS == "no object") & (_IS_ARRAY | ~_IS_OBJECT))
+)
 
 
 def with_required_rows(
-    rows: pl.DataFrame, table: LongTable, batch: BatchRules, template: Ints, ruleset: Ints
+    rows: pl.DataFrame, table: LongTable, template: Ints, ruleset: Ints
 ) -> pl.DataFrame:
     """Adds the paths that an expectation names and the join left out: absent ones, and containers.
 
     `template` and `ruleset` are those of each `group`.
     """
-    code_of_ruleset, distinct = encode_objects(ruleset.required_paths for ruleset in batch.rulesets)
-    if not any(distinct):
+    if table.required is None:
         return rows
-    required = pl.DataFrame(
-        [(code, path) for code, paths in enumerate(distinct) for path in sorted(paths)],
-        {"code": pl.Int32, "path": rows["path"].dtype},
-        orient="row",
+    words = rows["path"].dtype
+    demands = table.required.demands.with_columns(
+        pl.col("path", "anchor").cast(words, strict=False)
     )
-    group, lacking = copy_groups(required, "code", code_of_ruleset.take(ruleset))
+    group, lacking = copy_groups(demands, "code", table.required.code_of_ruleset.take(ruleset))
     lacking = lacking.with_columns(group=group, template=template.astype(np.int32).take(group))
     lacking = lacking.join(rows, ["group", "path"], "anti", maintain_order="left")
+    if (lacking["anchor_is"] != "anything").any():
+        lacking = _with_types(lacking, table, "anchor").filter(_ANCHOR_FITS).select(lacking.columns)
+        lacking = lacking.unique(["group", "path"], keep="first", maintain_order=True)
     if lacking.is_empty():
         return rows
-    for side in SIDES:
-        types = getattr(table, side).select(
-            "template", "path", pl.col("type").alias(f"{side}_type")
-        )
-        lacking = lacking.join(types, ["template", "path"], "left", maintain_order="left")
+    lacking = _with_types(lacking, table, "path")
     lacking = lacking.with_columns(target_slot=NO_VALUE, observed_slot=NO_VALUE)
-    return _added(rows, lacking.select(rows.columns).cast(rows.schema))
+    marks = MARKS if (lacking["names"] != 0).any() else []
+    return _added(rows, lacking.select(*rows.columns, *marks).cast(rows.schema))
+
+
+def _with_types(rows: pl.DataFrame, table: LongTable, path: str) -> pl.DataFrame:
+    """Adds each side's type at the paths of one column."""
+    for side in SIDES:
+        types = getattr(table, side).select("template", **{path: "path", f"{side}_type": "type"})
+        rows = rows.join(types, ["template", path], "left", maintain_order="left")
+    return rows
 
 
 def with_fallback_rows(rows: pl.DataFrame, rules: list[Rule]) -> tuple[pl.DataFrame, list[Rule]]:
@@ -86,11 +101,12 @@ def without_unfit_rows(
         value = table.documents.values_of(
             "target", doubled["pair"].to_numpy(), doubled["target_slot"].to_numpy()
         )
-        fits = doubled.with_columns(target_value=value).select(kind.target_fits.fill_null(False))
-        is_kept[row] = fits.to_series() == (doubled["rule_id"] < half)
-        usage.expectations_applied |= _fields(
-            doubled["rule_id"].filter(fits.to_series()), conditions
-        )
+        doubled = doubled.with_columns(target_value=value)
+        fits = doubled.select(kind.target_fits.fill_null(False)).to_series()
+        is_kept[row] = fits == (doubled["rule_id"] < half)
+        usage.expectations_applied |= _fields(doubled["rule_id"].filter(fits), conditions)
+        misread = doubled["rule_id"].filter(~fits & doubled["target_type"].eq_missing("string"))
+        usage.expectations_doubted |= _fields(misread, conditions)
     return rows if is_kept.all() else rows.filter(is_kept)
 
 
@@ -107,4 +123,4 @@ def _fields(rule_ids: pl.Series, conditions: Sequence[Condition | None]) -> set[
 
 
 def _added(rows: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
-    return pl.concat([rows, more]).sort("group", maintain_order=True)
+    return pl.concat([rows, more], how="diagonal").sort("group", maintain_order=True)

@@ -12,7 +12,7 @@ import polars as pl
 
 from pipeline.base.arrays.codes import Flags, Ints, encode_together
 from pipeline.base.vocabulary import SIDES
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_rules import MARKS, BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair, words
@@ -55,18 +55,16 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     _require_room(joined["template"], template)
     group, rows = copy_groups(joined, "template", template)
     rows = rows.with_columns(group=group, template=template.astype(np.int32).take(group))
-    rows = expectations.with_required_rows(rows, table, batch, template, ruleset)
-    rule_id, rules = batch.assign(
-        ruleset.take(rows["group"].to_numpy()), rows["path"].to_physical().to_numpy(), table.paths
-    )
-    rows = rows.with_columns(rule_id=rule_id)
+    rows = _with_marks(expectations.with_required_rows(rows, table, template, ruleset), table)
+    rule_id, rules = batch.assign(ruleset.take(rows["group"].to_numpy()), rows, table.paths)
+    rows = rows.drop(MARKS, strict=False).with_columns(rule_id=rule_id)
     rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
 
     has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, _STATUS_BY_TYPES
     if has_conditions := any(rule.condition for rule in rules):
         has_row = _IS_COMPARED | pl.Series(by_rule((rule.is_required for rule in rules), rows))
-        stands_alone = by_rule((rule.condition and not rule.otherwise for rule in rules), rows)
+        stands_alone = by_rule(((rule.otherwise or rule).condition for rule in rules), rows)
         counts |= has_row & pl.Series(stands_alone)
         status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
     targeted = rows["group"].filter(rows.select(counts).to_series())
@@ -83,6 +81,14 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
         expectations.note_usage(rows, rules, batch.usage)
         frame = expectations.without_unfit_rows(frame, rules, table, batch.usage)
     return Rows(_with_values(frame, table), rules, is_targeted.take(group_of_pair))
+
+
+def _with_marks(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
+    """The rows that expectations demand may have brought their own."""
+    if table.marks is not None:
+        rows = rows.with_columns(pl.lit(None, pl.UInt64).alias(m) for m in MARKS if m not in rows)
+        rows = rows.update(table.marks, on=_PLACE, maintain_order="left")
+    return rows.with_columns(pl.col(name).fill_null(0) for name in MARKS if name in rows)
 
 
 def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:

@@ -2,22 +2,55 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from pipeline.base.arrays.codes import Ints
+from pipeline.base.secrecy import MAY_BE_JSON
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import by_rule, for_every_pair
-from pipeline.rules.ruleset import Rule, Ruleset
+from pipeline.engine.frames import for_every_pair
+from pipeline.rules.ruleset import Hides, Rule, Ruleset
 
 _NUMBERED = "/~#([0-9]{1,18})$"
 
 
-def without_secret_values(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataFrame:
-    if not any(rule.is_secret for rule in rules):
+def without_secrets(
+    rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, batch: BatchRules
+) -> tuple[pl.DataFrame, pa.Array]:
+    """Returns the rows and the words of their `path`."""
+    if not batch.book.secrecy:
+        return rows, table.paths
+    hides = np.array([rule.hides for rule in rules], np.int8).take(rows["rule_id"].to_numpy())
+    is_secret = pl.Series(hides == Hides.ALL)
+    for side in SIDES:
+        values = rows.select("pair", "path", type=f"{side}_type", value=f"{side}_value")
+        is_secret |= _are_secret_strings(values, hides, batch)
+    return _without_secret_names(_without_values(rows, is_secret), table, batch)
+
+
+def _are_secret_strings(values: pl.DataFrame, hides: Ints, batch: BatchRules) -> pl.Series:
+    """Takes each value's `pair`, `path` and `type`, and what its path `hides`."""
+    is_string = values["type"].eq_missing("string")
+    is_secret = is_string & pl.Series(hides == Hides.STRINGS)
+    row = (is_string & values["value"].str.contains(MAY_BE_JSON)).arg_true()
+    texts = values[row].with_columns(row=row)
+    texts = texts.with_columns(ruleset=batch.of_pair.take(texts["pair"].to_numpy()))
+    distinct = texts.group_by("ruleset", "path", "value").agg("row")
+    holds_a_secret = [
+        batch.rulesets[ruleset].keeps_any(batch.book.secrecy.within(path, text))
+        for ruleset, path, text in distinct.drop("row").iter_rows()
+    ]
+    if not any(holds_a_secret):
+        return is_secret
+    return is_secret.scatter(distinct.filter(holds_a_secret)["row"].explode().sort(), True)
+
+
+def _without_values(rows: pl.DataFrame, is_secret: pl.Series) -> pl.DataFrame:
+    if not is_secret.any():
         return rows
-    is_secret = pl.Series(by_rule((rule.is_secret for rule in rules), rows))
 
     def masked(side: str) -> pl.Expr:
         is_scalar = ~pl.col(f"{side}_type").is_in(["object", "array"])
@@ -29,7 +62,7 @@ def without_secret_values(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataF
     )
 
 
-def without_secret_names(
+def _without_secret_names(
     rows: pl.DataFrame, table: LongTable, batch: BatchRules
 ) -> tuple[pl.DataFrame, pa.Array]:
     """Returns the rows and the words of their `path`, with numbers for the names that are secret.
@@ -54,7 +87,10 @@ def _secret_elements(table: LongTable, batch: BatchRules) -> pl.DataFrame | None
         return None
     names = for_every_pair(table.names, "template", table.template_of_pair)
     ruleset = batch.of_pair.take(names["pair"].to_numpy())
-    is_secret = batch.flags(Ruleset.is_secret, ruleset, names["source"].to_numpy(), table.paths)
+    sources = names.with_columns(path="source")
+    hides = batch.ask(Ruleset.hides, ruleset, sources, table.paths)
+    sources = sources.with_columns(path=pl.Series(table.paths)[names["source"]])
+    is_secret = pl.Series(hides == Hides.ALL) | _are_secret_strings(sources, hides, batch)
     if not is_secret.any():
         return None
     names = names.filter(is_secret).unique(["pair", "path"], keep="first", maintain_order=True)

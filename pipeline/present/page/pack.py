@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pipeline.base.figures import contrasted, rounded, spelled, typed
-from pipeline.report.questions import DateReader, Digest
+from pipeline.report.date_reader import DateReader
+from pipeline.report.questions import Digest
 
 _MOST_ROWS = 400_000
 _SAMPLE = 8000
@@ -22,23 +23,24 @@ _LONGEST_NAME = 400
 
 _ROWS = """
 WITH drift AS (
+    SELECT *, presence = 'compared' AS compared
     FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
     WHERE presence <> 'gone'
 ),
 groups AS (SELECT path, status, observed_value, urgency FROM findings),
 found AS (
-    SELECT drift.*, true AS is_open, if(seen, change, 'unseen') AS state,
-        if(seen, coalesce(shared.urgency, rest.urgency), 0) AS finding
+    SELECT drift.*, true AS is_open, if(compared, change, 'unseen') AS state,
+        if(compared, coalesce(shared.urgency, rest.urgency), 0) AS finding
     FROM drift
     LEFT JOIN groups AS shared USING (path, status, observed_value)
     LEFT JOIN (FROM groups WHERE observed_value IS NULL) AS rest USING (path, status)
     WHERE deviates
     UNION ALL BY NAME
     SELECT *, false AS is_open, 'waived' AS state, 0 AS finding
-    FROM drift WHERE seen AND waiver IS NOT NULL
+    FROM drift WHERE compared AND waiver IS NOT NULL
     UNION ALL BY NAME
     SELECT doc_id, path, false AS is_open, change AS state, 0 AS finding
-    FROM drift WHERE seen AND change IN ('fixed', 'excused', 'unknown')
+    FROM drift WHERE compared AND change IN ('fixed', 'excused', 'unknown')
 )
 SELECT doc_id, is_open, finding, state, path, status, severity, unit, waiver, expected,
     target_type, target_value, observed_type, observed_value, delta, allowed,
@@ -49,7 +51,8 @@ SELECT doc_id, is_open, finding, state, path, status, severity, unit, waiver, ex
 FROM found
 """
 _DEVICES = """(
-SELECT doc_id, presence, if(seen, NULL, last_seen::VARCHAR) AS last_seen, labels, deviations
+SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS last_seen, labels,
+    deviations
 FROM _history.latest_devices WHERE presence <> 'gone'
 )"""
 
@@ -73,7 +76,7 @@ def packs_of(reader: DateReader, digest: Digest, room: int) -> Packs:
     )
     (counts,) = reader.rows(
         """SELECT count(*) FILTER (deviates AND change IS NOT NULL) AS open,
-            count(change) + count(waiver) FILTER (seen) AS rows
+            count(change) + count(waiver) FILTER (presence = 'compared') AS rows
         FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)"""
     )
     fit = digest.seen + digest.missed <= _MOST_ROWS

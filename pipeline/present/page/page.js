@@ -29,7 +29,7 @@ async function load() {
       .filter(([, label]) => label.values[label.ofDevice[n]] !== null)
       .map(([name, label]) => `${name}=${label.values[label.ofDevice[n]]}`);
     const presence = columns.presence[n];
-    const isSeen = ["compared", "untargeted"].includes(presence);
+    const isSeen = presence === "compared";
     const text = [id, ...labels, isSeen ? "" : presence].join("\n").toLowerCase();
     return { id, labels, presence, isSeen, text, lastSeen: columns.lastSeen[n], deviations: columns.deviations[n] };
   });

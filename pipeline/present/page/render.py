@@ -19,7 +19,8 @@ from pipeline.base.version import VERSION
 from pipeline.present import sentences
 from pipeline.present.page.pack import Packs, packs_of
 from pipeline.report.connection import Warn
-from pipeline.report.questions import WAIVED_BY_REASON, DateReader, Row, Where, ask, digest_of
+from pipeline.report.date_reader import DateReader, Row, Where, ask
+from pipeline.report.questions import WAIVED_BY_REASON, digest_of
 
 MAX_BYTES = 1_950_000
 _DATES_IN_THE_TREND = 90
@@ -33,9 +34,9 @@ FROM _history.latest_devices WHERE NOT seen AND presence <> 'gone'"""
 _ENDED = """
 SELECT path, change, count(*) AS devices
 FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
-WHERE seen AND change NOT IN ('new', 'persisting') GROUP BY ALL"""
+WHERE presence = 'compared' AND change NOT IN ('new', 'persisting') GROUP BY ALL"""
 _FAILING_LABELS = """
-WITH devices AS (FROM _history.latest_devices WHERE seen),
+WITH devices AS (FROM _history.latest_devices WHERE presence = 'compared'),
 fleet AS (SELECT avg((NOT conforms)::INT) AS rate FROM devices)
 SELECT label, value, count(*) AS devices, count(*) FILTER (NOT conforms) AS failing,
     (failing - devices * rate) / nullif(sqrt(devices * rate * (1 - rate)), 0) AS excess
@@ -91,7 +92,7 @@ def _page(reader: DateReader) -> tuple[date, bytes]:
         "waivers": section(WAIVED_BY_REASON, "leaves DESC, waiver"),
         "ended": section(_ENDED, "devices DESC, path, change"),
         "labels": section(_FAILING_LABELS, "excess DESC, label, value"),
-        "rejects": section(f"FROM {reader.chosen('rejects')}", "source, record", 20),
+        "rejects": section("FROM rejects", "source, record", 20),
         "trend": trend,
         "chart": _chart(trend) if trend else None,
         "run": reader.manifest,

@@ -12,6 +12,8 @@ import pyarrow as pa
 from pipeline.base.errors import RecordError, TransientError
 from pipeline.base.storage import Location, redact
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
+from pipeline.read.layout import Layout
+from pipeline.read.outcomes import FeedTally
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members
 
@@ -38,6 +40,10 @@ class Format(ABC):
     """Whether its extension counts only if a flag says so, as such files are seldom records."""
     effort: ClassVar[int] = 1
     """How many times its size counts when work is shared out, if it is slow to parse."""
+
+    def for_run(self, layout: Layout, tally: FeedTally) -> "Format":
+        """Returns the format as the flags set it. What it notices in a file goes into `tally`."""
+        return self
 
     @abstractmethod
     def read(self, slice_: "Slice", wanted: Wanted) -> Iterator["Chunk"]:

@@ -54,6 +54,9 @@ def _rows(text: Iterator[str]) -> Iterator[Row]:
 
 def _cells(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """Yields the rows that are not blank, with no white space around their cells."""
+    # The reader refuses white space after a closing quote, which people type to line up columns.
+    quoted = re.compile(rf'("(?:[^"]|"")*+")(?:[ \t]*?(?=[{re.escape(separator)}\r\n]|$))?')
+    lines = (quoted.sub(r"\1", line) for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:

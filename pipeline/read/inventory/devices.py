@@ -16,7 +16,7 @@ from pipeline.read.records.addresses import Wanted
 
 SCHEMA = pa.schema({"line": pa.int64(), "doc_id": pa.string(), "labels": LABELS})
 
-_ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
+_ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+")
 _COLUMNS_SHOWN = 20
 
 

@@ -38,6 +38,11 @@ SELECT silent.doc_id, unlisted.doc_id FROM silent JOIN unlisted
     ON ltrim(lower(trim(silent.doc_id)), '0') = ltrim(lower(trim(unlisted.doc_id)), '0')
 ORDER BY ALL LIMIT 1
 """
+_COLUMN_OF_IDS = """
+SELECT name
+FROM (SELECT unnest(map_keys(labels)) AS name, unnest(map_values(labels)) AS doc_id FROM listed)
+SEMI JOIN unlisted USING (doc_id) GROUP BY name ORDER BY count(*) DESC, name LIMIT 1
+"""
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,8 @@ class Coverage:
     unlisted: int
     unlisted_ids: list[str]
     """The first few."""
-    respelled: tuple[str, str] | None
-    """A listed id and an unlisted one that differ only in case or in leading zeros, if any."""
+    spelling: str | None
+    """Tells of a listed id and an unlisted one that differ only in case or leading zeros."""
 
 
 class Inventory:
@@ -89,8 +94,19 @@ class Inventory:
                     f"it starts with the device {self._id_column}; put a line above that names"
                     " the columns"
                 )
+            coverage = self._figures()
+            if coverage.unlisted and coverage.without_record == coverage.devices:
+                raise UsageError(f"it lists none of the devices; {self._likely_fix(coverage)}")
         _write(silent, self._batches("FROM silent"))
-        return self._with_labels(spilled), self._figures()
+        return self._with_labels(spilled), coverage
+
+    def _likely_fix(self, coverage: Coverage) -> str:
+        if found := self._db.execute(_COLUMN_OF_IDS).fetchall():
+            return f"their ids are in its column {found[0][0]!r}, so name that with --inventory-id"
+        return coverage.spelling or (
+            f"no id such as {coverage.unlisted_ids[0]!r} is in its column {self._id_column!r}"
+            " or in any other, so check --inventory-id and --id-at"
+        )
 
     def _with_labels(self, spilled: Sequence[SpillFile]) -> list[SpillFile]:
         files = list(spilled)
@@ -109,6 +125,8 @@ class Inventory:
 
     def _figures(self) -> Coverage:
         first = self._db.execute(f"FROM unlisted ORDER BY doc_id LIMIT {_NAMES_SHOWN}").fetchall()
+        respelled = self._db.execute(_RESPELLED).fetchall()
+        spelling = "it has {!r} where a record has {!r}, and ids have to be equal"
         return Coverage(
             file=self._file.shown,
             id_column=self._id_column,
@@ -116,7 +134,7 @@ class Inventory:
             without_record=self._count("silent"),
             unlisted=self._count("unlisted"),
             unlisted_ids=[doc_id for (doc_id,) in first],
-            respelled=self._db.execute(_RESPELLED).fetchone(),
+            spelling=spelling.format(*respelled[0]) if respelled else None,
         )
 
     def _count(self, table: str) -> int:

@@ -59,7 +59,8 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
         unused = records["doc_id"].filter((outcome == Outcome.UNUSED).to_arrow())
         tally.unused_targets += (doc_id.as_py() for doc_id in unused)
 
-        rejects = records.select(["source", "record", "doc_id"]).filter(is_reject.to_arrow())
+        rejects = records.select(["source", "record", "doc_id", "labels"])
+        rejects = rejects.filter(is_reject.to_arrow())
         for name in FAULT_COLUMNS:
             rejects = rejects.append_column(name, outcomes[name].filter(is_reject).to_arrow())
         is_pair = outcome == Outcome.COMPARED

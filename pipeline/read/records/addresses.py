@@ -15,6 +15,8 @@ from pipeline.rules.options import RecordOptions
 OPTIONS = frozenset(RecordOptions.model_fields) | {"overrides"}
 """What is read of a record as its options. One with `overrides` is then rejected."""
 
+_FEEDS: tuple[Feed, ...] = ("target", "observed")
+
 
 class Wanted(NamedTuple):
     """The top-level fields, or the columns, that a run looks at."""
@@ -29,10 +31,7 @@ class Addresses:
     """None is no pointer: the preset or the file's path tells, or the record is the document."""
 
     def __init__(self, layout: Layout, feed: Feed) -> None:
-        id_at = layout.target_id_at if feed == "target" and layout.target_id_at else layout.id_at
-        self.id = _parse(id_at, default=None if layout.preset else "/doc_id")
-        if goes_by_path(layout, feed):
-            self.id = None
+        self.id = _id_of(layout, feed)
         self._id_name = f"the id at {pointers.show(self.id or ())}"
         given = {"target": layout.target_at, "observed": layout.observed_at}
         is_plain_pair = feed == "pairs" and not layout.preset
@@ -42,7 +41,12 @@ class Addresses:
         }
         self.labels = [(name, pointers.parse(at)) for name, at in sorted(layout.labels.items())]
         target_key, latest_by = _parse(layout.target_key), _parse(layout.latest_by)
-        self.bookkeeping = [at for at in (self.id, target_key, latest_by) if at]
+        self._bookkeeping = [at for at in (self.id, target_key, latest_by) if at]
+        documents = [side for side in _FEEDS if given[side] is None]
+        taken = [_id_of(layout, side) for side in documents] + [target_key, latest_by]
+        has_documents = documents and feed != "pairs" and not layout.preset
+        self.taken_out = list(dict.fromkeys(filter(None, taken))) if has_documents else []
+        """What a record that is the document loses. The other feed's documents lose it too."""
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
         self.has_details = bool(self.labels) or (self.target_key, self.latest_by) != (None, None)
@@ -67,17 +71,24 @@ class Addresses:
             yield from self._preset.paths_at(pointer)
         for side in self.sides.values():
             prefix = pointers.show(side or ())
-            if (side is not None or self.is_document) and pointer.startswith(f"{prefix}/"):
+            if (side is not None or self.is_document) and f"{pointer}/".startswith(f"{prefix}/"):
                 yield pointer.removeprefix(prefix)
 
     def _wanted(self) -> Wanted:
         sides = [at for at in self.sides.values() if at]
         inner = [at for at in sides if len(at) > 1]
-        others = [*self.bookkeeping, *(at for _, at in self.labels), *inner]
+        others = [*self._bookkeeping, *(at for _, at in self.labels), *inner]
         if len(sides) < len(self.sides) or () in others:
             return Wanted((), None)
         whole = tuple(at[0] for at in sides if len(at) == 1)
         return Wanted(whole, frozenset(at[0] for at in others) | self.options)
+
+
+def _id_of(layout: Layout, feed: Feed) -> Pointer | None:
+    if goes_by_path(layout, feed):
+        return None
+    id_at = layout.target_id_at if feed == "target" and layout.target_id_at else layout.id_at
+    return _parse(id_at, default=None if layout.preset else "/doc_id")
 
 
 def _parse(pointer: str | None, default: str | None = None) -> Pointer | None:

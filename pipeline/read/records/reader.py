@@ -90,6 +90,8 @@ class RecordReader:
             return None
         if None in ids or not all(map(bulk.are_objects, sides.values())):
             return None
+        if at.taken_out and not at.is_document:
+            sides = {side: list(map(self._less_taken_out, found)) for side, found in sides.items()}
         records = list(map(Record, ids, *(sides.get(side, repeat(EMPTY_OBJECT)) for side in SIDES)))
         fields = dict.fromkeys(chain.from_iterable(things))
         self._note_fields(fields)
@@ -101,7 +103,13 @@ class RecordReader:
     def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
         if pointer is not None:
             return bulk.at_each(things, pointer)
-        return [raw.without(thing, self._at.bookkeeping) for thing in things]
+        return [raw.without(thing, self._at.taken_out) for thing in things]
+
+    def _less_taken_out(self, document: Raw) -> Raw:
+        members, pointers = raw.members_of(document, ""), self._at.taken_out
+        return (
+            raw.without(members, pointers) if any(p[0] in members for p in pointers) else document
+        )
 
     def _note_fields(self, fields: Collection[str]) -> None:
         if self._known is not None and not self._known.issuperset(fields):
@@ -124,9 +132,11 @@ class RecordReader:
         *,
         has_sides: bool = False,
     ) -> Record:
-        """The id and the rank come first, as they count for a bad record too."""
+        """The labels, the id and the rank come first, as they count for a bad record too."""
         at = self._at
         try:
+            if at.labels:
+                record.labels = tuple(at.labels_in(members))
             if twin is None and record.doc_id is None:
                 record.doc_id = at.id_in(members)
             if at.latest_by is not None:
@@ -137,8 +147,6 @@ class RecordReader:
                 key := raw.at(members, at.target_key)
             ):
                 record.target_id = raw.id_text(key, "the target's id")
-            if at.labels:
-                record.labels = tuple(at.labels_in(members))
             if not at.options.isdisjoint(members):
                 options = {name: value for name, value in members.items() if name in at.options}
                 record.options = msgspec.json.encode(options)
@@ -160,7 +168,7 @@ class RecordReader:
         elif twin is not None:
             value = getattr(twin, side)
         else:
-            return raw.without(members, self._at.bookkeeping)
+            return raw.without(members, self._at.taken_out)
         if twin is not None and raw.is_absent(value):
             return EMPTY_OBJECT
         if value is None:
@@ -169,7 +177,8 @@ class RecordReader:
             self._tally.without_a_side += 1
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
-        return raw.as_object(value, f"the {side} side")
+        document = raw.as_object(value, f"the {side} side")
+        return self._less_taken_out(document) if self._at.taken_out else document
 
     def _rank(self, value: Value | None) -> Rank:
         if value is None or raw.is_absent(value):

@@ -78,6 +78,10 @@ class Check(msgspec.Struct, frozen=True):
         """The exact verdict, if `judge` leaves any row open. A `RecordError` rejects the pair."""
         raise NotImplementedError
 
+    def doubts(self, target: str, observed: str) -> bool:
+        """Whether `settle` may have read these values otherwise than the rules' author meant."""
+        return False
+
     def explain(self) -> tuple[str, str]:
         """A heading and a line for `twindiff explain`."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """Under `empty_equals_absent`, all the ways to say nothing agree with one another."""
 
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import polars as pl
 
@@ -22,16 +22,22 @@ def _is_empty(side: str) -> pl.Expr:
 
 class Empties(Check, frozen=True):
     takes = _is_empty("target") & _is_empty("observed")
+    also_reads = ("target_type",)
+    columns: ClassVar = {"may_be_unexpected": pl.Boolean}
+
+    may_be_unexpected: bool
 
     @classmethod
     def chosen(
         cls, entries: Sequence[Entry], options: Strict, lists: Collection[Listed]
     ) -> Self | None:
-        return cls(None) if Listed.MAY_BE_EMPTY in lists else None
+        return cls(None, Listed.CLOSED not in lists) if Listed.MAY_BE_EMPTY in lists else None
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
+        rows = rows.filter(pl.col("may_be_unexpected") | pl.col("target_type").is_not_null())
         return rows.with_columns(agrees=True, delta=None, allowed=None)
 
     def explain(self) -> tuple[str, str]:
-        return "empties", 'absent, null, "", [] and {} all agree'
+        but = "" if self.may_be_unexpected else ", but an unexpected one is forbidden"
+        return "empties", f'absent, null, "", [] and {{}} all agree{but}'

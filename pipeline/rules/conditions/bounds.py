@@ -77,6 +77,10 @@ class Bounds(Condition, frozen=True):
     def uses_target(self) -> bool:
         return FROM_TARGET in (self.low, self.high)
 
+    def without_target(self) -> Self | None:
+        low, high = (None if bound == FROM_TARGET else bound for bound in (self.low, self.high))
+        return type(self)(self.field, low, high) if low or high else None
+
     @property
     def floor(self) -> float | None:
         return None if self.low == FROM_TARGET else float(self.low or "-inf")

@@ -38,6 +38,15 @@ class Condition(Check, frozen=True):
     def uses_target(self) -> bool:
         return False
 
+    def without_target(self) -> Self | None:
+        """What still holds of it where the target gives no bound, if anything."""
+        return None
+
+    @staticmethod
+    def caution(entry: Any) -> str | None:
+        """The warning about an entry whose condition `doubts` a verdict, if it deserves one."""
+        return None
+
     def status(self, observed_type: str | None) -> Status:
         """What the type alone says. Rows that are left `in_tolerance` go to `judge`."""
         if observed_type is None:

@@ -1,42 +1,141 @@
-"""`min_version`: a version is no older than another, in the order of SemVer.
+"""`min_version`: a version is no older than another, in the order of some scheme.
 
-Its first three numbers decide nearly all rows. Where those are equal, Python orders the rest.
+A fleet has few versions, so Python orders each distinct pair of them once. Each scheme gives a key
+to sort by:
 
->>> sorted(["2.10", "2.4.0-rc.10", "v2.4+77", "2.4-rc.9", "2.4.0.1"], key=_order)
+>>> sorted(["2.10", "2.4.0-rc.10", "v2.4+77", "2.4-rc.9", "2.4.0.1"], key=_semver)
 ['2.4-rc.9', '2.4.0-rc.10', 'v2.4+77', '2.4.0.1', '2.10']
+>>> sorted(["5.15.0-100", "1:1.0", "5.15.0-91-generic", "5.15.0~rc1"], key=_debian)
+['5.15.0~rc1', '5.15.0-91-generic', '5.15.0-100', '1:1.0']
+>>> sorted(["1.0.1", "1.0^git1", "1.0-2.el9", "1.0~rc1", "1.0a"], key=_rpm)
+['1.0~rc1', '1.0-2.el9', '1.0^git1', '1.0a', '1.0.1']
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from decimal import Decimal
-from typing import Annotated, ClassVar, Self
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import polars as pl
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
-from pipeline.rules.checks.check import OBSERVED, TARGET, Verdict
+from pipeline.rules.checks.check import TARGET, Verdict
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
 from pipeline.rules.values import Entry, Listed, Strict, as_written
 
+Scheme = Literal["semver", "debian", "rpm", "loose"]
+Key = tuple[Any, ...]
+
 _IDENTIFIERS = r"[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*"
-_VERSION = rf"^v?[0-9]+(?:(?:\.[0-9]+)+(?:-{_IDENTIFIERS})?(?:\+{_IDENTIFIERS})?)?$"
+_SEMVER = rf"^v?[0-9]+(?:(?:\.[0-9]+)+(?:-{_IDENTIFIERS})?(?:\+{_IDENTIFIERS})?)?$"
 """A suffix needs a dot before it, or a date would be a version."""
+_KERNEL_RELEASE = re.compile(r"([0-9]+\.[0-9]+\.[0-9]+)-([0-9]+-[a-z][a-z0-9-]*)")
+_NOT_A_VERSION = (
+    'expected a version in quotes, such as "2.4" or "2.4.0-rc.1", or target;'
+    " for other forms, give scheme: debian, rpm or loose"
+)
 
 
-def _version(value: object) -> str:
+def _semver(version: str) -> Key:
+    release, _, early = version.removeprefix("v").partition("+")[0].partition("-")
+    identifiers = [(0, Decimal(one)) if one.isdigit() else (1, one) for one in early.split(".")]
+    return _numbers(release), not early, identifiers
+
+
+def _loose(version: str) -> Key:
+    """A lone number counts only where there is no run with a dot: `PX200 2.4` is 2.4."""
+    runs = re.findall(r"[0-9]+(?:\.[0-9]+)*", version)
+    return _numbers(next((run for run in runs if "." in run), runs[0]))
+
+
+def _numbers(release: str) -> Key:
+    numbers = list(map(Decimal, release.split(".")))
+    while numbers and not numbers[-1]:
+        numbers.pop()
+    return tuple(numbers)
+
+
+def _debian(version: str) -> Key:
+    """Text and numbers take turns. In text, `~` comes before the end, and letters before signs."""
+
+    def weight(char: str) -> int:
+        return -1 if char == "~" else ord(char) + (0 if char.isalpha() else 256)
+
+    def order(part: str) -> Key:
+        turns = re.findall(r"(?!$)([^0-9]*)([0-9]*)", part) or [("", "")]
+        found = (([*map(weight, text), 0], Decimal(number or 0)) for text, number in turns)
+        return (*found, ([0], 0))
+
+    epoch, upstream, revision = _parts(version)
+    return epoch, order(upstream), order(revision)
+
+
+def _rpm(version: str) -> Key:
+    """`~` comes before the end, and after it come `^`, letters and numbers. Signs only part."""
+
+    def order(part: str) -> Key:
+        found = (
+            (3, Decimal(word)) if word.isdigit() else ({"~": -1, "^": 1}.get(word, 2), word)
+            for word in re.findall(r"[0-9]+|[A-Za-z]+|[~^]", part)
+        )
+        return (*found, (0,))
+
+    epoch, upstream, release = _parts(version)
+    return epoch, order(upstream), order(release) if release else ()
+
+
+def _parts(version: str) -> tuple[Decimal, str, str]:
+    """Splits `[EPOCH:]UPSTREAM[-REVISION]` at the last hyphen, as dpkg and rpm do.
+
+    What `uname -r` prints is no package's version, and is split at the first. Otherwise the `-91`
+    of `5.15.0-91-generic` would make it newer than any `5.15.0-N`.
+    """
+    if kernel := _KERNEL_RELEASE.fullmatch(version):
+        return Decimal(0), kernel[1], kernel[2]
+    epoch, rest = re.findall(r"^(?:([0-9]+):)?(.*)", version, re.DOTALL)[0]
+    upstream, hyphen, revision = rest.rpartition("-")
+    return (Decimal(epoch or 0), upstream, revision) if hyphen else (Decimal(epoch or 0), rest, "")
+
+
+def _text(value: object) -> str:
     """A file's `2.10` arrives with all its digits. Python's float has lost the zero."""
-    if isinstance(value, str | int | Decimal):
-        text = as_written(value)
-        if text == FROM_TARGET or re.fullmatch(_VERSION, text):
-            return text
-    raise ValueError('expected a version in quotes, such as "2.4" or "2.4.0-rc.1", or target')
+    if not isinstance(value, str | int | Decimal):
+        raise ValueError(_NOT_A_VERSION)
+    return as_written(value)
 
 
-_Version = Annotated[str, BeforeValidator(_version), WithJsonSchema({"type": ["string", "number"]})]
+_Version = Annotated[str, BeforeValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
 
 
 class Members(Entry):
+    scheme: Scheme | None = Field(default=None, description="The order of versions; else semver.")
     min_version: _Version | None = Field(default=None, description="A version, or target.")
+
+    @field_validator("min_version")
+    @classmethod
+    def _is_a_version(cls, text: str | None, info: ValidationInfo) -> str | None:
+        scheme = info.data.get("scheme")
+        if text not in (None, FROM_TARGET) and not _KINDS[scheme or "semver"].is_version(text):
+            raise ValueError(f"no version under the scheme {scheme}" if scheme else _NOT_A_VERSION)
+        return text
+
+    @model_validator(mode="after")
+    def _scheme_has_a_version(self) -> Self:
+        if self.scheme and self.min_version is None:
+            raise ValueError("scheme needs a min_version beside it")
+        return self
+
+
+def _is_a(shape: str) -> pl.Expr:
+    return (pl.col("target_type") == "string") & TARGET.str.contains(shape)
 
 
 class Versions(Condition, frozen=True):
@@ -44,63 +143,89 @@ class Versions(Condition, frozen=True):
     set_by = ("min_version",)
     needs = "the target has no version there"
     types = ("string",)
-    target_fits = (pl.col("target_type") == "string") & TARGET.str.contains(_VERSION)
     columns: ClassVar = {"oldest": pl.String}
+
+    scheme: ClassVar[Scheme] = "semver"
+    shape: ClassVar = _SEMVER
+    """What a string has to contain to be a version."""
+    target_fits = _is_a(shape)
 
     oldest: str
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
-        return cls(entry.field, entry.min_version or "")
+    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> "Versions":
+        return _KINDS[entry.scheme or "semver"](entry.field, entry.min_version or "")
+
+    @classmethod
+    def is_version(cls, text: str) -> bool:
+        return bool(re.search(cls.shape.replace("$", r"\Z"), text))
 
     @property
     def words(self) -> str:
-        return f"version >= {self.oldest}"
+        return f"version >= {self.oldest}" + (
+            "" if self.scheme == "semver" else f" ({self.scheme})"
+        )
 
     @property
     def uses_target(self) -> bool:
         return self.oldest == FROM_TARGET
 
     @staticmethod
+    def caution(entry: Members) -> str | None:
+        if entry.scheme:
+            return None
+        return (
+            f"min_version at {entry.field} met versions that SemVer cannot read, or may put in the"
+            " wrong order, such as 5.15.0-91; give it a scheme: debian, rpm, loose or semver"
+        )
+
+    @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
-        oldest, ahead = pl.col("oldest"), pl.col("ahead")
-        questions = ["target_value", "observed_value"]
+        oldest = pl.col("oldest")
         rows = rows.with_columns(
             target_value=pl.when(oldest == FROM_TARGET).then(TARGET).otherwise(oldest)
         )
-        agrees = (
-            pl.when(~OBSERVED.str.contains(_VERSION)).then(False).when(ahead != 0).then(ahead > 0)
-        )
-        # A fleet has few versions, so each is read once.
-        answers = (
-            rows.select(questions)
-            .unique()
-            .with_columns(ahead=_release(OBSERVED) - _release(TARGET))
-            .select(*questions, agrees=agrees)
-        )
-        return rows.join(answers, questions).with_columns(delta=None, allowed=None)
+        return rows.with_columns(agrees=None, delta=None, allowed=None)
 
     def settle(self, target: str, observed: str) -> Verdict:
-        return Verdict(_order(observed) >= _order(target))
+        if not self.is_version(observed):
+            return Verdict(agrees=False)
+        return Verdict(_key(self.scheme, observed) >= _key(self.scheme, target))
+
+    def doubts(self, target: str, observed: str) -> bool:
+        """A suffix that starts with a digit is more often a package's revision than SemVer's."""
+        if self.scheme != "semver" or not self.is_version(observed):
+            return self.scheme == "semver"
+        both = (re.match(r"v?([0-9.]+)-[0-9]", version) for version in (target, observed))
+        first, second = (parts and _numbers(parts[1]) for parts in both)
+        return first is not None and first == second and target != observed
 
 
-def _release(version: pl.Expr) -> pl.Expr:
-    """The first three numbers as one integer. Null if one of them is too large for that."""
-    numbers = version.str.extract(r"^v?([0-9.]+)").str.split(".")
-    major, minor, patch = (
-        numbers.list.get(place, null_on_oob=True)
-        .fill_null("0")
-        .cast(pl.UInt32, strict=False)
-        .cast(pl.Int128)
-        for place in range(3)
-    )
-    return (major * 2**32 + minor) * 2**32 + patch
+class DebianVersions(Versions, frozen=True):
+    scheme: ClassVar[Scheme] = "debian"
+    shape = "^[0-9]"
+    target_fits = _is_a(shape)
 
 
-def _order(version: str) -> tuple[object, ...]:
-    release, _, early = version.removeprefix("v").partition("+")[0].partition("-")
-    numbers = list(map(Decimal, release.split(".")))
-    while numbers and not numbers[-1]:
-        numbers.pop()
-    identifiers = [(0, Decimal(one)) if one.isdigit() else (1, one) for one in early.split(".")]
-    return numbers, not early, identifiers
+class RpmVersions(DebianVersions, frozen=True):
+    scheme = "rpm"
+
+
+class LooseVersions(Versions, frozen=True):
+    scheme = "loose"
+    shape = "[0-9]"
+    target_fits = _is_a(shape)
+
+
+_ORDERS: dict[Scheme, Callable[[str], Key]] = {
+    "semver": _semver,
+    "debian": _debian,
+    "rpm": _rpm,
+    "loose": _loose,
+}
+_KINDS = {kind.scheme: kind for kind in (Versions, DebianVersions, RpmVersions, LooseVersions)}
+
+
+@lru_cache(maxsize=1 << 12)
+def _key(scheme: Scheme, version: str) -> Key:
+    return _ORDERS[scheme](version)

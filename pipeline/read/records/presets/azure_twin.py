@@ -5,6 +5,7 @@ import re
 from pipeline.base import pointers
 from pipeline.base.pointers import Pointer
 from pipeline.read.records import raw
+from pipeline.read.records.presets.iot_edge import make_comparable
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.raw import Members, Value, encode, id_text, is_object, members_of
 
@@ -12,11 +13,6 @@ _BOOKKEEPING = frozenset({"$metadata", "$version"})
 _ACKNOWLEDGEMENT = frozenset({"value", "ac", "av"})
 _REFUSAL = re.compile(r"[4-9][0-9]{2}|[1-9][0-9]{3,8}")
 _DEEPEST = 10
-_NEVER_REPORTED: dict[str | None, list[Pointer]] = {
-    "$edgeAgent": [("runtime", "settings", "registryCredentials")],
-    "$edgeHub": [("routes",), ("storeAndForwardConfiguration",)],
-}
-"""IoT Edge applies these without a word, so they cannot be compared."""
 
 
 def _name(twin: Members) -> str | None:
@@ -34,9 +30,7 @@ def _twins(twin: Members) -> list[Twin]:
     desired, reported = (
         members_of(properties.get(side), f"properties.{side}") for side in ("desired", "reported")
     )
-    for pointer in _NEVER_REPORTED.get(_module(twin), ()):
-        raw.remove(desired, pointer)
-        raw.remove(reported, pointer)
+    make_comparable(_module(twin), desired, reported)
     _unwrap_components(desired, reported)
     refusals: list[tuple[str, int]] = []
     return [Twin(_cleaned(desired, (), []), _cleaned(reported, (), refusals), "", tuple(refusals))]

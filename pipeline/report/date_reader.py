@@ -1,0 +1,135 @@
+"""Opens one date for `summary`, `show`, the page and the gate: cut at damage, and masked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pipeline.base.errors import UsageError
+from pipeline.base.report_format import DamagedDateError
+from pipeline.base.storage import Location
+from pipeline.base.tables import DOCUMENTS, REJECTS
+from pipeline.history.database import list_literal, literal
+from pipeline.history.masking import Exposure, Gap, masked
+from pipeline.history.snapshot import Run, Snapshot, read_report
+from pipeline.history.step import Notes
+from pipeline.report.connection import Reader, Warn
+
+Result = TypeVar("Result")
+Row = dict[str, Any]
+Where = Mapping[str, Sequence[str]]
+"""A device is chosen if each of these labels has one of its values."""
+
+_VALUES_SHOWN = 10
+
+
+class DateReader(Reader):
+    """The views over a snapshot's last date alone, and over the devices that `where` chooses."""
+
+    def __init__(
+        self, snapshot: Snapshot, where: Where, warn: Warn, damage: DamagedDateError | None = None
+    ) -> None:
+        """`damage` is why the history starts later than the report does, if it does."""
+        self.run_date, self.manifest = snapshot.runs[-1].run_date, snapshot.runs[-1].require_whole()
+        self.where, self.damage = where, damage
+        self.damaged_date = damage.run_date if damage else None
+        super().__init__(snapshot, warn)
+        self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'")
+
+    @cached_property
+    def notes(self) -> Notes:
+        return Notes.read(self.db, self.history.file(self.steps[-1], "notes"))
+
+    def rows(self, query: str, **parameters: object) -> list[Row]:
+        result = self.db.execute(query, parameters)
+        names = [column[0] for column in result.description]
+        return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+    def chosen(self, rows: str) -> str:
+        """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""
+        devices = "_history.latest_devices"
+        return f"(FROM {rows} SEMI JOIN {devices} USING (doc_id))" if self.where else rows
+
+    def _runs_in_view(self) -> Sequence[Run]:
+        return self.snapshot.runs[-2:]
+
+    def _tables(self) -> dict[str, str]:
+        runs = self._runs_in_view()
+        rejects = self._table("rejects", REJECTS.sql_types, runs[-1:])
+        if self.where:
+            # A record that is known to be of no other device may be of a chosen one.
+            labels = "map_concat(coalesce(rejects.labels, MAP {}), coalesce(known_labels, MAP {}))"
+            rejects = f"""SELECT rejects.* FROM ({self._masked(rejects)}) rejects
+                LEFT JOIN ({self._devices}) USING (doc_id) WHERE {self._matches(labels, "true")}"""
+        documents = self._table("documents", DOCUMENTS.sql_types, runs)
+        return {"documents": documents, "rejects": rejects}
+
+    def _states(self) -> Mapping[str, str]:
+        states = dict(super()._states())
+        devices, drift = self._devices, self._masked(states["latest_drift"])
+        if self.where:
+            self._require_a_match()
+            is_chosen = self._matches("known_labels", "presence = 'rejected'")
+            devices = f"FROM ({devices}) WHERE {is_chosen}"
+        for which in ("all", "latest"):
+            states |= {f"{which}_devices": devices, f"{which}_drift": drift}
+        return states
+
+    @cached_property
+    def _devices(self) -> str:
+        return self._masked(self.state_rows("devices", self.steps[-1:]))
+
+    def _masked(self, rows: str) -> str:
+        secrets = self.snapshot.secrets
+        is_open = Gap(Exposure(self.manifest.secrets), secrets)
+        return masked(self.db, rows, self.notes.exposure, secrets) if is_open else rows
+
+    def _matches(self, labels: str, if_unknown: str) -> str:
+        """Returns the condition of `where` on a map. Without a label, `if_unknown` decides."""
+        return " AND ".join(
+            f"coalesce({labels}[{literal(name)}] IN {list_literal(values)}, {if_unknown})"
+            for name, values in self.where.items()
+        )
+
+    def _require_a_match(self) -> None:
+        known = f"FROM ({self._devices}) WHERE presence <> 'gone'"
+        matching = f"{known} AND {self._matches('known_labels', 'false')} LIMIT 1"
+        if self.db.execute(matching).fetchall():
+            return
+        found = self.db.execute(
+            f"""SELECT entry.key, list(DISTINCT entry.value ORDER BY entry.value)[:{_VALUES_SHOWN}]
+            FROM (SELECT unnest(map_entries(known_labels)) AS entry {known})
+            GROUP BY 1 ORDER BY 1"""
+        ).fetchall()
+        labels = {name: ", ".join(values) for name, values in found}
+        if labels.keys() >= self.where.keys():
+            hint = "; ".join(f"{name} has values such as {labels[name]}" for name in self.where)
+        else:
+            hint = f"its labels are {', '.join(labels)}" if labels else "none has a label"
+        raise UsageError(f"no device of {self.run_date} matches --where; {hint}")
+
+
+def ask(
+    report: Location,
+    wanted: date | None,
+    where: Where,
+    question: Callable[[DateReader], Result],
+    warn: Warn,
+) -> Result:
+    """Asks about one date; for None, the newest. The history is cut at a damaged older date."""
+
+    def answer(snapshot: Snapshot, damage: DamagedDateError | None = None) -> Result:
+        # Nothing can store a history that is cut, so that is not advised.
+        reader = DateReader(snapshot, where, (lambda _: None) if damage else warn, damage)
+        try:
+            with reader.opened():
+                result = question(reader)
+        except DamagedDateError as error:
+            if error.run_date >= reader.run_date or snapshot.is_outdated():
+                raise
+            return answer(snapshot.after(error.run_date), error)
+        if damage:
+            warn(f"the history is cut, as {damage}")
+        return result
+
+    return read_report(report, lambda snapshot: answer(snapshot.until(wanted)))
