@@ -25,7 +25,8 @@ from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove
 from pipeline.history.database import ReportFiles, open_database
 from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.step import COLUMNS, VERSION, Notes, State, next_state, pruned_state
+from pipeline.history.step import next_state, pruned_state
+from pipeline.history.tables import COLUMNS, VERSION, Notes, State
 
 Progress = Callable[[int, int], None]
 """Is called before each step with the steps done and those to do in all."""

@@ -33,7 +33,7 @@ from pipeline.history.database import (
 from pipeline.history.masking import Exposure, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History, Name
-from pipeline.history.step import COLUMNS
+from pipeline.history.tables import COLUMNS
 from pipeline.report.views import (
     DOUBTFUL_DOCUMENTS,
     MANIFEST_COLUMNS,

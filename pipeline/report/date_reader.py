@@ -12,7 +12,7 @@ from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import list_literal, literal
 from pipeline.history.masking import Exposure, Gap, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.step import Notes
+from pipeline.history.tables import Notes
 from pipeline.report.connection import Reader, Warn
 
 Result = TypeVar("Result")

@@ -18,7 +18,7 @@ from pipeline.history.database import (
 )
 from pipeline.history.snapshot import Snapshot
 from pipeline.history.states import History
-from pipeline.history.step import COLUMNS, VERSION
+from pipeline.history.tables import COLUMNS, VERSION
 
 VIEWS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),

@@ -14,7 +14,7 @@ import pipeline
 from pipeline.engine import batch_size, compare
 from pipeline.engine.explode import cutting, templates
 from pipeline.engine.judge import rows as judged_rows
-from pipeline.history import step
+from pipeline.history import leaves, step
 from pipeline.job import stages
 from pipeline.publish import writer
 from pipeline.read import intake
@@ -199,7 +199,7 @@ def test_much_drift_is_joined_a_share_of_the_paths_at_a_time(cli, run, monkeypat
     at_once = cli("query", "report", "FROM drift_changes ORDER BY ALL").out
     shutil.rmtree("report/_history")
     monkeypatch.setattr(step, "ROWS_A_SHARE", 200)
-    monkeypatch.setattr(step, "MOST_SIFTED", 0)
+    monkeypatch.setattr(leaves, "MOST_SIFTED", 0)
     assert cli("query", "report", "FROM drift_changes ORDER BY ALL").out == at_once
     assert [at_once.count(change) for change in ("persisting", "fixed", "unknown")] == [
         240,
