@@ -1,6 +1,6 @@
 -- One row is a leaf that counts against conformance, with its document's labels.
 SELECT
-    leaves.* EXCLUDE (deviates, expected, severity, waiver),
+    leaves.* EXCLUDE (deviates, expected, severity, waiver, waiver_place),
     abs(delta) / nullif(allowed, 0) AS allowance_used,
     labels,
     expected,

@@ -59,7 +59,7 @@ LEAVES = Table(
         *_columns(Type.WORD, "target_type", "observed_type"),
         *_columns(Type.VALUE, "target_value", "observed_value"),
         *_columns(Type.DOUBLE, "delta", "allowed"),
-        *_columns(Type.WORD, "unit", "rule", "expected", "severity", "waiver"),
+        *_columns(Type.WORD, "unit", "rule", "expected", "severity", "waiver", "waiver_place"),
     ),
 )
 DOCUMENTS = Table(

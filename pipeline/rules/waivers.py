@@ -106,9 +106,8 @@ class Waivers:
         """Those that cover a path which these patterns match."""
         return reduce(or_, (self._by_field.get(one, 0) for one in patterns), self._for_any_field)
 
-    def reason(self, waivers: int) -> str | None:
-        """That of the last of them."""
-        return self.placed[waivers.bit_length() - 1].waiver.reason if waivers else None
+    def last(self, waivers: int) -> PlacedWaiver | None:
+        return self.placed[waivers.bit_length() - 1] if waivers else None
 
     def _those(self, test: Callable[[Waiver], bool]) -> int:
         return as_set(number for number, one in enumerate(self.placed) if test(one.waiver))

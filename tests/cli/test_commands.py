@@ -79,6 +79,7 @@ def test_diff_of_two_documents(cli):
         "expected": None,
         "severity": None,
         "waiver": None,
+        "waiver_place": None,
     }
 
 

@@ -89,7 +89,8 @@ def compare(record, rules=None, labels=None):
         if row and not is_listed("ignore_fields", path, in_force):
             rows[path] = row
             if row["deviates"]:
-                row["waiver"] = waiver_for(path, record.get("doc_id"), labels, rules)
+                waiver = waiver_for(path, record.get("doc_id"), labels, rules)
+                row["waiver"], row["waiver_place"] = waiver
                 row["deviates"] = row["waiver"] is None
     return without_secrets(rows, sources, rules)
 

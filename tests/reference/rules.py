@@ -131,12 +131,13 @@ def has_labels(when, labels):
 
 
 def waiver_for(path, doc_id, labels, rules):
-    for waiver in reversed(rules.get("waivers", [])):
+    """Returns the reason and the place of the last waiver that matches."""
+    for index, waiver in reversed(list(enumerate(rules.get("waivers", [])))):
         if (
             waiver.get("from", "") <= str(RUN_DATE) <= waiver["until"]
             and doc_id in waiver.get("ids", [doc_id])
             and has_labels(waiver.get("when", {}), labels)
             and any(matches(pattern, path) for pattern in waiver.get("fields", ["/*"]))
         ):
-            return waiver["reason"]
-    return None
+            return waiver["reason"], f"waivers[{index}]"
+    return None, None

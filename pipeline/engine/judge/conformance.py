@@ -37,7 +37,7 @@ class Context:
 @dataclass(frozen=True)
 class Decided:
     frame: pl.DataFrame
-    """The rows, with `deviates`, `severity`, `expected` and `waiver`."""
+    """The rows, with `deviates`, `severity`, `expected`, `waiver` and `waiver_place`."""
     refusals: Counter[int]
     """How many desired properties the devices refused, by their code."""
 
@@ -53,12 +53,12 @@ def decide(rows: pl.DataFrame, rules: Sequence[Rule], context: Context) -> Decid
         severity=sparse(severities[rows["rule_id"][failed]], failed, len(rows)),
         expected=expected[rows["rule_id"]] if expected.count() else _NO_WORD,
         waiver=_NO_WORD,
+        waiver_place=_NO_WORD,
     )
     if context.waivers.placed:
-        waiver = reasons(
-            rows, rules, context.pairs, context.waivers, context.run_date, context.usage
-        )
-        rows = rows.with_columns(waiver=waiver, deviates=pl.col("deviates") & waiver.is_null())
+        reason, place = _waivers_of(rows, rules, context)
+        deviates = pl.col("deviates") & reason.is_null()
+        rows = rows.with_columns(waiver=reason, waiver_place=place, deviates=deviates)
     return Decided(rows.drop("is_excused"), refusals)
 
 
@@ -105,20 +105,16 @@ def _with_refusals(
     return rows, Counter(refused.unique(["pair", "property"])["code"])
 
 
-def reasons(
-    rows: pl.DataFrame,
-    rules: Sequence[Rule],
-    pairs: pa.Table,
-    waivers: Waivers,
-    run_date: date,
-    usage: Usage,
-) -> pl.Series:
-    """Returns the reason for each row, or null. It is looked up once for each distinct case."""
+def _waivers_of(
+    rows: pl.DataFrame, rules: Sequence[Rule], context: Context
+) -> tuple[pl.Series, pl.Series]:
+    """Returns the reason and the place of each row's waiver, looked up once for each case."""
+    pairs, waivers = context.pairs, context.waivers
     ids = (one if waivers.lists(one) else None for one in pairs["doc_id"].to_pylist())
     labels = map(tuple, pairs["labels"].to_pylist()) if waivers.need_labels else repeat(())
     profile_of_pair, profiles = encode_objects(zip(ids, labels, strict=False))
     set_of_profile, sets = encode_objects(waivers.of_document(*profile) for profile in profiles)
-    usage.waivers.update(members(reduce(or_, sets, 0)))
+    context.usage.waivers.update(members(reduce(or_, sets, 0)))
 
     row = rows["deviates"].arg_true()
     row = row.filter(~pl.Series(pairs["is_silent"])[rows["pair"][row]])
@@ -126,9 +122,12 @@ def reasons(
         set_of_profile.take(profile_of_pair).take(rows["pair"][row].to_numpy()),
         rows["rule_id"][row].to_numpy(),
     )
-    of_rule = [waivers.of_path(rule.waived_by) & waivers.in_force(run_date) for rule in rules]
+    in_force = waivers.in_force(context.run_date)
+    of_rule = [waivers.of_path(rule.waived_by) & in_force for rule in rules]
     found = [
-        waivers.reason(sets[one] & of_rule[rule_id])
+        waivers.last(sets[one] & of_rule[rule_id])
         for one, rule_id in zip(set_of_case.tolist(), rule_of_case.tolist(), strict=True)
     ]
-    return sparse(words(found)[case_of_row], row, len(rows))
+    reasons = words([placed.waiver.reason if placed else None for placed in found])
+    places = words([placed.place if placed else None for placed in found])
+    return sparse(reasons[case_of_row], row, len(rows)), sparse(places[case_of_row], row, len(rows))
