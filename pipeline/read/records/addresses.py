@@ -49,7 +49,7 @@ class Addresses:
         """What a record that is the document loses. The other feed's documents lose it too."""
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
-        self.has_details = bool(self.labels) or (self.target_key, self.latest_by) != (None, None)
+        self.has_details = (self.target_key, self.latest_by) != (None, None)
         self.options = OPTIONS if feed == "pairs" else frozenset()
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self.is_document = not self._preset and None in self.sides.values()

@@ -28,8 +28,12 @@ def parse_records(lines: list[bytes]) -> list[Members] | None:
 
 
 def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
-    if len(pointer) == 1:
-        return list(map(dict.get, records, repeat(pointer[0])))
+    if pointer:
+        values: list[Any] = list(map(dict.get, records, repeat(pointer[0])))
+        if len(pointer) == 1:
+            return values
+        if are_objects(values) and (inner := parse_records(values)):
+            return at_each(inner, pointer[1:])
     return [at(members, pointer) for members in records]
 
 

@@ -95,10 +95,26 @@ class RecordReader:
         records = list(map(Record, ids, *(sides.get(side, repeat(EMPTY_OBJECT)) for side in SIDES)))
         fields = dict.fromkeys(chain.from_iterable(things))
         self._note_fields(fields)
-        if at.has_details or not at.options.isdisjoint(fields):
+        is_plain = not at.has_details and at.options.isdisjoint(fields)
+        if not (is_plain and self._set_labels(records, things)):
             for record, members in zip(records, things, strict=True):
                 self._fill(record, members, None, has_sides=True)
         return records
+
+    def _set_labels(self, records: list[Record], things: Sequence[Members]) -> bool:
+        """Returns whether it could: every record has to have a string for every label."""
+        columns = []
+        for name, pointer in self._at.labels:
+            try:
+                values = bulk.all_strings(bulk.at_each(things, pointer))
+            except RecordError:
+                return False
+            if values is None:
+                return False
+            columns.append(zip(repeat(name), values))
+        for record, labels in zip(records, zip(*columns, strict=True), strict=False):
+            record.labels = labels
+        return True
 
     def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
         if pointer is not None:
