@@ -15,7 +15,8 @@ SELECT
     cause,
     seen_before AS last_seen,
     previous_target_value,
-    previous_observed_value
+    previous_observed_value,
+    problem_id
 FROM _history.all_drift
 JOIN _history.all_devices USING (run_date, doc_id)
 JOIN previous_runs USING (run_date)

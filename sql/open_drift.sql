@@ -19,7 +19,9 @@ SELECT
     expected,
     coalesce(severity, 'major') AS severity,
     last_seen,
-    may_be_older
+    may_be_older,
+    problem_id,
+    opened_by AS cause
 FROM _history.latest_drift
 JOIN _history.latest_devices USING (run_date, doc_id)
 WHERE deviates AND presence <> 'gone'

@@ -1,17 +1,31 @@
 """Picks out of a date's leaves the few that a step needs."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+from uuid import uuid4
 
 import msgspec
 
 from pipeline.base.report_format import Counts, DamagedDateError, Manifest
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import Database, explaining_failures, no_rows, run_rows, sql_file
+from pipeline.history.database import (
+    Database,
+    explaining_failures,
+    no_rows,
+    run_rows,
+    sql_file,
+)
 from pipeline.history.masking import Exposure, masked
 from pipeline.history.snapshot import Run, Snapshot
 
+if TYPE_CHECKING:
+    import polars as pl
+
 MOST_SIFTED = 1_200_000
 """So many leaves take about 250 MB."""
+_FEW = 100
+"""The range of so few ids may rule out whole row groups. Else testing it only costs time."""
 _VALUES = "doc_id, path, status, target_type, target_value, observed_type, observed_value"
 
 
@@ -28,45 +42,88 @@ def look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Expos
     }
     with_every_leaf = []
     for run in (run for run in snapshot.runs if run.run_date in wanted):
-        try:
+        with _unless_damaged(db, snapshot):
             manifest = run.require_whole()
-            with explaining_failures(db, snapshot):
-                new = f"(FROM new_deviations WHERE seen_before = '{run.run_date}')"
-                rows = f"""SELECT {_VALUES} FROM ({sifted(db, run, new)})
-                    SEMI JOIN {new} USING (doc_id, path) WHERE NOT deviates"""
-                exposure = msgspec.structs.replace(so_far, hidden=manifest.secrets)
-                rows = masked(db, rows, exposure, tonight.secrets, f"FROM {new}")
-                db.execute(f"INSERT INTO earlier_values {rows}")
-        except DamagedDateError:
-            if snapshot.is_outdated():
-                raise
-        else:
+            new = f"(FROM new_deviations WHERE seen_before = '{run.run_date}')"
+            rows = f"""SELECT {_VALUES} FROM ({sifted(db, run, new)})
+                SEMI JOIN {new} USING (doc_id, path) WHERE NOT deviates"""
+            exposure = msgspec.structs.replace(so_far, hidden=manifest.secrets)
+            rows = masked(db, rows, exposure, tonight.secrets, f"FROM {new}")
+            db.execute(f"INSERT INTO earlier_values {rows}")
             with_every_leaf += [] if manifest.only_deviations else [str(run.run_date)]
     return with_every_leaf
 
 
-def sifted(db: Database, run: Run, places: str, drift: Counts | None = None) -> str:
-    """Returns a query for a date's leaves: at least those at `places` and, if counted, its drift.
+def find_followers(db: Database, snapshot: Snapshot, run: Run) -> None:
+    """Fills `followed_at_once`: the devices that met a rollout's target on the night that it moved.
 
-    Mostly that is one in a hundred, which Polars picks out at under half of DuckDB's cost.
+    They never deviate, so only the leaves of this date and the one before can tell of them.
     """
+    db.execute(f"CREATE TABLE rollouts AS {sql_file('history/rollouts')}")
+    db.execute("CREATE TABLE followed_at_once (problem_id VARCHAR, doc_id VARCHAR)")
+    paths = [path for (path,) in db.sql("SELECT DISTINCT path FROM rollouts").fetchall()]
+    before = [earlier for earlier in snapshot.runs if earlier.run_date < run.run_date]
+    if not (paths and before):
+        return
+    with _unless_damaged(db, snapshot):
+        if before[-1].require_whole().only_deviations:
+            return
+        for view, source in {"targets": run, "earlier_targets": before[-1]}.items():
+            db.execute(f"CREATE VIEW {view} AS {_targets_at(db, source, paths)}")
+        query = sql_file("history/followed_at_once")
+        db.execute(f"INSERT INTO followed_at_once {query}", [before[-1].run_date])
+
+
+@contextmanager
+def _unless_damaged(db: Database, snapshot: Snapshot) -> Iterator[None]:
+    """The block reads an earlier date. If that is damaged, the step does without it."""
+    try:
+        with explaining_failures(db, snapshot):
+            yield
+    except DamagedDateError:
+        if snapshot.is_outdated():
+            raise
+
+
+def sifted(db: Database, run: Run, places: str, drift: Counts | None = None) -> str:
+    """Returns a query with a date's leaves at `places` and, if counted, its drift; maybe more."""
     import polars as pl
 
     count = len(db.sql(f"FROM {places}")) + (drift.deviations + (drift.waived or 0) if drift else 0)
-    if count > MOST_SIFTED or not run.report.is_local:
+    if count > MOST_SIFTED:
         return run_rows(run, LEAVES)
     doc_id, place = pl.col("doc_id"), pl.col("doc_id").hash(1) ^ pl.col("path").hash(2)
     wanted = pl.DataFrame(db.sql(f"SELECT doc_id, path FROM {places}").to_arrow_table())
-    keep = doc_id.is_between(*wanted.select(first=doc_id.min(), last=doc_id.max()))
-    keep &= place.is_in(wanted.select(place.implode()).to_series())
+    keep = place.is_in(wanted.select(place.implode()).to_series())
+    if len(wanted) <= _FEW:
+        keep &= doc_id.is_between(*wanted.select(first=doc_id.min(), last=doc_id.max()))
     if drift:
         keep |= pl.col("deviates") | (pl.col("waiver").is_not_null() if drift.waived else False)
-    columns = pl.all() if drift else pl.col(*_VALUES.split(", "), "deviates")
-    files = [(run.folder / name).path for name in run.files_of(LEAVES.name)]
-    # If a file is damaged, DuckDB will tell which.
-    with suppress(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        rows = pl.scan_parquet(files, glob=False, hive_partitioning=False).filter(keep)
-        db.register(name := f"sifted_{run.digest}", rows.select(columns).collect().to_arrow())
-        known = ", ".join(LEAVES.sql_types)
-        return f"SELECT {known} FROM ({no_rows(LEAVES.sql_types)} UNION ALL BY NAME FROM {name})"
+    return _picked(db, run, keep, pl.all() if drift else pl.col(*_VALUES.split(", "), "deviates"))
+
+
+def _targets_at(db: Database, run: Run, paths: list[str]) -> str:
+    import polars as pl
+
+    if len(paths) * run.require_whole().counts.documents > MOST_SIFTED:
+        return run_rows(run, LEAVES)
+    columns = pl.col("doc_id", "path", "target_value", "status")
+    return _picked(db, run, pl.col("path").is_in(paths), columns)
+
+
+def _picked(db: Database, run: Run, keep: "pl.Expr", columns: "pl.Expr") -> str:
+    """Mostly one leaf in a hundred is kept, which Polars picks out at under half of DuckDB's cost.
+
+    It reads only from a disk. There too, if a file is damaged, DuckDB has to tell which.
+    """
+    import polars as pl
+
+    if run.report.is_local:
+        files = [(run.folder / name).path for name in run.files_of(LEAVES.name)]
+        with suppress(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+            rows = pl.scan_parquet(files, glob=False, hive_partitioning=False).filter(keep)
+            picked = rows.select(columns).collect().to_arrow(compat_level=pl.CompatLevel.newest())
+            db.register(name := f"picked_{uuid4().hex}", picked)
+            known, none = ", ".join(LEAVES.sql_types), no_rows(LEAVES.sql_types)
+            return f"SELECT {known} FROM ({none} UNION ALL BY NAME FROM {name})"
     return run_rows(run, LEAVES)

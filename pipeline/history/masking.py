@@ -36,8 +36,7 @@ if TYPE_CHECKING:
 _VALUES = [f"{when}{side}_value" for side in SIDES for when in ("", "previous_")]
 _OF_A_SECRET_ROW = {
     **{name: f"if({name} NOT IN ('{{}}', '[]'), '{MASK}', {name})" for name in _VALUES},
-    "delta": "NULL",
-    "allowed": "NULL",
+    **dict.fromkeys(("delta", "allowed", "size", "previous_size"), "NULL"),
     "expected": f"if(expected NOT IN ('present', 'absent'), '{MASK}', expected)",
 }
 _ROWS_AT_ONCE = 1 << 16

@@ -109,11 +109,10 @@ class History:
         if last is None or run is None or run.manifest is None:
             return
         if last == self.pruned:
-            with open_database(ReportFiles(self.snapshot.report), None) as db:
-                notes = Notes.read(db, self.file(last, "notes"))
+            notes = self._notes_in(self.file(last, "notes"))
             if notes.masked_for == run.digest or not run.manifest.secrets.fields:
                 return
-        state = {table: self.file(last, table) for table in COLUMNS}
+        state = self._stored(last) or self._work_out(last)
         written = max(time.time_ns() // 1000, self.pruned.parent + 1 if self.pruned else 0)
         files = pruned_state(state, run, run.manifest, self.snapshot, self._scratch)
         self._keep(last._replace(kind="pruned", parent=written), files)
@@ -161,7 +160,13 @@ class History:
 
     def _stored(self, name: Name) -> State | None:
         files = {table: file for table in COLUMNS if (file := self._find(name, table))}
-        return files if len(files) == len(COLUMNS) else None
+        may_be_older = name.kind == "pruned" and "notes" in files and len(files) < len(COLUMNS)
+        wanted = self._notes_in(files["notes"]).tables if may_be_older else COLUMNS
+        return files if all(table in files for table in wanted) else None
+
+    def _notes_in(self, file: Location) -> Notes:
+        with open_database(ReportFiles(self.snapshot.report), None) as db:
+            return Notes.read(db, file)
 
     def _pruned_state(self, name: Name) -> State:
         if state := self._stored(name):

@@ -7,7 +7,7 @@ from string import Template
 import msgspec
 
 from pipeline.base.report_format import Manifest, Secrets
-from pipeline.base.storage import Location
+from pipeline.base.storage import Location, remove
 from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import (
     NO_HIVE,
@@ -24,7 +24,7 @@ from pipeline.history.database import (
     scan,
     sql_file,
 )
-from pipeline.history.leaves import look_back, sifted
+from pipeline.history.leaves import find_followers, look_back, sifted
 from pipeline.history.masking import Exposure, masked
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
@@ -32,8 +32,18 @@ from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
 ROWS_A_SHARE = 2_500_000
 _MOST_SHARES = 32
 """Each share scans the leaves again, so past this it is cheaper to spill."""
+_ROWS_FOR_ONE_THREAD = 250_000
+"""Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
 _MEMORY = "768MiB"
 """Beyond this a step spills. It leaves room for the run or the reader in whose process it is."""
+_PARQUET = "COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2048"
+"""Building a dictionary of ids or values, only to give it up, takes a third of the writing."""
+_PLACING = {
+    **dict.fromkeys(("live_problems", "members"), "VIEW"),
+    **dict.fromkeys(("unsettled", "traits", "grouped", "groups", "bundles"), "TABLE"),
+    **dict.fromkeys(("assigned", "new_problems", "placed"), "TABLE"),
+}
+"""The files of `sql/history/placing/`, which give each deviation its problem, in their order."""
 
 
 def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Location) -> State:
@@ -58,12 +68,14 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
         files = {"devices": _write(db, "devices", query("devices"), folder)}
         with_every_leaf = look_back(db, manifest, snapshot, notes.exposure)
         terms["dates_with_every_leaf"] = list_literal(with_every_leaf)
-        shares = [query("drift", is_in_share=share) for share in _shares(db, manifest)]
-        if len(shares) > 1:
-            parts = [_write(db, f"share{n}", share, folder) for n, share in enumerate(shares)]
-            shares = [scan(parts, COLUMNS["drift"])]
-        files["drift"] = _write(db, "drift", shares[0], folder)
-        files["episodes"] = _write(db, "episodes", query("episodes"), folder)
+        shares = [query("changes", is_in_share=share) for share in _shares(db, manifest)]
+        with _numbered(db, "changes", shares, folder):
+            for table, kind in _PLACING.items():
+                db.execute(f"CREATE {kind} {table} AS {query(f'placing/{table}')}")
+            for table in ("drift", "episodes", "problems", "former"):
+                files[table] = _write(db, table, query(table), folder)
+        find_followers(db, snapshot, run)
+        files["followers"] = _write(db, "followers", query("followers"), folder)
         exposure = notes.exposure.then(db, run, manifest)
         notes = Notes(notes.start, manifest.rules_hash, exposure, run.digest)
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
@@ -75,9 +87,7 @@ def pruned_state(
     """Keeps of a state only what the next run carries forward, less that run's secrets."""
     with _carrying(state, run, manifest, snapshot) as (db, notes):
         exposure = msgspec.structs.replace(notes.exposure, hidden=manifest.secrets)
-        queries = {
-            "devices": "FROM earlier_devices",
-            "drift": "FROM earlier_drift",
+        queries = {table: f"FROM earlier_{table}" for table in COLUMNS} | {
             "episodes": no_rows(COLUMNS["episodes"]),
             "notes": notes._replace(exposure=exposure, masked_for=run.digest).query(),
         }
@@ -94,17 +104,21 @@ def _carrying(
         # DuckDB cannot tell the sizes, so each join is written with its smaller side on the right.
         db.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
         db.execute("SET preserve_insertion_order = false")
+        if manifest.counts.documents + manifest.counts.deviations <= _ROWS_FOR_ONE_THREAD:
+            db.execute("SET threads = 1")
         db.execute(f"CREATE VIEW documents AS {run_rows(run, DOCUMENTS)}")
         notes = Notes.read(db, state["notes"]) if state else Notes(run.run_date, "", Exposure(), "")
 
         def earlier(table: str, columns: Columns, condition: str = "true") -> str:
-            rows = f"FROM ({scan([state[table]] if state else [], columns)}) WHERE {condition}"
+            files = [state[table]] if state and table in state else []
+            rows = f"FROM ({scan(files, columns)}) WHERE {condition}"
             return masked(db, rows, notes.exposure, manifest.secrets)
 
-        db.execute(f"CREATE VIEW earlier_devices AS {earlier('devices', COLUMNS['devices'])}")
+        for table in ("devices", "problems", "followers"):
+            db.execute(f"CREATE VIEW earlier_{table} AS {earlier(table, COLUMNS[table])}")
         carried = {
             "drift": earlier("drift", CARRIED, "deviates OR waiver IS NOT NULL"),
-            "episodes": earlier("episodes", COLUMNS["episodes"]),
+            **{table: earlier(table, COLUMNS[table]) for table in ("episodes", "former")},
         }
         if _find_relabelled(db, manifest.secrets):
             exposure = notes.exposure.in_clear()
@@ -136,9 +150,20 @@ def _shares(db: Database, tonight: Manifest) -> list[str]:
     return [f"hash(path) % {count} = {n}" for n in range(count)] if count > 1 else ["true"]
 
 
+@contextmanager
+def _numbered(db: Database, view: str, queries: list[str], folder: Location) -> Iterator[None]:
+    """Within the block, a view has the rows of all the queries, each with its own `number`."""
+    files = [_write(db, f"{view}{n}", query, folder) for n, query in enumerate(queries)]
+    source = f"read_parquet({list_literal(map(address, files))}, {NO_HIVE})"
+    number = "(file_index::BIGINT << 40) + file_row_number AS number"
+    db.execute(f"CREATE VIEW {view} AS SELECT *, {number} FROM {source}")
+    yield
+    remove(files)
+
+
 def _write(db: Database, table: str, query: str, folder: Location) -> Location:
     """The table is then a view too, for those that build on it."""
     file = folder / f"{table}.parquet"
-    db.execute(f"COPY ({query}\n) TO {literal(file.path)} (COMPRESSION zstd, COMPRESSION_LEVEL 1)")
+    db.execute(f"COPY ({query}\n) TO {literal(file.path)} ({_PARQUET})")
     db.execute(f"CREATE VIEW {table} AS FROM read_parquet({literal(address(file))}, {NO_HIVE})")
     return file

@@ -13,17 +13,17 @@ from pipeline.history.masking import Exposure
 
 State = Mapping[str, Location]
 
-VERSION = 2
+VERSION = 3
 """Raise it when a step gives other results than before. Stored steps are then taken again."""
 
-_EPISODE = {"since": "DATE", "runs": "BIGINT", "may_be_older": "BOOLEAN"}
+_EPISODE = {"since": "DATE", "runs": "BIGINT", "may_be_older": "BOOLEAN", "problem_id": "VARCHAR"}
 _LABELS = "MAP(VARCHAR, VARCHAR)"
-CARRIED = LEAVES.sql_types | _EPISODE
+CARRIED = LEAVES.sql_types | _EPISODE | {"opened_by": "VARCHAR", "size": "DOUBLE"}
 
 COLUMNS = {
     "devices": {
         **dict.fromkeys(("doc_id", "presence", "rules_hash"), "VARCHAR"),
-        **dict.fromkeys(("seen", "conforms", "has_same_rules", "own_rules"), "BOOLEAN"),
+        **dict.fromkeys(("seen", "conforms", "has_same_rules", "own_rules", "was_gone"), "BOOLEAN"),
         **dict.fromkeys(("labels", "silent_labels", "seen_labels", "known_labels"), _LABELS),
         **dict.fromkeys(("seen_before", "last_seen", "last_reported"), "DATE"),
         "deviations": "BIGINT",
@@ -32,13 +32,30 @@ COLUMNS = {
         **CARRIED,
         **dict.fromkeys(("change", "cause", "previous_status", "previous_severity"), "VARCHAR"),
         **dict.fromkeys(("previous_target_value", "previous_observed_value"), "VARCHAR"),
+        **dict.fromkeys(("previous_problem_id", "ending"), "VARCHAR"),
+        "previous_size": "DOUBLE",
     },
     "episodes": {"doc_id": "VARCHAR", "path": "VARCHAR", "closed": "DATE", **_EPISODE},
+    "problems": {
+        **dict.fromkeys(("problem_id", "state", "cause"), "VARCHAR"),
+        **dict.fromkeys(("opened", "closed", "last_gain"), "DATE"),
+        **dict.fromkeys(("reopenings", "endings", "by_device", "by_target", "by_rules"), "BIGINT"),
+    },
+    "former": {
+        **dict.fromkeys(("problem_id", "doc_id", "path", "status"), "VARCHAR"),
+        **dict.fromkeys(("target_value", "observed_value"), "VARCHAR"),
+        "size": "DOUBLE",
+        "left_on": "DATE",
+    },
+    "followers": {"problem_id": "VARCHAR", "doc_id": "VARCHAR"},
     "notes": {
         "start": "DATE",
         **dict.fromkeys(("rules_hash", "exposure", "masked_for"), "VARCHAR"),
+        "version": "BIGINT",
     },
 }
+_ADDED_IN = {"problems": 3, "former": 3, "followers": 3}
+"""The `VERSION` that brought a table. What an earlier one kept of pruned dates lacks it."""
 
 
 class Notes(NamedTuple):
@@ -50,13 +67,20 @@ class Notes(NamedTuple):
     exposure: Exposure
     masked_for: str
     """The digest of the run whose secrets it hides."""
+    version: int = VERSION
+
+    @property
+    def tables(self) -> list[str]:
+        return [table for table in COLUMNS if _ADDED_IN.get(table, 0) <= self.version]
 
     @classmethod
     def read(cls, db: Database, file: Location) -> "Notes":
-        ((start, rules, exposure, run),) = db.execute(scan([file], COLUMNS["notes"])).fetchall()
-        return cls(start, rules, msgspec.json.decode(exposure, type=Exposure), run)
+        (row,) = db.execute(scan([file], COLUMNS["notes"])).fetchall()
+        start, rules, exposure, run, version = row
+        return cls(start, rules, msgspec.json.decode(exposure, type=Exposure), run, version or 0)
 
     def query(self) -> str:
         exposure = msgspec.json.encode(self.exposure, order="sorted").decode()
         texts = ", ".join(map(literal, [self.rules_hash, exposure, self.masked_for]))
-        return f"FROM (VALUES (DATE '{self.start}', {texts})) notes({', '.join(self._fields)})"
+        row = f"DATE '{self.start}', {texts}, {VERSION}"
+        return f"FROM (VALUES ({row})) notes({', '.join(self._fields)})"

@@ -21,8 +21,11 @@ paired AS (
         coalesce(tonight.presence, if($run_date - reported <= 30, 'absent', 'gone')) AS found,
         found IN ('compared', 'untargeted') AS is_seen,
         found = 'compared' AS is_compared,
-        map_concat(
-            coalesce(earlier.known_labels, earlier.labels, MAP {}), coalesce(tonight.labels, MAP {})
+        coalesce(earlier.known_labels, earlier.labels, MAP {}) AS labels_so_far,
+        if(
+            map_keys(labels_so_far) = map_keys(tonight.labels),
+            tonight.labels,
+            map_concat(labels_so_far, coalesce(tonight.labels, MAP {}))
         ) AS latest_labels
     FROM named AS tonight
     FULL JOIN earlier_devices AS earlier USING (doc_id)
@@ -38,6 +41,7 @@ SELECT
     latest_labels AS known_labels,
     if(found = 'silent', tonight.labels, NULL) AS silent_labels,
     if(is_seen, $run_date, reported) AS last_reported,
+    earlier.presence IS NOT DISTINCT FROM 'gone' AS was_gone,
     -- From here on, a sighting is one on which the device was compared.
     earlier.last_seen AS seen_before,
     is_compared AND coalesce(

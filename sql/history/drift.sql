@@ -1,88 +1,13 @@
--- One row is a leaf that deviates or is waived, or that deviated until this date, and its change.
-WITH carried AS NOT MATERIALIZED (
-    FROM earlier_drift WHERE $is_in_share
-),
-
-unseen AS (
-    SELECT doc_id, presence FROM devices WHERE presence <> 'compared'
-),
-
-earlier AS (
-    FROM carried ANTI JOIN unseen USING (doc_id)
-    UNION ALL BY NAME
-    FROM earlier_values WHERE $is_in_share
-),
-
-paired AS (
-    SELECT doc_id, path, tonight, earlier
-    FROM (FROM leaves ANTI JOIN unseen USING (doc_id) WHERE $is_in_share) AS tonight
-    FULL JOIN earlier USING (doc_id, path)
-    WHERE tonight.deviates OR tonight.waiver IS NOT NULL OR earlier.deviates
-),
-
-changes AS (
-    SELECT
-        paired.*,
-        seen_before,
-        '***' IN [tonight.target_value, tonight.observed_value] AS is_secret,
-        CASE
-            WHEN tonight.deviates THEN if(earlier.deviates, 'persisting', 'new')
-            WHEN earlier.deviates IS NOT TRUE THEN NULL
-            WHEN tonight.status <> 'in_tolerance' THEN 'excused'
-            WHEN has_same_rules THEN 'fixed'
-            WHEN tonight.status IS NULL THEN 'unknown'
-            WHEN target_of(tonight) = observed_of(tonight) AND NOT is_secret THEN 'fixed'
-            WHEN tonight.delta = 0 OR distance_of(tonight) <= earlier.allowed THEN 'fixed'
-            WHEN tonight.expected = earlier.expected AND tonight.expected <> '***' THEN 'fixed'
-            ELSE 'excused'
-        END AS change,
-        -- A path with no row was on neither side, unless it was left out, ignored or a container.
-        CASE
-            WHEN is_secret OR '***' IN [earlier.target_value, earlier.observed_value] THEN false
-            WHEN tonight.status IS NULL
-                THEN NOT $only_deviations AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
-            WHEN earlier.status IS NULL
-                THEN has_same_rules
-                AND seen_before IN $dates_with_every_leaf::DATE[]
-                AND coalesce(tonight.target_value, '') NOT IN ('{}', '[]')
-            ELSE true
-        END AS are_values_known
-    FROM paired
-    JOIN devices USING (doc_id)
-)
-
+-- One row is one of `changes` with its problem, and how it ended in the one that it was in before.
 SELECT
-    unnest(struct_update(tonight, doc_id := doc_id, path := path)),
-    change,
+    changes.* EXCLUDE (number, has_target_moved, problem_id),
+    coalesce(placed.problem_id, changes.problem_id) AS problem_id,
     CASE
-        WHEN change IS NULL OR change NOT IN ('new', 'fixed') OR NOT are_values_known THEN NULL
-        WHEN target_of(tonight) IS DISTINCT FROM target_of(earlier) THEN 'target'
-        WHEN change = 'new' AND earlier.status IS NOT NULL
-            AND observed_of(tonight) IS NOT DISTINCT FROM observed_of(earlier) THEN 'rules'
-        ELSE 'device'
-    END AS cause,
-    if(earlier.deviates, earlier.status, NULL) AS previous_status,
-    earlier.severity AS previous_severity,
-    -- Under unchanged rules a path turns secret when its device's labels bring in an override.
-    masked_if(is_secret, earlier.target_value) AS previous_target_value,
-    masked_if(is_secret, earlier.observed_value) AS previous_observed_value,
-    if(change = 'new', $run_date, earlier.since) AS since,
-    if(change = 'new', 1, earlier.runs + (change = 'persisting')::INT) AS runs,
-    if(change = 'new', seen_before IS NULL, earlier.may_be_older) AS may_be_older
+        WHEN previous_problem_id IS NULL THEN NULL
+        WHEN placed.problem_id <> previous_problem_id THEN if(has_target_moved, 'target', 'unknown')
+        WHEN deviates AND change IS NOT NULL THEN NULL
+        WHEN change = 'excused' THEN 'rules'
+        ELSE coalesce(cause, 'unknown')
+    END AS ending
 FROM changes
-
-UNION ALL BY NAME
-
--- A date that does not compare a device says nothing about it, so its rows go on as they were.
-SELECT
-    carried.*,
-    if(deviates AND presence <> 'gone', 'unknown', NULL) AS change,
-    status AS previous_status,
-    severity AS previous_severity,
-    target_value AS previous_target_value,
-    observed_value AS previous_observed_value
-FROM carried
-JOIN unseen USING (doc_id)
-
--- In this order the rows of a finding lie together, and can be grouped in little memory.
-ORDER BY path
+LEFT JOIN placed USING (number)

@@ -3,7 +3,7 @@
 FROM earlier_episodes
 WHERE closed >= date_trunc('month', $run_date)
 UNION ALL BY NAME
-SELECT doc_id, path, since, $run_date AS closed, runs, may_be_older
+SELECT doc_id, path, since, $run_date AS closed, runs, may_be_older, problem_id
 FROM drift
 WHERE change IS NOT NULL AND deviates IS NOT TRUE
 ORDER BY doc_id

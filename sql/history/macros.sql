@@ -15,3 +15,21 @@ CREATE MACRO distance_of(leaf) AS abs(coalesce(leaf.delta, if(
 )::DOUBLE));
 
 CREATE MACRO masked_if(is_secret, value) AS if(is_secret AND value NOT IN ('{}', '[]'), '***', value);
+
+-- How far off a reading is, in allowances. A bound has none, so a twentieth of it stands in:
+-- 9.5 against at most 4.5 has the size 1 + 5 / 0.225. What is no reading has no size.
+CREATE MACRO size_of(leaf) AS CASE
+    WHEN leaf.delta IS NULL OR isnan(leaf.delta) THEN NULL
+    WHEN leaf.allowed > 0 THEN least(greatest(abs(leaf.delta) / leaf.allowed, 1), 1e300)
+    WHEN leaf.expected IS NOT NULL THEN least(1e300, 1 + abs(leaf.delta) / coalesce(
+        nullif(abs(try_cast(leaf.observed_value AS DOUBLE) - leaf.delta) / 20, 0), 1
+    ))
+END;
+
+-- What deviations must share to be alike. A moved target goes by its path and its new value,
+-- whatever the devices have. Secrets are not known to be equal, and mild readings are so by chance.
+CREATE MACRO topic_of(is_move, path, status) AS hash(path, if(is_move, NULL, status));
+CREATE MACRO value_of(is_move, target, observed, size) AS nullif(
+    hash(CASE WHEN is_move THEN target WHEN size < 3 THEN NULL ELSE nullif(observed, '***') END),
+    hash(NULL::VARCHAR)
+);

@@ -1,0 +1,101 @@
+-- One row is a leaf that deviates or is waived, or that deviated until this date, and its change.
+WITH carried AS NOT MATERIALIZED (
+    SELECT * REPLACE (if(deviates, problem_id, NULL) AS problem_id)
+    FROM earlier_drift
+    WHERE $is_in_share
+),
+
+unseen AS (
+    SELECT doc_id, presence, was_gone FROM devices WHERE presence <> 'compared'
+),
+
+earlier AS (
+    FROM carried ANTI JOIN unseen USING (doc_id)
+    UNION ALL BY NAME
+    FROM earlier_values WHERE $is_in_share
+),
+
+paired AS (
+    SELECT doc_id, path, tonight, earlier
+    FROM (FROM leaves ANTI JOIN unseen USING (doc_id) WHERE $is_in_share) AS tonight
+    FULL JOIN earlier USING (doc_id, path)
+    WHERE tonight.deviates OR tonight.waiver IS NOT NULL OR earlier.deviates
+),
+
+changes AS (
+    SELECT
+        paired.*,
+        seen_before,
+        was_gone,
+        '***' IN [tonight.target_value, tonight.observed_value] AS is_secret,
+        CASE
+            WHEN tonight.deviates THEN if(earlier.deviates, 'persisting', 'new')
+            WHEN earlier.deviates IS NOT TRUE THEN NULL
+            WHEN tonight.status <> 'in_tolerance' THEN 'excused'
+            WHEN has_same_rules THEN 'fixed'
+            WHEN tonight.status IS NULL THEN 'unknown'
+            WHEN target_of(tonight) = observed_of(tonight) AND NOT is_secret THEN 'fixed'
+            WHEN tonight.delta = 0 OR distance_of(tonight) <= earlier.allowed THEN 'fixed'
+            WHEN tonight.expected = earlier.expected AND tonight.expected <> '***' THEN 'fixed'
+            ELSE 'excused'
+        END AS change,
+        -- A path with no row was on neither side, unless it was left out, ignored or a container.
+        CASE
+            WHEN is_secret OR '***' IN [earlier.target_value, earlier.observed_value] THEN false
+            WHEN tonight.status IS NULL
+                THEN NOT $only_deviations AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
+            WHEN earlier.status IS NULL
+                THEN has_same_rules
+                AND seen_before IN $dates_with_every_leaf::DATE[]
+                AND coalesce(tonight.target_value, '') NOT IN ('{}', '[]')
+            ELSE true
+        END AS are_values_known
+    FROM paired
+    JOIN devices USING (doc_id)
+)
+
+SELECT
+    unnest(struct_update(tonight, doc_id := doc_id, path := path)),
+    change,
+    CASE
+        WHEN change IS NULL OR change NOT IN ('new', 'fixed') OR NOT are_values_known THEN NULL
+        WHEN target_of(tonight) IS DISTINCT FROM target_of(earlier) THEN 'target'
+        WHEN change = 'new' AND earlier.status IS NOT NULL
+            AND observed_of(tonight) IS NOT DISTINCT FROM observed_of(earlier) THEN 'rules'
+        ELSE 'device'
+    END AS cause,
+    if(earlier.deviates, earlier.status, NULL) AS previous_status,
+    earlier.severity AS previous_severity,
+    -- Under unchanged rules a path turns secret when its device's labels bring in an override.
+    masked_if(is_secret, earlier.target_value) AS previous_target_value,
+    masked_if(is_secret, earlier.observed_value) AS previous_observed_value,
+    if(change = 'new', $run_date, earlier.since) AS since,
+    if(change = 'new', 1, earlier.runs + (change = 'persisting')::INT) AS runs,
+    if(change = 'new', seen_before IS NULL, earlier.may_be_older) AS may_be_older,
+    if(change = 'new', cause, earlier.opened_by) AS opened_by,
+    if(tonight.deviates, size_of(tonight), NULL) AS size,
+    if(is_secret, NULL, earlier.size) AS previous_size,
+    change = 'persisting' AND are_values_known
+        AND target_of(tonight) IS DISTINCT FROM target_of(earlier) AS has_target_moved,
+    earlier.problem_id,
+    if(was_gone, NULL, earlier.problem_id) AS previous_problem_id
+FROM changes
+
+UNION ALL BY NAME
+
+-- A date that does not compare a device says nothing about it, so its rows go on as they were.
+SELECT
+    carried.*,
+    if(deviates AND presence <> 'gone', 'unknown', NULL) AS change,
+    status AS previous_status,
+    severity AS previous_severity,
+    target_value AS previous_target_value,
+    observed_value AS previous_observed_value,
+    size AS previous_size,
+    false AS has_target_moved,
+    if(was_gone, NULL, problem_id) AS previous_problem_id
+FROM carried
+JOIN unseen USING (doc_id)
+
+-- In this order the rows of a finding lie together, and can be grouped in little memory.
+ORDER BY path
