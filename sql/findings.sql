@@ -35,8 +35,8 @@ groups AS (
         shared,
         count(*) AS documents,
         count(*) FILTER (change = 'new') AS new_documents,
-        max(list_position(['minor', 'major', 'critical'], coalesce(severity, 'major')))
-            AS severity_rank,
+        max(_history.severity_rank(severity)) AS severity_rank,
+        max(size) AS size,
         max(allowance_used) AS allowance_used,
         if(
             count(target_value) = count(*) AND min(target_value) = max(target_value),
@@ -92,17 +92,7 @@ candidates AS (
         groups.*,
         fleet - documents AS other_documents,
         {label: label, value: value, inside: with_label, outside: holders - with_label} AS candidate,
-        -- The log-likelihood ratio of the two-by-two table of label against group. Each cell has
-        -- its count, and those of its row and its column.
-        list_sum([
-            cell[1] * ln(greatest(cell[1], 1) * fleet::DOUBLE / greatest(cell[2] * cell[3], 1))
-            FOR cell IN [
-                [with_label, holders, documents],
-                [holders - with_label, holders, fleet - documents],
-                [documents - with_label, fleet - holders, documents],
-                [fleet - holders - documents + with_label, fleet - holders, fleet - documents]
-            ]
-        ]) AS evidence,
+        _history.evidence(with_label, holders, documents, fleet) AS evidence,
         with_label * (fleet - holders) >= 3 * (documents - with_label) * holders
             AND evidence > ln(1000 * guesses) AS explains
     FROM groups
@@ -134,10 +124,9 @@ ranked AS (
         ) AS by_reach,
         rank() OVER (
             PARTITION BY run_date
-            ORDER BY if(allowance_used >= 3, allowance_used, 0)
-                * (1 + new_documents / documents) DESC
+            ORDER BY if(size >= 3, size, 0) * (1 + new_documents / documents) DESC
         ) AS by_size,
-        if(allowance_used >= 3, least(by_reach, by_size), by_reach) AS best_rank
+        if(size >= 3, least(by_reach, by_size), by_reach) AS best_rank
     FROM explained
 ),
 

@@ -2,11 +2,15 @@
 
 import math
 import operator
+import re
 from decimal import Decimal
+from functools import partial
 from itertools import takewhile
 
 _LONGEST = 80
 _CONTEXT = 24
+_PART_OF_A_SCRIPT = re.compile(r"(?<=[^\0-\x7f])[\u200c\u200d](?=.)|(?<=.)\u3000(?=.)")
+_BLANKS = dict.fromkeys(map(ord, " \u200c\u200d\u3000"))
 
 
 def counted(count: int, thing: str, things: str = "") -> str:
@@ -55,34 +59,53 @@ def figure(number: float) -> str:
     return f"{Decimal(repr(number)).normalize():,f}"
 
 
-def times(allowance_used: float) -> str:
-    """Rounded down, as it is a charge."""
-    scale = 10 if allowance_used < 10 else 1
-    shown = math.floor(min(allowance_used, 1e300) * scale + 1e-9) / scale
-    return "just over" if shown <= 1 else f"{figure(shown)} times"
+def spelled(text: str, longest: int = _LONGEST, *, strictly: bool = False) -> str:
+    r"""Cut short in the middle, and with all that cannot be seen spelled out.
 
+    Joiners and the wide space are part of Persian and Japanese, so they stay unless `strictly`.
 
-def spelled(text: str, longest: int = _LONGEST) -> str:
-    r"""Cut short, and with all that cannot be seen spelled out: a no-break space is `\xa0`."""
-    text = text if len(text) <= longest else f"{text[:longest]}…"
+    >>> spelled("a\xa0b"), spelled("rack-0000000017", 9), spelled("東京\u3000駅") == "東京\u3000駅"
+    ('a\\xa0b', 'rack-0…017', True)
+    """
+    if len(text) > longest:
+        text = f"{text[: longest - longest // 3]}…{text[-(longest // 3) :]}"
     if text.isprintable():
         return text
+    kept = set() if strictly else {found.start() for found in _PART_OF_A_SCRIPT.finditer(text)}
     return "".join(
-        char if char.isprintable() else char.encode("unicode_escape").decode() for char in text
+        char if char.isprintable() or place in kept else char.encode("unicode_escape").decode()
+        for place, char in enumerate(text)
     )
 
 
-def contrasted(target: str | None, observed: str | None) -> tuple[str | None, str | None]:
-    """Both values `spelled`. Long ones start a little before the place where they first differ.
+def look_alike(one: str, other: str) -> bool:
+    """Whether two texts differ only in what `spelled` may leave unseen."""
+    return one != other and one.translate(_BLANKS) == other.translate(_BLANKS)
 
-    >>> contrasted("x" * 200 + "a", "x" * 200 + "b")[1]
+
+def excerpts(target: str | None, observed: str | None) -> tuple[str | None, str | None]:
+    """Both values cut short. Long ones start a little before the place where they first differ.
+
+    >>> excerpts("x" * 200 + "a", "x" * 200 + "b")[1]
     '…xxxxxxxxxxxxxxxxxxxxxxxxb'
     """
+    start = 0
     if target and observed and max(len(target), len(observed)) > _LONGEST and target != observed:
-        start = len(list(takewhile(bool, map(operator.eq, target, observed)))) - _CONTEXT
-        if start > 0:
-            target, observed = f"…{target[start:]}", f"…{observed[start:]}"
-    return target and spelled(target), observed and spelled(observed)
+        start = max(len(list(takewhile(bool, map(operator.eq, target, observed)))) - _CONTEXT, 0)
+
+    def cut(text: str) -> str:
+        end = start + _LONGEST
+        return f"{'…' if start else ''}{text[start:end]}{'…' if len(text) > end else ''}"
+
+    return target and cut(target), observed and cut(observed)
+
+
+def contrasted(target: str | None, observed: str | None) -> tuple[str | None, str | None]:
+    """Their `excerpts`, `spelled` so that the difference shows."""
+    target, observed = excerpts(target, observed)
+    is_subtle = look_alike(target or "", observed or "")
+    spell = partial(spelled, longest=2 * _LONGEST, strictly=is_subtle)
+    return target and spell(target), observed and spell(observed)
 
 
 def typed(type_: str | None, text: str | None) -> str:

@@ -150,6 +150,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         rules = msgspec.json.decode(self.rules, type=RulesInForce)
         return [rules, *rules.overrides]
 
+    def waivers(self) -> list[tuple[str, WaiverTerms]]:
+        """Returns each with its place, as `leaves.waiver_place` has it."""
+        return [
+            (f"{f'overrides[{layer - 1}].' if layer else ''}waivers[{index}]", waiver)
+            for layer, rules in enumerate(self.rule_layers())
+            for index, waiver in enumerate(rules.waivers)
+        ]
+
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 

@@ -29,7 +29,7 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, diff.diff),
-    *(summaries.summary, summaries.show, summaries.html),
+    *(summaries.summary, summaries.problems, summaries.show, summaries.html),
     *(reports.query, reports.views, reports.check, reports.refresh, reports.prune),
     *(rules.suggest, rules.explain, rules.schema),
 ):

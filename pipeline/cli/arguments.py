@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -22,6 +22,10 @@ Chosen = Annotated[
         "--where", metavar="NAME=VALUE", help="Only the devices with this label. Repeatable."
     ),
 ]
+TableFormat = Annotated[
+    Literal["table", "csv", "json"], typer.Option("--format", help="How to print.")
+]
+Top = Annotated[int, typer.Option(metavar="N", min=0, help="How many problems to give.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -57,6 +57,9 @@ def print_json(columns: Sequence[str], rows: Rows) -> None:
     print("[]" if separator == "[" else "]")
 
 
+PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
+
+
 def _print_wrapped(header: list[str], is_number: list[bool], rows: Iterable[list[str]]) -> None:
     from rich import box
     from rich.console import Console

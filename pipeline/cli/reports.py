@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -12,12 +12,18 @@ from pipeline.base.figures import counted
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import Severity
-from pipeline.cli.arguments import AsJson, Chosen, Report, option, parse_date_or_latest, parse_where
-from pipeline.cli.formats import print_csv, print_json, print_table, to_json
+from pipeline.cli.arguments import (
+    AsJson,
+    Chosen,
+    Report,
+    TableFormat,
+    option,
+    parse_date_or_latest,
+    parse_where,
+)
+from pipeline.cli.formats import PRINTERS, to_json
 from pipeline.cli.terminal import Exit, say, showing_progress, warn
 from pipeline.history.snapshot import Snapshot
-
-_PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
 
 
 def query(
@@ -28,9 +34,7 @@ def query(
     file: Annotated[
         str | None, option("FILE", "Read the SQL from this file; - is stdin.", "--file", "-f")
     ] = None,
-    format_: Annotated[
-        Literal["table", "csv", "json"], typer.Option("--format", help="How to print.")
-    ] = "table",
+    format_: TableFormat = "table",
 ) -> None:
     """Query a report in DuckDB's SQL.
 
@@ -50,10 +54,10 @@ def query(
         sql = _sql_in(file)
     if sql is None:
         Snapshot.of(location)
-        _PRINTERS[format_](["view", "meaning"], meanings().items())
+        PRINTERS[format_](["view", "meaning"], meanings().items())
         return
     with run_query(location, sql, warn) as (columns, rows):
-        _PRINTERS[format_](columns, rows)
+        PRINTERS[format_](columns, rows)
 
 
 def views(report: Report) -> None:
@@ -83,6 +87,10 @@ def check(
     severity: Annotated[
         Severity | None, typer.Option(help="Count only drift of this severity or worse.")
     ] = None,
+    grace: Annotated[
+        int | None,
+        typer.Option(metavar="DAYS", min=0, help="The time that devices get to follow a target."),
+    ] = None,
     where: Chosen = None,
     as_json: AsJson = False,
 ) -> None:
@@ -101,6 +109,7 @@ def check(
         min_documents=min_documents,
         max_absent=None if max_absent is None else Limit("--max-absent", max_absent),
         severity=severity,
+        grace=grace,
         max_untargeted=None
         if max_untargeted is None
         else Limit("--max-untargeted", max_untargeted),

@@ -1,4 +1,4 @@
-"""The commands that tell people what a night found: `summary`, `show` and `html`."""
+"""The commands that tell people what a night found: `summary`, `problems`, `show` and `html`."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,17 +11,25 @@ from pipeline.cli.arguments import (
     Chosen,
     Report,
     RunDate,
+    TableFormat,
+    Top,
     option,
     parse_date_or_latest,
     parse_where,
 )
-from pipeline.cli.formats import print_table, to_json
+from pipeline.cli.formats import PRINTERS, print_table, to_json
 from pipeline.cli.terminal import say, warn
 
 if TYPE_CHECKING:
+    from pipeline.report.date_reader import DateReader
     from pipeline.report.questions import Device
 
 _LEAF_COLUMNS = ["path", "severity", "wanted", "observed", "delta", "allowed", "unit"]
+_PROBLEM_TABLE = "problem_id, state, severity, devices, joined, recovered, title"
+_DEVIATION_TABLE = (
+    "doc_id, path, coalesce(expected, target_value) AS wanted, observed_value AS observed,"
+    " since, last_seen, labels"
+)
 
 
 def summary(
@@ -31,6 +39,7 @@ def summary(
         Literal["text", "markdown", "json"], typer.Option("--format", help="How to print.")
     ] = "text",
     where: Chosen = None,
+    top: Top = 8,
 ) -> None:
     """Say on one screen what a night found, the most urgent first.
 
@@ -41,15 +50,45 @@ def summary(
     """
     from pipeline.present.sentences import as_markdown, as_text
     from pipeline.report.date_reader import ask
-    from pipeline.report.questions import digest_of
+    from pipeline.report.questions import digest_of, digest_with_findings
+
+    def summarise(reader: "DateReader") -> str:
+        if format_ == "json":
+            return to_json(digest_with_findings(reader, top))
+        return (as_text if format_ == "text" else as_markdown)(digest_of(reader, top))
 
     chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
-    digest = ask(Location.of(report), wanted, chosen, digest_of, warn)
-    print(
-        to_json(digest)
-        if format_ == "json"
-        else (as_text if format_ == "text" else as_markdown)(digest)
-    )
+    print(ask(Location.of(report), wanted, chosen, summarise, warn))
+
+
+def problems(
+    report: Report,
+    problem_id: Annotated[
+        str | None, typer.Argument(metavar="PROBLEM_ID", help="Leave out to list the problems.")
+    ] = None,
+    run_date: RunDate = "latest",
+    where: Chosen = None,
+    format_: TableFormat = "table",
+) -> None:
+    """List a date's problems, the most urgent first, or the open deviations of one.
+
+    \b
+    Examples:
+      twindiff problems report --where site=Oslo
+      twindiff problems report P260305-f219 --format csv > devices.csv
+    """
+    from pipeline.report.date_reader import ask
+    from pipeline.report.questions import deviations_of, problems_of
+
+    def print_rows(reader: "DateReader") -> None:
+        if problem_id is None:
+            table = problems_of(reader, _PROBLEM_TABLE if format_ == "table" else "*")
+        else:
+            columns = _DEVIATION_TABLE if format_ == "table" else "*"
+            table = deviations_of(reader, columns, problem_id)
+        PRINTERS[format_](*table)
+
+    ask(Location.of(report), parse_date_or_latest(run_date), parse_where(where), print_rows, warn)
 
 
 def show(
@@ -81,6 +120,7 @@ def html(
     out: Annotated[str, option("FILE", "The page to write.")],
     run_date: RunDate = "latest",
     where: Chosen = None,
+    top: Top = 200,
 ) -> None:
     """Write one date as a self-contained page.
 
@@ -91,7 +131,7 @@ def html(
     from pipeline.present.page.render import write_page
 
     page, wanted = Location.of(out), parse_date_or_latest(run_date)
-    shown = write_page(Location.of(report), wanted, parse_where(where), page, warn)
+    shown = write_page(Location.of(report), wanted, parse_where(where), top, page, warn)
     say(f"Wrote {page} for {shown}")
 
 
@@ -114,8 +154,8 @@ def _print_device(device: "Device") -> None:
     print(f"{state}{found}.")
     sections = {
         "Open deviations": (
-            [*_LEAF_COLUMNS, "since"],
-            [[*_leaf(row), _date(row, "since")] for row in device.deviations],
+            [*_LEAF_COLUMNS, "since", "problem"],
+            [[*_leaf(row), _date(row, "since"), row["problem_id"]] for row in device.deviations],
         ),
         "Waived": (
             [*_LEAF_COLUMNS, "waiver"],

@@ -3,18 +3,9 @@
 import re
 from collections.abc import Iterator
 from datetime import date
+from itertools import combinations
 
-from pipeline.base.figures import (
-    contrasted,
-    counted,
-    figure,
-    percent,
-    rounded,
-    spelled,
-    times,
-    typed,
-)
-from pipeline.base.vocabulary import MASK
+from pipeline.base.figures import counted, look_alike, percent, spelled
 from pipeline.report.date_reader import Row
 from pipeline.report.questions import Digest
 
@@ -25,14 +16,8 @@ class Quoted(str):
 
 Sentence = list[str]
 
-_FINDINGS_SHOWN = 8
 _WAIVERS_SHOWN = 3
 _LONGEST_NAME = 200
-_FAULTS = {
-    "out_of_tolerance": " are out of tolerance at ",
-    "type_mismatch": " have another type at ",
-    "unexpected_in_observed": " have an unexpected ",
-}
 
 
 def name(text: str) -> Quoted:
@@ -41,16 +26,16 @@ def name(text: str) -> Quoted:
 
 def as_text(digest: Digest) -> str:
     lines = ["".join(title(digest)), *("".join(line) for line in headlines(digest))]
-    findings = [f"{mark} {''.join(sentence)}" for mark, sentence in _findings(digest)]
+    problems = ["".join(line) for line in _problems(digest)]
     closing = ["".join(line) for line in _closing(digest)]
-    return "\n\n".join("\n".join(part) for part in (lines, findings, closing) if part)
+    return "\n\n".join("\n".join(part) for part in (lines, problems, closing) if part)
 
 
 def as_markdown(digest: Digest) -> str:
     parts = [
         [f"**{_markdown(title(digest))}**"],
         [f"- {_markdown(line)}" for line in headlines(digest)],
-        [f"{mark} {_markdown(sentence)}" for mark, sentence in _findings(digest)],
+        [_markdown(line) for line in _problems(digest)],
         *([_markdown(line)] for line in _closing(digest)),
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
@@ -65,11 +50,14 @@ def title(digest: Digest) -> Sentence:
 
 
 def headlines(digest: Digest) -> Iterator[Sentence]:
+    yield [problem_counts(digest)]
     seen = counted(digest.seen, "device")
     share = f" ({percent(digest.conforming, digest.seen)})" if digest.seen else ""
     idle = f" Of those seen, {digest.untargeted:,} had nothing to judge."
+    waiting = f" Another {digest.awaiting_rollouts:,} only lag behind a moved target."
     yield [
         f"{digest.conforming:,} of the {seen} seen conform{share}.",
+        waiting if digest.awaiting_rollouts else "",
         idle if digest.untargeted else "",
     ]
     if digest.missed:
@@ -86,24 +74,38 @@ def headlines(digest: Digest) -> Iterator[Sentence]:
         "waived": digest.waived,
     }
     leaves = f"Leaves: {digest.new:,} new, {digest.persisting:,} old, {digest.fixed:,} fixed"
+    if digest.fixed_by_target:
+        leaves += f" ({digest.fixed_by_target:,} only by moving the target)"
     yield [leaves + "".join(f", {count:,} {kind}" for kind, count in others.items() if count) + "."]
     if digest.rules_changed:
         yield [f"The rules have changed since {digest.previous_run_date}."]
 
 
+def problem_counts(digest: Digest) -> str:
+    kinds = {"new": digest.new_problems, "reopened": digest.reopened_problems}
+    of_them = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+    closed = f", {digest.closed_problems:,} closed" if digest.closed_problems else ""
+    return f"Problems: {digest.open_problems:,} open{f' ({of_them})' if of_them else ''}{closed}."
+
+
 def history_note(digest: Digest) -> str:
-    note = where_history_starts(digest.history_start, digest.damaged_date)
-    return note if digest.previous_run_date else f"{note} So all drift counts as new."
+    notes = [where_history_starts(digest.history_start, digest.damaged_date)]
+    if not digest.previous_run_date:
+        notes.append("So all drift counts as new.")
+    if digest.only_deviations:
+        notes.append("Under --only-deviations, a moved target cannot always be seen.")
+    return " ".join(notes)
 
 
-def _findings(digest: Digest) -> Iterator[tuple[str, Sentence]]:
-    for number, finding in enumerate(digest.findings[:_FINDINGS_SHOWN], start=1):
-        yield f"{number}. [{finding['severity']}, {novelty(finding)}]", sentence_of(finding)
+def _problems(digest: Digest) -> Iterator[Sentence]:
+    for problem in digest.problems:
+        marks = ", ".join([severity_of(problem), *news_of(problem)])
+        yield [f"{problem['urgency']}. {problem['problem_id']} [{marks}] ", *sentence_of(problem)]
 
 
 def _closing(digest: Digest) -> Iterator[Sentence]:
-    if (more := digest.all_findings - _FINDINGS_SHOWN) > 0:
-        yield [f"And {counted(more, 'more finding')}."]
+    if more := digest.open_problems + digest.closed_problems - len(digest.problems):
+        yield [f"And {counted(more, 'more problem')}, which twindiff problems lists."]
     for waiver in digest.waivers[:_WAIVERS_SHOWN]:
         leaves = counted(waiver.leaves, "leaf", "leaves")
         yield [f"A waiver of {leaves} ends on {waiver.until}: ", name(waiver.reason)]
@@ -123,68 +125,33 @@ def _code(text: str) -> str:
     return f"{fence}{space}{text}{space}{fence}"
 
 
-def sentence_of(finding: Row) -> Sentence:
-    worst, path, count = finding["worst"], name(finding["path"]), finding["documents"]
-    who = [name(worst["doc_id"])] if count == 1 else [counted(count, "device"), *_label(finding)]
-    if finding["status"] == "missing_in_observed":
-        what = [" lacks " if count == 1 else " lack ", path]
-    elif count == 1 or finding["observed_value"] is not None:
-        what = [" has " if count == 1 else " have ", *_value(finding, path)]
-    else:
-        what = [_FAULTS[finding["status"]], path, *_expected(worst)]
-    size = list(_size(worst))
-    if size and count > 1:
-        size = ["; the worst is ", name(worst["doc_id"]), ", ", *size]
-    elif size:
-        size = [": ", *size]
-    return [*who, *what, *size, "."]
+def sentence_of(problem: Row) -> Sentence:
+    """Returns its title. Every other piece of the `wording` is the number of a term."""
+    pieces, terms = re.split(r"\{([0-9])\}", problem["wording"]), problem["terms"]
+    used = [terms[int(number)] for number in pieces[1::2]]
+    is_subtle = any(look_alike(*pair) for pair in combinations(used, 2))
+    pieces[1::2] = [Quoted(spelled(term, _LONGEST_NAME, strictly=is_subtle)) for term in used]
+    return pieces
+
+
+def severity_of(problem: Row) -> str:
+    """Counts the devices of each severity, if they have more than one."""
+    counts = [f"{count:,} {name}" for name, count in problem["severities"].items() if count]
+    return ", ".join(counts) if len(counts) > 1 else str(problem["severity"])
+
+
+def news_of(problem: Row) -> list[str]:
+    """Says in a few words what happened to a problem on its date."""
+    if not problem["devices"]:
+        return ["closed" if problem["state"] == "closed" else "closed here"]
+    words = {"opened": ["new"], "reopened": ["reopened"]}.get(problem["state"], [])
+    counted_columns = {} if words else {"joined": "joined", "recovered": "left"}
+    for column, word in (counted_columns | {"missed": "not seen"}).items():
+        words += [f"{problem[column]:,} {word}"] if problem[column] else []
+    return ["rollout", *words] if problem["cause"] == "target" else words
 
 
 def where_history_starts(start: date, damaged_date: date | None) -> str:
     if damaged_date:
         return f"The history starts on {start}: it is cut at {damaged_date}, which is damaged."
     return f"The history starts on {start}: older dates were cut by prune, or never run."
-
-
-def novelty(finding: Row) -> str:
-    new = finding["new_documents"]
-    return "new" if new == finding["documents"] else f"{new:,} new" if new else "old"
-
-
-def _label(finding: Row) -> Iterator[str]:
-    if finding["label"] is not None:
-        holders, count = finding["with_label"], finding["documents"]
-        yield f", {'all' if holders == count else percent(holders, count) + ' of them'} with "
-        yield from (name(finding["label"]), " ", name(finding["value"]), ",")
-
-
-def _value(finding: Row, path: Quoted) -> Iterator[str]:
-    worst = finding["worst"]
-    target, observed = contrasted(finding["target_value"], worst["observed_value"])
-    if observed == MASK:
-        is_extra = finding["status"] == "unexpected_in_observed"
-        yield from ("an unexpected secret at " if is_extra else "the wrong secret at ", path)
-        return
-    yield from (Quoted(typed(worst["observed_type"], observed)), " at ", path)
-    if worst["expected"]:
-        yield from _expected(worst)
-    elif finding["status"] == "unexpected_in_observed":
-        yield ", which is unexpected"
-    elif target is not None or (finding["documents"] == 1 and worst["target_type"]):
-        yield from (", not ", Quoted(typed(worst["target_type"], target)))
-
-
-def _expected(worst: Row) -> Iterator[str]:
-    if worst["expected"] not in (None, MASK):
-        yield from (", expected ", name(worst["expected"]))
-
-
-def _size(worst: Row) -> Iterator[str]:
-    delta, _ = rounded(worst["delta"], worst["allowed"])
-    if delta:
-        yield figure(abs(delta))
-        if worst["unit"]:
-            yield from (" ", name(worst["unit"]))
-        yield " over" if delta > 0 else " under"
-        if worst["allowed"]:
-            yield f", {times(abs(worst['delta']) / worst['allowed'])} what is allowed"

@@ -45,6 +45,8 @@ from pipeline.report.views import (
 )
 
 Warn = Callable[[str], None]
+Table = tuple[list[str], Iterator[Any]]
+"""The names of some columns, and their rows."""
 
 _MEMORY = "1280MiB"
 """DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
@@ -68,27 +70,31 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
 
 
 @contextmanager
-def query(report: Location, sql: str, warn: Warn) -> Iterator[tuple[list[str], Iterator[Any]]]:
+def query(report: Location, sql: str, warn: Warn) -> Iterator[Table]:
     """Yields the columns and rows of an analyst's SQL: of several statements, the last one's."""
 
-    def start(snapshot: Snapshot) -> tuple[ExitStack, list[str], Iterator[Any]]:
+    def start(snapshot: Snapshot) -> tuple[ExitStack, Table]:
         with ExitStack() as stack:
             db = stack.enter_context(Reader(snapshot, warn).opened()).db
             if not db.extract_statements(sql):
                 raise UsageError("the SQL holds no statement")
-            db.execute(sql)
-            columns = [column[0] for column in db.description or ()]
-            batches = iter(lambda: db.fetchmany(_ROWS_AT_ONCE), [])
-            rows = chain(next(batches, []), chain.from_iterable(batches))
-            return stack.pop_all(), columns, rows
+            table = table_of(db.execute(sql))
+            return stack.pop_all(), table
 
     try:
         # Until the first rows are handed on, the query can start again.
-        connection, columns, rows = read_report(report, start)
+        connection, table = read_report(report, start)
         with connection:
-            yield columns, rows
+            yield table
     except duckdb.Error as error:
         raise UsageError(str(error)) from None
+
+
+def table_of(result: Database) -> Table:
+    """Fetches the first rows now, and the rest as they are wanted."""
+    columns = [column[0] for column in result.description or ()]
+    batches = iter(lambda: result.fetchmany(_ROWS_AT_ONCE), [])
+    return columns, chain(next(batches, []), chain.from_iterable(batches))
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import list_literal, literal
 from pipeline.history.masking import Exposure, Gap, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.tables import Notes
-from pipeline.report.connection import Reader, Warn
+from pipeline.history.tables import COLUMNS, Notes
+from pipeline.report.connection import Reader, Table, Warn, table_of
 
 Result = TypeVar("Result")
 Row = dict[str, Any]
@@ -45,6 +45,17 @@ class DateReader(Reader):
         names = [column[0] for column in result.description]
         return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
+    def table(self, query: str) -> Table:
+        """Reads all that it needs of the report before it returns. The rows may spill."""
+        self.db.execute(f"CREATE TEMP TABLE answer AS {query}")
+        return table_of(self.db.execute("FROM answer"))
+
+    def may_miss_moved_targets(self, days: int) -> bool:
+        """Whether a run of the last `days` days, or the one before those, kept only deviations."""
+        runs = self.snapshot.runs
+        recent = sum((self.run_date - run.run_date).days < days for run in runs)
+        return any(run.manifest and run.manifest.only_deviations for run in runs[-recent - 1 :])
+
     def chosen(self, rows: str) -> str:
         """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""
         devices = "_history.latest_devices"
@@ -65,15 +76,17 @@ class DateReader(Reader):
         return {"documents": documents, "rejects": rejects}
 
     def _states(self) -> Mapping[str, str]:
-        states = dict(super()._states())
-        devices, drift = self._devices, self._masked(states["latest_drift"])
+        rows = {table: self.state_rows(table, self.steps[-1:]) for table in COLUMNS}
+        rows |= {"devices": self._devices, "drift": self._masked(rows["drift"])}
         if self.where:
             self._require_a_match()
             is_chosen = self._matches("known_labels", "presence = 'rejected'")
-            devices = f"FROM ({devices}) WHERE {is_chosen}"
-        for which in ("all", "latest"):
-            states |= {f"{which}_devices": devices, f"{which}_drift": drift}
-        return states
+            rows["devices"] = f"FROM ({self._devices}) WHERE {is_chosen}"
+            rows |= {table: self.chosen(f"({rows[table]})") for table in ("drift", "followers")}
+        of_this_date = {
+            f"{which}_{table}": rows[table] for which in ("all", "latest") for table in rows
+        }
+        return {view: of_this_date.get(view, query) for view, query in super()._states().items()}
 
     @cached_property
     def _devices(self) -> str:

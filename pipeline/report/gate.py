@@ -12,6 +12,7 @@ from pipeline.base.figures import percent
 from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
+from pipeline.history.database import list_literal
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import Warn
 from pipeline.report.date_reader import DateReader, Where
@@ -43,6 +44,8 @@ class Limits:
     severity: Severity | None = None
     """The least that counts for `max_nonconforming`."""
     max_untargeted: Limit | None = None
+    grace: int | None = None
+    """For so many days, a deviation that a moved target opened does not count."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,9 @@ class LimitResult:
 
 _NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no document was compared")
 """No flag sets this limit, so it is listed only where it fails."""
+_UNDER_ONLY_DEVIATIONS = (
+    "under --only-deviations a moved target cannot always be seen, so some get no --grace"
+)
 
 
 class _Counts(NamedTuple):
@@ -67,6 +73,8 @@ class _Counts(NamedTuple):
     nonconforming: int
     severe: int
     """The seen documents with a deviation of the severity that counts, or worse."""
+    in_grace: int
+    """The documents that conform only by the grace."""
     rejects: int
     records: int
 
@@ -74,13 +82,15 @@ class _Counts(NamedTuple):
 def check(
     report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
 ) -> tuple[date, list[LimitResult]]:
-    """Holds one date to each limit. None is the newest. Only `where` needs the history."""
+    """Holds one date to each limit. None is the newest. Only `where` and grace need the history."""
 
     def hold(snapshot: Snapshot) -> tuple[date, list[LimitResult]]:
         # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
         snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
         with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
-            counts = _counts(reader, limits.severity or SEVERITIES[0])
+            counts = _counts(reader, limits)
+            if limits.grace and reader.may_miss_moved_targets(limits.grace):
+                warn(_UNDER_ONLY_DEVIATIONS)
             outcomes = [
                 _nonconforming(counts, limits),
                 _at_most(
@@ -101,8 +111,9 @@ def check(
     return read_report(report, hold)
 
 
-def _counts(reader: DateReader, severity: Severity) -> _Counts:
+def _counts(reader: DateReader, limits: Limits) -> _Counts:
     """An older date may have stored a silent document as conforming."""
+    severity = limits.severity or SEVERITIES[0]
     (row,) = reader.rows(
         f"""SELECT
             count(*) AS documents,
@@ -113,8 +124,9 @@ def _counts(reader: DateReader, severity: Severity) -> _Counts:
                 NOT conforms AND presence IS DISTINCT FROM 'silent'
                 AND list_contains($counted, coalesce(severity, 'major'))
             ) AS severe,
+            count(*) FILTER (in_grace) AS in_grace,
             (SELECT count(*) FROM rejects) AS rejects
-        FROM {reader.chosen("documents")} WHERE run_date = tonight()""",
+        FROM ({_documents(reader, limits.grace)})""",
         counted=list(SEVERITIES[SEVERITIES.index(severity) :]),
     )
     # A device may have several records, and which are whose is not kept. So each gets its share.
@@ -123,14 +135,32 @@ def _counts(reader: DateReader, severity: Severity) -> _Counts:
     return _Counts(**row, records=good_records + row["rejects"])
 
 
+def _documents(reader: DateReader, grace: int | None) -> str:
+    """Returns a query for the date's documents, judged without the deviations that have grace."""
+    documents = f"FROM {reader.chosen('documents')} WHERE run_date = tonight()"
+    if not grace:
+        return f"SELECT *, false AS in_grace {documents}"
+    return f"""SELECT presence, has_drift AND worst IS NULL AS in_grace,
+            conforms OR coalesce(in_grace, false) AS conforms,
+            coalesce({list_literal(SEVERITIES)}[worst], severity) AS severity
+        FROM ({documents}) LEFT JOIN (
+            SELECT doc_id, true AS has_drift, max(_history.severity_rank(severity)) FILTER (
+                opened_by IS DISTINCT FROM 'target' OR tonight() - since >= {grace}
+            ) AS worst
+            FROM _history.latest_drift WHERE change IN ('new', 'persisting') GROUP BY doc_id
+        ) USING (doc_id)"""
+
+
 def _nonconforming(counts: _Counts, limits: Limits) -> LimitResult:
-    limit = limits.max_nonconforming
-    if limits.severity is None:
-        return _at_most(limit, counts.nonconforming, counts.documents, "documents do not conform")
-    silent = 0 if limits.max_absent else counts.silent
-    or_worse = "" if limits.severity == SEVERITIES[-1] else " or worse"
-    what = f"documents have {limits.severity} drift{or_worse}{' or are silent' if silent else ''}"
-    return _at_most(limit, counts.severe + silent, counts.documents, what)
+    count, what = counts.nonconforming, "do not conform"
+    if limits.severity:
+        silent = 0 if limits.max_absent else counts.silent
+        or_worse = "" if limits.severity == SEVERITIES[-1] else " or worse"
+        count = counts.severe + silent
+        what = f"have {limits.severity} drift{or_worse}{' or are silent' if silent else ''}"
+    result = _at_most(limits.max_nonconforming, count, counts.documents, f"documents {what}")
+    in_grace = f"; {counts.in_grace:,} more are within the grace" if counts.in_grace else ""
+    return replace(result, text=result.text + in_grace)
 
 
 def _at_least(least: int, counts: _Counts) -> LimitResult:

@@ -1,6 +1,5 @@
-"""What an owner asks about one date: how the fleet stands, and how one device does."""
+"""What an owner asks about one date: how the fleet stands, its problems, and one device."""
 
-from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 
@@ -9,9 +8,11 @@ from pipeline.base.figures import counted
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.history.database import literal
 from pipeline.history.masking import masked
+from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
 
 _MOST_FINDINGS = 1000
+_PROBLEM = "problem_id, opened_by AS cause"
 _LEAF = (
     "path, status, target_type, target_value, observed_type, observed_value,"
     " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity"
@@ -19,11 +20,14 @@ _LEAF = (
 
 
 @dataclass(frozen=True)
-class EndingWaiver:
+class Waiver:
     reason: str
     until: date
-    leaves: int
-    """The rows that are waived for this reason."""
+    place: str
+    """Where it stands in the rules, as `overrides[2].waivers[0]`."""
+    ends_soon: bool
+    leaves: int = 0
+    devices: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Digest:
     damaged_date: date | None
     previous_run_date: date | None
     rules_changed: bool
+    only_deviations: bool
+    """Whether this date or the one before left out leaves, so that a moved target may go unseen."""
 
     # These count devices.
     documents: int
@@ -48,20 +54,28 @@ class Digest:
     rejected: int
     absent: int
     missed_with_drift: int
+    awaiting_rollouts: int
+    """Those that were compared, and whose deviations are all in rollouts."""
 
     # These count leaves.
     new: int
     persisting: int
     fixed: int
+    fixed_by_target: int
+    """Of the fixed, those where the target moved to meet the device."""
     excused: int
     unknown: int
     waived: int
 
     rejects: int
     """Records. Under `where`, those that may be of the chosen devices."""
-    waivers: list[EndingWaiver]
-    all_findings: int
-    findings: list[Row]
+    open_problems: int
+    new_problems: int
+    reopened_problems: int
+    closed_problems: int
+    problems: list[Row]
+    waivers: list[Waiver]
+    """Those that end soon."""
     warnings: list[str]
 
     @property
@@ -69,8 +83,9 @@ class Digest:
         return self.silent + self.rejected + self.absent
 
 
-def digest_of(reader: DateReader) -> Digest:
-    start = reader.notes.start
+def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
+    """It has the `top` problems. Their `paths` may be many, and are left out unless asked for."""
+    start, drift = reader.notes.start, "_history.latest_drift"
     (counts,) = reader.rows(
         f"""FROM (SELECT * EXCLUDE (run_date) FROM previous_runs WHERE run_date = tonight()),
         (SELECT count(*) AS rejects FROM rejects),
@@ -84,31 +99,75 @@ def digest_of(reader: DateReader) -> Digest:
             count(*) FILTER (NOT seen AND deviations > 0) AS missed_with_drift,
             {_count_each("presence", "untargeted", "silent", "rejected", "absent")}
         FROM _history.latest_devices WHERE presence <> 'gone'),
-        (SELECT {_count_each("change", "new", "persisting", "fixed", "excused", "unknown")}
-        FROM {reader.chosen("_history.latest_drift")})"""
+        (SELECT
+            {_count_each("change", "new", "persisting", "fixed", "excused", "unknown")},
+            count(*) FILTER (change = 'fixed' AND cause = 'target') AS fixed_by_target
+        FROM {drift}),
+        (SELECT count(*) AS awaiting_rollouts FROM (
+            SELECT doc_id FROM {drift} AS drift JOIN _history.all_problems USING (problem_id)
+            WHERE change IN ('new', 'persisting') GROUP BY doc_id
+            HAVING bool_and(all_problems.cause IS NOT DISTINCT FROM 'target')
+        ))"""
     )
-    waived = Counter({row["waiver"]: row["leaves"] for row in reader.rows(WAIVED_BY_REASON)})
-    findings = reader.rows(
-        f"SELECT *, count(*) OVER () AS total FROM findings ORDER BY urgency LIMIT {_MOST_FINDINGS}"
+    tally = {
+        "open_problems": "devices > 0",
+        "new_problems": "devices > 0 AND state = 'opened'",
+        "reopened_problems": "devices > 0 AND state = 'reopened'",
+        "closed_problems": "devices = 0",
+    }
+    windows = (f"count(*) FILTER ({which}) OVER () AS {name}" for name, which in tally.items())
+    problems = reader.rows(
+        f"""SELECT * {"" if with_paths else "EXCLUDE (paths)"}, {", ".join(windows)}
+        FROM _history.problem_titles ORDER BY urgency LIMIT {top + 1}"""
     )
-    layers = reader.manifest.rule_layers()
-    terms = sorted({(waiver.until, waiver.reason) for rules in layers for waiver in rules.waivers})
+    for name in tally:
+        counts[name] = max((problem.pop(name) for problem in problems), default=0)
     return Digest(
         run_date=reader.run_date,
         where=reader.where,
         history_start=start,
         damaged_date=reader.damaged_date,
-        waivers=[
-            EndingWaiver(reason, until, waived[reason])
-            for until, reason in terms
-            if 0 <= (until - reader.run_date).days <= DAYS_OF_NOTICE
-            and (waived[reason] or not reader.where)
-        ],
-        all_findings=max((finding.pop("total") for finding in findings), default=0),
-        findings=findings,
+        only_deviations=reader.may_miss_moved_targets(days=1),
+        problems=problems[:top],
+        waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
         **counts,
     )
+
+
+def digest_with_findings(reader: DateReader, top: int) -> Row:
+    """Returns what `summary` gives programs."""
+    digest = digest_of(reader, top, with_paths=True)
+    for problem in digest.problems:
+        del problem["wording"], problem["terms"]
+    findings = reader.rows(
+        f"SELECT *, count(*) OVER () AS total FROM findings ORDER BY urgency LIMIT {_MOST_FINDINGS}"
+    )
+    total = max((finding.pop("total") for finding in findings), default=0)
+    return vars(digest) | {"all_findings": total, "findings": findings}
+
+
+def waivers_of(reader: DateReader) -> list[Waiver]:
+    """Returns those that excuse a leaf and, unless under `where`, those that end soon."""
+    counts = {
+        (row.pop("place"), row.pop("reason")): row
+        for row in reader.rows(
+            """SELECT waiver_place AS place, waiver AS reason,
+                count(*) AS leaves, count(DISTINCT doc_id) AS devices
+            FROM (FROM _history.latest_drift WHERE waiver IS NOT NULL)
+            SEMI JOIN (FROM _history.latest_devices WHERE presence = 'compared') USING (doc_id)
+            GROUP BY ALL"""
+        )
+    }
+    waivers = []
+    for place, terms in reader.manifest.waivers():
+        days_left = (terms.until - reader.run_date).days
+        ends_soon = days_left <= DAYS_OF_NOTICE
+        # On a date from before `waiver_place`, the waivers with one reason share their count.
+        found = counts.get((place, terms.reason)) or counts.get((None, terms.reason))
+        if days_left >= 0 and (found or (ends_soon and not reader.where)):
+            waivers.append(Waiver(terms.reason, terms.until, place, ends_soon, **found or {}))
+    return sorted(waivers, key=lambda waiver: (waiver.until, waiver.reason))
 
 
 def _warnings(reader: DateReader) -> list[str]:
@@ -119,14 +178,23 @@ def _warnings(reader: DateReader) -> list[str]:
     return [f"the run gave {count} about the whole fleet, shown only without --where"]
 
 
-WAIVED_BY_REASON = """
-SELECT waiver, count(*) AS leaves, count(DISTINCT doc_id) AS devices
-FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
-WHERE presence = 'compared' AND waiver IS NOT NULL GROUP BY waiver"""
-
-
 def _count_each(column: str, *values: str) -> str:
     return ", ".join(f"count(*) FILTER ({column} = '{value}') AS \"{value}\"" for value in values)
+
+
+def problems_of(reader: DateReader, columns: str) -> Table:
+    return reader.table(f"SELECT {columns} FROM problems ORDER BY urgency")
+
+
+def deviations_of(reader: DateReader, columns: str, problem_id: str) -> Table:
+    """A problem that has closed within the last week is still known, and has none."""
+    if not reader.rows("FROM _history.all_problems WHERE problem_id = $id", id=problem_id):
+        raise UsageError(
+            f"no problem has the id {problem_id} on {reader.run_date};"
+            " for one that closed long before, give its --run-date"
+        )
+    rows = f"FROM open_drift WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
+    return reader.table(f"SELECT {columns} {rows}")
 
 
 @dataclass(frozen=True)
@@ -167,7 +235,7 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
         history_start=notes.start,
         damaged_date=reader.damaged_date,
         **found[0],
-        deviations=rows(f"{_LEAF}, since, runs, may_be_older", drift, "deviates"),
+        deviations=rows(f"{_LEAF}, since, runs, may_be_older, {_PROBLEM}", drift, "deviates"),
         waived=rows(f"{_LEAF}, waiver", drift, "waiver IS NOT NULL"),
         episodes=rows("* EXCLUDE (doc_id)", f"({episodes})", order="closed DESC, path"),
         rejects=rows("source, record, reason, message", "rejects"),

@@ -23,12 +23,22 @@ from pipeline.history.tables import COLUMNS, VERSION
 VIEWS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),
     *("absent_documents", "sightings", "drift_changes", "open_drift", "episodes", "findings"),
+    "problems",
 )
 """The files of `sql/`, each after those that it builds on."""
 
+_HELPERS = {
+    "absent_documents": ["history/previous_documents"],
+    "problems": [
+        f"telling/problem_{part}"
+        for part in ("deviations", "devices", "paths", "labels", "facts", "titles")
+    ],
+}
+"""The private views that a public one needs."""
+
 STATE_VIEWS = (
-    *("all_devices", "all_drift", "latest_devices", "latest_drift"),
-    *("monthly_episodes", "pruned_devices", "pruned_notes"),
+    *("all_devices", "all_drift", "all_problems", "all_followers"),
+    *("latest_devices", "latest_drift", "monthly_episodes", "pruned_devices", "pruned_notes"),
 )
 """What `sql/` sees of the history, in the private schema `_history`: which states, which table."""
 
@@ -71,10 +81,10 @@ def script(tables: Mapping[str, str], states: Mapping[str, str], options: str = 
     queries = {identifier(name): query for name, query in tables.items()}
     queries |= {f"_history.{name}": query for name, query in states.items()}
     for name in VIEWS:
-        if name == "absent_documents":
-            queries["_history.previous_documents"] = sql_file("history/previous_documents")
+        for helper in _HELPERS.get(name, ()):
+            queries[f"_history.{helper.partition('/')[2]}"] = sql_file(helper)
         queries[identifier(name)] = sql_file(name)
-    return "CREATE SCHEMA IF NOT EXISTS _history;\n" + "".join(
+    return f"CREATE SCHEMA IF NOT EXISTS _history;\n\n{sql_file('telling/macros')}" + "".join(
         f"\nCREATE OR REPLACE VIEW {name}{options} AS\n{query.strip()};\n"
         for name, query in queries.items()
     )

@@ -2,7 +2,8 @@
 
 import json
 import random
-from collections import Counter
+import shutil
+from collections import Counter, defaultdict
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 
 import pipeline
 from pipeline.base.report_format import today
+from pipeline.history.tables import COLUMNS
 from tests.history.model import Model, Night
 from tests.support import ROOT, without_history, write_lines
 
@@ -176,6 +178,53 @@ def assert_views_are_the_models(db, fleet):
             assert cause == true_cause(now, before, path, change)
 
 
+def assert_problems_hold(db, fleet):
+    """Each open deviation is in one problem, whose rows tell one story under one id."""
+    changes = "SELECT run_date, doc_id, path, problem_id, change, last_seen FROM drift_changes"
+    model, members = Model(fleet.nights), defaultdict(lambda: defaultdict(set))
+    for day, doc_id, path, problem_id, _, last_seen in db.execute(changes).fetchall():
+        assert problem_id is not None
+        judged_on = day if model.is_compared(day, doc_id) else last_seen
+        if day > fleet.pruned and path in model.drift(judged_on, doc_id):
+            members[day][problem_id].add((doc_id, path))
+    in_episodes = "SELECT doc_id, path, problem_id FROM episodes WHERE closed IS NULL"
+    in_open_drift = db.execute("SELECT doc_id, path, problem_id FROM open_drift").fetchall()
+    latest = members[model.dates[-1]]
+    assert sorted(in_open_drift) == sorted((*row, id_) for id_ in latest for row in latest[id_])
+    assert set(in_open_drift) <= set(db.execute(in_episodes).fetchall())
+
+    problems = db.sql("FROM problems ORDER BY run_date, urgency").to_arrow_table().to_pylist()
+    last_rows, before = {}, None if fleet.pruned > date.min else {}
+    for day in (day for day in model.dates if day > fleet.pruned):
+        rows, now = [row for row in problems if row["run_date"] == day], members[day]
+        assert [row["urgency"] for row in rows] == list(range(1, len(rows) + 1))
+        assert {row["problem_id"] for row in rows if row["state"] != "closed"} == now.keys()
+        for row in rows:
+            key, last = row["problem_id"], last_rows.get(row["problem_id"])
+            devices = {doc_id for doc_id, _ in now.get(key, ())}
+            assert row["devices"] == len(devices)
+            assert not devices or row["paths"] == sorted({path for _, path in now[key]})
+            assert (row["state"] == "opened") == (row["opened"] == day)
+            assert row["title"].endswith(".")
+            if before is not None:
+                earlier = {doc_id for doc_id, _ in before.get(key, ())}
+                assert row["joined"] == len(devices - earlier)
+                assert row["recovered"] == len(earlier - devices)
+                assert (row["state"] in ("ongoing", "closed")) == bool(earlier)
+            if last:
+                assert (row["opened"], row["cause"]) == (last["opened"], last["cause"])
+                assert row["reopenings"] == last["reopenings"] + (row["state"] == "reopened")
+            last_rows[key] = row
+        assert {row["problem_id"] for row in rows} >= (before or {}).keys()
+        before = now
+    return problems
+
+
+def problems_now(fleet):
+    with pipeline.open_report("report") as db:
+        return assert_problems_hold(db, fleet)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_the_history(cli, run, caplog, seed):
     fleet = Fleet(seed, run, cli)
@@ -188,7 +237,12 @@ def test_the_history(cli, run, caplog, seed):
     for event in events:
         if event == "prune" and not fleet.nights:
             continue
-        is_stored = fleet.prune() if event == "prune" else fleet.publish(event)
+        if event == "prune":
+            until_then = problems_now(fleet)
+            is_stored = fleet.prune()
+            assert problems_now(fleet) == [r for r in until_then if r["run_date"] > fleet.pruned]
+        else:
+            is_stored = fleet.publish(event)
         if fleet.rng.random() < 0.4:
             caplog.clear()
             with pipeline.open_report("report") as db:
@@ -198,12 +252,18 @@ def test_the_history(cli, run, caplog, seed):
     with duckdb.connect() as stock:
         stock.execute(cli("views", "report").out)
         assert_views_are_the_models(stock, fleet)
+        problems = assert_problems_hold(stock, fleet)
         findings = (
             stock.sql("FROM findings ORDER BY run_date, urgency").to_arrow_table().to_pylist()
         )
     kept = [day for day in sorted(fleet.nights) if day > fleet.pruned]
     states = len(kept) + len(fleet.alone) + (fleet.pruned > date.min)
-    assert len(list(Path("report/_history").iterdir())) == 4 * states
+    assert len(list(Path("report/_history").iterdir())) == len(COLUMNS) * states
+
+    if fleet.pruned == date.min:
+        shutil.rmtree("report/_history")
+        assert cli("refresh", "report").code == 0
+        assert problems_now(fleet) == problems
 
     model = Model(fleet.nights)
     # The newest date's secrets are masked in older ones, which the views do not do.

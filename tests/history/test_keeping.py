@@ -14,12 +14,13 @@ import pytest
 
 import pipeline
 from pipeline.base.report_format import today
+from pipeline.history.tables import COLUMNS
 from pipeline.report.views import VIEWS
 from tests.job.test_secrets import RULES, assert_no_secret_in, device, everything_in
 from tests.support import fleet, pair, start, wait_until, without_history, write, write_lines
 
 HISTORY = Path("report/_history")
-OF_THE_HISTORY = ("sightings", "drift_changes", "open_drift", "episodes", "findings")
+OF_THE_HISTORY = ("sightings", "drift_changes", "open_drift", "episodes", "findings", "problems")
 BEHIND = "twindiff refresh report would store it"
 
 
@@ -145,7 +146,7 @@ def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
     assert "Stored the history" in cli("refresh", "report").err
     assert cli("summary", "report")[1:] == (cli("summary", "report").out, "")
     assert cli("refresh", "report").err == "Nothing was behind.\n"
-    assert len(list(HISTORY.iterdir())) == 4 * 4
+    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 4
 
 
 def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(cli, nights):
@@ -162,7 +163,7 @@ def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(c
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, garble])
-@pytest.mark.parametrize("table", ["drift", "notes"])
+@pytest.mark.parametrize("table", ["drift", "problems", "notes"])
 def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, nights, harm, table):
     prune_before(cli, 3)
     before = answers(cli)
@@ -197,7 +198,7 @@ def test_a_reader_opens_the_files_of_its_own_date_alone(cli, nights):
         *before[6],
         "",
     )
-    for view in ("open_drift", "sightings", "drift_changes", "findings"):
+    for view in ("open_drift", "sightings", "drift_changes", "findings", "problems"):
         assert cli("query", "report", f"FROM {view} WHERE run_date = '2026-03-04'").err == ""
 
 
@@ -215,14 +216,14 @@ def test_a_backfill_that_is_killed_within_its_history(cli, run):
         run(fleet(2, observed=2), day=day)
     before = set(HISTORY.iterdir())
     process = start("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-01")
-    wait_until(lambda: len(set(HISTORY.iterdir()) - before) > 4)
+    wait_until(lambda: len(set(HISTORY.iterdir()) - before) > len(COLUMNS))
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert BEHIND in cli("summary", "report").err
     assert rows(cli, "SELECT DISTINCT since, runs FROM open_drift") == [("2026-03-01", 11)]
     run(fleet(2, observed=2), day=12)
     assert cli("summary", "report").err == ""
-    assert len(list(HISTORY.iterdir())) == 4 * 12
+    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 12
     assert len([path for path in Path("report/.runs").iterdir() if path.is_dir()]) == 12
 
 
@@ -232,7 +233,7 @@ def test_runs_at_once_leave_the_history_whole(cli):
     assert ["warning" in process.communicate()[1] for process in runs] == [False] * 4
     outcome = cli("query", "report", "SELECT DISTINCT runs FROM open_drift", "--format", "json")
     assert (outcome.json, outcome.err) == ([{"runs": 3}], "")
-    assert len(list(HISTORY.iterdir())) == 4 * 3
+    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 3
     second = json.loads(Path("report/run_date=2026-03-02/manifest.json").read_text())
     assert len(second["replaces"]) == 1
 
@@ -359,7 +360,8 @@ def test_a_stock_duckdb_sees_later_dates_and_fails_while_the_history_is_behind(c
         with without_history("report"):
             run(fleet(3, observed=2), day=3)
         for view in OF_THE_HISTORY:
-            key = "path = '/new'" if view != "sightings" else "doc_id = 'd2'"
+            keys = {"sightings": "doc_id = 'd2'", "problems": "state = 'opened'"}
+            key = keys.get(view, "path = '/new'")
             day = "closed" if view == "episodes" else "run_date"
             for rest in ("LIMIT 1", f"WHERE {key}", f"WHERE {day} = '2026-03-03'"):
                 for columns in ("*", "count(*)"):
@@ -383,7 +385,7 @@ def test_views_of_a_report_that_cannot_be_written_come_from_the_cache(cli, run, 
     with stock_duckdb(cli) as db:
         assert db.sql("SELECT DISTINCT runs FROM open_drift").fetchall() == [(2,)]
     assert files() == untouched
-    assert len(list(Path("cache/twindiff").glob("*/*.parquet"))) == 4
+    assert len(list(Path("cache/twindiff").glob("*/*.parquet"))) == len(COLUMNS)
 
 
 def test_many_threads_read_one_file_of_the_history(run):

@@ -1,14 +1,17 @@
 """The page in headless Chromium."""
 
+import csv
 import random
 import shutil
-from datetime import date
+import uuid
+from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import pipeline
+from pipeline.base.figures import counted
 from tests.support import fleet, pair, run_the_demo, write_lines
 
 PHONE = {"width": 375, "height": 700}
@@ -47,7 +50,9 @@ def show(cli):
 
 
 def pumps(night):
-    """20,000 noisy pumps. From the third night, 3,000 in Oslo are back on old firmware."""
+    """20,000 noisy pumps. From the second night, 2,000 have eight other settings, and from the
+    third, 3,000 in Oslo are back on old firmware.
+    """
     rng = random.Random(min(night, 3))
     for number in range(20_000):
         target = {"firmware": "2.4.1", "pump": {f"p{n}": 4 for n in range(8)}}
@@ -57,6 +62,10 @@ def pumps(night):
         if number == 12347 and night >= 3:
             readings = dict.fromkeys(readings, 4) | {f"p{n}": 4.2 for n in range(6)} | {"p0": 7}
         observed = {"firmware": "1.9.9" if is_rolled_back else "2.4.1", "pump": readings}
+        target["net"] = {f"n{n}": "on" for n in range(8)}
+        observed["net"] = dict.fromkeys(
+            target["net"], "off" if night > 1 and number % 10 == 1 else "on"
+        )
         yield pair(f"pump-{number}", target, observed, site=site, rack=f"r{rng.randrange(900)}")
 
 
@@ -71,12 +80,12 @@ def large(tmp_path_factory):
     return folder / "report"
 
 
-def count(report, where):
+def in_sql(report, where):
+    """The heading that a filter has to give, and its rows."""
     with pipeline.open_report(report) as db:
-        query = (
-            "SELECT count(*), count(DISTINCT doc_id) FROM deviations WHERE run_date = '2026-03-04'"
-        )
-        return db.execute(f"{query} AND {where}").fetchone()
+        rows = db.sql(f"SELECT doc_id, path FROM open_drift WHERE {where} ORDER BY ALL").fetchall()
+    devices = counted(len({doc_id for doc_id, _ in rows}), "device")
+    return f"{counted(len(rows), 'leaf', 'leaves')} with open drift on {devices}", rows
 
 
 def find(page, words, heading):
@@ -84,8 +93,33 @@ def find(page, words, heading):
     expect(page.locator("#results h2")).to_contain_text(heading)
 
 
+def pick(page, picker, choice):
+    page.click(f".picker[data-kind={picker}] summary")
+    page.locator(".picker[open] a", has_text=f"{choice} (").click()
+    expect(page.locator("#chips")).to_contain_text(choice)
+
+
 def column(page, name, within="#results"):
     return page.locator(f"{within} td[data-name={name}]").all_text_contents()
+
+
+def download(page, within="#results"):
+    with page.expect_download() as started:
+        page.locator(f"{within} button", has_text="Download").click()
+    with open(started.value.path(), encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def tile(page, name):
+    return page.locator(".figures a", has_text=name).first
+
+
+def feeds(run, observed, day=1, targets=None, **settings):
+    """Takes each device's reading, or None if it is silent. Its target is 1."""
+    target = write_lines("t.jsonl", ({"doc_id": one, "v": 1} for one in targets or observed))
+    heard = ({"doc_id": one, "v": v} for one, v in observed.items() if v is not None)
+    run_date = date(2026, 2, 28) + timedelta(day)
+    run(target=target, observed=write_lines("o.jsonl", heard), run_date=run_date, **settings)
 
 
 @pytest.mark.parametrize("day", ["2026-03-03", "2026-03-04"], ids=["when new", "the next night"])
@@ -93,65 +127,313 @@ def test_the_first_screen_has_the_mass_fault_its_site_and_the_lone_device(large,
     page = show(large, day)
     for words in (
         '3,000 devices, all with site Oslo, have "1.9.9" at /firmware',
-        "pump-12347, 3 bar over, 30 times",
+        "pump-12347 has 7 at /pump/p0, not 4, since 03-03: 3 bar over, 30 times",
     ):
-        expect(page.locator(".finding summary", has_text=words)).to_be_in_viewport(ratio=1)
+        expect(page.locator(".problem summary", has_text=words)).to_be_in_viewport(ratio=1)
 
 
-def test_a_finding_opens_to_its_devices_the_worst_first(large, show):
-    page = show(large)
-    page.locator(".finding summary", has_text="pump-12347").click()
-    expect(page.locator(".finding[open] td").first).to_have_text("pump-12347")
-    page.click(".finding[open] button")
-    assert len(column(page, "Device", ".finding[open]")) == 200
+def test_eight_settings_on_2000_devices_are_one_problem_with_its_date_and_its_list(large, show):
+    page = show(large, permissions=["clipboard-read", "clipboard-write"])
+    problem = page.locator(".problem", has_text="/net/")
+    expect(problem).to_have_count(1)
+    expect(problem).to_contain_text("and differ at 7 more paths, since 03-02.")
+    problem.locator("summary").click()
+    _, rows = in_sql(large, "path LIKE '/net/%'")
+    assert sorted((row["doc_id"], row["path"]) for row in download(page, ".problem[open]")) == rows
+    page.click("text=Copy 2,000 ids")
+    expect(problem.locator("output")).to_have_text("Copied.")
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied.split("\n") == sorted({doc_id for doc_id, _ in rows})
+    page.click(".problem[open] .more")
+    assert len(column(page, "Device", ".problem[open]")) == 100
 
 
-def test_any_device_can_be_looked_up(large, show):
+def test_a_device_says_since_when_and_why(large, show):
     page = show(large)
     find(page, "pump-12347", "6 deviating leaves")
     assert sorted(column(page, "Path")) == [f"/pump/p{n}" for n in range(6)]
+    assert column(page, "Since")[0].startswith("2026-03-03 the device changed P260303-")
     with pipeline.open_report(large) as db:
         (healthy,) = db.execute(
             "SELECT min(doc_id) FROM documents WHERE conforms AND run_date = '2026-03-04'"
         ).fetchone()
     find(page, healthy, "conforms")
-    find(page, "pump-99999", "0 leaves")
-    expect(page.locator("#results")).to_contain_text("No device has this id")
     assert page.locator("#partial").count() == 0
 
 
-def test_a_filter_has_the_true_rows_and_counts(large, show):
-    page = show(large)
-    filters = {
-        "Oslo": "labels.site = 'Oslo'",
-        "/firmware": "path = '/firmware'",
-        "rack=r1": "labels.rack = 'r1'",
+def test_filters_have_the_rows_that_sql_gives(run, show):
+    rng = random.Random(0)
+    target = {"firmware": "a", "firmware_url": "a", "pump": {"mode": "a", "mode_set": "a"}}
+
+    def device(number):
+        def value():
+            return rng.choice(["a", "a", "b", 1])
+
+        observed = {"firmware": value(), "firmware_url": value(), "pump": {"mode_set": value()}}
+        observed["pump"] |= {"mode": value()} if number % 9 else {}
+        site = rng.choice(["plant-1", "plant-10", "plant-11", "São Paulo"])
+        return pair(f"p{number}", target, observed, site=site, model=rng.choice("xy"))
+
+    settings = {"labels": {"site": "/site", "model": "/model"}}
+    settings["rules"] = {"critical_fields": ["/pump/mode"]}
+    run(map(device, range(300)), **settings)
+    run(map(device, range(20, 300)), day=2, **settings)
+    page = show()
+    typed = {
+        "site=plant-1 /firmware": "labels.site = 'plant-1' AND path = '/firmware'",
+        "/pump/mode": "path = '/pump/mode'",
+        "out_of_tolerance": "status = 'out_of_tolerance'",
+        "type mismatch site=São Paulo": "status = 'type_mismatch' AND labels.site = 'São Paulo'",
+        "site=plant-1 site=plant-11 model=x critical": "labels.site IN ('plant-1', 'plant-11')"
+        " AND labels.model = 'x' AND severity = 'critical'",
+        "p21 /firmware p22 p23": "doc_id IN ('p21', 'p22', 'p23') AND path = '/firmware'",
+        "PLANT-1": "labels.site LIKE 'plant-1%'",
     }
-    for words, where in filters.items():
-        find(
-            page, words, "{:,} leaves with open drift on {:,} devices".format(*count(large, where))
+    for words, where in typed.items():
+        heading, rows = in_sql("report", where)
+        find(page, words, heading)
+        assert sorted((row["doc_id"], row["path"]) for row in download(page)) == rows
+
+    find(
+        page, "new", in_sql("report", "since = '2026-03-02'")[0].replace("with open drift", "(new)")
+    )
+    find(page, "/pump", "0 leaves")
+    expect(page.locator("#results")).to_contain_text("These contain it: /pump/mode")
+    page.click("#clear")
+    pick(page, "label", "site=plant-1")
+    pick(page, "status", "missing")
+    where = "labels.site = 'plant-1' AND status = 'missing_in_observed'"
+    expect(page.locator("#results h2")).to_have_text(in_sql("report", where)[0])
+    page.locator(".chip", has_text="missing").click()
+    page.locator("#results td[data-name=Path] a").get_by_text(
+        "/pump/mode", exact=True
+    ).first.click()
+    where = "labels.site = 'plant-1' AND path = '/pump/mode'"
+    expect(page.locator("#results h2")).to_have_text(in_sql("report", where)[0])
+
+
+def test_filters_on_20000_devices(large, show):
+    page = show(large)
+    for words, where in {"rack=r1": "labels.rack = 'r1'", "Oslo": "labels.site = 'Oslo'"}.items():
+        find(page, words, in_sql(large, where)[0])
+    assert page.locator("#labels td").first.text_content() == "site=Oslo"
+
+
+def test_an_id_that_no_device_has_and_a_device_that_is_long_gone(cli, run, show):
+    feeds(run, {"pump-12340": 1, "pump-5": 2, "pump-6": 2})
+    feeds(run, {"pump-12340": 1, "pump-6": None}, day=37)
+    page = show()
+    find(page, "pump-1234", "No such device")
+    for doc_id, presence in {"pump-5": "absent", "pump-6": "silent"}.items():
+        said = f"Last seen on 2026-03-01; {presence} on 2026-04-06, with 1 open deviation."
+        assert said in cli("show", "report", doc_id).out
+        find(page, doc_id, f"{presence}, last seen on 2026-03-01 with 1 deviating leaf")
+        assert column(page, "Observed") == ["2"]
+
+
+def test_drifting_devices_that_go_silent_stay_in_the_trend_and_the_problems(run, show):
+    rules = {"critical_fields": ["/v"]}
+    for day, reading in enumerate([2, None, None, 2], start=1):
+        feeds(run, {"a": 1, "b": reading}, day=day, rules=rules)
+    page = show(day="2026-03-03")
+    assert len({circle.get_attribute("cy") for circle in page.locator("svg circle").all()}) == 1
+    assert page.get_attribute("svg", "aria-label").endswith("to 50% on 2026-03-03")
+    expect(page.locator(".problem summary")).to_contain_text("critical 1 not seen b has 2 at /v")
+    assert "Every device conforms" not in page.inner_text("main")
+    find(page, "b", "silent, last seen on 2026-03-01 with 1 deviating leaf")
+    assert column(page, "Status") == ["not seen since 2026-03-01, out of tolerance critical"]
+    assert tile(show(), "New drift").locator("b").inner_text() == "0"
+
+
+def test_rejected_and_untargeted_devices_are_said(run, show):
+    unjudged = [pair(f"u{n}", {}, {"v": 1}) for n in range(4)]
+    unjudged += [pair(f"r{n}", {"v": 1}, 5) for n in range(4)]
+    run(fleet(12) + unjudged, rules={"allow_unexpected": True})
+    page = show()
+    notice = page.locator("#notices li")
+    expect(notice).to_have_text("8 of 20 devices were not judged: 4 rejected, 4 untargeted.")
+    expect(notice).to_be_in_viewport()
+    assert "Every" not in page.inner_text("main")
+    page.click("text=4 untargeted")
+    expect(page.locator("#results h3")).to_contain_text("4 devices match")
+
+
+def test_one_path_with_two_severities(run, show):
+    rules = {"minor_fields": ["/v0"]}
+    rules["overrides"] = [{"when": {"role": "core"}, "critical_fields": ["/v0"]}]
+    records = [one | {"role": "edge" if n > 2 else "core"} for n, one in enumerate(fleet(43, 2))]
+    run(records, rules=rules, labels={"role": "/role"})
+    page = show()
+    expect(page.locator(".problem .badge").first).to_have_text("3 critical, 40 minor")
+    find(page, "critical", "3 leaves")
+    find(page, "minor", "40 leaves")
+
+
+@pytest.mark.parametrize("viewport", [PHONE, {"width": 1280, "height": 720}])
+def test_a_waiver_that_ends_soon_is_on_the_first_screen_and_two_are_two(run, show, viewport):
+    def waiver(until, reason, *numbers):
+        return {"ids": [f"d{number}" for number in numbers], "until": until, "reason": reason}
+
+    others = [waiver("2027-01-01", f"other {n}", n, n + 30) for n in range(10, 40)]
+    ours = [waiver("2026-03-03", "seals", 1), waiver("2026-09-09", "seals", 2, 3, 4)]
+    run(fleet(99, observed=2), rules={"waivers": [*others, *ours]})
+    page = show(viewport=viewport)
+    notice = page.locator("#notices li")
+    expect(notice).to_have_text("A waiver of 1 leaf ends on 2026-03-03: seals")
+    expect(notice).to_be_in_viewport(ratio=1)
+    rows = page.locator("#waivers tr", has_text="seals").all_inner_texts()
+    assert [row.split()[-3:] for row in rows] == [
+        ["2026-03-03", "1", "1"],
+        ["2026-09-09", "3", "3"],
+    ]
+    notice.locator("a").click()
+    expect(page.locator("#results h2")).to_have_text("1 leaf (waived) on 1 device")
+
+
+def test_where_not_all_fits_every_partial_count_says_so(run, show):
+    rng = random.Random(0)
+    target = {f"v{n}": "" for n in range(40)}
+    for day, wrong in enumerate([target, list(target)[:38]], start=1):
+        records = (
+            pair(f"it's {n}", target, target | {key: rng.randbytes(30).hex() for key in wrong})
+            for n in range(1500)
         )
+        run(records, day=day)
+    page = show()
+    assert Path("page.html").stat().st_size > 1_700_000
+    expect(page.locator("#partial")).to_contain_text("of the 60,000 rows")
+    page.click(".problem summary")
+    expect(page.locator(".problem[open] .warning")).to_contain_text("twindiff problems report")
+    expect(page.locator(".problem[open] .actions")).to_contain_text("Download only")
+    tile(page, "Fixed").click()
+    expect(page.locator("#results h2")).to_contain_text("3,000 leaves (fixed) on at least")
+    expect(page.locator("#results .warning")).to_contain_text("Only 200 of them fit")
+    page.click("#clear")
+    find(page, "/v1", "At least")
+    expect(page.locator("#results .warning")).to_contain_text("--where")
+    page.click(".picker[data-kind=path] summary")
+    expect(page.locator(".picker[open] a").first).to_contain_text("(at least ")
+    find(page, "it's 999", "38 deviating leaves")
+    command = r"twindiff show report --run-date 2026-03-02 'it'\''s 999'"
+    expect(page.locator("#results code").last).to_have_text(command)
 
 
-def test_the_failing_site_stands_out_beside_hundreds_of_racks(large, show):
-    assert show(large).locator("#labels td").first.inner_text() == "site=Oslo"
+def test_the_silent_are_all_found_where_the_devices_do_not_fit(run, show):
+    rng = random.Random(0)
+    ids = [str(uuid.UUID(int=rng.getrandbits(128))) for _ in range(50_000)]
+    feeds(run, dict.fromkeys(ids, 1) | dict.fromkeys(ids[::1000]))
+    page = show()
+    expect(page.locator("#partial")).to_contain_text("--where")
+    page.fill("#words", "silent")
+    expect(page.locator("#results h3")).to_contain_text("50 devices match")
+    find(page, ids[1], "Not on this page")
+
+
+def test_an_old_drifter_is_found_under_new_and_one_control_clears_all(run, show):
+    feeds(run, {"old-one": 2, "new-one": 1})
+    feeds(run, {"old-one": 2, "new-one": 3}, day=2)
+    page = show()
+    tile(page, "New drift").click()
+    expect(page.locator("#results h2")).to_have_text("1 leaf (new) on 1 device")
+    find(page, "old-one", "1 deviating leaf")
+    assert column(page, "Observed") == ["2"]
+    expect(page.locator("#results")).to_contain_text("the other filters are not applied")
+    page.click("text=Clear all")
+    expect(page.locator("#overview")).to_be_visible()
+    assert (page.input_value("#words"), page.locator(".chip").count()) == ("", 0)
+
+
+def is_left_to_right(path):
+    first, second = (part.bounding_box()["x"] for part in path.locator("bdi").all()[-2:])
+    return first < second
+
+
+def test_other_scripts_and_long_ids_can_be_read_and_found(run, show):
+    persian, japanese, long = "پمپ\u200cشش", "東京\u3000第一", "x" * 500
+    hebrew = {"אא": {"בב": "גג"}}
+    records = [pair(one, {"v": 1}, {"v": 2}) for one in (persian, f"{long}-1", f"{long}-2")]
+    records += [pair("j", {"w": "a"}, {"w": japanese}), pair("h", hebrew, {"אא": {"בב": "דד"}})]
+    run([*records, pair(f"{long}-3", {"v": 1}, 5)])
+    page = show()
+    assert "\\u" not in page.inner_text("main")
+    assert page.inner_text("#not-judged td").endswith("x-3")
+    assert is_left_to_right(page.locator(".problem .data", has_text="אא"))
+    find(page, persian, f"{persian}: 1 deviating leaf")
+    page.fill("#words", persian.replace("\u200c", ""))
+    expect(page.locator("#results td").first).to_have_text(persian)
+    for typed in (japanese, "東京 第一"):
+        find(page, typed, "1 leaf with open drift")
+        assert column(page, "Observed") == [f'"{japanese}"']
+    find(page, "/v", "3 leaves")
+    assert column(page, "Device") == [f"{long}-1", f"{long}-2", persian]
+    find(page, "h", "1 deviating leaf")
+    assert is_left_to_right(page.locator("#results td[data-name=Path]"))
+
+
+def test_paper_has_every_problem_and_the_filter(show):
+    run_the_demo("report")
+    page = show()
+    assert page.locator(".problem:visible").count() == 8
+    find(page, "site=Oslo /firmware", "69 leaves")
+    page.emulate_media(media="print")
+    assert page.locator(".problem:visible").count() == 10
+    assert page.locator(".chip:visible").all_inner_texts() == [
+        "label site=Oslo \u00d7",
+        "path /firmware \u00d7",
+    ]
+    expect(page.locator("#results .more")).to_be_visible()
+
+
+def test_the_keyboard_alone_keeps_its_place(show):
+    run_the_demo("report")
+    page = show()
+
+    def tab_to(words):
+        for _ in range(150):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.textContent").startswith(words):
+                return page.keyboard.press("Enter")
+        raise AssertionError(f"{words} cannot be reached")
+
+    tab_to("Show 2 more")
+    expect(page.locator(".problem summary").nth(8)).to_be_focused()
+    tab_to("pump-111")
+    expect(page.locator("#results")).to_be_focused()
+    tab_to("site=")
+    expect(page.locator("#results h2")).to_contain_text("with open drift")
+    expect(page.locator("#results")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
+    expect(page.locator("#clear")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#not-judged a", has_text="pump-111")).to_be_focused()
+
+    page.focus("#words")
+    tab_to("Path")
+    expect(page.locator(".picker[open] a").first).to_be_visible()
+    tab_to("/firmware")
+    expect(page.locator("#results")).to_be_focused()
+    tab_to("Show more")
+    expect(page.locator("#results tbody tr").nth(25).locator("a").first).to_be_focused()
 
 
 def test_the_filter_when_scrolled_down_after_back_and_when_cleared(large, show):
     page = show(large)
-    page.locator(".finding summary").first.click()
-    expect(page.locator(".finding[open] td").first).to_be_visible()
-    page.evaluate("scrollTo(0, 2500)")
+    page.locator(".problem summary").first.click()
+    expect(page.locator(".problem[open] td").first).to_be_visible()
+    page.focus("#words")
+    page.evaluate("scrollTo(0, 1200)")
     before = page.inner_text("main")
     find(page, "pump-12347", "6 deviating leaves")
     expect(page.locator("#results td").first).to_be_in_viewport()
-    find(page, "pump-12347 p0", "1 leaf")
+    find(page, "pump-12347 /pump/p0", "1 leaf")
     page.fill("#words", "")
     expect(page.locator("#overview")).to_be_visible()
     assert page.inner_text("main") == before
-    assert page.evaluate("scrollY") == 2500
+    assert page.evaluate("scrollY") == 1200
 
     find(page, "/firmware", "3,000 leaves")
+    page.keyboard.press("Enter")
+    expect(page.locator("#words")).to_have_value("")
     page.locator("#results td a").first.click()
     expect(page.locator("#results h2")).to_contain_text("deviating lea")
     page.go_back()
@@ -160,60 +442,35 @@ def test_the_filter_when_scrolled_down_after_back_and_when_cleared(large, show):
     page.goto(Path("away.html").resolve().as_uri())
     page.go_back()
     expect(page.locator("#results h2")).to_contain_text("3,000 leaves")
-    expect(page.locator("#words")).to_have_value("/firmware")
-
-
-def test_where_not_all_fits_the_filter_says_so_with_the_command(run, show):
-    rng = random.Random(0)
-    target = {f"v{n}": "" for n in range(40)}
-    run(
-        pair(f"it's {n}", target, {key: rng.randbytes(30).hex() for key in target})
-        for n in range(1500)
-    )
-    page = show()
-    expect(page.locator("search")).to_contain_text("of the 60,000 open deviations")
-    find(page, "/v1", "At least")
-    find(page, "it's 999", "40 deviating leaves")
-    expect(page.locator("#command")).to_have_text(r"twindiff show report 'it'\''s 999'")
-    assert Path("page.html").stat().st_size > 1_700_000
+    expect(page.locator(".chip")).to_contain_text("/firmware")
 
 
 def test_the_demo(show):
     run_the_demo("report")
     page = show()
     assert page.locator("svg circle").count() == 6
-    expect(page.locator("#waivers")).to_contain_text("ends on 2026-03-10")
-    find(page, "Oslo", "with open drift")
-    expect(page.locator("#results")).to_contain_text("75 devices have this in the id or labels")
-    find(page, "silent", "1 leaf with open drift")
+    expect(page.locator("#problems")).to_contain_text("260 of 298 devices have followed")
+    find(page, "site=Oslo", "with open drift")
+    expect(page.locator("#results h3")).to_contain_text("75 devices match")
+    find(page, "silent", "2 leaves with open drift")
     assert len(column(page, "Standing")) == 5
-    page.fill("#words", "")
-    page.select_option("#state", "waived")
+    page.click("#clear")
+    pick(page, "status", "waived")
     expect(page.locator("#results td").first).to_have_text("pump-12")
 
 
-def test_ignoring_a_path_is_no_repair(run, show):
+def test_neither_ignoring_a_path_nor_moving_its_target_is_a_repair(run, show):
     run(fleet(10, observed=2, leaves=2))
-    run(fleet(10, observed=2, leaves=2), rules={"ignore_fields": ["/v0"]}, day=2)
+    met = [one | {"target": one["observed"]} for one in fleet(10, observed=2, leaves=2)]
+    run(met, rules={"ignore_fields": ["/v0"]}, day=2)
     page = show()
-    assert page.locator(".figures a", has_text="Fixed").locator("b").inner_text() == "0"
-    assert page.locator("#ended td").all_inner_texts() == ["/v0", "not known to be fixed", "10"]
+    expect(tile(page, "Fixed")).to_contain_text("10 only by moving the target")
+    assert page.locator("#ended td").all_inner_texts() == [
+        *("/v0", "not known to be fixed", "10"),
+        *("/v1", "the target moved to meet it", "10"),
+    ]
     assert page.locator(".good").count() == 0
-
-
-def test_a_silent_devices_drift_is_not_seen_and_then_old(run, show):
-    targets = write_lines("t.jsonl", [{"doc_id": one, "v": 1} for one in "ab"])
-    for day in (1, 2, 3, 4):
-        heard = [{"doc_id": "a", "v": 1}, {"doc_id": "b", "v": 2}][: 1 if day in (2, 3) else 2]
-        run(target=targets, observed=write_lines("o.jsonl", heard), day=day)
-    page = show(day="2026-03-03")
-    assert "Every device conforms" not in page.inner_text("main")
-    find(page, "b", "silent, last seen on 2026-03-01 with 1 deviating leaf")
-    assert column(page, "Status") == ["not seen since 2026-03-01, out of tolerance"]
-    assert column(page, "Observed") == ["2"]
-    page = show()
-    assert page.locator(".figures a", has_text="New drift").locator("b").inner_text() == "0"
-    assert page.inner_text(".finding summary").startswith("major old b has 2")
+    assert "repair" not in page.inner_text("main")
 
 
 @pytest.mark.parametrize(
@@ -222,9 +479,9 @@ def test_a_silent_devices_drift_is_not_seen_and_then_old(run, show):
 def test_no_figure_is_cut_off(show, media, width):
     run_the_demo("report")
     page = show(viewport=PHONE | {"width": width})
-    page.locator(".finding summary", has_text="/pump/flow_lpm").click()
+    page.locator(".problem summary", has_text="/pump/flow_lpm").click()
     page.emulate_media(media=media)
-    expect(page.locator(".finding[open] td[data-name=Allowed]")).to_have_text("2.7 (21\u00d7)")
+    expect(page.locator(".problem[open] td[data-name=Allowed]")).to_have_text("2.7 (21\u00d7)")
     overflowing = """[...document.querySelectorAll("td, summary, .figures a")]
         .filter((one) => one.getBoundingClientRect().right > innerWidth
             || one.scrollWidth > one.clientWidth + 1)
@@ -242,7 +499,7 @@ def test_every_difference_shows_and_no_figure_misleads(run, show):
     }
     run([pair("odd", target, observed), pair("odd2", {"v": 1}, {}), *fleet(19_998)], rules=PRESSURE)
     page = show()
-    assert page.locator(".figures b").first.inner_text() == "99.99%"
+    assert tile(page, "Conforming").locator("b").inner_text() == "99.99%"
     find(page, "odd", "4 deviating leaves")
     assert page.locator("mark").all_text_contents() == ["A", "B", " ", r"\xa0"]
     assert column(page, "Delta")[:2] == ["+12,100 bar", "+0.10001 bar"]
@@ -256,12 +513,15 @@ def test_light_and_dark(run, show):
     assert light != dark
 
 
-def test_text_from_devices_stays_text(run, show):
-    text = '"></td></script><img src=x onerror=alert(1)>{{7*7}}&q=#'
-    run([pair(text, {text: text}, {text: ""}, site=text, **{text: 1})], labels={text: "/site"})
+def test_text_from_devices_stays_text_on_the_page_and_in_a_spreadsheet(run, show):
+    text = '="></td></script><img src=x onerror=alert(1)>{{7*7}}{1}&q=#'
+    records = [pair(one, {text: text}, {text: ""}, site=one, **{text: 1}) for one in (text, "007")]
+    run(records, labels={text: "/site"})
     page = show()
-    page.click(".finding summary")
-    page.click(".finding td a")
+    page.click(".problem summary")
+    rows = download(page, ".problem")
+    assert [(row["doc_id"], row[f"'{text}"]) for row in rows] == [("'007",) * 2, (f"'{text}",) * 2]
+    page.locator(".problem td[data-name=Device] a").last.click()
     expect(page.locator("#results h2")).to_have_text(f"{text}: 1 deviating leaf")
     assert column(page, "Wanted") == [f'"{text}"']
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)

@@ -159,7 +159,8 @@ def test_any_mix_of_options(cli, seed):
             assert {gate(*STRICT, "--where", f"site={site}") for site in SITES} != {0}
         assert gate(*STRICT, "--where", "fleet=all") == verdict
     limits = [limit.replace("0", rng.choice(["1", "15%", "20%", "40%"])) for limit in STRICT]
-    limits = [*some(rng, [*limits, "--severity=critical", "--min-documents=4"], 0.7), "--json"]
+    limits += ["--severity=critical", "--min-documents=4", "--grace=2"]
+    limits = [*some(rng, limits, 0.7), "--json"]
     whole, chosen = (
         cli("check", "out/report", "--run-date=latest", *limits, *where).json
         for where in ([], ["--where=fleet=all"])
@@ -182,6 +183,12 @@ def test_any_mix_of_options(cli, seed):
 
     ask("run", *night.arguments, "--out", "out/report", "--dry-run", "--json")
     ask("show", "out/report", "d1", "--json", codes=(0, 2))
+    problems = ask("problems", "out/report", "--format", "json").json
+    assert problems[:8] == summary["problems"]
+    assert problems == ask("problems", "out/report", "--where=fleet=all", "--format=json").json
+    assert f"Problems <b>{sum(row['devices'] > 0 for row in problems)}</b>" in page
+    for row in problems[:2]:
+        ask("problems", "out/report", row["problem_id"], "--format", "csv")
     ask("suggest", "out/report")
     everything = everything_in("out") + "".join(outcome.out + outcome.err for outcome in said)
     assert re.findall(r"(?i).{0,80}s3cr.{0,20}", everything) == []

@@ -1,5 +1,7 @@
 """`summary`, `show`, and `check` by severity and by owner."""
 
+import re
+
 import pytest
 
 from tests.support import FAULTS, fleet, pair, write_lines
@@ -37,16 +39,25 @@ def nights(run):
         run(**feeds, observed_at="/state", labels={"site": "/site"}, rules=RULES, day=day)
 
 
+def without_ids(text):
+    return re.sub(r"P[0-9]{6}-[0-9a-f-]+", "ID", text).splitlines()
+
+
 def test_summary(cli, nights):
-    assert cli("summary", "report").out.splitlines() == [
+    assert without_ids(cli("summary", "report").out) == [
         "Fleet drift on 2026-03-02",
+        "Problems: 4 open (1 new).",
         "17 of the 38 devices seen conform (44.7%).",
         "Not seen: 2 devices (2 silent). 1 had drift when last seen.",
         "Leaves: 20 new, 1 old, 1 fixed, 1 unknown, 1 waived.",
         "",
-        "1. [critical, new] p9 has 7 at /bar, not 4: 3 bar over, 30 times what is allowed.",
-        '2. [major, new] 19 devices, all with site Oslo, have "1.9" at /fw, not "2.0".',
-        '3. [minor, old] p5 has "b" at /name, not "a".',
+        "1. ID [critical, 1 joined, 1 left] p9 has 7 at /bar, not 4, since 03-01:"
+        " 3 bar over, 30 times what is allowed.",
+        "2. ID [critical, 1 not seen] p1 has 5 at /bar, not 4, since 03-01 or earlier:"
+        " 1 bar over, 10 times what is allowed.",
+        '3. ID [major, new] 19 devices, all with site Oslo, have "1.9" at /fw, not "2.0",'
+        " since 03-02.",
+        '4. ID [minor] p5 has "b" at /name, not "a", since 03-01 or earlier.',
         "",
         "A waiver of 1 leaf ends on 2026-03-08: new seals",
         "The history starts on 2026-03-01: older dates were cut by prune, or never run.",
@@ -106,14 +117,15 @@ def test_the_gate_by_severity_and_by_owner(cli, nights, flags, count):
 
 
 def test_show(cli, nights):
-    assert cli("show", "report", "p1").out.splitlines()[:7] == [
+    assert without_ids(cli("show", "report", "p1").out)[:7] == [
         "p1, site=Lyon",
         "Last seen on 2026-03-01; silent on 2026-03-02, with 1 open deviation.",
         "",
         "Open deviations",
-        "path  severity  wanted  observed  delta  allowed  unit  since",
-        "----  --------  ------  --------  -----  -------  ----  ---------------------",
-        "/bar  critical  4       5         1      0.1      bar   2026-03-01 or earlier",
+        "path  severity  wanted  observed  delta  allowed  unit  since                  problem",
+        "----  --------  ------  --------  -----  -------  ----  ---------------------  "
+        + 12 * "-",
+        "/bar  critical  4       5         1      0.1      bar   2026-03-01 or earlier  ID",
     ]
     assert [row["waiver"] for row in cli("show", "report", "p3", "--json").json["waived"]] == [
         "new seals"
@@ -147,6 +159,8 @@ def test_a_returning_devices_drift_is_old(cli, run):
         ({"a": 1}, None, "has null at /v, not an object"),
         (4, 12104, "12,100 over, 60,500 times"),
         ("a b", "a\u00a0b", r'"a\xa0b" at /v, not "a b"'),
+        ("می\u200cشود", "東京\u3000駅", '"東京\u3000駅" at /v, not "می\u200cشود"'),
+        ("می\u200cشود", "میشود", r'not "می\u200cشود"'),
         ("x" * 200 + "A", "x" * 200 + "B", 'xB" at /v, not "…xxx'),
     ],
 )

@@ -85,6 +85,8 @@ def test_what_an_earlier_release_kept_of_pruned_dates_is_carried_on(cli, run):
     assert "S3CR" not in cli("show", "report", "list").out
     warnings = run(fleet(1), rules={"secret_fields": ["/wifi/psk"]}, day=3).warnings
     assert "older dates still hold" in " ".join(warnings)
+    problems = cli("problems", "report", "--format", "json").json
+    assert sum(problem["devices"] for problem in problems) == 3
     query = "SELECT doc_id, path, observed_value, since::TEXT, labels.site FROM open_drift"
     with pipeline.open_report("report") as db:
         assert sorted(db.sql(query).fetchall()) == [

@@ -1,11 +1,11 @@
-"""Fills the template with the digest, the worst of each kind and the trend, in bounded space."""
+"""Fills the template with the digest, the worst of each kind and the packs, in bounded space."""
 
 import base64
 import hashlib
-import math
 import shlex
 from collections.abc import Sequence
 from datetime import date
+from functools import partial
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -18,21 +18,22 @@ from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.present import sentences
 from pipeline.present.page.pack import Packs, packs_of
+from pipeline.present.page.trend import chart_of
 from pipeline.report.connection import Warn
-from pipeline.report.date_reader import DateReader, Row, Where, ask
-from pipeline.report.questions import WAIVED_BY_REASON, digest_of
+from pipeline.report.date_reader import DateReader, Where, ask
+from pipeline.report.questions import digest_of, waivers_of
 
 MAX_BYTES = 1_950_000
-_DATES_IN_THE_TREND = 90
-_DATE_TICKS = 6
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 920, 16, 196
-_FRAME = {"width": 960, "height": 230, "left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM}
+_MOST_PROBLEMS = 5000
+_WAIVERS_SHOWN = 20
+_SCRIPTS = ("data.js", "parts.js", "results.js", "filter.js")
 
-_MISSED = """
+_NOT_JUDGED = """
 SELECT doc_id, presence, last_seen, deviations
-FROM _history.latest_devices WHERE NOT seen AND presence <> 'gone'"""
+FROM _history.latest_devices WHERE presence NOT IN ('compared', 'gone')"""
 _ENDED = """
-SELECT path, change, count(*) AS devices
+SELECT path, if(change = 'fixed' AND cause = 'target', 'retargeted', change) AS state,
+    count(*) AS devices
 FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
 WHERE presence = 'compared' AND change NOT IN ('new', 'persisting') GROUP BY ALL"""
 _FAILING_LABELS = """
@@ -49,23 +50,17 @@ GROUP BY label, value, rate HAVING excess >= 3.5 AND failing >= 5"""
 
 
 class Section(NamedTuple):
-    rows: list[Row]
+    rows: Sequence[object]
     total: int
 
 
-class Point(NamedTuple):
-    x: float
-    y: float
-    run: Row
-
-
 def write_page(
-    report: Location, wanted: date | None, where: Where, out: Location, warn: Warn
+    report: Location, wanted: date | None, where: Where, top: int, out: Location, warn: Warn
 ) -> date:
     """Writes the page of one date; for None, of the newest. Returns the date."""
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder, and has to be a file")
-    run_date, page = ask(report, wanted, where, _page, warn)
+    run_date, page = ask(report, wanted, where, partial(_page, top=top), warn)
     if out.is_local:
         out.fs.makedirs(out.path.rpartition("/")[0] or "/", exist_ok=True)
     with out.create() as stream:
@@ -73,8 +68,8 @@ def write_page(
     return run_date
 
 
-def _page(reader: DateReader) -> tuple[date, bytes]:
-    """All but the packs is bounded, to a small part of the page. They get the rest."""
+def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
+    """The overview takes at most half of the page, and the packs get the rest."""
 
     def section(query: str, order: str, limit: int = 10) -> Section:
         rows = reader.rows(
@@ -82,65 +77,33 @@ def _page(reader: DateReader) -> tuple[date, bytes]:
         )
         return Section(rows, rows[0]["total"] if rows else 0)
 
-    digest, trend = digest_of(reader), _trend(reader)
-    script, style = (
-        (files(__package__) / name).read_text("utf-8") for name in ("page.js", "page.css")
-    )
+    digest, folder = digest_of(reader, min(top, _MOST_PROBLEMS)), files(__package__)
+    script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
+    waivers = sorted(waivers_of(reader), key=lambda waiver: (not waiver.ends_soon, -waiver.leaves))
     content = {
         "digest": digest,
-        "missed": section(_MISSED, "deviations DESC, last_seen DESC, doc_id"),
-        "waivers": section(WAIVED_BY_REASON, "leaves DESC, waiver"),
-        "ended": section(_ENDED, "devices DESC, path, change"),
+        "not_judged": section(_NOT_JUDGED, "deviations DESC, last_seen DESC, doc_id"),
+        "waivers": Section(waivers[:_WAIVERS_SHOWN], len(waivers)),
+        "ended": section(_ENDED, "devices DESC, path, state"),
         "labels": section(_FAILING_LABELS, "excess DESC, label, value"),
         "rejects": section("FROM rejects", "source, record", 20),
-        "trend": trend,
-        "chart": _chart(trend) if trend else None,
+        "chart": chart_of(reader),
         "run": reader.manifest,
         "damage": reader.damage,
-        "command": f"twindiff show {shlex.quote(str(reader.snapshot.report))}",
+        "report": shlex.quote(str(reader.snapshot.report)),
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "style": Markup(style),
+        "style": Markup((folder / "page.css").read_text("utf-8")),
         "version": VERSION,
     }
     template = _environment().get_template("page.html", globals=content)
-    room = MAX_BYTES - len(template.render(packs=Packs("", "", 0, 0, 0)).encode())
-    return reader.run_date, template.render(packs=packs_of(reader, digest, room)).encode()
 
+    def rendered(packs: Packs) -> bytes:
+        return template.render(packs=packs).encode()
 
-def _trend(reader: DateReader) -> list[Row]:
-    devices = reader.state_rows("devices", reader.steps[-_DATES_IN_THE_TREND:])
-    return reader.rows(
-        f"""SELECT *, conforming / seen AS conforming_share FROM (
-            SELECT run_date, count(*) AS seen, count(*) FILTER (conforms) AS conforming
-            FROM {reader.chosen(f"({devices})")} WHERE seen GROUP BY run_date
-        ) JOIN previous_runs USING (run_date) ORDER BY run_date"""
-    )
-
-
-def _chart(runs: Sequence[Row]) -> dict[str, object]:
-    """Dates lie in proportion to time, so that a night with no run shows as a gap."""
-    first = runs[0]["run_date"]
-    days = (runs[-1]["run_date"] - first).days
-    shortfall = 100 * (1 - min(run["conforming_share"] for run in runs))
-    step = next(step for step in (0.25, 0.5, 1, 2.5, 5, 10, 20) if 5 * step >= shortfall)
-    steps = min(math.floor(shortfall / step) + 1, round(100 / step))
-
-    def height(percent: float) -> float:
-        return round(_TOP + (100 - percent) / (steps * step) * (_BOTTOM - _TOP), 1)
-
-    points = []
-    for run in runs:
-        along = (run["run_date"] - first).days / days if days else 0.5
-        x = round(_LEFT + 24 + along * (_RIGHT - _LEFT - 48), 1)
-        points.append(Point(x, height(100 * run["conforming_share"]), run))
-    date_ticks = [points[-1]]
-    for point in reversed(points):
-        if date_ticks[-1].x - point.x >= (_RIGHT - _LEFT) / _DATE_TICKS:
-            date_ticks.append(point)
-    percents = (100 - number * step for number in range(steps + 1))
-    share_ticks = [(height(percent), percent) for percent in percents]
-    return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks, **_FRAME}
+    while (size := len(rendered(Packs("", "", 0, 1)))) > MAX_BYTES / 2 and digest.problems:
+        del digest.problems[len(digest.problems) * 3 // 4 :]
+    return reader.run_date, rendered(packs_of(reader, MAX_BYTES - size))
 
 
 def _environment() -> jinja2.Environment:
@@ -157,7 +120,8 @@ def _environment() -> jinja2.Environment:
         "counted": figures.counted,
         "percent": figures.percent,
         "sentence": sentences.sentence_of,
-        "novelty": sentences.novelty,
+        "severity": sentences.severity_of,
+        "news": sentences.news_of,
         "title": sentences.title,
         "history_note": sentences.history_note,
     }

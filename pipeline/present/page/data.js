@@ -1,0 +1,75 @@
+// Unpacks the devices and rows that `pack.py` put into the page.
+const page = document.getElementById("packs").dataset;
+const OPEN = ["new", "persisting", "unseen"];
+const SEVERITY_RANK = { critical: 2, major: 1, minor: 0 };
+
+// What can be chosen, each value with its words. Any other kind's values are shown as they are.
+const WORDS = {
+  state: {
+    new: "new", persisting: "old", unseen: "not seen", gone: "long absent", waived: "waived", fixed: "fixed",
+    retargeted: "met by a moved target", excused: "ended by the rules", unknown: "not known to be fixed",
+  },
+  status: {
+    out_of_tolerance: "out of tolerance", missing_in_observed: "missing",
+    unexpected_in_observed: "unexpected", type_mismatch: "type mismatch",
+  },
+  severity: { critical: "critical", major: "major", minor: "minor" },
+  presence: { silent: "silent", rejected: "rejected", absent: "absent", untargeted: "untargeted" },
+};
+
+// Free text is found whatever its case, width or joiners.
+const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\p{Cf}/gu, "");
+
+async function unpack(text) {
+  const bytes = Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+async function load() {
+  const packed = await unpack(page.rows);
+  const columns = packed.devices ?? (await unpack(page.devices));
+  // A label goes by its text, `site=Oslo`.
+  const labels = new Map();
+  const textsByLabel = columns.labels.map(([name, { values }]) =>
+    values.map((value) => value !== null && labels.set(`${name}=${value}`, { name, value }) && `${name}=${value}`),
+  );
+  const devices = columns.id.map((id, n) => ({
+    id,
+    labels: columns.labels.map(([, label], which) => textsByLabel[which][label.ofDevice[n]]).filter(Boolean),
+    presence: columns.presence[n],
+    lastSeen: columns.lastSeen[n],
+    deviations: columns.deviations[n],
+  }));
+  let number = 0;
+  const rows = packed.kind.map((kind, n) => {
+    const [problem, ofItsProblem, state, path, status, severity, unit, reason, waiver, since, cause] = packed.kinds[kind];
+    const [wanted, observed, delta, allowed] = packed.details.map((column) => column[n]);
+    return {
+      device: devices[(number += packed.step[n])],
+      severity: status && severity,
+      used: allowed ? Math.abs(delta) / allowed : 0,
+      problem, ofItsProblem, state, path, status, unit, reason, waiver, since, cause, wanted, observed, delta, allowed,
+    };
+  });
+  rows.sort(
+    (a, b) =>
+      (SEVERITY_RANK[b.severity] ?? 0) - (SEVERITY_RANK[a.severity] ?? 0) ||
+      b.used - a.used ||
+      Math.abs(b.delta) - Math.abs(a.delta) ||
+      (a.device.id < b.device.id ? -1 : a.device.id > b.device.id ? 1 : 0),
+  );
+  return {
+    devices,
+    rows,
+    labels,
+    byId: new Map(devices.map((device) => [device.id, device])),
+    paths: new Set(rows.map((row) => row.path)),
+    problems: new Set(rows.map((row) => row.problem)),
+    labelNames: columns.labels.map(([name]) => name),
+    labelsLeftOut: columns.labelsLeftOut,
+    hasAllDevices: !packed.devices,
+    totals: packed.totals,
+  };
+}
+
+const loaded = load();

@@ -1,0 +1,124 @@
+// The pieces that the script adds to the page. Text from devices goes in only as text.
+const FIRST_ROWS = 25;
+const CAUSES = { device: "the device changed", target: "the target moved", rules: "the rules changed" };
+
+function element(name, className, ...children) {
+  const made = Object.assign(document.createElement(name), { className });
+  made.append(...children.flat(Infinity));
+  return made;
+}
+
+function button(words, act) {
+  return Object.assign(element("button", "", words), { type: "button", onclick: act });
+}
+
+const count = (number) => number.toLocaleString("en");
+const counted = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
+const spaced = (parts) => parts.flatMap((part) => [part, " "]);
+
+function tally(items, keysOf) {
+  const counts = new Map();
+  for (const item of items) for (const key of keysOf(item)) if (key) counts.set(key, (counts.get(key) ?? 0) + 1);
+  return [...counts].sort((a, b) => b[1] - a[1] || a[0].localeCompare(b[0], "en", { numeric: true }));
+}
+
+function figure(number, signDisplay = "auto") {
+  const isPlain = number === 0 || (Math.abs(number) >= 1e-9 && Math.abs(number) < 1e15);
+  return number.toLocaleString("en", { maximumSignificantDigits: 17, signDisplay, notation: isPlain ? "standard" : "scientific" });
+}
+
+// As `spelled` in `figures.py`: what cannot be seen is spelled out, but for what scripts need.
+function spelled(text, strictly = false) {
+  return text.replace(/(?! )[\p{C}\p{Z}]/gu, (char, place) => {
+    const isInside = place > 0 && place + 1 < text.length;
+    const belongs = char === "\u3000" || ("\u200c\u200d".includes(char) && text[place - 1] > "\x7f");
+    if (isInside && belongs && !strictly) return char;
+    const code = char.codePointAt(0).toString(16);
+    const escape = code.length <= 2 ? `x${code.padStart(2, "0")}` : code.length <= 4 ? `u${code.padStart(4, "0")}` : `U${code.padStart(8, "0")}`;
+    return `\\${{ "\n": "n", "\r": "r", "\t": "t" }[char] ?? escape}`;
+  });
+}
+
+// Each part keeps its own direction, and the parts keep their order.
+const joined = (parts, mark) => element("span", "data", parts.map((part, n) => [n ? mark : "", element("bdi", "", spelled(part))]));
+const shown = (text) => joined([text], "");
+const shownPath = (path) => joined(path.split("/"), "/");
+
+// Marks the part of a string that the other one lacks.
+function contrast(text, other) {
+  if (!text.startsWith('"') || !other.startsWith('"') || text === other) return shown(text);
+  const [mine, theirs] = [[...text], [...other]];
+  const shorter = Math.min(mine.length, theirs.length);
+  let [start, end] = [0, 0];
+  while (start < shorter && mine[start] === theirs[start]) start++;
+  while (start + end < shorter && mine.at(-1 - end) === theirs.at(-1 - end)) end++;
+  const cut = (from, to) => mine.slice(from, to).join("");
+  const difference = cut(start, mine.length - end);
+  const marked = element("mark", "", spelled(difference, !/[^\p{C}\p{Z}]/u.test(difference)));
+  return element("bdi", "data", spelled(cut(0, start)), marked, spelled(cut(mine.length - end)));
+}
+
+function command(name, ...words) {
+  const quoted = words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`));
+  const dashes = name === "show" && words[0].startsWith("-") ? ["--"] : [];
+  return element("code", "", ["twindiff", name, page.report, "--run-date", page.date, ...dashes, ...quoted].join(" "));
+}
+
+function table(items, cellsOf) {
+  if (!items.length) return "";
+  const align = (name) => (["Delta", "Allowed"].includes(name) ? "number" : "");
+  const body = element("tbody", "");
+  const more = button("", () => {
+    const before = body.rows.length;
+    addRows(4 * before);
+    if (more.hidden) body.rows[before].querySelector("a").focus();
+  });
+  function addRows(wanted) {
+    for (const item of items.slice(body.rows.length, wanted)) {
+      const cells = Object.entries(cellsOf(item)).map(([name, content]) => {
+        const cell = element("td", align(name), content);
+        cell.dataset.name = name;
+        return cell;
+      });
+      body.append(element("tr", "", cells));
+    }
+    more.textContent = `Show more: ${counted(items.length - body.rows.length, "row")} left`;
+    more.className = "more";
+    more.hidden = body.rows.length === items.length;
+  }
+  addRows(FIRST_ROWS);
+  const names = Object.keys(cellsOf(items[0])).map((name) => element("th", align(name), name));
+  return element("div", "", element("table", "cards", element("thead", "", element("tr", "", names)), body), more);
+}
+
+// An apostrophe keeps a spreadsheet from taking text for a formula, or 007 for 7.
+function csvCell(value) {
+  if (typeof value !== "string") return value ?? "";
+  const isFormula = /^\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|^[\t\r]/.test(value) && !/^-\d+(\.\d+)?$/.test(value);
+  const wouldChange = /^(0\d+|\d{12,}|\d+(\.\d+)?e[+-]?\d+|\d+\.\d*0)$/i.test(value);
+  return `"${isFormula || wouldChange ? "'" : ""}${value.replaceAll('"', '""')}"`;
+}
+
+function download(rows, { labels, labelNames }, name) {
+  const columns = ["path", "state", "status", "severity", "wanted", "observed", "delta", "allowed", "unit", "since", "cause", "problem"];
+  const lines = rows.map((row) => {
+    const own = new Map(row.device.labels.map((text) => [labels.get(text).name, labels.get(text).value]));
+    return [row.device.id, ...labelNames.map((label) => own.get(label)), ...columns.map((column) => row[column])];
+  });
+  const text = [["doc_id", ...labelNames, ...columns], ...lines].map((line) => `${line.map(csvCell).join(",")}\r\n`);
+  const href = URL.createObjectURL(new Blob(["\ufeff", ...text], { type: "text/csv" }));
+  Object.assign(element("a", ""), { href, download: `${name}.csv` }).click();
+}
+
+// The buttons that hand some rows over. They say so if the page has only a part of what was asked for.
+function handOver(rows, data, name, isPart) {
+  if (!rows.length) return "";
+  const ids = [...new Set(rows.map((row) => row.device.id))].sort();
+  const [note, only] = [element("output", ""), isPart ? "only " : ""];
+  const copy = () => navigator.clipboard.writeText(ids.join("\n")).then(() => "Copied.", () => "The browser refused; download them.");
+  return element("p", "actions", spaced([
+    button(`Copy ${only}${counted(ids.length, "id")}`, async () => (note.value = await copy())),
+    button(`Download ${only}${counted(rows.length, "row")} as CSV`, () => download(rows, data, isPart ? `${name}-part` : name)),
+    note,
+  ]));
+}

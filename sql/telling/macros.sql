@@ -1,0 +1,36 @@
+-- How well a label picks out a group of a fleet: the log-likelihood ratio of their two-by-two table.
+-- Each cell has its count, and those of its row and its column.
+CREATE OR REPLACE MACRO _history.evidence(in_both, holders, members, fleet) AS list_sum([
+    cell[1] * ln(greatest(cell[1], 1) * fleet::DOUBLE / greatest(cell[2] * cell[3], 1))
+    FOR cell IN [
+        [in_both, holders, members],
+        [holders - in_both, holders, fleet - members],
+        [members - in_both, fleet - holders, members],
+        [fleet - holders - members + in_both, fleet - holders, fleet - members]
+    ]
+]);
+
+CREATE OR REPLACE MACRO _history.severity_rank(severity) AS
+    CASE severity WHEN 'critical' THEN 3 WHEN 'minor' THEN 1 ELSE 2 END;
+
+CREATE OR REPLACE MACRO _history.counted(number, thing) AS
+    format('{:,} {}{}', number::BIGINT, thing, if(number = 1, '', 's'));
+
+-- A positive number to four digits, with an exponent only where the zeros could not be counted.
+CREATE OR REPLACE MACRO _history.figure(number) AS CASE
+    WHEN number < 1e-9 OR number >= 1e15 THEN printf('%.4g', number)
+    WHEN number >= 1000 THEN format('{:,}', round(number)::BIGINT)
+    ELSE rtrim(rtrim(printf('%.12f', printf('%.4g', number)::DOUBLE), '0'), '.')
+END;
+
+-- Up to 80 characters of a value from `start` on. A string is in quotes, so that "1" is not 1.
+CREATE OR REPLACE MACRO _history.excerpt(type, value, start) AS CASE
+    WHEN value IS NULL THEN coalesce('an ' || type, 'absent')
+    ELSE concat(
+        if(type = 'string', '"', ''),
+        if(start > 1, '…', ''),
+        substring(value, start, 80),
+        if(length(value) >= start + 80, '…', ''),
+        if(type = 'string', '"', '')
+    )
+END;
