@@ -8,7 +8,8 @@ SAMPLES := data/samples
 demo: .venv/base  ## Six nights of the sample fleet, its page and its summary
 	@rm -rf build/demo && mkdir -p build/demo
 	@for night in $(SAMPLES)/nights/*.jsonl; do \
-		$(TWINDIFF) run --target $(SAMPLES)/targets.jsonl --target-at /target \
+		case $$night in *-0[1-5].jsonl) targets=earlier-targets;; *) targets=targets;; esac; \
+		$(TWINDIFF) run --target $(SAMPLES)/$$targets.jsonl --target-at /target \
 			--observed $$night --observed-at /observed --label site=/site --label model=/model \
 			--rules $(SAMPLES)/rules.yaml --out build/demo/report \
 			--run-date $$(basename $$night .jsonl) \

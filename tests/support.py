@@ -68,7 +68,7 @@ def run_the_demo(out):
     layout = pipeline.Layout(target_at="/target", observed_at="/observed", labels=labels)
     for night in (SAMPLES / "nights").iterdir():
         files = {
-            "target": SAMPLES / "targets.jsonl",
+            "target": SAMPLES / f"{'earlier-' if night.stem < '2026-03-06' else ''}targets.jsonl",
             "observed": night,
             "rules": SAMPLES / "rules.yaml",
         }

@@ -12,6 +12,8 @@ HERE = Path(__file__).parent
 SITES = ["Lyon", "Oslo", "São Paulo", "東京"]
 NIGHTS = [1, 2, 3, 5, 6, 7]
 """The days of March 2026. No run was made on the fourth."""
+ROLLOUT = 6
+"""The day on which the target moves to the encrypted port."""
 PUMPS = range(1, 301)
 SILENT = {27: 7, 111: 6, 174: 7, 202: 7, 255: 7}
 """Pumps that stop reporting, each with its first night of silence."""
@@ -21,7 +23,8 @@ def site_and_model(number):
     return SITES[number % 4], "PX-200" if number % 3 else "PX-400"
 
 
-def target_of(model):
+def target_of(model, night=7):
+    port = 8883 if night >= ROLLOUT else 1883
     is_large = model == "PX-400"
     return {
         "firmware": "2.4.1",
@@ -30,7 +33,7 @@ def target_of(model):
             "flow_lpm": 320 if is_large else 180,
             "mode": "auto",
         },
-        "network": {"port": 8883, "dns": ["192.0.2.1", "192.0.2.2"], "psk": "made-up-key-2026"},
+        "network": {"port": port, "dns": ["192.0.2.1", "192.0.2.2"], "psk": "made-up-key-2026"},
         "sensors": [{"id": "inlet", "limit_c": 60}, {"id": "bearing", "limit_c": 85}],
     }
 
@@ -38,7 +41,7 @@ def target_of(model):
 def observed_of(number, night):
     rng = random.Random(number * 100 + night)
     site, model = site_and_model(number)
-    state = copy.deepcopy(target_of(model))
+    state = copy.deepcopy(target_of(model, night))
     pump, network = state["pump"], state["network"]
     wear = 0.04 * night if number in (5, 17, 30, 111) else 0
     pump["pressure_bar"] = round(pump["pressure_bar"] + wear + rng.uniform(-0.08, 0.08), 2)
@@ -50,10 +53,14 @@ def observed_of(number, night):
     # A rollback spreads over one site, while other faults come and go.
     if site == "Oslo" and night >= 5 and number % 100 <= 30 * (night - 4):
         state["firmware"] = "2.3.9"
-    if (number == 8 and night < 7) or (model == "PX-400" and number % 5 == 0 and night == 7):
+    if number > 40 and number % 7 < {6: 4, 7: 1}.get(night, 0):
+        network["port"] = 1883
+    if number == 8 and night < 7:
+        pump["mode"] = "service"
+    if model == "PX-400" and number % 5 == 0 and night == 7:
         pump["mode"] = "manual"
     if number == 12 and night >= 3:
-        network["port"] = "8883"
+        network["port"] = str(network["port"])
     if number == 19 and night >= 6:
         network["psk"] = "made-up-key-2025"
     if number == 22 and night == 7:
@@ -65,9 +72,10 @@ def observed_of(number, night):
     return state
 
 
-def target_record(number):
+def target_record(number, night=7):
     site, model = site_and_model(number)
-    return {"doc_id": f"pump-{number:02}", "site": site, "model": model, "target": target_of(model)}
+    labels = {"site": site, "model": model}
+    return {"doc_id": f"pump-{number:02}", **labels, "target": target_of(model, night)}
 
 
 def observed_records(night, pumps=PUMPS):
@@ -126,6 +134,7 @@ def write_chargers():
 
 if __name__ == "__main__":
     write_lines("targets.jsonl", map(target_record, PUMPS))
+    write_lines("earlier-targets.jsonl", (target_record(number, night=1) for number in PUMPS))
     for night in NIGHTS:
         write_lines(f"nights/2026-03-{night:02}.jsonl", (one for _, one in observed_records(night)))
     last = [
