@@ -9,12 +9,15 @@ WITH pieces AS (
         lead.devices = told AND lead.status IS NOT NULL AS is_alike,
         if(year(opened) = year(run_date), strftime(opened, '%m-%d'), opened::VARCHAR) AS day,
         _history.counted(path_count - 1, 'more path') AS more_paths,
-        -- Long values are shown from a little before their first difference.
+        -- Long values are shown from a little before the first 40 characters in which they differ.
         CASE WHEN greatest(length(worst.target_value), length(worst.observed_value)) > 80 THEN greatest(
-            list_position([
+            40 * list_position([
                 pair[1] IS DISTINCT FROM pair[2]
-                FOR pair IN list_zip(split(worst.target_value, ''), split(worst.observed_value, ''))
-            ], true) - 24,
+                FOR pair IN list_zip(
+                    regexp_extract_all(worst.target_value, '(?s).{1,40}'),
+                    regexp_extract_all(worst.observed_value, '(?s).{1,40}')
+                )
+            ], true) - 55,
             1
         ) ELSE 1 END AS start
     FROM (SELECT *, lead.worst AS worst FROM _history.problem_facts)
@@ -45,8 +48,9 @@ clauses AS (
             END
             WHEN lead.status = 'type_mismatch' THEN ' have another type at {1}'
             WHEN lead.status = 'unexpected_in_observed' THEN ' have an unexpected {1}'
-            WHEN size IS NULL THEN ' have other values at {1}' || if(lead.has_one_target, ' than {5}', '')
-            ELSE ' are out of tolerance at {1}'
+            WHEN size IS NOT NULL OR worst.expected IS NOT NULL THEN ' are out of tolerance at {1}'
+            WHEN lead.has_one_target THEN ' have other values than {5} at {1}'
+            ELSE ' are off their targets at {1}'
         END || if(worst.expected <> '***' AND worst.observed_type IS NOT NULL, ', expected {6}', '') AS what,
         if(path_count > 1, ' and ' || more_paths, '') AS and_more,
         concat(

@@ -161,6 +161,7 @@ def history(rounds):
     lenient = ("--run-date", "latest", "--max-nonconforming", "100%")
     questions = {
         "summary": ["summary"],
+        "problems": ["problems"],
         "show": ["show", "pump-00000499"],
         "html": ["html", "--out", inputs.FOLDER / "out/page.html"],
         "check --where": ["check", *lenient, "--where", "site=Oslo"],

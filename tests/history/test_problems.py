@@ -151,6 +151,17 @@ def test_a_target_that_moves_and_moves_again(night):
     assert first["title"].endswith("80 of 99 devices had followed when it moved again.")
 
 
+def test_a_lagging_device_that_breaks_leaves_the_rollout(night):
+    old, moved = on(range(10), fw="2.2"), on(range(30), fw="2.5")
+    night(1, old, targets=old)
+    night(2, old, targets=moved)
+    problems = night(3, old, on([1], fw="2.4"), on([2], fw="broken"), targets=moved)
+    assert told(problems, "devices", "cause", "followed") == [
+        (29, "target", 0),
+        (1, "device", None),
+    ]
+
+
 def test_a_rollout_in_stages_is_one_and_a_move_back_is_another(night):
     night(1)
     (canaries,) = night(2, targets=on(range(3), fw="2.5"))

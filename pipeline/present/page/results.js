@@ -82,7 +82,8 @@ function titlesOf(rows) {
   const ids = new Set(rows.map((row) => row.problem));
   const lines = [...document.querySelectorAll(".problem")].filter((one) => ids.has(one.dataset.id)).map((one) => one.querySelector("summary"));
   const more = lines.length > 5 ? element("li", "muted", "And more.") : "";
-  return element("ul", "titles", lines.slice(0, 5).map((line) => element("li", "", [...line.cloneNode(true).childNodes])), more);
+  const caption = lines.length ? element("li", "muted", "The problems that these are in, each as a whole:") : "";
+  return element("ul", "titles", caption, lines.slice(0, 5).map((line) => element("li", "", [...line.cloneNode(true).childNodes])), more);
 }
 
 // Links to the commonest values of some kind among rows, each with its count.

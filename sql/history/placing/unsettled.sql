@@ -2,14 +2,19 @@
 -- problem that it is in or comes back to, and it `stays` there unless it stands out.
 WITH changed AS MATERIALIZED (
     SELECT
-        number, doc_id, path, status, target_type, target_value, observed_value, size, cause,
+        number, doc_id, path, status, target_type, target_value, observed_value, size,
         problem_id, previous_status,
-        coalesce(cause = 'target' OR (has_target_moved AND is_rollout), false) AS is_move
+        change = 'persisting' AND observed_value IS DISTINCT FROM previous_observed_value
+            AND observed_value IS DISTINCT FROM '***' AS has_changed,
+        if(has_changed, 'device', changes.cause) AS cause,
+        coalesce(changes.cause = 'target' OR (has_target_moved AND is_rollout), false) AS is_move
     FROM changes
     LEFT JOIN (SELECT problem_id, is_rollout FROM live_problems) USING (problem_id)
     WHERE deviates AND change IS NOT NULL
         AND (problem_id IS NULL OR if(
-            is_rollout, has_target_moved, size > 3 * previous_size OR status <> previous_status
+            is_rollout,
+            has_target_moved OR (has_changed AND size IS NULL),
+            size > 3 * previous_size OR status <> previous_status
         ))
 ),
 
@@ -41,6 +46,13 @@ ranges AS (
     GROUP BY ALL
 ),
 
+-- A device lags behind a rollout only while it has a value that some device had before it.
+old_values AS (
+    SELECT DISTINCT problem_id AS home, path, observed_value, true AS is_old_value
+    FROM (FROM members WHERE is_rollout)
+    SEMI JOIN (FROM housed WHERE has_changed) USING (problem_id, path, observed_value)
+),
+
 -- Beside an open problem, another status stands out, and so does a reading of over three times the
 -- worst there, unless all its devices have changed so. Another value does if ten come back with
 -- it, or it comes after over 7 days.
@@ -49,13 +61,15 @@ judged AS (
         *,
         coalesce(size > 3 * worst, false) OR status <> coalesce(previous_status, last_status) AS is_far,
         is_open AND CASE
+            WHEN is_rollout THEN is_old_value IS NULL
             WHEN is_far THEN count(*) FILTER (is_far) OVER (PARTITION BY home, path) < devices
             WHEN size IS NULL AND observed_value IS DISTINCT FROM last_value
                 THEN $run_date - left_on > 7 OR count(*) OVER (PARTITION BY path, observed_value) >= 10
         END AS stands_out
     FROM (FROM housed WHERE home IS NOT NULL)
-    LEFT JOIN (SELECT problem_id AS home, opened, is_open FROM live_problems) USING (home)
+    LEFT JOIN (SELECT problem_id AS home, opened, is_open, is_rollout FROM live_problems) USING (home)
     LEFT JOIN ranges USING (home, path)
+    LEFT JOIN old_values USING (home, path, observed_value)
     UNION ALL BY NAME
     FROM housed WHERE home IS NULL
 )
@@ -63,9 +77,11 @@ judged AS (
 SELECT
     number,
     -- One that comes back quite changed goes home only if nothing is more like it.
-    coalesce(NOT (is_move OR stands_out IS TRUE) AND judged.home IS NOT NULL AND (
-        if(is_far, is_open, coalesce(judged.size >= mildest / 3, true))
-    ), false) AS stays,
+    CASE
+        WHEN is_move OR stands_out OR judged.home IS NULL THEN false
+        WHEN is_far THEN coalesce(is_open, true)
+        ELSE coalesce(judged.size >= mildest / 3, true)
+    END AS stays,
     -- Ties are settled by lot, the same one whatever the order of the rows or the release of DuckDB.
     if(stays, NULL, md5_number_upper(path || chr(0) || doc_id)) AS lot,
     doc_id,
