@@ -16,7 +16,7 @@ import duckdb
 from fsspec import AbstractFileSystem
 
 from pipeline.base.errors import TransientError, TwindiffError, UsageError
-from pipeline.base.report_format import DamagedDateError
+from pipeline.base.report_format import Counts, DamagedDateError
 from pipeline.base.storage import Location
 from pipeline.base.tables import Table
 from pipeline.history.snapshot import Run, Snapshot
@@ -29,6 +29,8 @@ NO_HIVE = "hive_partitioning = false"
 MEMORY_SETTING = "TWINDIFF_MEMORY"
 _BYTES_A_THREAD = 256 << 20
 """Each thread needs some memory that it cannot spill."""
+_ROWS_FOR_ONE_THREAD = 250_000
+"""Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
 
 
 class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
@@ -110,6 +112,12 @@ def open_database(files: ReportFiles, default_memory: str | None) -> Database:
         threads = max(min(threads, size // _BYTES_A_THREAD), 1)
         db.execute(f"SET threads = {threads}; SET memory_limit = '{size}B'")
     return db
+
+
+def fit_threads(db: Database, report: Location, counts: Counts) -> None:
+    """For work on one date's devices and drift. A bucket keeps its threads, which mostly wait."""
+    if report.is_local and counts.documents + counts.deviations <= _ROWS_FOR_ONE_THREAD:
+        db.execute("SET threads = 1")
 
 
 @contextmanager

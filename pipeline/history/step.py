@@ -16,6 +16,7 @@ from pipeline.history.database import (
     ReportFiles,
     address,
     explaining_failures,
+    fit_threads,
     list_literal,
     literal,
     no_rows,
@@ -32,8 +33,6 @@ from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
 ROWS_A_SHARE = 2_500_000
 _MOST_SHARES = 32
 """Each share scans the leaves again, so past this it is cheaper to spill."""
-_ROWS_FOR_ONE_THREAD = 250_000
-"""Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
 _MEMORY = "768MiB"
 """Beyond this a step spills. It leaves room for the run or the reader in whose process it is."""
 _PARQUET = "COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2048"
@@ -104,8 +103,7 @@ def _carrying(
         # DuckDB cannot tell the sizes, so each join is written with its smaller side on the right.
         db.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
         db.execute("SET preserve_insertion_order = false")
-        if manifest.counts.documents + manifest.counts.deviations <= _ROWS_FOR_ONE_THREAD:
-            db.execute("SET threads = 1")
+        fit_threads(db, snapshot.report, manifest.counts)
         db.execute(f"CREATE VIEW documents AS {run_rows(run, DOCUMENTS)}")
         notes = Notes.read(db, state["notes"]) if state else Notes(run.run_date, "", Exposure(), "")
 

@@ -9,7 +9,7 @@ from pipeline.base.errors import UsageError
 from pipeline.base.report_format import DamagedDateError
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.database import list_literal, literal
+from pipeline.history.database import fit_threads, list_literal, literal
 from pipeline.history.masking import Exposure, Gap, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.tables import COLUMNS, Notes
@@ -34,6 +34,7 @@ class DateReader(Reader):
         self.where, self.damage = where, damage
         self.damaged_date = damage.run_date if damage else None
         super().__init__(snapshot, warn)
+        fit_threads(self.db, snapshot.report, self.manifest.counts)
         self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'")
 
     @cached_property

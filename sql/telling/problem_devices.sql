@@ -1,15 +1,12 @@
 -- One row is a date, a problem, and a device that it is open on or that left it then.
-SELECT by_device.*, labels, presence <> 'compared' AS is_missed
-FROM _history.all_devices
-JOIN (
-    SELECT
-        run_date,
-        problem_id,
-        doc_id,
-        bool_or(is_open) AS is_open,
-        bool_or(was_open) AS was_open,
-        bool_and(ending = 'device') AS is_repaired,
-        max(severity_rank) FILTER (is_open) AS severity_rank
-    FROM _history.problem_deviations
-    GROUP BY run_date, problem_id, doc_id
-) AS by_device USING (run_date, doc_id)
+SELECT
+    run_date,
+    problem_id,
+    doc_id,
+    bool_or(is_open) AS is_open,
+    bool_or(was_open) AS was_open,
+    bool_or(is_missed) AS is_missed,
+    bool_and(ending = 'device') AS is_repaired,
+    max(severity_rank) FILTER (is_open) AS severity_rank
+FROM _history.problem_deviations
+GROUP BY run_date, problem_id, doc_id

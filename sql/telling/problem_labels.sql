@@ -27,7 +27,8 @@ of_problems AS (
         max(count(*)) OVER (PARTITION BY run_date, problem_id, is_open) AS members
     FROM (
         SELECT *, unnest(list_append(map_keys(labels), NULL)) AS label, unnest(map_values(labels)) AS value
-        FROM _history.problem_devices
+        FROM _history.all_devices
+        JOIN _history.problem_devices USING (run_date, doc_id)
     )
     GROUP BY run_date, problem_id, is_open, label, value
     QUALIFY is_open = bool_or(is_open) OVER (PARTITION BY run_date, problem_id)
