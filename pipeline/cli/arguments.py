@@ -25,7 +25,7 @@ Chosen = Annotated[
 TableFormat = Annotated[
     Literal["table", "csv", "json"], typer.Option("--format", help="How to print.")
 ]
-Top = Annotated[int, typer.Option(metavar="N", min=0, help="How many problems to give.")]
+Top = Annotated[int, typer.Option(metavar="N", min=0, max=10**6, help="How many problems to give.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -75,8 +75,7 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
                 files[table] = _write(db, table, query(table), folder)
         find_followers(db, snapshot, run)
         files["followers"] = _write(db, "followers", query("followers"), folder)
-        exposure = notes.exposure.then(db, run, manifest)
-        notes = Notes(notes.start, manifest.rules_hash, exposure, run.digest)
+        notes = notes.then(run, manifest, notes.exposure.then(db, run, manifest))
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
 
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from pipeline.base.report_format import Manifest
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, literal, scan
 from pipeline.history.masking import Exposure
+from pipeline.history.snapshot import Run
 
 State = Mapping[str, Location]
 
@@ -51,6 +53,8 @@ COLUMNS = {
     "notes": {
         "start": "DATE",
         **dict.fromkeys(("rules_hash", "exposure", "masked_for"), "VARCHAR"),
+        "only_deviations": "BOOLEAN",
+        "last_thinned": "DATE",
         "version": "BIGINT",
     },
 }
@@ -67,20 +71,30 @@ class Notes(NamedTuple):
     exposure: Exposure
     masked_for: str
     """The digest of the run whose secrets it hides."""
+    only_deviations: bool = False
+    last_thinned: date | None = None
+    """The last date that kept only deviations or came after one, and may have missed a move."""
     version: int = VERSION
 
     @property
     def tables(self) -> list[str]:
         return [table for table in COLUMNS if _ADDED_IN.get(table, 0) <= self.version]
 
+    def then(self, run: Run, manifest: Manifest, exposure: Exposure) -> "Notes":
+        is_thinned = self.only_deviations or manifest.only_deviations
+        thinning = manifest.only_deviations, run.run_date if is_thinned else self.last_thinned
+        return Notes(self.start, manifest.rules_hash, exposure, run.digest, *thinning)
+
     @classmethod
     def read(cls, db: Database, file: Location) -> "Notes":
         (row,) = db.execute(scan([file], COLUMNS["notes"])).fetchall()
-        start, rules, exposure, run, version = row
-        return cls(start, rules, msgspec.json.decode(exposure, type=Exposure), run, version or 0)
+        notes = cls(*row)
+        exposure = msgspec.json.decode(row[2], type=Exposure)
+        return notes._replace(exposure=exposure, version=notes.version or 0)
 
     def query(self) -> str:
         exposure = msgspec.json.encode(self.exposure, order="sorted").decode()
-        texts = ", ".join(map(literal, [self.rules_hash, exposure, self.masked_for]))
-        row = f"DATE '{self.start}', {texts}, {VERSION}"
-        return f"FROM (VALUES ({row})) notes({', '.join(self._fields)})"
+        values = self._asdict() | {"exposure": exposure, "version": VERSION}
+        texts = {name: "NULL" if v is None else literal(str(v)) for name, v in values.items()}
+        columns = (f"{texts[name]}::{type_} AS {name}" for name, type_ in COLUMNS["notes"].items())
+        return f"SELECT {', '.join(columns)}"

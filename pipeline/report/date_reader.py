@@ -53,9 +53,8 @@ class DateReader(Reader):
 
     def may_miss_moved_targets(self, days: int) -> bool:
         """Whether a run of the last `days` days, or the one before those, kept only deviations."""
-        runs = self.snapshot.runs
-        recent = sum((self.run_date - run.run_date).days < days for run in runs)
-        return any(run.manifest and run.manifest.only_deviations for run in runs[-recent - 1 :])
+        thinned = self.notes.last_thinned
+        return thinned is not None and (self.run_date - thinned).days < days
 
     def chosen(self, rows: str) -> str:
         """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""

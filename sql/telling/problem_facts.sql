@@ -34,7 +34,7 @@ facts AS (
             WHEN 5 * by_rules >= 4 * endings THEN 'rules'
         END AS ended_by,
         -- A size counts from three times the allowance, which noise seldom reaches.
-        if(size >= 3 AND NOT is_rollout, size * (1 + joined / greatest(devices, 1)), 0) AS weighed_size,
+        if(size >= 3 AND NOT is_rollout AND devices > 0, size * (1 + joined / greatest(devices, 1)), 0) AS weighed_size,
         -- What is new counts double, and so does what has one label or one value. A rollout is meant.
         if(
             is_rollout,
@@ -53,8 +53,10 @@ ranked AS (
     SELECT
         *,
         least(
-            rank() OVER (PARTITION BY run_date ORDER BY reach DESC),
-            if(weighed_size > 0, rank() OVER (PARTITION BY run_date ORDER BY weighed_size DESC), NULL)
+            row_number() OVER (PARTITION BY run_date ORDER BY reach DESC, recovered DESC, size DESC, problem_id),
+            CASE WHEN weighed_size > 0 THEN
+                row_number() OVER (PARTITION BY run_date ORDER BY weighed_size DESC, problem_id)
+            END
         ) AS best_rank
     FROM facts
 ),
@@ -64,7 +66,7 @@ in_order AS (
         *,
         row_number() OVER (
             PARTITION BY run_date
-            ORDER BY devices = 0, severity_rank DESC, best_rank, reach DESC, recovered DESC, problem_id
+            ORDER BY devices = 0, severity_rank DESC, best_rank, reach DESC, problem_id
         ) AS place
     FROM ranked
 )

@@ -57,7 +57,8 @@ clauses AS (
             if(reopenings > 0, 'on and off ', ''), 'since ', day,
             if(first_sighting <= opened, ' or earlier', '')
         ) AS since,
-        floor(abs(worst.delta) / nullif(worst.allowed, 0) * 10 + 1e-9) / 10 AS times,
+        if(worst.allowed > 0, floor(least(abs(worst.delta) / worst.allowed, 1e300) * 10 + 1e-9) / 10, NULL)
+            AS times,
         CASE WHEN worst.delta <> 0 AND isfinite(worst.delta) AND (path_count = 1 OR size >= 3) THEN concat(
             if(told = 1, ': ', '; the worst is {0}, '),
             if(

@@ -266,6 +266,12 @@ def test_a_lone_reading_far_out_of_its_bounds_is_not_buried(night):
     assert first == [["/s7"], ["/bar"]]
 
 
+def test_among_problems_of_one_device_each_the_extreme_one_is_first(night):
+    lone = [on([number], **{path: "x"}) for number, path in enumerate(SETTINGS)]
+    problems = night(1, *lone, on([199], bar=9.5))
+    assert [problem["paths"] for problem in problems if problem["urgency"] == 1] == [["/bar"]]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_labels_explain_a_fault_of_several_sites_and_none_by_chance(run, seed):
     rng = random.Random(seed)

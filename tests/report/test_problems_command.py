@@ -105,6 +105,7 @@ def test_grace_covers_no_silent_device(cli, run):
 def test_under_only_deviations_they_say_that_a_moved_target_may_go_unseen(cli, run):
     run(pumps({}, {}), only_deviations=True)
     run(pumps({"fw": "2.5"}, {}), day=2)
+    assert cli("prune", "report", "--keep-days", 0).code == 0
     assert "a moved target cannot always be seen" in cli("summary", "report").out
     gate = cli("check", "report", *LATEST, "--grace", 5)
     assert (gate.code, "a moved target cannot always be seen" in gate.err) == (3, True)
