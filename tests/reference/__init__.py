@@ -14,6 +14,7 @@ from tests.reference.rules import (
     is_listed,
     lay_over,
     waiver_for,
+    with_places,
 )
 from tests.reference.values import ABSENT, Number, parse, text_of, type_of
 from tests.reference.verdicts import compared, meet
@@ -59,10 +60,10 @@ def row_of(path, target, observed, rules):
 
 def compare(record, rules=None, labels=None):
     """The rows of one parsed record, by path."""
-    file_rules, labels = rules or {}, labels or {}
-    for override in file_rules.get("overrides", []):
+    file_rules, labels = with_places(rules or {}, ""), labels or {}
+    for index, override in enumerate(file_rules.get("overrides", [])):
         if has_labels(override["when"], labels):
-            file_rules = lay_over(file_rules, override)
+            file_rules = lay_over(file_rules, with_places(override, f"overrides[{index}]."))
         elif has_labels({k: v for k, v in override["when"].items() if labels.get(k)}, labels):
             secrets = {"secret_fields": override.get("secret_fields", [])}
             named = [one["field"] for one in rules["overrides"] for one in one.get("arrays", [])]

@@ -130,14 +130,19 @@ def has_labels(when, labels):
     return all(labels.get(k) in (v if isinstance(v, list) else [v]) for k, v in when.items())
 
 
+def with_places(rules, prefix):
+    waivers = enumerate(rules.get("waivers", []))
+    return rules | {"waivers": [one | {"place": f"{prefix}waivers[{n}]"} for n, one in waivers]}
+
+
 def waiver_for(path, doc_id, labels, rules):
     """Returns the reason and the place of the last waiver that matches."""
-    for index, waiver in reversed(list(enumerate(rules.get("waivers", [])))):
+    for waiver in reversed(rules.get("waivers", [])):
         if (
             waiver.get("from", "") <= str(RUN_DATE) <= waiver["until"]
             and doc_id in waiver.get("ids", [doc_id])
             and has_labels(waiver.get("when", {}), labels)
             and any(matches(pattern, path) for pattern in waiver.get("fields", ["/*"]))
         ):
-            return waiver["reason"], f"waivers[{index}]"
+            return waiver["reason"], waiver["place"]
     return None, None
