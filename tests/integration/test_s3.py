@@ -13,6 +13,7 @@ import pytest
 import pipeline
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
+from pipeline.history.tables import COLUMNS
 from pipeline.publish.stores import objects
 from tests.integration.conftest import KEY, SECRET, free_ports
 from tests.support import FAULTS, SAMPLES, fleet, lines, start, wait_until, write_lines
@@ -38,8 +39,8 @@ def assert_holds_only_published_files(s3, report):
     history = s3.find(f"{report}/_history")
     assert sorted(s3.find(report)) == sorted([*expected, *history])
     steps = [name for name in history if "/step." in name]
-    assert len(steps) == 4 * len(s3.glob(f"{report}/run_date=*/manifest.json"))
-    assert len(history) - len(steps) in (0, 4)
+    assert len(steps) == len(COLUMNS) * len(s3.glob(f"{report}/run_date=*/manifest.json"))
+    assert len(history) - len(steps) in (0, len(COLUMNS))
 
 
 def open_since(cli, report):
