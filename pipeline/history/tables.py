@@ -88,9 +88,10 @@ class Notes(NamedTuple):
     @classmethod
     def read(cls, db: Database, file: Location) -> "Notes":
         (row,) = db.execute(scan([file], COLUMNS["notes"])).fetchall()
-        notes = cls(*row)
-        exposure = msgspec.json.decode(row[2], type=Exposure)
-        return notes._replace(exposure=exposure, version=notes.version or 0)
+        stored = dict(zip(COLUMNS["notes"], row, strict=True))
+        stored["exposure"] = msgspec.json.decode(stored["exposure"], type=Exposure)
+        stored["version"] = stored["version"] or 0
+        return cls(**stored)
 
     def query(self) -> str:
         exposure = msgspec.json.encode(self.exposure, order="sorted").decode()

@@ -20,7 +20,10 @@ _MOST_ROWS = 400_000
 _SAMPLE = 8000
 _MOST_LABELS = 20
 
-_ROWS = """
+ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
+"""How a deviation ended. The page keeps a target that moved to meet the device apart from a fix."""
+
+_ROWS = f"""
 WITH drift AS (
     SELECT *, presence = 'compared' AS compared
     FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
@@ -32,8 +35,7 @@ found AS (
     SELECT * EXCLUDE (problem_id, since, opened_by), false AS is_open, 'waived' AS state
     FROM drift WHERE compared AND waiver IS NOT NULL
     UNION ALL BY NAME
-    SELECT doc_id, path, problem_id, since, may_be_older, false AS is_open,
-        if(change = 'fixed' AND cause = 'target', 'retargeted', change) AS state
+    SELECT doc_id, path, problem_id, since, may_be_older, false AS is_open, {ENDING} AS state
     FROM drift WHERE compared AND change IN ('fixed', 'excused', 'unknown')
 )
 SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver_place, expected,

@@ -17,7 +17,7 @@ from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.present import sentences
-from pipeline.present.page.pack import Packs, packs_of
+from pipeline.present.page.pack import ENDING, Packs, packs_of
 from pipeline.present.page.trend import chart_of
 from pipeline.report.connection import Warn
 from pipeline.report.date_reader import DateReader, Where, ask
@@ -31,9 +31,8 @@ _SCRIPTS = ("data.js", "parts.js", "results.js", "filter.js")
 _NOT_JUDGED = """
 SELECT doc_id, presence, last_seen, deviations
 FROM _history.latest_devices WHERE presence NOT IN ('compared', 'gone')"""
-_ENDED = """
-SELECT path, if(change = 'fixed' AND cause = 'target', 'retargeted', change) AS state,
-    count(*) AS devices
+_ENDED = f"""
+SELECT path, {ENDING} AS state, count(*) AS devices
 FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
 WHERE presence = 'compared' AND change NOT IN ('new', 'persisting') GROUP BY ALL"""
 _FAILING_LABELS = """
