@@ -1,11 +1,14 @@
-"""DuckDB for the steps that span a whole run, and so have to be able to spill to disk."""
+"""DuckDB and Arrow files for the steps that span a whole run, and so may not fit in memory."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import Location
@@ -42,3 +45,29 @@ def load(db: "DuckDBPyConnection", name: str, tables: Iterable[pa.Table]) -> Non
             relation.insert_into(name)
         else:
             relation.create(name)
+
+
+def write_batches(location: Location, batches: Iterator[pa.RecordBatch]) -> None:
+    """With no batches, there is no file."""
+    if first := next(batches, None):
+        with location.create() as stream, pa.ipc.new_stream(stream, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
+
+
+def read_batches(location: Location) -> Iterator[pa.RecordBatch]:
+    with location.open() as stream:
+        yield from pa.ipc.open_stream(stream)
+
+
+def parted_by(
+    column: str, batches: Iterable[pa.RecordBatch]
+) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:
+    """Takes rows in the order of a column of numbers. Yields each number with its rows."""
+    parts = (
+        (number, batch.filter(pc.field(column) == number))
+        for batch in batches
+        for number in batch[column].unique().to_pylist()
+    )
+    for number, of_number in groupby(parts, key=itemgetter(0)):
+        yield number, (batch for _, batch in of_number)

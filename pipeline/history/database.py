@@ -1,4 +1,4 @@
-"""DuckDB over a report's files: a connection that can spill, its failures, and its SQL as text."""
+"""DuckDB over a report's files: a connection that can spill, its failures, and its scans."""
 
 import os
 import re
@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, date, datetime
-from functools import cache, partial
-from importlib import resources
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -17,6 +16,7 @@ from fsspec import AbstractFileSystem
 
 from pipeline.base.errors import TransientError, TwindiffError, UsageError
 from pipeline.base.report_format import Counts, DamagedDateError
+from pipeline.base.sql_text import identifier, list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import Table
 from pipeline.history.snapshot import Run, Snapshot
@@ -154,23 +154,6 @@ def _damage_behind(
             db.execute(f"SELECT max(hash(rows)) FROM read_parquet({file}) rows").fetchall()
         except duckdb.Error:
             yield run.damage(name)
-
-
-@cache
-def sql_file(name: str) -> str:
-    return (resources.files("pipeline") / "sql" / f"{name}.sql").read_text("utf-8")
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-def list_literal(texts: Iterable[str]) -> str:
-    return f"[{', '.join(map(literal, texts))}]"
-
-
-def identifier(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def can_glob(folder: Location) -> bool:

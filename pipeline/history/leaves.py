@@ -8,14 +8,9 @@ from uuid import uuid4
 import msgspec
 
 from pipeline.base.report_format import Counts, DamagedDateError, Manifest
+from pipeline.base.sql_text import sql_file
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import (
-    Database,
-    explaining_failures,
-    no_rows,
-    run_rows,
-    sql_file,
-)
+from pipeline.history.database import Database, explaining_failures, no_rows, run_rows
 from pipeline.history.masking import Exposure, masked
 from pipeline.history.snapshot import Run, Snapshot
 

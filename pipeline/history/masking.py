@@ -16,6 +16,7 @@ from pipeline.base.patterns import PatternSet, Place, first_use
 from pipeline.base.pointers import ancestors, escape
 from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.secrecy import MAY_BE_JSON, Secrecy
+from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
 from pipeline.base.vocabulary import MASK, SIDES
@@ -23,8 +24,6 @@ from pipeline.history.database import (
     Database,
     ReportFiles,
     explaining_failures,
-    list_literal,
-    literal,
     open_database,
     run_rows,
 )

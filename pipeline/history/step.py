@@ -7,6 +7,7 @@ from string import Template
 import msgspec
 
 from pipeline.base.report_format import Manifest, Secrets
+from pipeline.base.sql_text import list_literal, literal, sql_file
 from pipeline.base.storage import Location, remove
 from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import (
@@ -17,13 +18,10 @@ from pipeline.history.database import (
     address,
     explaining_failures,
     fit_threads,
-    list_literal,
-    literal,
     no_rows,
     open_database,
     run_rows,
     scan,
-    sql_file,
 )
 from pipeline.history.leaves import find_followers, look_back, sifted
 from pipeline.history.masking import Exposure, masked

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import msgspec
 
 from pipeline.base.report_format import Manifest
+from pipeline.base.sql_text import literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import Database, literal, scan
+from pipeline.history.database import Database, scan
 from pipeline.history.masking import Exposure
 from pipeline.history.snapshot import Run
 

@@ -6,9 +6,10 @@ from datetime import date
 import duckdb
 
 from pipeline.base.report_format import Secrets, published_dates
+from pipeline.base.sql_text import list_literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import address, list_literal
+from pipeline.history.database import address
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from pipeline.base.scratch_db import scratch_db
+from pipeline.base.scratch_db import read_batches, scratch_db
 from pipeline.base.tables import DOCUMENTS, Table
 from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import require_something_compared, warnings_of
@@ -93,11 +93,8 @@ def write_silent_devices(
     """Writes and counts their documents, as one more shard. Returns the tables that it wrote."""
     if not tally.without_record:
         return []
-    with (
-        (draft.scratch / _SILENT).open() as stream,
-        TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer,
-    ):
-        for devices in pa.ipc.open_stream(stream):
+    with TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer:
+        for devices in read_batches(draft.scratch / _SILENT):
             shown = checked.redactor.masked_labels(pa.table(devices), tally.pairs.secret_labels)
             writer.write(documents_without_records(shown))
     tally.pairs.documents += tally.without_record

@@ -14,6 +14,7 @@ import msgspec
 
 from pipeline.base.errors import UsageError
 from pipeline.base.report_format import MANIFEST, Secrets
+from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location, s3_errors
 from pipeline.base.tables import DOCUMENTS, TABLES
 from pipeline.history.database import (
@@ -23,8 +24,6 @@ from pipeline.history.database import (
     ReportFiles,
     address,
     explaining_failures,
-    list_literal,
-    literal,
     no_rows,
     open_database,
     run_rows,

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from pipeline.base.errors import UsageError
 from pipeline.base.report_format import DamagedDateError
+from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.database import fit_threads, list_literal, literal
+from pipeline.history.database import fit_threads
 from pipeline.history.masking import Exposure, Gap, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.tables import COLUMNS, Notes

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import percent
 from pipeline.base.report_format import Secrets
+from pipeline.base.sql_text import list_literal
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
-from pipeline.history.database import list_literal
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import Warn
 from pipeline.report.date_reader import DateReader, Where

@@ -6,7 +6,7 @@ from datetime import date
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
 from pipeline.base.report_format import DAYS_OF_NOTICE
-from pipeline.history.database import literal
+from pipeline.base.sql_text import literal
 from pipeline.history.masking import masked
 from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where

@@ -4,18 +4,11 @@ from collections.abc import Iterable, Mapping
 from string import Template
 
 from pipeline.base.report_format import HISTORY, MANIFEST
+from pipeline.base.sql_text import identifier, list_literal, literal, sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import TABLES
 from pipeline.base.vocabulary import STATUS_NAMES
-from pipeline.history.database import (
-    address,
-    can_glob,
-    identifier,
-    list_literal,
-    literal,
-    no_rows,
-    sql_file,
-)
+from pipeline.history.database import address, can_glob, no_rows
 from pipeline.history.snapshot import Snapshot
 from pipeline.history.states import History
 from pipeline.history.tables import COLUMNS, VERSION

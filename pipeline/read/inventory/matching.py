@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.base.errors import UsageError
-from pipeline.base.scratch_db import load
+from pipeline.base.scratch_db import load, parted_by, write_batches
 from pipeline.base.storage import Location
 from pipeline.read.files.finding import FeedFiles, unchanged
 from pipeline.read.files.units import BATCH_RECORDS
@@ -97,7 +95,7 @@ class Inventory:
             coverage = self._figures()
             if coverage.unlisted and coverage.without_record == coverage.devices:
                 raise UsageError(f"it lists none of the devices; {self._likely_fix(coverage)}")
-        _write(silent, self._batches("FROM silent"))
+        write_batches(silent, self._batches("FROM silent"))
         return self._with_labels(spilled), coverage
 
     def _likely_fix(self, coverage: Coverage) -> str:
@@ -113,14 +111,9 @@ class Inventory:
         rows = self._batches(
             "SELECT file, row, labels FROM keys JOIN listed USING (doc_id) ORDER BY file"
         )
-        parts = (
-            (number, batch.filter(pc.field("file") == number))
-            for batch in rows
-            for number in batch["file"].unique().to_pylist()
-        )
-        for number, of_file in groupby(parts, key=itemgetter(0)):
+        for number, of_file in parted_by("file", rows):
             files[number] = replace(files[number], listed_labels=self.labels)
-            _write(files[number].inventory_rows, (batch for _, batch in of_file))
+            write_batches(files[number].inventory_rows, of_file)
         return files
 
     def _figures(self) -> Coverage:
@@ -149,11 +142,3 @@ class Inventory:
             yield
         except UsageError as error:
             raise UsageError(f"cannot use the inventory {self._file}: {error}") from None
-
-
-def _write(location: Location, batches: Iterator[pa.RecordBatch]) -> None:
-    """With no batches, there is no file."""
-    if first := next(batches, None):
-        with location.create() as stream, pa.ipc.new_stream(stream, first.schema) as writer:
-            for batch in chain([first], batches):
-                writer.write_batch(batch)

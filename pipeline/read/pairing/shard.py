@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import starts_of
 from pipeline.base.arrays.columns import children
+from pipeline.base.scratch_db import read_batches
 from pipeline.base.storage import Location
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
@@ -97,8 +98,7 @@ def _records(shard: Shard) -> Iterator[tuple[int, pa.Table]]:
 
 
 def _with_listed_labels(records: pa.Table, first_row: int, file: SpillFile) -> pa.Table:
-    with file.inventory_rows.open() as stream:
-        listed = pa.ipc.open_stream(stream).read_all()
+    listed = pa.Table.from_batches(read_batches(file.inventory_rows))
     rows = pa.arange(first_row, first_row + len(records)).cast(pa.int32())
     above = (
         listed["labels"].combine_chunks().take(pc.index_in(rows, listed["row"].combine_chunks()))
