@@ -1,11 +1,12 @@
 -- One row is a leaf that counts against conformance, with its document's labels.
 SELECT
-    leaves.* EXCLUDE (deviates, expected, severity, waiver, waiver_place),
+    leaves.* EXCLUDE (deviates, expected, severity, waiver, waiver_place, target_source),
     abs(delta) / nullif(allowed, 0) AS allowance_used,
     labels,
     expected,
     coalesce(leaves.severity, 'major') AS severity,
-    coalesce(presence, 'compared') AS presence
+    coalesce(presence, 'compared') AS presence,
+    target_source
 FROM leaves
 JOIN documents USING (run_date, doc_id)
 WHERE deviates

@@ -5,7 +5,7 @@ import math
 import unicodedata
 from decimal import Decimal
 
-from pipeline.base.vocabulary import MAX_PATH_BYTES
+from pipeline.base.vocabulary import MAX_PATH_BYTES, JsonType
 
 EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 """Arithmetic that never rounds."""
@@ -37,6 +37,13 @@ def plain_decimal(text: str) -> str:
     if number is None or abs(number.adjusted()) > MAX_PATH_BYTES:
         return "9" * MAX_PATH_BYTES
     return f"{EXACT.normalize(number):f}"
+
+
+def element_name(text: str, type_: int, fold_case: bool) -> str:
+    """Returns the name that a scalar gives an array's element."""
+    if type_ == JsonType.STRING:
+        return canonical_string(text, fold_case)
+    return plain_decimal(text) if type_ == JsonType.NUMBER else text
 
 
 def _is_zero(text: str) -> bool:

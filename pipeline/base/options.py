@@ -30,6 +30,7 @@ class Kind(Enum):
     COUNT = auto()
     DATE = auto()
     LABELS = auto()
+    NAMES = auto()
 
 
 @dataclass(frozen=True)

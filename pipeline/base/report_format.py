@@ -112,6 +112,11 @@ class RulesInForce(msgspec.Struct, frozen=True):
     overrides: "list[RulesInForce]" = []
 
 
+class PeerTerms(msgspec.Struct, frozen=True):
+    by: list[str]
+    agreement: float
+
+
 class ReplacedRun(msgspec.Struct, frozen=True):
     run_id: str
     started_at: datetime | None
@@ -130,6 +135,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The earlier runs of this date, oldest first."""
     inputs: list[dict[str, Any]] = []
     layout: dict[str, Any] = {}
+    layers: msgspec.Raw = msgspec.Raw(b"null")
+    """Each template with its files and their SHA-256. They may be many, so they stay text."""
+    peers: PeerTerms | None = None
     only_deviations: bool
     rules: msgspec.Raw = msgspec.Raw(b"{}")
     """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""
@@ -144,6 +152,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str]
     timings: dict[str, float] = {}
     files: list[str]
+
+    @property
+    def has_target_sources(self) -> bool:
+        return self.peers is not None or self.layers != msgspec.Raw(b"null")
 
     def rule_layers(self) -> list[RulesInForce]:
         """Returns the options of the rules file, and then those of each override."""

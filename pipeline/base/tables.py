@@ -60,6 +60,7 @@ LEAVES = Table(
         *_columns(Type.VALUE, "target_value", "observed_value"),
         *_columns(Type.DOUBLE, "delta", "allowed"),
         *_columns(Type.WORD, "unit", "rule", "expected", "severity", "waiver", "waiver_place"),
+        Column("target_source", Type.WORD),
     ),
 )
 DOCUMENTS = Table(
@@ -92,5 +93,14 @@ REJECTS = Table(
         Column("labels", Type.LABELS),
     ),
 )
+PEER_PATHS = Table(
+    "peer_paths",
+    "One row is a date, a group of peers and a path, with what most of them have there.",
+    (
+        Column("labels", Type.LABELS),
+        *_columns(Type.TEXT, "path", "agreed", "target_value"),
+        *_columns(Type.COUNT, "devices", "agreeing", "distinct_values"),
+    ),
+)
 
-TABLES = (LEAVES, DOCUMENTS, PATHS, REJECTS)
+TABLES = (LEAVES, DOCUMENTS, PATHS, REJECTS, PEER_PATHS)

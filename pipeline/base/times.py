@@ -5,6 +5,8 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 from pipeline.base.canonical import EXACT
+from pipeline.base.errors import UsageError
+from pipeline.base.storage import redact
 
 _TIMESTAMP = re.compile(
     r"([0-9]{4}-[0-9]{2}-[0-9]{2})"
@@ -13,6 +15,7 @@ _TIMESTAMP = re.compile(
     re.IGNORECASE,
 )
 _OFFSET = re.compile(r"([+-][0-9]{1,6})([dh])")
+_DATE_IN_A_PATH = re.compile(r"\{date(?:([+-][0-9]+)d)?\}")
 _SECONDS = {"d": 86_400, "h": 3600}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -27,6 +30,18 @@ def seconds_since_1970(text: str) -> Decimal | None:
     except ValueError:
         return None
     return EXACT.add((moment - _EPOCH) // timedelta(seconds=1), Decimal(second or 0))
+
+
+def with_dates(path: str, run_date: date) -> str:
+    """Fills in the run date, or a day before or after it.
+
+    >>> with_dates("{date}/{date-7d}.jsonl", date(2026, 3, 1))
+    '2026-03-01/2026-02-22.jsonl'
+    """
+    try:
+        return _DATE_IN_A_PATH.sub(lambda days: str(run_date + timedelta(int(days[1] or 0))), path)
+    except OverflowError:
+        raise UsageError(redact(f"a date in {path} is too far from the run date")) from None
 
 
 def seconds_at_offset(text: str, day: date) -> int | None:

@@ -20,6 +20,7 @@ from pipeline.workers.process import become_a_worker
 _TYPES: dict[Kind, Any] = {
     Kind.PATHS: list[str],
     Kind.LABELS: list[str],
+    Kind.NAMES: list[str],
     Kind.SWITCH: bool,
     Kind.COUNT: int,
 }
@@ -35,7 +36,7 @@ def _with_the_flags(command: Callable[..., None]) -> Callable[..., None]:
         if option.choices and not option.metavar:
             type_ = Literal[option.choices]
         if flag := option.flag(name):
-            repeats = " Repeatable." if option.kind in (Kind.PATHS, Kind.LABELS) else ""
+            repeats = " Repeatable." if type_ == list[str] else ""
             info = typer.Option(
                 flag, metavar=option.metavar, help=option.help + repeats, show_default=False
             )
@@ -60,6 +61,8 @@ def run(job: str | None, **given: Any) -> None:
     Examples:
       twindiff run fleet.jsonl --rules rules.yaml --out report
       twindiff run --target desired.parquet --observed 'telemetry/*.jsonl.gz' --out report
+      twindiff run --observed export.jsonl --label model=/model --peers-by model --out report
+      twindiff run --observed export.jsonl --layer base.yaml --layer 'host/{id}.yaml' --out report
       twindiff run devices.txt --preset azure-twin --label site=/tags/site --out report
       twindiff run --job fleet.yaml --rules rules.yaml --rules draft.yaml --dry-run
     """

@@ -60,6 +60,8 @@ def say_summary(summary: Summary) -> None:
     say(f"  documents    {summary.documents:,}: {verdicts}")
     if summary.silent:
         say(f"  silent       {summary.silent:,} of them: known devices that did not report")
+    if summary.untargeted:
+        say(f"  untargeted   {summary.untargeted:,} of them: devices with nothing to hold them to")
     say(f"  leaves       {statuses}")
     if summary.waived:
         say(f"  waived       {summary.waived:,} of those leaves")

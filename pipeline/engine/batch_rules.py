@@ -33,33 +33,34 @@ from pipeline.base.arrays.codes import (
 from pipeline.base.errors import RecordError
 from pipeline.base.patterns import Place
 from pipeline.engine.frames import faults_by_pair
-from pipeline.rules.book import Matcher, Naming, Rulebook
+from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import ArrayNaming
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
 from pipeline.rules.usage import Usage
-from pipeline.rules.values import Labels
 
 Answer = TypeVar("Answer", bound=Hashable)
 
-Profile = tuple[Labels, bytes | None, bool]
-"""What decides a pair's ruleset: its labels, its own options, and whether it is silent."""
+Profile = tuple[Overrides, bytes | None, bool]
+"""What decides a pair's ruleset: its overrides, its own options, and whether it is silent."""
 
 MARKS = ["names", "folded"]
 """The columns that make a `path` a `Place`. A frame may do without them if all would be 0."""
+
+
+def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
+    """They are looked up once for each distinct set of labels."""
+    if not book.rules.overrides:
+        return repeat(Overrides(), len(pairs))
+    return map(cache(book.overrides_for), map(tuple, pairs["labels"].to_pylist()))
 
 
 class BatchRules:
     def __init__(self, book: Rulebook, profiles: Iterable[Profile]) -> None:
         """There is a profile for each pair."""
         self.book = book
-        # Two steps, so that overrides are looked up once for each distinct set of labels.
-        profile_of_pair, distinct = encode_objects(profiles)
-        ruleset_of_profile, stacks = encode_objects(
-            (book.overrides_for(labels), own, is_silent) for labels, own, is_silent in distinct
-        )
-        self.of_pair = ruleset_of_profile.take(profile_of_pair)
+        self.of_pair, stacks = encode_objects(profiles)
         """For each pair, a position in `rulesets`."""
         self.rulesets: list[Ruleset] = []
         faults: dict[int, RecordError] = {}
@@ -83,7 +84,12 @@ class BatchRules:
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
         """The same options for every pair."""
-        return cls(Rulebook(load_rules(options, ())), [((), None, False)] * pairs)
+        return cls.of_overrides(Rulebook(load_rules(options, ())), [Overrides()] * pairs)
+
+    @classmethod
+    def of_overrides(cls, book: Rulebook, overrides: Iterable[Overrides]) -> Self:
+        """For pairs that reported, and have no options of their own."""
+        return cls(book, ((one, None, False) for one in overrides))
 
     def option(self, name: str, *, of_the_file: bool = False) -> NDArray[Any]:
         """Returns the value of an attribute in each ruleset."""
@@ -136,6 +142,12 @@ class BatchRules:
         answers = self._answers(rule_of, ruleset, match, matches)
         self.usage.secret_patterns &= self.book.patterns
         return answers
+
+    def compared(
+        self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
+    ) -> tuple[Ints, list[Rule]]:
+        """Like `assign`, but leaves the expectations aside."""
+        return self._answers(Ruleset.compared, ruleset, *self._match(places, paths))
 
     def ask(
         self,

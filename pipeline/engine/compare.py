@@ -1,7 +1,7 @@
 """Compares one batch of pairs: explode, join, judge. Every caller comes through here."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
 from itertools import repeat
@@ -12,16 +12,17 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Flags
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_rules import BatchRules, overrides_of
 from pipeline.engine.batch_size import MOST_ROWS, in_parts, require_room
+from pipeline.engine.explode.agreed import Agreement
 from pipeline.engine.explode.cutting import cut_documents
-from pipeline.engine.explode.table import LongTable, explode
+from pipeline.engine.explode.table import NO_DEMANDS, Demands, LongTable, explode
 from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.engine.judge.secret_rows import without_secrets
-from pipeline.rules.book import Rulebook
+from pipeline.rules.book import Overrides, Rulebook
 from pipeline.rules.usage import Usage
 
 
@@ -40,13 +41,20 @@ class Comparison:
     usage: Usage
 
 
-def compare(batch: pa.Table, book: Rulebook, run_date: date) -> Iterator[Comparison]:
-    """`batch` has a row for each pair, with its `target`, `observed`, `labels` and `options`."""
-    return in_parts(batch, lambda pairs: _compare(pairs, book, run_date))
+def compare(
+    batch: pa.Table, book: Rulebook, run_date: date, extra: Demands | Agreement = NO_DEMANDS
+) -> Iterator[Comparison]:
+    """`batch` has a row for each pair, with its `target`, `observed`, `labels` and `options`.
+
+    An `Agreement` takes the place of the targets, which have to be empty.
+    """
+    return in_parts(batch, lambda pairs: _compare(pairs, book, run_date, extra))
 
 
-def _compare(pairs: pa.Table, book: Rulebook, run_date: date) -> Comparison:
-    rules, table = exploded(pairs, book)
+def _compare(
+    pairs: pa.Table, book: Rulebook, run_date: date, extra: Demands | Agreement
+) -> Comparison:
+    rules, table = exploded(pairs, book, extra)
     joined = join(table)
     rows = rows_to_judge(joined, table, rules)
     checked = check_values(rows, rules.usage, run_date)
@@ -54,24 +62,40 @@ def _compare(pairs: pa.Table, book: Rulebook, run_date: date) -> Comparison:
     sound = checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
     decided = decide(sound, rows.rules, Context(pairs, run_date, book.waivers, rules.usage))
     shown, paths = without_secrets(decided.frame, rows.rules, table, rules)
+    is_targeted = rows.is_targeted
+    if isinstance(extra, Agreement):
+        is_targeted = is_targeted & extra.have_targets(pairs)
     return Comparison(
         pairs=pairs,
         rows=shown,
         paths=paths,
-        is_targeted=rows.is_targeted,
-        presence=presence_of(pairs, rows.is_targeted),
+        is_targeted=is_targeted,
+        presence=presence_of(pairs, is_targeted),
         faults=faults,
         refusals=decided.refusals,
         usage=rules.usage,
     )
 
 
-def exploded(pairs: pa.Table, book: Rulebook) -> tuple[BatchRules, LongTable]:
+def exploded(
+    pairs: pa.Table, book: Rulebook, extra: Demands | Agreement = NO_DEMANDS
+) -> tuple[BatchRules, LongTable]:
     """Call it through `in_parts`, as the pairs may be too many at once."""
-    labels = map(tuple, pairs["labels"].to_pylist()) if book.rules.overrides else repeat(())
+    overrides = overrides_of(pairs, book)
+    if not isinstance(extra, Agreement):
+        return _exploded(pairs, book, overrides, extra)
+    rules, table = _exploded(
+        pairs, book, extra.with_secrets(pairs, overrides), extra.demands(pairs)
+    )
+    return rules, extra.laid_into(table, pairs)
+
+
+def _exploded(
+    pairs: pa.Table, book: Rulebook, overrides: Iterable[Overrides], demands: Demands
+) -> tuple[BatchRules, LongTable]:
     is_silent = pairs["is_silent"].to_pylist() if book.treats_silence_apart else repeat(False)
-    rules = BatchRules(book, zip(labels, pairs["options"].to_pylist(), is_silent, strict=False))
+    rules = BatchRules(book, zip(overrides, pairs["options"].to_pylist(), is_silent, strict=False))
     require_room(rules.required_rows(), MOST_ROWS, len(pairs))
     sides = (pairs[side] for side in SIDES)
     whole = (side.chunk(0) if side.num_chunks == 1 else side.combine_chunks() for side in sides)
-    return rules, explode(cut_documents(*whole), rules)
+    return rules, explode(cut_documents(*whole), rules, demands)

@@ -17,7 +17,7 @@ def join(table: LongTable) -> pl.DataFrame:
     Each side has a type, which is null where it lacks the path, and a slot. A template's rows
     are in the order of its target, with those that only the observed document has at the end.
     """
-    target = table.target.lazy().rename({"type": "target_type", "slot": "target_slot"})
+    target = table.target.lazy().select("template", "path", target_type="type", target_slot="slot")
     observed = table.observed.lazy().rename({"type": "observed_type", "slot": "observed_slot"})
     joined = (
         target.join(

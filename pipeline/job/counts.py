@@ -13,6 +13,8 @@ from pipeline.read.inventory.matching import Coverage
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import FeedTally
 from pipeline.rules.usage import Usage
+from pipeline.targets.layers.files import ReadLayers
+from pipeline.targets.source import TargetTally
 
 
 @dataclass
@@ -40,6 +42,7 @@ class PairTally(Tally):
     secret_labels: set[str] = field(default_factory=set)
     """Those that were masked in some document."""
     usage: Usage = field(default_factory=Usage)
+    targets: TargetTally = field(default_factory=TargetTally)
 
     def count(self, comparison: Comparison, documents: pa.Table) -> None:
         def total(column: pa.ChunkedArray) -> int:
@@ -69,6 +72,7 @@ class PairTally(Tally):
 class RunTally:
     feeds: dict[Feed, FeedTally]
     inventory: Coverage | None
+    layers: ReadLayers | None
     pairs: PairTally = field(default_factory=PairTally)
 
     @property
@@ -84,4 +88,6 @@ class RunTally:
         total = FeedTally()
         for feed in self.feeds.values():
             total += feed
+        if self.layers:
+            total += self.layers.tally
         return total

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
-from pipeline.base.figures import counted
+from pipeline.base.figures import counted, some_of
 from pipeline.base.tally import Names
 from pipeline.base.vocabulary import MASK, SIDES, Reason
 from pipeline.history.masking import newest_date_that_holds
@@ -20,8 +20,10 @@ from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.advice import idle_rules
+from pipeline.targets.advice import about_layers, about_peers
+from pipeline.targets.settings import WAYS_TO_A_TARGET
 
-_NAMES_SHOWN = 20
+_FILES_LOOKED_AT = 20
 _LIKELY_FIELDS = {
     "--target-at": re.compile(
         r"target|desired|expected|golden|intended|wanted|spec", re.IGNORECASE
@@ -39,6 +41,8 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
         return
     if tally.pairs.judged:
         problem = f"no record of the {misread[0]} feed could be read"
+    elif tally.pairs.documents and (checked.layers or checked.peers):
+        problem = f"no device has a target from its {'peers' if checked.peers else 'layers'}"
     elif tally.pairs.documents:
         problem = (
             "no document has a target leaf left to judge; are the targets empty, or all ignored?"
@@ -51,6 +55,7 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
         *_common_rejects(checked, tally, share=0),
         *_about_the_files(checked, tally),
         *_about_the_records(checked, tally),
+        *_about_the_targets(checked, tally),
     ]
     raise UsageError(
         "\n  ".join([f"nothing was compared, so nothing is published: {problem}", *causes])
@@ -68,6 +73,7 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
         *_about_the_files(checked, tally),
         *_about_the_records(checked, tally),
         *_about_the_documents(checked, tally),
+        *_about_the_targets(checked, tally),
         *_about_the_inventory(tally),
         *_about_the_secrets(checked, tally),
         *idle_rules(
@@ -100,13 +106,18 @@ def _fix_for_rejects(
 ) -> str | None:
     read = tally.feeds[feed]
     if reason == "invalid_json":
-        return next(filter(None, map(mistaken_format, checked.files[feed][:_NAMES_SHOWN])), None)
+        return next(
+            filter(None, map(mistaken_format, checked.files[feed][:_FILES_LOOKED_AT])), None
+        )
     if reason == "unknown_target" and (fields := tally.feeds["target"].fields_found):
-        return f"the targets have the fields {_listed(fields)}; try --target-id-at POINTER"
+        return f"the targets have the fields {some_of(fields)}; try --target-id-at POINTER"
     lack_a_side = reason == "invalid_record" and 2 * read.without_a_side >= read.rejects[reason]
     if lack_a_side and (fields := read.fields_found):
         flags = likely_flags(checked.job.layout, read, feed)
-        return f"the fields found are {_listed(fields)}; try {flags}"
+        fix = f"the fields found are {some_of(fields)}; try {flags}"
+        if feed == "pairs" and not re.search("--target-at /", flags):
+            fix += f". If the export has no targets, give it as --observed, with {WAYS_TO_A_TARGET}"
+        return fix
     return None
 
 
@@ -115,19 +126,19 @@ def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     if names := [name for one in found for name in one.other_extension]:
         may_need_format = any(one.may_need_format for one in found)
         fix = f"; to read them, give {FORMAT_FLAG}" if may_need_format else ""
-        yield f"files were passed over for their extension: {_listed(names)}{fix}"
+        yield f"files were passed over for their extension: {some_of(names)}{fix}"
     if names := [name for one in found for name in one.hidden]:
         yield (
-            f"names that start with _ or . were passed over: {_listed(names)};"
+            f"names that start with _ or . were passed over: {some_of(names)};"
             " to read one, rename it or give it as an input of its own"
         )
     if feeds.misread_files:
         yield (
             "files whose names do not tell their format are no JSONL:"
-            f" {_listed(feeds.misread_files)}; say what they are with {FORMAT_FLAG}"
+            f" {some_of(feeds.misread_files)}; say what they are with {FORMAT_FLAG}"
         )
     if feeds.empty_files:
-        yield f"files hold no records: {_listed(feeds.empty_files)}"
+        yield f"files hold no records: {some_of(feeds.empty_files)}"
     yield from about_yaml(feeds)
 
 
@@ -139,7 +150,7 @@ def about_yaml(read: FeedTally) -> Iterator[str]:
             " written as for Ansible or Kubernetes, give --yaml 1.1, and else --yaml 1.2"
         )
     if read.unknown_tags:
-        tags = _listed(read.unknown_tags)
+        tags = some_of(read.unknown_tags)
         yield f"YAML tags are unknown, and their values are compared as they stand: {tags}"
 
 
@@ -157,7 +168,7 @@ def _about_the_records(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
                 f" ({feed.pages:,}) has a nextToken or cursor; fetch pages until one has none"
             )
     if tally.pairs.documents and feeds.fields_passed_over:
-        yield f"fields of the records were passed over: {_listed(feeds.fields_passed_over)}"
+        yield f"fields of the records were passed over: {some_of(feeds.fields_passed_over)}"
 
 
 def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
@@ -177,18 +188,42 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
         yield (
             f"devices refused {pairs.refusals.total():,} desired properties, which deviate whatever"
-            f" their values: {_listed(codes)}"
+            f" their values: {some_of(codes)}"
         )
     if idle := tally.nothing_to_judge:
         yield nothing_to_judge(idle, pairs.documents)
     if "target" in tally.feeds and not pairs.joined:
-        yield "no id stands in both feeds, so every leaf is missing or unexpected; check --id-at"
+        so = (
+            "no device has a target record"
+            if checked.layers
+            else "every leaf is missing or unexpected"
+        )
+        yield f"no id stands in both feeds, so {so}; check --id-at"
     if unused := feeds.outcomes[Outcome.UNUSED]:
-        names = _listed(feeds.unused_targets)
+        names = some_of(feeds.unused_targets)
         yield f"golden targets that no observed record uses ({unused:,}): {names}"
     for name, pointer in checked.job.layout.labels.items():
         if name not in pairs.labels:
             yield f"no document has the label {name}: nothing was found at {pointer}"
+
+
+def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+    yield from about_layers(checked.layers, tally.pairs.targets)
+    if checked.peers:
+        yield from about_peers(checked.peers, tally.pairs.targets)
+    if not checked.layers:
+        policies = (policy for _, policy in checked.rules.policies())
+        for field in dict.fromkeys(one.field for p in policies for one in p.arrays if one.merge):
+            yield f"merge: true does nothing at {field}, as this run has no --layer"
+    if len(checked.files.get("target", ())) > 1:
+        clash = tally.feeds["target"].rejects["duplicate_id"]
+        if clash or not tally.pairs.joined - tally.pairs.joined_by_number:
+            fault = "clash" if clash else "are no devices of --observed"
+            yield (
+                f"the ids in the --target files {fault}, and such files are never merged; if they"
+                " are a base and its overrides, give each as a layer, as in"
+                " --layer base.yaml --layer 'site/{site}.yaml'"
+            )
 
 
 def _about_the_inventory(tally: RunTally) -> Iterator[str]:
@@ -197,7 +232,7 @@ def _about_the_inventory(tally: RunTally) -> Iterator[str]:
     fix = f"; {match.spelling}" if match.spelling else ""
     yield (
         f"devices that the inventory does not list ({match.unlisted:,}),"
-        f" such as {_listed(match.unlisted_ids)}{fix}"
+        f" such as {some_of(match.unlisted_ids)}{fix}"
     )
 
 
@@ -212,11 +247,6 @@ def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
             f"older dates still hold values that are secret now, most lately {day}; html, summary"
             " and show mask them, but a query does not: run those dates again, or prune them"
         )
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:_NAMES_SHOWN]) + (" and more" if len(names) > _NAMES_SHOWN else "")
 
 
 def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:

@@ -1,6 +1,7 @@
 """A job file: the flags of `twindiff run`, kept in YAML, TOML or JSON."""
 
 import os
+import re
 from collections.abc import Mapping
 from datetime import date
 from decimal import Decimal
@@ -11,19 +12,28 @@ from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, cr
 from pipeline.base.options import Kind, Option
 from pipeline.base.report_format import plain_date
 from pipeline.base.storage import Location
+from pipeline.base.times import with_dates
 from pipeline.job.settings import RUN_OPTIONS
 from pipeline.rules.parsing import parse_file
 from pipeline.rules.validation import fault_in_words, refusal
 from pipeline.rules.values import Day, Strict, as_written
 
 _PATHS = [name for name, option in RUN_OPTIONS.items() if option.kind in (Kind.PATH, Kind.PATHS)]
-_REPLACED_WITH = {"inputs": ("target", "observed"), "target": ("inputs",), "observed": ("inputs",)}
-"""Pairs and feeds exclude each other, so a flag for one also beats the file's keys of the other."""
+_OF_PEERS = ("peers", "peers_by", "agreement")
+_REPLACED_WITH = {
+    "inputs": ("target", "observed", "layers", *_OF_PEERS),
+    "observed": ("inputs",),
+    "target": ("inputs", *_OF_PEERS),
+    "layers": _OF_PEERS,
+    "peers": ("target", "layers", "peers_by"),
+    "peers_by": ("target", "layers", "peers"),
+}
+"""Some flags exclude each other, so one of them also beats the file's keys for the others."""
 
 
 def _path(value: object) -> object:
     if isinstance(value, dict):
-        raise ValueError("expected a path; put one that starts with {date} in quotes")
+        raise ValueError("expected a path; put one that starts with { in quotes")
     return value
 
 
@@ -36,12 +46,13 @@ def _text(value: object) -> object:
 
 
 _Path = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
-_Paths = Annotated[
-    list[_Path],
+_ONE_OR_MORE = (
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
-]
+)
+_Paths = Annotated[list[_Path], *_ONE_OR_MORE]
 _Text = Annotated[str, BeforeValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
+_Names = Annotated[list[_Text], *_ONE_OR_MORE]
 
 
 _TYPES: dict[Kind, Any] = {
@@ -54,6 +65,7 @@ _TYPES: dict[Kind, Any] = {
     Kind.COUNT: Annotated[int, Field(ge=1)],
     Kind.DATE: Day,
     Kind.LABELS: dict[str, str],
+    Kind.NAMES: _Names,
 }
 
 
@@ -65,7 +77,7 @@ def _key(name: str, option: Option) -> Any:
 JobFile = create_model(
     "JobFile",
     __base__=Strict,
-    __doc__="A twindiff job file. Paths are relative to it, and {date} in them is the run date.",
+    __doc__="A twindiff job file. Paths are relative to it, and take {date} and {date-7d}.",
     json_schema=(
         str | None,
         Field(default=None, alias="$schema", exclude=True, description="For editors."),
@@ -83,13 +95,15 @@ def with_job_file(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> dic
     run_date = plain_date(flags.get("run_date") or keys.get("run_date"))
 
     def beside_the_file(path: str) -> str:
-        return file.beside(path.replace("{date}", run_date.isoformat()))
+        return file.beside(with_dates(path, run_date))
+
+    def as_template(path: str) -> str:
+        """Braces in the name of the file's own folder are no label."""
+        return re.sub("[{}]", r"\g<0>\g<0>", file.beside(path).removesuffix(path)) + path
 
     for name in keys.keys() & _PATHS:
-        paths = keys[name]
-        keys[name] = (
-            beside_the_file(paths) if isinstance(paths, str) else [*map(beside_the_file, paths)]
-        )
+        paths, resolve = keys[name], as_template if name == "layers" else beside_the_file
+        keys[name] = resolve(paths) if isinstance(paths, str) else [*map(resolve, paths)]
     for name in flags:
         for other in _REPLACED_WITH.get(name, ()):
             keys.pop(other, None)

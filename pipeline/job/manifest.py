@@ -8,7 +8,14 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from pipeline.base.report_format import MOST_OWN_ARRAYS, ArrayNames, Counts, Manifest, date_folder
+from pipeline.base.report_format import (
+    MOST_OWN_ARRAYS,
+    ArrayNames,
+    Counts,
+    Manifest,
+    PeerTerms,
+    date_folder,
+)
 from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
@@ -93,6 +100,10 @@ def manifest_of(
             for feed, found in checked.files.items()
         ],
         layout=vars(layout) | {"labels": dict(layout.labels)},
+        layers=msgspec.Raw(_ENCODER.encode(_layers(checked, tally))),
+        peers=PeerTerms(list(peers.by), float(peers.agreement))
+        if (peers := checked.peers)
+        else None,
         only_deviations=checked.job.only_deviations,
         rules=msgspec.Raw(_ENCODER.encode(rules)),
         rules_hash=hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
@@ -120,6 +131,19 @@ def manifest_of(
         timings=watch.seconds | {"total": summary.seconds},
         files=files,
     )
+
+
+def _layers(checked: CheckedJob, tally: RunTally) -> list[dict[str, object]] | None:
+    if tally.layers is None:
+        return None
+    digests = iter(tally.layers.digests)
+    return [
+        {
+            "template": template.shown,
+            "files": [{"file": file.shown, "sha256": next(digests)} for file in files],
+        }
+        for template, files, _ in checked.layers
+    ]
 
 
 def _own_arrays(usage: Usage) -> list[ArrayNames] | None:

@@ -1,6 +1,7 @@
 """Checks a job, and refuses all that can be refused before any work is done."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
@@ -17,13 +18,16 @@ from pipeline.base.report_format import (
 )
 from pipeline.base.storage import Location
 from pipeline.job.redaction import Redactor, with_preset_secrets
-from pipeline.job.settings import Job, checked_feeds
+from pipeline.job.settings import Job, checked_feeds, listed, peers_of
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed, dated, goes_by_path
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.files import load_rules, rules_files
 from pipeline.rules.options import Rules
+from pipeline.rules.validation import require_labels
+from pipeline.targets.layers.templates import Listing, Template, list_layer
+from pipeline.targets.settings import Peers, require_defined
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class CheckedJob:
     rules: Rules
     feeds: dict[Feed, FeedFiles]
     inventory: FeedFiles | None
+    layers: list[Listing]
+    peers: Peers | None
 
     @property
     def files(self) -> dict[Feed, list[InputFile]]:
@@ -52,26 +58,42 @@ class CheckedJob:
     def weight(self) -> int:
         return sum(file.weight for files in self.files.values() for file in files)
 
+    def require_labels(self, defined: Collection[str]) -> None:
+        require_labels(self.rules, defined, "the set of rules")
+        require_defined([layer.template for layer in self.layers], self.peers, defined)
+
 
 def preflight(job: Job) -> CheckedJob:
     started, run_date = datetime.now(UTC), plain_date(job.run_date)
     job = replace(job, layout=dated(job.layout, run_date))
-    layout, inputs = job.layout, checked_feeds(job)
+    inputs, peers = checked_feeds(job), peers_of(job)
+    if inputs.keys() == {"observed"}:
+        # A target is then shaped as the observed document is, and loses only what that does.
+        job = replace(job, layout=replace(job.layout, target_at=job.layout.observed_at))
+    layout = job.layout
     report = require_whole_report(Location.of(job.out))
     defaults = PRESETS[layout.preset].rules if layout.preset else {}
     # An inventory's labels are known, and the rules held to them, once it has been read.
     rules = load_rules(job.rules, layout.labels if job.inventory is None else None, defaults)
-    Redactor(with_preset_secrets(rules, layout), layout, list(inputs)).require_open_ids()
+    redactor = Redactor(with_preset_secrets(rules, layout), layout, list(inputs))
+    redactor.require_open_ids()
     report.require_bucket()
     require_same_fleet(report, job.name)
     settings = [*rules_files(job.rules), *map(Location.of, filter(None, [job.file, job.inventory]))]
     own = OwnFiles(report.real_path(), frozenset(file.real_path() for file in settings))
+    templates = [Template.of(given, run_date) for given in listed(job.layers)]
+    if job.inventory is None:
+        require_defined(templates, peers, layout.labels)
+    secret_labels = redactor.secrets(set()).labels
+    layers = [list_layer(template, secret_labels, own.hold) for template in templates]
+    layer_files = (file.location.real_path() for layer in layers for file in layer.files)
+    own = own._replace(settings=own.settings.union(layer_files))
     feeds = {
         feed: find_files(paths, layout.format, own, by_path=goes_by_path(layout, feed))
         for feed, paths in inputs.items()
     }
     inventory = None if job.inventory is None else _find_inventory(job.inventory, own)
-    return CheckedJob(job, started, run_date, report, rules, feeds, inventory)
+    return CheckedJob(job, started, run_date, report, rules, feeds, inventory, layers, peers)
 
 
 def _find_inventory(given: Path, own: OwnFiles) -> FeedFiles:

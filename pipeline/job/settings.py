@@ -1,7 +1,7 @@
 """All that describes one run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pipeline.base.errors import UsageError
 from pipeline.base.options import Kind, Option, Path, RulesSource, options_of
 from pipeline.read.layout import Feed, Layout, check_layout
+from pipeline.targets.settings import DEFAULT_AGREEMENT, WAYS_TO_A_TARGET, Peers, agreement_of
 
 Inputs = Path | Sequence[Path]
 
@@ -19,7 +20,8 @@ _LONGEST_NAME = 200
 class Job:
     """A run's settings. Each field is the `twindiff run` argument or flag of the same name.
 
-    Give either `inputs`, or both `target` and `observed`: files, folders, globs or URLs.
+    Give either `inputs` with pairs, or `observed`: files, folders, globs or URLs. The targets for
+    the latter come from `target`, `layers` or both, or else from `peers` or `peers_by`.
     `rules` is a rules file or the same options as a mapping, or a list of those.
     """
 
@@ -45,6 +47,26 @@ class Job:
         Inputs, Option(Kind.PATHS, "FILES", "A feed of targets, in place of pairs.")
     ] = ()
     observed: Annotated[Inputs, Option(Kind.PATHS, "FILES", "The feed of observed documents.")] = ()
+    layers: Annotated[
+        Inputs,
+        Option(
+            Kind.PATHS,
+            "TEMPLATE",
+            "A part of the targets, as site/{site}.yaml, laid over those before.",
+            "--layer",
+        ),
+    ] = ()
+    peers: Annotated[
+        bool, Option(Kind.SWITCH, None, "The target is what most devices of the fleet have.")
+    ] = False
+    peers_by: Annotated[
+        str | Sequence[str],
+        Option(Kind.NAMES, "LABEL", "The target is what most devices with the same label have."),
+    ] = ()
+    agreement: Annotated[
+        str | float | None,
+        Option(Kind.SCALAR, "N%", f"How many peers are most. {DEFAULT_AGREEMENT} if not given."),
+    ] = None
     layout: Layout = field(default_factory=Layout)
     inventory: Annotated[
         Path | None,
@@ -108,14 +130,13 @@ def checked_feeds(job: Job) -> dict[Feed, list[str]]:
         "target": job.target,
         "observed": job.observed,
     }
-    feeds = {feed: paths for feed, inputs in given.items() if (paths := _listed(inputs))}
+    feeds = {feed: paths for feed, inputs in given.items() if (paths := listed(inputs))}
     if "pairs" in feeds and len(feeds) > 1:
         raise UsageError(
             "give either INPUT or --target and --observed, not both;"
             " for several files in a feed, repeat its flag or put a glob in quotes"
         )
-    if feeds.keys() not in ({"pairs"}, {"target", "observed"}):
-        raise UsageError("give an INPUT with pairs, or both --target FILES and --observed FILES")
+    _require_one_source(job, feeds.keys())
     if job.workers is not None and job.workers < 1:
         raise UsageError("--workers has to be 1 or more")
     if job.name is not None and not (job.name.isprintable() and 0 < len(job.name) <= _LONGEST_NAME):
@@ -126,6 +147,40 @@ def checked_feeds(job: Job) -> dict[Feed, list[str]]:
     return feeds
 
 
-def _listed(inputs: Inputs) -> list[str]:
+def peers_of(job: Job) -> Peers | None:
+    by = tuple(dict.fromkeys(listed(job.peers_by)))
+    return Peers(by, agreement_of(job.agreement)) if by or job.peers else None
+
+
+def _require_one_source(job: Job, feeds: Collection[Feed]) -> None:
+    peers = "--peers-by" if job.peers_by else "--peers" if job.peers else None
+    layers = "--layer" if job.layers else None
+    if job.peers and job.peers_by:
+        raise UsageError("give either --peers, for one group, or --peers-by LABEL, not both")
+    if job.agreement is not None and not peers:
+        raise UsageError("--agreement needs --peers or --peers-by LABEL")
+    if peers and (layers or "target" in feeds):
+        raise UsageError(
+            f"{peers} takes the targets from the devices themselves, so it excludes"
+            f" {layers or '--target'}; to hold a fleet to both, run it twice, into two reports"
+        )
+    if "observed" not in feeds and (flag := peers or layers):
+        raise UsageError(
+            f"{flag} makes the targets, so give the devices as --observed FILES, and no INPUT of"
+            " pairs; if their documents lie within the records, add --observed-at POINTER"
+        )
+    if "pairs" not in feeds and "observed" not in feeds:
+        raise UsageError("give an INPUT with pairs, or both --target FILES and --observed FILES")
+    if "pairs" in feeds or "target" in feeds:
+        return
+    if not (peers or layers):
+        raise UsageError(f"--observed needs targets: give --target FILES, {WAYS_TO_A_TARGET}")
+    for name in ("target_at", "target_id_at", "target_key"):
+        if getattr(job.layout, name) is not None:
+            flag = RUN_OPTIONS[name].flag(name)
+            raise UsageError(f"{flag} is about a feed of targets, and this run has no --target")
+
+
+def listed(inputs: Inputs) -> list[str]:
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     return [os.fspath(path) for path in paths]

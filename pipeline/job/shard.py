@@ -2,13 +2,11 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from pipeline.base.tables import DOCUMENTS, REJECTS, TABLES, Table
-from pipeline.engine.compare import compare
 from pipeline.job.counts import PairTally
 from pipeline.job.redaction import Redactor
 from pipeline.publish.draft import Draft
@@ -17,8 +15,8 @@ from pipeline.publish.writer import TableWriter
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.pairing.shard import Shard, open_shard
-from pipeline.rules.book import Rulebook
-from pipeline.rules.files import rules_from_json
+from pipeline.rules.files import rulebook_of
+from pipeline.targets.source import TargetSource
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class ShardTask:
     """In JSON, by which a worker knows the rules that it has compiled already."""
     layout: Layout
     only_deviations: bool
+    targets: TargetSource
 
 
 class ShardResult(NamedTuple):
@@ -39,7 +38,7 @@ class ShardResult(NamedTuple):
 
 
 def compare_shard(task: ShardTask) -> ShardResult:
-    draft, book, records, pairs = task.draft, _rulebook(task.rules), FeedTally(), PairTally()
+    draft, book, records, pairs = task.draft, rulebook_of(task.rules), FeedTally(), PairTally()
     feeds: list[Feed] = ["pairs"] if task.shard.file.feed == "pairs" else ["target", "observed"]
     redactor = Redactor(book.rules, task.layout, feeds)
     with ExitStack() as stack:
@@ -57,7 +56,8 @@ def compare_shard(task: ShardTask) -> ShardResult:
 
         for batch, rejects in open_shard(task.shard, records):
             reject(rejects)
-            for comparison in compare(batch, book, draft.run_date):
+            task.targets.note_unseen(rejects, pairs.targets)
+            for comparison in task.targets.compare(batch, book, draft.run_date, pairs.targets):
                 shown = redactor.masked_labels(comparison.pairs, pairs.secret_labels)
                 tables = tables_of(
                     replace(comparison, pairs=shown), only_deviations=task.only_deviations
@@ -68,8 +68,3 @@ def compare_shard(task: ShardTask) -> ShardResult:
                 pairs.count(comparison, tables[DOCUMENTS])
                 records.outcomes[Outcome.COMPARED] -= len(comparison.faults)
     return ShardResult([table for table in TABLES if writers[table].is_open], records, pairs)
-
-
-@lru_cache(maxsize=1)
-def _rulebook(rules: str) -> Rulebook:
-    return Rulebook(rules_from_json(rules))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from pipeline.base.scratch_db import read_batches, scratch_db
-from pipeline.base.tables import DOCUMENTS, Table
+from pipeline.base.tables import DOCUMENTS, PEER_PATHS, Table
 from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import require_something_compared, warnings_of
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
@@ -22,13 +22,18 @@ from pipeline.read.files.finding import unchanged
 from pipeline.read.intake import take_in
 from pipeline.read.inventory.matching import Coverage, Inventory
 from pipeline.read.pairing.ids import settle_ids
+from pipeline.read.pairing.shard import Shard
 from pipeline.read.pairing.shuffle import make_shards
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.rules.files import rules_to_json
-from pipeline.rules.validation import require_labels
+from pipeline.targets.layers.files import read_layers
+from pipeline.targets.layers.targets import LayeredTargets
+from pipeline.targets.peers.majority import find_majorities
+from pipeline.targets.source import TargetSource
 from pipeline.workers.pools import Workers
 
-_SILENT = "silent"
+_SILENT, _LAYERS = "silent", "layers"
+"""Files in scratch space."""
 
 MatchRecords = Callable[[list[SpillFile]], tuple[list[SpillFile], Coverage | None]]
 
@@ -38,16 +43,23 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
 
     with watch.timing("read"):
         with using_inventory(checked, draft) as match_with_inventory:
+            layers = read_layers(checked.layers, job.layout, draft.scratch / _LAYERS, workers)
             with unchanged(list(checked.feeds.values())):
                 spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
             spilled, inventory = match_with_inventory(spilled)
         outcomes = settle_ids(spilled, job.layout, draft.scratch)
         shards = make_shards(spilled, outcomes, draft.scratch, workers)
 
+    rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds, inventory, layers)
+    with watch.timing("targets"):
+        sources = target_sources(checked, draft, shards, rules, workers, tally)
+
     with watch.timing("compare"):
-        rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds, inventory)
         only_deviations = job.only_deviations or job.dry_run
-        tasks = [ShardTask(shard, draft, rules, job.layout, only_deviations) for shard in shards]
+        tasks = [
+            ShardTask(shard, draft, rules, job.layout, only_deviations, source)
+            for shard, source in zip(shards, sources, strict=True)
+        ]
         results = workers.map("comparing", compare_shard, tasks)
         workers.close()
         for shard, result in zip(shards, results, strict=True):
@@ -56,11 +68,10 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
         require_something_compared(checked, tally)
 
     with watch.timing("finish"):
-        written = [
-            *(result.tables for result in results),
-            write_silent_devices(checked, draft, len(shards), tally),
-        ]
-        files = finish_tables(draft, written)
+        # What is not of any shard is written as one more.
+        others = write_silent_devices(checked, draft, len(shards), sources[0], tally)
+        others += [PEER_PATHS] if checked.peers else []
+        files = finish_tables(draft, [*(result.tables for result in results), others])
         warnings = warnings_of(checked, tally, draft)
 
     summary = summary_of(checked, draft, tally, warnings, watch)
@@ -83,18 +94,42 @@ def using_inventory(checked: CheckedJob, draft: Draft) -> Iterator[MatchRecords]
         return
     with scratch_db(draft.scratch) as db:
         inventory = Inventory(db, checked.inventory, job.inventory_id)
-        require_labels(checked.rules, {*job.layout.labels, *inventory.labels}, "the set of rules")
+        checked.require_labels({*job.layout.labels, *inventory.labels})
         yield lambda spilled: inventory.match(spilled, job.layout, draft.scratch / _SILENT)
 
 
+def target_sources(
+    checked: CheckedJob,
+    draft: Draft,
+    shards: list[Shard],
+    rules: str,
+    workers: Workers,
+    tally: RunTally,
+) -> list[TargetSource]:
+    """Returns one for each shard. Under peers this finds them, and writes `peer_paths`."""
+    if checked.layers:
+        templates = tuple(layer.template for layer in checked.layers)
+        return [LayeredTargets(templates, draft.scratch / _LAYERS)] * len(shards)
+    if not checked.peers:
+        return [TargetSource()] * len(shards)
+    with TableWriter(PEER_PATHS, draft.shard_file(PEER_PATHS, len(shards))) as writer:
+
+        def publish(rows: pa.Table) -> None:
+            writer.write(checked.redactor.masked_labels(rows, tally.pairs.secret_labels))
+
+        writer.open()
+        return [*find_majorities(checked.peers, shards, rules, draft.scratch, workers, publish)]
+
+
 def write_silent_devices(
-    checked: CheckedJob, draft: Draft, number: int, tally: RunTally
+    checked: CheckedJob, draft: Draft, number: int, targets: TargetSource, tally: RunTally
 ) -> list[Table]:
-    """Writes and counts their documents, as one more shard. Returns the tables that it wrote."""
+    """Writes and counts their documents. Returns the tables that it wrote."""
     if not tally.without_record:
         return []
     with TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer:
         for devices in read_batches(draft.scratch / _SILENT):
+            targets.note_unseen(pa.table(devices), tally.pairs.targets)
             shown = checked.redactor.masked_labels(pa.table(devices), tally.pairs.secret_labels)
             writer.write(documents_without_records(shown))
     tally.pairs.documents += tally.without_record

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Ints, encode
 from pipeline.base.arrays.columns import children
 from pipeline.base.report_format import NEAR_LIMIT
-from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, TABLES, Table
+from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, Table
 from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, Status
 from pipeline.engine.compare import Comparison
 
@@ -28,7 +28,10 @@ def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> dict[
     kept = comparison
     if only_deviations:
         kept = replace(comparison, rows=comparison.rows.filter(_IS_WORTH_A_LOOK))
-    return {table: _ROW_MAKERS[table](kept if table is LEAVES else comparison) for table in TABLES}
+    return {
+        table: rows_of(kept if table is LEAVES else comparison)
+        for table, rows_of in _ROW_MAKERS.items()
+    }
 
 
 def documents_without_records(devices: pa.Table) -> pa.Table:

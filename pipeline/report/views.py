@@ -52,7 +52,7 @@ MANIFEST_COLUMNS = {
 }
 
 _ANY_DATE = "run_date=????-??-??"
-_LARGEST_MANIFEST = 32 << 20
+_LARGEST_MANIFEST = 64 << 20
 
 
 def meanings() -> dict[str, str]:

@@ -28,6 +28,9 @@ class Overrides(NamedTuple):
     possible: int = 0
     """Those that bear on secrets, and would apply but for labels that the device lacks."""
 
+    def with_secrets_of(self, group: "Overrides") -> "Overrides":
+        return Overrides(self.applying, (self.possible | group.possible) & ~self.applying)
+
 
 class Naming(NamedTuple):
     entry: ArrayNaming
@@ -58,6 +61,7 @@ class Rulebook:
         self.matcher = Matcher(policies)
         self.patterns = self.matcher.rows.patterns
         self.namings = {naming for policy in policies for naming in policy.arrays}
+        self.merges_arrays = any(naming.merge for naming in self.namings)
         self.waivers = Waivers(list(rules.all_waivers()))
         self.treats_silence_apart = any(one.expect or one.empty_equals_absent for one in policies)
         self._containers = PatternSet(one for layer in self.layers for one in layer.expecting_below)
@@ -80,6 +84,12 @@ class Rulebook:
             return Overrides(applying)
         possible = self._overrides.possible(by_name) & self._bearing_on_secrets
         return Overrides(applying, possible & ~applying)
+
+    def common_to(self, one: Overrides, other: Overrides) -> Overrides:
+        """Returns those of a group: what applies to all its devices, and the secrets of any."""
+        applying = one.applying & other.applying
+        of_any = one.applying | one.possible | other.applying | other.possible
+        return Overrides(applying, of_any & self._bearing_on_secrets & ~applying)
 
     def ruleset(self, overrides: Overrides, *, is_silent: bool = False) -> Ruleset:
         """Returns the file's own options, with some overrides over them."""

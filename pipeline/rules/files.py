@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import msgspec
 
 from pipeline.base.options import RulesSource
 from pipeline.base.storage import Location
+from pipeline.rules.book import Rulebook
 from pipeline.rules.options import Rules
 from pipeline.rules.parsing import parse_file, parse_json
 from pipeline.rules.validation import file_rules, require_labels
@@ -54,6 +56,12 @@ def rules_to_json(rules: Rules) -> str:
 
 def rules_from_json(text: str) -> Rules:
     return Rules.model_validate(parse_json(text))
+
+
+@lru_cache(maxsize=1)
+def rulebook_of(text: str) -> Rulebook:
+    """Takes what `rules_to_json` gave. By that text a worker knows rules that it has built."""
+    return Rulebook(rules_from_json(text))
 
 
 def _given(rules: Rules) -> dict[str, Any]:

@@ -89,6 +89,7 @@ class ArrayNaming(Strict):
     field: Pattern = Field(description="The array's own path; each * is one segment.")
     key: Key | None = Field(default=None, description="The member, or members, that name each one.")
     unordered: bool = Field(default=False, description="Scalar elements are named by their value.")
+    merge: bool = Field(default=False, description="Layers merge it by its elements' names.")
 
     @model_validator(mode="after")
     def _one_naming(self) -> Self:

@@ -189,6 +189,10 @@ class Ruleset:
             self._rules[found] = self._rule(found)
         return self._rules[found]
 
+    def compared(self, found: Found) -> Rule:
+        """Returns the rule that a path would have if there were no expectations."""
+        return self._compared(found, self.lists(found))
+
     def _rule(self, found: Found) -> Rule:
         lists = self.lists(found)
         compared = self._compared(found, lists)

@@ -18,7 +18,7 @@ found by its slot: the scalars of a document have the slots 0, 1, 2 and so on.
 ['900', '880', '[]', None]
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -33,6 +33,8 @@ LETTERS = b"nsbz{["
 EMPTY_CONTAINERS = (b"{}", b"[]")
 EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = -1, -2, -3
 """The slots of what is no scalar. A container with content has `NO_VALUE`."""
+ANY_LEAF, UNDECIDED = -4, -5
+"""Those of a target from peers, where it asks only that a path is there, or says nothing."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ class Documents:
     def pairs(self) -> int:
         return len(self.shape) // 2
 
+    def with_target_values(self, values: pa.Array, first_of_pair: Ints) -> "Documents":
+        """Gives the targets other scalars: each pair's start at a position in `values`."""
+        first_scalar = self.first_scalar.copy()
+        first_scalar[: self.pairs] = len(self.scalars) + first_of_pair
+        added = len(self.pool) + np.arange(len(values), dtype=self.scalars.dtype)
+        return replace(
+            self,
+            pool=pa.concat_arrays([self.pool, values.cast(self.pool.type)]),
+            scalars=np.concatenate([self.scalars, added]),
+            first_scalar=first_scalar,
+        )
+
     def values_of(self, side: str, pair: Ints, slot: Ints) -> pl.Series:
         return pl.Series(self.values(pair + SIDES.index(side) * self.pairs, slot))
 
@@ -60,8 +74,8 @@ class Documents:
         in_pool = self.scalars.take(self.first_scalar.take(document) + slot, mode="clip")
         not_scalars = np.flatnonzero(slot < 0)
         in_pool[not_scalars] = -1 - slot[not_scalars]
-        # This is `pa.array(in_pool, mask=slot == NO_VALUE)`, several times faster.
-        present = pa.py_buffer(np.packbits(slot != NO_VALUE, bitorder="little"))
+        # This is `pa.array(in_pool, mask=slot <= NO_VALUE)`, several times faster.
+        present = pa.py_buffer(np.packbits(slot > NO_VALUE, bitorder="little"))
         indices = pa.Array.from_buffers(
             pa.from_numpy_dtype(in_pool.dtype), len(slot), [present, pa.py_buffer(in_pool)]
         )

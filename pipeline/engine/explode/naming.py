@@ -29,7 +29,7 @@ from pipeline.base.arrays.codes import (
     encode_together,
 )
 from pipeline.base.arrays.columns import TEXT, concat
-from pipeline.base.canonical import canonical_string, plain_decimal
+from pipeline.base.canonical import element_name
 from pipeline.base.patterns import Place
 from pipeline.base.vocabulary import JsonType
 from pipeline.engine.batch_rules import BatchRules
@@ -167,7 +167,7 @@ class ElementNamer:
         # Python spells a name once for each distinct input: a text, its type, and whether it folds.
         input_of_source, example = encode_rows(code_of_text, nodes.type.take(source), folds)
         spelled = map(
-            _name,
+            element_name,
             texts.take(code_of_text[example]).to_pylist(),
             nodes.type[source[example]],
             folds[example],
@@ -200,12 +200,6 @@ def _joined(first: Spelled, second: Spelled) -> Spelled:
     heads = first[1].take(head)
     same, names = encode_arrow(pc.coalesce(concat(heads, ",", second[1].take(tail)), heads))
     return same.take(codes), names
-
-
-def _name(text: str, type_: int, fold_case: bool) -> str:
-    if type_ == JsonType.STRING:
-        return canonical_string(text, fold_case)
-    return plain_decimal(text) if type_ == JsonType.NUMBER else text
 
 
 def _numbered(array: Ints, name: Ints, names: pa.Array) -> tuple[Ints, pa.Array, pa.Array]:

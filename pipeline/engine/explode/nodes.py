@@ -44,6 +44,8 @@ class Nodes:
     """The positions at each depth, roots first."""
     is_guarded: Flags | None = None
     """Where the file's options hold in place of the record's own, if anywhere: see `guards`."""
+    first_position: Ints | None = None
+    """Once some nodes have been dropped: where each stood before."""
 
     @cached_property
     def is_container(self) -> Flags:
@@ -53,6 +55,12 @@ class Nodes:
     def is_leaf(self) -> Flags:
         """A node has children if the next one is deeper. A root is never a leaf."""
         return (np.diff(self.depth, append=0) <= 0) & (self.depth > 0)
+
+    def numbers(self) -> Ints:
+        """Numbers each document's nodes from 0, in its own order. Dropped ones count too."""
+        position = np.arange(len(self.type)) if self.first_position is None else self.first_position
+        roots = self.levels[0]
+        return np.subtract(position, position[roots].repeat(np.diff(roots, append=len(position))))
 
     def keep(self, wanted: Flags) -> "Nodes":
         """Drops the unwanted nodes, and all that lies below them."""
@@ -73,6 +81,7 @@ class Nodes:
             keys=self.keys,
             levels=_levels(self.depth[kept]),
             is_guarded=None if self.is_guarded is None else self.is_guarded[kept],
+            first_position=kept if self.first_position is None else self.first_position[kept],
         )
 
     def without_repeated_keys(self) -> "Nodes":

@@ -87,7 +87,10 @@ class _Limits:
 @dataclass(frozen=True)
 class LongTable:
     target: pl.DataFrame
-    """A row for each leaf and container of each `template`: its `path`, `type` and `slot`."""
+    """A row for each leaf and container of each `template`: its `path`, `type` and `slot`.
+
+    Any further column goes with the judged rows, where the target has their path.
+    """
     observed: pl.DataFrame
     """The same for the other side."""
     paths: pa.Array
@@ -102,6 +105,8 @@ class LongTable:
     """The values, by pair and slot."""
     faults: dict[int, RecordError]
     """The pairs that are over a limit. Their templates have no rows."""
+    secret_elements: pl.DataFrame | None = None
+    """Each `template` and `path` of a target's element whose name is known to be secret."""
 
     def with_values(self, side: str, doc_ids: pl.Series) -> pl.DataFrame:
         """Returns `(doc_id, path, value, type)` for every leaf on one side of every pair."""
@@ -120,9 +125,25 @@ class _Numbered(NamedTuple):
     namer: ElementNamer
 
 
-def explode(documents: Documents, rules: BatchRules) -> LongTable:
+class Demands(NamedTuple):
+    """What targets that are put together from layers or peers need of the long table."""
+
+    node_numbers: bool = False
+    """Whether each row of the target has its `target_node`: its number within its document."""
+    kept_apart: Ints | None = None
+    """Pairs share a template only if they have the same code here."""
+    more_paths: pl.Series | None = None
+
+
+NO_DEMANDS = Demands()
+
+
+def explode(documents: Documents, rules: BatchRules, demands: Demands = NO_DEMANDS) -> LongTable:
     """Raises `NoRoomError` for a batch of several pairs that has to be split."""
-    templates = Templates.by_shape(documents, rules.path_options_of_pair())
+    options = rules.path_options_of_pair()
+    if demands.kept_apart is not None:
+        options, _, _ = encode_together(options, demands.kept_apart)
+    templates = Templates.by_shape(documents, options)
     while True:
         limits = _Limits(templates.count)
         passes = list(_passes(templates, rules, limits))
@@ -137,10 +158,11 @@ def explode(documents: Documents, rules: BatchRules) -> LongTable:
             break
         templates = finer
     nodes, paths, namer = passes[-1]
+    if demands.more_paths is not None:
+        paths = _with_more(paths, demands.more_paths)
     if required := required_paths(rules, paths.text):
-        demanded = required.demands["path"].to_arrow().cast(TEXT)
-        paths = Paths(paths.of_node, pc.unique(pa.concat_arrays([paths.text, demanded])))
-    target, observed = _frames(nodes, paths, templates.count, limits)
+        paths = _with_more(paths, required.demands["path"])
+    target, observed = _frames(nodes, paths, templates.count, limits, demands)
     has_secret_names = bool(rules.book.secrecy and len(namer.elements))
     has_marks = has_secret_names or namer.folded.any()
     return LongTable(
@@ -154,6 +176,11 @@ def explode(documents: Documents, rules: BatchRules) -> LongTable:
         documents=documents,
         faults=faults_by_pair(limits.faults, templates.of_pair),
     )
+
+
+def _with_more(paths: Paths, more: pl.Series) -> Paths:
+    text = pc.unique(pa.concat_arrays([paths.text, more.to_arrow().cast(TEXT)]))
+    return Paths(paths.of_node, text)
 
 
 def _passes(templates: Templates, rules: BatchRules, limits: _Limits) -> Iterator[_Numbered]:
@@ -215,7 +242,7 @@ def _marks(
 
 
 def _frames(
-    nodes: Nodes, paths: Paths, template_count: int, limits: _Limits
+    nodes: Nodes, paths: Paths, template_count: int, limits: _Limits, demands: Demands
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Returns the target side and the observed side."""
     slot = nodes.slot.copy()
@@ -226,7 +253,8 @@ def _frames(
     if limits.faults:
         is_wanted &= ~np.isin(nodes.document % template_count, list(limits.faults))
     columns = {"document": nodes.document, "path": paths.of_node, "type": nodes.type, "slot": slot}
-    rows = pl.DataFrame(columns).filter(is_wanted)
+    numbers = {"target_node": nodes.numbers()} if demands.node_numbers else {}
+    rows = pl.DataFrame(columns | numbers).filter(is_wanted)
     rows = rows.with_columns(
         pl.col("path").cast(pl.UInt32).cat.to(pl.Enum(pl.Series(paths.text))),
         pl.col("type").cat.to(TYPE),
@@ -236,7 +264,7 @@ def _frames(
     targets = document.search_sorted(template_count)
     return (
         rows[:targets].insert_column(0, document[:targets]),
-        rows[targets:].insert_column(0, document[targets:] - template_count),
+        rows[targets:].drop(*numbers).insert_column(0, document[targets:] - template_count),
     )
 
 

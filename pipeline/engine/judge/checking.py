@@ -16,7 +16,7 @@ from pipeline.base.vocabulary import Status
 from pipeline.engine.frames import STATUS, by_rule, collect, words
 from pipeline.engine.judge.rows import Rows
 from pipeline.rules.checks import CHECKS
-from pipeline.rules.checks.check import Check, Verdict
+from pipeline.rules.checks.check import OBSERVED, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import EntryCheck, Usage
@@ -53,6 +53,22 @@ def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
             if not issubclass(kind, Condition):
                 _note_usage(rows, judged, checks, usage)
     return Checked(verdicts.added_to(rows.frame), faults)
+
+
+def meanings_of(leaves: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
+    """Takes each leaf's `type`, `value` and `rule_id`. Returns a text that equal ones share.
+
+    It is null for a number that is beyond the range of a double.
+    """
+    leaves = leaves.select("rule_id", observed_type="type", observed_value="value")
+    found = leaves.select(pl.when(pl.col("observed_type") != "number").then(OBSERVED)).to_series()
+    for kind, checks in reversed(_by_kind(rules).items()):
+        if any(checks):
+            meanings = kind.meanings(kind.with_settings(leaves, checks, date.min))
+            found = meanings.zip_with(
+                meanings.is_not_null() & pl.Series(by_rule(checks, leaves)), found
+            )
+    return found
 
 
 def _by_kind(rules: Sequence[Rule]) -> dict[type[Check], list[Check | None]]:

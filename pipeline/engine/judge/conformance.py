@@ -37,7 +37,7 @@ class Context:
 @dataclass(frozen=True)
 class Decided:
     frame: pl.DataFrame
-    """The rows, with `deviates`, `severity`, `expected`, `waiver` and `waiver_place`."""
+    """The rows, with `deviates`, `severity`, `expected`, their waivers, and no `target_source`."""
     refusals: Counter[int]
     """How many desired properties the devices refused, by their code."""
 
@@ -54,6 +54,7 @@ def decide(rows: pl.DataFrame, rules: Sequence[Rule], context: Context) -> Decid
         expected=expected[rows["rule_id"]] if expected.count() else _NO_WORD,
         waiver=_NO_WORD,
         waiver_place=_NO_WORD,
+        target_source=_NO_WORD,
     )
     if context.waivers.placed:
         reason, place = _waivers_of(rows, rules, context)

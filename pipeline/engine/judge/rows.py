@@ -14,6 +14,7 @@ from pipeline.base.arrays.codes import Flags, Ints, encode_together
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import MARKS, BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
+from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNDECIDED
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair, words
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
@@ -34,6 +35,7 @@ _STATUS_BY_TYPES = (
 # An empty container that meets one with content has no row: the content tells the story.
 _FILLED_ON_ONE_SIDE = (TARGET_IS_LEAF != OBSERVED_IS_LEAF) & _TARGET_TYPE.eq_missing(_OBSERVED_TYPE)
 _IS_COMPARED = IS_JOINED & ~_FILLED_ON_ONE_SIDE
+_IS_UNDECIDED = pl.col("target_slot") == UNDECIDED
 _PLACE = ["template", "path"]
 
 
@@ -63,7 +65,11 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
 
     has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, _STATUS_BY_TYPES
     if has_conditions := any(rule.condition for rule in rules):
-        has_row = _IS_COMPARED | pl.Series(by_rule((rule.is_required for rule in rules), rows))
+        has_row = _IS_COMPARED
+    if (rows["target_slot"] < NO_VALUE).any():
+        has_row, counts = _where_peers_differ(has_row, rules, rows), counts & ~_IS_UNDECIDED
+    if has_conditions:
+        has_row |= pl.Series(by_rule((rule.is_required for rule in rules), rows))
         stands_alone = by_rule(((rule.otherwise or rule).condition for rule in rules), rows)
         counts |= has_row & pl.Series(stands_alone)
         status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
@@ -75,12 +81,25 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
+    if (more := table.target.drop("type", "slot")).width > len(_PLACE):
+        rows = rows.join(more, _PLACE, "left", maintain_order="left")
     _require_room(rows["group"], group_of_pair)
     frame = for_every_pair(rows.drop("template"), "group", group_of_pair)
     if has_conditions:
         expectations.note_usage(rows, rules, batch.usage)
         frame = expectations.without_unfit_rows(frame, rules, table, batch.usage)
     return Rows(_with_values(frame, table), rules, is_targeted.take(group_of_pair))
+
+
+def _where_peers_differ(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataFrame) -> pl.Expr:
+    """With no value to compare, a row is a lack of what most have, or is for an expectation."""
+    is_expected = pl.Series(by_rule((rule.condition for rule in rules), rows))
+    is_lacking = (pl.col("target_slot") == ANY_LEAF) & _OBSERVED_TYPE.is_null()
+    return (
+        pl.when(pl.col("target_slot") < NO_VALUE)
+        .then(is_lacking | (OBSERVED_IS_LEAF & is_expected))
+        .otherwise(has_row)
+    )
 
 
 def _with_marks(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
@@ -105,11 +124,11 @@ def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
 
 
 def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
-    """Takes joined rows with their `template` and `rule_id`."""
+    """Takes joined rows with their `template`, `rule_id` and `status`."""
 
     def under(*options: object) -> pl.Series:
         is_allowed = by_rule((rule.allow_unexpected in options for rule in rules), rows)
-        return rows["target_type"].is_null() & pl.Series(is_allowed)
+        return (rows["status"] == "unexpected_in_observed") & pl.Series(is_allowed)
 
     excused, only_members = under(True, "members"), under("members")
     if only_members.any():

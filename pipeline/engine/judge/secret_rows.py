@@ -24,17 +24,17 @@ def without_secrets(
     if not batch.book.secrecy:
         return rows, table.paths
     hides = np.array([rule.hides for rule in rules], np.int8).take(rows["rule_id"].to_numpy())
-    is_secret = pl.Series(hides == Hides.ALL)
+    is_secret = rows.get_column("is_secret", default=pl.Series([False])).fill_null(False)
     for side in SIDES:
         values = rows.select("pair", "path", type=f"{side}_type", value=f"{side}_value")
-        is_secret |= _are_secret_strings(values, hides, batch)
+        is_secret = are_secret(values, hides, batch) | is_secret
     return _without_secret_names(_without_values(rows, is_secret), table, batch)
 
 
-def _are_secret_strings(values: pl.DataFrame, hides: Ints, batch: BatchRules) -> pl.Series:
+def are_secret(values: pl.DataFrame, hides: Ints, batch: BatchRules) -> pl.Series:
     """Takes each value's `pair`, `path` and `type`, and what its path `hides`."""
     is_string = values["type"].eq_missing("string")
-    is_secret = is_string & pl.Series(hides == Hides.STRINGS)
+    is_secret = pl.Series(hides == Hides.ALL) | (is_string & pl.Series(hides == Hides.STRINGS))
     row = (is_string & values["value"].str.contains(MAY_BE_JSON)).arg_true()
     texts = values[row].with_columns(row=row)
     texts = texts.with_columns(ruleset=batch.of_pair.take(texts["pair"].to_numpy()))
@@ -70,8 +70,8 @@ def _without_secret_names(
     The elements met by their real names, so `["a", "b"]` and `["b", "c"]` become `~#1`, which is
     missing, `~#2`, which both have, and `~#3`.
     """
-    hidden = _secret_elements(table, batch)
-    if hidden is None:
+    hidden = secret_elements(table, batch)
+    if hidden.is_empty():
         return rows, table.paths
     rows = rows.with_columns(pl.col("path").cast(pl.String))
     # The deepest come first, while the names above them are still the real ones.
@@ -81,21 +81,26 @@ def _without_secret_names(
     return rows.cast({"path": pl.Enum(paths)}), paths.to_arrow().cast(table.paths.type)
 
 
-def _secret_elements(table: LongTable, batch: BatchRules) -> pl.DataFrame | None:
-    """Returns each `pair` and `element` whose name has a secret in it, in order, if any."""
-    if table.names is None or table.names.is_empty():
-        return None
-    names = for_every_pair(table.names, "template", table.template_of_pair)
+def secret_elements(table: LongTable, batch: BatchRules) -> pl.DataFrame:
+    """Returns each `pair` and `element` whose name has a secret in it, in order."""
+    found = [pl.DataFrame(schema={"pair": pl.Int32, "path": pl.Int64})]
+    if table.secret_elements is not None and len(table.secret_elements):
+        known = for_every_pair(table.secret_elements, "template", table.template_of_pair)
+        found.append(known.select("pair", pl.col("path").to_physical()))
+    if table.names is not None and len(table.names):
+        found.append(_named_by_secrets(table.names, table, batch))
+    names = pl.concat(found, how="vertical_relaxed").unique(keep="first", maintain_order=True)
+    element = pl.Series(table.paths)[names["path"]]
+    return names.select("pair", element=element, depth=element.str.count_matches("/"))
+
+
+def _named_by_secrets(names: pl.DataFrame, table: LongTable, batch: BatchRules) -> pl.DataFrame:
+    names = for_every_pair(names, "template", table.template_of_pair)
     ruleset = batch.of_pair.take(names["pair"].to_numpy())
     sources = names.with_columns(path="source")
     hides = batch.ask(Ruleset.hides, ruleset, sources, table.paths)
     sources = sources.with_columns(path=pl.Series(table.paths)[names["source"]])
-    is_secret = pl.Series(hides == Hides.ALL) | _are_secret_strings(sources, hides, batch)
-    if not is_secret.any():
-        return None
-    names = names.filter(is_secret).unique(["pair", "path"], keep="first", maintain_order=True)
-    element = pl.Series(table.paths)[names["path"]]
-    return names.select("pair", element=element, depth=element.str.count_matches("/"))
+    return names.filter(are_secret(sources, hides, batch)).select("pair", "path")
 
 
 def _renamed(rows: pl.DataFrame, hidden: pl.DataFrame, depth: int) -> pl.Series:

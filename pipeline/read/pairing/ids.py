@@ -81,7 +81,8 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
 
     A good record that is not listed is simply compared.
     """
-    if not files or (files[0].feed == "pairs" and not layout.not_before and _are_distinct(files)):
+    has_one_feed = all(file.feed != "target" for file in files) and layout.target_key is None
+    if not files or (has_one_feed and not layout.not_before and _are_distinct(files)):
         return pl.DataFrame(schema={"file": pl.Int32, "row": pl.Int32, "outcome": pl.String})
     with scratch_db(scratch) as db:
         load(db, "keys", keys_of(files))

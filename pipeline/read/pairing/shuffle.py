@@ -54,12 +54,13 @@ def make_shards(
 ) -> list[Shard]:
     """`outcomes` is what `settle_ids` returns."""
     by_file = outcomes.partition_by("file", as_dict=True)
+    has_targets = any(file.feed == "target" for file in files)
     own: list[Shard] = []
     joined: list[Shard] = []
     routes: list[pl.DataFrame] = []
     for number, file in enumerate(files):
         of_file = by_file.pop((number,), outcomes.clear())
-        if file.feed != "observed":
+        if file.feed != "observed" or not has_targets:
             own.append(
                 Shard(len(own) + len(joined), file, range(file.length), of_file["row", "outcome"])
             )

@@ -30,7 +30,8 @@ _STRING = msgspec.json.Decoder(str)
 MEMBERS: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder(Raw)
-_LENIENT = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
+WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
+"""Opens every level, NaN and all, and leaves each number as it was written."""
 _EMPTY = re.compile(rb"\{\s*\}")
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
@@ -56,7 +57,7 @@ def validated(text: bytes, what: str) -> Raw:
         except msgspec.DecodeError:
             if "NaN" not in decoded and "Infinity" not in decoded:
                 raise
-        return encode(_LENIENT.decode(decoded))
+        return encode(WHOLE.decode(decoded))
     except RecursionError:
         raise _too_deep(what) from None
     except UnicodeDecodeError as error:
@@ -177,7 +178,7 @@ def _open(value: Raw, decoder: msgspec.json.Decoder[Decoded]) -> Decoded:
     try:
         with suppress(msgspec.DecodeError):
             return decoder.decode(value)
-        tree = _LENIENT.decode(bytes(value).decode())
+        tree = WHOLE.decode(bytes(value).decode())
         if isinstance(tree, dict):
             return cast(Decoded, {key: encode(child) for key, child in tree.items()})
         return cast(Decoded, list(map(encode, tree)))

@@ -1,6 +1,6 @@
 """What a kind of check has to provide: its options, expression, exact fallback and explanation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import date
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,6 +14,12 @@ TARGET, OBSERVED = pl.col("target_value"), pl.col("observed_value")
 
 def both_are(type_: str) -> pl.Expr:
     return (pl.col("target_type") == type_) & (pl.col("observed_type") == type_)
+
+
+def with_each(texts: pl.Series, where: pl.Series, spell: Callable[[str], str | None]) -> pl.Series:
+    """Respells in Python the few texts that no expression can."""
+    row = where.fill_null(False).arg_true()
+    return texts.clone().scatter(row, pl.Series(map(spell, texts[row]), dtype=pl.String))
 
 
 class Verdict(NamedTuple):
@@ -77,6 +83,15 @@ class Check(msgspec.Struct, frozen=True):
     def settle(self, target: str, observed: str) -> Verdict:
         """The exact verdict, if `judge` leaves any row open. A `RecordError` rejects the pair."""
         raise NotImplementedError
+
+    @staticmethod
+    def meanings(leaves: pl.DataFrame) -> pl.Series:
+        """Returns one text for all the values that it calls equal, tolerances aside.
+
+        Peers vote with these. It takes the observed side of some rows, with the check's `columns`,
+        and leaves null what it has no say on.
+        """
+        return pl.repeat(None, len(leaves), dtype=pl.String, eager=True)
 
     def doubts(self, target: str, observed: str) -> bool:
         """Whether `settle` may have read these values otherwise than the rules' author meant."""

@@ -8,6 +8,8 @@ import polars as pl
 from pipeline.rules.checks.check import Check
 from pipeline.rules.values import Entry, Listed, Strict
 
+_HAS_A_SIDE = pl.any_horizontal(pl.col("target_type", "observed_type").is_not_null())
+
 
 def _is_empty(side: str) -> pl.Expr:
     """A container has a value only if it is empty."""
@@ -21,7 +23,8 @@ def _is_empty(side: str) -> pl.Expr:
 
 
 class Empties(Check, frozen=True):
-    takes = _is_empty("target") & _is_empty("observed")
+    # A path that neither side has is a row only where it is demanded, as by peers.
+    takes = _is_empty("target") & _is_empty("observed") & _HAS_A_SIDE
     also_reads = ("target_type",)
     columns: ClassVar = {"may_be_unexpected": pl.Boolean}
 
@@ -37,6 +40,10 @@ class Empties(Check, frozen=True):
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         rows = rows.filter(pl.col("may_be_unexpected") | pl.col("target_type").is_not_null())
         return rows.with_columns(agrees=True, delta=None, allowed=None)
+
+    @staticmethod
+    def meanings(leaves: pl.DataFrame) -> pl.Series:
+        return leaves.select(pl.when(_is_empty("observed")).then(pl.lit("empty"))).to_series()
 
     def explain(self) -> tuple[str, str]:
         but = "" if self.may_be_unexpected else ", but an unexpected one is forbidden"

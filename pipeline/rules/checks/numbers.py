@@ -11,10 +11,12 @@ from typing import ClassVar, Self
 import polars as pl
 from pydantic import Field, model_validator
 
-from pipeline.base.canonical import EXACT, exact_number
+from pipeline.base.canonical import EXACT, exact_number, plain_decimal
 from pipeline.base.errors import RecordError
-from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
 from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
+
+BEYOND_A_DOUBLE = RecordError("too_large", "a compared number lies beyond the range of a double")
 
 _ZERO = Decimal(0)
 _ROUNDING = 1e-14
@@ -22,6 +24,8 @@ _ROUNDING = 1e-14
 _UNDERFLOW = 1e-300
 _CANCELLATION = 1e-10
 """Below this share of the numbers, a difference of doubles has few right digits."""
+_SURELY_IN_RANGE = 300
+"""With no exponent, a number of up to so many characters lies within the range of a double."""
 
 
 class Members(Entry):
@@ -87,6 +91,10 @@ class Numbers(Check, frozen=True):
             distance = math.nextafter(limit, math.inf)
         return Verdict(agrees, -distance if delta < 0 else distance, limit)
 
+    @staticmethod
+    def meanings(leaves: pl.DataFrame) -> pl.Series:
+        return plain_decimals(leaves, pl.col("observed_type") == "number")
+
     def explain(self) -> tuple[str, str]:
         if self.ratio:
             at_least = f", or {self.floor}" if self.floor else ""
@@ -98,8 +106,27 @@ class Numbers(Check, frozen=True):
 
 def within_range(text: str) -> Decimal:
     if (number := exact_number(text)) is None:
-        raise RecordError("too_large", "a compared number lies beyond the range of a double")
+        raise BEYOND_A_DOUBLE.bare()
     return number
+
+
+def plain_decimals(leaves: pl.DataFrame, is_number: pl.Expr) -> pl.Series:
+    """Returns the observed numbers in one spelling; null for those beyond the range of a double.
+
+    >>> numbers = pl.DataFrame({"observed_value": ["4.50", "45e-1", "-0.0", "100", "1e999"]})
+    >>> plain_decimals(numbers, pl.lit(True)).to_list()
+    ['4.5', '4.5', '0', '100', None]
+    """
+    texts = leaves.select(pl.when(is_number).then(OBSERVED)).to_series()
+    is_unusual = texts.str.contains_any(["e", "E"]) | (texts.str.len_bytes() > _SURELY_IN_RANGE)
+    trimmed = OBSERVED.str.strip_chars_end("0").str.strip_suffix(".")
+    has_fraction = OBSERVED.str.contains(".", literal=True) & ~is_unusual
+    short = texts.to_frame().select(pl.when(has_fraction).then(trimmed).otherwise(OBSERVED))
+    return with_each(
+        short.to_series().replace("-0", "0"),
+        is_unusual,
+        lambda text: None if exact_number(text) is None else plain_decimal(text),
+    )
 
 
 def _written_alike(rows: pl.LazyFrame) -> pl.LazyFrame:

@@ -7,7 +7,7 @@ import polars as pl
 
 from pipeline.base.canonical import exact_number
 from pipeline.rules.checks.check import Verdict, both_are
-from pipeline.rules.checks.numbers import Members, Numbers, Options
+from pipeline.rules.checks.numbers import Members, Numbers, Options, plain_decimals
 from pipeline.rules.values import Listed
 
 JSON_NUMBER = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?$"
@@ -32,6 +32,10 @@ class NumericStrings(Numbers, frozen=True):
         if target == observed and exact_number(target) is None:
             return Verdict(agrees=True)
         return super().settle(target, observed)
+
+    @staticmethod
+    def meanings(leaves: pl.DataFrame) -> pl.Series:
+        return plain_decimals(leaves, is_numeric("observed"))
 
     def explain(self) -> tuple[str, str]:
         return "in quotes", "a string that holds a number is compared as that number"

@@ -1,13 +1,14 @@
 """Strings agree when they are equal in Unicode NFC, and if asked, whatever their case."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import polars as pl
 from pydantic import Field
 
 from pipeline.base.canonical import canonical_string
-from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
 from pipeline.rules.values import Entry, Listed, Strict
 
 
@@ -47,6 +48,19 @@ class Strings(Check, frozen=True):
     def settle(self, target: str, observed: str) -> Verdict:
         fold = self.fold_case
         return Verdict(canonical_string(target, fold) == canonical_string(observed, fold))
+
+    @staticmethod
+    def meanings(leaves: pl.DataFrame) -> pl.Series:
+        """Each starts with a quote, so that none is taken for a number or for `true`."""
+        folds = leaves["fold_case"]
+        text = pl.when(folds & is_ascii(OBSERVED)).then(OBSERVED.str.to_lowercase())
+        is_string = pl.col("observed_type") == "string"
+        texts = leaves.select(pl.when(is_string).then(text.otherwise(OBSERVED))).to_series()
+        needs_python = leaves.select(is_string & ~is_ascii(OBSERVED)).to_series()
+        for fold_case in (False, True):
+            spell = partial(canonical_string, fold_case=fold_case)
+            texts = with_each(texts, needs_python & (folds == fold_case), spell)
+        return '"' + texts
 
     def explain(self) -> tuple[str, str]:
         return "strings", "equal, whatever their case" if self.fold_case else "equal"

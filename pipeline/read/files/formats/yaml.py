@@ -53,6 +53,11 @@ class Yaml(Format):
             raise NOT_ONE_RECORD.bare()
         return parse_record(_as_json(document))
 
+    def parse_layer(self, content: bytes, source: str) -> Members:
+        """A file with nothing but comments is an empty object."""
+        document = self._document(content, source)
+        return {} if document is None else parse_record(_as_json(document))
+
     def _document(self, content: bytes, source: str) -> object:
         """Returns None for a file with nothing but comments."""
         try:

@@ -1,0 +1,1 @@
+"""Gives the observed documents their targets, from layers or from their peers."""

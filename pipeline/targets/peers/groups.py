@@ -1,0 +1,88 @@
+"""Finds the groups of peers, and the rules that hold for each as a whole."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.arrays.codes import Ints, encode_objects
+from pipeline.engine.batch_rules import overrides_of
+from pipeline.read.outcomes import FeedTally
+from pipeline.read.pairing.shard import Shard, open_shard
+from pipeline.rules.book import Overrides, Rulebook
+from pipeline.rules.files import rulebook_of
+from pipeline.workers.pools import Workers
+
+Key = tuple[str, ...]
+"""The values of the labels that make a group."""
+
+
+class Group(NamedTuple):
+    number: int
+    overrides: Overrides
+    """Those that apply to all of its devices, by which it votes, and the secrets of any."""
+
+
+NO_GROUP = Group(-1, Overrides())
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Those of one shard."""
+
+    labels: tuple[str, ...]
+    by_key: dict[Key, Group]
+
+    def of(self, batch: pa.Table) -> tuple[Ints, list[Group]]:
+        """Returns a code for each device's group, and the groups."""
+        keys = _keys(batch, self.labels)
+        return encode_objects(NO_GROUP if key is None else self.by_key[key] for key in keys)
+
+
+@dataclass(frozen=True)
+class _Task:
+    shard: Shard
+    labels: tuple[str, ...]
+    rules: str
+
+
+def find_groups(
+    shards: Sequence[Shard], labels: tuple[str, ...], rules: str, workers: Workers
+) -> tuple[list[Key], list[Groups]]:
+    """Returns the key of each group by its number, and the groups of each shard."""
+    found = workers.map("finding peers", _find, [_Task(one, labels, rules) for one in shards])
+    everywhere: dict[Key, Overrides] = {}
+    for of_shard in found:
+        for key, overrides in of_shard.items():
+            _add(everywhere, key, overrides, rulebook_of(rules))
+    keys = sorted(everywhere)
+    groups = {key: Group(number, everywhere[key]) for number, key in enumerate(keys)}
+    return keys, [Groups(labels, {key: groups[key] for key in of_shard}) for of_shard in found]
+
+
+def _find(task: _Task) -> dict[Key, Overrides]:
+    book, groups = rulebook_of(task.rules), dict[Key, Overrides]()
+    for batch, _ in open_shard(task.shard, FeedTally()):
+        for key, overrides in {
+            *zip(_keys(batch, task.labels), overrides_of(batch, book), strict=True)
+        }:
+            if key is not None:
+                _add(groups, key, overrides, book)
+    return groups
+
+
+def _add(groups: dict[Key, Overrides], key: Key, overrides: Overrides, book: Rulebook) -> None:
+    groups[key] = book.common_to(groups.get(key, overrides), overrides)
+
+
+def label_of(batch: pa.Table, name: str) -> pa.ChunkedArray:
+    return pc.map_lookup(batch["labels"], pa.scalar(name), "first")
+
+
+def _keys(batch: pa.Table, labels: tuple[str, ...]) -> Iterator[Key | None]:
+    """A device that is silent, or lacks one of the labels, is in no group."""
+    columns = (label_of(batch, name).to_pylist() for name in labels)
+    for is_silent, *values in zip(batch["is_silent"].to_pylist(), *columns, strict=True):
+        yield None if is_silent or None in values else tuple(values)

@@ -1,0 +1,216 @@
+"""Counts, a batch at a time, which paths and values the devices of each group have."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from pipeline.base.arrays.codes import Ints, encode_rows
+from pipeline.base.storage import Location
+from pipeline.engine.batch_rules import MARKS, BatchRules
+from pipeline.engine.batch_size import in_parts
+from pipeline.engine.compare import exploded
+from pipeline.engine.explode.agreed import GROUP, Agreement, groups_of_templates
+from pipeline.engine.explode.documents import NO_VALUE
+from pipeline.engine.explode.table import LongTable
+from pipeline.engine.frames import by_rule, for_every_pair
+from pipeline.engine.judge.checking import meanings_of
+from pipeline.engine.judge.secret_rows import are_secret, secret_elements
+from pipeline.read.outcomes import FeedTally
+from pipeline.read.pairing.shard import Shard, open_shard
+from pipeline.rules.book import Rulebook
+from pipeline.rules.checks.numbers import Numbers
+from pipeline.rules.files import rulebook_of
+from pipeline.rules.ruleset import Rule
+from pipeline.targets.peers.groups import NO_GROUP, Groups
+
+_PLACE = pa.schema({"group_id": pa.int32(), "path": pa.dictionary(pa.uint32(), pa.large_string())})
+PATH_VOTES = pa.schema(
+    [
+        *_PLACE,
+        *((name, pa.uint32()) for name in ("holders", "leaves", "objects", "arrays", "numbers")),
+        *((name, pa.uint64()) for name in MARKS),
+        *((name, pa.bool_()) for name in ("is_secret", "has_secret_name")),
+        *((name, pa.large_string()) for name in ("floor", "ratio")),
+    ]
+)
+"""One row is a batch, a group and a path: how many devices have what there, and its tolerance."""
+VALUE_VOTES = pa.schema(
+    [
+        *_PLACE,
+        ("type", pa.dictionary(pa.uint8(), pa.large_string())),
+        *((name, pa.large_string()) for name in ("value", "meaning")),
+        ("number", pa.float64()),
+        ("devices", pa.uint32()),
+    ]
+)
+"""One row is a batch, a group, a path and a leaf as it was written. `meaning` is the same for equal
+leaves, and `number` is set where there is a tolerance.
+"""
+
+_PLACE_KEY = ["group", "path"]
+_KIND = [*_PLACE_KEY, "type", "rule_id"]
+_IS_LEAF = pl.col("slot") != NO_VALUE
+
+
+@dataclass(frozen=True)
+class VoteTask:
+    shard: Shard
+    groups: Groups
+    rules: str
+    path_votes: Location
+    value_votes: Location
+
+
+@dataclass
+class Turnout:
+    voters: Counter[int] = field(default_factory=Counter)
+    """By the number of the group."""
+    out_of_range: list[str] = field(default_factory=list)
+    """The devices with a number beyond a double. They get no vote, and so have to be rejected."""
+
+
+class _Votes(NamedTuple):
+    paths: pl.DataFrame
+    values: pl.DataFrame
+    voters: Ints
+    """The group of each device that voted."""
+    out_of_range: list[str]
+
+
+def count_votes(task: VoteTask) -> Turnout:
+    book, turnout = rulebook_of(task.rules), Turnout()
+    with ExitStack() as stack:
+        paths, values = (
+            stack.enter_context(pa.ipc.new_stream(stack.enter_context(file.create()), schema))
+            for file, schema in ((task.path_votes, PATH_VOTES), (task.value_votes, VALUE_VOTES))
+        )
+        for batch, _ in open_shard(task.shard, FeedTally()):
+            codes, groups = task.groups.of(batch)
+            numbers = np.array([group.number for group in groups], np.int32)
+            batch = batch.append_column(GROUP, pa.array(codes))
+            batch = batch.filter(numbers.take(codes) != NO_GROUP.number)
+            agreement = Agreement([group.overrides for group in groups])
+            for votes in in_parts(batch, partial(_votes, agreement=agreement, book=book)):
+                paths.write_table(_as_arrow(votes.paths, numbers, PATH_VOTES))
+                values.write_table(_as_arrow(votes.values, numbers, VALUE_VOTES))
+                turnout.voters.update(numbers.take(votes.voters).tolist())
+                turnout.out_of_range += votes.out_of_range
+    return turnout
+
+
+def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
+    """Each device's own rules name its paths. Those of its group say what is ignored, or equal."""
+    own_rules, table = exploded(pairs, book, agreement)
+    of_groups = BatchRules.of_overrides(book, agreement.overrides)
+    group_of_pair = pairs[GROUP].to_numpy()
+    nodes, rules = _nodes(table, group_of_pair, of_groups)
+    is_voter = ~np.isin(np.arange(len(pairs)), list(table.faults))
+
+    leaves = _leaves(nodes, table)
+    values = _counted(leaves, nodes, rules)
+    beyond = leaves.join(values.filter(pl.col("meaning").is_null()), ["kind", "value"], "semi")[
+        "pair"
+    ].unique()
+    if len(beyond):
+        is_voter[beyond] = False
+        values = _counted(leaves.filter(is_voter[leaves["pair"]]), nodes, rules)
+
+    devices = np.bincount(table.template_of_pair, is_voter).astype(np.uint32)
+    nodes = nodes.with_columns(devices=devices.take(nodes["template"].to_numpy()))
+    paths = _by_path(nodes, values, rules)
+    if book.secrecy:
+        paths = _with_secrets(paths, values, rules, of_groups)
+        paths = _with_secret_names(paths, secret_elements(table, own_rules), group_of_pair)
+    ids = pairs["doc_id"].take(beyond.to_arrow()).to_pylist()
+    return _Votes(paths, values, group_of_pair[is_voter], ids)
+
+
+def _nodes(
+    table: LongTable, group_of_pair: Ints, of_groups: BatchRules
+) -> tuple[pl.DataFrame, list[Rule]]:
+    """Returns the rows of each template with its `group` and `rule_id`, and the rules.
+
+    An ignored container stays, as what lies in it need not be ignored.
+    """
+    nodes = table.observed
+    group = groups_of_templates(table, group_of_pair).take(nodes["template"].to_numpy())
+    if table.marks is not None:
+        nodes = nodes.join(table.marks, ["template", "path"], "left", maintain_order="left")
+        nodes = nodes.with_columns(pl.col(MARKS).fill_null(0))
+    rule_id, rules = of_groups.compared(of_groups.of_pair.take(group), nodes, table.paths)
+    no_marks = {name: pl.lit(0, pl.UInt64) for name in MARKS if name not in nodes}
+    nodes = nodes.with_columns(group=group, rule_id=rule_id, **no_marks)
+    is_ignored = pl.Series(by_rule((rule.ignored for rule in rules), nodes))
+    return nodes.filter(~(_IS_LEAF & is_ignored)), rules
+
+
+def _leaves(nodes: pl.DataFrame, table: LongTable) -> pl.DataFrame:
+    """Returns each `pair` and `value`. Its `kind` is a row of `nodes` that stands for it."""
+    codes, examples = encode_rows(*(nodes[name].to_physical().to_numpy() for name in _KIND))
+    leaves = nodes.select("template", "slot", kind=examples.take(codes).astype(np.uint32))
+    leaves = for_every_pair(leaves.filter(_IS_LEAF), "template", table.template_of_pair)
+    pair, slot = leaves["pair"].to_numpy(), leaves["slot"].to_numpy()
+    return leaves.select("pair", "kind", value=table.documents.values_of("observed", pair, slot))
+
+
+def _counted(leaves: pl.DataFrame, nodes: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataFrame:
+    values = leaves.group_by("kind", "value").len("devices")
+    values = values.hstack(nodes[_KIND][values["kind"]])
+    meaning = meanings_of(values, rules)
+    has_tolerance = by_rule((one.floor or one.ratio for one in map(_tolerance, rules)), values)
+    number = pl.when(pl.Series(has_tolerance)).then(meaning.cast(pl.Float64, strict=False))
+    return values.with_columns(meaning=meaning, number=number.fill_nan(None))
+
+
+def _tolerance(rule: Rule) -> Numbers:
+    return next(check for check in rule.checks if isinstance(check, Numbers))
+
+
+def _by_path(nodes: pl.DataFrame, values: pl.DataFrame, rules: Sequence[Rule]) -> pl.DataFrame:
+    devices, type_ = pl.col("devices"), pl.col("type")
+    paths = (
+        nodes.filter(devices > 0)
+        .group_by(_PLACE_KEY)
+        .agg(
+            pl.col(MARKS).bitwise_or(),
+            pl.col("rule_id").first(),
+            holders=devices.sum(),
+            leaves=(devices * _IS_LEAF).sum(),
+            objects=(devices * (type_ == "object")).sum(),
+            arrays=(devices * (type_ == "array")).sum(),
+        )
+    )
+    numbers = values.drop_nulls("number").group_by(_PLACE_KEY).agg(numbers=devices.sum())
+    tolerances = pl.DataFrame(
+        [(str(one.floor), str(one.ratio)) for one in map(_tolerance, rules)],
+        {"floor": pl.String, "ratio": pl.String},
+        orient="row",
+    )
+    paths = paths.hstack(tolerances[paths["rule_id"]]).join(numbers, _PLACE_KEY, "left")
+    return paths.with_columns(is_secret=False, has_secret_name=False)
+
+
+def _with_secrets(
+    paths: pl.DataFrame, values: pl.DataFrame, rules: Sequence[Rule], of_groups: BatchRules
+) -> pl.DataFrame:
+    hides = np.array([rule.hides for rule in rules], np.int8).take(values["rule_id"].to_numpy())
+    secret = values.filter(are_secret(values.rename({"group": "pair"}), hides, of_groups))
+    return paths.update(secret[_PLACE_KEY].unique().with_columns(is_secret=True), _PLACE_KEY)
+
+
+def _with_secret_names(paths: pl.DataFrame, elements: pl.DataFrame, group: Ints) -> pl.DataFrame:
+    path = pl.col("element").cast(paths["path"].dtype)
+    secret = elements.select(group=group.take(elements["pair"].to_numpy()), path=path)
+    return paths.update(secret.unique().with_columns(has_secret_name=True), _PLACE_KEY)
+
+
+def _as_arrow(votes: pl.DataFrame, numbers: Ints, schema: pa.Schema) -> pa.Table:
+    votes = votes.with_columns(group_id=numbers.take(votes["group"].to_numpy()))
+    return votes.select(schema.names).to_arrow().cast(schema)

@@ -1,0 +1,61 @@
+"""The flags that say where targets come from, checked before any work is done."""
+
+import difflib
+import re
+from collections.abc import Collection, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from pipeline.base.errors import UsageError
+from pipeline.targets.layers.templates import Template
+
+FEWEST_PEERS = 5
+"""In a smaller group, four fifths are all of it, and so no device could stand out."""
+DEFAULT_AGREEMENT = "80%"
+
+WAYS_TO_A_TARGET = (
+    "--peers or --peers-by LABEL to hold each device to what most of its like have,"
+    " or --layer FILE for a base file with overrides"
+)
+
+
+class Peers(NamedTuple):
+    by: tuple[str, ...]
+    """The labels that make a group. With none, the fleet is one."""
+    agreement: Fraction
+
+
+def agreement_of(given: str | float | None) -> Fraction:
+    """Over half is needed, so a bare number can be told for a percentage or a share.
+
+    >>> agreement_of("90%") == agreement_of(90) == agreement_of("0.9")
+    True
+    """
+    text = DEFAULT_AGREEMENT if given is None else str(given).strip()
+    if found := re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,12}) ?(%?)", text):
+        number = Fraction(found[1])
+        share = number / 100 if found[2] or number > 1 else number
+        if Fraction(1, 2) < share <= 1:
+            return share
+    raise UsageError(f"--agreement takes a share above 50% and up to 100%, not {text!r}")
+
+
+def require_defined(
+    layers: Sequence[Template], peers: Peers | None, labels: Collection[str]
+) -> None:
+    """With a label that no device can have, a layer would never apply and no group would form."""
+    uses = {name: f"the layer {one.shown}" for one in layers for name in one.labels}
+    uses |= dict.fromkeys(peers.by if peers else (), "--peers-by")
+    for name, user in uses.items():
+        if name not in labels:
+            likely = difflib.get_close_matches(name, labels, n=1)
+            pointer = name if name.startswith("/") else f"/{name}"
+            fix = f"--label {pointer.rpartition('/')[2]}={pointer}"
+            raise UsageError(
+                f"{user} goes by the label {name}, which this run does not define; "
+                + (
+                    f"did you mean {likely[0]}?"
+                    if likely
+                    else f"point at it, as with {fix}, or give --inventory with such a column"
+                )
+            )

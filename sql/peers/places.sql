@@ -1,0 +1,23 @@
+-- One row is a group that is large enough and a path that it has: how many devices have what there.
+SELECT
+    row_number() OVER () AS place,
+    *
+FROM (
+    SELECT
+        group_id,
+        path,
+        sum(holders)::INT AS holders,
+        sum(leaves)::INT AS leaves,
+        sum(objects)::INT AS objects,
+        sum(arrays)::INT AS arrays,
+        sum(numbers)::INT AS numbers,
+        bit_or(names) AS names,
+        bit_or(folded) AS folded,
+        bool_or(is_secret) AS is_secret,
+        bool_or(has_secret_name) AS has_secret_name,
+        min(floor) AS floor,
+        min(ratio) AS ratio
+    FROM path_votes
+    GROUP BY group_id, path
+)
+JOIN (SELECT group_id, devices, most FROM groups) USING (group_id)
