@@ -4,20 +4,24 @@ SELECT
     doc_id,
     path,
     change,
-    if(presence = 'compared' AND deviates, status, NULL) AS status,
+    if(is_judged AND deviates, status, NULL) AS status,
     previous_status,
     previous_run_date,
     rules_changed,
-    if(presence = 'compared', target_value, NULL) AS target_value,
-    if(presence = 'compared', observed_value, NULL) AS observed_value,
+    if(is_judged, target_value, NULL) AS target_value,
+    if(is_judged, observed_value, NULL) AS observed_value,
     labels,
     coalesce(if(deviates, severity, previous_severity), 'major') AS severity,
     cause,
     seen_before AS last_seen,
     previous_target_value,
     previous_observed_value,
-    problem_id
-FROM _history.all_drift
-JOIN _history.all_devices USING (run_date, doc_id)
+    problem_id,
+    if(is_judged, target_source, NULL) AS target_source
+FROM (
+    SELECT *, presence = 'compared' AND is_undecided IS NOT TRUE AS is_judged
+    FROM _history.all_drift
+    JOIN _history.all_devices USING (run_date, doc_id)
+)
 JOIN previous_runs USING (run_date)
 WHERE change IS NOT NULL

@@ -21,7 +21,11 @@ SELECT
     last_seen,
     may_be_older,
     problem_id,
-    opened_by AS cause
+    opened_by AS cause,
+    target_source,
+    peers,
+    agreeing,
+    coalesce(is_undecided, false) AS undecided
 FROM _history.latest_drift
 JOIN _history.latest_devices USING (run_date, doc_id)
 WHERE deviates AND presence <> 'gone'

@@ -120,3 +120,8 @@ def typed(type_: str | None, text: str | None) -> str:
     if type_ is None or text is None:
         return f"an {type_}" if type_ else "absent"
     return f'"{text}"' if type_ == "string" else text
+
+
+def typed_target(type_: str | None, text: str | None, observed_type: str | None) -> str:
+    """If neither side has a path that has a row, it is one that most peers have."""
+    return typed(type_, text) if type_ or observed_type else "present"

@@ -49,7 +49,7 @@ def load(db: "DuckDBPyConnection", name: str, tables: Iterable[pa.Table]) -> Non
 
 def write_batches(location: Location, batches: Iterator[pa.RecordBatch]) -> None:
     """With no batches, there is no file."""
-    if first := next(batches, None):
+    if (first := next(batches, None)) is not None:
         with location.create() as stream, pa.ipc.new_stream(stream, first.schema) as writer:
             for batch in chain([first], batches):
                 writer.write_batch(batch)

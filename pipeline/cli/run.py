@@ -93,6 +93,7 @@ def _say_next_steps(summary: Summary, report: Location, *, has_rules: bool) -> N
     if summary.rejects:
         rejects = f"FROM rejects WHERE run_date = '{summary.run_date}'"
         say(f'For the rejects: twindiff query {folder} "{rejects}"')
-    if not has_rules and 2 * (summary.nonconforming - summary.silent) > summary.documents:
+    failing = summary.nonconforming - summary.silent - summary.untargeted
+    if not has_rules and 2 * failing > summary.documents:
         command = f"twindiff suggest {folder}"
         say(f"Most documents fail, and there are no rules yet. For a draft: {command}")

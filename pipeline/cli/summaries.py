@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed
+from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed, typed_target
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import (
     AsJson,
@@ -30,6 +30,7 @@ _DEVIATION_TABLE = (
     "doc_id, path, coalesce(expected, target_value) AS wanted, observed_value AS observed,"
     " since, last_seen, labels"
 )
+_SOURCE = ", _history.source_of(leaf, undecided) AS source"
 
 
 def summary(
@@ -84,7 +85,8 @@ def problems(
         if problem_id is None:
             table = problems_of(reader, _PROBLEM_TABLE if format_ == "table" else "*")
         else:
-            columns = _DEVIATION_TABLE if format_ == "table" else "*"
+            source = _SOURCE if reader.manifest.has_target_sources else ""
+            columns = _DEVIATION_TABLE + source if format_ == "table" else "*"
             table = deviations_of(reader, columns, problem_id)
         PRINTERS[format_](*table)
 
@@ -152,14 +154,18 @@ def _print_device(device: "Device") -> None:
         f", with {counted(len(device.deviations), 'open deviation')}" if device.last_seen else ""
     )
     print(f"{state}{found}.")
+    source = ["source"] if any(row["source"] for row in device.deviations + device.waived) else []
     sections = {
         "Open deviations": (
-            [*_LEAF_COLUMNS, "since", "problem"],
-            [[*_leaf(row), _date(row, "since"), row["problem_id"]] for row in device.deviations],
+            [*_LEAF_COLUMNS, *source, "since", "problem"],
+            [
+                [*_leaf(row, source), _date(row, "since"), row["problem_id"]]
+                for row in device.deviations
+            ],
         ),
         "Waived": (
-            [*_LEAF_COLUMNS, "waiver"],
-            [[*_leaf(row), row["waiver"]] for row in device.waived],
+            [*_LEAF_COLUMNS, *source, "waiver"],
+            [[*_leaf(row, source), row["waiver"]] for row in device.waived],
         ),
         "Past episodes": (
             ["path", "opened", "closed", "runs"],
@@ -180,15 +186,16 @@ def _print_device(device: "Device") -> None:
     print(f"\n{where_history_starts(device.history_start, device.damaged_date)}")
 
 
-def _leaf(row: dict[str, Any]) -> list[object]:
+def _leaf(row: dict[str, Any], more: list[str]) -> list[object]:
     target, observed = contrasted(row["target_value"], row["observed_value"])
     return [
         row["path"],
         row["severity"],
-        row["expected"] or typed(row["target_type"], target),
+        row["expected"] or typed_target(row["target_type"], target, row["observed_type"]),
         typed(row["observed_type"], observed),
         *(None if one is None else figure(one) for one in rounded(row["delta"], row["allowed"])),
         row["unit"],
+        *(row[column] for column in more),
     ]
 
 

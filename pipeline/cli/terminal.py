@@ -66,7 +66,9 @@ def say_summary(summary: Summary) -> None:
     if summary.waived:
         say(f"  waived       {summary.waived:,} of those leaves")
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
-    for place, worst in enumerate(summary.worst_paths):
+    # An untargeted device's leaves are all unexpected, and may be most of what a path counts.
+    telling = (worst for worst in summary.worst_paths if worst.deviations > 2 * summary.untargeted)
+    for place, worst in enumerate(telling):
         say(f"  {'' if place else 'worst paths':12} {visible(worst.path)} ({worst.deviations:,})")
 
 

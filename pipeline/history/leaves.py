@@ -1,4 +1,4 @@
-"""Picks out of a date's leaves the few that a step needs."""
+"""Picks out of a date's leaves, and out of earlier dates, the little that a step needs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +12,9 @@ from pipeline.base.sql_text import sql_file
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, explaining_failures, no_rows, run_rows
 from pipeline.history.masking import Exposure, masked
+from pipeline.history.peers import AGREEMENTS, agreements, splits
 from pipeline.history.snapshot import Run, Snapshot
+from pipeline.history.tables import SPLITS
 
 if TYPE_CHECKING:
     import polars as pl
@@ -21,6 +23,7 @@ MOST_SIFTED = 1_200_000
 """So many leaves take about 250 MB."""
 _FEW = 100
 """The range of so few ids may rule out whole row groups. Else testing it only costs time."""
+_UNSETTLED = "('present', 'nothing')"
 _VALUES = "doc_id, path, status, target_type, target_value, observed_type, observed_value"
 
 
@@ -29,9 +32,11 @@ def look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Expos
 
     The state has no rows in tolerance, so these come from that date's leaves. If it is pruned or
     damaged, the deviation has no cause. Returns the dates read that left out no leaf.
+    `earlier_agreements` gets those at whose path the peers gave no value then.
     """
     db.execute(f"CREATE TABLE new_deviations AS {sql_file('history/new_deviations')}")
     db.execute(f"CREATE TABLE earlier_values AS SELECT {_VALUES} FROM leaves LIMIT 0")
+    db.execute(f"CREATE TABLE earlier_agreements AS {no_rows(AGREEMENTS)}")
     wanted = {
         day for (day,) in db.sql("SELECT DISTINCT seen_before FROM new_deviations").fetchall()
     }
@@ -45,6 +50,9 @@ def look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Expos
             exposure = msgspec.structs.replace(so_far, hidden=manifest.secrets)
             rows = masked(db, rows, exposure, tonight.secrets, f"FROM {new}")
             db.execute(f"INSERT INTO earlier_values {rows}")
+            if manifest.peers:
+                rows = f"FROM ({agreements(run, manifest, new)}) WHERE agreed IN {_UNSETTLED}"
+                db.execute(f"INSERT INTO earlier_agreements {rows}")
             with_every_leaf += [] if manifest.only_deviations else [str(run.run_date)]
     return with_every_leaf
 
@@ -67,6 +75,15 @@ def find_followers(db: Database, snapshot: Snapshot, run: Run) -> None:
             db.execute(f"CREATE VIEW {view} AS {_targets_at(db, source, paths)}")
         query = sql_file("history/followed_at_once")
         db.execute(f"INSERT INTO followed_at_once {query}", [before[-1].run_date])
+
+
+def find_splits(db: Database, snapshot: Snapshot, run: Run, manifest: Manifest) -> None:
+    """Fills `found_splits`: the paths that peers agreed on the date before, and now do not."""
+    db.execute(f"CREATE TABLE found_splits AS {no_rows(SPLITS)}")
+    for before in [earlier for earlier in snapshot.runs if earlier.run_date < run.run_date][-1:]:
+        with _unless_damaged(db, snapshot):
+            if rows := splits(run, manifest, before):
+                db.execute(f"INSERT INTO found_splits {rows}")
 
 
 @contextmanager

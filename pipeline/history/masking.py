@@ -18,7 +18,7 @@ from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.secrecy import MAY_BE_JSON, Secrecy
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
+from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, PEER_PATHS
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.history.database import (
     Database,
@@ -224,7 +224,9 @@ def newest_date_that_holds(secrets: Secrets, report: Location, before: date) -> 
 
 
 def _holds(db: Database, run: Run, gap: Gap, *, by_values: bool) -> bool:
-    batches = db.sql(f"SELECT path {run_rows(run, PATHS)}").to_arrow_reader(_ROWS_AT_ONCE)
+    of_peers = f"SELECT DISTINCT path FROM ({run_rows(run, PEER_PATHS)})"
+    query = f"SELECT path {run_rows(run, PATHS)} UNION ALL {of_peers}"
+    batches = db.sql(query).to_arrow_reader(_ROWS_AT_ONCE)
     paths = (path for batch in batches for path in gap.candidates(batch["path"]))
     if_strings = [path for path in paths if gap.shows(path, "")]
     if any(map(gap.shows, if_strings)):

@@ -23,8 +23,9 @@ from pipeline.history.database import (
     run_rows,
     scan,
 )
-from pipeline.history.leaves import find_followers, look_back, sifted
+from pipeline.history.leaves import find_followers, find_splits, look_back, sifted
 from pipeline.history.masking import Exposure, masked
+from pipeline.history.peers import find_agreements
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
 
@@ -57,12 +58,14 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
             "run_date": f"DATE '{run.run_date}'",
             "rules_hash": literal(manifest.rules_hash),
             "only_deviations": str(manifest.only_deviations),
+            "has_peers": str(manifest.peers is not None),
         }
 
         def query(table: str, **more: str) -> str:
             return Template(sql_file(f"history/{table}")).safe_substitute(terms, **more)
 
         files = {"devices": _write(db, "devices", query("devices"), folder)}
+        find_agreements(db, run, manifest)
         with_every_leaf = look_back(db, manifest, snapshot, notes.exposure)
         terms["dates_with_every_leaf"] = list_literal(with_every_leaf)
         shares = [query("changes", is_in_share=share) for share in _shares(db, manifest)]
@@ -73,6 +76,9 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
                 files[table] = _write(db, table, query(table), folder)
         find_followers(db, snapshot, run)
         files["followers"] = _write(db, "followers", query("followers"), folder)
+        if manifest.peers:
+            find_splits(db, snapshot, run, manifest)
+            files["splits"] = _write(db, "splits", "FROM found_splits", folder)
         notes = notes.then(run, manifest, notes.exposure.then(db, run, manifest))
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
 

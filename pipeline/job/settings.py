@@ -148,7 +148,7 @@ def checked_feeds(job: Job) -> dict[Feed, list[str]]:
 
 
 def peers_of(job: Job) -> Peers | None:
-    by = tuple(dict.fromkeys(listed(job.peers_by)))
+    by = tuple(sorted(set(listed(job.peers_by))))
     return Peers(by, agreement_of(job.agreement)) if by or job.peers else None
 
 

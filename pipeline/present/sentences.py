@@ -18,6 +18,7 @@ Sentence = list[str]
 
 _WAIVERS_SHOWN = 3
 _LONGEST_NAME = 200
+_NOT_JUDGED = {"missed": "not seen", "undecided": "with no majority now"}
 
 
 def name(text: str) -> Quoted:
@@ -77,8 +78,20 @@ def headlines(digest: Digest) -> Iterator[Sentence]:
     if digest.fixed_by_target:
         leaves += f" ({digest.fixed_by_target:,} only by moving the target)"
     yield [leaves + "".join(f", {count:,} {kind}" for kind, count in others.items() if count) + "."]
+    if digest.split_paths:
+        yield splits(digest)
     if digest.rules_changed:
         yield [f"The rules have changed since {digest.previous_run_date}."]
+
+
+def splits(digest: Digest) -> Sentence:
+    count = counted(digest.split_paths, "path")
+    paths = [part for path in digest.split_examples for part in (", ", name(path))]
+    return [
+        f"Peers no longer agree on {count}, as when a fault spreads: ",
+        *paths[1:],
+        " and more." if digest.split_paths > len(digest.split_examples) else ".",
+    ]
 
 
 def problem_counts(digest: Digest) -> str:
@@ -146,9 +159,9 @@ def news_of(problem: Row) -> list[str]:
         return ["closed" if problem["state"] == "closed" else "closed here"]
     words = {"opened": ["new"], "reopened": ["reopened"]}.get(problem["state"], [])
     counted_columns = {} if words else {"joined": "joined", "recovered": "left"}
-    for column, word in (counted_columns | {"missed": "not seen"}).items():
+    for column, word in (counted_columns | _NOT_JUDGED).items():
         words += [f"{problem[column]:,} {word}"] if problem[column] else []
-    return ["rollout", *words] if problem["cause"] == "target" else words
+    return words if problem["followed"] is None else ["rollout", *words]
 
 
 def where_history_starts(start: date, damaged_date: date | None) -> str:

@@ -10,10 +10,10 @@ from pipeline.base.report_format import DamagedDateError
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.database import fit_threads
+from pipeline.history.database import fit_threads, scan
 from pipeline.history.masking import Exposure, Gap, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.tables import COLUMNS, Notes
+from pipeline.history.tables import COLUMNS, SPLITS, Notes
 from pipeline.report.connection import Reader, Table, Warn, table_of
 
 Result = TypeVar("Result")
@@ -56,6 +56,13 @@ class DateReader(Reader):
         """Whether a run of the last `days` days, or the one before those, kept only deviations."""
         thinned = self.notes.last_thinned
         return thinned is not None and (self.run_date - thinned).days < days
+
+    def splits(self) -> str:
+        """Returns a query for each group and path that lost its majority, of a run with peers."""
+        rows = self._masked(scan([self.history.file(self.steps[-1], "splits")], SPLITS))
+        by = list_literal(self.manifest.peers.by if self.manifest.peers else ())
+        groups = f"SELECT [labels[name] FOR name IN {by}::VARCHAR[]] FROM _history.latest_devices"
+        return f"FROM ({rows}) WHERE map_values(labels) IN ({groups})" if self.where else rows
 
     def chosen(self, rows: str) -> str:
         """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""

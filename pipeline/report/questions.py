@@ -12,10 +12,13 @@ from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
 
 _MOST_FINDINGS = 1000
+_SPLITS_SHOWN = 3
 _PROBLEM = "problem_id, opened_by AS cause"
 _LEAF = (
     "path, status, target_type, target_value, observed_type, observed_value,"
-    " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity"
+    " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity,"
+    " target_source, peers, agreeing, coalesce(is_undecided, false) AS undecided,"
+    " _history.source_of(leaf, is_undecided) AS source"
 )
 
 
@@ -69,6 +72,10 @@ class Digest:
 
     rejects: int
     """Records. Under `where`, those that may be of the chosen devices."""
+    split_paths: int
+    """Those on which some group of peers agreed on the date before, and no longer does."""
+    split_examples: list[str]
+    """The first few of them, those of the most groups first."""
     open_problems: int
     new_problems: int
     reopened_problems: int
@@ -131,8 +138,20 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         problems=problems[:top],
         waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
+        **_splits(reader),
         **counts,
     )
+
+
+def _splits(reader: DateReader) -> Row:
+    found = []
+    if reader.manifest.peers:
+        found = reader.rows(
+            f"""SELECT path, count(*) OVER () AS paths FROM ({reader.splits()})
+            GROUP BY path ORDER BY count(*) DESC, path LIMIT {_SPLITS_SHOWN}"""
+        )
+    paths = [row["path"] for row in found]
+    return {"split_paths": found[0]["paths"] if found else 0, "split_examples": paths}
 
 
 def digest_with_findings(reader: DateReader, top: int) -> Row:
@@ -193,7 +212,7 @@ def deviations_of(reader: DateReader, columns: str, problem_id: str) -> Table:
             f"no problem has the id {problem_id} on {reader.run_date};"
             " for one that closed long before, give its --run-date"
         )
-    rows = f"FROM open_drift WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
+    rows = f"FROM open_drift AS leaf WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
     return reader.table(f"SELECT {columns} {rows}")
 
 
@@ -222,7 +241,7 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
         query = f"SELECT {columns} FROM {source} WHERE doc_id = $id AND {condition}"
         return reader.rows(f"{query} ORDER BY {order}", id=doc_id)
 
-    notes, drift = reader.notes, "_history.latest_drift"
+    notes, drift = reader.notes, "_history.latest_drift AS leaf"
     presence = "if(presence = 'gone', 'absent', presence) AS presence"
     if not (found := rows(f"{presence}, labels, last_seen", "_history.latest_devices")):
         raise UsageError(f"no date from {notes.start} on has a device with the id {doc_id}")

@@ -21,7 +21,7 @@ WAYS_TO_A_TARGET = (
 
 class Peers(NamedTuple):
     by: tuple[str, ...]
-    """The labels that make a group. With none, the fleet is one."""
+    """The labels that make a group, sorted. With none, the fleet is one."""
     agreement: Fraction
 
 

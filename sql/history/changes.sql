@@ -10,7 +10,7 @@ unseen AS (
 ),
 
 earlier AS (
-    FROM carried ANTI JOIN unseen USING (doc_id)
+    FROM carried ANTI JOIN unseen USING (doc_id) ANTI JOIN undecided USING (doc_id, path)
     UNION ALL BY NAME
     FROM earlier_values WHERE $is_in_share
 ),
@@ -27,6 +27,8 @@ changes AS (
         paired.*,
         seen_before,
         was_gone,
+        agreements.peers,
+        agreements.agreeing,
         '***' IN [tonight.target_value, tonight.observed_value] AS is_secret,
         CASE
             WHEN tonight.deviates THEN if(earlier.deviates, 'persisting', 'new')
@@ -39,11 +41,17 @@ changes AS (
             WHEN tonight.expected = earlier.expected AND tonight.expected <> '***' THEN 'fixed'
             ELSE 'excused'
         END AS change,
-        -- A path with no row was on neither side, unless it was left out, ignored or a container.
+        -- Where peers ask only that a path is there, no row says that it is.
+        observed_of(tonight) IS DISTINCT FROM observed_of(earlier)
+            OR (tonight.status IS NULL AND agreements.agreed IS NOT DISTINCT FROM 'present')
+            OR (earlier.status IS NULL AND before.agreed IS NOT DISTINCT FROM 'present') AS has_device_changed,
+        -- Any other path with no row was on neither side, unless it was left out, ignored or a container.
         CASE
             WHEN is_secret OR '***' IN [earlier.target_value, earlier.observed_value] THEN false
             WHEN tonight.status IS NULL
                 THEN NOT $only_deviations AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
+            WHEN earlier.status IS NULL AND before.agreed IS NOT NULL
+                THEN before.agreed = 'present' AND tonight.observed_type IS NULL
             WHEN earlier.status IS NULL
                 THEN has_same_rules
                 AND seen_before IN $dates_with_every_leaf::DATE[]
@@ -52,16 +60,28 @@ changes AS (
         END AS are_values_known
     FROM paired
     JOIN devices USING (doc_id)
+    LEFT JOIN agreements USING (doc_id, path)
+    LEFT JOIN earlier_agreements AS before USING (doc_id, path)
+),
+
+-- A date says nothing of a device that it does not compare, nor of a path with no majority.
+passed_over AS (
+    SELECT carried.*, presence, was_gone FROM carried JOIN unseen USING (doc_id)
+    UNION ALL
+    SELECT carried.*, 'compared', was_gone FROM carried JOIN undecided USING (doc_id, path)
 )
 
 SELECT
     unnest(struct_update(tonight, doc_id := doc_id, path := path)),
+    if(tonight.expected IS NULL AND tonight.status <> 'in_tolerance', peers, NULL) AS peers,
+    if(tonight.expected IS NULL AND tonight.status <> 'in_tolerance', agreeing, NULL) AS agreeing,
     change,
     CASE
         WHEN change IS NULL OR change NOT IN ('new', 'fixed') OR NOT are_values_known THEN NULL
+        WHEN $has_peers AND has_device_changed THEN 'device'
+        WHEN $has_peers AND lacks_what_most_have(tonight) <> lacks_what_most_have(earlier) THEN 'target'
         WHEN target_of(tonight) IS DISTINCT FROM target_of(earlier) THEN 'target'
-        WHEN change = 'new' AND earlier.status IS NOT NULL
-            AND observed_of(tonight) IS NOT DISTINCT FROM observed_of(earlier) THEN 'rules'
+        WHEN change = 'new' AND earlier.status IS NOT NULL AND NOT has_device_changed THEN 'rules'
         ELSE 'device'
     END AS cause,
     if(earlier.deviates, earlier.status, NULL) AS previous_status,
@@ -69,6 +89,7 @@ SELECT
     -- Under unchanged rules a path turns secret when its device's labels bring in an override.
     masked_if(is_secret, earlier.target_value) AS previous_target_value,
     masked_if(is_secret, earlier.observed_value) AS previous_observed_value,
+    false AS is_undecided,
     if(change = 'new', $run_date, earlier.since) AS since,
     if(change = 'new', 1, earlier.runs + (change = 'persisting')::INT) AS runs,
     if(change = 'new', seen_before IS NULL, earlier.may_be_older) AS may_be_older,
@@ -83,9 +104,10 @@ FROM changes
 
 UNION ALL BY NAME
 
--- A date that does not compare a device says nothing about it, so its rows go on as they were.
+-- Those rows go on as they were.
 SELECT
-    carried.*,
+    * EXCLUDE (presence, was_gone),
+    presence = 'compared' AS is_undecided,
     if(deviates AND presence <> 'gone', 'unknown', NULL) AS change,
     status AS previous_status,
     severity AS previous_severity,
@@ -94,8 +116,7 @@ SELECT
     size AS previous_size,
     false AS has_target_moved,
     if(was_gone, NULL, problem_id) AS previous_problem_id
-FROM carried
-JOIN unseen USING (doc_id)
+FROM passed_over
 
 -- In this order the rows of a finding lie together, and can be grouped in little memory.
 ORDER BY path

@@ -7,6 +7,11 @@ CREATE MACRO spelled(type, value) AS type || ':' || if(
 CREATE MACRO target_of(leaf) AS spelled(leaf.target_type, leaf.target_value);
 CREATE MACRO observed_of(leaf) AS spelled(leaf.observed_type, leaf.observed_value);
 
+-- Only peers ask for a path without giving it a value or a condition.
+CREATE MACRO lacks_what_most_have(leaf) AS
+    coalesce(leaf.status = 'missing_in_observed', false) AND coalesce(leaf.target_type, leaf.expected) IS NULL;
+CREATE MACRO unnumbered(path, has_secrets) AS if(has_secrets, regexp_replace(path, '/~#[0-9]+', '/~#', 'g'), path);
+
 -- A number within the bounds of an expectation has no delta.
 CREATE MACRO distance_of(leaf) AS abs(coalesce(leaf.delta, if(
     leaf.target_type = 'number' AND leaf.observed_type = 'number',

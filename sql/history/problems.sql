@@ -1,5 +1,6 @@
 -- One row is a problem that is open, closed within 7 days, or has a device that may yet return.
 -- `state` is NULL if it closed on an earlier date. The endings are counted since it last opened.
+-- Its cause is `target` for a rollout, and `peers` where the target moved with a majority.
 WITH held AS (
     SELECT problem_id, bool_or(change IS NOT NULL) AS is_open
     FROM drift

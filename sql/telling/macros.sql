@@ -34,3 +34,21 @@ CREATE OR REPLACE MACRO _history.excerpt(type, value, start) AS CASE
         if(type = 'string', '"', '')
     )
 END;
+
+-- What the peers of a device have where it deviates: "23 of its 24 peers have 4.5". `peers` is some
+-- words for them, and `shown` the target's value as the sentence is to have it.
+CREATE OR REPLACE MACRO _history.majority(leaf, peers, shown) AS
+    format('{:,} of ', leaf.agreeing) || peers || CASE
+        WHEN leaf.target_type IS NULL THEN if(leaf.observed_type IS NULL, ' have it', ' lack it')
+        WHEN leaf.target_value = '***' THEN ' share another'
+        ELSE ' have ' || if(leaf.allowed > 0, 'about ', '') || shown
+    END;
+
+-- Where the target of a row of the drift came from, for a table. NULL without layers or peers.
+CREATE OR REPLACE MACRO _history.source_of(leaf, is_undecided) AS CASE
+    WHEN is_undecided THEN 'its peers no longer agree'
+    WHEN leaf.agreeing IS NULL THEN leaf.target_source
+    ELSE _history.majority(
+        leaf, format('its {:,} peers', leaf.peers), _history.excerpt(nullif(leaf.target_type, 'string'), leaf.target_value, 1)
+    )
+END;

@@ -4,8 +4,10 @@ SELECT
     _history.severity_rank(severity) AS severity_rank,
     true AS is_open,
     previous_problem_id IS NOT DISTINCT FROM problem_id AS was_open,
-    change = 'unknown' AS is_missed,
+    coalesce(is_undecided, false) AS is_undecided,
+    change = 'unknown' AND all_drift.is_undecided IS NOT TRUE AS is_missed,
     target_type, target_value, observed_type, observed_value, delta, allowed, unit, expected,
+    target_source, peers, agreeing,
     if(may_be_older, since, NULL) AS first_sighting
 FROM _history.all_drift
 WHERE deviates AND change IS NOT NULL

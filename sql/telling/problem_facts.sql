@@ -7,6 +7,7 @@ WITH counts AS (
         count(*) FILTER (is_open AND NOT was_open) AS joined,
         count(*) FILTER (was_open AND NOT is_open) AS recovered,
         count(*) FILTER (is_open AND is_missed) AS missed,
+        count(*) FILTER (is_undecided) AS undecided,
         count(*) FILTER (NOT is_repaired) AS unrepaired,
         {
             critical: count(*) FILTER (severity_rank = 3),

@@ -12,10 +12,12 @@ WITH by_path AS (
         if(min(status) = max(status), min(status), NULL) AS status,
         count(target_value) = count(*) AND min(target_value) = max(target_value) AS has_one_target,
         count(observed_value) = count(*) AND min(observed_value) = max(observed_value) AS has_one_value,
+        min(target_source) = max(target_source) AS has_one_source,
+        min(peers) = max(peers) AND min(agreeing) = max(agreeing) AS has_one_majority,
         arg_min(
             struct_pack(
                 doc_id, target_type, target_value, observed_type, observed_value,
-                delta, allowed, unit, expected
+                delta, allowed, unit, expected, target_source, peers, agreeing
             ),
             (-coalesce(rows.size, 0), -coalesce(abs(delta), 0), doc_id)
         ) AS worst
@@ -33,7 +35,9 @@ SELECT
     max(size) AS size,
     min(first_sighting) AS first_sighting,
     arg_min(
-        struct_pack(path, devices, status, has_one_target, has_one_value, worst),
+        struct_pack(
+            path, devices, status, has_one_target, has_one_value, has_one_source, has_one_majority, worst
+        ),
         if(
             cause = 'target',
             (0, -devices, 0, path),

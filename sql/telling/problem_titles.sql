@@ -35,13 +35,25 @@ clauses AS (
                 if(len(label_values) <= 6, '{2} {3},', 'one of ' || len(label_values) || ' values of {2},')
             )
         END AS who,
+        coalesce(' (' || CASE
+            WHEN worst.expected IS NOT NULL OR undecided > 0 THEN NULL
+            WHEN worst.agreeing IS NOT NULL THEN _history.majority(worst, CASE
+                WHEN told = 1 THEN format('its {:,} peers', worst.peers)
+                WHEN is_alike AND lead.has_one_majority AND (lead.has_one_target OR worst.target_type IS NULL)
+                    THEN format('their {:,} peers', worst.peers)
+                ELSE format('the {:,} peers of ', worst.peers) || '{0}'
+            END, '{5}')
+            WHEN worst.target_source <> 'peers'
+                THEN 'set by {8}' || if(lead.has_one_source, '', ' and other layers')
+        END || ')', '') AS origin,
+        worst.agreeing IS NOT NULL AND origin <> '' AS tells_target,
         CASE
             WHEN lead.status = 'missing_in_observed' THEN ' lack' || s || ' {1}'
             WHEN worst.observed_value = '***' THEN has || if(
                 lead.status = 'unexpected_in_observed', 'an unexpected', 'the wrong'
             ) || ' secret at {1}'
             WHEN told = 1 OR lead.has_one_value THEN has || '{4} at {1}' || CASE
-                WHEN worst.expected IS NOT NULL THEN ''
+                WHEN worst.expected IS NOT NULL OR tells_target THEN ''
                 WHEN lead.status = 'unexpected_in_observed' THEN ', which is unexpected'
                 WHEN told = 1 OR lead.has_one_target THEN ', not {5}'
                 ELSE ''
@@ -49,6 +61,7 @@ clauses AS (
             WHEN lead.status = 'type_mismatch' THEN ' have another type at {1}'
             WHEN lead.status = 'unexpected_in_observed' THEN ' have an unexpected {1}'
             WHEN size IS NOT NULL OR worst.expected IS NOT NULL THEN ' are out of tolerance at {1}'
+            WHEN tells_target THEN ' have other values at {1}'
             WHEN lead.has_one_target THEN ' have other values than {5} at {1}'
             ELSE ' are off their targets at {1}'
         END || if(worst.expected <> '***' AND worst.observed_type IS NOT NULL, ', expected {6}', '') AS what,
@@ -81,7 +94,7 @@ worded AS (
         *,
         CASE
             WHEN is_rollout THEN concat(
-                'The target of {1} moved', if(lead.has_one_target, ' to {5}', ''), ' on ', day,
+                'The target of {1} moved', if(lead.has_one_target, ' to {5}', ''), origin, ' on ', day,
                 if(path_count > 1, ', with ' || more_paths, ''), ': ',
                 CASE
                     WHEN devices > 0 AND NOT lead.has_one_target
@@ -102,9 +115,9 @@ worded AS (
                     ELSE 'is closed; the cause is mixed or not known'
                 END
             )
-            WHEN NOT is_alike THEN concat(who, ' differ at {1}', and_more, ', ', since, how_far)
+            WHEN NOT is_alike THEN concat(who, ' differ at {1}', origin, and_more, ', ', since, how_far)
             ELSE concat(
-                who, what, if(path_count > 1, ', and differ' || s || ' at ' || more_paths, ''),
+                who, what, origin, if(path_count > 1, ', and differ' || s || ' at ' || more_paths, ''),
                 ', ', since, how_far
             )
         END || '.' AS wording,
@@ -116,7 +129,8 @@ worded AS (
             _history.excerpt(worst.observed_type, worst.observed_value, start),
             _history.excerpt(if(is_rollout, NULL, worst.target_type), worst.target_value, start),
             coalesce(worst.expected, ''),
-            coalesce(worst.unit, '')
+            coalesce(worst.unit, ''),
+            coalesce(if(worst.target_source = 'target', '--target', worst.target_source), '')
         ] AS terms
     FROM clauses
 )
@@ -133,15 +147,17 @@ SELECT
     paths,
     ['minor', 'major', 'critical'][severity_rank] AS severity,
     urgency,
-    cause,
+    if(cause = 'peers', 'target', cause) AS cause,
     ended_by,
     label,
     label_values,
-    format(wording, terms[1], terms[2], terms[3], terms[4], terms[5], terms[6], terms[7], terms[8])
-        AS title,
+    format(
+        wording, terms[1], terms[2], terms[3], terms[4], terms[5], terms[6], terms[7], terms[8], terms[9]
+    ) AS title,
     missed,
     followed,
     severities,
+    undecided,
     wording,
     terms
 FROM worded

@@ -150,6 +150,9 @@ def entry(**required):
     )
 
 
+namings = st.fixed_dictionaries(
+    {"field": patterns, "key": st.sampled_from(["id", "id", "a", ["id", "a"]])}
+) | st.fixed_dictionaries({"field": patterns, "unordered": st.just(True)})
 OPTIONS = {
     "tolerances": st.lists(
         st.one_of(
@@ -162,13 +165,7 @@ OPTIONS = {
         max_size=4,
     ),
     "ignore_fields": st.lists(patterns.filter(lambda one: not matches(one, "/sure")), max_size=1),
-    "arrays": st.lists(
-        st.fixed_dictionaries(
-            {"field": patterns, "key": st.sampled_from(["id", "id", "a", ["id", "a"]])}
-        )
-        | st.fixed_dictionaries({"field": patterns, "unordered": st.just(True)}),
-        max_size=4,
-    ),
+    "arrays": st.lists(namings, max_size=4),
     "default_tolerance_ratio": ratios,
     "case_insensitive_strings": st.booleans(),
     "null_is_absent": st.booleans(),

@@ -1,13 +1,13 @@
 // Unpacks the devices and rows that `pack.py` put into the page.
 const page = document.getElementById("packs").dataset;
-const OPEN = ["new", "persisting", "unseen"];
+const OPEN = ["new", "persisting", "unseen", "undecided"];
 const SEVERITY_RANK = { critical: 2, major: 1, minor: 0 };
 
 // What can be chosen, each value with its words. Any other kind's values are shown as they are.
 const WORDS = {
   state: {
-    new: "new", persisting: "old", unseen: "not seen", gone: "long absent", waived: "waived", fixed: "fixed",
-    retargeted: "met by a moved target", excused: "ended by the rules", unknown: "not known to be fixed",
+    new: "new", persisting: "old", unseen: "not seen", undecided: "its peers no longer agree", gone: "long absent",
+    waived: "waived", fixed: "fixed", retargeted: "met by a moved target", excused: "ended by the rules", unknown: "not known to be fixed",
   },
   status: {
     out_of_tolerance: "out of tolerance", missing_in_observed: "missing",
@@ -42,13 +42,13 @@ async function load() {
   }));
   let number = 0;
   const rows = packed.kind.map((kind, n) => {
-    const [problem, ofItsProblem, state, path, status, severity, unit, reason, waiver, since, cause] = packed.kinds[kind];
+    const [problem, ofItsProblem, state, path, status, severity, unit, reason, waiver, since, cause, source] = packed.kinds[kind];
     const [wanted, observed, delta, allowed] = packed.details.map((column) => column[n]);
     return {
       device: devices[(number += packed.step[n])],
       severity: status && severity,
       used: allowed ? Math.abs(delta) / allowed : 0,
-      problem, ofItsProblem, state, path, status, unit, reason, waiver, since, cause, wanted, observed, delta, allowed,
+      problem, ofItsProblem, state, path, status, unit, reason, waiver, since, cause, source, wanted, observed, delta, allowed,
     };
   });
   rows.sort(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pipeline.base.figures import excerpts, rounded, typed
+from pipeline.base.figures import excerpts, rounded, typed, typed_target
 from pipeline.report.date_reader import DateReader
 
 _MOST_ROWS = 400_000
@@ -25,22 +25,24 @@ ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
 
 _ROWS = f"""
 WITH drift AS (
-    SELECT *, presence = 'compared' AS compared
-    FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
+    SELECT *, presence = 'compared' AS compared, _history.source_of(leaf, false) AS source
+    FROM _history.latest_drift AS leaf JOIN _history.latest_devices USING (doc_id)
 ),
 found AS (
-    SELECT *, true AS is_open, if(compared, change, 'unseen') AS state
+    SELECT *, true AS is_open, CASE WHEN is_undecided THEN 'undecided'
+        WHEN compared THEN change ELSE 'unseen' END AS state
     FROM drift WHERE deviates
     UNION ALL BY NAME
     SELECT * EXCLUDE (problem_id, since, opened_by), false AS is_open, 'waived' AS state
     FROM drift WHERE compared AND waiver IS NOT NULL
     UNION ALL BY NAME
     SELECT doc_id, path, problem_id, since, may_be_older, false AS is_open, {ENDING} AS state
-    FROM drift WHERE compared AND change IN ('fixed', 'excused', 'unknown')
+    FROM drift WHERE compared AND change IN ('fixed', 'excused', 'unknown') AND deviates IS NOT TRUE
 )
 SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver_place, expected,
     if(is_open AND presence = 'gone', 'gone', state) AS state, since, may_be_older, opened_by,
-    target_type, target_value, observed_type, observed_value, delta, allowed, size
+    target_type, target_value, observed_type, observed_value, delta, allowed, size,
+    if(is_undecided, NULL, source) AS source
 FROM found
 """
 _RANKED = f"""
@@ -58,7 +60,7 @@ FROM _history.latest_devices
 )"""
 _KIND = (
     "problem_id, of_its_problem, state, path, status, coalesce(severity, 'major'), unit, waiver,"
-    " waiver_place, since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by"
+    " waiver_place, since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, source"
 )
 """What many rows share. `data.js` takes it in this order."""
 
@@ -137,7 +139,7 @@ def _rows(reader: DateReader, count: int, *, has_all_devices: bool) -> dict[str,
         wanted = f"SELECT doc_id FROM {some} UNION ({unjudged})"
         devices = f"(FROM {_DEVICES} SEMI JOIN ({wanted}) USING (doc_id))"
     found = reader.db.execute(
-        f"""SELECT number, {_KIND},
+        f"""SELECT number, {_KIND}, status,
             expected, target_type, target_value, observed_type, observed_value, delta, allowed
         FROM {some}
         JOIN (SELECT doc_id, row_number() OVER (ORDER BY doc_id) - 1 AS number FROM {devices})
@@ -147,14 +149,15 @@ def _rows(reader: DateReader, count: int, *, has_all_devices: bool) -> dict[str,
     kinds: dict[tuple[Any, ...], int] = {}
     return {
         "step": [after - before for before, after in pairwise([0, *(row[0] for row in found)])],
-        "kind": [kinds.setdefault(row[1:-7], len(kinds)) for row in found],
+        "kind": [kinds.setdefault(row[1:-8], len(kinds)) for row in found],
         "kinds": list(kinds),
-        "details": list(zip(*(_details(*row[-7:]) for row in found), strict=True)),
+        "details": list(zip(*(_details(*row[-8:]) for row in found), strict=True)),
         "devices": None if has_all_devices else _devices(reader, devices),
     }
 
 
 def _details(
+    status: str | None,
     expected: str | None,
     target_type: str | None,
     target: str | None,
@@ -164,10 +167,14 @@ def _details(
     allowed: float | None,
 ) -> tuple[object, ...]:
     """Returns what is wanted, what was observed, the delta and the allowance."""
-    if not (expected or target_type or observed_type):
+    if status is None:
         return "", "", None, None
     target, observed = excerpts(target, observed)
-    wanted = excerpts(expected, None)[0] if expected else typed(target_type, target)
+    wanted = (
+        excerpts(expected, None)[0]
+        if expected
+        else typed_target(target_type, target, observed_type)
+    )
     return wanted, typed(observed_type, observed), *rounded(delta, allowed)
 
 

@@ -101,6 +101,7 @@ function csvCell(value) {
 
 function download(rows, { labels, labelNames }, name) {
   const columns = ["path", "state", "status", "severity", "wanted", "observed", "delta", "allowed", "unit", "since", "cause", "problem"];
+  if (rows.some((row) => row.source)) columns.push("source");
   const lines = rows.map((row) => {
     const own = new Map(row.device.labels.map((text) => [labels.get(text).name, labels.get(text).value]));
     return [row.device.id, ...labelNames.map((label) => own.get(label)), ...columns.map((column) => row[column])];

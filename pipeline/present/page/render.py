@@ -34,7 +34,8 @@ FROM _history.latest_devices WHERE presence NOT IN ('compared', 'gone')"""
 _ENDED = f"""
 SELECT path, {ENDING} AS state, count(*) AS devices
 FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
-WHERE presence = 'compared' AND change NOT IN ('new', 'persisting') GROUP BY ALL"""
+WHERE presence = 'compared' AND change NOT IN ('new', 'persisting') AND deviates IS NOT TRUE
+GROUP BY ALL"""
 _FAILING_LABELS = """
 WITH devices AS (FROM _history.latest_devices WHERE presence = 'compared'),
 fleet AS (SELECT avg((NOT conforms)::INT) AS rate FROM devices)
@@ -122,6 +123,7 @@ def _environment() -> jinja2.Environment:
         "severity": sentences.severity_of,
         "news": sentences.news_of,
         "title": sentences.title,
+        "splits": sentences.splits,
         "history_note": sentences.history_note,
     }
     environment.tests["quoted"] = lambda part: isinstance(part, sentences.Quoted)

@@ -32,7 +32,7 @@ function matching({ terms, text }, { devices, rows, labels }) {
   const isChosen = (device) => ofDevices.every(({ kind, values }) => values.some((value) => has(device, kind, value)));
   const words = folded(text).split(/\s+/).filter(Boolean);
   const inDevice = (device, word) => (device.text ??= folded([device.id, ...device.labels].join("\n"))).includes(word);
-  const inRow = (row, word) => (row.text ??= folded([row.path, row.wanted, row.observed, row.reason].join("\n"))).includes(word);
+  const inRow = (row, word) => (row.text ??= folded([row.path, row.wanted, row.observed, row.reason, row.source].join("\n"))).includes(word);
   return {
     states: alternatives.get("state").values,
     rows: rows.filter(
@@ -57,7 +57,7 @@ function rowTable(rows, filter, data) {
         state, row.status ? [", ", link("status", row.status)] : "", row.reason ? [": ", shown(row.reason)] : "",
         row.severity && row.severity !== "major" ? [" ", element("span", `badge ${row.severity}`, link("severity", row.severity))] : "",
       ],
-      Wanted: row.wanted && contrast(row.wanted, row.observed),
+      Wanted: [row.wanted && contrast(row.wanted, row.observed), row.source ? [" ", element("small", "source", shown(row.source))] : ""],
       Observed: row.observed && contrast(row.observed, row.wanted),
       Delta: row.delta === null ? "" : [figure(row.delta, "exceptZero"), row.unit ? [" ", element("bdi", "", spelled(row.unit))] : ""],
       Allowed: row.allowed === null ? "" : figure(row.allowed) + (times > 1 ? ` (${figure(times)}×)` : ""),

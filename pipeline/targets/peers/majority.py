@@ -73,7 +73,7 @@ def _large_groups(peers: Peers, keys: Sequence[Key], voters: Counter[int]) -> pa
     rows = [
         {
             "group_id": number,
-            "labels": sorted(zip(peers.by, keys[number], strict=True)),
+            "labels": list(zip(peers.by, keys[number], strict=True)),
             "devices": devices,
             "most": math.ceil(peers.agreement * devices),
         }

@@ -6,6 +6,7 @@ WITH opening AS (
         arg_min(number, lot) AS number,
         CASE
             WHEN 5 * count(*) FILTER (cause = 'target') >= 4 * count(*) THEN 'target'
+            WHEN 5 * count(*) FILTER (cause = 'peers') >= 4 * count(*) THEN 'peers'
             WHEN 5 * count(*) FILTER (cause = 'device') >= 4 * count(*) THEN 'device'
             WHEN 5 * count(*) FILTER (cause = 'rules') >= 4 * count(*) THEN 'rules'
         END AS cause

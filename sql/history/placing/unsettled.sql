@@ -6,8 +6,14 @@ WITH changed AS MATERIALIZED (
         problem_id, previous_status,
         change = 'persisting' AND observed_value IS DISTINCT FROM previous_observed_value
             AND observed_value IS DISTINCT FROM '***' AS has_changed,
-        if(has_changed, 'device', changes.cause) AS cause,
-        coalesce(changes.cause = 'target' OR (has_target_moved AND is_rollout), false) AS is_move
+        -- A majority that moves was not meant by anyone, so it starts no rollout.
+        CASE
+            WHEN has_changed THEN 'device'
+            WHEN $has_peers AND changes.cause = 'target' THEN 'peers'
+            ELSE changes.cause
+        END AS cause,
+        coalesce(changes.cause = 'target' OR (has_target_moved AND is_rollout), false)
+            AND NOT $has_peers AS is_move
     FROM changes
     LEFT JOIN (SELECT problem_id, is_rollout FROM live_problems) USING (problem_id)
     WHERE deviates AND change IS NOT NULL
