@@ -122,6 +122,42 @@ def scale(rounds):
     table("Scale", commands | {f"{5 * PAIRS:,} devices in feeds": twindiff(*shuffled)}, rounds)
 
 
+def layers(rounds):
+    folder = inputs.layered(PAIRS)
+    labels = "--label", "model=/observed/model", "--label", "site=/site"
+    names = "base", "model/{model}", "site/{site}", "host/{id}"
+    feed = "--observed", folder / "feed.jsonl", "--observed-at", "/observed"
+    commands = {
+        "as pairs": twindiff(folder / "pairs.jsonl", *labels),
+        "four layers, 2,000 host files": twindiff(
+            *feed, *labels, *(f"--layer={folder / name}.yaml" for name in names)
+        ),
+    }
+    table(f"{PAIRS:,} uniform devices", commands, rounds)
+
+
+def peers(rounds):
+    """The million are as many different devices, so that their readings do not repeat."""
+    observed = {count: ("--observed", inputs.observed(count)) for count in (PAIRS, 10 * PAIRS)}
+    commands = {
+        "as pairs": twindiff(inputs.fleet("uniform", PAIRS), "--label", "model=/observed/model"),
+        "--peers": twindiff(*observed[PAIRS], "--peers"),
+        "--peers-by, 8 groups": twindiff(
+            *observed[PAIRS], "--label=model=/model", "--peers-by=model"
+        ),
+        "--peers-by, 3,200 groups": twindiff(
+            *observed[PAIRS],
+            *("--label=model=/model", "--label=host=/network/host"),
+            *("--peers-by=model", "--peers-by=host"),
+        ),
+    }
+    table(f"{PAIRS:,} uniform devices", commands, rounds)
+    commands = {
+        f"{count:,} devices": twindiff(*feed, "--peers") for count, feed in observed.items()
+    }
+    table("--peers, run once", commands, 1)
+
+
 def large(rounds):
     """Each runs once, and only if named. It needs 60 GB of disk, and removes its inputs."""
 
@@ -229,7 +265,10 @@ def drifted(rounds):
     second_night(f"{60 * PAIRS:,} deviations a night", sources, ["--label", "site=/site"], 1)
 
 
-USUAL = (speed, baseline, options, selectors, yaml, scale, others, suggest, history, night, drifted)
+USUAL = (
+    *(speed, baseline, options, selectors, yaml, layers, peers, scale, others),
+    *(suggest, history, night, drifted),
+)
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 
 if __name__ == "__main__":

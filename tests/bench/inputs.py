@@ -119,6 +119,23 @@ def feed(side, pairs):
     return kept(f"{side}-{pairs}.jsonl", make)
 
 
+def observed(devices):
+    """The observed side of the uniform fleet."""
+
+    def make(path):
+        rng = random.Random(1)
+        with path.open("w", encoding="utf-8") as file:
+            for number in range(devices):
+                target = make_fleet.target_state(rng, rng.randint(1, 8), ragged=False)
+                state = make_fleet.observed_state(rng, target, ragged=False)
+                print(
+                    json.dumps({"doc_id": f"pump-{number:08}", **state}, ensure_ascii=False),
+                    file=file,
+                )
+
+    return kept(f"uniform-observed-{devices}.jsonl", make)
+
+
 def with_own_rules(pairs):
     def make(path):
         with path.open("w", encoding="utf-8") as file:
@@ -240,6 +257,37 @@ def yaml_files(pairs):
                 yaml.dump(record[side], path / side / f"{record['doc_id']}.yaml")
 
     return kept(f"yaml-{pairs}", make)
+
+
+def layered(devices, hosts=2000):
+    """A folder with four levels of layers, the devices that follow them, and the same as pairs."""
+    from ruamel.yaml import YAML
+
+    def make(path):
+        rng, yaml = random.Random(0), YAML(typ="safe")
+        yaml.default_flow_style = False
+
+        def layer(name, keys, model=1):
+            state = make_fleet.target_state(rng, model, ragged=False)
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            yaml.dump(part := {key: state[key] for key in keys}, path / f"{name}.yaml")
+            return part
+
+        base = layer("base", ["firmware", "network", "calibration", "alerts", "meta"])
+        models = [layer(f"model/PX-{n}00", ["model", "pump", "sensors"], n) for n in range(1, 9)]
+        sites = [layer(f"site/s{number}", ["site", "network"]) for number in range(20)]
+        with (path / "pairs.jsonl").open("w") as pairs, (path / "feed.jsonl").open("w") as feed:
+            for number in range(devices):
+                doc_id, site = f"pump-{number:08}", rng.randrange(len(sites))
+                target = base | rng.choice(models) | sites[site]
+                if number % (devices // hosts) == 0:
+                    target |= layer(f"host/{doc_id}", ["firmware", "calibration"])
+                observed = make_fleet.observed_state(rng, target, ragged=False)
+                record = {"doc_id": doc_id, "site": f"s{site}", "observed": observed}
+                print(json.dumps(record), file=feed)
+                print(json.dumps(record | {"target": target}), file=pairs)
+
+    return kept(f"layered-{devices}", make)
 
 
 def scratch():

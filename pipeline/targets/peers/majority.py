@@ -100,6 +100,8 @@ def _decide(db: "DuckDBPyConnection", tasks: Sequence[VoteTask]) -> None:
     for name, (schema, files) in streams.items():
         batches = chain.from_iterable(map(read_batches, files))
         db.register(name, pa.RecordBatchReader.from_batches(schema, batches).__arrow_c_stream__())
+    # DuckDB cannot tell the sizes, so each join is written with its smaller side on the right.
+    db.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
     db.create_function("agree_exactly", _agree_exactly)
     for step in _STEPS:
         db.execute(f"CREATE TABLE {step} AS {sql_file(f'peers/{step}')}")
