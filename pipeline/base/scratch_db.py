@@ -3,12 +3,10 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import Location
@@ -58,16 +56,3 @@ def write_batches(location: Location, batches: Iterator[pa.RecordBatch]) -> None
 def read_batches(location: Location) -> Iterator[pa.RecordBatch]:
     with location.open() as stream:
         yield from pa.ipc.open_stream(stream)
-
-
-def parted_by(
-    column: str, batches: Iterable[pa.RecordBatch]
-) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:
-    """Takes rows in the order of a column of numbers. Yields each number with its rows."""
-    parts = (
-        (number, batch.filter(pc.field(column) == number))
-        for batch in batches
-        for number in batch[column].unique().to_pylist()
-    )
-    for number, of_number in groupby(parts, key=itemgetter(0)):
-        yield number, (batch for _, batch in of_number)

@@ -21,7 +21,7 @@ segments AS (
     SELECT *, array_to_string(parts[:depth], '/') AS element
     FROM (
         SELECT group_id, path, string_split(path, '/') AS parts, generate_subscripts(parts, 1) AS depth
-        FROM decided SEMI JOIN numbered USING (group_id)
+        FROM (FROM decided WHERE names <> 0) SEMI JOIN numbered USING (group_id)
     )
 ),
 

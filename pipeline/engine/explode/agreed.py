@@ -6,6 +6,7 @@ batch is exploded with empty targets, and each template then gets the rows of it
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -20,7 +21,7 @@ from pipeline.engine.frames import TYPE, copy_groups
 from pipeline.rules.book import Overrides
 
 GROUP = "peer_group"
-"""The column of a batch that has each pair's group, as a position in an `Agreement`'s lists."""
+"""The column of a batch that has each pair's group, as a position in `Agreement.groups`."""
 
 _AGREED = pl.col("agreed")
 _SLOT = (
@@ -32,31 +33,35 @@ _SLOT = (
 )
 
 
+class GroupTerms(NamedTuple):
+    overrides: Overrides
+    """A secret of one of its devices holds for all."""
+    has_target: bool = False
+    needs_all: bool = False
+    """Whether most means all. No path is absent then, and those with no row are `nothing`."""
+
+
 @dataclass(frozen=True)
 class Agreement:
     """What the groups of a batch agree on."""
 
-    overrides: list[Overrides]
-    """For each group. A secret of one of its devices holds for all."""
+    groups: list[GroupTerms]
     rows: pl.DataFrame | None = None
-    """None until they have voted. Else each `group` and `path` that most of it do not lack.
-
-    It has `agreed`, the target's `type` and `value`, the `MARKS`, `is_secret` and
-    `has_secret_name`. The rows are sorted by group, and a group with no target has none.
+    """None until they have voted. Else each `group` and `path` that most of it do not lack, in the
+    order of the groups: `agreed`, `type`, `value`, the `MARKS`, `is_secret` and `has_secret_name`.
     """
-    needs_all: Flags | None = None
-    """For each group: whether most means all. It then leaves out the paths that are `nothing`."""
 
     def with_secrets(self, pairs: pa.Table, own: Iterable[Overrides]) -> Iterator[Overrides]:
-        groups = map(self.overrides.__getitem__, pairs[GROUP].to_pylist())
-        return map(Overrides.with_secrets_of, own, groups)
+        shared = (self.groups[code].overrides for code in pairs[GROUP].to_pylist())
+        return map(Overrides.with_secrets_of, own, shared)
 
     def demands(self, pairs: pa.Table) -> Demands:
-        paths = None if self.rows is None else self._targets(self.rows, pairs)["path"]
+        paths = None if self.rows is None else _targets(self.rows, pairs)["path"]
         return Demands(kept_apart=pairs[GROUP].to_numpy(), more_paths=paths)
 
     def have_targets(self, pairs: pa.Table) -> Flags:
-        return np.isin(pairs[GROUP], () if self.rows is None else self.rows["group"].unique())
+        have_targets: Flags = np.take([group.has_target for group in self.groups], pairs[GROUP])
+        return have_targets
 
     def laid_into(self, table: LongTable, pairs: pa.Table) -> LongTable:
         """Takes a table that was exploded under the `demands`."""
@@ -64,46 +69,43 @@ class Agreement:
             return table
         group_of_pair, words = pairs[GROUP].to_numpy(), table.observed["path"].dtype
         group = groups_of_templates(table, group_of_pair)
-        targets = self._targets(self.rows, pairs).cast({"path": words, "type": TYPE})
-        sizes = np.bincount(targets["group"], minlength=len(self.overrides))
+        targets = _targets(self.rows, pairs).cast({"path": words, "type": TYPE})
+        sizes = np.bincount(targets["group"], minlength=len(self.groups))
         require_room(sizes.take(group).sum(), MOST_ROWS, len(pairs))
-        template, rows = copy_groups(
-            targets.with_columns(slot=_SLOT).drop("agreed", "value"), "group", group
-        )
-        rows = pl.concat(
-            [rows.with_columns(template=template), self._undecided(self.rows, table, group)],
-            how="diagonal_relaxed",
-        ).sort("template", maintain_order=True)
         values = targets["value"].fill_null("").to_arrow()
+        targets = targets.with_columns(slot=_SLOT).drop("agreed", "value")
+        template, rows = copy_groups(targets, "group", group)
+        parts = [rows.with_columns(template=template), self._undecided(self.rows, table, group)]
+        rows = pl.concat(parts, how="diagonal_relaxed")
+        elements = rows.filter("has_secret_name").select("template", "path")
         return replace(
             table,
             target=rows.select(*table.target.columns, "is_secret").cast(table.target.schema),
-            documents=table.documents.with_target_values(
-                values, starts_of(sizes).take(group_of_pair)
-            ),
+            documents=table.documents.with_target_values(values, starts_of(sizes)[group_of_pair]),
             marks=_with_marks(table.marks, rows),
-            secret_elements=rows.filter("has_secret_name").select("template", "path"),
+            # In one order every night, so that each keeps its number while the group keeps them.
+            secret_elements=elements.sort("template", pl.col("path").cast(pl.String)),
         )
-
-    @staticmethod
-    def _targets(rows: pl.DataFrame, pairs: pa.Table) -> pl.DataFrame:
-        """The root, whose path is empty, only shows that a group has voted."""
-        is_wanted = pl.col("group").is_in(pl.Series(pairs[GROUP]).unique().implode())
-        return rows.filter(is_wanted, _AGREED != "nothing", pl.col("path") != "")
 
     def _undecided(self, rows: pl.DataFrame, table: LongTable, group: Ints) -> pl.DataFrame:
         """Returns a row for each observed path on which its group says nothing."""
-        listed = rows.select("group", "agreed", "is_secret", "has_secret_name", "path")
+        unanimous = [code for code, one in enumerate(self.groups) if one.needs_all]
+        needs_all = pl.col("group").is_in(unanimous)
+        listed = rows.filter((_AGREED == "nothing") | needs_all)
+        listed = listed.select("group", "path", "agreed", "is_secret", "has_secret_name")
         listed = listed.cast({"path": table.observed["path"].dtype}, strict=False)
         observed = table.observed.select("template", "path")
-        of_row = group.take(observed["template"].to_numpy())
-        needs_all = False if self.needs_all is None else pl.Series(self.needs_all.take(of_row))
         return (
-            observed.with_columns(group=of_row, needs_all=needs_all)
+            observed.with_columns(group=group.take(observed["template"].to_numpy()))
             .join(listed, ["group", "path"], "left", maintain_order="left")
-            .filter((_AGREED == "nothing").fill_null(pl.col("needs_all")))
+            .filter((_AGREED == "nothing").fill_null(needs_all))
             .with_columns(slot=UNDECIDED)
         )
+
+
+def _targets(rows: pl.DataFrame, pairs: pa.Table) -> pl.DataFrame:
+    is_wanted = pl.col("group").is_in(pl.Series(pairs[GROUP]).unique().implode())
+    return rows.filter(is_wanted, _AGREED != "nothing")
 
 
 def groups_of_templates(table: LongTable, group_of_pair: Ints) -> Ints:

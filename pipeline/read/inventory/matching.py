@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.errors import UsageError
-from pipeline.base.scratch_db import load, parted_by, write_batches
+from pipeline.base.scratch_db import load, write_batches
 from pipeline.base.storage import Location
 from pipeline.read.files.finding import FeedFiles, unchanged
 from pipeline.read.files.units import BATCH_RECORDS
@@ -111,9 +113,14 @@ class Inventory:
         rows = self._batches(
             "SELECT file, row, labels FROM keys JOIN listed USING (doc_id) ORDER BY file"
         )
-        for number, of_file in parted_by("file", rows):
+        parts = (
+            (number, batch.filter(pc.field("file") == number))
+            for batch in rows
+            for number in batch["file"].unique().to_pylist()
+        )
+        for number, of_file in groupby(parts, key=itemgetter(0)):
             files[number] = replace(files[number], listed_labels=self.labels)
-            write_batches(files[number].inventory_rows, of_file)
+            write_batches(files[number].inventory_rows, (batch for _, batch in of_file))
         return files
 
     def _figures(self) -> Coverage:

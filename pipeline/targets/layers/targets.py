@@ -169,4 +169,4 @@ def _with_sources(comparison: Comparison, targets: list[Target], names: list[str
     node = rows["target_node"] + pl.Series(first_of_pair.take(rows["pair"].to_numpy()))
     node = rows.select(pl.when(pl.col("target_value").is_not_null()).then(node)).to_series()
     sources = words([names[row] for row in used])[of_node]
-    return replace(comparison, rows=rows.with_columns(target_source=sources[node]))
+    return replace(comparison, rows=rows.with_columns(target_source=sources.gather(node)))

@@ -1,7 +1,9 @@
 """Finds the groups of peers, and the rules that hold for each as a whole."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -17,15 +19,19 @@ from pipeline.workers.pools import Workers
 
 Key = tuple[str, ...]
 """The values of the labels that make a group."""
+_Members = tuple[int, Overrides]
+"""How many devices of a group have been found, and the overrides that they have in common."""
 
 
 class Group(NamedTuple):
     number: int
+    devices: int
+    """Those that reported. The engine may yet reject some."""
     overrides: Overrides
     """Those that apply to all of its devices, by which it votes, and the secrets of any."""
 
 
-NO_GROUP = Group(-1, Overrides())
+NO_GROUP = Group(-1, 0, Overrides())
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class Groups:
 
     def of(self, batch: pa.Table) -> tuple[Ints, list[Group]]:
         """Returns a code for each device's group, and the groups."""
-        keys = _keys(batch, self.labels)
-        return encode_objects(NO_GROUP if key is None else self.by_key[key] for key in keys)
+        codes, keys = encode_objects(_keys(batch, self.labels))
+        return codes, [NO_GROUP if key is None else self.by_key[key] for key in keys]
 
 
 @dataclass(frozen=True)
@@ -53,28 +59,27 @@ def find_groups(
 ) -> tuple[list[Key], list[Groups]]:
     """Returns the key of each group by its number, and the groups of each shard."""
     found = workers.map("finding peers", _find, [_Task(one, labels, rules) for one in shards])
-    everywhere: dict[Key, Overrides] = {}
-    for of_shard in found:
-        for key, overrides in of_shard.items():
-            _add(everywhere, key, overrides, rulebook_of(rules))
+    book, everywhere = rulebook_of(rules), dict[Key, _Members]()
+    for key, members in chain.from_iterable(of_shard.items() for of_shard in found):
+        _add(everywhere, key, members, book)
     keys = sorted(everywhere)
-    groups = {key: Group(number, everywhere[key]) for number, key in enumerate(keys)}
+    groups = {key: Group(number, *everywhere[key]) for number, key in enumerate(keys)}
     return keys, [Groups(labels, {key: groups[key] for key in of_shard}) for of_shard in found]
 
 
-def _find(task: _Task) -> dict[Key, Overrides]:
-    book, groups = rulebook_of(task.rules), dict[Key, Overrides]()
+def _find(task: _Task) -> dict[Key, _Members]:
+    book, groups = rulebook_of(task.rules), dict[Key, _Members]()
     for batch, _ in open_shard(task.shard, FeedTally()):
-        for key, overrides in {
-            *zip(_keys(batch, task.labels), overrides_of(batch, book), strict=True)
-        }:
+        alike = Counter(zip(_keys(batch, task.labels), overrides_of(batch, book), strict=True))
+        for (key, overrides), devices in alike.items():
             if key is not None:
-                _add(groups, key, overrides, book)
+                _add(groups, key, (devices, overrides), book)
     return groups
 
 
-def _add(groups: dict[Key, Overrides], key: Key, overrides: Overrides, book: Rulebook) -> None:
-    groups[key] = book.common_to(groups.get(key, overrides), overrides)
+def _add(groups: dict[Key, _Members], key: Key, more: _Members, book: Rulebook) -> None:
+    devices, overrides = groups.get(key, (0, more[1]))
+    groups[key] = devices + more[0], book.common_to(overrides, more[1])
 
 
 def label_of(batch: pa.Table, name: str) -> pa.ChunkedArray:

@@ -3,30 +3,41 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
+from itertools import chain
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.scratch_db import read_batches
-from pipeline.base.storage import Location
+from pipeline.engine.batch_rules import MARKS
 from pipeline.engine.compare import Comparison, compare
-from pipeline.engine.explode.agreed import GROUP, Agreement
+from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
 from pipeline.rules.book import Rulebook
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
 from pipeline.targets.peers.groups import NO_GROUP, Group, Groups, label_of
+from pipeline.targets.peers.parts import Part
 from pipeline.targets.source import TargetSource, TargetTally
 
 PEERS = "peers"
 """The `target_source` of every value."""
+AGREED = pa.schema(
+    {
+        "group_id": pa.int32(),
+        **dict.fromkeys(("path", "agreed", "type", "value"), pa.large_string()),
+        **dict.fromkeys(MARKS, pa.uint64()),
+        **dict.fromkeys(("is_secret", "has_secret_name"), pa.bool_()),
+    }
+)
 
 
 @dataclass(frozen=True)
 class PeerTargets(TargetSource):
     groups: Groups
-    agreed: Location | None
-    """The rows of `sql/peers/for_shards.sql`, unless all the groups are too small."""
+    needs_all: dict[int, bool]
+    """By the number of each group that is large enough: whether most of it means all."""
+    agreed: Part | None
+    """Its rows of `sql/peers/for_shards.sql`, if it has any."""
     out_of_range: frozenset[str]
 
     def compare(
@@ -46,18 +57,19 @@ class PeerTargets(TargetSource):
 
     def _agreement(self, groups: list[Group]) -> Agreement:
         """A shard may have far more groups than one of its batches, so only those are kept."""
-        overrides = [group.overrides for group in groups]
-        if self.agreed is None:
-            return Agreement(overrides)
+        terms = [
+            GroupTerms(overrides, number in self.needs_all, self.needs_all.get(number, False))
+            for number, _, overrides in groups
+        ]
         numbers = pa.array([group.number for group in groups], pa.int32())
         parts = (
             batch.append_column("group", pc.index_in(batch["group_id"], numbers))
-            for batch in read_batches(self.agreed)
+            for batch in chain(
+                [pa.RecordBatch.from_pylist([], AGREED)], self.agreed.read() if self.agreed else ()
+            )
         )
         wanted = pa.Table.from_batches(part.filter(part["group"].is_valid()) for part in parts)
-        rows = pl.DataFrame(wanted).sort("group", "path")
-        needs_all = np.isin(np.arange(len(groups)), rows.filter("needs_all")["group"].unique())
-        return Agreement(overrides, rows, needs_all)
+        return Agreement(terms, pl.DataFrame(wanted).sort("group"))
 
     def _with_rejects(self, comparison: Comparison) -> Comparison:
         if not self.out_of_range:

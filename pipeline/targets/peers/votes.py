@@ -1,22 +1,23 @@
 """Counts, a batch at a time, which paths and values the devices of each group have."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import Ints, encode_rows
 from pipeline.base.storage import Location
 from pipeline.engine.batch_rules import MARKS, BatchRules
 from pipeline.engine.batch_size import in_parts
 from pipeline.engine.compare import exploded
-from pipeline.engine.explode.agreed import GROUP, Agreement, groups_of_templates
+from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms, groups_of_templates
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import by_rule, for_every_pair
@@ -28,9 +29,11 @@ from pipeline.rules.book import Rulebook
 from pipeline.rules.checks.numbers import Numbers
 from pipeline.rules.files import rulebook_of
 from pipeline.rules.ruleset import Rule
-from pipeline.targets.peers.groups import NO_GROUP, Groups
+from pipeline.targets.peers.groups import Groups
+from pipeline.targets.peers.parts import Part, PartWriter
+from pipeline.targets.settings import FEWEST_PEERS
 
-_PLACE = pa.schema({"group_id": pa.int32(), "path": pa.dictionary(pa.uint32(), pa.large_string())})
+_PLACE = pa.schema({"group_id": pa.int32(), "path": pa.large_string()})
 PATH_VOTES = pa.schema(
     [
         *_PLACE,
@@ -44,8 +47,7 @@ PATH_VOTES = pa.schema(
 VALUE_VOTES = pa.schema(
     [
         *_PLACE,
-        ("type", pa.dictionary(pa.uint8(), pa.large_string())),
-        *((name, pa.large_string()) for name in ("value", "meaning")),
+        *((name, pa.large_string()) for name in ("type", "value", "meaning")),
         ("number", pa.float64()),
         ("devices", pa.uint32()),
     ]
@@ -64,51 +66,65 @@ class VoteTask:
     shard: Shard
     groups: Groups
     rules: str
-    path_votes: Location
-    value_votes: Location
+    shares: int
+    """Into how many parts the votes go, by their group and path, each added up by itself."""
+    out: Location
 
 
-@dataclass
-class Turnout:
-    voters: Counter[int] = field(default_factory=Counter)
+class Turnout(NamedTuple):
+    path_votes: dict[int, Part]
+    value_votes: dict[int, Part]
+    voters: Counter[int]
     """By the number of the group."""
-    out_of_range: list[str] = field(default_factory=list)
+    out_of_range: list[str]
     """The devices with a number beyond a double. They get no vote, and so have to be rejected."""
 
 
 class _Votes(NamedTuple):
     paths: pl.DataFrame
     values: pl.DataFrame
+    words: pa.Array
+    """Those of the enum `path`."""
     voters: Ints
     """The group of each device that voted."""
     out_of_range: list[str]
 
 
 def count_votes(task: VoteTask) -> Turnout:
-    book, turnout = rulebook_of(task.rules), Turnout()
-    with ExitStack() as stack:
-        paths, values = (
-            stack.enter_context(pa.ipc.new_stream(stack.enter_context(file.create()), schema))
-            for file, schema in ((task.path_votes, PATH_VOTES), (task.value_votes, VALUE_VOTES))
-        )
+    book, voters, out_of_range = rulebook_of(task.rules), Counter[int](), list[str]()
+    # The numbers for an array's secret names are given out together, so its paths stay together.
+    by_first_key = bool(book.secrecy and book.namings)
+    with (
+        PartWriter(task.out.suffixed("-paths"), PATH_VOTES) as paths,
+        PartWriter(task.out.suffixed("-values"), VALUE_VOTES) as values,
+    ):
         for batch, _ in open_shard(task.shard, FeedTally()):
             codes, groups = task.groups.of(batch)
             numbers = np.array([group.number for group in groups], np.int32)
             batch = batch.append_column(GROUP, pa.array(codes))
-            batch = batch.filter(numbers.take(codes) != NO_GROUP.number)
-            agreement = Agreement([group.overrides for group in groups])
+            batch = batch.filter(np.take([one.devices >= FEWEST_PEERS for one in groups], codes))
+            agreement = Agreement([GroupTerms(group.overrides) for group in groups])
             for votes in in_parts(batch, partial(_votes, agreement=agreement, book=book)):
-                paths.write_table(_as_arrow(votes.paths, numbers, PATH_VOTES))
-                values.write_table(_as_arrow(votes.values, numbers, VALUE_VOTES))
-                turnout.voters.update(numbers.take(votes.voters).tolist())
-                turnout.out_of_range += votes.out_of_range
-    return turnout
+                share_of_path = _hashes(votes.words, by_first_key=by_first_key)
+                for writer, rows in ((paths, votes.paths), (values, votes.values)):
+                    group_id = numbers.take(rows["group"].to_numpy())
+                    part = group_id + share_of_path.take(rows["path"].to_physical().to_numpy())
+                    writer.write(rows.with_columns(group_id=group_id, part=part % task.shares))
+                voters.update(numbers.take(votes.voters).tolist())
+                out_of_range += votes.out_of_range
+        return Turnout(paths.finish(), values.finish(), voters, out_of_range)
+
+
+def _hashes(paths: pa.Array, *, by_first_key: bool) -> Ints:
+    """Polars' own hash may differ between the machines of a cluster."""
+    keys = pc.replace_substring_regex(paths, "(?s)^(/[^/]*).*", r"\1") if by_first_key else paths
+    return np.fromiter(map(zlib.crc32, keys.cast(pa.large_binary()).to_pylist()), np.int64)
 
 
 def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
     """Each device's own rules name its paths. Those of its group say what is ignored, or equal."""
     own_rules, table = exploded(pairs, book, agreement)
-    of_groups = BatchRules.of_overrides(book, agreement.overrides)
+    of_groups = BatchRules.of_overrides(book, (one.overrides for one in agreement.groups))
     group_of_pair = pairs[GROUP].to_numpy()
     nodes, rules = _nodes(table, group_of_pair, of_groups)
     is_voter = ~np.isin(np.arange(len(pairs)), list(table.faults))
@@ -129,7 +145,7 @@ def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
         paths = _with_secrets(paths, values, rules, of_groups)
         paths = _with_secret_names(paths, secret_elements(table, own_rules), group_of_pair)
     ids = pairs["doc_id"].take(beyond.to_arrow()).to_pylist()
-    return _Votes(paths, values, group_of_pair[is_voter], ids)
+    return _Votes(paths, values, table.paths, group_of_pair[is_voter], ids)
 
 
 def _nodes(
@@ -209,8 +225,3 @@ def _with_secret_names(paths: pl.DataFrame, elements: pl.DataFrame, group: Ints)
     path = pl.col("element").cast(paths["path"].dtype)
     secret = elements.select(group=group.take(elements["pair"].to_numpy()), path=path)
     return paths.update(secret.unique().with_columns(has_secret_name=True), _PLACE_KEY)
-
-
-def _as_arrow(votes: pl.DataFrame, numbers: Ints, schema: pa.Schema) -> pa.Table:
-    votes = votes.with_columns(group_id=numbers.take(votes["group"].to_numpy()))
-    return votes.select(schema.names).to_arrow().cast(schema)
