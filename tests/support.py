@@ -100,6 +100,12 @@ def sql(query, *parameters):
         return db.execute(query, parameters).fetchall()
 
 
+def query(text, report="report"):
+    """The sorted rows of a query over a report's views."""
+    with pipeline.open_report(report) as db:
+        return db.sql(f"FROM ({text}) ORDER BY ALL").fetchall()
+
+
 def start(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*TWINDIFF, *map(str, arguments)], **(pipes | options))

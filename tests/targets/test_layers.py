@@ -1,0 +1,353 @@
+"""Targets from a base file and its overrides, as owners keep them."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.job.test_secrets import everything_in
+from tests.support import query, write, write_lines
+
+LABELS = {"role": "/role", "site": "/site"}
+LAYERS = [f"intent/{name}.yaml" for name in ("base", "role/{role}", "site/{site}", "host/{id}")]
+FLAGS = [
+    *("--observed", "export.jsonl", "--observed-at", "/state", "--out", "report"),
+    *(f"--label={name}={pointer}" for name, pointer in LABELS.items()),
+]
+TARGETS = "path, target_value, target_source"
+
+
+def device(doc_id, state=(), **labels):
+    return {"doc_id": doc_id, "state": dict(state), **labels}
+
+
+def intent(**files):
+    """`role_web` is `intent/role/web.yaml`."""
+    for name, text in files.items():
+        write(f"intent/{name.replace('_', '/')}.yaml", text)
+
+
+def targets_of(report, doc_id="a"):
+    return report.rows("leaves", TARGETS, f"doc_id = '{doc_id}' AND target_value IS NOT NULL")
+
+
+@pytest.fixture
+def layered(run):
+    def run_layers(*devices, layers=LAYERS, **settings):
+        observed = write_lines("export.jsonl", devices or [device("a")])
+        layout = {"observed_at": "/state", "labels": LABELS}
+        return run(observed=observed, layers=layers, **layout | settings)
+
+    return run_layers
+
+
+RFC_7396 = [
+    ({"a": "b"}, {"a": "c"}, {"a": "c"}),
+    ({"a": "b"}, {"b": "c"}, {"a": "b", "b": "c"}),
+    ({"a": "b"}, {"a": None}, {}),
+    ({"a": "b", "b": "c"}, {"a": None}, {"b": "c"}),
+    ({"a": ["b"]}, {"a": "c"}, {"a": "c"}),
+    ({"a": "c"}, {"a": ["b"]}, {"a": ["b"]}),
+    ({"a": {"b": "c"}}, {"a": {"b": "d", "c": None}}, {"a": {"b": "d"}}),
+    ({"a": [{"b": "c"}]}, {"a": [1]}, {"a": [1]}),
+    ({}, {"a": {"bb": {"ccc": None}}}, {"a": {"bb": {}}}),
+    (
+        {"a": "b", "c": {"d": "e", "f": "g"}},
+        {"a": "z", "c": {"f": None}},
+        {"a": "z", "c": {"d": "e"}},
+    ),
+    (
+        {"title": "x", "author": {"given": "y", "family": "z"}, "tags": ["s", "t"], "content": "c"},
+        {"title": "w", "phone": "+01", "author": {"family": None}, "tags": ["s"]},
+        {"title": "w", "author": {"given": "y"}, "tags": ["s"], "content": "c", "phone": "+01"},
+    ),
+    # The RFC keeps the null of its original. A first layer is itself a patch, laid over {}.
+    ({"e": None}, {"a": 1}, {"a": 1}),
+]
+"""The RFC's test vectors in which both sides are objects: original, patch and result."""
+
+
+def test_the_examples_of_rfc_7396(layered):
+    for number, (original, patch, _) in enumerate(RFC_7396):
+        write(f"original/{number}.json", json.dumps(original))
+        write(f"patch/{number}.json", json.dumps(patch))
+    results = (device(str(number), result) for number, (*_, result) in enumerate(RFC_7396))
+    report = layered(*results, layers=["original/{id}.json", "patch/{id}.json"])
+    assert report.rows("leaves", "doc_id, path", "status <> 'in_tolerance'") == []
+    assert report.counts["conforming"] == len(RFC_7396)
+
+
+def test_each_value_names_the_last_layer_that_set_it(layered):
+    intent(
+        base="{ntp: {server: pool, port: 123}, dns: [a, b], telnet: true, mtu: 1500}",
+        role_web="{ntp: {server: web}, telnet: null}",
+        site_Oslo="dns: [c]",
+        host_a="mtu: 9000",
+    )
+    report = layered(device("a", {"telnet": True}, role="web", site="Oslo"), device("b"))
+    assert targets_of(report) == [
+        ("/dns/0", "c", "intent/site/Oslo.yaml"),
+        ("/mtu", "9000", "intent/host/a.yaml"),
+        ("/ntp/port", "123", "intent/base.yaml"),
+        ("/ntp/server", "web", "intent/role/web.yaml"),
+    ]
+    removed = report.rows("leaves", "status, target_source", "doc_id = 'a' AND path = '/telnet'")
+    assert removed == [("unexpected_in_observed", None)]
+    assert {source for *_, source in targets_of(report, "b")} == {"intent/base.yaml"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("base.json", '\ufeff{"v": 4.10, "at": "2026-03-01"}\r\n'),
+        ("base.yaml", "\ufeff---\r\nv: 4.10  # bar\r\nat: 2026-03-01\r\n"),
+        ("base.toml", "\ufeffv = +4.1_0\r\nat = 2026-03-01\r\n"),
+        ("base", "v: 4.10\nat: 2026-03-01"),
+    ],
+)
+def test_every_format_keeps_numbers_as_written(layered, name, content):
+    report = layered(layers=write(name, content))
+    assert targets_of(report) == [("/at", "2026-03-01", name), ("/v", "4.10", name)]
+
+
+def test_an_empty_file_changes_nothing(layered):
+    empty = {"a.json": " \n", "b.yaml": "", "c.yaml": "---\n# to do\n", "d.toml": "# to do"}
+    files = [write(name, text) for name, text in ({"base.json": '{"v": 1}'} | empty).items()]
+    assert targets_of(layered(layers=files)) == [("/v", "1", "base.json")]
+
+
+def test_the_version_of_yaml_holds_for_layers(layered):
+    intent(base="telnet: no")
+    unsure = layered(layers=LAYERS[0])
+    assert targets_of(unsure)[0][1] == "no"
+    assert "--yaml 1.1" in unsure.warnings[0]
+    assert targets_of(layered(layers=LAYERS[0], yaml="1.1"))[0][1] == "false"
+
+
+def test_arrays_are_merged_by_name_only_where_the_rules_say(layered):
+    intent(
+        base="{ports: [{name: a, mtu: 1500, up: true}, {name: b}], users: [{name: ops}]}",
+        host_a="{ports: [{name: c}, {name: a, mtu: 9000, up: null}], users: [{name: me}]}",
+    )
+    arrays = [
+        {"field": "/ports", "key": "name", "merge": True},
+        {"field": "/users", "key": "name"},
+    ]
+    assert targets_of(layered(rules={"arrays": arrays})) == [
+        ("/ports/a/mtu", "9000", "intent/host/a.yaml"),
+        ("/ports/a/name", "a", "intent/host/a.yaml"),
+        ("/ports/b/name", "b", "intent/base.yaml"),
+        ("/ports/c/name", "c", "intent/host/a.yaml"),
+        ("/users/me/name", "me", "intent/host/a.yaml"),
+    ]
+
+
+def test_an_override_merges_for_its_devices_alone(layered):
+    intent(base="dns: [a]", site_Oslo="dns: [b]")
+    merge = [{"field": "/dns", "unordered": True, "merge": True}]
+    report = layered(
+        device("a", site="Oslo", role="web"),
+        device("b", site="Oslo"),
+        rules={"overrides": [{"when": {"role": "web"}, "arrays": merge}]},
+    )
+    assert [value for _, value, _ in targets_of(report, "a")] == ["a", "b"]
+    assert [value for _, value, _ in targets_of(report, "b")] == ["b"]
+
+
+def test_merge_without_layers_is_named(run):
+    rules = {"arrays": [{"field": "/dns", "unordered": True, "merge": True}]}
+    report = run([{"doc_id": "a", "target": {"dns": [1]}, "observed": {"dns": [1]}}], rules=rules)
+    assert report.warnings == ["merge: true does nothing at /dns, as this run has no --layer"]
+    assert report.rows("leaves", "target_source") == [(None,)]
+
+
+def test_a_target_record_is_the_last_layer(layered):
+    intent(base="{v: 1, w: 1, x: 1}")
+    own = write_lines("own.jsonl", [{"doc_id": "a", "v": 2, "x": None}, {"doc_id": "s", "v": 3}])
+    report = layered(device("a"), device("b"), layers=LAYERS[0], target=own)
+    assert targets_of(report) == [("/v", "2", "target"), ("/w", "1", "intent/base.yaml")]
+    assert len(targets_of(report, "b")) == 3
+    assert len(targets_of(report, "s")) == 3
+    assert report.rows("documents", "presence") == [("compared",), ("compared",), ("silent",)]
+
+
+def test_a_device_with_no_layer_is_untargeted_and_passes_no_gate(cli, layered):
+    intent(role_web="v: 1")
+    report = layered(
+        device("a", {"v": 1}, role="web"),
+        device("b", {"v": 1}, role="db"),
+        device("c", {"v": 1}),
+        layers=LAYERS[1],
+        rules={"allow_unexpected": True},
+    )
+    assert report.rows("documents", "doc_id", "presence = 'untargeted'") == [("b",), ("c",)]
+    assert cli("check", "report", "--run-date=latest", "--max-untargeted=1").code == 3
+
+
+def test_warnings_name_what_was_skipped_and_what_was_not_used(layered):
+    intent(base="v: 1", role_web="v: 2", role_Db="v: 3", host_gone="v: 4")
+    write("intent/role/db.yml", "v: 5")
+    write("intent/role/README.md", "Roles.")
+    report = layered(device("a", role="web", site="x"), device("b", role="db"), device("c"))
+    assert report.warnings == [
+        "the layer intent/role/{role}.yaml was skipped for 1 device with no label role",
+        "the layer intent/site/{site}.yaml was skipped for 2 devices with no label site",
+        "no file fits the layer intent/site/{site}.yaml",
+        "files of the layers that no device used (3):"
+        " intent/role/db.yml, intent/role/Db.yaml, intent/host/gone.yaml",
+    ]
+
+
+def test_the_manifest_has_each_file_with_its_digest(layered):
+    intent(base="v: 1", role_web="v: 2")
+    files = [
+        {"file": name, "sha256": hashlib.sha256(Path(name).read_bytes()).hexdigest()}
+        for name in ("intent/base.yaml", "intent/role/web.yaml")
+    ]
+    assert layered(layers=LAYERS[:2]).manifest["layers"] == [
+        {"template": template, "files": [file]}
+        for template, file in zip(LAYERS, files, strict=False)
+    ]
+
+
+def test_a_devices_text_never_makes_a_path(layered):
+    intent(base="v: 1", role_web="v: 2", host_web="v: 3", keys="v: S3CR")
+    texts = ["../keys", "*", "w?b", "./web", "../role/web", "{role}", ".", "web\0"]
+    report = layered(*(device(text, role=text) for text in texts))
+    assert set(report.rows("leaves", "target_source")) == {("intent/base.yaml",)}
+    assert "S3CR" not in everything_in("report")
+
+
+def test_ids_may_span_folders_and_accents_may_be_decomposed(layered):
+    write("intent/site/Sa\u0303o Paulo.yaml", "v: 1")
+    write("intent/host/oslo/sw1.yaml", "w: 2")
+    report = layered(device("oslo/sw1", site="São Paulo"), layers=LAYERS[2:])
+    assert [value for _, value, _ in targets_of(report, "oslo/sw1")] == ["1", "2"]
+
+
+def test_two_sites_may_link_to_one_folder(layered):
+    write("intent/Oslo/web.yaml", "v: 1")
+    os.symlink("Oslo", "intent/Bergen")
+    os.symlink(".", "intent/loop")
+    report = layered(device("a", site="Bergen", role="web"), layers="intent/{site}/{role}.yaml")
+    assert targets_of(report) == [("/v", "1", "intent/Bergen/web.yaml")]
+
+
+@pytest.mark.parametrize(
+    ("template", "files", "code", "message"),
+    [
+        ("base.yaml", {}, 1, "the layer base.yaml is not there"),
+        ("*.yaml", {"a.yaml": "v: 1"}, 1, "takes {LABEL} or {id}, and no glob"),
+        ("in", {"in/a.yaml": "v: 1"}, 2, "the layer in is a folder"),
+        ("{rol}.yaml", {}, 2, "label rol, which this run does not define; did you mean role?"),
+        ("in/{role}.yaml", {"in/x.yaml": "v: 1"}, 2, "no device has a target from its layers"),
+        ("{role}.yaml", {"unused.yaml": "v: [1"}, 2, "cannot use the layer unused.yaml"),
+        ("a.yaml", {"a.yaml": "[1]"}, 2, "cannot use the layer a.yaml"),
+        ("a.yaml", {"a.yaml": "v: 1\n---\nv: 2"}, 2, "cannot use the layer a.yaml"),
+        ("a.yaml", {"a.yaml": "v: 1\nv: 2"}, 2, "cannot use the layer a.yaml"),
+        ("a.json", {"a.json": '{"v": 1,}'}, 2, "cannot use the layer a.json"),
+        ("a.json", {"a.json": '{"v":' * 65 + "1" + "}" * 65}, 2, "nested deeper than 64"),
+        ("a.toml", {"a.toml": "v = "}, 2, "the file is not TOML"),
+        ("a.toml", {"a.toml": "v = 'é'".encode("latin-1")}, 2, "not UTF-8"),
+    ],
+)
+def test_layers_that_cannot_be_used(cli, template, files, code, message):
+    write_lines("export.jsonl", [device("a", {"v": 1}, role="web")])
+    for name, content in files.items():
+        write(name, content)
+    outcome = cli("run", *FLAGS, "--layer", template)
+    assert outcome.code == code
+    assert message in outcome.err
+    assert list(Path().glob("report/run_date=*")) == []
+
+
+def test_the_inventory_picks_layers_and_a_silent_devices_file_counts_as_used(layered):
+    intent(base="v: 1", rack_r1="v: 2", rack_r2="v: 3", host_b="v: 4")
+    report = layered(
+        device("a", {"v": 2}),
+        layers=[LAYERS[0], "intent/rack/{rack}.yaml", LAYERS[3]],
+        inventory=write("fleet.csv", "id,rack\na,r1\nb,r2\n"),
+        labels={},
+    )
+    assert report.rows("documents", "presence, conforms") == [("compared", True), ("silent", False)]
+    assert report.warnings == []
+
+
+def test_only_the_latest_reading_picks_layers(layered):
+    intent(role_web="v: 1", role_db="v: 2")
+    readings = device("a", role="db", at=2), device("a", role="web", at=1)
+    report = layered(*readings, layers=LAYERS[1], latest_by="/at")
+    assert targets_of(report) == [("/v", "2", "intent/role/db.yaml")]
+
+
+def test_a_preset_gives_the_reported_side(run):
+    intent(base="v: 1")
+    shadows = [
+        {"thingName": "a", "state": {"desired": {"v": 5}, "reported": {"v": 1, "more": 2}}},
+        {"thingName": "b", "state": {"desired": {"v": 5}}},
+    ]
+    report = run(observed=write_lines("s.jsonl", shadows), preset="aws-shadow", layers=LAYERS[0])
+    assert report.rows("documents", "presence, conforms") == [("compared", True), ("silent", False)]
+
+
+def test_secrets_stay_out_also_where_they_name_a_file(cli, layered):
+    intent(base="{psk: S3CR-base, v: 1}")
+    write("intent/key/S3CR-a.yaml", "v: 2")
+    write("intent/key/S3CR-unused.yaml", "v: 3")
+    report = layered(
+        device("a", {"psk": "S3CR-a", "v": 1}),
+        layers=[LAYERS[0], "intent/key/{psk}.yaml"],
+        labels={"psk": "/state/psk"},
+        rules={"secret_fields": ["/psk"]},
+    )
+    assert targets_of(report) == [
+        ("/psk", "***", "intent/base.yaml"),
+        ("/v", "2", "intent/key/***.yaml"),
+    ]
+    cli("html", "report", "--out", "page.html")
+    assert "S3CR" not in everything_in("report", "page.html")
+
+
+def test_the_commands_say_which_layer_set_a_value(cli, layered):
+    intent(base="{v: 1, w: 1}", site_Oslo="v: 2")
+    layered(device("a", {"v": 1, "w": 1}, site="Oslo"), only_deviations=True)
+    (problem,) = cli("problems", "report", "--format=json").json
+    assert problem["title"].startswith("a has 1 at /v, not 2 (set by intent/site/Oslo.yaml), since")
+    assert "intent/site/Oslo.yaml" in cli("show", "report", "a").out
+    assert "intent/site/Oslo.yaml" in cli("problems", "report", problem["problem_id"]).out
+    for view in ("deviations", "open_drift", "drift_changes"):
+        assert query(f"SELECT target_source FROM {view}") == [("intent/site/Oslo.yaml",)]
+
+
+def test_an_edited_layer_is_a_rollout_and_a_dry_run_shows_it_first(cli, layered):
+    intent(base="v: 1")
+    devices = [device(name, {"v": 1}) for name in "abc"]
+    layered(*devices)
+    intent(base="v: 2")
+    assert cli("run", *FLAGS, "--layer", LAYERS[0], "--dry-run", "--json").json["revealed"] == {
+        "/v": 3
+    }
+    layered(*devices, day=2)
+    assert query("SELECT title FROM problems") == [
+        ("The target of /v moved to 2 (set by intent/base.yaml) on 03-02: 0 of 3 devices have followed.",)
+    ]  # fmt: skip
+
+
+def test_a_job_file_has_layers_beside_it_and_takes_dates(cli):
+    write("{my} fleet/intent/2026-03-08/web.yaml", "v: 1")
+    write_lines("{my} fleet/export/2026-03-01.jsonl", [{"doc_id": "a", "role": "web", "w": 1}])
+    write_lines("{my} fleet/export/2026-03-08.jsonl", [{"doc_id": "a", "role": "web", "w": 2}])
+    job = """
+        observed: export/{date}.jsonl
+        target: export/{date-7d}.jsonl
+        layers: ["intent/{date}/{role}.yaml"]
+        labels: {role: /role}
+    """
+    flags = "--run-date", "2026-03-08", "--out", "report"
+    assert cli("run", "--job", write("{my} fleet/job.yaml", job), *flags).code == 0
+    assert query(f"SELECT {TARGETS} FROM deviations") == [
+        ("/v", "1", "{my} fleet/intent/2026-03-08/web.yaml"),
+        ("/w", "1", "target"),
+    ]
