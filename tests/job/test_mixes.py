@@ -13,7 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.job.test_secrets import everything_in
 from tests.support import write, write_lines
 
-SEEDS = range(int(os.environ.get("MIXES", 10)))
+SEEDS = range(int(os.environ.get("MIXES", 15)))
+FORMS = ("pairs", "feeds", "preset", "layers", "peers")
 SITES = ("Oslo", "Bergen")
 DAYS = ("2026-01-15", "2026-03-01", "2026-03-02")
 STRICT = [f"--max-{name}=0" for name in ("nonconforming", "rejects", "absent", "untargeted")]
@@ -78,15 +79,33 @@ def draw_rules(rng):
     return rules | {"secret_fields": for_all, "overrides": [override]}
 
 
-def draw(rng):
+def inputs_of(form, night, records, targets):
+    source = write_lines(f"in/{night}.jsonl", records)
+    observed = "--observed", source, "--observed-at=/state"
+    if form == "feeds":
+        return "--target", write_lines("in/targets.jsonl", targets), "--target-at=/state", *observed
+    if form == "layers":
+        for record in filter(lambda record: record["state"], targets):
+            write(f"in/{night}/{record['doc_id']}.json", json.dumps(record["state"]))
+        return f"--layer={write('in/base.yaml', '')}", f"--layer=in/{night}/{{id}}.json", *observed
+    return {
+        "pairs": [source],
+        "preset": [source, "--preset=aws-shadow", "--id-at=/doc_id"],
+        "peers": [*observed, "--label=group=/tags/group", "--peers-by=group", "--agreement=60%"],
+    }[form]
+
+
+def draw(rng, form):
     """Yields the nights of a fleet whose devices all have a `site`, and the same `fleet`."""
-    ids = [f"d{number}" for number in range(5)]
+    # Under peers, five sound devices outvote the three that may be in trouble.
+    count, sound = (8, 5) if form == "peers" else (5, 1)
+    ids = [f"d{number}" for number in range(count)]
     labels = {one: {"site": SITES[n % 2], "fleet": "all"} for n, one in enumerate(ids)}
-    form, has_inventory = rng.choice(["pairs", "feeds", "preset"]), rng.random() < 0.4
+    has_inventory = rng.random() < 0.4
     flags = [f"--label={name}=/tags/{name}" for name in ("site", "fleet", "model")]
     flags += ["--rules", write("in/rules.json", json.dumps(draw_rules(rng)))]
     flags += some(rng, ["--only-deviations"])
-    side = {"pairs": "/observed", "feeds": "/state", "preset": "/state/reported"}[form]
+    side = {"pairs": "/observed", "preset": "/state/reported"}.get(form, "/state")
     flags += some(rng, [f"--label=wifi={side}/wifi", f"--label=state={side}"])
     if has_inventory:
         rows = "".join(f"{one},{labels[one]['site']},all\n" for one in ids)
@@ -97,20 +116,24 @@ def draw(rng):
             rng, ["drift", "silent", "absent", "untargeted", "bad", "cut", "twice"], 0.2
         )
         for number, doc_id in enumerate(ids):
-            trouble = rng.choice([None, *troubles]) if number else None
-            target = {"rpm": 900} | rng.choice(SHAPES) | rng.choice(SHAPES)
-            observed = {"rpm": 5} | rng.choice(SHAPES) if trouble == "drift" else target
+            trouble = rng.choice([None, *troubles]) if number >= sound else None
+            if (trouble, form) in (("silent", "layers"), ("silent", "peers")):
+                trouble = "absent"
+            if form != "peers" or not number:
+                usual = {"rpm": 900} | rng.choice(SHAPES) | rng.choice(SHAPES)
+            observed = {"rpm": 5} | rng.choice(SHAPES) if trouble == "drift" else usual
             tags = labels[doc_id] | dict(some(rng, [("model", "AP")], 0.7))
-            target = {} if trouble == "untargeted" else target
+            tags |= {} if trouble == "untargeted" else {"group": "g"}
+            target = {} if trouble == "untargeted" else usual
             observed = {"silent": {}, "bad": f"[{json.dumps(observed)}"}.get(trouble, observed)
             record = {"doc_id": doc_id, "tags": tags}
-            if form == "feeds":
+            if form == "preset":
+                record |= {"state": {"desired": target, "reported": observed}}
+            elif form == "pairs":
+                record |= {"target": target, "observed": observed, "arrays": some(rng, ARRAYS, 0.1)}
+            else:
                 targets += [record | {"state": target}] if trouble != "absent" else []
                 record |= {"state": observed}
-            elif form == "preset":
-                record |= {"state": {"desired": target, "reported": observed}}
-            else:
-                record |= {"target": target, "observed": observed, "arrays": some(rng, ARRAYS, 0.1)}
             if trouble == "cut":
                 records.append(json.dumps(record)[:-3])
             elif trouble != "absent" and (trouble, form) != ("silent", "feeds"):
@@ -119,16 +142,7 @@ def draw(rng):
             is_faultless &= trouble in (None, "untargeted") or (
                 trouble == "absent" and not has_inventory
             )
-        source = write_lines(f"in/{night}.jsonl", records)
-        inputs = {
-            "pairs": [source],
-            "preset": [source, "--preset=aws-shadow", "--id-at=/doc_id"],
-            "feeds": [
-                *("--target", write_lines("in/targets.jsonl", targets), "--target-at=/state"),
-                *("--observed", source, "--observed-at=/state"),
-            ],
-        }
-        yield Night([*inputs[form], *flags], is_faultless)
+        yield Night([*inputs_of(form, night, records, targets), *flags], is_faultless)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -147,7 +161,7 @@ def test_any_mix_of_options(cli, seed):
         return ask("query", "out/report", query, "--format", "json").json
 
     Path("out").mkdir()
-    for day, night in zip(DAYS, draw(rng), strict=True):
+    for day, night in zip(DAYS, draw(rng, FORMS[seed % len(FORMS)]), strict=True):
         to = "--out", "out/report", "--run-date", day, "--metrics", "out/metrics.prom"
         ask("run", *night.arguments, *to)
         verdict = gate(*STRICT)

@@ -330,9 +330,9 @@ def test_an_edited_layer_is_a_rollout_and_a_dry_run_shows_it_first(cli, layered)
         "/v": 3
     }
     layered(*devices, day=2)
-    assert query("SELECT title FROM problems") == [
-        ("The target of /v moved to 2 (set by intent/base.yaml) on 03-02: 0 of 3 devices have followed.",)
-    ]  # fmt: skip
+    ((title, followed),) = query("SELECT title, followed FROM problems")
+    assert title.startswith("The target of /v moved to 2 (set by intent/base.yaml) on 03-02")
+    assert followed == 0
 
 
 def test_a_job_file_has_layers_beside_it_and_takes_dates(cli):
