@@ -110,23 +110,27 @@ def write_feeds():
 
 
 def write_chargers():
-    """The tutorial's raw export: noise everywhere, old firmware in Oslo, and a few faults."""
+    """The tutorial's raw export: noise everywhere, old firmware in Oslo, and a few faults.
+
+    It has no targets. What the chargers should be is written by hand, in `chargers/intent/`.
+    """
     rng, records, listed = random.Random(0), [], ["serial;site"]
     for number in range(1, 201):
         serial, site = f"{number:04}", SITES[number % 4]
+        model, amps = ("AC22", 32) if number % 5 else ("DC50", 125)
         listed.append(f"{serial};{site}")
-        desired = {"firmware": "3.1.0", "volts": 230, "cards": ["rfid", "app", "bank"]}
-        desired |= {"uptime_s": 0, "wifi_psk": "made-up-key"}
-        reported = desired | {
+        record = {
+            "serial": serial,
+            "model": model,
             "firmware": "3.0.4" if site == "Oslo" else "3.1.0",
+            "max_amps": {13: 16, 60: 32}.get(number, amps),
             "volts": 207.5 if number == 42 else round(rng.gauss(230, 0.5), 2),
-            "cards": rng.sample(desired["cards"], 3),
+            "cards": rng.sample(["rfid", "app", "bank"], 3),
             "uptime_s": rng.randrange(10**7),
             "rssi": rng.randint(-80, -50),
         }
-        reported |= {"telnet": True} if number in (7, 107) else {}
-        if number != 200:
-            records.append({"serial": serial, "desired": desired, "reported": reported})
+        record |= {"telnet": True} if number in (7, 107) else {}
+        records += [record] if number != 200 else []
     (HERE / "chargers/export").mkdir(parents=True, exist_ok=True)
     write_lines("chargers/export/2026-03-01.jsonl", records)
     (HERE / "chargers/fleet.csv").write_text("\n".join([*listed, ""]), "utf-8")

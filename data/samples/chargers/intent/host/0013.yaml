@@ -1,0 +1,1 @@
+max_amps: 16  # its cable is thinner

@@ -1,0 +1,2 @@
+model: AC22
+max_amps: 32

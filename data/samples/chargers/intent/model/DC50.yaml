@@ -1,0 +1,2 @@
+model: DC50
+max_amps: 125
