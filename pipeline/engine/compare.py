@@ -84,9 +84,9 @@ def exploded(
     overrides = overrides_of(pairs, book)
     if not isinstance(extra, Agreement):
         return _exploded(pairs, book, overrides, extra)
-    rules, table = _exploded(
-        pairs, book, extra.with_secrets(pairs, overrides), extra.demands(pairs)
-    )
+    if book.rules.overrides:
+        overrides = extra.with_secrets(pairs, overrides)
+    rules, table = _exploded(pairs, book, overrides, extra.demands(pairs))
     return rules, extra.laid_into(table, pairs)
 
 

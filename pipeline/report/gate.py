@@ -61,6 +61,7 @@ class LimitResult:
 
 _NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no document was compared")
 """No flag sets this limit, so it is listed only where it fails."""
+_UNDECIDED = "have open drift on which their peers no longer agree"
 _UNDER_ONLY_DEVIATIONS = (
     "under --only-deviations a moved target cannot always be seen, so some get no --grace"
 )
@@ -82,7 +83,7 @@ class _Counts(NamedTuple):
 def check(
     report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
 ) -> tuple[date, list[LimitResult]]:
-    """Holds one date to each limit. None is the newest. Only `where` and grace need the history."""
+    """Holds one date to each limit. None is the newest. `where`, grace and peers need history."""
 
     def hold(snapshot: Snapshot) -> tuple[date, list[LimitResult]]:
         # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
@@ -101,9 +102,15 @@ def check(
                 outcomes.append(_at_least(limits.min_documents, counts))
             if limits.max_absent is not None:
                 outcomes.append(_absent(reader, counts, limits.max_absent))
+            undecided = _undecided(reader)
             if limit := limits.max_untargeted:
-                what = "documents had nothing to judge"
-                outcomes.append(_at_most(limit, counts.untargeted, counts.documents, what))
+                what = "documents had nothing to judge" + (
+                    f", or {_UNDECIDED}" if undecided else ""
+                )
+                count = counts.untargeted + undecided
+                outcomes.append(_at_most(limit, count, counts.documents, what))
+            elif undecided:
+                warn(f"documents {_UNDECIDED} ({undecided:,}); only --max-untargeted counts them")
             if counts.documents == counts.silent + counts.untargeted:
                 outcomes.append(_NOTHING_COMPARED)
             return reader.run_date, outcomes
@@ -133,6 +140,18 @@ def _counts(reader: DateReader, limits: Limits) -> _Counts:
     fleet = reader.manifest.counts
     good_records = (fleet.records - fleet.rejects) * row["documents"] // fleet.documents
     return _Counts(**row, records=good_records + row["rejects"])
+
+
+def _undecided(reader: DateReader) -> int:
+    """Such a device may conform, but only because its fault has spread."""
+    if not reader.manifest.peers:
+        return 0
+    (row,) = reader.rows(
+        """SELECT count(DISTINCT doc_id) AS devices
+        FROM _history.latest_drift SEMI JOIN _history.latest_devices USING (doc_id)
+        WHERE is_undecided"""
+    )
+    return int(row["devices"])
 
 
 def _documents(reader: DateReader, grace: int | None) -> str:

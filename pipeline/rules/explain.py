@@ -61,7 +61,8 @@ def _arrays_above(place: Place, book: Rulebook, ruleset: Ruleset) -> Iterator[tu
         prefix = "/".join(segments[:length])
         if naming := ruleset.naming(book.matcher.arrays.matching(prefix, place.folded)):
             name = f"member {' and '.join(naming.members)}" if naming.members else "own value"
-            yield "array", f"the elements of {prefix} are named by their {name}"
+            merged = ", and merged by it in layers" if naming.merge else ""
+            yield "array", f"the elements of {prefix} are named by their {name}{merged}"
 
 
 def _tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[tuple[str, str]]:

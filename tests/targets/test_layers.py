@@ -156,6 +156,18 @@ def test_an_override_merges_for_its_devices_alone(layered):
     assert [value for _, value, _ in targets_of(report, "b")] == ["b"]
 
 
+def test_explain_says_that_an_array_is_merged(cli):
+    rules = write("rules.yaml", "arrays: [{field: /ports, key: name, merge: true}]")
+    assert "and merged by it in layers" in cli("explain", rules, "/ports/a/mtu").out
+
+
+def test_only_an_expectation_can_ask_for_null(layered):
+    intent(base="{v: null, w: null}")
+    rules = {"expect": [{"field": "/w", "one_of": [None]}]}
+    report = layered(device("a", {"v": None, "w": None}), rules=rules)
+    assert report.statuses() == [("a", "/v", "unexpected_in_observed"), ("a", "/w", "in_tolerance")]
+
+
 def test_merge_without_layers_is_named(run):
     rules = {"arrays": [{"field": "/dns", "unordered": True, "merge": True}]}
     report = run([{"doc_id": "a", "target": {"dns": [1]}, "observed": {"dns": [1]}}], rules=rules)

@@ -231,6 +231,18 @@ def test_a_spreading_fault_is_never_fixed(cli, night, spread, only_deviations):
     assert [change for _, change, _ in query(CHANGES.format(6))] == ["fixed", "fixed"]
 
 
+def test_a_strict_gate_does_not_pass_because_a_fault_has_spread(cli, night):
+    night(having("baaaa") + having("aaaaa", model="B"))
+    night(having("bbaaa") + having("aaaaa", model="B"), day=2)
+    gate = "check", "report", "--run-date=latest"
+    assert "only --max-untargeted counts them" in cli(*gate).err
+    strict = cli(*gate, "--max-untargeted=0")
+    assert strict.code == 3
+    assert "1 of 10 documents had nothing to judge, or have open drift on which" in strict.out
+    assert cli(*gate, "--max-untargeted=0", "--where=model=A").code == 3
+    assert cli(*gate, "--max-untargeted=0", "--where=model=B").code == 0
+
+
 def test_held_drift_outlasts_silence_prune_and_a_refresh(cli, night):
     for day, values in enumerate(["baaaaaaaaa", "bbbaaaaaaa"], start=1):
         night(having(values), day=day)

@@ -39,6 +39,7 @@ async function load() {
     presence: columns.presence[n],
     lastSeen: columns.lastSeen[n],
     deviations: columns.deviations[n],
+    undecided: 0,
   }));
   let number = 0;
   const rows = packed.kind.map((kind, n) => {
@@ -51,6 +52,7 @@ async function load() {
       problem, ofItsProblem, state, path, status, unit, reason, waiver, since, cause, source, wanted, observed, delta, allowed,
     };
   });
+  for (const row of rows) row.device.undecided += row.state === "undecided";
   rows.sort(
     (a, b) =>
       (SEVERITY_RANK[b.severity] ?? 0) - (SEVERITY_RANK[a.severity] ?? 0) ||

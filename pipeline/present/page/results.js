@@ -68,6 +68,7 @@ function rowTable(rows, filter, data) {
 
 function standing(device) {
   const drift = counted(device.deviations, "deviating leaf", "deviating leaves");
+  if (device.undecided) return `${drift}, and ${count(device.undecided)} on which its peers no longer agree`;
   if (device.presence === "compared") return device.deviations ? drift : "conforms";
   const [presence, verb] = { untargeted: ["seen with nothing to judge", "compared"], gone: ["absent", "seen"] }[device.presence] ?? [device.presence, "seen"];
   return `${presence}, ${device.lastSeen ? `last ${verb} on ${device.lastSeen} with ${drift}` : `not ${verb} since the history starts`}`;
@@ -106,7 +107,7 @@ function aboutOneDevice(device, { terms }, data) {
     element("p", "", tags(device, { terms: [] }, data)),
     titlesOf(open),
     rowTable([...open, ...own.filter((row) => !open.includes(row))], { terms: [] }, data),
-    open.length < device.deviations ? onlyAPart(`Only ${count(open.length)} of them fit on this page.`) : "",
+    open.length < device.deviations + device.undecided ? onlyAPart(`Only ${count(open.length)} of them fit on this page.`) : "",
     element("p", "muted", "All of it, and its history: ", command("show", device.id)),
   ];
 }
@@ -141,7 +142,7 @@ function aboutTheirDevices(filter, found, data) {
   const devices = found.devices.filter((device) => filter.text || valuesOf(filter.terms, "device").length || device.presence !== "gone");
   if (!isAboutDevices || !devices.length) return [];
   const unjudged = devices.filter((device) => device.presence !== "compared");
-  const drifting = devices.filter((device) => device.presence === "compared" && device.deviations).length;
+  const drifting = devices.filter((device) => device.presence === "compared" && device.deviations + device.undecided).length;
   const presences = valuesOf(filter.terms, "presence");
   const inAll = presences.reduce((sum, presence) => sum + (data.totals.presence[presence] ?? 0), 0);
   const isWhole = data.hasAllDevices || (presences.length === filter.terms.length && devices.length === inAll);
