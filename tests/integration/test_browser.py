@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import pipeline
 from pipeline.base.figures import counted
-from tests.support import fleet, pair, run_the_demo, write_lines
+from tests.support import fleet, pair, run_the_demo, write, write_lines
 
 PHONE = {"width": 375, "height": 700}
 PRESSURE = {"tolerances": [{"field": "/pump/*", "tolerance_abs": 0.1, "unit": "bar"}]}
@@ -504,6 +504,35 @@ def test_every_difference_shows_and_no_figure_misleads(run, show):
     assert page.locator("mark").all_text_contents() == ["A", "B", " ", r"\xa0"]
     assert column(page, "Delta")[:2] == ["+12,100 bar", "+0.10001 bar"]
     assert column(page, "Allowed")[1] == "0.1"
+
+
+def test_a_row_names_its_layer(run, show):
+    base = write("<b>base.yaml", "v: 1")
+    run(observed=write_lines("o.jsonl", [{"doc_id": "a", "v": 2}]), layers=base)
+    page = show()
+    expect(page.locator(".problem summary")).to_contain_text("(set by <b>base.yaml)")
+    find(page, "base.yaml", "1 leaf with open drift")
+    assert column(page, "Wanted") == ["1 <b>base.yaml"]
+    assert download(page)[0]["source"] == "<b>base.yaml"
+
+
+def test_a_row_says_how_many_peers_agree_or_that_they_no_longer_do(run, show):
+    for day, values in enumerate(["baaaa", "bbaaa"], start=1):
+        devices = (
+            {"doc_id": f"d{n}", "v": v, "up": 1} | ({"serial": n} if n else {})
+            for n, v in enumerate(values)
+        )
+        run(observed=write_lines("o.jsonl", devices), peers=True, day=day)
+    page = show(day="2026-03-01")
+    find(page, "d0", "2 deviating leaves")
+    assert column(page, "Wanted") == [
+        "present 4 of its 5 peers have it",
+        '"a" 4 of its 5 peers have a',
+    ]
+    page = show()
+    expect(page.locator("body")).to_contain_text("Peers no longer agree on 1 path")
+    find(page, "d0", "2 deviating leaves")
+    expect(page.locator("#results")).to_contain_text("its peers no longer agree")
 
 
 def test_light_and_dark(run, show):

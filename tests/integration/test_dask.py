@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import Report, fleet, start, wait_until
+from tests.support import Report, fleet, start, wait_until, write, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
@@ -39,6 +39,17 @@ def test_one_parquet_file_spreads(run, cluster):
     spread = run(inputs="f.parquet", scheduler=cluster[0])
     assert digest(spread) == digest(run(inputs="f.parquet", out="local"))
     assert len(list((spread.folder / "leaves").iterdir())) > 2
+
+
+def test_workers_in_another_folder_find_the_layers_and_count_the_votes(run, cluster):
+    devices = ({"doc_id": n, "site": n % 7, "v": n % 7 + (n % 100 == 0)} for n in range(200_000))
+    feed = {"observed": write_lines("f.jsonl", devices), "labels": {"site": "/site"}}
+    for site in range(7):
+        write(f"intent/{site}.yaml", f"{{site: {site}, v: {site}}}")
+    for source in ({"layers": "intent/{site}.yaml"}, {"peers_by": "site"}):
+        spread = run(**feed, **source, scheduler=cluster[0])
+        assert spread.counts["deviations"] == 2000
+        assert digest(spread) == digest(run(**feed, **source, out="local"))
 
 
 def test_a_workers_refusal_reaches_the_user(cli, cluster):

@@ -251,3 +251,34 @@ def test_a_cluster_over_a_bucket(cli, s3, root, cluster):
     assert cli("run", *feeds, "--out", f"{root}/report", "--scheduler", cluster[0]).code == 0
     assert totals(cli, f"{root}/report") == [(str(today()), "2", 300_000)]
     assert_holds_only_published_files(s3, f"{root}/report")
+
+
+@pytest.mark.parametrize("source", ["layers", "peers"])
+@pytest.mark.parametrize("on_a_cluster", [False, True], ids=["here", "on a cluster"])
+def test_targets_from_layers_and_peers(cli, s3, request, source, on_a_cluster):
+    root = f"s3://fleet/{source}-{on_a_cluster}"
+    for part in range(3):
+        devices = (
+            {"doc_id": f"d{n}", "site": f"s{n % 2}", "v": -1 if n == 7 else n % 2}
+            for n in range(part, 60, 3)
+        )
+        s3.pipe_file(f"{root}/export/{part}.jsonl", lines(devices))
+    s3.pipe_file(f"{root}/intent/base.toml", b'site = "s0"\nv = 0')
+    s3.pipe_file(f"{root}/intent/s1/all.yaml", b"{site: s1, v: 1}")
+    flags = {
+        "layers": [f"--layer={root}/intent/{name}" for name in ("base.toml", "{site}/all.yaml")],
+        "peers": ["--peers-by=site"],
+    }[source]
+    flags += ["--scheduler", request.getfixturevalue("cluster")[0]] if on_a_cluster else []
+    report = f"{root}/report"
+    for day in ("2026-03-01", "2026-03-02"):
+        feed = "--observed", f"{root}/export", "--label=site=/site"
+        outcome = cli("run", *feed, *flags, "--out", report, "--run-date", day)
+        assert outcome.code == 0
+        assert "warning" not in outcome.err
+    query = "SELECT doc_id, target_value, target_source, runs FROM open_drift"
+    (found,) = cli("query", report, query, "--format=json").json
+    origin = "peers" if source == "peers" else f"{root}/intent/s1/all.yaml"
+    assert tuple(found.values()) == ("d7", "1", origin, 2)
+    assert cli("summary", report).code == 0
+    assert s3.find(f"{report}/.runs") == []

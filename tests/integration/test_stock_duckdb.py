@@ -13,7 +13,7 @@ import pipeline
 from pipeline.report.views import meanings
 from tests.bench.inputs import released
 from tests.report.test_growing_reports import grow
-from tests.support import ROOT, TWINDIFF, fleet, write
+from tests.support import ROOT, TWINDIFF, fleet, write, write_lines
 
 COUNT = "SELECT count(*), count(DISTINCT COLUMNS(*)) FROM {}"
 DRIVER = f"""
@@ -45,6 +45,15 @@ def test_every_view_over_dates_of_two_releases(cli, run, old_python, day):
     grow(run(fleet(2, observed=2), day=day))
     write("views.sql", cli("views", "report").out)
     assert_same_counts(old_python, [*meanings(), "notes"])
+
+
+def test_the_views_of_peers_that_agree_and_then_do_not(cli, run, old_python):
+    shutil.copytree(ROOT / "tests/reports/b0607da", "report")
+    for day, values in enumerate(["baaaa", "bbaaa"], start=8):
+        devices = ({"doc_id": f"d{n}", "v": v, "w": n == 4} for n, v in enumerate(values))
+        run(observed=write_lines("f.jsonl", devices), peers=True, day=day)
+    write("views.sql", cli("views", "report").out)
+    assert_same_counts(old_python, meanings())
 
 
 @pytest.mark.parametrize("name", ["format-1", "def4c54"])

@@ -8,7 +8,7 @@ import pytest
 
 import pipeline
 from pipeline.report.views import meanings
-from tests.support import ROOT, fleet
+from tests.support import ROOT, fleet, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"
 ANSWERS = list(map(json.loads, (REPORTS / "def4c54-answers.jsonl").read_text().splitlines()))
@@ -87,10 +87,35 @@ def test_what_an_earlier_release_kept_of_pruned_dates_is_carried_on(cli, run):
     assert "older dates still hold" in " ".join(warnings)
     problems = cli("problems", "report", "--format", "json").json
     assert sum(problem["devices"] for problem in problems) == 3
-    query = "SELECT doc_id, path, observed_value, since::TEXT, labels.site FROM open_drift"
-    with pipeline.open_report("report") as db:
-        assert sorted(db.sql(query).fetchall()) == [
-            ("list", "/wifi/0/psk", "***", "2026-03-02", "Lyon"),
-            ("lost", "/v", "2", "2026-03-01", "Bergen"),
-            ("quiet", "/fw", "1.0", "2026-03-01", "Oslo"),
-        ]
+    assert query(
+        "SELECT doc_id, path, observed_value, since::TEXT, labels.site FROM open_drift"
+    ) == [
+        ("list", "/wifi/0/psk", "***", "2026-03-02", "Lyon"),
+        ("lost", "/v", "2", "2026-03-01", "Bergen"),
+        ("quiet", "/fw", "1.0", "2026-03-01", "Oslo"),
+    ]
+
+
+def test_the_history_that_b0607da_stored_is_read_as_it_is_and_carried_on(cli, run):
+    """Its first date is pruned. `a` has had a fault since then, and `b` lags behind a rollout."""
+    shutil.copytree(REPORTS / "b0607da", "report")
+    told = "SELECT problem_id, cause, title FROM problems WHERE run_date = '2026-03-02'"
+    assert query(told) == [
+        ("P260301-6cb9", None, "a has 2 at /v, not 1, since 03-01 or earlier: 1 over."),
+        (
+            "P260302-b269",
+            "target",
+            "The target of /w moved to 2 on 03-02: 0 of 1 device has followed.",
+        ),
+    ]
+    assert cli("refresh", "report").err == "Nothing was behind.\n"
+    devices = [{"doc_id": "a", "v": 2, "dns": [1]}, {"doc_id": "b", "v": 1, "w": 1}]
+    write("a.yaml", "{v: 1, dns: [1]}")
+    write("b.yaml", "{v: 1, w: 2}")
+    rules = {"arrays": [{"field": "/dns", "unordered": True}]}
+    run(observed=write_lines("f.jsonl", devices), layers="{id}.yaml", rules=rules, day=3)
+    assert query("SELECT doc_id, since::TEXT, problem_id, target_source FROM open_drift") == [
+        ("a", "2026-03-01", "P260301-6cb9", "a.yaml"),
+        ("b", "2026-03-02", "P260302-b269", "b.yaml"),
+    ]
+    assert query("SELECT count(DISTINCT rules_hash) FROM runs") == [(1,)]
