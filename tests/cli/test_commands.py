@@ -80,6 +80,7 @@ def test_diff_of_two_documents(cli):
         "severity": None,
         "waiver": None,
         "waiver_place": None,
+        "target_source": None,
     }
 
 

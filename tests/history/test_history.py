@@ -38,12 +38,14 @@ POLICIES = [
 
 def as_first_released(report):
     """Takes from a date all that the first release did not write."""
+    shutil.rmtree(report.folder / "peer_paths")
     for file in report.folder.glob("*/*.parquet"):
         columns = pq.read_schema(next((FIRST_RELEASE / file.parent.name).iterdir())).names
         pq.write_table(pq.read_table(file, columns=columns, partitioning=None), file)
     first = json.loads((FIRST_RELEASE / "manifest.json").read_text())
     manifest = {name: report.manifest[name] for name in first} | {"tool_version": "0.1.0"}
     manifest["counts"] = {name: report.counts[name] for name in first["counts"]}
+    manifest["files"] = [name for name in manifest["files"] if (report.folder / name).exists()]
     (report.folder / "manifest.json").write_text(json.dumps(manifest))
 
 
