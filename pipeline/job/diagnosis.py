@@ -217,7 +217,7 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
             yield f"merge: true does nothing at {field}, as this run has no --layer"
     if len(checked.files.get("target", ())) > 1:
         clash = tally.feeds["target"].rejects["duplicate_id"]
-        if clash or not tally.pairs.joined - tally.pairs.joined_by_number:
+        if clash or not tally.pairs.joined:
             fault = "clash" if clash else "are no devices of --observed"
             yield (
                 f"the ids in the --target files {fault}, and such files are never merged; if they"
