@@ -104,7 +104,7 @@ def test_the_job_file_and_the_inventory_are_no_input(cli):
         ("only_deviations: yes", "only_deviations: expected a valid boolean"),
         ("preset: aws", "aws-shadow"),
         ("run_date: 1.3.2026", "YYYY-MM-DD"),
-        ("out: {date}", "starts with {date} in quotes"),
+        ("out: {date}", "starts with { in quotes"),
         ("out: a\nout: b", "duplicate key"),
         ("inputs: a.jsonl", "--out DIR or with out in a job file"),
         ("- out", "expected an object"),
@@ -122,8 +122,8 @@ def test_the_schema_has_every_flag_and_fits_the_file(cli):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"input": "a"}, schema)
     flags = {one.opts[0] for one in typer.main.get_command(app).commands["run"].params}
-    keys = {flag.removeprefix("--").replace("-", "_") for flag in flags} - {"job", "label"}
-    assert set(schema["properties"]) == keys | {"labels", "$schema"}
+    keys = {flag.removeprefix("--").replace("-", "_") for flag in flags} - {"job", "label", "layer"}
+    assert set(schema["properties"]) == keys | {"labels", "layers", "$schema"}
     fields = {*pipeline.Job.__annotations__, *pipeline.Layout.__annotations__} - {"file", "layout"}
     assert set(JobFile.model_fields) == fields | {"as_json", "json_schema"}
 

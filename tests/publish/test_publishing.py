@@ -77,11 +77,13 @@ def test_the_layout_and_the_columns(earlier):
         for name in earlier.manifest["files"]
     } == {
         "leaves": "doc_id path status deviates target_type observed_type target_value"
-        " observed_value delta allowed unit rule expected severity waiver waiver_place",
+        " observed_value delta allowed unit rule expected severity waiver waiver_place"
+        " target_source",
         "documents": f"doc_id conforms {statuses} own_rules labels deviations presence"
         " severity waived",
         "paths": f"path {statuses} deviations",
         "rejects": "source record doc_id reason message labels",
+        "peer_paths": "labels path agreed target_value devices agreeing distinct_values",
     }
 
 
