@@ -1,4 +1,4 @@
-"""PathCounts over the whole date what each entry would remove."""
+"""Counts over the whole date what each entry would remove."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,9 +19,11 @@ SELECT entries.*, path, deviations FROM entries JOIN families ON value = family
 UNION ALL
 SELECT entries.*, path, deviations FROM entries JOIN families ON value = pattern AND value <> family
 """
-_ROWS = (
-    "FROM leaves JOIN (FROM covered WHERE option <> 'ignore_fields') USING (path) WHERE deviates"
-)
+_ROWS = """
+FROM leaves JOIN (FROM covered WHERE option <> 'ignore_fields') USING (path)
+SEMI JOIN compared USING (doc_id)
+WHERE deviates
+"""
 _REMOVED = f"""
 SELECT entry, count(*) FROM {described(_ROWS)}
 WHERE CASE option

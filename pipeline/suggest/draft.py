@@ -45,7 +45,7 @@ def _draft(snapshot: Snapshot) -> DraftRules:
     warnings = list(_warnings(survey))
     heading = (
         f"A draft to lay over the rules of {run.run_date}, from {counted(survey.fleet, 'device')}"
-        f" with {counted(manifest.counts.deviations, 'deviation')}. Read it, and try it with"
+        f" with {counted(survey.deviations, 'deviation')}. Read it, and try it with"
         " twindiff run --dry-run."
     )
     notes = [heading] if entries else []

@@ -31,27 +31,31 @@ SELECT doc, path, status, deviates, target_type, target_value, observed_type, ob
     delta, allowed, unit, rule, waiver IS NOT NULL AS is_waived
 FROM leaves JOIN sampled USING (doc_id)
 """
-_WITHOUT_THE_SILENT = """
+_COUNTS_OF_THE_COMPARED = """
 CREATE VIEW counts AS
 SELECT path,
     in_tolerance + out_of_tolerance + type_mismatch AS on_both_sides,
     out_of_tolerance + type_mismatch AS differing,
     type_mismatch AS mismatched,
-    missing_in_observed - coalesce(silent, 0) AS missing,
-    unexpected_in_observed AS unexpected,
-    deviations,
+    missing_in_observed - coalesce(others.missing, 0) AS missing,
+    unexpected_in_observed - coalesce(others.unexpected, 0) AS unexpected,
+    deviations - coalesce(others.deviating, 0) AS deviations,
     1 AS paths
 FROM paths LEFT JOIN (
-    SELECT path, count(*) AS silent FROM leaves
-    WHERE {has_silent} AND doc_id IN (SELECT doc_id FROM documents WHERE presence = 'silent')
+    SELECT path,
+        count(*) FILTER (status = 'missing_in_observed') AS missing,
+        count(*) FILTER (status = 'unexpected_in_observed') AS unexpected,
+        count(*) FILTER (deviates) AS deviating
+    FROM leaves ANTI JOIN compared USING (doc_id)
+    WHERE {has_others}
     GROUP BY path
-) USING (path)
+) others USING (path)
 """
 _LABELS = "SELECT doc, unnest(map_keys(labels)) name, unnest(map_values(labels)) value FROM sampled"
 
 
 class PathCounts(NamedTuple):
-    """The rows of some paths, over all the devices that were seen."""
+    """The rows of some paths, over all the devices that were compared."""
 
     on_both_sides: int
     differing: int
@@ -97,8 +101,11 @@ class Survey:
         db.execute(_SAMPLE.format(devices=_sample_size(manifest)))
         self.fleet, self.sampled = len(db.table("compared")), len(db.table("sampled"))
         self.folds = Folds.of(self._frame("SELECT doc, path FROM sample"), self.sampled, self.named)
-        db.execute(_WITHOUT_THE_SILENT.format(has_silent=bool(manifest.counts.silent)))
+        db.execute(
+            _COUNTS_OF_THE_COMPARED.format(has_others=self.fleet < manifest.counts.documents)
+        )
         db.execute(f"CREATE TABLE families AS {self.folds.with_families(db, 'counts')}")
+        self.deviations: int = self._frame("SELECT deviations::BIGINT FROM families").sum().item()
         self.rows = self._frame(
             f"SELECT rows.*, pattern, family FROM {described('FROM sample')} rows"
             " JOIN families USING (path) ORDER BY doc"

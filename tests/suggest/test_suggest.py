@@ -200,6 +200,15 @@ def test_silent_devices_are_no_evidence(draft):
     assert parsed(draft(target=targets, observed=observed)) == {"ignore_fields": ["/seq"]}
 
 
+def test_devices_with_no_peers_are_not_counted(draft):
+    alike = [{"doc_id": n, "model": "A"} | ({"note": ""} if n < 2 else {}) for n in range(40)]
+    alone = [{"doc_id": f"x{n}", "note": "", "v": n} for n in range(100)]
+    observed = write_lines("o.jsonl", alike + alone)
+    text = prose(draft(observed=observed, labels={"model": "/model"}, peers_by="model"))
+    assert "from 40 devices with 2 deviations" in text
+    assert "Removes 2 deviations" in text
+
+
 def test_no_secret_is_quoted(draft):
     target = {"apiKey": "SECRET-new", "pin": 1234, "tokens": ["SECRET_token"], "token_ttl": 1}
     records = devices(
