@@ -211,6 +211,8 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     yield from about_layers(checked.layers, tally.pairs.targets)
     if checked.peers:
         yield from about_peers(checked.peers, tally.pairs.targets)
+        if tally.pairs.judged and not tally.pairs.statuses["in_tolerance"]:
+            yield "peers agree on no value, so it was only checked which paths the devices have"
     if not checked.layers:
         policies = (policy for _, policy in checked.rules.policies())
         for field in dict.fromkeys(one.field for p in policies for one in p.arrays if one.merge):

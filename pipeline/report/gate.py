@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from pipeline.base.errors import UsageError
-from pipeline.base.figures import percent
+from pipeline.base.figures import counted, percent
 from pipeline.base.report_format import Secrets
 from pipeline.base.sql_text import list_literal
 from pipeline.base.storage import Location
@@ -65,6 +65,7 @@ _UNDECIDED = "have open drift on which their peers no longer agree"
 _UNDER_ONLY_DEVIATIONS = (
     "under --only-deviations a moved target cannot always be seen, so some get no --grace"
 )
+_UNDER_PEERS = "under peers nothing is a rollout, so no device gets --grace"
 
 
 class _Counts(NamedTuple):
@@ -89,9 +90,7 @@ def check(
         # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
         snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
         with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
-            counts = _counts(reader, limits)
-            if limits.grace and reader.may_miss_moved_targets(limits.grace):
-                warn(_UNDER_ONLY_DEVIATIONS)
+            counts = _counts(reader, limits.severity, _grace(reader, limits.grace, warn))
             outcomes = [
                 _nonconforming(counts, limits),
                 _at_most(
@@ -111,6 +110,8 @@ def check(
                 outcomes.append(_at_most(limit, count, counts.documents, what))
             elif undecided:
                 warn(f"documents {_UNDECIDED} ({undecided:,}); only --max-untargeted counts them")
+            if splits := _split_paths(reader):
+                warn(f"peers no longer agree on {counted(splits, 'path')}, which summary names")
             if counts.documents == counts.silent + counts.untargeted:
                 outcomes.append(_NOTHING_COMPARED)
             return reader.run_date, outcomes
@@ -118,9 +119,19 @@ def check(
     return read_report(report, hold)
 
 
-def _counts(reader: DateReader, limits: Limits) -> _Counts:
+def _grace(reader: DateReader, days: int | None, warn: Warn) -> int | None:
+    """Returns the days that hold. A majority that has moved may be a fault that has spread."""
+    if days and reader.manifest.peers:
+        warn(_UNDER_PEERS)
+        return None
+    if days and reader.may_miss_moved_targets(days):
+        warn(_UNDER_ONLY_DEVIATIONS)
+    return days
+
+
+def _counts(reader: DateReader, severity: Severity | None, grace: int | None) -> _Counts:
     """An older date may have stored a silent document as conforming."""
-    severity = limits.severity or SEVERITIES[0]
+    severity = severity or SEVERITIES[0]
     (row,) = reader.rows(
         f"""SELECT
             count(*) AS documents,
@@ -133,7 +144,7 @@ def _counts(reader: DateReader, limits: Limits) -> _Counts:
             ) AS severe,
             count(*) FILTER (in_grace) AS in_grace,
             (SELECT count(*) FROM rejects) AS rejects
-        FROM ({_documents(reader, limits.grace)})""",
+        FROM ({_documents(reader, grace)})""",
         counted=list(SEVERITIES[SEVERITIES.index(severity) :]),
     )
     # A device may have several records, and which are whose is not kept. So each gets its share.
@@ -152,6 +163,13 @@ def _undecided(reader: DateReader) -> int:
         WHERE is_undecided"""
     )
     return int(row["devices"])
+
+
+def _split_paths(reader: DateReader) -> int:
+    if not reader.manifest.peers:
+        return 0
+    (row,) = reader.rows(f"SELECT count(DISTINCT path) AS paths FROM ({reader.splits()})")
+    return int(row["paths"])
 
 
 def _documents(reader: DateReader, grace: int | None) -> str:

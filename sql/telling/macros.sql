@@ -40,7 +40,7 @@ END;
 CREATE OR REPLACE MACRO _history.majority(leaf, peers, shown) AS
     format('{:,} of ', leaf.agreeing) || peers || CASE
         WHEN leaf.target_type IS NULL THEN if(leaf.observed_type IS NULL, ' have it', ' lack it')
-        WHEN leaf.target_value = '***' THEN ' share another'
+        WHEN leaf.target_value = '***' THEN if(leaf.observed_type IS NULL, ' have it', ' share another')
         ELSE ' have ' || if(leaf.allowed > 0, 'about ', '') || shown
     END;
 

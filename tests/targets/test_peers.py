@@ -243,6 +243,33 @@ def test_a_strict_gate_does_not_pass_because_a_fault_has_spread(cli, night):
     assert cli(*gate, "--max-untargeted=0", "--where=model=B").code == 0
 
 
+def test_the_gate_warns_of_a_fault_that_came_to_many_at_once(cli, night):
+    night(having("aaaaa") + having("aaaaa", model="B"))
+    night(having("bbaaa") + having("aaaaa", model="B"), day=2)
+    gate = "check", "report", "--run-date=latest"
+    assert "peers no longer agree on 1 path" in cli(*gate).err
+    assert cli(*gate, "--where=model=B").err == ""
+
+
+def test_a_missing_secret_is_told_as_missing(cli, night):
+    night(having("-aaaa"), rules={"secret_fields": ["/v"]})
+    assert "4 of its 5 peers have it" in cli("summary", "report").out
+
+
+def test_a_warning_says_when_no_value_was_compared(run):
+    observed = write_lines("o.jsonl", ({"doc_id": n, "v": n} for n in range(5)))
+    (warning,) = run(observed=observed, peers=True).warnings
+    assert warning.startswith("peers agree on no value")
+
+
+def test_a_majority_that_moved_gives_no_grace(cli, night):
+    night(having("aaaaa"))
+    night(having("bbbba"), day=2)
+    outcome = cli("check", "report", "--run-date=latest", "--grace=3")
+    assert outcome.code == 3
+    assert "no device gets --grace" in outcome.err
+
+
 def test_held_drift_outlasts_silence_prune_and_a_refresh(cli, night):
     for day, values in enumerate(["baaaaaaaaa", "bbbaaaaaaa"], start=1):
         night(having(values), day=day)
