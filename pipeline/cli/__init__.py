@@ -5,7 +5,6 @@ Commands import that function when they run, so that `--help` starts quickly.
 
 import io
 import os
-import signal
 import sys
 import traceback
 from typing import Annotated, NoReturn
@@ -16,9 +15,8 @@ from pipeline.base.errors import TwindiffError, UsageError
 from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
 from pipeline.cli import diff, reports, rules, run, summaries
+from pipeline.cli.stopping import Stopped, stopped_by_signals
 from pipeline.cli.terminal import Exit, say
-
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 app = typer.Typer(
     add_completion=False,
@@ -65,10 +63,6 @@ def _twindiff(
     """
 
 
-class _Stopped(BaseException):
-    """Not an Exception, so that it passes every handler on its way out, and every cleanup runs."""
-
-
 def _where_it_arose(error: BaseException) -> str:
     """A library's own words may quote the input, and so a secret."""
     last = traceback.extract_tb(error.__traceback__)[-1]
@@ -76,30 +70,16 @@ def _where_it_arose(error: BaseException) -> str:
 
 
 def main() -> NoReturn:
-    stopped: list[_Stopped] = []
-
-    def stop(number: int, _frame: object) -> NoReturn:
-        for ignored in _STOPPING:
-            signal.signal(ignored, signal.SIG_IGN)
-        stopped.append(_Stopped(f"stopped by {signal.Signals(number).name}"))
-        raise stopped[0]
-
-    for number in _STOPPING:
-        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not is_under_nohup:
-            signal.signal(number, stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with s3_errors():
+        with stopped_by_signals(), s3_errors():
             app(prog_name="twindiff")
-    except (Exception, _Stopped) as raised:
+    except (Exception, Stopped) as error:
         if os.environ.get("TWINDIFF_DEBUG"):
             raise
-        # Native code that a signal interrupts may raise an error of its own in place of ours.
-        error = stopped[0] if stopped else raised
         message = str(error)
-        if not isinstance(error, TwindiffError | OSError | _Stopped):
+        if not isinstance(error, TwindiffError | OSError | Stopped):
             message = (
                 f"{_where_it_arose(error)}; set TWINDIFF_DEBUG=1 for its message and traceback"
             )

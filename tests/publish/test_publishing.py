@@ -125,6 +125,35 @@ def test_a_stopped_run_leaves_nothing_behind(earlier, large, number):
     assert (visible(), len(drafts())) == ([("1", 5)], 1)
 
 
+IN_A_FINALIZER = """
+import signal, time
+import pipeline.cli as cli
+
+class Writer:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def app(**_):
+    try:
+        Writer()
+        {then}
+    finally:
+        time.sleep(0.1)
+        print("cleaned up")
+
+cli.app = app
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("then", ["time.sleep(30)", "raise ValueError"])
+def test_a_signal_that_arrives_in_a_finalizer_is_not_lost(then):
+    program = [sys.executable, "-c", IN_A_FINALIZER.format(then=then)]
+    ended = subprocess.run(program, capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stdout) == (1, "cleaned up\n")
+    assert ended.stderr == "error: stopped by SIGTERM\n"
+
+
 def test_a_run_under_nohup_outlives_its_terminal(large):
     process, _ = midway(large[2], preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
     process.send_signal(signal.SIGHUP)
