@@ -531,8 +531,8 @@ def test_a_row_says_how_many_peers_agree_or_that_they_no_longer_do(run, show):
     ]
     page = show()
     expect(page.locator("body")).to_contain_text("Peers no longer agree on 1 path")
-    find(page, "d0", "2 deviating leaves")
-    expect(page.locator("#results")).to_contain_text("its peers no longer agree")
+    find(page, "d0", "1 deviating leaf, and 1 on which its peers no longer agree")
+    expect(page.locator("#results tbody")).to_contain_text("its peers no longer agree")
 
 
 def test_light_and_dark(run, show):
