@@ -57,12 +57,21 @@ class DateReader(Reader):
         thinned = self.notes.last_thinned
         return thinned is not None and (self.run_date - thinned).days < days
 
-    def splits(self) -> str:
-        """Returns a query for each group and path that lost its majority, of a run with peers."""
+    def split_paths(self, examples: int = 1) -> tuple[int, list[str]]:
+        """Returns how many paths lost a majority of peers, and those that did in most groups."""
+        if not self.manifest.peers:
+            return 0, []
         rows = self._masked(scan([self.history.file(self.steps[-1], "splits")], SPLITS))
-        by = list_literal(self.manifest.peers.by if self.manifest.peers else ())
-        groups = f"SELECT [labels[name] FOR name IN {by}::VARCHAR[]] FROM _history.latest_devices"
-        return f"FROM ({rows}) WHERE map_values(labels) IN ({groups})" if self.where else rows
+        if self.where:
+            by = list_literal(self.manifest.peers.by)
+            group = f"[labels[name] FOR name IN {by}::VARCHAR[]]"
+            rows = f"""FROM ({rows})
+                WHERE map_values(labels) IN (SELECT {group} FROM _history.latest_devices)"""
+        found = self.rows(
+            f"""SELECT path, count(*) OVER () AS paths FROM ({rows})
+            GROUP BY path ORDER BY count(*) DESC, path LIMIT {examples}"""
+        )
+        return found[0]["paths"] if found else 0, [row["path"] for row in found]
 
     def chosen(self, rows: str) -> str:
         """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""

@@ -110,7 +110,8 @@ def check(
                 outcomes.append(_at_most(limit, count, counts.documents, what))
             elif undecided:
                 warn(f"documents {_UNDECIDED} ({undecided:,}); only --max-untargeted counts them")
-            if splits := _split_paths(reader):
+            splits, _ = reader.split_paths()
+            if splits:
                 warn(f"peers no longer agree on {counted(splits, 'path')}, which summary names")
             if counts.documents == counts.silent + counts.untargeted:
                 outcomes.append(_NOTHING_COMPARED)
@@ -163,13 +164,6 @@ def _undecided(reader: DateReader) -> int:
         WHERE is_undecided"""
     )
     return int(row["devices"])
-
-
-def _split_paths(reader: DateReader) -> int:
-    if not reader.manifest.peers:
-        return 0
-    (row,) = reader.rows(f"SELECT count(DISTINCT path) AS paths FROM ({reader.splits()})")
-    return int(row["paths"])
 
 
 def _documents(reader: DateReader, grace: int | None) -> str:

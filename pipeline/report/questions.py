@@ -129,6 +129,7 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
     )
     for name in tally:
         counts[name] = max((problem.pop(name) for problem in problems), default=0)
+    split_paths, split_examples = reader.split_paths(_SPLITS_SHOWN)
     return Digest(
         run_date=reader.run_date,
         where=reader.where,
@@ -138,20 +139,10 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         problems=problems[:top],
         waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
-        **_splits(reader),
+        split_paths=split_paths,
+        split_examples=split_examples,
         **counts,
     )
-
-
-def _splits(reader: DateReader) -> Row:
-    found = []
-    if reader.manifest.peers:
-        found = reader.rows(
-            f"""SELECT path, count(*) OVER () AS paths FROM ({reader.splits()})
-            GROUP BY path ORDER BY count(*) DESC, path LIMIT {_SPLITS_SHOWN}"""
-        )
-    paths = [row["path"] for row in found]
-    return {"split_paths": found[0]["paths"] if found else 0, "split_examples": paths}
 
 
 def digest_with_findings(reader: DateReader, top: int) -> Row:
