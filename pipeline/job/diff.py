@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TransientError, UsageError
+from pipeline.base.json_text import encode
 from pipeline.base.options import RulesSource
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES
@@ -89,8 +90,8 @@ def _two_sides(sides: Sequence[raw.Members], layout: Layout) -> Record:
     labels = dict(at.labels_in(target)) | dict(at.labels_in(observed))
     return Record(
         labels=tuple(sorted(labels.items())),
-        target=raw.encode(target),
-        observed=raw.encode(observed),
+        target=encode(target),
+        observed=encode(observed),
     )
 
 

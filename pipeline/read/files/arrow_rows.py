@@ -14,11 +14,12 @@ from pipeline.base.arrays import columns
 from pipeline.base.arrays.codes import Ints, starts_of
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.errors import RecordError, UsageError
+from pipeline.base.json_text import validated
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, JsonType
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.bulk import are_valid_objects
-from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text, validated
+from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
 
 _NOT_READ = Raw(b"null")
 _MOST_FIELDS = 500

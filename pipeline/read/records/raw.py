@@ -1,6 +1,5 @@
 """JSON values kept as text and opened only as far as needed, so that no number is rounded."""
 
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,8 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.base.errors import RecordError
+from pipeline.base.json_text import WHOLE, encode, too_deep, validated
 from pipeline.base.pointers import Pointer
-from pipeline.base.vocabulary import MAX_DEPTH
 
 
 class Text(bytes):
@@ -29,9 +28,6 @@ QUOTE, _BRACE, _BRACKET = b'"{['
 _STRING = msgspec.json.Decoder(str)
 MEMBERS: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
-_ANY = msgspec.json.Decoder(Raw)
-WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
-"""Opens every level, NaN and all, and leaves each number as it was written."""
 _EMPTY = re.compile(rb"\{\s*\}")
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
@@ -46,27 +42,6 @@ def parse_record(text: bytes) -> Members:
             raise RecordError("invalid_record", "the record is not a JSON object") from None
         members = _open(value, MEMBERS)
     return members
-
-
-def validated(text: bytes, what: str) -> Raw:
-    """msgspec decides what is JSON. It knows no NaN or Infinity, so those go to Python's parser."""
-    try:
-        decoded = text.decode()
-        try:
-            return _ANY.decode(text)
-        except msgspec.DecodeError:
-            if "NaN" not in decoded and "Infinity" not in decoded:
-                raise
-        return encode(WHOLE.decode(decoded))
-    except RecursionError:
-        raise _too_deep(what) from None
-    except UnicodeDecodeError as error:
-        cause, detail = "is not UTF-8", f"byte {error.start}"
-    except UnicodeEncodeError:
-        cause, detail = "is not JSON", "half of a surrogate pair"
-    except ValueError as error:
-        cause, detail = "is not JSON", _parser_message(error)
-    raise RecordError("invalid_json", f"{what} {cause}", detail)
 
 
 def first_byte(value: Value) -> int:
@@ -127,10 +102,6 @@ def elements_of(value: Value, what: str) -> list[Raw]:
     return _open(value, _ARRAY)
 
 
-def encode(value: object) -> Raw:
-    return Raw(msgspec.json.encode(value))
-
-
 def at(members: Members, pointer: Pointer) -> Value | None:
     """What a pointer points at. It leads through strings that hold an object, too."""
     if not pointer:
@@ -183,16 +154,4 @@ def _open(value: Raw, decoder: msgspec.json.Decoder[Decoded]) -> Decoded:
             return cast(Decoded, {key: encode(child) for key, child in tree.items()})
         return cast(Decoded, list(map(encode, tree)))
     except RecursionError:
-        raise _too_deep("the record") from None
-
-
-def _too_deep(what: str) -> RecordError:
-    return RecordError("too_large", f"{what} is nested deeper than {MAX_DEPTH}")
-
-
-def _parser_message(error: ValueError) -> str:
-    """Both parsers say where and why, and neither quotes the text."""
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.lower()}, character {error.pos}"
-    message = str(error).removeprefix("JSON is malformed: ").replace(" (", ", ").removesuffix(")")
-    return message.replace("Input data was truncated", "it ends too early")
+        raise too_deep("the record") from None

@@ -14,6 +14,7 @@ import pyarrow as pa
 from msgspec import Raw
 
 from pipeline.base.errors import RecordError, TransientError, UsageError
+from pipeline.base.json_text import encode
 from pipeline.base.scratch_db import write_batches
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location, redact
 from pipeline.base.vocabulary import MAX_DEPTH, MAX_RECORD_BYTES
@@ -134,7 +135,7 @@ def _parsed(file: LayerFile, content: bytes, yaml: Yaml) -> raw.Members:
 def _toml_as_json(content: bytes) -> bytes:
     try:
         return bytes(
-            raw.encode(_with_times_as_text(tomllib.loads(content.decode(), parse_float=_float)))
+            encode(_with_times_as_text(tomllib.loads(content.decode(), parse_float=_float)))
         )
     except UnicodeDecodeError as error:
         raise RecordError("invalid_json", "the file is not UTF-8", f"byte {error.start}") from None

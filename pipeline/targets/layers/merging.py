@@ -14,10 +14,10 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.base.canonical import element_name
+from pipeline.base.json_text import WHOLE
 from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
 from pipeline.base.vocabulary import MAX_DEPTH, JsonType
-from pipeline.read.records.raw import WHOLE
 from pipeline.rules.book import Naming, Rulebook
 from pipeline.rules.ruleset import Ruleset
 

@@ -3,13 +3,13 @@
 import re
 
 from pipeline.base.errors import RecordError
+from pipeline.base.json_text import encode
 from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.presets.things import refuse_error_body
 from pipeline.read.records.raw import (
     Members,
     Value,
-    encode,
     id_text,
     is_absent,
     is_object,

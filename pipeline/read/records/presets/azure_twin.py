@@ -3,11 +3,12 @@
 import re
 
 from pipeline.base import pointers
+from pipeline.base.json_text import encode
 from pipeline.base.pointers import Pointer
 from pipeline.read.records import raw
 from pipeline.read.records.presets.iot_edge import make_comparable
 from pipeline.read.records.presets.preset import Preset, Twin
-from pipeline.read.records.raw import Members, Value, encode, id_text, is_object, members_of
+from pipeline.read.records.raw import Members, Value, id_text, is_object, members_of
 
 _BOOKKEEPING = frozenset({"$metadata", "$version"})
 _ACKNOWLEDGEMENT = frozenset({"value", "ac", "av"})

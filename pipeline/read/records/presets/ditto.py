@@ -2,8 +2,9 @@
 
 import re
 
+from pipeline.base.json_text import encode
 from pipeline.read.records.presets.preset import Preset, Twin
-from pipeline.read.records.raw import Members, Value, encode, id_text, members_of
+from pipeline.read.records.raw import Members, Value, id_text, members_of
 
 
 def _name(thing: Members) -> str | None:

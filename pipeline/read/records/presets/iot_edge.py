@@ -4,9 +4,10 @@ import re
 from contextlib import suppress
 
 from pipeline.base.errors import RecordError
+from pipeline.base.json_text import encode
 from pipeline.base.pointers import Pointer
 from pipeline.read.records import raw
-from pipeline.read.records.raw import Members, encode, is_object, members_of
+from pipeline.read.records.raw import Members, is_object, members_of
 
 _NOT_COMPARABLE: dict[str | None, list[Pointer]] = {
     "$edgeAgent": [("schemaVersion",), ("runtime", "settings", "registryCredentials")],

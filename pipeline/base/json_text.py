@@ -1,0 +1,50 @@
+"""Decides what is valid JSON, without rounding a number or quoting the text."""
+
+import json
+
+import msgspec
+from msgspec import Raw
+
+from pipeline.base.errors import RecordError
+from pipeline.base.vocabulary import MAX_DEPTH
+
+_ANY = msgspec.json.Decoder(Raw)
+WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
+"""Opens every level, NaN and all, and leaves each number as it was written."""
+
+
+def validated(text: bytes, what: str) -> Raw:
+    """msgspec decides what is JSON. It knows no NaN or Infinity, so those go to Python's parser."""
+    try:
+        decoded = text.decode()
+        try:
+            return _ANY.decode(text)
+        except msgspec.DecodeError:
+            if "NaN" not in decoded and "Infinity" not in decoded:
+                raise
+        return encode(WHOLE.decode(decoded))
+    except RecursionError:
+        raise too_deep(what) from None
+    except UnicodeDecodeError as error:
+        cause, detail = "is not UTF-8", f"byte {error.start}"
+    except UnicodeEncodeError:
+        cause, detail = "is not JSON", "half of a surrogate pair"
+    except ValueError as error:
+        cause, detail = "is not JSON", _parser_message(error)
+    raise RecordError("invalid_json", f"{what} {cause}", detail)
+
+
+def encode(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
+
+
+def too_deep(what: str) -> RecordError:
+    return RecordError("too_large", f"{what} is nested deeper than {MAX_DEPTH}")
+
+
+def _parser_message(error: ValueError) -> str:
+    """Both parsers say where and why, and neither quotes the text."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.lower()}, character {error.pos}"
+    message = str(error).removeprefix("JSON is malformed: ").replace(" (", ", ").removesuffix(")")
+    return message.replace("Input data was truncated", "it ends too early")
