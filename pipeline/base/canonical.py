@@ -5,7 +5,7 @@ import math
 import unicodedata
 from decimal import Decimal
 
-from pipeline.base.vocabulary import MAX_PATH_BYTES, JsonType
+from pipeline.base.vocabulary import MAX_PATH_BYTES
 
 EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 """Arithmetic that never rounds."""
@@ -39,11 +39,11 @@ def plain_decimal(text: str) -> str:
     return f"{EXACT.normalize(number):f}"
 
 
-def element_name(text: str, type_: int, fold_case: bool) -> str:
+def element_name(text: str, type_: str, fold_case: bool) -> str:
     """Returns the name that a scalar gives an array's element."""
-    if type_ == JsonType.STRING:
+    if type_ == "string":
         return canonical_string(text, fold_case)
-    return plain_decimal(text) if type_ == JsonType.NUMBER else text
+    return plain_decimal(text) if type_ == "number" else text
 
 
 def _is_zero(text: str) -> bool:

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.base import regexes
@@ -24,6 +25,8 @@ Patterns = tuple[str, ...]
 
 ANY_DEPTH = "**"
 REGEX = "^"
+_MOST_SPELLINGS = 256
+"""They multiply where named arrays lie in one another."""
 _LATER_USE = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
 
 
@@ -38,6 +41,19 @@ class Place(NamedTuple):
     """The segments that are names of elements."""
     folded: int = 0
     """Those of them whose case was folded, and which a pattern therefore matches in any case."""
+    also: tuple[str, ...] = ()
+    """Where rules respell its names: the same path with other spellings of them."""
+
+    def below(self, segment: str) -> "Place":
+        also = tuple(f"{path}/{segment}" for path in self.also)
+        return Place(f"{self.path}/{segment}", self.names, self.folded, also)
+
+    def element(self, name: str, is_folded: bool, also: Iterable[str] = ()) -> "Place":
+        """Takes the segment of a named element of this array, and other spellings of it."""
+        bit, segments = 1 << self.path.count("/"), dict.fromkeys([name, *also])
+        paths = (f"{path}/{one}" for path in (self.path, *self.also) for one in segments)
+        path, *others = islice(paths, _MOST_SPELLINGS)
+        return Place(path, self.names | bit, self.folded | bit * is_folded, tuple(others))
 
     @classmethod
     def of_any_shape(cls, path: str) -> "Place":
@@ -136,7 +152,7 @@ class PatternSet:
             else:
                 branch.here += (pattern,)
         any_depth = [pattern for pattern in self.patterns if pattern.startswith(ANY_DEPTH)]
-        self._keys_anywhere = list({key for one in any_depth for key in _keys_of(one)})
+        self._keys_anywhere = list({key for one in any_depth for key in keys_of(one)})
         self.starts_again = [self._anywhere] if any_depth else []
 
     def matching(self, path: str, folded: int = 0) -> Patterns:
@@ -149,6 +165,10 @@ class PatternSet:
                 if matches(path) or (folded and self._in_any_case[pattern](path))
             )
         return tuple(dict.fromkeys(found)) if self.starts_again else found
+
+    def matching_at(self, place: Place) -> Patterns:
+        found = (self.matching(path, place.folded) for path in (place.path, *place.also))
+        return tuple(dict.fromkeys(chain.from_iterable(found)))
 
     def matching_above(self, path: str, folded: int = 0) -> Patterns:
         """Returns the patterns that match a container in which the path lies."""
@@ -200,7 +220,7 @@ class PatternSet:
         return found
 
 
-def _keys_of(pattern: str) -> list[str]:
+def keys_of(pattern: str) -> list[str]:
     return [segment.replace("~2", "*") for segment in pattern.split("/")[1:] if segment != "*"]
 
 

@@ -12,13 +12,17 @@ def escape(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
 
 
+def unescape(segment: str) -> str:
+    return segment.replace("~1", "/").replace("~0", "~")
+
+
 def is_valid(text: str) -> bool:
     return bool(_POINTER.fullmatch(text))
 
 
 def parse(text: str) -> Pointer:
     """The keys that a pointer walks through; none for the whole record."""
-    return tuple(key.replace("~1", "/").replace("~0", "~") for key in text.split("/")[1:])
+    return tuple(map(unescape, text.split("/")[1:]))
 
 
 def show(pointer: Pointer) -> str:

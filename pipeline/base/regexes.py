@@ -13,9 +13,13 @@ from functools import lru_cache
 Matcher = Callable[[str], bool]
 
 
-def at_start(expression: str) -> str:
+def grouped(expression: str) -> str:
     """The line break ends any comment at the expression's end. After `(?x)` it matches nothing."""
-    return f"^(?:{expression}(?x)\n)"
+    return f"(?:{expression}(?x)\n)"
+
+
+def at_start(expression: str) -> str:
+    return f"^{grouped(expression)}"
 
 
 def whole(expression: str) -> str:

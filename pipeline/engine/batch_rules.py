@@ -12,7 +12,7 @@ same patterns, under the same ruleset, share a rule.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import repeat
 from typing import Any, Self, TypeVar
 
@@ -23,15 +23,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.base.arrays.codes import (
+    Flags,
     Ints,
-    encode,
     encode_arrow,
     encode_objects,
     encode_rows,
     encode_together,
 )
 from pipeline.base.errors import RecordError
-from pipeline.base.patterns import Place
+from pipeline.base.patterns import Patterns, Place
 from pipeline.engine.frames import faults_by_pair
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
@@ -47,6 +47,17 @@ Profile = tuple[Overrides, bytes | None, bool]
 
 MARKS = ["names", "folded"]
 """The columns that make a `path` a `Place`. A frame may do without them if all would be 0."""
+WRITTEN = "written"
+"""One more, where names are respelled: a position in `BatchRules.written`."""
+
+Written = tuple[tuple[int, tuple[str, ...]], ...]
+"""The depth of each respelled name in a path, with how the two sides wrote it."""
+
+
+def merged_marks(places: pl.DataFrame) -> pl.DataFrame:
+    """Returns one row for each `template` and `path`."""
+    written = [pl.col(WRITTEN).max().fill_null(0)] if WRITTEN in places else []
+    return places.group_by("template", "path").agg(pl.col(MARKS).bitwise_or(), *written)
 
 
 def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
@@ -80,6 +91,10 @@ class BatchRules:
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
         self.usage = Usage(overrides={n for one, _, _ in stacks for n in members(one.applying)})
+        self.has_lone_arrays = bool(book.matcher.lone.patterns or self._own.lone.patterns)
+        self.written: list[Written] = [()]
+        self._code_of_written: dict[Written, int] = {}
+        self._spelled = cache(self._with_other_spellings)
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
@@ -104,25 +119,74 @@ class BatchRules:
 
     def path_options_of_pair(self) -> Ints:
         """Returns equal codes for the pairs whose rules give equal documents the same paths."""
-        codes, _ = encode_objects(ruleset.path_options() for ruleset in self.rulesets)
-        return codes.take(self.of_pair)
+        return self._naming_of_ruleset.take(self.of_pair)
+
+    @cached_property
+    def _naming_of_ruleset(self) -> Ints:
+        return encode_objects(ruleset.path_options() for ruleset in self.rulesets)[0]
 
     def naming(self, number: int, array: Place, is_guarded: bool) -> Naming | None:
         """Returns how the elements of an array are named; None for by index."""
-        in_file, own = (
-            matcher.arrays.matching(array.path, array.folded)
-            for matcher in (self.book.matcher, self._own)
-        )
-        self.usage.array_patterns.update(in_file)
+        ruleset, patterns = self._at_an_array(number, array, is_guarded)
+        self.usage.array_patterns.update(self.book.matcher.arrays.patterns.intersection(patterns))
+        return self.book.naming(ruleset, array, patterns)
+
+    def is_lone(self, number: int, place: Place, is_guarded: bool) -> bool:
+        ruleset, patterns = self._at_an_array(number, place, is_guarded)
+        return bool((entry := ruleset.array_entry(patterns)) and entry.lone)
+
+    def may_be_lone(self, paths: pa.Array) -> Flags:
+        """Rules out most paths by their keys, though not by their names. The root is the first."""
+        found = pc.or_(*(one.lone.may_cover(paths[1:]) for one in (self.book.matcher, self._own)))
+        return np.insert(np.asarray(found), 0, False)
+
+    def _at_an_array(self, number: int, array: Place, is_guarded: bool) -> tuple[Ruleset, Patterns]:
         ruleset = self.rulesets[number]
         if is_guarded or (ruleset.has_own_options and ruleset.requires_a_path_below(array.path)):
             ruleset = ruleset.of_the_file
-        return self.book.naming(ruleset, array, in_file + own)
+        in_file, own = (one.arrays.matching_at(array) for one in (self.book.matcher, self._own))
+        return ruleset, in_file + own
 
-    def note_namings(self, tried: set[ArrayNaming], applied: set[ArrayNaming]) -> None:
+    def note_namings(
+        self, tried: set[ArrayNaming], named: set[ArrayNaming], paired: set[ArrayNaming]
+    ) -> None:
         self.usage.namings_tried |= tried & self.book.namings
-        self.usage.namings_applied |= applied & self.book.namings
-        self.usage.own_namings |= applied - self.book.namings
+        self.usage.namings_applied |= named & self.book.namings
+        self.usage.namings_pairing |= paired & self.book.namings
+        self.usage.own_namings |= named - self.book.namings
+
+    def with_written(self, above: int, depth: int, names: tuple[str, ...]) -> int:
+        """Returns the position in `written` of another's names and these."""
+        written = (*self.written[above], (depth, names))
+        if written not in self._code_of_written:
+            self._code_of_written[written] = len(self.written)
+            self.written.append(written)
+        return self._code_of_written[written]
+
+    def places_of(
+        self, ruleset: Iterable[int], places: pl.DataFrame, paths: pa.Array
+    ) -> list[Place]:
+        """Takes the ruleset, the `path` and any `MARKS` of each."""
+        texts = paths.take(places["path"].to_physical().to_numpy()).fill_null("").to_pylist()
+        names, folded, written = (
+            places[name].to_list() if name in places else repeat(0) for name in (*MARKS, WRITTEN)
+        )
+        found = map(Place, texts, names, folded)
+        return list(map(self._spelled, ruleset, found, written) if self.book.respells else found)
+
+    def _with_other_spellings(self, number: int, place: Place, written: int) -> Place:
+        if not place.names:
+            return place
+        above, _, segment = place.path.rpartition("/")
+        depth = above.count("/")
+        lower = (1 << depth) - 1
+        array = self._spelled(
+            number, Place(above, place.names & lower, place.folded & lower), written
+        )
+        if place.names >> depth & 1 and (naming := self.naming(number, array, is_guarded=False)):
+            names = dict(self.written[written]).get(depth + 1, ())
+            return place._replace(also=self.book.element(array, naming, segment, names).also)
+        return place._replace(also=array.below(segment).also)
 
     def assign(
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
@@ -135,7 +199,7 @@ class BatchRules:
                 self.usage.secret_patterns.update(found.here, found.as_first)
             return rule
 
-        match, matches = self._match(places, paths)
+        match, matches = self._match(ruleset, places, paths)
         for found in matches:
             in_file = self.book.patterns.intersection(found.here)
             self.usage.path_patterns.update(in_file, found.above, *found.secrets)
@@ -147,7 +211,7 @@ class BatchRules:
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
     ) -> tuple[Ints, list[Rule]]:
         """Like `assign`, but leaves the expectations aside."""
-        return self._answers(Ruleset.compared, ruleset, *self._match(places, paths))
+        return self.answers(Ruleset.compared, ruleset, places, paths)
 
     def ask(
         self,
@@ -157,8 +221,18 @@ class BatchRules:
         paths: pa.Array,
     ) -> Ints:
         """Answers a question for each row, or node, from its ruleset and its place."""
-        codes, answers = self._answers(question, ruleset, *self._match(places, paths))
+        codes, answers = self.answers(question, ruleset, places, paths)
         return np.array(answers, np.int8).take(codes)
+
+    def answers(
+        self,
+        question: Callable[[Ruleset, Found], Answer],
+        ruleset: Ints,
+        places: pl.DataFrame,
+        paths: pa.Array,
+    ) -> tuple[Ints, list[Answer]]:
+        """The same for answers of any type. Returns a code for each row, and the answers."""
+        return self._answers(question, ruleset, *self._match(ruleset, places, paths))
 
     def _answers(
         self,
@@ -174,23 +248,25 @@ class BatchRules:
         )
         return answer_of_case.take(case_of_row), answers
 
-    def _match(self, places: pl.DataFrame, paths: pa.Array) -> tuple[Ints, list[Found]]:
+    def _match(
+        self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
+    ) -> tuple[Ints, list[Found]]:
         """Returns a code for the patterns that match at each place, and the distinct sets."""
-        path, marks = places["path"].to_physical().to_numpy(), []
-        if MARKS[0] in places.columns:
-            codes = (encode_arrow(places[name].to_arrow())[0] for name in MARKS)
-            place_of_row, example = encode_rows(path, *codes)
-            used, marks = path[example], [places[name].to_numpy()[example] for name in MARKS]
-        else:
-            place_of_row, used = encode(path)
-        paths = paths.take(used)
-        candidates = self._candidates(paths, marks[-1] != 0 if marks else False)
-        columns = [mark[candidates].tolist() for mark in marks] or [repeat(0)]
-        wanted = map(Place, paths.take(candidates).to_pylist(), *columns)
+        places = places.select(name for name in ("path", *MARKS, WRITTEN) if name in places)
+        marks = [encode_arrow(one.to_arrow())[0] for one in places.drop("path")]
+        # A name that is folded, or respelled, may match a key that it does not look like.
+        loose = MARKS[0] if self.book.respells else MARKS[1]
+        if marks and self.book.respells:
+            marks.append(self._naming_of_ruleset.take(ruleset))
+        place_of_row, example = encode_rows(places["path"].to_physical().to_numpy(), *marks)
+        places = places[example]
+        used = paths.take(places["path"].to_physical().to_numpy())
+        candidates = self._candidates(used, places[loose].to_numpy() != 0 if marks else False)
+        wanted = self.places_of(ruleset[example[candidates]].tolist(), places[candidates], paths)
         find = self._with_own if self._own.rows.patterns else self.book.find
         # Code 0 is for no patterns at all.
         found, matches = encode_objects([Found(), *map(find, wanted)])
-        match_of_place = np.zeros(len(paths), np.int32)
+        match_of_place = np.zeros(len(used), np.int32)
         match_of_place[candidates] = found[1:]
         return match_of_place.take(place_of_row), matches
 
@@ -204,5 +280,5 @@ class BatchRules:
         return np.flatnonzero(np.asarray(may_match) | is_folded)
 
     def _with_own(self, place: Place) -> Found:
-        found, own = self.book.find(place), self._own.rows.matching(place.path, place.folded)
+        found, own = self.book.find(place), self._own.rows.matching_at(place)
         return found._replace(here=tuple(dict.fromkeys(found.here + own)))

@@ -64,3 +64,12 @@ def sparse(values: pl.Series, row: pl.Series, length: int) -> pl.Series:
 def words(texts: Sequence[str | None]) -> pl.Series:
     """Returns texts as an enum of just those."""
     return pl.Series(texts, dtype=pl.Enum(sorted({text for text in texts if text is not None})))
+
+
+def written_over(rows: pl.DataFrame, parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """Each of the parts has some columns for some of the rows, by their `row`."""
+    if not parts:
+        return rows
+    changed = pl.concat(parts).sort("row")
+    row, columns = changed["row"], changed.drop("row")
+    return rows.with_columns(rows[one.name].clone().scatter(row, one) for one in columns)

@@ -13,7 +13,7 @@ import msgspec
 
 from pipeline.base.errors import TwindiffError, UsageError
 from pipeline.base.patterns import PatternSet, Place, first_use
-from pipeline.base.pointers import ancestors, escape
+from pipeline.base.pointers import ancestors, escape, unescape
 from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.secrecy import MAY_BE_JSON, Secrecy
 from pipeline.base.sql_text import list_literal, literal
@@ -101,7 +101,7 @@ class Gap:
         members = {member for pattern in patterns for member in self._exposure.keys[pattern]}
         if self._exposure.has_unknown_names and array and name not in self._spelled_out:
             members.add("")
-        text = first_use(name).replace("~1", "/").replace("~0", "~")
+        text = unescape(first_use(name))
         return not name.startswith("~#") and any(self.shows(element + m, text) for m in members)
 
     def candidates(self, paths: "pa.Array") -> list[str]:

@@ -11,6 +11,7 @@ from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet, literal_path
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
+from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.usage import EntryCheck, Usage
 
@@ -38,6 +39,7 @@ def idle_rules(
     paths = cache(lambda: list(sample_paths()))
     namings = _distinct(naming for layer in layers for naming in layer.arrays)
     for_paths = _distinct(pattern for layer in layers for pattern in layer.path_patterns())
+    idle_namings = usage.namings_tried - usage.namings_applied
     for_arrays = _distinct(naming.field for naming in namings)
     return [
         *_unmatched(
@@ -53,8 +55,9 @@ def idle_rules(
         *(
             _idle_naming(naming, paths())
             for naming in namings
-            if naming in usage.namings_tried and naming not in usage.namings_applied
+            if naming.key is not None and naming in idle_namings
         ),
+        *_distinct(_idle_spellings(rules, usage)),
         *(
             f"overrides[{index}] of the rules applied to no document"
             for index in range(len(rules.overrides))
@@ -162,13 +165,25 @@ def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
     arrays = PatternSet([naming.field], subtrees=False)
     in_elements = (path for path in paths if arrays.matching(path.rsplit("/", 2)[0]))
     found = Counter(pointers.parse(path)[-1] for path in in_elements)
-    keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN))
-    if naming.key is None:
-        idle = f"unordered never applied at {naming.field}, as no element is a scalar"
-        return f"{idle}; give a key instead" + (f", one of: {keys}" if keys else "")
+    keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN) if not name.isdigit())
     key = " and ".join(map(repr, naming.members))
     idle = f"no element of {naming.field} has a scalar at its key {key}"
-    return f"{idle}; " + (f"its members are {keys}" if keys else "for scalars, use unordered: true")
+    return f"{idle}; " + (f"its members are {keys}" if keys else "use unordered: true instead")
+
+
+def _idle_spellings(rules: Rules, usage: Usage) -> Iterator[str]:
+    idle = usage.spellings_tried - usage.spellings_applied
+    for prefix, policy in rules.policies():
+        for index, rewrite in enumerate(policy.rewrites):
+            if rewrite in idle:
+                yield f"{prefix}rewrites[{index}] changed no string at {rewrite.field}"
+        for entry in filter(idle.__contains__, policy.compare_as):
+            yield (
+                f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"
+                f" like {KINDS[entry.kind].example}; rewrites can bring values to that form"
+            )
+        for pattern in filter(idle.__contains__, policy.json_strings):
+            yield f"no string at {pattern} of json_strings holds a JSON object or array"
 
 
 def _distinct(things: Iterable[Thing]) -> list[Thing]:

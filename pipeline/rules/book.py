@@ -1,24 +1,26 @@
 """A run's rules, ready to answer for any document and path."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from pipeline.base.canonical import canonical_string
-from pipeline.base.patterns import Patterns, PatternSet, Place, first_use
-from pipeline.base.pointers import escape
+from pipeline.base.patterns import REGEX, Patterns, PatternSet, Place, first_use, keys_of
+from pipeline.base.pointers import escape, unescape
 from pipeline.base.secrecy import Secrecy
 from pipeline.rules.checks.strings import folds_case
 from pipeline.rules.layers import Layer, PolicyLayer
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.ruleset import Found, Ruleset
 from pipeline.rules.selectors import Selectors, as_set, members
+from pipeline.rules.spellings import AS_WRITTEN, Spelling, name_of
 from pipeline.rules.validation import record_options
-from pipeline.rules.values import Labels
+from pipeline.rules.values import Labels, Listed
 from pipeline.rules.waivers import Waivers
 
 _REMEMBERED = 1 << 14
 _LONGEST_REMEMBERED_PATH = 256
+_NAMINGS_REMEMBERED = 256
 
 
 class Overrides(NamedTuple):
@@ -32,10 +34,39 @@ class Overrides(NamedTuple):
         return Overrides(self.applying, (self.possible | group.possible) & ~self.applying)
 
 
+class Part(NamedTuple):
+    """How one of the values that go into an element's name is spelled there."""
+
+    spelling: Spelling
+    folds: bool
+
+
 class Naming(NamedTuple):
     entry: ArrayNaming
-    folds: tuple[bool, ...]
-    """For each value that goes into a name: whether its case is folded."""
+    parts: tuple[Part, ...]
+    opens_elements: bool
+    """Whether `json_strings` matches the elements."""
+
+    @property
+    def folds(self) -> bool:
+        return any(part.folds for part in self.parts)
+
+    @property
+    def respells(self) -> bool:
+        return any(part.spelling != AS_WRITTEN for part in self.parts)
+
+    def name_of(self, scalars: Iterable[tuple[str, str]]) -> str:
+        """Takes the text and the type of each part."""
+        parts = zip(scalars, self.parts, strict=False)
+        return ",".join(name_of(*scalar, *part) for scalar, part in parts)
+
+    def respelled(self, segment: str) -> str:
+        """Returns the segment of the element that a user means by this one."""
+        name, mark, number = segment.partition("~#")
+        texts = unescape(name).split(",", len(self.parts) - 1)
+        if mark and not name:
+            return segment
+        return escape(self.name_of((text, "string") for text in texts)) + mark + number
 
 
 class Matcher:
@@ -45,6 +76,9 @@ class Matcher:
         self.rows = PatternSet(pattern for policy in options for pattern in policy.path_patterns())
         self.arrays = PatternSet(
             (naming.field for policy in options for naming in policy.arrays), subtrees=False
+        )
+        self.lone = PatternSet(
+            (one.field for policy in options for one in policy.arrays if one.lone), subtrees=False
         )
 
 
@@ -63,7 +97,12 @@ class Rulebook:
         self.namings = {naming for policy in policies for naming in policy.arrays}
         self.merges_arrays = any(naming.merge for naming in self.namings)
         self.waivers = Waivers(list(rules.all_waivers()))
-        self.treats_silence_apart = any(one.expect or one.empty_equals_absent for one in policies)
+        self.treats_silence_apart = any(
+            one.expect or one.empty_equals_absent or one.defaults for one in policies
+        )
+        self.respells = any(one.rewrites or one.compare_as for one in policies)
+        self.opens_strings = any(one.json_strings for one in policies)
+        self._keys_by_name = lru_cache(_NAMINGS_REMEMBERED)(self._keys_by_name_under)
         self._containers = PatternSet(one for layer in self.layers for one in layer.expecting_below)
         self._overrides = Selectors([[override.when] for override in rules.overrides])
         self._bearing_on_secrets = as_set(
@@ -102,7 +141,10 @@ class Rulebook:
         return self._find(place) if is_long else self._remembered(place)
 
     def _find(self, place: Place) -> Found:
-        path, _, folded = place
+        if place.also:
+            spellings = (place._replace(path=path, also=()) for path in (place.path, *place.also))
+            return reduce(Found.joined, map(self.find, spellings))
+        path, folded = place.path, place.folded
         here = self.matcher.rows.matching(path, folded)
         above = self._containers.matching_above(path, folded)
         as_first: Patterns = ()
@@ -114,25 +156,49 @@ class Rulebook:
 
     def naming(self, ruleset: Ruleset, array: Place, patterns: Patterns) -> Naming | None:
         """Takes the patterns that match an array. Returns how it is named; None for by index."""
-        if not (entry := ruleset.naming(patterns)):
+        if not (entry := ruleset.array_entry(patterns)) or not entry.gives_names:
             return None
-        # A name cannot depend on itself, so the lists are asked about an element that has none.
-        element = f"{array.path}/~#1"
-        sources = [f"{element}/{escape(member)}" for member in entry.members] or [element]
-        found = (self.find(array._replace(path=source)) for source in sources)
-        return Naming(entry, tuple(folds_case(ruleset, ruleset.lists(one)) for one in found))
+        # A name cannot depend on itself, so the rules are asked about an element that has none.
+        element = array.below("~#1")
+        sources = [element.below(escape(member)) for member in entry.members] or [element]
+        parts = (
+            Part(ruleset.spelling(found.here), folds_case(ruleset, ruleset.lists(found)))
+            for found in map(self.find, sources)
+        )
+        opens = self.opens_strings and Listed.JSON in ruleset.lists(self.find(element))
+        return Naming(entry, tuple(parts), opens)
+
+    def element(
+        self, array: Place, naming: Naming, segment: str, written: Iterable[str] = ()
+    ) -> Place:
+        """Returns the place of a named element, whose name the documents have `written` so.
+
+        If `Gi0` is rewritten, a pattern with `Gi0` has to match `GigabitEthernet0`. So each key
+        of a pattern that means the same counts as another spelling.
+        """
+        if not naming.respells:
+            return array.element(segment, naming.folds)
+        name, mark, number = segment.partition("~#")
+        others = (*written, *self._keys_by_name(naming).get(name, ()))
+        return array.element(segment, naming.folds, (one + mark + number for one in others))
+
+    def _keys_by_name_under(self, naming: Naming) -> dict[str, list[str]]:
+        patterns = (one for one in self.patterns | self.matcher.arrays.patterns if one[0] != REGEX)
+        keys = defaultdict(list)
+        for key in sorted({first_use(key) for pattern in patterns for key in keys_of(pattern)}):
+            keys[naming.respelled(key)].append(key)
+        return keys
 
     def place(self, ruleset: Ruleset, path: str) -> Place:
         """Returns where a path as users write it lies, if all that `arrays` names are arrays."""
         if not self.namings:
             return Place(path)
         place = Place("")
-        for depth, segment in enumerate(path.split("/")[1:]):
-            _, names, folded = place
-            patterns = self.matcher.arrays.matching(place.path, folded) if depth else ()
+        for segment in path.split("/")[1:]:
+            patterns = self.matcher.arrays.matching_at(place) if place.path else ()
             if naming := self.naming(ruleset, place, patterns):
-                names, folded = names | 1 << depth, folded | any(naming.folds) << depth
-                parts = segment.split(",", len(naming.folds) - 1)
-                segment = ",".join(map(canonical_string, parts, naming.folds))
-            place = Place(f"{place.path}/{segment}", names, folded)
+                written = [first_use(segment)]
+                place = self.element(place, naming, naming.respelled(segment), written)
+            else:
+                place = place.below(segment)
         return place

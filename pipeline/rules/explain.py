@@ -6,14 +6,16 @@ from typing import Any
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.options import RulesSource
-from pipeline.base.patterns import Place
+from pipeline.base.vocabulary import MASK
 from pipeline.rules.book import Rulebook
+from pipeline.rules.conditions.one_of import OneOf
 from pipeline.rules.files import load_rules
 from pipeline.rules.layers import Match
-from pipeline.rules.options import Expectation, Tolerance
+from pipeline.rules.meanings import KINDS
+from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
-from pipeline.rules.values import Listed, meets
+from pipeline.rules.values import Listed, as_json, meets
 
 _IDS_SHOWN = 5
 
@@ -32,7 +34,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     return [
         ("path", path),
         *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
-        *_arrays_above(place, book, ruleset),
+        *_arrays_above(path, book, ruleset),
         ("ignored", f"yes, by {ignoring}; it gets no row" if ignoring else "no"),
         *(
             ("listed", listing)
@@ -40,6 +42,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
             if name != Listed.IGNORED
             for listing in _listings(name, found, ruleset)
         ),
+        *([] if rule.ignored else _spellings(found, ruleset, rule)),
         *_contest(expectations),
         *_tolerances(ruleset.tolerances(found.here), rule),
         *([] if rule.ignored else [*_effect(rule), *_waivers(book, found, labels)]),
@@ -55,14 +58,45 @@ def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
         yield from (f"{_layer(layer.level)}{name} {pattern}" for pattern in listed)
 
 
-def _arrays_above(place: Place, book: Rulebook, ruleset: Ruleset) -> Iterator[tuple[str, str]]:
-    segments = place.path.split("/")
+def _arrays_above(path: str, book: Rulebook, ruleset: Ruleset) -> Iterator[tuple[str, str]]:
+    segments = path.split("/")
     for length in range(2, len(segments) + 1):
-        prefix = "/".join(segments[:length])
-        if naming := ruleset.naming(book.matcher.arrays.matching(prefix, place.folded)):
-            name = f"member {' and '.join(naming.members)}" if naming.members else "own value"
-            merged = ", and merged by it in layers" if naming.merge else ""
-            yield "array", f"the elements of {prefix} are named by their {name}{merged}"
+        array = book.place(ruleset, "/".join(segments[:length]))
+        if entry := ruleset.array_entry(book.matcher.arrays.matching_at(array)):
+            yield from (("array", line) for line in _about_an_array(array.path, entry))
+
+
+def _about_an_array(path: str, entry: ArrayNaming) -> Iterator[str]:
+    if entry.lone:
+        yield f"a value at {path} that is no array is an array of one"
+    if entry.gives_names:
+        name = f"member {' and '.join(entry.members)}" if entry.members else "own value"
+        merged = ", and merged by it in layers" if entry.merge else ""
+        yield f"the elements of {path} are named by their {name}{merged}"
+    if entry.unordered:
+        yield "objects and arrays in it meet an equal one, or else the next in order"
+    if entry.ordered:
+        yield f"another order is a deviation at {path}"
+
+
+def _spellings(found: Found, ruleset: Ruleset, rule: Rule) -> Iterator[tuple[str, str]]:
+    """Says nothing of what may tell a secret."""
+    spelling = ruleset.spelling(found.here)
+    if rule.condition and not (rule.otherwise or isinstance(rule.condition, OneOf)):
+        spelling = rule.spelling
+    for match in ruleset.rewrites(found.here) if spelling.rewrites else ():
+        how = MASK if rule.hides else f"{match.entry.match} becomes {match.entry.to}"
+        yield "rewrite", f"{_place('rewrites', match)}: {how}"
+    for best in ruleset.readings(found.here)[:1] if spelling.reading else ():
+        example = KINDS[best.entry.kind].example
+        yield "read as", f"{best.entry.kind} ({example}), by {_place('compare_as', best)}"
+    for default in ruleset.defaults(found.here)[:1] if (rule.otherwise or rule).default else ():
+        value = MASK if rule.hides else as_json(default.entry.value)
+        yield "default", f"{value} for a side that lacks it, by {_place('defaults', default)}"
+
+
+def _place(option: str, match: Match[Any]) -> str:
+    return f"{_layer(match.layer)}{option}[{match.position}] {match.entry.field}"
 
 
 def _tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[tuple[str, str]]:
@@ -85,13 +119,12 @@ def _contest(ranked: Sequence[Match[Any]]) -> Iterator[tuple[str, str]]:
 
 def _entry(match: Match[Any]) -> str:
     """An expectation's members are left out, as the winner's are said in words below."""
-    place = f"{_layer(match.layer)}{{}}[{match.position}] "
     if isinstance(match.entry, Expectation):
-        return f"{place.format('expect')}{match.entry.field}"
+        return _place("expect", match)
     options = match.entry.model_dump(exclude={"field"}, exclude_none=True)
     unit_last = sorted(options, key=lambda name: name == "unit")
     settings = ", ".join(f"{name} {options[name]}" for name in unit_last)
-    return f"{place.format('tolerances')}{match.entry.field} ({settings})"
+    return f"{_place('tolerances', match)} ({settings})"
 
 
 def _why_it_lost(loser: Match[Any], winner: Match[Any]) -> str:

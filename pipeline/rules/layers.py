@@ -7,9 +7,10 @@ from pipeline.base.patterns import Patterns, literal_path, specificity
 from pipeline.base.pointers import ancestors
 from pipeline.base.secrecy import Secrecy
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
+from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import Listed
 
-Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming)
+Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming, Rewrite, CompareAs, Default)
 
 SCALARS = frozenset(
     name for name, option in Options.model_fields.items() if option.default_factory is not list
@@ -29,7 +30,12 @@ class Layer:
     """A record's own options. A layer with a greater `level` lies on top."""
 
     is_a_records = True
-    folds_some_fields = False
+    bears_on_names = False
+    """Whether it has options by which two spellings of a value give an element one name."""
+    opens_strings = False
+    rewrites: Mapping[str, list[Match[Rewrite]]] = {}
+    readings: Mapping[str, list[Match[CompareAs]]] = {}
+    defaults: Mapping[str, list[Match[Default]]] = {}
     expectations: Mapping[str, list[Match[Expectation]]] = {}
     required: frozenset[str] = frozenset()
     """The paths of the expectations with no wildcard."""
@@ -69,7 +75,11 @@ class PolicyLayer(Layer):
 
     def __init__(self, policy: Policy, level: int, secrecy: Secrecy) -> None:
         super().__init__(policy, level)
-        self.folds_some_fields = bool(policy.case_insensitive_fields)
+        self.rewrites = _by_pattern(policy.rewrites, level)
+        self.readings = _by_pattern(policy.compare_as, level)
+        self.defaults = _by_pattern(policy.defaults, level)
+        self.bears_on_names = bool(policy.case_insensitive_fields or self.rewrites or self.readings)
+        self.opens_strings = bool(policy.json_strings)
         self.expectations = _by_pattern(policy.expect, level)
         self.required = frozenset(filter(None, map(literal_path, self.expectations)))
         self.above_required = frozenset(one for path in self.required for one in ancestors(path))
@@ -97,6 +107,10 @@ def best_first(
     ]
     matches.sort(reverse=True)
     return matches
+
+
+def winner(ranked: Sequence[Match[Entry]]) -> Entry | None:
+    return ranked[0].entry if ranked else None
 
 
 def _by_pattern(entries: Sequence[Entry], level: int) -> dict[str, list[Match[Entry]]]:

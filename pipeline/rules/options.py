@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, create_model, model_validator
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions import CONDITIONS
 from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import (
     FILE_ENTRIES,
     RECORD_ENTRIES,
@@ -84,18 +85,28 @@ class Expectation(_ConditionMembers):
 
 
 class ArrayNaming(Strict):
-    """Arrays whose elements are matched by name instead of by position."""
+    """Arrays whose elements are not simply matched by position."""
 
     field: Pattern = Field(description="The array's own path; each * is one segment.")
     key: Key | None = Field(default=None, description="The member, or members, that name each one.")
-    unordered: bool = Field(default=False, description="Scalar elements are named by their value.")
+    unordered: bool = Field(default=False, description="Each element meets one that equals it.")
+    ordered: bool = Field(default=False, description="Beside key: another order is a deviation.")
+    lone: bool = Field(default=False, description="A value that is no array is an array of one.")
     merge: bool = Field(default=False, description="Layers merge it by its elements' names.")
 
     @model_validator(mode="after")
     def _one_naming(self) -> Self:
-        if (self.key is not None) == self.unordered:
+        if self.key is not None and self.unordered:
             raise ValueError("give either key or unordered: true, and not both")
+        if self.ordered and self.key is None:
+            raise ValueError("ordered: true needs a key beside it")
+        if not self.gives_names and (self.merge or not self.lone):
+            raise ValueError("give either key or unordered: true")
         return self
+
+    @property
+    def gives_names(self) -> bool:
+        return self.key is not None or self.unordered
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -154,13 +165,18 @@ class Policy(Options):
     critical_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their severity is critical.")
     minor_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their severity is minor.")
     secret_fields: list[Pattern] = _entries(FILE_ENTRIES, "No value at or below them is shown.")
+    rewrites: list[Rewrite] = _entries(FILE_ENTRIES, "Every entry that matches applies, in turn.")
+    compare_as: list[CompareAs] = _entries(FILE_ENTRIES, "The most specific entry wins.")
+    defaults: list[Default] = _entries(FILE_ENTRIES, "The most specific entry wins.")
+    json_strings: list[Pattern] = _entries(FILE_ENTRIES, "JSON in a string is opened.")
 
     def pattern_lists(self) -> Mapping[Listed, list[str]]:
         return {name: getattr(self, name) for name in Listed}
 
     def path_patterns(self) -> Iterator[str]:
         yield from super().path_patterns()
-        yield from (entry.field for entry in self.expect)
+        for entries in (self.expect, self.rewrites, self.compare_as, self.defaults):
+            yield from (entry.field for entry in entries)
         yield from (pattern for waiver in self.waivers for pattern in waiver.fields or ())
 
 

@@ -11,8 +11,9 @@ from pipeline.base.vocabulary import MASK, Severity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
 from pipeline.rules.conditions.condition import Condition
-from pipeline.rules.layers import SCALARS, Layer, Match, best_first
+from pipeline.rules.layers import SCALARS, Layer, Match, best_first, winner
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
+from pipeline.rules.spellings import AS_WRITTEN, CompareAs, Default, Rewrite, Spelling
 from pipeline.rules.values import Listed, Unexpected
 
 _FOR_LATER_USES = frozenset({Listed.CRITICAL, Listed.CLOSED})
@@ -30,6 +31,20 @@ class Found(NamedTuple):
     secrets: Cover = Cover()
     secrets_if_named: Cover = Cover()
     """The same if an override had named the elements that go by index here."""
+
+    def joined(self, other: "Found") -> "Found":
+        """Returns those that bear on either of two spellings of a path."""
+        return Found(
+            _united(self.here, other.here),
+            _united(self.as_first, other.as_first),
+            _united(self.above, other.above),
+            Cover(*map(_united, self.secrets, other.secrets)),
+            Cover(*map(_united, self.secrets_if_named, other.secrets_if_named)),
+        )
+
+
+def _united(one: Patterns, other: Patterns) -> Patterns:
+    return tuple(dict.fromkeys(one + other))
 
 
 class Hides(IntEnum):
@@ -52,6 +67,8 @@ class Rule(NamedTuple):
     hides: Hides
     waived_by: frozenset[str]
     """Which of the waivers' patterns match."""
+    spelling: Spelling
+    default: Default | None
     condition: Condition | None = None
     expected: str | None = None
     """The condition in words, unless those would tell a secret."""
@@ -78,7 +95,8 @@ class Ruleset:
     ) -> None:
         """Of the overrides that are `possible`, only the secrets hold.
 
-        Nothing was observed of a silent document, so it meets no condition and is not empty.
+        Nothing was observed of a silent document, so it meets no condition, is not empty, and
+        takes no default.
         """
         self.layers, self._possible, self.is_silent = layers, possible, is_silent
         vars(self).update((name, getattr(layers[0].options, name)) for name in SCALARS)
@@ -118,10 +136,11 @@ class Ruleset:
 
     def naming_options(self) -> Hashable:
         namings = tuple(naming for layer in self.layers for naming in layer.options.arrays)
+        opening = tuple(layer for layer in self.layers if layer.opens_strings)
         if not namings:
-            return self.null_is_absent
-        folding = tuple(layer for layer in self.layers if layer.folds_some_fields)
-        return namings, self.case_insensitive_strings, folding, self.null_is_absent
+            return opening, self.null_is_absent
+        spelling = tuple(layer for layer in self.layers if layer.bears_on_names)
+        return namings, self.case_insensitive_strings, spelling, opening, self.null_is_absent
 
     def guards(self, found: Found) -> bool:
         """Whether a record's own options have no effect at a path."""
@@ -176,9 +195,30 @@ class Ruleset:
         layers = () if self.is_silent else self._guarding
         return best_first([layer.expectations for layer in layers], found.here + found.as_first)
 
-    def naming(self, patterns: Patterns) -> ArrayNaming | None:
-        matches = best_first([layer.arrays for layer in self.layers], patterns)
-        return matches[0].entry if matches else None
+    def rewrites(self, patterns: Patterns) -> list[Match[Rewrite]]:
+        """In the order in which they apply."""
+        matches = best_first([layer.rewrites for layer in self.layers], patterns)
+        return sorted(matches, key=lambda match: (match.layer, match.position))
+
+    def readings(self, patterns: Patterns) -> list[Match[CompareAs]]:
+        return best_first([layer.readings for layer in self.layers], patterns)
+
+    def defaults(self, patterns: Patterns) -> list[Match[Default]]:
+        layers = () if self.is_silent else self.layers
+        return best_first([layer.defaults for layer in layers], patterns)
+
+    def spelling(self, patterns: Patterns) -> Spelling:
+        if not any(layer.bears_on_names for layer in self.layers):
+            return AS_WRITTEN
+        rewrites = tuple(match.entry for match in self.rewrites(patterns))
+        return Spelling(rewrites, winner(self.readings(patterns)))
+
+    def openers(self, found: Found) -> Patterns:
+        """Returns the patterns of `json_strings` that match."""
+        return tuple(pattern for name, pattern in self.listings(found) if name == Listed.JSON)
+
+    def array_entry(self, patterns: Patterns) -> ArrayNaming | None:
+        return winner(best_first([layer.arrays for layer in self.layers], patterns))
 
     def rule(self, found: Found) -> Rule:
         """Records with options of their own share the file's rules for all the other paths."""
@@ -208,12 +248,14 @@ class Ruleset:
                 unit=entry.unit,
                 allow_unexpected=False,
                 checks=(condition,),
+                spelling=condition.respelled_by(compared.spelling),
+                default=None,
                 condition=condition,
                 expected=MASK if is_secret and condition.tells_values else condition.words,
                 is_required=any(literal_path(match.entry.field) for match in matches),
             )
 
-        condition = entry.kind.of(entry, self, lists)
+        condition = entry.kind.of(entry, self, lists, compared.spelling)
         if not condition.uses_target:
             return under(condition)
         fixed = condition.without_target()
@@ -242,6 +284,8 @@ class Ruleset:
                     if pattern in layer.waiving
                 ]
             ),
+            spelling=self.spelling(found.here),
+            default=winner(self.defaults(found.here)),
         )
 
     def _may_be_empty_wins(self, found: Found) -> bool:

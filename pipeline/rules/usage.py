@@ -7,6 +7,9 @@ from typing import NamedTuple, Self
 from pipeline.base.report_format import MOST_OWN_ARRAYS
 from pipeline.base.tally import Tally
 from pipeline.rules.options import ArrayNaming
+from pipeline.rules.spellings import CompareAs, Rewrite
+
+Spells = Rewrite | CompareAs | str
 
 
 class EntryCheck(NamedTuple):
@@ -44,8 +47,25 @@ class Usage(Tally):
     """The entries of `arrays` that won an array with elements."""
     namings_applied: set[ArrayNaming] = field(default_factory=set)
     """Those that gave an element a name."""
+    namings_pairing: set[ArrayNaming] = field(default_factory=set)
+    """Those that met an object or an array to pair."""
+    spellings_tried: set[Spells] = field(default_factory=set)
+    """Those of `rewrites`, `compare_as` and `json_strings` that met a value."""
+    spellings_applied: set[Spells] = field(default_factory=set)
+    """Those that could do something with one."""
     own_namings: set[ArrayNaming] = field(default_factory=set)
-    """The records' own entries that did, or enough of them to show that they are too many."""
+    """The records' own entries that gave names, or enough to show that they are too many."""
+
+    def note_spelling(self, entry: Spells, *, has_applied: bool) -> None:
+        self.spellings_tried.add(entry)
+        if has_applied:
+            self.spellings_applied.add(entry)
+
+    def note_opening(self, patterns: tuple[str, ...], *, has_applied: bool) -> None:
+        """A string that is opened has no row, so its patterns are noted here."""
+        self.path_patterns.update(patterns)
+        for pattern in patterns:
+            self.note_spelling(pattern, has_applied=has_applied)
 
     def __iadd__(self, other: Self) -> Self:
         super().__iadd__(other)

@@ -18,11 +18,22 @@ from pipeline.rules.options import (
     Rules,
     Tolerance,
 )
+from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import NoLeadingSlashError
 from pipeline.rules.waivers import Waiver
 
 _OFFENDERS_SHOWN = 20
-_MODELS = (Rules, Override, Tolerance, Expectation, ArrayNaming, Waiver)
+_MODELS = (
+    Rules,
+    Override,
+    Tolerance,
+    Expectation,
+    ArrayNaming,
+    Waiver,
+    CompareAs,
+    Rewrite,
+    Default,
+)
 _NAMES = {one.alias or name for model in _MODELS for name, one in model.model_fields.items()}
 _EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 

@@ -1,5 +1,6 @@
 """The types from which options are built: exact numbers, patterns and label values."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -7,13 +8,15 @@ from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from pipeline.base import regexes
 from pipeline.base.canonical import EXACT
 from pipeline.base.patterns import ANY_DEPTH, REGEX
+
+Scalar = str | bool | Decimal | None
 
 RECORD_ENTRIES = 200
 FILE_ENTRIES = 10_000
@@ -31,6 +34,7 @@ class Listed(StrEnum):
     CRITICAL = "critical_fields"
     MINOR = "minor_fields"
     SECRET = "secret_fields"
+    JSON = "json_strings"
 
 
 class WrittenInt(int):
@@ -54,6 +58,26 @@ def exact(value: object) -> Decimal:
     if not number.is_finite() or (number and abs(float(number)) in (0, math.inf)):
         raise ValueError("expected a finite number within the range of a double")
     return Decimal(f"{EXACT.normalize(number):f}") if number else Decimal(0)
+
+
+def _scalar(value: object) -> Scalar:
+    if isinstance(value, str | bool | None):
+        return value
+    if not isinstance(value, int | float | Decimal):
+        raise ValueError("expected a string, a number, true, false or null")
+    return exact(value)
+
+
+def as_json(value: Scalar) -> str:
+    return f"{value:f}" if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False)
+
+
+def as_leaf(value: Scalar) -> tuple[str, str]:
+    """Returns its type and its text, as a document's leaf has them."""
+    if isinstance(value, str):
+        return "string", value
+    type_ = "number" if isinstance(value, Decimal) else "null" if value is None else "boolean"
+    return type_, as_json(value)
 
 
 def whole_number(value: object) -> int:
@@ -124,6 +148,9 @@ Pattern = Annotated[
     str,
     Field(min_length=1, max_length=400, json_schema_extra={"pattern": r"^(/|\*\*/|\^)"}),
     AfterValidator(_pattern),
+]
+AnyScalar = Annotated[
+    Any, BeforeValidator(_scalar), WithJsonSchema({"type": ["string", "number", "boolean", "null"]})
 ]
 Unexpected = Annotated[bool | Literal["members"], BeforeValidator(_allowance)]
 Day = Annotated[date, BeforeValidator(_day)]

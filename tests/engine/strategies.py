@@ -4,6 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
+from pipeline.rules.meanings import KINDS
 from tests.reference.rules import matches
 from tests.reference.values import SPECIAL, Number
 
@@ -60,6 +61,16 @@ STRINGS = [
     *("2.4", "v2.4.0", "2.10", "2.4.0-rc.2", "2.4-rc.10", "2.4-rc", "2.4+7", "2.4.0.1", "2.4-"),
     "2.4294967296",
 ]
+SPELLINGS = [
+    ["2001:db8::1", "2001:0DB8:0:0:0:0:0:1", "10.0.0.1/24", "10.0.0.1/255.255.255.0", "10.0.0.1"],
+    ["aa:bb:cc:dd:ee:ff", "AABB.CCDD.EEFF", "aa-bb-cc-dd-ee-fe", "aabbccddeeff"],
+    ["4s", "4000ms", "PT4.2S", "0h0m4.2s", "1m", "60", "4", "1Ki", "1024", "4200m", "P1M"],
+    ["yes", "ON", "1", "off", "0", "Disabled", "1-3,5", "5, 1,2,3", "1,2-3", "3-1"],
+    ["a b", " a\tb\n", "A  B", "ab", " ", "a", "aa"],
+    ['{"a": 1, "id": "a"}', '{"id":"A","a":1.0}', ' ["a", {"b": "[4]"}]', "[]", "{}", '{"a":'],
+]
+"""In each list, some are one value under some rule."""
+STRINGS += [text for alike in SPELLINGS for text in alike]
 
 keys = st.sampled_from(KEYS[:3]) | st.sampled_from(KEYS)
 decimals = st.decimals(-(10**7), 10**7, places=3) | st.floats(allow_nan=False, allow_infinity=False)
@@ -86,6 +97,9 @@ def respell(value, rng, chance):
         return [respell(one, rng, chance) for one in value]
     if rng.random() >= chance or not isinstance(value, str):
         return value
+    for alike in SPELLINGS:
+        if type(value) is str and value in alike and rng.random() < 0.8:
+            return rng.choice(alike)
     return Number(rng.choice(NUMBERS)) if isinstance(value, Number) else rng.choice(STRINGS)
 
 
@@ -150,9 +164,13 @@ def entry(**required):
     )
 
 
-namings = st.fixed_dictionaries(
-    {"field": patterns, "key": st.sampled_from(["id", "id", "a", ["id", "a"]])}
-) | st.fixed_dictionaries({"field": patterns, "unordered": st.just(True)})
+yes, element_keys = st.just(True), st.sampled_from(["id", "id", "a", ["id", "a"]])
+namings = st.one_of(
+    st.fixed_dictionaries({"field": patterns, "key": element_keys}, optional={"ordered": yes}),
+    st.fixed_dictionaries({"field": patterns, "unordered": yes}),
+)
+lone = st.fixed_dictionaries({"field": patterns, "lone": yes})
+arrays = st.one_of(namings, namings, lone, namings.map({"lone": True}.__or__))
 OPTIONS = {
     "tolerances": st.lists(
         st.one_of(
@@ -165,7 +183,7 @@ OPTIONS = {
         max_size=4,
     ),
     "ignore_fields": st.lists(patterns.filter(lambda one: not matches(one, "/sure")), max_size=1),
-    "arrays": st.lists(namings, max_size=4),
+    "arrays": st.lists(arrays, max_size=4),
     "default_tolerance_ratio": ratios,
     "case_insensitive_strings": st.booleans(),
     "null_is_absent": st.booleans(),
@@ -209,18 +227,45 @@ idle_waivers = st.sampled_from(
 )
 LISTS = (
     *("numeric_strings", "case_insensitive_fields", "empty_equals_absent", "forbid_unexpected"),
-    *("critical_fields", "minor_fields", "secret_fields"),
+    *("critical_fields", "minor_fields", "secret_fields", "json_strings"),
 )
+REWRITES = [("^a", "b"), ("^a$", "aa"), (r"^([0-9]+)m$", "$1s"), ("b|1", ""), ("^$", "0")]
 POLICY = OPTIONS | {
     "expect": st.lists(expectations, max_size=5),
     "waivers": st.lists(
         waivers | idle_waivers.map({"fields": ["/*"], "reason": "idle"}.__or__), max_size=3
     ),
+    "compare_as": st.lists(
+        st.fixed_dictionaries({"field": patterns, "as": st.sampled_from(list(KINDS))}), max_size=4
+    ),
+    "rewrites": st.lists(
+        st.builds(
+            lambda field, how: {"field": field, "match": how[0], "to": how[1]},
+            patterns,
+            st.sampled_from(REWRITES),
+        ),
+        max_size=2,
+    ),
+    "defaults": st.lists(st.fixed_dictionaries({"field": patterns, "value": listed}), max_size=2),
     **{name: st.lists(patterns, max_size=2) for name in LISTS},
 }
 policies = st.fixed_dictionaries({}, optional=POLICY)
 overrides = st.lists(st.fixed_dictionaries({"when": when}, optional=POLICY), max_size=2)
 rules = st.fixed_dictionaries({}, optional=POLICY | {"overrides": overrides})
+ON_SHAPES = {
+    name: st.lists(one, min_size=1, max_size=3)
+    for name, one in {
+        "json_strings": common,
+        "arrays": st.builds(lambda entry, field: entry | {"field": field}, arrays, common),
+    }.items()
+}
+spelling_rules = st.fixed_dictionaries(
+    ON_SHAPES | {name: POLICY[name] for name in ("compare_as", "rewrites", "defaults")},
+    optional={
+        name: POLICY[name] for name in ("tolerances", "expect", "secret_fields", "null_is_absent")
+    },
+)
+"""Drawn with all the others, these would seldom meet a value that they apply to."""
 
 
 @st.composite

@@ -32,7 +32,11 @@ def test_the_reference_comparer():
         assert {path: row["status"] for path, row in rows.items()} == case["expected"]
 
 
-POLICIES = [json.loads(line) for line in (ROOT / "tests/policy.jsonl").read_text().splitlines()]
+POLICIES = [
+    json.loads(line)
+    for name in ("policy", "spellings")
+    for line in (ROOT / f"tests/{name}.jsonl").read_text().splitlines()
+]
 
 
 @pytest.mark.parametrize("case", POLICIES, ids=lambda case: json.loads(case["record"])["doc_id"])

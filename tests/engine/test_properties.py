@@ -71,6 +71,11 @@ def test_jsonl(records, rules, seed):
         run_and_check(folder, Path(folder, "fleet.jsonl"), records, rules)
 
 
+@given(strategies.fleets(), strategies.spelling_rules, seeds)
+def test_spellings(records, rules, seed):
+    test_jsonl.hypothesis.inner_test(records, rules, seed)
+
+
 @given(strategies.fleets(), strategies.rules, seeds)
 def test_parquet_with_json_text(records, rules, seed):
     names = ("doc_id", "model", "target", "observed")

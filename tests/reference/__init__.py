@@ -2,13 +2,22 @@
 
 from fractions import Fraction
 
-from tests.reference.paths import demanded_paths, is_guarded, prepared, walk, without_secrets
+from tests.reference.paths import (
+    demanded_paths,
+    entry_at,
+    is_guarded,
+    prepared,
+    rules_at,
+    walk,
+    without_secrets,
+)
 from tests.reference.rules import (
     RUN_DATE,
     above,
     best_first,
     expectations,
     expected_paths,
+    first_use,
     has_labels,
     is_below_an_expectation,
     is_listed,
@@ -16,6 +25,7 @@ from tests.reference.rules import (
     waiver_for,
     with_places,
 )
+from tests.reference.shapes import keys_in, reshaped
 from tests.reference.values import ABSENT, Number, parse, text_of, type_of
 from tests.reference.verdicts import compared, meet
 
@@ -28,15 +38,45 @@ def is_in_an_extra_element(path, target, observed):
     return isinstance(target.get(path), list) and isinstance(observed.get(path), list)
 
 
+def is_reordered(path, target, observed, rules):
+    if not all(isinstance(side.get(path), list) for side in (target, observed)):
+        return False
+    one, other = (
+        [at for at in side if at.rpartition("/")[0] == path and at in target and at in observed]
+        for side in (target, observed)
+    )
+    return one != other and path in rules.get("ordered", ())
+
+
+def with_a_default(path, target, observed, rules):
+    """Returns the verdict if it is in tolerance."""
+    entry, parent = (
+        next(iter(best_first(rules.get("defaults", []), path)), None),
+        path.rpartition("/")[0],
+    )
+    values = [side[path] for side in (target, observed) if path in side]
+    has_parent = len({type_of(side.get(parent)) for side in (target, observed)}) == 1
+    if not (entry and has_parent and len(values) == 1) or isinstance(values[0], dict | list):
+        return None
+    found = compared(*(side.get(path, entry["value"]) for side in (target, observed)), path, rules)
+    return found if found[0] == "in_tolerance" else None
+
+
 def row_of(path, target, observed, rules):
     """Before waivers and secrets. `target` and `observed` have each side's values by path."""
     values = [side.get(path, ABSENT) for side in (target, observed)]
     found = compared(*values, path, rules)
+    if is_reordered(path, target, observed, rules):
+        found = "out_of_tolerance", None, None, None
     entry = next(iter(best_first(rules.get("tolerances", []), path)), {})
     expectation = next(iter(entries := expectations(path, rules)), None)
     has_row = found or any(one["field"] in expected_paths(rules) for one in entries)
     if met := has_row and expectation and meet(expectation, *values, path, rules):
+        if is_reordered(path, target, observed, rules):
+            met = "out_of_tolerance", None
         found, entry = (*met, None, expectation["field"]), expectation
+    elif found and found[0] != "in_tolerance":
+        found = with_a_default(path, target, observed, rules) or found
     if not found:
         return None
     status, delta, allowed, rule = found
@@ -69,17 +109,12 @@ def compare(record, rules=None, labels=None):
             named = [one["field"] for one in rules["overrides"] for one in one.get("arrays", [])]
             file_rules = lay_over(file_rules, secrets)
             file_rules |= {"named_elsewhere": named} if override.get("arrays") else {}
+    file_rules["keys"] = keys_in(rules or {})
     rules, sides = lay_over(file_rules, record), (record["target"], record["observed"])
-    paths = [path for side in sides for path, _ in walk(side, "", file_rules, file_rules)]
-    held = {one for path in paths if is_guarded(path, file_rules) for one in [path, *above(path)]}
-    sources, rows = {}, {}
-    target, observed = (
-        dict(walk(prepared(side, "", held, rules, file_rules), "", rules, file_rules, sources))
-        for side in sides
-    )
-    paths = {}
+    target, observed, sources = reshaped(sides, rules, file_rules)
+    paths, rows = {}, {}
     for path in [*target, *observed]:
-        paths[path] = paths.get(path, path).marked(path, path.names, path.folded)
+        paths[path] = paths.get(path, path).marked(path, path.names, path.folded, path.others)
     for path in demanded_paths(file_rules, (target, observed)):
         if not (path in paths and paths[path].names):
             is_joined = row_of(paths.get(path, path), target, observed, {})

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tests.reference.paths import element_names, escape, walk
 from tests.reference.rules import as_path, best_first
+from tests.reference.shapes import keys_in
 
 
 class Set(NamedTuple):
@@ -76,7 +77,7 @@ def less_null_members(node):
 
 def target_of(layers, rules):
     """Takes documents by their names, in order. Returns the target, and each path's layer."""
-    target = Set({}, "")
+    target, rules = Set({}, ""), rules | {"keys": keys_in(rules)}
     for name, document in layers.items():
         target = merge(target, document, name, as_path(""), rules)
     judged = less_null_members(target) if rules.get("null_is_absent") else target

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from decimal import Decimal
 
+from tests.reference.meanings import Exact
 from tests.reference.rules import (
     above,
     as_path,
@@ -14,13 +15,17 @@ from tests.reference.rules import (
     folds,
     is_below_an_expectation,
     is_listed,
+    kind_at,
+    matches,
     normal,
+    respelled,
 )
 from tests.reference.secrets import is_secret
 from tests.reference.values import (
     ABSENT,
+    GAP,
     SPECIAL,
-    Guarded,
+    Array,
     Number,
     text_of,
 )
@@ -33,6 +38,9 @@ def escape(key):
 def name_of(value, path, rules):
     if value is ABSENT or isinstance(value, dict | list):
         return None
+    (value,) = respelled([value], path, rules)
+    if isinstance(value, Exact):
+        return escape(value)
     if isinstance(value, Number) and value not in SPECIAL:
         plain = f"{Decimal(value):f}" if Decimal(value) else "0"
         return plain.rstrip("0").rstrip(".") if "." in plain else plain
@@ -49,9 +57,18 @@ def is_guarded(path, rules):
     )
 
 
+def entry_at(path, rules):
+    return next(iter(best_first(rules.get("arrays", []), path, subtree=False)), {})
+
+
+def rules_at(array, is_guarded, rules, file_rules):
+    required = expected_paths(file_rules or {}).values()
+    return file_rules if is_guarded or any(array in above(one) for one in required) else rules
+
+
 def naming_at(path, rules):
     """The keys of an array, and where their values lie in an element; None if it goes by index."""
-    if naming := next(iter(best_first(rules.get("arrays", []), path, subtree=False)), None):
+    if (naming := entry_at(path, rules)).keys() & {"key", "unordered"}:
         keys = naming.get("key", [])
         keys = [keys] if isinstance(keys, str) else keys
         steps = [f"/{escape(key)}" for key in keys] or [""]
@@ -65,21 +82,45 @@ def demanded_paths(rules, sides):
         path, array = as_path(""), None
         for segment in written.split("/")[1:]:
             if path and (naming := naming_at(path, rules)):
-                sources = list(naming[1].values())
-                parts = zip(segment.split(",", len(sources) - 1), sources, strict=False)
-                name = ",".join(normal(*part, rules) for part in parts)
+                name = name_meant(segment, naming[1], rules)
                 array = array or (path if name != segment else None)
-                path = path.child(name, True, any(folds(one, rules) for one in sources))
+                path = element_at(path, name, naming[1], rules, [first_use(segment)])
             else:
                 path = path.child(segment)
         types = {type(side.get(array)) for side in sides}
         if dict in types:
             yield as_path(written)
-        if dict not in types or types & {list, Guarded}:
+        element = "/".join(written.split("/")[: (array or "").count("/") + 2])
+        if array and any(element in side for side in sides):
+            yield path.marked(written)
+        elif dict not in types or types & {list, Array}:
             yield path
         for element in (one for side in sides for one in side if first_use(one) != one):
             if first_use(element) in [path, *above(path)]:
                 yield path.marked(element + path.removeprefix(first_use(element)))
+
+
+def name_meant(segment, sources, rules):
+    name, mark, number = segment.partition("~#")
+    parts = name.replace("~1", "/").replace("~0", "~").split(",", len(sources) - 1)
+    names = (name_of(*part, rules) for part in zip(parts, sources.values(), strict=False))
+    return segment if mark and not name else ",".join(names) + mark + number
+
+
+def element_at(array, segment, sources, rules, written):
+    """`rules` has the file's `keys`, and gathers how both sides have `written` each name."""
+    is_folded, others = any(folds(one, rules) for one in sources.values()), set()
+    rewrites = [one["field"] for one in rules.get("rewrites", [])]
+    if any(
+        kind_at(at, rules) or any(matches(one, at) for one in rewrites) for at in sources.values()
+    ):
+        others = rules.get("written", {}).setdefault(f"{array}/{segment}", set())
+        others.update(written)
+        name = segment.partition("~#")[0]
+        others = others | {
+            k for k in rules.get("keys", ()) if name_meant(k, sources, rules) == name
+        }
+    return array.child(segment, True, is_folded, others)
 
 
 def element_names(array, path, rules):
@@ -87,40 +128,47 @@ def element_names(array, path, rules):
     if not (naming := naming_at(path, rules)):
         return [(path.child(index), []) for index in range(len(array))]
     keys, sources = naming
-    steps, is_folded = list(sources), any(folds(one, rules) for one in sources.values())
+    steps, plain, written = list(sources), rules | {"rewrites": [], "compare_as": []}, []
     names, found, uses = [], [], Counter()
     for element in array:
         members = element if isinstance(element, dict) else {}
         values = [members.get(key, ABSENT) for key in keys] or [element]
         parts = [name_of(v, sources[s], rules) for v, s in zip(values, steps, strict=True)]
         names.append(None if None in parts else ",".join(parts))
-    for name in names:
+        written.append([name_of(v, sources[s], plain) for v, s in zip(values, steps, strict=True)])
+    for name, parts in zip(names, written, strict=True):
         uses[name] += 1
         number = uses[name] + (max(names.count(None) - 1, 0) if name == "" else 0)
         text = name if name is not None and uses[name] == 1 else f"{name or ''}~#{number}"
-        found.append((path.child(text, name is not None, is_folded), [] if name is None else steps))
+        if name is None:
+            found.append((path.child(text), []))
+        else:
+            found.append((element_at(path, text, sources, rules, [",".join(parts)]), steps))
     return found
+
+
+def children(value, path, rules, file_rules):
+    """Each one's key or index, its path, and the paths from it to the values that name it."""
+    if not isinstance(value, list):
+        return [
+            (key, path.child(escape(key)), []) for key in (value if type(value) is dict else ())
+        ]
+    in_force = rules_at(path, getattr(value, "is_guarded", False), rules, file_rules)
+    return [(n, *named) for n, named in enumerate(element_names(value, path, in_force))]
 
 
 def walk(value, path, rules, file_rules=None, sources=None):
     """Yields every path with its value. `sources` gathers what names each element."""
-    path = as_path(path)
-    if path:
+    if value is GAP:
+        return
+    if path := as_path(path):
         yield path, value
-    if isinstance(value, dict):
-        for key, child in value.items():
-            yield from walk(child, path.child(escape(key)), rules, file_rules, sources)
-    elif isinstance(value, list):
-        required = expected_paths(file_rules or {}).values()
-        is_held = isinstance(value, Guarded) or any(path in above(one) for one in required)
-        names = element_names(value, path, file_rules if is_held else rules)
-        for (element, steps), child in zip(names, value, strict=True):
-            if sources is not None:
-                members = child.items() if isinstance(child, dict) else ()
-                below = {"": child} | {f"/{escape(key)}": one for key, one in members}
-                found = ((element.marked(element + step), below[step]) for step in steps)
-                sources.setdefault(element, []).extend(found)
-            yield from walk(child, element, rules, file_rules, sources)
+    for key, at, steps in children(value, path, rules, file_rules):
+        if sources is not None and isinstance(value, list):
+            members = value[key].items() if isinstance(value[key], dict) else ()
+            below = {"": value[key]} | {f"/{escape(name)}": one for name, one in members}
+            sources.setdefault(at, []).extend((at.marked(at + step), below[step]) for step in steps)
+        yield from walk(value[key], at, rules, file_rules, sources)
 
 
 def prepared(value, path, held, rules, file_rules, key_steps=()):
@@ -128,11 +176,13 @@ def prepared(value, path, held, rules, file_rules, key_steps=()):
     path = as_path(path)
     if isinstance(value, list):
         names = element_names(value, path, file_rules)
-        return (Guarded if path in held else list)(
+        elements = (
             prepared(one, element, held, rules, file_rules, steps if path in held else ())
             for (element, steps), one in zip(names, value, strict=True)
         )
-    if not isinstance(value, dict):
+        is_wrapper = getattr(value, "is_wrapper", False)
+        return Array(elements, is_guarded=path in held, is_wrapper=is_wrapper)
+    if not isinstance(value, dict) or value is GAP:
         return value
     kept = {}
     for key, one in value.items():

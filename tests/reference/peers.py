@@ -5,8 +5,10 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from tests.reference import row_of
-from tests.reference.paths import demanded_paths, prepared, walk
-from tests.reference.rules import as_number, best_first, is_listed, normal
+from tests.reference.meanings import Exact
+from tests.reference.paths import demanded_paths
+from tests.reference.rules import as_number, best_first, is_listed, normal, respelled
+from tests.reference.shapes import keys_in, reshaped
 from tests.reference.values import text_of, type_of
 from tests.reference.verdicts import judge
 
@@ -21,10 +23,19 @@ class Agreed(NamedTuple):
 
 
 def values_of(document, rules):
-    return dict(walk(prepared(document, "", set(), rules, rules), "", rules, rules))
+    rules = rules | {"keys": keys_in(rules)}
+    return reshaped(({}, document), rules, rules)[1]
+
+
+def number_in(leaf, path, rules):
+    (leaf,) = respelled([leaf], path, rules)
+    return as_number(leaf, path, rules)
 
 
 def meaning(leaf, path, rules):
+    (leaf,) = respelled([leaf], path, rules)
+    if isinstance(leaf, Exact):
+        return "exactly", leaf
     if is_listed("empty_equals_absent", path, rules) and leaf in (None, "", [], {}):
         return "empty"
     if number := as_number(leaf, path, rules):
@@ -51,9 +62,9 @@ def agreement(path, devices, share, rules):
         median = commonest(alike[numbers[(len(numbers) - 1) // 2]])
         entries = best_first(rules.get("tolerances", []), path)
         near = [
-            judge(as_number(median, path, rules), number, path, entries, rules)[0]
+            judge(number_in(median, path, rules), number, path, entries, rules)[0]
             for leaf in leaves
-            if (number := as_number(leaf, path, rules))
+            if (number := number_in(leaf, path, rules))
         ]
         lines.append(("value", sum(near), median))
     for type_, content in SOME_CONTENT.items():
@@ -66,7 +77,7 @@ def agreement(path, devices, share, rules):
 def agreements(devices, share, rules):
     paths = {}
     for path in (path for device in devices for path in device):
-        paths[path] = paths.get(path, path).marked(path, path.names, path.folded)
+        paths[path] = paths.get(path, path).marked(path, path.names, path.folded, path.others)
     return {path: agreement(path, devices, share, rules) for path in paths.values()}
 
 
@@ -86,7 +97,9 @@ def rows_of(observed, agreed, rules):
     }
     unsettled = {path for path, one in agreed.items() if one.kind in ("present", "nothing")}
     rows = {}
-    for path in dict.fromkeys([*agreed, *demanded_paths(rules, (observed,))]):
+    for path in dict.fromkeys(
+        [*agreed, *demanded_paths(rules | {"keys": keys_in(rules)}, (observed,))]
+    ):
         row = row_of(
             path,
             dict.fromkeys(unsettled) | target if path not in unsettled else target,
@@ -103,5 +116,5 @@ def rows_of(observed, agreed, rules):
 
 def lacking(path, rules):
     """As if the target had some leaf there, which gives no bound and is not shown."""
-    row = row_of(path, {path: True}, {}, rules)
+    row = row_of(path, {path: True}, {}, rules | {"defaults": []})
     return row | {"target_type": None, "target_value": None}

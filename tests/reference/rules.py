@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from datetime import date
+from itertools import product
 
+from tests.reference.meanings import meaning
 from tests.reference.values import (
     Number,
 )
@@ -15,16 +17,32 @@ RUN_DATE = date(2026, 3, 1)
 class Path(str):
     """It knows which of its segments are names, and which of those are folded, counted from 1."""
 
-    names = folded = frozenset()
+    names = folded = others = frozenset()
+    """`others` has the depth and the text of each other spelling of a name."""
 
-    def marked(self, text, names=(), folded=()):
+    def marked(self, text, names=(), folded=(), others=()):
         path = Path(text)
+        path.others = self.others.union(others)
         path.names, path.folded = self.names.union(names), self.folded.union(folded)
         return path
 
-    def child(self, segment, is_name=False, is_folded=False):
+    def child(self, segment, is_name=False, is_folded=False, others=()):
         depth = [self.count("/") + 1]
-        return self.marked(f"{self}/{segment}", depth * is_name, depth * (is_name and is_folded))
+        marks = depth * is_name, depth * (is_name and is_folded), product(depth, others)
+        return self.marked(f"{self}/{segment}", *marks)
+
+    def spellings(self):
+        each = (
+            [
+                key,
+                *(one + "".join(key.partition("~#")[1:]) for at, one in self.others if at == depth),
+            ]
+            for depth, key in self.segments()
+        )
+        for keys in product(*each):
+            path = self.marked("".join(f"/{key}" for key in keys))
+            path.others = frozenset()
+            yield path
 
     def segments(self):
         return list(enumerate(self.split("/")))[1:]
@@ -48,6 +66,8 @@ def first_use(path):
 
 def matches(pattern, path, subtree=True):
     path = as_path(path)
+    if path.others:
+        return any(matches(pattern, one, subtree) for one in path.spellings())
     if pattern.startswith("^"):
         return bool(re.match(pattern.replace("$", r"\Z"), path, re.I if path.folded else 0))
     wanted, segments = pattern.split("/")[1:], path.segments()
@@ -119,6 +139,25 @@ def as_number(value, path, rules):
     if isinstance(value, Number) or (is_quoted and is_listed("numeric_strings", path, rules)):
         return Number(value)
     return None
+
+
+def rewritten(value, path, rules):
+    for entry in rules.get("rewrites", []) if type(value) is str else ():
+        if matches(entry["field"], path):
+            to = re.sub(r"\$(\d)", r"\\g<\1>", entry["to"])
+            value = re.sub(entry["match"].replace("$", r"\Z"), to, value, count=1)
+    return value
+
+
+def kind_at(path, rules):
+    return next((one["as"] for one in best_first(rules.get("compare_as", []), path)), None)
+
+
+def respelled(values, path, rules):
+    """Returns the meanings of some values if all can be read, and else the values rewritten."""
+    values = [rewritten(value, path, rules) for value in values]
+    meanings = [meaning(kind, one) if (kind := kind_at(path, rules)) else None for one in values]
+    return values if None in meanings else meanings
 
 
 def lay_over(below, above):

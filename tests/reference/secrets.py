@@ -7,6 +7,8 @@ from tests.reference.rules import above, as_path, first_use, matches
 
 def is_secret(path, rules, string=None):
     path, named = as_path(path), rules.get("named_elsewhere", [])
+    if path.others:
+        return any(is_secret(one, rules, string) for one in path.spellings())
     for pattern in rules.get("secret_fields", []):
         fits = set(ways(pattern, path, named))
         if "covers" in fits or (string is not None and "spells" in fits):

@@ -14,8 +14,18 @@ class Number(str):
     """A number as it was written."""
 
 
-class Guarded(list):
-    """An array that a record's own options do not rename."""
+class Array(list):
+    """A guarded one is not renamed by a record's own options. A wrapper was a lone value."""
+
+    def __init__(self, elements, *, is_guarded=False, is_wrapper=False):
+        super().__init__(elements)
+        self.is_guarded, self.is_wrapper = is_guarded, is_wrapper
+
+    def copy(self):
+        return Array(self, **vars(self))
+
+
+GAP = {"no element": "of the observed side has this number"}
 
 
 def parse(text):
@@ -29,7 +39,7 @@ def type_of(value):
         bool: "boolean",
         dict: "object",
         list: "array",
-        Guarded: "array",
+        Array: "array",
     }
     return names.get(type(value), "null")
 

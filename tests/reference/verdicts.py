@@ -4,13 +4,17 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
+from tests.reference.meanings import Exact
 from tests.reference.rules import (
     RUN_DATE,
     as_number,
     best_first,
+    kind_at,
     listings,
     normal,
     rank,
+    respelled,
+    rewritten,
 )
 from tests.reference.values import (
     ABSENT,
@@ -52,6 +56,17 @@ def compared(target, observed, path, rules):
     is_leaf = [text_of(one) is not None for one in sides]
     if len({type_of(one) for one in sides}) < 2 and not (sides and all(is_leaf)):
         return None
+    is_alike = (
+        type(target) is type(observed) is str
+        and len({rewritten(one, path, rules) for one in sides}) == 1
+    )
+    if len(sides) == 2 and (not is_alike or kind_at(path, rules) in ("duration", "quantity")):
+        target, observed = sides = respelled(sides, path, rules)
+    else:
+        sides = [rewritten(one, path, rules) for one in sides]
+        target, observed = sides if len(sides) == 2 else (target, observed)
+    if isinstance(target, Exact):
+        return "in_tolerance" if target == observed else "out_of_tolerance", None, None, None
     are_empty = all(one in (None, "", [], {}) for one in sides)
     may_be_empty, closed = (
         max(map(rank, listings(option, path, rules)), default=(-1,))
@@ -89,7 +104,12 @@ def time_of(text):
 
 
 def within_bounds(entry, target, observed, path, rules):
-    wanted, found = as_number(target, path, rules), as_number(observed, path, rules)
+    reading = (
+        rules if kind_at(path, rules) in ("duration", "quantity") else rules | {"compare_as": []}
+    )
+    wanted, found = (
+        as_number(*respelled([one], path, reading), path, rules) for one in (target, observed)
+    )
     bounds = {name: entry[name] for name in ("min", "max") if name in entry}
     if wanted in (None, "NaN"):
         bounds = {name: bound for name, bound in bounds.items() if bound != "target"}
@@ -106,6 +126,7 @@ def within_bounds(entry, target, observed, path, rules):
 
 
 def is_equal(one, other, path, rules):
+    one, other = respelled([one, other], path, rules)
     numbers = [as_number(value, path, rules) for value in (one, other)]
     if None not in numbers:
         return "NaN" not in numbers and Decimal(numbers[0]) == Decimal(numbers[1])

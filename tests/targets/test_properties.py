@@ -47,7 +47,8 @@ def run_job(folder, rules, devices, **settings):
 @given(
     strategies.documents,
     st.fixed_dictionaries(
-        {"arrays": ARRAYS}, optional={k: v for k, v in POLICY.items() if k != "arrays"}
+        {"arrays": ARRAYS},
+        optional={k: v for k, v in POLICY.items() if k not in ("arrays", "json_strings")},
     ),
     randoms,
 )

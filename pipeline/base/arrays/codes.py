@@ -92,6 +92,20 @@ def encode_rows(first: Ints, *others: Ints) -> tuple[Ints, Ints]:
     return encode_with_examples(first)
 
 
+def earlier_uses(numbers: Ints) -> Ints:
+    """Counts how often each number has occurred before.
+
+    >>> earlier_uses(np.array([7, 3, 7, 7])).tolist()
+    [0, 0, 1, 2]
+    """
+    order = np.argsort(numbers, kind="stable")
+    position = np.arange(len(order))
+    starts_run = np.diff(numbers.take(order), prepend=-1) != 0
+    uses = np.empty(len(order), np.int64)
+    uses[order] = position - np.maximum.accumulate(np.where(starts_run, position, 0))
+    return uses
+
+
 def starts_of(lengths: Ints) -> Ints:
     """Returns where runs of these lengths start when laid end to end, and where the last ends.
 

@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Flags, Ints, starts_of
-from pipeline.engine.batch_rules import MARKS
+from pipeline.engine.batch_rules import MARKS, merged_marks
 from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNDECIDED
 from pipeline.engine.explode.table import Demands, LongTable
@@ -118,5 +118,5 @@ def _with_marks(marks: pl.DataFrame | None, rows: pl.DataFrame) -> pl.DataFrame 
     more = rows.select("template", "path", *MARKS).filter(pl.col(MARKS[0]) != 0)
     if marks is None:
         return more if len(more) else None
-    both = pl.concat([marks, more.cast(marks.schema)])
-    return both.group_by("template", "path").agg(pl.col(MARKS).bitwise_or())
+    both = pl.concat([marks, more], how="diagonal_relaxed").cast(marks.schema)
+    return merged_marks(both)

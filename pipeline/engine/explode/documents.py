@@ -19,6 +19,7 @@ found by its slot: the scalars of a document have the slots 0, 1, 2 and so on.
 """
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import numpy as np
 import polars as pl
@@ -35,6 +36,19 @@ EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = -1, -2, -3
 """The slots of what is no scalar. A container with content has `NO_VALUE`."""
 ANY_LEAF, UNDECIDED = -4, -5
 """Those of a target from peers, where it asks only that a path is there, or says nothing."""
+REORDERED = -6
+"""That of an `ordered` array, on both sides, if its elements stand in another order."""
+
+
+class Mark(IntEnum):
+    """A byte in a shape that says where the next node is from, if the document did not have it."""
+
+    OPENED = ord("@")
+    """It was JSON text in a string."""
+    WRAPPER = ord("<")
+    """It is the array around a lone value."""
+    GAP = ord("_")
+    """It only uses up an element's number."""
 
 
 @dataclass(frozen=True)

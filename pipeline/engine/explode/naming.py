@@ -12,31 +12,36 @@ later uses in one array are numbered, and so are the elements that lack a source
 ['inlet', 'inlet~#2', '~#1']
 """
 
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from itertools import repeat
-from typing import NamedTuple
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from pipeline.base.arrays.codes import (
+    Flags,
     Ints,
+    earlier_uses,
     encode_arrow,
     encode_objects,
     encode_rows,
     encode_together,
 )
 from pipeline.base.arrays.columns import TEXT, concat
-from pipeline.base.canonical import element_name
 from pipeline.base.patterns import Place
-from pipeline.base.vocabulary import JsonType
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.base.pointers import escape
+from pipeline.base.vocabulary import TYPE_NAMES, JsonType
+from pipeline.engine.batch_rules import WRITTEN, BatchRules
 from pipeline.engine.explode.nodes import Nodes
 from pipeline.engine.explode.templates import Templates
-from pipeline.rules.book import Naming
+from pipeline.rules.book import Naming, Part
 from pipeline.rules.options import ArrayNaming
+from pipeline.rules.spellings import AS_WRITTEN
 
 _NO_SOURCE = -1
 _NO_KEY = -1
@@ -68,14 +73,23 @@ class ElementNamer:
         """The nodes whose values have gone into those names."""
         self.names, self.folded = np.zeros((2, len(nodes.type) * rules.names_elements), np.uint64)
         """For each node, as in a `Place`. Empty if the rules name no elements."""
+        self.written = np.zeros(len(self.names) * rules.book.respells, np.int32)
+        """For each node, a position in `BatchRules.written`. Empty if the rules respell nothing."""
+        self.to_pair: dict[int, tuple[Ints, Flags]] = {}
+        """By depth: the containers in `unordered` arrays, and whether their case is folded."""
+        self.in_order: Ints = np.empty(0, np.intp)
+        """The elements of `ordered` arrays."""
+        self.to_open: Ints = np.empty(0, np.intp)
+        """Those of the named arrays whose elements `json_strings` matches."""
 
     def name_level(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
         """Which arrays are named depends on their paths, so the level above has to be done."""
         if not self._rules.names_elements:
             return None
         nodes, level = self._nodes, self._nodes.levels[depth]
-        for marks in (self.names, self.folded) if len(self.elements) else ():
-            marks[level] = marks.take(nodes.parent.take(level))
+        for marks in (self.names, self.folded, self.written) if len(self.elements) else ():
+            if len(marks):
+                marks[level] = marks.take(nodes.parent.take(level))
         naming_of_node, namings = self._namings(depth - 1, path_of_node, paths_above)
         rows = np.flatnonzero(naming_of_node.take(nodes.parent.take(level)))
         if not len(rows):
@@ -83,26 +97,51 @@ class ElementNamer:
         elements = level.take(rows)
         array = nodes.parent.take(elements)
         naming = naming_of_node.take(array)
-        parts = np.take([len(naming.folds) if naming else 0 for naming in namings], naming)
+
+        def of_each(question: Callable[[Naming], Any]) -> NDArray[Any]:
+            return np.take([question(one) if one else False for one in namings], naming)
+
+        parts = of_each(lambda one: len(one.parts))
         sources = np.stack(
             [self._sources(depth, elements, naming_of_node, namings, n) for n in range(parts.max())]
         )
         sources[:, (sources != _NO_SOURCE).sum(axis=0) < parts] = _NO_SOURCE
-        self._note(elements, sources, naming, namings)
-        has_name, bit = sources[0] != _NO_SOURCE, np.uint64(1 << depth - 1)
-        is_folded = np.take([bool(naming and any(naming.folds)) for naming in namings], naming)
-        self.names[elements[has_name]] |= bit
-        self.folded[elements[has_name & is_folded]] |= bit
-        spelled = (
-            self._spell(source, np.take([_folds(naming, part) for naming in namings], naming))
-            for part, source in enumerate(sources)
-        )
-        return Named(rows, *_numbered(array, *reduce(_joined, spelled)))
+        has_name, is_folded = sources[0] != _NO_SOURCE, of_each(lambda one: one.folds)
+        self.names[elements[has_name]] |= np.uint64(1 << depth - 1)
+        self.folded[elements[has_name & is_folded]] |= np.uint64(1 << depth - 1)
+        self.in_order = np.append(self.in_order, elements[of_each(lambda one: one.entry.ordered)])
+        self.to_open = np.append(self.to_open, elements[of_each(lambda one: one.opens_elements)])
+        if (is_paired := of_each(lambda one: one.entry.unordered) & ~has_name).any():
+            self.to_pair[depth] = elements[is_paired], is_folded[is_paired]
+        self._note(elements, sources, naming, namings, is_paired)
+
+        named = Named(rows, *_numbered(array, *self._spell(sources, naming, namings)))
+        if (is_respelled := of_each(lambda one: one.respells) & has_name).any():
+            plain = [one and _as_written(one) for one in namings]
+            written, texts = self._spell(sources[:, is_respelled], naming[is_respelled], plain)
+            element, _, _ = encode_together(path_of_node.take(array) + 1, named.codes)
+            self._note_written(elements[is_respelled], element[is_respelled], written, texts)
+        return named
 
     def places(self, node: Ints, path: Ints) -> pl.DataFrame:
         """Takes some nodes with their paths, and adds the `MARKS` if any element has a name."""
-        marks = {"names": self.names, "folded": self.folded} if len(self.elements) else {}
+        marks: dict[str, Ints] = {"names": self.names, "folded": self.folded, WRITTEN: self.written}
+        marks = {name: one for name, one in marks.items() if len(one) and len(self.elements)}
         return pl.DataFrame({"path": path} | {name: one.take(node) for name, one in marks.items()})
+
+    def cases(
+        self, node: Ints, path_of_node: Ints, paths: pa.Array
+    ) -> tuple[Ints, list[tuple[int, Place, bool]]]:
+        """Returns a code for each node, and for each code its ruleset, its place and its guard."""
+        nodes, path = self._nodes, path_of_node.take(node)
+        ruleset = self._ruleset_of_document.take(nodes.document.take(node))
+        is_guarded = np.zeros_like(path) if nodes.is_guarded is None else nodes.is_guarded[node]
+        places = self.places(node, path)
+        marks = (encode_arrow(one.to_arrow())[0] for one in places.drop("path"))
+        case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8), *marks)
+        rulesets = ruleset[example].tolist()
+        found = self._rules.places_of(rulesets, places[example], paths)
+        return case, list(zip(rulesets, found, is_guarded[example].tolist(), strict=True))
 
     def _namings(
         self, depth: int, path_of_node: Ints, paths: pa.Array
@@ -110,20 +149,8 @@ class ElementNamer:
         """Returns for every node a position in a list of namings. The first is None: by index."""
         nodes, level = self._nodes, self._nodes.levels[depth]
         arrays = level[nodes.type.take(level) == JsonType.ARRAY.value]
-        ruleset = self._ruleset_of_document.take(nodes.document.take(arrays))
-        path = path_of_node.take(arrays)
-        is_guarded = np.zeros_like(path) if nodes.is_guarded is None else nodes.is_guarded[arrays]
-        folded = self.folded.take(arrays)
-        folding, _ = encode_arrow(pa.array(folded))
-        case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8), folding)
-        texts = paths.take(path[example]).fill_null("").tolist()
-        found = map(
-            self._rules.naming,
-            ruleset[example].tolist(),
-            map(Place, texts, repeat(0), folded[example].tolist()),
-            is_guarded[example].tolist(),
-        )
-        naming_of_case, namings = encode_objects([None, *found])
+        case, questions = self.cases(arrays, path_of_node, paths)
+        naming_of_case, namings = encode_objects([None, *starmap(self._rules.naming, questions)])
         naming_of_node = np.zeros(len(nodes.type), np.int32)
         naming_of_node[arrays] = naming_of_case[1:].take(case)
         return naming_of_node, namings
@@ -158,28 +185,59 @@ class ElementNamer:
         source = source_of_node.take(elements)
         return np.where(nodes.is_container.take(source), _NO_SOURCE, source)
 
-    def _spell(self, source: Ints, folds: Ints) -> Spelled:
+    def _spell(self, sources: Ints, naming: Ints, namings: Sequence[Naming | None]) -> Spelled:
+        def spelled(part: int) -> Spelled:
+            how, parts = encode_objects(_part(one, part) for one in namings)
+            return self._spell_part(sources[part], how.take(naming), parts)
+
+        return reduce(_joined, map(spelled, range(len(sources))))
+
+    def _spell_part(self, source: Ints, how: Ints, parts: list[Part]) -> Spelled:
         nodes, has_name = self._nodes, source != _NO_SOURCE
-        source, folds = source[has_name], folds[has_name]
+        source, how = source[has_name], how[has_name]
         code_of_text, texts = encode_arrow(
             self._templates.values(nodes.document.take(source), nodes.slot.take(source))
         )
-        # Python spells a name once for each distinct input: a text, its type, and whether it folds.
-        input_of_source, example = encode_rows(code_of_text, nodes.type.take(source), folds)
-        spelled = map(
-            element_name,
-            texts.take(code_of_text[example]).to_pylist(),
-            nodes.type[source[example]],
-            folds[example],
-        )
-        codes, names = encode_arrow(pa.array([None, *spelled], TEXT))
+        # Python spells a name once for each distinct input: a text, its type, and how to spell it.
+        input_of_source, example = encode_rows(code_of_text, nodes.type.take(source), how)
+        spelled = np.full(len(example) + 1, None)
+        for code in np.unique(how[example]).tolist():
+            (spelling, folds), some = parts[code], np.flatnonzero(how[example] == code)
+            types = [TYPE_NAMES[one] for one in nodes.type[source[example[some]]].tolist()]
+            written = texts.take(code_of_text[example[some]]).to_pylist()
+            spelled[some + 1] = spelling.names(written, types, fold_case=folds)
+        codes, names = encode_arrow(pa.array(spelled, TEXT))
         no_name, name_of_input = codes[0], codes[1:]
         name = np.full(len(has_name), no_name, np.int32)
         name[has_name] = name_of_input.take(input_of_source)
         return name, names
 
+    def _note_written(self, elements: Ints, path: Ints, written: Ints, texts: pa.Array) -> None:
+        """Tells each element how both sides wrote its name. A `path` has at most one on each."""
+        depth, template = self._nodes.depth[elements[0]], self._nodes.document.take(elements)
+        place, _, _ = encode_together(template % self._templates.count, path)
+        each = pl.DataFrame({"place": place, "written": written, "above": self.written[elements]})
+        name, above = pl.col("written"), pl.col("above")
+        both = each.select(
+            one=name.min().over("place"),
+            other=name.max().over("place"),
+            above=above.max().over("place"),
+        )
+        case, example = encode_rows(*(column.to_numpy() for column in both))
+        segments = [escape(text or "") for text in texts.to_pylist()]
+        codes = [
+            self._rules.with_written(above, int(depth), (segments[one], segments[other]))
+            for one, other, above in both[example].iter_rows()
+        ]
+        self.written[elements] = np.take(codes, case)
+
     def _note(
-        self, elements: Ints, sources: Ints, naming: Ints, namings: list[Naming | None]
+        self,
+        elements: Ints,
+        sources: Ints,
+        naming: Ints,
+        namings: list[Naming | None],
+        is_paired: Flags,
     ) -> None:
         def among(codes: Ints) -> set[ArrayNaming]:
             return {one.entry for n in np.flatnonzero(np.bincount(codes)) if (one := namings[n])}
@@ -187,11 +245,17 @@ class ElementNamer:
         for source in sources:
             self.elements = np.concatenate([self.elements, elements[source != _NO_SOURCE]])
             self.sources = np.concatenate([self.sources, source[source != _NO_SOURCE]])
-        self._rules.note_namings(among(naming), among(naming[sources[0] != _NO_SOURCE]))
+        named = among(naming[sources[0] != _NO_SOURCE])
+        self._rules.note_namings(among(naming), named, among(naming[is_paired]))
 
 
-def _folds(naming: Naming | None, part: int) -> bool:
-    return bool(naming and any(naming.folds[part : part + 1]))
+def _part(naming: Naming | None, number: int) -> Part:
+    parts = naming.parts[number:] if naming else ()
+    return parts[0] if parts else Part(AS_WRITTEN, folds=False)
+
+
+def _as_written(naming: Naming) -> Naming:
+    return naming._replace(parts=tuple(Part(AS_WRITTEN, part.folds) for part in naming.parts))
 
 
 def _joined(first: Spelled, second: Spelled) -> Spelled:
@@ -204,30 +268,16 @@ def _joined(first: Spelled, second: Spelled) -> Spelled:
 
 def _numbered(array: Ints, name: Ints, names: pa.Array) -> tuple[Ints, pa.Array, pa.Array]:
     """Takes each element's array and name. Returns codes into the names and their suffixes."""
-    earlier_uses = _earlier_uses(array * np.int64(len(names)) + name)
+    uses = earlier_uses(array * np.int64(len(names)) + name)
     # In `["", "", {}, {}]` the second "" would be `~#2`, as the second `{}` is. So it is `~#3`.
-    is_empty_again = (name == names.index("").as_py()) & (earlier_uses > 0)
+    is_empty_again = (name == names.index("").as_py()) & (uses > 0)
     if is_empty_again.any():
         has_no_name = names.is_null().to_numpy(zero_copy_only=False).take(name)
         nameless_in_array = np.bincount(array[has_no_name], minlength=array.max() + 1)
         numbers_taken = np.maximum(nameless_in_array - 1, 0)
-        earlier_uses[is_empty_again] += numbers_taken[array[is_empty_again]]
-    codes, name_of_code, use = encode_together(name, earlier_uses + 1)
+        uses[is_empty_again] += numbers_taken[array[is_empty_again]]
+    codes, name_of_code, use = encode_together(name, uses + 1)
     names = names.take(name_of_code)
     needs_number = pc.or_(use > 1, names.is_null())
     suffixes = pc.if_else(needs_number, concat("~#", pa.array(use).cast(TEXT)), "")
     return codes, names.fill_null(""), suffixes
-
-
-def _earlier_uses(numbers: Ints) -> Ints:
-    """Counts how often each number has occurred before.
-
-    >>> _earlier_uses(np.array([7, 3, 7, 7])).tolist()
-    [0, 0, 1, 2]
-    """
-    order = np.argsort(numbers, kind="stable")
-    position = np.arange(len(order))
-    starts_run = np.diff(numbers.take(order), prepend=-1) != 0
-    uses = np.empty(len(order), np.int64)
-    uses[order] = position - np.maximum.accumulate(np.where(starts_run, position, 0))
-    return uses

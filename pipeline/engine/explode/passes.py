@@ -11,6 +11,7 @@ from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_DEPTH, MAX_PATH_BYTES, SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.batch_size import NoRoomError
+from pipeline.engine.explode.documents import Documents, Mark
 from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import Nodes, nodes_of
 from pipeline.engine.explode.paths import TOO_LONG, Paths, number_paths
@@ -38,8 +39,8 @@ class Limits:
     def check_leaves(self, nodes: Nodes, max_fields: Ints) -> None:
         """`max_fields` has a limit for each template."""
         in_document = np.zeros(2 * self._templates, np.int64)
-        roots = nodes.levels[0]
-        in_document[nodes.document[roots]] = np.add.reduceat(nodes.is_leaf, roots, dtype=np.int64)
+        roots, is_leaf = nodes.levels[0], nodes.is_leaf & ~nodes.are_marked(Mark.GAP)
+        in_document[nodes.document[roots]] = np.add.reduceat(is_leaf, roots, dtype=np.int64)
         in_target, in_observed = np.split(in_document, 2)
         leaves = in_target + in_observed
         for template in np.flatnonzero(leaves > max_fields).tolist():
@@ -71,7 +72,28 @@ class Numbered(NamedTuple):
     namer: ElementNamer
 
 
-def passes_over(templates: Templates, rules: BatchRules, limits: Limits) -> Iterator[Numbered]:
+def settled(
+    documents: Documents, options: Ints, rules: BatchRules
+) -> tuple[Templates, Limits, list[Numbered]]:
+    """Returns the templates, and the passes over them. The last one has the paths that count.
+
+    `options` is as for `Templates.by_shape`.
+    """
+    templates = Templates.by_shape(documents, options)
+    while True:
+        limits = Limits(templates.count)
+        passes = list(_passes(templates, rules, limits))
+        # The values that name elements are part of paths, so a template's pairs must agree on them.
+        finer = templates.split_by_values(
+            np.concatenate([nodes.document[namer.sources] for nodes, _, namer in passes]),
+            np.concatenate([nodes.slot[namer.sources] for nodes, _, namer in passes]),
+        )
+        if finer.count == templates.count:
+            return templates, limits, passes
+        templates = finer
+
+
+def _passes(templates: Templates, rules: BatchRules, limits: Limits) -> Iterator[Numbered]:
     """Numbers the paths of the nodes that count. Any pass before the last is for `_with_guards`."""
     ruleset = rules.of_pair.take(templates.pair_of_document)
     nodes = nodes_of(templates.shapes())

@@ -24,6 +24,8 @@ class _Demand(NamedTuple):
     place: Place
     anchor: str = ""
     anchor_is: Literal["anything", "there", "object", "no object"] = "anything"
+    unless: str = ""
+    """A pair that has this path is spared."""
 
 
 _SCHEMA = {
@@ -33,6 +35,7 @@ _SCHEMA = {
     "folded": pl.UInt64,
     "anchor": pl.String,
     "anchor_is": pl.String,
+    "unless": pl.String,
 }
 
 
@@ -55,7 +58,7 @@ def required_paths(rules: BatchRules, paths: pa.Array) -> Required | None:
         if first_use(element) != element:
             later_uses[first_use(element)].append(element)
     rows = [
-        (code, *demand.place, *demand[1:])
+        (code, *demand.place[:3], *demand[1:])
         for code, key in enumerate(distinct)
         for path in sorted(examples[key].required_paths)
         for demand in _demands(path, rules.book.place(examples[key], path), later_uses)
@@ -70,7 +73,10 @@ def _demands(
         yield _Demand(place)
     else:
         array = next(above for above in ancestors(place.path) if written.startswith(f"{above}/"))
-        yield _Demand(place, array, "no object")
+        # A rewrite may change a name that it has made, so the pattern may be right as it stands.
+        element = "/".join(written.split("/")[: array.count("/") + 2])
+        yield _Demand(place, array, "no object", unless=element)
+        yield _Demand(place._replace(path=written), element, "there")
         yield _Demand(Place(written), array, "object")
     for first in (place.path, *ancestors(place.path)) if later_uses else ():
         for element in later_uses.get(first, ()):

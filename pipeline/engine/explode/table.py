@@ -24,11 +24,20 @@ from pipeline.base.arrays.codes import Ints, encode_together
 from pipeline.base.arrays.columns import TEXT
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import JsonType
-from pipeline.engine.batch_rules import MARKS, BatchRules
-from pipeline.engine.explode.documents import EMPTY_ARRAY, EMPTY_OBJECT, NO_VALUE, Documents
+from pipeline.engine.batch_rules import BatchRules, merged_marks
+from pipeline.engine.explode.documents import (
+    EMPTY_ARRAY,
+    EMPTY_OBJECT,
+    NO_VALUE,
+    REORDERED,
+    Documents,
+    Mark,
+)
 from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import Nodes
-from pipeline.engine.explode.passes import Limits, passes_over
+from pipeline.engine.explode.opening import opened
+from pipeline.engine.explode.order import paired, reordered
+from pipeline.engine.explode.passes import Limits, Numbered, settled
 from pipeline.engine.explode.paths import TOO_LONG, Paths
 from pipeline.engine.explode.required import Required, required_paths
 from pipeline.engine.explode.templates import Templates
@@ -88,28 +97,15 @@ def explode(documents: Documents, rules: BatchRules, demands: Demands = NO_DEMAN
     options = rules.path_options_of_pair()
     if demands.kept_apart is not None:
         options, _, _ = encode_together(options, demands.kept_apart)
-    templates = Templates.by_shape(documents, options)
-    while True:
-        limits = Limits(templates.count)
-        passes = list(passes_over(templates, rules, limits))
-        # The values that name elements are part of paths, so a template's pairs must agree on them.
-        finer = templates.split_by_values(
-            np.concatenate(
-                [numbered.nodes.document[numbered.namer.sources] for numbered in passes]
-            ),
-            np.concatenate([numbered.nodes.slot[numbered.namer.sources] for numbered in passes]),
-        )
-        if finer.count == templates.count:
-            break
-        templates = finer
-    nodes, paths, namer = passes[-1]
+    templates, limits, numbered = _reshaped(documents, options, rules)
+    nodes, paths, namer = numbered
     if demands.more_paths is not None:
         paths = _with_more(paths, demands.more_paths)
     if required := required_paths(rules, paths.text):
         paths = _with_more(paths, required.demands["path"])
-    target, observed = _frames(nodes, paths, templates.count, limits, demands)
+    target, observed = _frames(numbered._replace(paths=paths), templates.count, limits, demands)
     has_secret_names = bool(rules.book.secrecy and len(namer.elements))
-    has_marks = has_secret_names or namer.folded.any()
+    has_marks = has_secret_names or namer.folded.any() or namer.written.any()
     return LongTable(
         target=target,
         observed=observed,
@@ -118,9 +114,29 @@ def explode(documents: Documents, rules: BatchRules, demands: Demands = NO_DEMAN
         marks=_marks(nodes, paths, namer, templates, target["path"].dtype) if has_marks else None,
         required=required,
         template_of_pair=templates.of_pair,
-        documents=documents,
+        documents=templates.documents,
         faults=faults_by_pair(limits.faults, templates.of_pair),
     )
+
+
+def _reshaped(
+    documents: Documents, options: Ints, rules: BatchRules
+) -> tuple[Templates, Limits, Numbered]:
+    """Explodes the documents again for as long as the rules change their shapes. Few rules do."""
+    depth = 0
+    while True:
+        templates, limits, (*first, last) = settled(documents, options, rules)
+        # The file's options go first, as its guards may lie in what they open.
+        guarding = rules.option("guards_against_own_paths")
+        changed = opened(first[0], templates, rules, guarding) if first else None
+        changed = changed or opened(last, templates, rules)
+        # From the top down, as an inner array has no partner before its element has one.
+        deeper = [one for one in last.namer.to_pair if one > depth]
+        while not changed and deeper:
+            changed = paired(last, templates, depth := deeper.pop(0))
+        if not changed:
+            return templates, limits, last
+        documents = changed
 
 
 def _with_more(paths: Paths, more: pl.Series) -> Paths:
@@ -151,18 +167,20 @@ def _marks(
         pl.col("path").cast(pl.UInt32).cat.to(words),
         template=nodes.document[node] % templates.count,
     )
-    return places.group_by("template", "path").agg(pl.col(MARKS).bitwise_or())
+    return merged_marks(places)
 
 
 def _frames(
-    nodes: Nodes, paths: Paths, template_count: int, limits: Limits, demands: Demands
+    numbered: Numbered, template_count: int, limits: Limits, demands: Demands
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Returns the target side and the observed side."""
+    nodes, paths, _ = numbered
     slot = nodes.slot.copy()
     containers = np.flatnonzero(nodes.is_container)
     if_empty = np.where(nodes.type[containers] == JsonType.OBJECT.value, EMPTY_OBJECT, EMPTY_ARRAY)
     slot[containers] = np.where(nodes.is_leaf[containers], if_empty, NO_VALUE)
-    is_wanted = nodes.depth > 0
+    slot[reordered(numbered, template_count)] = REORDERED
+    is_wanted = (nodes.depth > 0) & ~nodes.are_marked(Mark.GAP)
     if limits.faults:
         is_wanted &= ~np.isin(nodes.document % template_count, list(limits.faults))
     columns = {"document": nodes.document, "path": paths.of_node, "type": nodes.type, "slot": slot}

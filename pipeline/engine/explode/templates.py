@@ -28,6 +28,7 @@ from pipeline.base.arrays.codes import (
 )
 from pipeline.engine.batch_size import MOST_ROWS, MOST_SHAPE_BYTES, require_room
 from pipeline.engine.explode.documents import Documents
+from pipeline.engine.explode.splicing import Splicer
 
 
 class Templates:
@@ -35,7 +36,7 @@ class Templates:
 
     def __init__(self, documents: Documents, codes: Ints) -> None:
         """Pairs with equal `codes` share a template."""
-        self._documents = documents
+        self.documents = documents
         self.of_pair, examples = encode_with_examples(codes)
         self.count = len(examples)
         self.pair_of_document = np.tile(examples, 2)
@@ -50,17 +51,33 @@ class Templates:
         return cls(documents, encode_together(shapes, options)[0])
 
     def shapes(self) -> pa.Array:
-        shapes, wanted = self._documents.shapes, self._documents.shape[self._in_batch]
+        shapes, wanted = self.documents.shapes, self.documents.shape[self._in_batch]
         size = np.diff(unpack(shapes)[1]).take(wanted).sum()
         require_room(size, MOST_SHAPE_BYTES, self.count)
         return shapes.take(wanted)
 
     def values(self, document: Ints, slot: Ints) -> pa.Array:
-        return self._documents.values(self._in_batch.take(document), slot)
+        return self.documents.values(self._in_batch.take(document), slot)
+
+    def for_every_document(self, owner: Ints) -> tuple[Ints, Ints]:
+        """Takes the ascending documents of some nodes of the templates, and hands the nodes out.
+
+        Returns a row for each of them in each real document: that document, and which node it is.
+        """
+        sizes = np.bincount(owner, minlength=2 * self.count)
+        require_room(sizes.take(self._of_document).sum(), 4 * MOST_ROWS, len(self.of_pair))
+        return spread(sizes, self._of_document)
+
+    def splicer(self) -> Splicer:
+        return Splicer(self.documents, self.shapes(), self._of_document)
+
+    @property
+    def _of_document(self) -> Ints:
+        return np.concatenate([self.of_pair, self.of_pair + self.count])
 
     def split_by_values(self, document: Ints, slot: Ints) -> "Templates":
         """Returns finer templates, whose pairs also agree on the values in these slots."""
-        if not len(slot) or self.count == self._documents.pairs:
+        if not len(slot) or self.count == self.documents.pairs:
             return self
         side, template = np.divmod(document, self.count)
         slots_of_template = np.bincount(template, minlength=self.count)
@@ -68,6 +85,6 @@ class Templates:
         # Every pair is asked for its values in all the slots of its template.
         pair, place = spread(slots_of_template, self.of_pair)
         asked = np.argsort(template, kind="stable").take(place)
-        values = self._documents.values(pair + side[asked] * self._documents.pairs, slot[asked])
+        values = self.documents.values(pair + side[asked] * self.documents.pairs, slot[asked])
         signature = encode_runs(encode_arrow(values)[0], slots_of_template.take(self.of_pair))
-        return Templates(self._documents, encode_together(self.of_pair, signature)[0])
+        return Templates(self.documents, encode_together(self.of_pair, signature)[0])

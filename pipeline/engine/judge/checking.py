@@ -4,7 +4,7 @@ Nothing here knows any one kind. They are in `pipeline/rules/checks/` and `condi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import cast
 
@@ -12,14 +12,16 @@ import numpy as np
 import polars as pl
 
 from pipeline.base.errors import RecordError
-from pipeline.base.vocabulary import Status
-from pipeline.engine.frames import STATUS, by_rule, collect, words
-from pipeline.engine.judge.rows import Rows
+from pipeline.base.vocabulary import SIDES, Status
+from pipeline.engine.frames import STATUS, TYPE, by_rule, collect, words, written_over
+from pipeline.engine.judge.respelling import respelled, respelled_side
+from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import OBSERVED, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import EntryCheck, Usage
+from pipeline.rules.values import as_leaf
 
 Checks = Sequence[Check | None]
 """One kind's check for each `rule_id`, or None where the kind does not apply."""
@@ -38,6 +40,35 @@ class Checked:
 
 def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
     """Notes in `usage` what became of the tolerances whose patterns it has seen match."""
+    checked = _checked(rows, usage, run_date)
+    return (
+        _with_defaults(checked, rows.rules, usage, run_date)
+        if "takes_default" in rows.frame
+        else checked
+    )
+
+
+def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: date) -> Checked:
+    """Checks some rows again, with a default for the absent side. Only agreeing changes them."""
+    frame, is_open = checked.frame.drop("takes_default"), pl.col("status") != "in_tolerance"
+    some = checked.frame.with_row_index("row").filter("takes_default", is_open)
+    leaves = [as_leaf(rule.default.value) if rule.default else (None, None) for rule in rules]
+    defaults = pl.DataFrame(leaves, {"type": TYPE, "value": pl.String}, orient="row")[
+        some["rule_id"]
+    ]
+    some = some.with_columns(
+        pl.coalesce(f"{side}_{one.name}", one) for side in SIDES for one in defaults
+    ).with_columns(status=STATUS_BY_TYPES)
+    again = _checked(Rows(some, rules, np.empty(0, np.bool_)), usage, run_date)
+    agreeing = again.frame.filter(~is_open).select("row", "status", "delta", "allowed", "rule")
+    # Both have the same words for `rule` only by chance.
+    patterns = words([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype
+    frame, agreeing = (one.cast({"rule": patterns}) for one in (frame, agreeing))
+    return Checked(written_over(frame, [agreeing]), checked.faults | again.faults)
+
+
+def _checked(written: Rows, usage: Usage, run_date: date) -> Checked:
+    rows = replace(written, frame=respelled(written.frame, written.rules, usage))
     verdicts = _Verdicts(rows)
     faults: dict[int, RecordError] = {}
     # Backwards, as each kind writes over the verdicts of those before it.
@@ -52,7 +83,7 @@ def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
                 faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
             if not issubclass(kind, Condition):
                 _note_usage(rows, judged, checks, usage)
-    return Checked(verdicts.added_to(rows.frame), faults)
+    return Checked(verdicts.added_to(written.frame), faults)
 
 
 def meanings_of(leaves: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
@@ -61,6 +92,7 @@ def meanings_of(leaves: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
     It is null for a number that is beyond the range of a double.
     """
     leaves = leaves.select("rule_id", observed_type="type", observed_value="value")
+    leaves = respelled_side(leaves, "observed", rules)
     found = leaves.select(pl.when(pl.col("observed_type") != "number").then(OBSERVED)).to_series()
     for kind, checks in reversed(_by_kind(rules).items()):
         if any(checks):

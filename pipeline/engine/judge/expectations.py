@@ -14,6 +14,7 @@ from pipeline.engine.batch_rules import MARKS
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, by_rule, copy_groups
+from pipeline.engine.judge.respelling import respelled_side
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.usage import Usage
@@ -41,13 +42,15 @@ def with_required_rows(
         return rows
     words = rows["path"].dtype
     demands = table.required.demands.with_columns(
-        pl.col("path", "anchor").cast(words, strict=False)
+        pl.col("path", "anchor", "unless").cast(words, strict=False)
     )
     group, lacking = copy_groups(demands, "code", table.required.code_of_ruleset.take(ruleset))
     lacking = lacking.with_columns(group=group, template=template.astype(np.int32).take(group))
     lacking = lacking.join(rows, ["group", "path"], "anti", maintain_order="left")
     if (lacking["anchor_is"] != "anything").any():
         lacking = _with_types(lacking, table, "anchor").filter(_ANCHOR_FITS).select(lacking.columns)
+        is_spared = pl.any_horizontal(_TYPES.is_not_null())
+        lacking = _with_types(lacking, table, "unless").filter(~is_spared).select(lacking.columns)
         lacking = lacking.unique(["group", "path"], keep="first", maintain_order=True)
     if lacking.is_empty():
         return rows
@@ -101,7 +104,7 @@ def without_unfit_rows(
         value = table.documents.values_of(
             "target", doubled["pair"].to_numpy(), doubled["target_slot"].to_numpy()
         )
-        doubled = doubled.with_columns(target_value=value)
+        doubled = respelled_side(doubled.with_columns(target_value=value), "target", rules)
         fits = doubled.select(kind.target_fits.fill_null(False)).to_series()
         is_kept[row] = fits == (doubled["rule_id"] < half)
         usage.expectations_applied |= _fields(doubled["rule_id"].filter(fits), conditions)

@@ -12,9 +12,9 @@ import polars as pl
 
 from pipeline.base.arrays.codes import Flags, Ints, encode_together
 from pipeline.base.vocabulary import SIDES
-from pipeline.engine.batch_rules import MARKS, BatchRules
+from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
-from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNDECIDED
+from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNDECIDED
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair, words
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
@@ -23,7 +23,7 @@ from pipeline.rules.ruleset import Rule
 
 _TARGET_TYPE, _OBSERVED_TYPE = pl.col("target_type"), pl.col("observed_type")
 
-_STATUS_BY_TYPES = (
+STATUS_BY_TYPES = (
     pl.when(_OBSERVED_TYPE.is_null())
     .then(pl.lit("missing_in_observed", STATUS))
     .when(_TARGET_TYPE.is_null())
@@ -36,6 +36,8 @@ _STATUS_BY_TYPES = (
 _FILLED_ON_ONE_SIDE = (TARGET_IS_LEAF != OBSERVED_IS_LEAF) & _TARGET_TYPE.eq_missing(_OBSERVED_TYPE)
 _IS_COMPARED = IS_JOINED & ~_FILLED_ON_ONE_SIDE
 _IS_UNDECIDED = pl.col("target_slot") == UNDECIDED
+_HAS_NO_VALUE = pl.col("target_slot").is_in([ANY_LEAF, UNDECIDED])
+_IS_REORDERED = pl.col("target_slot") == REORDERED
 _PLACE = ["template", "path"]
 
 
@@ -45,6 +47,7 @@ class Rows:
     """`pair`, `path`, each side's type and value, `rule_id`, `unit`, `is_excused` and `status`.
 
     The status goes by the types, so leaves of one type are `in_tolerance` until they are checked.
+    If any rule has a default, `takes_default` says where it may stand in.
     """
     rules: list[Rule]
     """By `rule_id`."""
@@ -59,20 +62,22 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     rows = rows.with_columns(group=group, template=template.astype(np.int32).take(group))
     rows = _with_marks(expectations.with_required_rows(rows, table, template, ruleset), table)
     rule_id, rules = batch.assign(ruleset.take(rows["group"].to_numpy()), rows, table.paths)
-    rows = rows.drop(MARKS, strict=False).with_columns(rule_id=rule_id)
+    rows = rows.drop(*MARKS, WRITTEN, strict=False).with_columns(rule_id=rule_id)
     rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
 
-    has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, _STATUS_BY_TYPES
+    has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, STATUS_BY_TYPES
     if has_conditions := any(rule.condition for rule in rules):
         has_row = _IS_COMPARED
-    if (rows["target_slot"] < NO_VALUE).any():
+    if has_special_slots := (rows["target_slot"] < NO_VALUE).any():
         has_row, counts = _where_peers_differ(has_row, rules, rows), counts & ~_IS_UNDECIDED
     if has_conditions:
         has_row |= pl.Series(by_rule((rule.is_required for rule in rules), rows))
         stands_alone = by_rule(((rule.otherwise or rule).condition for rule in rules), rows)
         counts |= has_row & pl.Series(stands_alone)
         status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
+    if has_special_slots:
+        status = pl.when(_IS_REORDERED).then(pl.lit("out_of_tolerance", STATUS)).otherwise(status)
     targeted = rows["group"].filter(rows.select(counts).to_series())
     is_targeted = np.bincount(targeted, minlength=len(template)) > 0
 
@@ -81,6 +86,8 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
+    if any(rule.default for rule in rules):
+        rows = rows.with_columns(takes_default=_take_defaults(rows, rules, table))
     if (more := table.target.drop("type", "slot")).width > len(_PLACE):
         rows = rows.join(more, _PLACE, "left", maintain_order="left")
     _require_room(rows["group"], group_of_pair)
@@ -96,7 +103,7 @@ def _where_peers_differ(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataFr
     is_expected = pl.Series(by_rule((rule.condition for rule in rules), rows))
     is_lacking = (pl.col("target_slot") == ANY_LEAF) & _OBSERVED_TYPE.is_null()
     return (
-        pl.when(pl.col("target_slot") < NO_VALUE)
+        pl.when(_HAS_NO_VALUE)
         .then(is_lacking | (OBSERVED_IS_LEAF & is_expected))
         .otherwise(has_row)
     )
@@ -105,9 +112,12 @@ def _where_peers_differ(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataFr
 def _with_marks(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     """The rows that expectations demand may have brought their own."""
     if table.marks is not None:
-        rows = rows.with_columns(pl.lit(None, pl.UInt64).alias(m) for m in MARKS if m not in rows)
+        lacking = (item for item in table.marks.schema.items() if item[0] not in rows)
+        rows = rows.with_columns(pl.lit(None, type_).alias(name) for name, type_ in lacking)
         rows = rows.update(table.marks, on=_PLACE, maintain_order="left")
-    return rows.with_columns(pl.col(name).fill_null(0) for name in MARKS if name in rows)
+    return rows.with_columns(
+        pl.col(name).fill_null(0) for name in (*MARKS, WRITTEN) if name in rows
+    )
 
 
 def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:
@@ -143,9 +153,7 @@ def _in_extra_elements(leaves: pl.DataFrame, table: LongTable) -> pl.Series:
     Each leaf climbs to the nearest path that the target has too. With the target
     `{"r": [{}]}`, `/r/0/y` stops at the object `/r/0`, and `/r/1/y` at the array `/r`.
     """
-    parent = pl.Series(table.paths).str.replace("/[^/]*$", "")
-    # A path that only an expectation has may lack its parent. No unexpected leaf does.
-    parent = parent.cast(leaves["path"].dtype, strict=False)
+    parent = _parents(table, leaves["path"].dtype)
     is_array = pl.col("type") == "array"
     arrays = table.target.filter(is_array).join(table.observed.filter(is_array), _PLACE, "semi")
     found = [leaves["row"].clear()]
@@ -154,3 +162,21 @@ def _in_extra_elements(leaves: pl.DataFrame, table: LongTable) -> pl.Series:
         found.append(leaves.join(arrays, _PLACE, "semi")["row"])
         leaves = leaves.filter(pl.col("path") != "").join(table.target, _PLACE, "anti")
     return pl.concat(found).sort()
+
+
+def _take_defaults(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
+    """One side has a scalar, and the other lacks it in a container of the same type."""
+    has_a_scalar = pl.max_horizontal("target_slot", "observed_slot") >= 0
+    is_one_sided = _TARGET_TYPE.is_null() | _OBSERVED_TYPE.is_null()
+    has_default = pl.Series(by_rule((rule.default for rule in rules), rows))
+    wanted = rows.with_row_index("row").filter(has_default, has_a_scalar, is_one_sided)
+    parent = _parents(table, rows["path"].dtype)[wanted["path"].to_physical()]
+    wanted = wanted.select("row", "template", path=parent)
+    shared = table.target.join(table.observed, [*_PLACE, "type"], "semi")
+    found = pl.concat([wanted.filter(pl.col("path") == ""), wanted.join(shared, _PLACE, "semi")])
+    return pl.repeat(False, len(rows), eager=True).scatter(found["row"].sort(), True)
+
+
+def _parents(table: LongTable, words: pl.DataType) -> pl.Series:
+    """Returns that of each path. One that only an expectation has may lack it."""
+    return pl.Series(table.paths).str.replace("/[^/]*$", "").cast(words, strict=False)

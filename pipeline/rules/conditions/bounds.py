@@ -16,6 +16,7 @@ from pipeline.rules.checks.check import OBSERVED, TARGET, Verdict
 from pipeline.rules.checks.numbers import Numbers, as_double, within_range
 from pipeline.rules.checks.numeric_strings import is_numeric
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
+from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict, exact
 
 _NO_TOLERANCE = Numbers(None, Decimal(0), Decimal(0))
@@ -62,11 +63,18 @@ class Bounds(Condition, frozen=True):
     high: str | None
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> "Bounds":
+    def of(
+        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+    ) -> "Bounds":
         low, high = (
             f"{one:f}" if isinstance(one, Decimal) else one for one in (entry.min, entry.max)
         )
         return (NumericBounds if Listed.NUMERIC in lists else Bounds)(entry.field, low, high)
+
+    @staticmethod
+    def respelled_by(spelling: Spelling) -> Spelling:
+        gives_numbers = spelling.kind and spelling.kind.compares_as == "number"
+        return spelling if gives_numbers else spelling._replace(reading=None)
 
     @property
     def words(self) -> str:

@@ -7,6 +7,7 @@ import polars as pl
 
 from pipeline.base.vocabulary import TYPE_NAMES, Status
 from pipeline.rules.checks.check import Check
+from pipeline.rules.spellings import AS_WRITTEN, Spelling
 from pipeline.rules.values import Listed
 
 FROM_TARGET = "target"
@@ -25,9 +26,14 @@ class Condition(Check, frozen=True):
     """If it `uses_target`: the rows whose target gives a bound. `needs` says what the rest lack."""
 
     @classmethod
-    def of(cls, entry: Any, options: Any, lists: Collection[Listed]) -> Self:
+    def of(cls, entry: Any, options: Any, lists: Collection[Listed], spelling: Spelling) -> Self:
         """The condition of an entry, at a path that is on these `lists`."""
         raise NotImplementedError
+
+    @staticmethod
+    def respelled_by(spelling: Spelling) -> Spelling:
+        """Which part of a path's `rewrites` and `compare_as` applies before it sees the values."""
+        return AS_WRITTEN
 
     @property
     def words(self) -> str:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 from pipeline.base import regexes
 from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict
 
 _Regex = Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
@@ -27,7 +28,9 @@ class Matches(Condition, frozen=True):
     expression: str
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
+    def of(
+        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+    ) -> Self:
         return cls(entry.field, entry.matches or "")
 
     @property

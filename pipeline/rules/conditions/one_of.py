@@ -4,41 +4,27 @@ A value is known by its type and its text, as `number:4` or `string:eco`. Those 
 as in the list are looked up. Others can still be equal to one, which `settle` finds out.
 """
 
-import json
 import re
 from collections.abc import Collection, Sequence
 from datetime import date
-from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import polars as pl
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import Field
 
 from pipeline.base.canonical import canonical_string, exact_number, plain_decimal
 from pipeline.rules.checks.check import OBSERVED, Verdict
 from pipeline.rules.checks.numeric_strings import JSON_NUMBER
 from pipeline.rules.checks.strings import folds_case, is_ascii
 from pipeline.rules.conditions.condition import Condition
-from pipeline.rules.values import FILE_ENTRIES, Entry, Listed, Strict, exact
-
-Scalar = str | bool | Decimal | None
+from pipeline.rules.meanings import Kind
+from pipeline.rules.spellings import Spelling
+from pipeline.rules.values import FILE_ENTRIES, AnyScalar, Entry, Listed, Strict, as_json, as_leaf
 
 _VALUES_SHOWN = 20
 
 
-def _scalar(value: object) -> Scalar:
-    if isinstance(value, str | bool | None):
-        return value
-    if not isinstance(value, int | float | Decimal):
-        raise ValueError("expected a string, a number, true, false or null")
-    return exact(value)
-
-
-_SCHEMA = WithJsonSchema({"type": ["string", "number", "boolean", "null"]})
-_Scalars = Annotated[
-    list[Annotated[Any, BeforeValidator(_scalar), _SCHEMA]],
-    Field(min_length=1, max_length=FILE_ENTRIES),
-]
+_Scalars = Annotated[list[AnyScalar], Field(min_length=1, max_length=FILE_ENTRIES)]
 
 
 class Members(Entry):
@@ -54,15 +40,37 @@ class OneOf(Condition, frozen=True):
     fold_case: bool
     is_numeric: bool
     listing: str
+    kind: Kind | None
+    meant: frozenset[str]
+    """Under `compare_as`: what those of the list mean that it can read."""
+    unread: frozenset[str]
+    """The rest of `allowed`."""
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
+    def of(
+        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+    ) -> Self:
         values, modes = entry.one_of or [], (folds_case(options, lists), Listed.NUMERIC in lists)
-        listing = ", ".join(map(_as_json, values[:_VALUES_SHOWN]))
+        listing = ", ".join(map(as_json, values[:_VALUES_SHOWN]))
         if len(values) > _VALUES_SHOWN:
             listing += f" and {len(values) - _VALUES_SHOWN:,} more"
-        allowed = frozenset(_canonical(_typed(value), *modes) for value in values)
-        return cls(entry.field, allowed, *modes, listing)
+        types, texts = zip(*map(as_leaf, values), strict=True)
+        typed = list(map("{}:{}".format, types, spelling.rewritten(texts, types)))
+        read = {one: _meaning(one, spelling.kind, *modes) for one in typed}
+        return cls(
+            entry.field,
+            frozenset(_canonical(one, *modes) for one in typed),
+            *modes,
+            listing,
+            spelling.kind,
+            frozenset(filter(None, read.values())),
+            frozenset(_canonical(one, *modes) for one in typed if not read[one]),
+        )
+
+    @staticmethod
+    def respelled_by(spelling: Spelling) -> Spelling:
+        """Whether a value is read depends on each value of the list, so `settle` does that."""
+        return spelling._replace(reading=None)
 
     @property
     def words(self) -> str:
@@ -87,7 +95,10 @@ class OneOf(Condition, frozen=True):
             orient="row",
         )
         is_strict = pl.Series(
-            [bool(check and not (check.fold_case or check.is_numeric)) for check in checks]
+            [
+                bool(check and not (check.fold_case or check.is_numeric or check.kind))
+                for check in checks
+            ]
         )
         return rows.with_columns(
             observed_value=pl.format("{}:{}", "observed_type", OBSERVED.fill_null("")),
@@ -107,18 +118,17 @@ class OneOf(Condition, frozen=True):
         )
 
     def settle(self, target: str, observed: str) -> Verdict:
-        return Verdict(_canonical(observed, self.fold_case, self.is_numeric) in self.allowed)
+        modes = self.fold_case, self.is_numeric
+        if meaning := _meaning(observed, self.kind, *modes):
+            return Verdict(meaning in self.meant or _canonical(observed, *modes) in self.unread)
+        return Verdict(_canonical(observed, *modes) in self.allowed)
 
 
-def _as_json(value: Scalar) -> str:
-    return f"{value:f}" if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False)
-
-
-def _typed(value: Scalar) -> str:
-    if isinstance(value, str):
-        return f"string:{value}"
-    type_ = "number" if isinstance(value, Decimal) else "null" if value is None else "boolean"
-    return f"{type_}:{_as_json(value)}"
+def _meaning(typed: str, kind: Kind | None, fold_case: bool, is_numeric: bool) -> str | None:
+    type_, _, text = typed.partition(":")
+    if kind is None or (meaning := kind.meaning(type_, text)) is None:
+        return None
+    return _canonical(f"{kind.compares_as}:{meaning}", fold_case, is_numeric)
 
 
 def _canonical(typed: str, fold_case: bool, is_numeric: bool) -> str:

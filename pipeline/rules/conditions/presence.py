@@ -8,6 +8,7 @@ from pydantic import Field
 
 from pipeline.base.vocabulary import Status
 from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict
 
 
@@ -23,7 +24,9 @@ class Presence(Condition, frozen=True):
     is_wanted: bool
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
+    def of(
+        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+    ) -> Self:
         return cls(entry.field, bool(entry.present))
 
     @property

@@ -15,6 +15,7 @@ from pipeline.base.times import seconds_at_offset, seconds_since_1970
 from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.checks.timestamps import RFC_3339, nanoseconds_of
 from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict
 
 _DAY = len("2026-03-01")
@@ -69,7 +70,9 @@ class Times(Condition, frozen=True):
     before: str | None
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> Self:
+    def of(
+        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+    ) -> Self:
         return cls(entry.field, entry.after, entry.before)
 
     @property

@@ -29,6 +29,7 @@ from pydantic import (
 
 from pipeline.rules.checks.check import TARGET, Verdict
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
+from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict, as_written
 
 Scheme = Literal["semver", "debian", "rpm", "loose"]
@@ -153,7 +154,9 @@ class Versions(Condition, frozen=True):
     oldest: str
 
     @classmethod
-    def of(cls, entry: Members, options: Strict, lists: Collection[Listed]) -> "Versions":
+    def of(
+        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+    ) -> "Versions":
         return _KINDS[entry.scheme or "semver"](entry.field, entry.min_version or "")
 
     @classmethod

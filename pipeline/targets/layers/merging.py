@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from pipeline.base.canonical import element_name
 from pipeline.base.json_text import WHOLE
 from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
-from pipeline.base.vocabulary import MAX_DEPTH, JsonType
+from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.rules.book import Naming, Rulebook
 from pipeline.rules.ruleset import Ruleset
 
@@ -45,17 +44,27 @@ class Merges(NamedTuple):
     book: Rulebook
     ruleset: Ruleset
     place: Place = Place("")
+    was_lone: bool = False
+    """Whether this is the one element of what was no array, which is not wrapped again."""
 
-    def naming(self) -> Naming | None:
-        patterns = self.book.matcher.arrays.matching(self.place.path, self.place.folded)
+    def naming(self, value: Any) -> Naming | None:
+        """Returns that of the array which a patch has here, if it is merged."""
+        may_be_lone = self.book.matcher.lone.patterns and self.place.path and not self.was_lone
+        if type(value) is not list and (value is None or not may_be_lone):
+            return None
+        patterns = self.book.matcher.arrays.matching_at(self.place)
         naming = self.book.naming(self.ruleset, self.place, patterns)
-        return naming if naming and naming.entry.merge else None
+        is_merged = naming and naming.entry.merge and (type(value) is list or naming.entry.lone)
+        return naming if is_merged else None
 
-    def below(self, segment: str, naming: Naming | None = None) -> "Merges":
-        path, names, folded = self.place
-        bit = 1 << path.count("/") if naming else 0
-        folded |= bit if naming and any(naming.folds) else 0
-        return self._replace(place=Place(f"{path}/{segment}", names | bit, folded))
+    def member(self, key: str) -> "Merges":
+        return Merges(self.book, self.ruleset, self.place.below(escape(key)))
+
+    def element(self, name: str | None, use: int, naming: Naming) -> "Merges":
+        if name is None:
+            return self._replace(place=self.place.below(f"~#{use}"))
+        segment = escape(name) + (f"~#{use}" if use > 1 else "")
+        return self._replace(place=self.book.element(self.place, naming, segment))
 
 
 EMPTY = Node(0, Members())
@@ -100,6 +109,10 @@ def _children(value: Any) -> Any:
 
 
 def _patched(below: Any, patch: Any, source: int, merges: Merges | None) -> Node:
+    if merges and (naming := merges.naming(patch)):
+        elements = patch if type(patch) is list else [patch]
+        inside = merges._replace(was_lone=elements is not patch)
+        return Node(source, _merged(below, elements, source, inside, naming))
     if type(patch) is dict:
         members = Members(below if type(below) is Members else ())
         for key, value in patch.items():
@@ -107,12 +120,8 @@ def _patched(below: Any, patch: Any, source: int, merges: Merges | None) -> Node
                 members.pop(key, None)
             else:
                 earlier = members[key].value if key in members else None
-                members[key] = _patched(
-                    earlier, value, source, merges and merges.below(escape(key))
-                )
+                members[key] = _patched(earlier, value, source, merges and merges.member(key))
         return Node(source, members)
-    if type(patch) is list and merges and (naming := merges.naming()):
-        return Node(source, _merged(below, patch, source, merges, naming))
     return Node(source, patch)
 
 
@@ -124,9 +133,7 @@ def _merged(below: Any, patch: list[Any], source: int, merges: Merges, naming: N
         uses[name] += 1
         key = len(elements) if name is None else (name, uses[name])
         earlier = elements[key].value if key in elements else None
-        number = "" if name is not None and uses[name] == 1 else f"~#{uses[name]}"
-        place = merges.below(escape(name or "") + number, None if name is None else naming)
-        elements[key] = _patched(earlier, element, source, place)
+        elements[key] = _patched(earlier, element, source, merges.element(name, uses[name], naming))
     return elements
 
 
@@ -137,11 +144,11 @@ def _name_of(element: Any, naming: Naming) -> str | None:
         parts = [element.get(member) if type(element) is dict else None for member in members]
     if any(isinstance(part, dict | list) or (members and part is None) for part in parts):
         return None
-    return ",".join(map(_spelled, parts, naming.folds))
+    return naming.name_of(map(_text_and_type, parts))
 
 
-def _spelled(scalar: Any, fold_case: bool) -> str:
+def _text_and_type(scalar: Any) -> tuple[str, str]:
     if type(scalar) is str:
-        return element_name(scalar, JsonType.STRING, fold_case)
-    text = msgspec.json.encode(scalar).decode()
-    return element_name(text, JsonType.NUMBER, fold_case) if type(scalar) is Raw else text
+        return scalar, "string"
+    type_ = "number" if type(scalar) is Raw else "null" if scalar is None else "boolean"
+    return msgspec.json.encode(scalar).decode(), type_

@@ -125,6 +125,7 @@ def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
     """Each device's own rules name its paths. Those of its group say what is ignored, or equal."""
     own_rules, table = exploded(pairs, book, agreement)
     of_groups = BatchRules.of_overrides(book, (one.overrides for one in agreement.groups))
+    of_groups.written = own_rules.written
     group_of_pair = pairs[GROUP].to_numpy()
     nodes, rules = _nodes(table, group_of_pair, of_groups)
     is_voter = ~np.isin(np.arange(len(pairs)), list(table.faults))
@@ -159,7 +160,9 @@ def _nodes(
     group = groups_of_templates(table, group_of_pair).take(nodes["template"].to_numpy())
     if table.marks is not None:
         nodes = nodes.join(table.marks, ["template", "path"], "left", maintain_order="left")
-        nodes = nodes.with_columns(pl.col(MARKS).fill_null(0))
+        nodes = nodes.with_columns(
+            pl.col(table.marks.drop("template", "path").columns).fill_null(0)
+        )
     rule_id, rules = of_groups.compared(of_groups.of_pair.take(group), nodes, table.paths)
     no_marks = {name: pl.lit(0, pl.UInt64) for name in MARKS if name not in nodes}
     nodes = nodes.with_columns(group=group, rule_id=rule_id, **no_marks)

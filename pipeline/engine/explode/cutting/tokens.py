@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pipeline.base.arrays import lexer
 from pipeline.base.arrays.codes import Bytes, Ints, encode_arrow, pieces, take, unpack
 from pipeline.base.vocabulary import JsonType
-from pipeline.engine.explode.documents import LETTERS
+from pipeline.engine.explode.documents import LETTERS, Mark
 
 CLOSING_BRACKET = len(JsonType)
 
@@ -31,18 +31,27 @@ class Tokens(NamedTuple):
     key_codes: Ints
     """For each member of an object, in order, the position of its key in `keys`."""
     keys: pa.Array
+    cuts: Ints
+    """Where each token stands in the text, or the `Mark` before it."""
+    marks: Bytes | None
+    """If any token has one: the `Mark` of each, or 0."""
 
 
 def cut_shapes(shapes: pa.Array) -> Tokens:
     text, _ = unpack(shapes)
-    # Outside its keys, a shape has no byte above the colon but letters and brackets.
+    # Outside its keys, a shape has no byte above the colon but letters, brackets and marks.
     quotes, backslashes, is_token = lexer.masks(
         text, lexer.is_quote, lexer.is_backslash, lambda part: part > ord(":")
     )
     in_key = lexer.strings(quotes, lexer.positions(backslashes))
-    tokens = text.take(lexer.positions(is_token & ~in_key))
+    cuts = lexer.positions(is_token & ~in_key)
+    tokens, marks = text.take(cuts), None
+    if any(map(tokens.tobytes().__contains__, Mark)):
+        is_mark = np.isin(tokens, list(Mark))
+        marks = np.roll(tokens * is_mark, 1)[~is_mark]
+        cuts, tokens = cuts[~np.roll(is_mark, 1)], tokens[~is_mark]
     kinds = np.frombuffer(tokens.tobytes().translate(_KIND_OF_BYTE), np.uint8)
-    return Tokens(kinds, *_keys(text, in_key))
+    return Tokens(kinds, *_keys(text, in_key), cuts, marks)
 
 
 def _keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:

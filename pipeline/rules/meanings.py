@@ -1,0 +1,182 @@
+"""The kinds of `compare_as`. Each reads a value, and gives one fixed spelling of what it means.
+
+To add one, write its reader and list it in `KINDS`. A reader returns None for what it cannot read.
+"""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from functools import lru_cache, reduce
+from typing import Literal, NamedTuple
+
+from pipeline.base.canonical import EXACT, exact_number, plain_decimal
+
+
+class Kind(NamedTuple):
+    read: Callable[[str], str | None]
+    """Takes a string as it is, a number in plain decimal, and `true` or `false`."""
+    types: tuple[str, ...]
+    """The types of value that it may be able to read."""
+    example: str
+    compares_as: Literal["number", "string"] | None = None
+    """Which checks judge its meanings. With none, they have to be the same."""
+
+    def meaning(self, type_: str, text: str) -> str | None:
+        if type_ not in self.types:
+            return None
+        return self.read(plain_decimal(text) if type_ == "number" else text)
+
+
+def ip(text: str) -> str | None:
+    """`socket` reads the address, in a tenth of the time that `ipaddress` takes.
+
+    >>> ip("2001:0DB8:0:0:0:0:0:1"), ip("10.0.0.1/255.255.255.0"), ip("010.0.0.1")
+    ('2001:db8::1', '10.0.0.1/24', None)
+    """
+    address, slash, mask = text.partition("/")
+    host, percent, zone = address.partition("%")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        host = socket.inet_ntop(family, socket.inet_pton(family, host))
+        return f"{host}{percent}{zone}{slash and _prefix(family, mask)}"
+    except (OSError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=256)
+def _prefix(family: int, mask: str) -> str:
+    network = ipaddress.ip_network(f"{'::' if family == socket.AF_INET6 else '0.0.0.0'}/{mask}")
+    if "." in mask and mask != str(network.netmask):
+        raise ValueError("0.0.0.255 is a wildcard, and as a netmask it would be a fault")
+    return f"/{network.prefixlen}"
+
+
+_MAC = re.compile(r"(?ai)[0-9a-f]{6}-?[0-9a-f]{6}|[0-9a-f]{4}([.-])[0-9a-f]{4}\1[0-9a-f]{4}")
+_MAC_BY_BYTES = re.compile(r"(?ai)[0-9a-f]{1,2}([:-])(?:[0-9a-f]{1,2}\1){4}[0-9a-f]{1,2}")
+
+
+def mac(text: str) -> str | None:
+    """
+    >>> mac("AABB.CCDD.EEFF"), mac("0-1B-63-84-45-E6")
+    ('aa:bb:cc:dd:ee:ff', '00:1b:63:84:45:e6')
+    """
+    if found := _MAC_BY_BYTES.fullmatch(text):
+        return ":".join([byte.zfill(2) for byte in text.lower().split(found[1])])
+    if _MAC.fullmatch(text):
+        return bytes.fromhex(text.replace(".", "").replace("-", "")).hex(":")
+    return None
+
+
+_DECIMAL = r"(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)"
+_NUMBER = re.compile(rf"[+-]?{_DECIMAL}(?:[eE][+-]?[0-9]+)?")
+
+_SECONDS = {
+    "ns": Decimal("1e-9"),
+    **dict.fromkeys(("us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), Decimal("1e-6")),
+    "ms": Decimal("1e-3"),
+    "s": Decimal(1),
+    "m": Decimal(60),
+    "h": Decimal(3600),
+    "d": Decimal(86_400),
+}
+_GO_TERM = re.compile(rf"({_DECIMAL})({'|'.join(_SECONDS)})")
+_GO = re.compile(rf"[+-]?(?:{_GO_TERM.pattern})++")
+_ISO = re.compile(
+    r"(?a)[+-]?P(?=.)(?:{0}W)?(?:{0}D)?(?:T(?=.)(?:{0}H)?(?:{0}M)?(?:{0}S)?)?".format(
+        r"([0-9]++(?:[.,][0-9]++)?)"
+    )
+)
+_ISO_SECONDS = [7 * _SECONDS["d"], *(_SECONDS[unit] for unit in "dhms")]
+
+
+def duration(text: str) -> str | None:
+    """In seconds. Months and years have no fixed length, and so are not read.
+
+    >>> [duration(one) for one in ("1m30s", "PT1.5M", "90", "-1ms", "P1M")]
+    ['90', '90', '90', '-0.001', None]
+    """
+    if _GO.fullmatch(text):
+        terms = [(number, _SECONDS[unit]) for number, unit in _GO_TERM.findall(text)]
+    elif found := _ISO.fullmatch(text):
+        parts = zip(found.groups(), _ISO_SECONDS, strict=True)
+        terms = [(number.replace(",", "."), unit) for number, unit in parts if number]
+    else:
+        return _number(text)
+    return _sum(terms, sign="-" if text.startswith("-") else "")
+
+
+_FACTORS: Mapping[str, Decimal] = {
+    **{suffix: Decimal(1000) ** power for power, suffix in enumerate("num kMGTPE", start=-3)},
+    **{f"{suffix}i": Decimal(1024**power) for power, suffix in enumerate("KMGTPE", start=1)},
+}
+_QUANTITY = re.compile(rf"([+-]?{_DECIMAL})([KMGTPE]i|[numkMGTPE])")
+
+
+def quantity(text: str) -> str | None:
+    """Kubernetes' forms, in plain units.
+
+    >>> [quantity(one) for one in ("250m", "1Ki", "1e3", "1E", "1K")]
+    ['0.25', '1024', '1000', '1000000000000000000', None]
+    """
+    found = _QUANTITY.fullmatch(text)
+    return _sum([(found[1], _FACTORS[found[2]])]) if found else _number(text)
+
+
+def _sum(terms: Iterable[tuple[str, Decimal]], sign: str = "") -> str | None:
+    total = reduce(EXACT.add, [EXACT.multiply(Decimal(number), unit) for number, unit in terms])
+    return _number(f"{sign}{total:f}")
+
+
+def _number(text: str) -> str | None:
+    text = text.removeprefix("+") if _NUMBER.fullmatch(text) else ""
+    return plain_decimal(text) if text and exact_number(text) is not None else None
+
+
+_TRUTHS = {
+    **dict.fromkeys(("true", "1", "yes", "on", "enabled"), "true"),
+    **dict.fromkeys(("false", "0", "no", "off", "disabled"), "false"),
+}
+
+
+def boolean(text: str) -> str | None:
+    return _TRUTHS.get(text.lower())
+
+
+_RANGE = re.compile(r"(?a)\s*+([0-9]{1,400}+)\s*+(?:-\s*+([0-9]{1,400}+)\s*+)?")
+
+
+def ranges(text: str) -> str | None:
+    """Only the ends are looked at, so a wide range costs what a narrow one does.
+
+    >>> ranges("5, 1, 2, 3"), ranges("2-4000000000,1"), ranges("3-1")
+    ('1-3,5', '1-4000000000', None)
+    """
+    spans = []
+    for found in map(_RANGE.fullmatch, text.split(",")):
+        if not found or (first := int(found[1])) > (last := int(found[2] or first)):
+            return None
+        spans.append([first, last])
+    merged: list[list[int]] = []
+    for span in sorted(spans):
+        if merged and span[0] <= merged[-1][1] + 1:
+            merged[-1][1] = max(merged[-1][1], span[1])
+        else:
+            merged.append(span)
+    return ",".join(f"{first}-{last}" if first < last else str(first) for first, last in merged)
+
+
+def text(text: str) -> str:
+    return " ".join(text.split())
+
+
+KINDS: Mapping[str, Kind] = {
+    "ip": Kind(ip, ("string",), "2001:db8::1 or 10.0.0.1/24"),
+    "mac": Kind(mac, ("string",), "aa:bb:cc:dd:ee:ff"),
+    "duration": Kind(duration, ("string", "number"), "1m30s, PT90S or 90", "number"),
+    "quantity": Kind(quantity, ("string", "number"), "250m or 1Gi", "number"),
+    "boolean": Kind(boolean, ("string", "number", "boolean"), "yes, off or 1"),
+    "ranges": Kind(ranges, ("string", "number"), "1-3,5"),
+    "text": Kind(text, ("string",), "any string", "string"),
+}

@@ -1,0 +1,113 @@
+r"""The options for one value in two spellings, and what they come to at one path.
+
+>>> spelling = Spelling(
+...     rewrites=(Rewrite(field="/*", match=r"^(\d+) min$", to="$1m"),),
+...     reading=CompareAs.model_validate({"field": "/*", "as": "duration"}),
+... )
+>>> spelling.names(["2 min", "PT2M", "Never"], ["string"] * 3, fold_case=True)
+['120', '120', 'never']
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+
+import polars as pl
+from pydantic import AfterValidator, Field, model_serializer, model_validator
+
+from pipeline.base import regexes
+from pipeline.base.canonical import element_name
+from pipeline.rules.meanings import KINDS, Kind
+from pipeline.rules.values import AnyScalar, Pattern, Strict
+
+if TYPE_CHECKING:
+    _KindName = str
+else:
+    _KindName = Literal[tuple(KINDS)]
+
+_REFERENCE = re.compile(r"\$(?:\$|([0-9]+)|\{(\w+)\}|(\w+))", re.ASCII)
+_REMEMBERED = 1 << 12
+
+
+class CompareAs(Strict):
+    """Values that are compared by what they mean."""
+
+    field: Pattern
+    kind: _KindName = Field(alias="as", description="What the values are.")
+
+
+class Rewrite(Strict):
+    """Replaces the first match in the strings of both sides, before they are compared."""
+
+    field: Pattern
+    match: Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
+    to: str = Field(max_length=400, description="$1 or ${name} is a group, and $$ a dollar sign.")
+
+    @model_validator(mode="after")
+    def _groups_exist(self) -> Self:
+        """Rust's regex would put nothing in place of a group that is not there."""
+        if re.search(r"\\[1-9]", self.to):
+            raise ValueError(r"in to, write $1 for a group, and not \1")
+        groups = (
+            pl.Series([""]).str.extract_groups(f"({regexes.grouped(self.match)})").struct.fields
+        )
+        known = {*(name for name in groups if not name.isdigit()), *map(str, range(len(groups)))}
+        if not known.issuperset(filter(None, map("".join, _REFERENCE.findall(self.to)))):
+            raise ValueError("to refers to a group that match lacks; for a dollar sign, write $$")
+        return self
+
+    def applied(self, texts: pl.Series) -> pl.Series:
+        # To Rust, `$1m` would be the group that is named `1m`.
+        to = _REFERENCE.sub(lambda found: f"${{{found[1]}}}" if found[1] else found[0], self.to)
+        return texts.str.replace(regexes.grouped(self.match), to)
+
+
+class Default(Strict):
+    """What a side means when it leaves a path out."""
+
+    field: Pattern
+    value: AnyScalar
+
+    @model_serializer
+    def _with_its_null(self) -> dict[str, Any]:
+        """Rules are written without their nulls, but this one is a value."""
+        return {"field": self.field, "value": self.value}
+
+
+class Spelling(NamedTuple):
+    """The entries of `rewrites` that match a path, in their order, and the best of `compare_as`."""
+
+    rewrites: tuple[Rewrite, ...] = ()
+    reading: CompareAs | None = None
+
+    @property
+    def kind(self) -> Kind | None:
+        return KINDS[self.reading.kind] if self.reading else None
+
+    def rewritten(self, texts: Sequence[str], types: Sequence[str]) -> Sequence[str]:
+        if not self.rewrites:
+            return texts
+        found = pl.Series(texts, dtype=pl.String)
+        for rewrite in self.rewrites:
+            found = rewrite.applied(found)
+        both = zip(texts, found.to_list(), types, strict=True)
+        return [new if type_ == "string" else old for old, new, type_ in both]
+
+    def names(self, texts: Sequence[str], types: Sequence[str], *, fold_case: bool) -> list[str]:
+        """Returns the name that each scalar gives an array's element."""
+        kind, names = self.kind, []
+        for text, type_ in zip(self.rewritten(texts, types), types, strict=True):
+            if kind and (meaning := kind.meaning(type_, text)) is not None:
+                names.append(element_name(meaning, "string", fold_case))
+            else:
+                names.append(element_name(text, type_, fold_case))
+        return names
+
+
+AS_WRITTEN = Spelling()
+
+
+@lru_cache(_REMEMBERED)
+def name_of(text: str, type_: str, spelling: Spelling, fold_case: bool) -> str:
+    return spelling.names([text], [type_], fold_case=fold_case)[0]
