@@ -80,6 +80,33 @@ def options(rounds):
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
 
 
+def spellings(rounds):
+    """Each against a fleet that needs no such rule, as deviations would slow the plain run down."""
+
+    def run(change, **rules):
+        name = change.__name__
+        return twindiff(
+            inputs.respelled(name, PAIRS, change), rules=inputs.rules_with(name, **rules)
+        )
+
+    kinds = "ip", "mac", "duration", "quantity", "boolean", "ranges", "text"
+    compare_as = [{"field": f"/as/{kind}", "as": kind} for kind in kinds]
+    commands = {
+        "written alike": run(inputs.one_spelling),
+        "compare_as": run(inputs.two_spellings, compare_as=compare_as),
+    }
+    table(f"{PAIRS:,} uniform pairs with seven more leaves", commands, rounds)
+    commands = {
+        "as they are": twindiff(inputs.fleet("uniform", PAIRS)),
+        "json_strings": run(inputs.pump_as_text, json_strings=["/pump"]),
+        "lone": run(inputs.one_server, arrays=[{"field": "/network/dns", "lone": True}]),
+        "unordered objects": run(
+            inputs.shuffled_sensors, arrays=[{"field": "/sensors", "unordered": True}]
+        ),
+    }
+    table(f"{PAIRS:,} uniform pairs", commands, rounds)
+
+
 def selectors(rounds):
     def run(name, **rules):
         labels = "--label", "site=/site", "--label", "region=/region"
@@ -266,7 +293,7 @@ def drifted(rounds):
 
 
 USUAL = (
-    *(speed, baseline, options, selectors, yaml, layers, peers, scale, others),
+    *(speed, baseline, options, spellings, selectors, yaml, layers, peers, scale, others),
     *(suggest, history, night, drifted),
 )
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}

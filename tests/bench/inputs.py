@@ -146,6 +146,56 @@ def with_own_rules(pairs):
     return kept(f"own-rules-{pairs}.jsonl", make)
 
 
+def respelled(name, pairs, change):
+    """The uniform fleet, with something added to or changed in each record."""
+
+    def make(path):
+        rng = random.Random(name)
+        with path.open("w", encoding="utf-8") as file:
+            for number, record in enumerate(records(pairs)):
+                change(record["target"], record["observed"], number, rng)
+                print(json.dumps(record, ensure_ascii=False), file=file)
+
+    return kept(f"{name}-{pairs}.jsonl", make)
+
+
+def two_spellings(target, observed, number, rng):
+    """Seven leaves, a tenth of all. None is written alike, and no two devices share an address."""
+    high, low = divmod(number, 1 << 16)
+    minutes, size, vlan = rng.randint(1, 600), rng.randint(1, 64), rng.randint(2, 4000)
+    spellings = {
+        "ip": (f"2001:db8::{high:x}:{low:x}", f"2001:0DB8:0:0:0:0:{high:04X}:{low:04X}"),
+        "mac": (f"02:00:00:{number.to_bytes(3).hex(':')}", f"0200.00{high:02X}.{low:04X}"),
+        "duration": (f"{minutes}m", f"{minutes // 60}h{minutes % 60}m0s"),
+        "quantity": (f"{size}Gi", f"{1024 * size}Mi"),
+        "boolean": (True, rng.choice(["yes", "on"])),
+        "ranges": (f"1,{vlan}-{vlan + 2}", f"{vlan},{vlan + 1},{vlan + 2},1"),
+        "text": ("Keep out", "Keep  out\n"),
+    }
+    for side, document in enumerate((target, observed)):
+        document["as"] = {kind: both[side] for kind, both in spellings.items()}
+
+
+def one_spelling(target, observed, number, rng):
+    two_spellings(target, observed, number, rng)
+    observed["as"] = target["as"]
+
+
+def pump_as_text(target, observed, *_):
+    for document in (target, observed):
+        document["pump"] = json.dumps(document["pump"])
+
+
+def one_server(target, observed, *_):
+    target["network"]["dns"], observed["network"]["dns"] = ["192.0.2.1"], "192.0.2.1"
+
+
+def shuffled_sensors(target, observed, _, rng):
+    """All but one are as in the target."""
+    observed["sensors"][1:] = target["sensors"][1:]
+    rng.shuffle(observed["sensors"])
+
+
 def rules_with(name, **more):
     rules = json.loads(RULES.read_text())
     rules |= {option: rules.get(option, []) + entries for option, entries in more.items()}

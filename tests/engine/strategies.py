@@ -67,7 +67,7 @@ SPELLINGS = [
     ["4s", "4000ms", "PT4.2S", "0h0m4.2s", "1m", "60", "4", "1Ki", "1024", "4200m", "P1M"],
     ["yes", "ON", "1", "off", "0", "Disabled", "1-3,5", "5, 1,2,3", "1,2-3", "3-1"],
     ["a b", " a\tb\n", "A  B", "ab", " ", "a", "aa"],
-    ['{"a": 1, "id": "a"}', '{"id":"A","a":1.0}', ' ["a", {"b": "[4]"}]', "[]", "{}", '{"a":'],
+    ['{"a": 1, "id": "a"}', '{"id":"A","a":1.0}', ' ["a", {"b": "[4]"}]', "[]", "{}", '{"cut":'],
 ]
 """In each list, some are one value under some rule."""
 STRINGS += [text for alike in SPELLINGS for text in alike]

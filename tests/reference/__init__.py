@@ -4,20 +4,15 @@ from fractions import Fraction
 
 from tests.reference.paths import (
     demanded_paths,
-    entry_at,
     is_guarded,
-    prepared,
-    rules_at,
     walk,
     without_secrets,
 )
 from tests.reference.rules import (
     RUN_DATE,
-    above,
     best_first,
     expectations,
     expected_paths,
-    first_use,
     has_labels,
     is_below_an_expectation,
     is_listed,

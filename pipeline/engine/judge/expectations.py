@@ -104,7 +104,8 @@ def without_unfit_rows(
         value = table.documents.values_of(
             "target", doubled["pair"].to_numpy(), doubled["target_slot"].to_numpy()
         )
-        doubled = respelled_side(doubled.with_columns(target_value=value), "target", rules)
+        doubled = doubled.with_columns(target_value=value)
+        doubled = respelled_side(doubled, "target", [*rules[:half]] * 2)
         fits = doubled.select(kind.target_fits.fill_null(False)).to_series()
         is_kept[row] = fits == (doubled["rule_id"] < half)
         usage.expectations_applied |= _fields(doubled["rule_id"].filter(fits), conditions)
