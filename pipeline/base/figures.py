@@ -122,6 +122,15 @@ def typed(type_: str | None, text: str | None) -> str:
     return f'"{text}"' if type_ == "string" else text
 
 
-def typed_target(type_: str | None, text: str | None, observed_type: str | None) -> str:
-    """If neither side has a path that has a row, it is one that most peers have."""
-    return typed(type_, text) if type_ or observed_type else "present"
+def typed_sides(
+    target: tuple[str | None, str | None],
+    observed: tuple[str | None, str | None],
+    expected: str | None,
+) -> tuple[str, str]:
+    """Takes each side's type and text. Returns what is wanted, and what was observed."""
+    if expected:
+        return expected, typed(*observed)
+    if target == observed == ("array", None):
+        return "one order", "another order"
+    # If neither side has a path that has a row, it is one that most peers have.
+    return typed(*target) if target[0] or observed[0] else "present", typed(*observed)

@@ -89,6 +89,10 @@ class ArrayNames(msgspec.Struct, frozen=True):
         return [self.key] if isinstance(self.key, str) else self.key or []
 
 
+class ArrayTerms(ArrayNames, frozen=True):
+    unordered: bool = False
+
+
 class WaiverTerms(msgspec.Struct, frozen=True):
     until: date
     reason: str
@@ -102,7 +106,7 @@ class RulesInForce(msgspec.Struct, frozen=True):
     """The options that readers go by, who do without the package `rules`."""
 
     waivers: list[WaiverTerms] = []
-    arrays: list[ArrayNames] = []
+    arrays: list[ArrayTerms] = []
     tolerances: list[FieldOnly] = []
     expect: list[FieldOnly] = []
     ignore_fields: list[str] = []
@@ -161,6 +165,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Returns the options of the rules file, and then those of each override."""
         rules = msgspec.json.decode(self.rules, type=RulesInForce)
         return [rules, *rules.overrides]
+
+    def named_arrays(self) -> list[ArrayNames]:
+        """Returns the entries, of the rules and the records, that give elements their names."""
+        entries = (entry for rules in self.rule_layers() for entry in rules.arrays)
+        return [
+            *(one for one in entries if one.key is not None or one.unordered),
+            *(self.own_arrays or ()),
+        ]
 
     def waivers(self) -> list[tuple[str, WaiverTerms]]:
         """Returns each with its place, as `leaves.waiver_place` has it."""

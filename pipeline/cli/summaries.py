@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed, typed_target
+from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed_sides
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import (
     AsJson,
@@ -191,8 +191,9 @@ def _leaf(row: dict[str, Any], more: list[str]) -> list[object]:
     return [
         row["path"],
         row["severity"],
-        row["expected"] or typed_target(row["target_type"], target, row["observed_type"]),
-        typed(row["observed_type"], observed),
+        *typed_sides(
+            (row["target_type"], target), (row["observed_type"], observed), row["expected"]
+        ),
         *(None if one is None else figure(one) for one in rounded(row["delta"], row["allowed"])),
         row["unit"],
         *(row[column] for column in more),

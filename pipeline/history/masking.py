@@ -56,8 +56,7 @@ class Exposure(msgspec.Struct, frozen=True):
     def then(self, db: Database, run: Run, manifest: Manifest) -> Self:
         """Returns that of the same rows, masked by a later run and joined by its own."""
         keys, labels = dict(self.keys), dict(self.labels)
-        in_rules = (naming for rules in manifest.rule_layers() for naming in rules.arrays)
-        for naming in (*in_rules, *(manifest.own_arrays or ())):
+        for naming in manifest.named_arrays():
             members = {f"/{escape(member)}" for member in naming.members} or {""}
             keys[naming.field] = keys.get(naming.field, set()) | members
         for name, pointer in manifest.layout.get("labels", {}).items():

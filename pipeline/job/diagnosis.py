@@ -20,6 +20,7 @@ from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.advice import idle_rules
+from pipeline.rules.usage import Usage
 from pipeline.targets.advice import about_layers, about_peers
 from pipeline.targets.settings import WAYS_TO_A_TARGET
 
@@ -213,10 +214,7 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         yield from about_peers(checked.peers, tally.pairs.targets)
         if tally.pairs.judged and not tally.pairs.statuses["in_tolerance"]:
             yield "peers agree on no value, so it was only checked which paths the devices have"
-    if not checked.layers:
-        policies = (policy for _, policy in checked.rules.policies())
-        for field in dict.fromkeys(one.field for p in policies for one in p.arrays if one.merge):
-            yield f"merge: true does nothing at {field}, as this run has no --layer"
+    yield from dict.fromkeys(_about_the_arrays(checked, tally.pairs.usage))
     if len(checked.files.get("target", ())) > 1:
         clash = tally.feeds["target"].rejects["duplicate_id"]
         if clash or not tally.pairs.joined:
@@ -225,6 +223,19 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
                 f"the ids in the --target files {fault}, and such files are never merged; if they"
                 " are a base and its overrides, give each as a layer, as in"
                 " --layer base.yaml --layer 'site/{site}.yaml'"
+            )
+
+
+def _about_the_arrays(checked: CheckedJob, usage: Usage) -> Iterator[str]:
+    for entry in (one for _, policy in checked.rules.policies() for one in policy.arrays):
+        if entry.merge and not checked.layers:
+            yield f"merge: true does nothing at {entry.field}, as this run has no --layer"
+        if entry.ordered and checked.peers:
+            yield f"ordered: true does nothing at {entry.field}, as peers agree on no order"
+        if entry in usage.namings_pairing and checked.peers:
+            yield (
+                f"peers compare the objects and arrays in {entry.field} by position, though it is"
+                " unordered; objects can be matched by a key"
             )
 
 

@@ -16,8 +16,26 @@ from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_deviations
 from pipeline.report.connection import masked_tables
 
-_ONLY_IN = """
-SELECT path, count(*) FROM {} ANTI JOIN {} USING (doc_id, path) GROUP BY path ORDER BY 2 DESC, path
+# An element whose name is secret has a number instead, and each run gives out its own. So where
+# there are secrets, a numbered deviation that goes is set off against a like one that comes.
+_CHANGES = """
+WITH unmatched AS (
+    SELECT doc_id, path, drafted.doc_id IS NULL AS goes,
+        if($has_secrets, regexp_replace(path, '/~#[0-9]+', '/~#', 'g'), path) AS unnumbered
+    FROM (SELECT doc_id, path FROM leaves WHERE deviates) published
+    FULL JOIN (SELECT doc_id, path FROM {drafted} WHERE deviates) drafted USING (doc_id, path)
+    WHERE published.doc_id IS NULL OR drafted.doc_id IS NULL
+),
+numbered AS (
+    SELECT *, row_number() OVER (PARTITION BY doc_id, unnumbered, goes ORDER BY path) AS nth
+    FROM unmatched WHERE unnumbered <> path
+)
+SELECT goes, path, count(*) FROM (
+    SELECT goes, path FROM unmatched WHERE unnumbered = path
+    UNION ALL
+    SELECT goes, path FROM numbered QUALIFY count(*) OVER (PARTITION BY doc_id, unnumbered, nth) = 1
+)
+GROUP BY ALL ORDER BY 3 DESC, path
 """
 
 Counts = dict[str, int]
@@ -35,7 +53,7 @@ def against_the_published(
         # A published path may hold a name that only the new rules call secret.
         fields = snapshot.secrets.fields | secrets.fields
         with masked_tables(snapshot, Secrets(fields, arrays=secrets.arrays)) as db:
-            return snapshot.runs[-1].run_date, *_differences(db, leaves)
+            return snapshot.runs[-1].run_date, *_differences(db, leaves, has_secrets=bool(fields))
 
     if report.is_dir() and published_dates(report):
         compared_with, hidden, revealed = read_report(report, compare)
@@ -46,11 +64,10 @@ def against_the_published(
     )
 
 
-def _differences(db: duckdb.DuckDBPyConnection, leaves: list[Location]) -> tuple[Counts, Counts]:
+def _differences(
+    db: duckdb.DuckDBPyConnection, leaves: list[Location], *, has_secrets: bool
+) -> tuple[Counts, Counts]:
     files = f"read_parquet({list_literal(map(address, leaves))}, hive_partitioning = false)"
-    published, drafted = (
-        f"(SELECT doc_id, path FROM {source} WHERE deviates)" for source in ("leaves", files)
-    )
-    hidden = db.execute(_ONLY_IN.format(published, drafted)).fetchall()
-    revealed = db.execute(_ONLY_IN.format(drafted, published)).fetchall()
-    return dict(hidden), dict(revealed)
+    rows = db.execute(_CHANGES.format(drafted=files), {"has_secrets": has_secrets}).fetchall()
+    hidden = {path: count for goes, path, count in rows if goes}
+    return hidden, {path: count for goes, path, count in rows if not goes}

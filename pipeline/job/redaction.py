@@ -1,8 +1,9 @@
 """Keeps secrets out of what surrounds the rows: ids, labels and the manifest."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -16,8 +17,10 @@ from pipeline.base.vocabulary import MASK
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
+from pipeline.rules.book import Overrides, Rulebook
 from pipeline.rules.files import rules_in_force
-from pipeline.rules.options import Expectation, Override, Rules
+from pipeline.rules.options import Override, Rules
+from pipeline.rules.selectors import as_set
 from pipeline.rules.usage import Usage
 
 When = dict[str, list[str]]
@@ -38,7 +41,9 @@ class Redactor:
     def __init__(self, rules: Rules, layout: Layout, feeds: list[Feed]) -> None:
         """`rules` include the preset's secrets."""
         self._policies = [policy for _, policy in rules.policies()]
-        self._arrays = sorted({one.field for policy in self._policies for one in policy.arrays})
+        self._rules = rules
+        entries = (entry for policy in self._policies for entry in policy.arrays)
+        self._arrays = sorted({entry.field for entry in entries if entry.gives_names})
         patterns = [pattern for policy in self._policies for pattern in policy.secret_fields]
         # A pointer has an index where the patterns have an element's name.
         self._secrecy, self._of_paths = Secrecy(patterns, self._arrays), Secrecy(patterns)
@@ -87,32 +92,53 @@ class Redactor:
             if any(self._secrecy.hides(Place(path)) for path in self._paths_at(pointer))
         }
         fields: dict[str, list[When]] = {}
-        for policy in self._policies:
+        for level, policy in enumerate(self._policies):
             when = self._masked(policy.when, labels) if isinstance(policy, Override) else {}
-            for pattern in policy.secret_fields:
+            for pattern in (*policy.secret_fields, *self._respelled(policy.secret_fields, level)):
                 fields.setdefault(pattern, []).append(when)
         return Secrets(fields, sorted(labels), self._arrays)
 
+    def _respelled(self, patterns: list[str], level: int) -> list[str]:
+        """Readers know nothing of `rewrites`, so they also get the names as paths have them."""
+        if not (patterns and self._arrays and self._book.respells):
+            return []
+        ruleset = self._book.ruleset(Overrides(as_set([level - 1] if level else [])))
+        found = (self._book.place(ruleset, one).path for one in patterns if one.startswith("/"))
+        return [pattern for pattern in found if pattern not in patterns]
+
+    @cached_property
+    def _book(self) -> Rulebook:
+        return Rulebook(self._rules)
+
     def rules_to_show(self, rules: Rules, secrets: Secrets, usage: Usage) -> dict[str, Any]:
-        """The rules in force, less the conditions on secrets and the values of secret labels."""
+        """The rules in force, less all that they say of a secret's value, or a secret label's."""
         shown = rules_in_force(rules)
         policies = zip(self._policies, (shown, *shown["overrides"]), strict=True)
         for policy, options in policies if self._secrecy else ():
             for entry, members in zip(policy.expect, options.get("expect", ()), strict=True):
-                if entry.kind.tells_values and self._may_tell_a_secret(entry, usage):
+                is_in_use = entry.field in usage.expectations_chosen
+                if entry.kind.tells_values and self._may_tell(
+                    entry.field, entry.strings(), usage, is_in_use
+                ):
                     members.update({name: MASK for name in entry.kind.set_by if name in members})
+            for members in (*options.get("defaults", ()), *options.get("rewrites", ())):
+                field, values = members["field"], members.keys() - {"field"}
+                texts = (members[name] for name in values if isinstance(members[name], str))
+                if self._may_tell(field, texts, usage, field in usage.path_patterns):
+                    members.update(dict.fromkeys(values, MASK))
             for selector in (options, *options.get("waivers", ())):
                 if "when" in selector:
                     selector["when"] = self._masked(selector["when"], set(secrets.labels))
         return shown
 
-    def _may_tell_a_secret(self, entry: Expectation, usage: Usage) -> bool:
-        secrecy, field = self._of_paths, entry.field
-        if field in usage.secret_patterns or any(secrecy.within(field, t) for t in entry.strings()):
+    def _may_tell(self, field: str, texts: Iterable[str], usage: Usage, is_in_use: bool) -> bool:
+        """Takes an entry's pattern and its strings. An idle pattern might have matched a secret."""
+        secrecy = self._of_paths
+        if field in usage.secret_patterns or any(secrecy.within(field, text) for text in texts):
             return True
         if path := literal_path(field):
             return secrecy.hides(Place(path), "") or secrecy.hides(Place.of_any_shape(path))
-        return field not in usage.expectations_chosen
+        return not is_in_use
 
     def _masked(self, when: When, labels: set[str]) -> When:
         return {

@@ -168,7 +168,9 @@ def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
     keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN) if not name.isdigit())
     key = " and ".join(map(repr, naming.members))
     idle = f"no element of {naming.field} has a scalar at its key {key}"
-    return f"{idle}; " + (f"its members are {keys}" if keys else "use unordered: true instead")
+    return f"{idle}; " + (
+        f"its members are {keys}" if keys else "for arrays as for scalars, use unordered: true"
+    )
 
 
 def _idle_spellings(rules: Rules, usage: Usage) -> Iterator[str]:

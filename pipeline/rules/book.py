@@ -88,7 +88,9 @@ class Rulebook:
         policies = [policy for _, policy in rules.policies()]
         secrets = [pattern for policy in policies for pattern in policy.secret_fields]
         self.secrecy = Secrecy(secrets)
-        named_for_some = [naming.field for one in rules.overrides for naming in one.arrays]
+        named_for_some = [
+            naming.field for one in rules.overrides for naming in one.arrays if naming.gives_names
+        ]
         self.secrecy_if_named = Secrecy(secrets if named_for_some else (), named_for_some)
         """For a device that may have missed the override which names an array's elements."""
         self.layers = [PolicyLayer(one, level, self.secrecy) for level, one in enumerate(policies)]

@@ -6,6 +6,7 @@ from typing import Any
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.options import RulesSource
+from pipeline.base.secrecy import Secrecy
 from pipeline.base.vocabulary import MASK
 from pipeline.rules.book import Rulebook
 from pipeline.rules.conditions.one_of import OneOf
@@ -42,7 +43,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
             if name != Listed.IGNORED
             for listing in _listings(name, found, ruleset)
         ),
-        *([] if rule.ignored else _spellings(found, ruleset, rule)),
+        *([] if rule.ignored else _spellings(found, ruleset, rule, book.secrecy)),
         *_contest(expectations),
         *_tolerances(ruleset.tolerances(found.here), rule),
         *([] if rule.ignored else [*_effect(rule), *_waivers(book, found, labels)]),
@@ -79,7 +80,9 @@ def _about_an_array(path: str, entry: ArrayNaming) -> Iterator[str]:
         yield f"another order is a deviation at {path}"
 
 
-def _spellings(found: Found, ruleset: Ruleset, rule: Rule) -> Iterator[tuple[str, str]]:
+def _spellings(
+    found: Found, ruleset: Ruleset, rule: Rule, secrecy: Secrecy
+) -> Iterator[tuple[str, str]]:
     """Says nothing of what may tell a secret."""
     spelling = ruleset.spelling(found.here)
     if rule.condition and not (rule.otherwise or isinstance(rule.condition, OneOf)):
@@ -91,7 +94,8 @@ def _spellings(found: Found, ruleset: Ruleset, rule: Rule) -> Iterator[tuple[str
         example = KINDS[best.entry.kind].example
         yield "read as", f"{best.entry.kind} ({example}), by {_place('compare_as', best)}"
     for default in ruleset.defaults(found.here)[:1] if (rule.otherwise or rule).default else ():
-        value = MASK if rule.hides else as_json(default.entry.value)
+        is_secret = rule.hides or secrecy.within(default.entry.field, str(default.entry.value))
+        value = MASK if is_secret else as_json(default.entry.value)
         yield "default", f"{value} for a side that lacks it, by {_place('defaults', default)}"
 
 

@@ -37,6 +37,10 @@ changes AS (
             WHEN has_same_rules THEN 'fixed'
             WHEN tonight.status IS NULL THEN 'unknown'
             WHEN target_of(tonight) = observed_of(tonight) AND NOT is_secret THEN 'fixed'
+            -- `1h` and `60m` have no distance once a rule reads them, though nothing was repaired.
+            WHEN tonight.delta IS NOT NULL AND earlier.delta IS NULL
+                AND target_of(tonight) IS NOT DISTINCT FROM target_of(earlier)
+                AND observed_of(tonight) IS NOT DISTINCT FROM observed_of(earlier) THEN 'excused'
             WHEN tonight.delta = 0 OR distance_of(tonight) <= earlier.allowed THEN 'fixed'
             WHEN tonight.expected = earlier.expected AND tonight.expected <> '***' THEN 'fixed'
             ELSE 'excused'
@@ -48,6 +52,7 @@ changes AS (
         -- Any other path with no row was on neither side, unless it was left out, ignored or a container.
         CASE
             WHEN is_secret OR '***' IN [earlier.target_value, earlier.observed_value] THEN false
+            WHEN is_reordered(tonight) OR is_reordered(earlier) THEN false
             WHEN tonight.status IS NULL
                 THEN NOT $only_deviations AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
             WHEN earlier.status IS NULL AND before.agreed IS NOT NULL

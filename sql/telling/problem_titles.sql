@@ -49,6 +49,8 @@ clauses AS (
         worst.agreeing IS NOT NULL AND origin <> '' AS tells_target,
         CASE
             WHEN lead.status = 'missing_in_observed' THEN ' lack' || s || ' {1}'
+            WHEN worst.target_type = 'array' AND worst.observed_type = 'array' AND worst.expected IS NULL
+                THEN has || 'the elements of {1} in another order'
             WHEN worst.observed_value = '***' THEN has || if(
                 lead.status = 'unexpected_in_observed', 'an unexpected', 'the wrong'
             ) || ' secret at {1}'

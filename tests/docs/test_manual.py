@@ -15,6 +15,7 @@ import pipeline
 from pipeline.cli import app
 from pipeline.report.views import meanings
 from pipeline.rules.options import ArrayNaming, Expectation, Rules, Tolerance
+from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.waivers import Waiver
 from tests.support import ROOT, run_the_demo, write
 
@@ -83,7 +84,7 @@ def test_rules_examples(cli, example):
 
 def test_every_option_has_an_example():
     examples = "".join(blocks("rules.md", "yaml"))
-    models = (Rules, Tolerance, Expectation, ArrayNaming, Waiver)
+    models = (Rules, Tolerance, Expectation, ArrayNaming, Waiver, CompareAs, Rewrite, Default)
     options = {one.alias or name for model in models for name, one in model.model_fields.items()}
     assert [name for name in options if f"{name}:" not in examples] == ["$schema"]
 

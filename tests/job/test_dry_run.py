@@ -62,3 +62,16 @@ def test_a_published_name_that_the_new_rules_call_secret_is_not_shown(run, dry_r
     outcome = dry_run(1, rules | {"secret_fields": ["/keys"], "ignore_fields": ["/keys/*"]})
     assert outcome.json["hidden"] == {"/keys/~#1": 1}
     assert "SECRET" not in outcome.err
+
+
+@pytest.mark.parametrize("naming", [{"unordered": True}, {"key": "token"}])
+def test_a_path_that_only_becomes_secret_neither_goes_nor_comes(run, dry_run, naming):
+    def keys(*names):
+        return {"keys": [{"token": one, "on": 1} if "key" in naming else one for one in names]}
+
+    rules = {"arrays": [{"field": "/keys"} | naming]}
+    records = [pair(n, keys("z", f"m{n}", "b"), keys("b", f"a{n}")) for n in range(3)]
+    assert run(records, rules=rules).counts["deviations"] >= 9
+    secret = "/keys/*/token" if "key" in naming else "/keys"
+    found = dry_run(1, rules | {"secret_fields": [secret]}).json
+    assert (found["hidden"], found["revealed"]) == ({}, {})

@@ -37,6 +37,8 @@ SHAPES = [
 ARRAYS = [
     *({"field": field, "key": "name"} for field in ("/wifi", "/env", "/keys")),
     *({"field": field, "unordered": True} for field in ("/wifi", "/keys", "/log")),
+    {"field": "/wifi", "key": "name", "lone": True, "ordered": True},
+    {"field": "/env", "lone": True},
 ]
 OPTIONS = {
     "case_insensitive_strings": True,
@@ -52,6 +54,13 @@ POLICY = {
     "ignore_fields": ["**/ssid"],
     "numeric_strings": ["/rpm"],
     "expect": [{"field": "**/psk", "matches": "S3CR.*"}, {"field": "/rp", "present": False}],
+    "json_strings": ["/env", "/applied", "/log/*"],
+    "compare_as": [{"field": "/rpm", "as": "quantity"}, {"field": "**/name", "as": "text"}],
+    "rewrites": [
+        {"field": "/env/*/name", "match": "^DB_", "to": "DATABASE_"},
+        {"field": "/keys/*", "match": "S3CR-a", "to": "S3CR-c"},
+    ],
+    "defaults": [{"field": "/rpm", "value": 900}, {"field": "/wifi/psk", "value": "S3CR"}],
     "waivers": [{"fields": ["/note"], "until": "2026-03-04", "reason": "known"}],
 }
 

@@ -119,11 +119,6 @@ def test_rules_that_did_nothing_are_named_with_their_mend(run):
         ),
         ([1], {"arrays": [{"field": "/s", "key": "id"}]}, "for scalars, use unordered: true"),
         (
-            [{"id": 1}],
-            {"arrays": [{"field": "/s", "unordered": True}]},
-            "never applied at /s, as no element is a scalar; give a key instead, one of: id",
-        ),
-        (
             "900",
             {"tolerances": [{"field": "/s", "tolerance_ratio": 0.1}]},
             "the tolerance for /s never applied: its values are string, and it needs a number",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pipeline.base.figures import excerpts, rounded, typed, typed_target
+from pipeline.base.figures import excerpts, rounded, typed_sides
 from pipeline.report.date_reader import DateReader
 
 _MOST_ROWS = 400_000
@@ -170,12 +170,8 @@ def _details(
     if status is None:
         return "", "", None, None
     target, observed = excerpts(target, observed)
-    wanted = (
-        excerpts(expected, None)[0]
-        if expected
-        else typed_target(target_type, target, observed_type)
-    )
-    return wanted, typed(observed_type, observed), *rounded(delta, allowed)
+    sides = (target_type, target), (observed_type, observed)
+    return *typed_sides(*sides, excerpts(expected, None)[0]), *rounded(delta, allowed)
 
 
 def _packed(columns: object) -> str:
