@@ -68,7 +68,7 @@ class Agreement:
         if self.rows is None:
             return table
         group_of_pair, words = pairs[GROUP].to_numpy(), table.observed["path"].dtype
-        group = groups_of_templates(table, group_of_pair)
+        group = of_templates(table, group_of_pair)
         targets = _targets(self.rows, pairs).cast({"path": words, "type": TYPE})
         sizes = np.bincount(targets["group"], minlength=len(self.groups))
         require_room(sizes.take(group).sum(), MOST_ROWS, len(pairs))
@@ -108,10 +108,11 @@ def _targets(rows: pl.DataFrame, pairs: pa.Table) -> pl.DataFrame:
     return rows.filter(is_wanted, _AGREED != "nothing")
 
 
-def groups_of_templates(table: LongTable, group_of_pair: Ints) -> Ints:
-    group = np.zeros(table.template_of_pair.max() + 1, np.int32)
-    group[table.template_of_pair] = group_of_pair
-    return group
+def of_templates(table: LongTable, of_pair: Ints) -> Ints:
+    """Takes a number for each pair, and returns that of some pair of each template."""
+    found = np.zeros(table.template_of_pair.max() + 1, np.int32)
+    found[table.template_of_pair] = of_pair
+    return found
 
 
 def _with_marks(marks: pl.DataFrame | None, rows: pl.DataFrame) -> pl.DataFrame | None:

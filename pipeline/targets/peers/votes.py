@@ -17,7 +17,7 @@ from pipeline.base.storage import Location
 from pipeline.engine.batch_rules import MARKS, BatchRules
 from pipeline.engine.batch_size import in_parts
 from pipeline.engine.compare import exploded
-from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms, groups_of_templates
+from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms, of_templates
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import by_rule, for_every_pair
@@ -28,7 +28,7 @@ from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.rules.book import Rulebook
 from pipeline.rules.checks.numbers import Numbers
 from pipeline.rules.files import rulebook_of
-from pipeline.rules.ruleset import Rule
+from pipeline.rules.ruleset import Hides, Rule, Ruleset
 from pipeline.targets.peers.groups import Groups
 from pipeline.targets.peers.parts import Part, PartWriter
 from pipeline.targets.settings import FEWEST_PEERS
@@ -144,6 +144,8 @@ def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
     paths = _by_path(nodes, values, rules)
     if book.secrecy:
         paths = _with_secrets(paths, values, rules, of_groups)
+        if book.respells:
+            paths = _with_own_secrets(paths, nodes, table, own_rules)
         paths = _with_secret_names(paths, secret_elements(table, own_rules), group_of_pair)
     ids = pairs["doc_id"].take(beyond.to_arrow()).to_pylist()
     return _Votes(paths, values, table.paths, group_of_pair[is_voter], ids)
@@ -157,7 +159,7 @@ def _nodes(
     An ignored container stays, as what lies in it need not be ignored.
     """
     nodes = table.observed
-    group = groups_of_templates(table, group_of_pair).take(nodes["template"].to_numpy())
+    group = of_templates(table, group_of_pair).take(nodes["template"].to_numpy())
     if table.marks is not None:
         nodes = nodes.join(table.marks, ["template", "path"], "left", maintain_order="left")
         nodes = nodes.with_columns(
@@ -222,6 +224,17 @@ def _with_secrets(
     hides = np.array([rule.hides for rule in rules], np.int8).take(values["rule_id"].to_numpy())
     secret = values.filter(are_secret(values.rename({"group": "pair"}), hides, of_groups))
     return paths.update(secret[_PLACE_KEY].unique().with_columns(is_secret=True), _PLACE_KEY)
+
+
+def _with_own_secrets(
+    paths: pl.DataFrame, nodes: pl.DataFrame, table: LongTable, own_rules: BatchRules
+) -> pl.DataFrame:
+    """A device's own overrides may respell a name, and only they know what a pattern calls it."""
+    ruleset = of_templates(table, own_rules.of_pair).take(nodes["template"].to_numpy())
+    hides = pl.Series(own_rules.ask(Ruleset.hides, ruleset, nodes, table.paths))
+    is_secret = (hides == Hides.ALL) | ((hides == Hides.STRINGS) & (pl.col("type") == "string"))
+    secret = nodes.filter(_IS_LEAF, is_secret)[_PLACE_KEY].unique()
+    return paths.update(secret.with_columns(is_secret=True), _PLACE_KEY)
 
 
 def _with_secret_names(paths: pl.DataFrame, elements: pl.DataFrame, group: Ints) -> pl.DataFrame:
