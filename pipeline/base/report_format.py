@@ -107,12 +107,7 @@ class RulesInForce(msgspec.Struct, frozen=True):
 
     waivers: list[WaiverTerms] = []
     arrays: list[ArrayTerms] = []
-    tolerances: list[FieldOnly] = []
     expect: list[FieldOnly] = []
-    ignore_fields: list[str] = []
-    critical_fields: list[str] = []
-    forbid_unexpected: list[str] = []
-    allow_unexpected: bool | str = False
     overrides: "list[RulesInForce]" = []
 
 

@@ -1,148 +1,123 @@
-"""Finds the arrays whose order is noise. Arrays within them are seen as they would be paired."""
+"""Finds the arrays whose order is noise, and what tells their elements apart."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 import polars as pl
 
-from pipeline.base import pointers
-from pipeline.base.figures import counted
+from pipeline.base.patterns import PatternSet
+from pipeline.base.pointers import ancestors, unescape
 from pipeline.base.vocabulary import SIDES
-from pipeline.suggest.demands import Demands
-from pipeline.suggest.pairing import (
-    FEWEST_REORDERED,
-    USUAL_KEYS,
-    Children,
-    Leaves,
-    Opened,
-    Trial,
-    best_key,
+from pipeline.suggest.proposals import (
+    A_FEW,
+    A_THIRD,
+    MOST,
+    NEARLY_ALL,
+    Proposal,
+    about,
+    are_too_few,
+    first_that_holds,
 )
-from pipeline.suggest.proposals import A_FEW, MOST, Proposal, about
-from pipeline.suggest.survey import Survey, devices_in
+from pipeline.suggest.secrets import secret_name_in
+from pipeline.suggest.survey import Survey
 
-_ROWS, _DEVICES = 25_000, 300
-"""The search takes the sample's first devices: as many as have these rows, and no fewer."""
-
-
-class _Pair(NamedTuple):
-    doc: int
-    target: Leaves
-    observed: Leaves
+_MEMBERS_TRIED, _MEMBERS_COMBINED = 12, 5
+_ARRAY = ["doc_id", "array"]
+_ELEMENT = [*_ARRAY, "index"]
+_INNER = pl.col("inner")
 
 
-def namings(survey: Survey, demands: Demands) -> Iterator[Proposal]:
-    rows = survey.rows.filter(pl.col("path").str.contains("/[0-9]+(/|$)"))
-    devices = max(rows["doc"][_ROWS], _DEVICES) if len(rows) > _ROWS else survey.sampled
-    rows = rows.filter(pl.col("doc") <= devices)
-    return _Search(survey, demands, rows, min(devices, survey.sampled)).within("", _pairs(rows))
+class _Trial(NamedTuple):
+    gain: int
+    """How many more leaves agree than by position."""
+    key: tuple[str, ...]
+    """The members that name an element. With none, its whole content does."""
+    moves: pl.DataFrame
+    """The `index` of each element of the target that stands at another, `index_right`."""
 
 
-def _pairs(rows: pl.DataFrame) -> list[_Pair]:
-    values = (
-        pl.when(pl.col(f"{side}_type") == "number")
-        .then(pl.col(f"{side}_number").cast(pl.String))
-        .otherwise(f"{side}_value")
-        .alias(side)
-        for side in SIDES
+def namings(survey: Survey) -> Iterator[Proposal]:
+    """Outer arrays come first. Those within one that gets a key wait for the next draft."""
+    renamed: set[str] = set()
+    for array in sorted(survey.arrays):
+        if not survey.named.matching(array) and renamed.isdisjoint(ancestors(array)):
+            rows = survey.rows.filter(pl.col("family").str.starts_with(f"{array}/"))
+            if not are_too_few(rows.filter("deviates")) and (trial := _best(rows, array)):
+                yield (entry := _entry(array, trial, rows, survey))
+                renamed.update([] if entry.doubt else [array])
+
+
+def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
+    """Tries single members, then pairs of them, then whole elements."""
+    steps = f"(?s)^(?<array>(?:/[^/]*){{{array.count('/')}}})/(?<index>[^/]*)(?<inner>.*)"
+    rows = rows.filter(~pl.col("is_masked"))
+    rows = rows.with_columns(pl.col("path").str.extract_groups(steps).struct.unnest())
+    values = (pl.coalesce(pl.col(f"{one}_number").cast(pl.String), f"{one}_value") for one in SIDES)
+    sides = [rows.select(*_ELEMENT, _INNER, value=value).drop_nulls() for value in values]
+    members = sides[0].filter(_INNER.str.count_matches("/") == 1).group_by(_INNER)
+    common = members.agg(pl.len(), pl.col("value").n_unique())
+    common = common.filter(pl.col("len") >= MOST * pl.col("len").max()).sort("value", "inner")
+    names = [one for one in common["inner"].reverse() if not secret_name_in(one)][:_MEMBERS_TRIED]
+    for keys in (combinations(names, 1), combinations(sorted(names[:_MEMBERS_COMBINED]), 2), [()]):
+        if found := [trial for key in keys if (trial := _trial(key, *sides))]:
+            return max(
+                found, key=lambda one: (one.gain, one.key == ("/id",), one.key == ("/name",))
+            )
+    return None
+
+
+def _trial(key: tuple[str, ...], target: pl.DataFrame, observed: pl.DataFrame) -> _Trial | None:
+    """Returns None unless the names are distinct, and most that are out of place are elsewhere."""
+    name = pl.format("{}={}", "inner", "value").sort().str.join()
+    sources = (side.filter(_INNER.is_in(key)) if key else side for side in (target, observed))
+    wanted, found = (side.group_by(_ELEMENT).agg(name=name) for side in sources)
+    if wanted.select(*_ARRAY, "name").is_duplicated().sum() > A_FEW * len(wanted):
+        return None
+    displaced = wanted.join(found, _ELEMENT, "semi").join(found, [*_ELEMENT, "name"], "anti")
+    moves = displaced.join(found.group_by(*_ARRAY, "name").min(), [*_ARRAY, "name"])
+    if len(moves) < MOST * len(displaced) or are_too_few(moves):
+        return None
+    by_position = target.join(moves, _ELEMENT)
+    by_name = by_position.with_columns(index="index_right")
+    now, then = (
+        len(one.join(observed, observed.columns, "semi")) for one in (by_position, by_name)
     )
-    by_device = rows.select("doc", "path", *values).group_by("doc", maintain_order=True).all()
-    return [
-        _Pair(doc, *(_leaves(paths, side) for side in sides))
-        for doc, paths, *sides in by_device.iter_rows()
-    ]
+    return _Trial(then - now, key, moves) if then > now else None
 
 
-def _leaves(paths: list[str], values: list[str | None]) -> Leaves:
-    return {path: value for path, value in zip(paths, values, strict=True) if value is not None}
+def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Proposal:
+    among = survey.sampled if survey.only_deviations else rows["doc_id"].n_unique()
+    share = trial.moves["doc_id"].n_unique() / among
+    label = share < NEARLY_ALL and survey.confining(trial.moves, rows)
+    positional = next(_counting_on_positions(array, survey), None)
+    doubt = first_that_holds(
+        (rows["is_guarded"].any(), "it has fields that are critical or have an expectation"),
+        (positional, f"the rules' pattern {positional} counts on positions"),
+        (label, f"only some devices differ, such as those with {label}"),
+        (share < A_THIRD, "only a minority differs"),
+    )
+    key = [unescape(one[1:]) for one in trial.key]
+    evidence = (
+        f"On {about(share)} of the devices the elements stand in other places than the target's,"
+        f" and their {' and '.join(key) or 'value'} tells them apart. Hides any change of order."
+        " An element with no partner will deviate as a whole."
+    )
+    members = {"key": key[0] if len(key) == 1 else key} if key else {"unordered": True}
+    below = survey.paths.filter(pl.col("family").str.starts_with(f"{array}/"))
+    return Proposal("arrays", array, evidence, members, doubt, int(below["deviations"].sum()))
 
 
-@dataclass(frozen=True)
-class _Search:
-    survey: Survey
-    demands: Demands
-    rows: pl.DataFrame
-    devices: int
-
-    def within(self, family: str, pairs: Sequence[_Pair]) -> Iterator[Proposal]:
-        """Takes the containers at one family of paths."""
-        opened = [Opened(doc, _children(one), _children(other)) for doc, one, other in pairs]
-        survey = self.survey
-        is_by_position = family in survey.folds.arrays and not survey.named.matching(family)
-        if is_by_position and (trial := best_key(opened, only_deviations=survey.only_deviations)):
-            yield (entry := self._entry(family, trial))
-            opened = opened if entry.doubt else trial.named
-        below: defaultdict[str, list[_Pair]] = defaultdict(list)
-        for doc, target, observed in opened:
-            for key in target.keys() & observed.keys():
-                if "" not in target[key] and target[key] != observed[key]:
-                    below[survey.folds.step(family, key)].append(
-                        _Pair(doc, target[key], observed[key])
-                    )
-        for child, of_child in sorted(below.items()):
-            if len(of_child) >= FEWEST_REORDERED:
-                yield from self.within(child, of_child)
-
-    def _entry(self, family: str, trial: Trial) -> Proposal:
-        members = [pointers.parse(path)[0] for path in trial.key if path]
-        among = self._devices_with(family)
-        evidence = (
-            f"On {about(len(trial.devices) / len(among))} of the devices the elements stand in"
-            f" other places than the target's, and their {' and '.join(members) or 'value'} tells"
-            " them apart. Hides any change of order."
-        )
-        scale = self.survey.fleet / self.devices
-        if (adds := round(trial.more_rows * scale)) > 0:
-            evidence += f" Adds about {counted(adds, 'deviation')}, in elements with no partner."
-        key = members[0] if len(members) == 1 else members
-        return Proposal(
-            "arrays",
-            family,
-            evidence,
-            {"key": key} if members else {"unordered": True},
-            self.demands.doubt_about_naming(family) or self._doubt(trial, among),
-            removes=round(trial.gain * scale),
-            is_estimate=True,
-        )
-
-    def _devices_with(self, family: str) -> list[int]:
-        if self.survey.only_deviations:
-            return [*range(1, self.devices + 1)]
-        rows = self.rows.filter(pl.col("family").str.starts_with(f"{family}/"))
-        has_both = pl.all_horizontal(
-            pl.col(f"{side}_type").count().over("doc") > 0 for side in SIDES
-        )
-        return devices_in(rows.filter(has_both))
-
-    def _doubt(self, trial: Trial, among: list[int]) -> str | None:
-        """Order is noise if it is all over the fleet. One wrong order on a minority is a fault."""
-        is_borne_out = trial.gain > trial.moved * len(trial.key) or trial.key[0] in (
-            "",
-            *USUAL_KEYS,
-        )
-        if self.survey.only_deviations and (trial.numbered or not is_borne_out):
-            return "the report lacks the leaves that would bear this key out"
-        share = len(trial.devices) / len(among)
-        is_varied = max(trial.orders.values()) < MOST * trial.orders.total()
-        if share > (MOST if is_varied else 2 / 3):
-            return None
-        if label := self.survey.labels.confining(trial.devices, among):
-            return f"only some devices differ, such as those with {label}"
-        least = A_FEW if is_varied else MOST - A_FEW
-        return None if share >= least else "only a minority differs"
-
-
-def _children(leaves: Leaves) -> Children:
-    """Opens a container.
-
-    >>> _children({"/0/id": "a", "/0/c": "4", "/1": "x"})
-    {'0': {'/id': 'a', '/c': '4'}, '1': {'': 'x'}}
-    """
-    children: Children = {}
-    for path, value in leaves.items():
-        if path:
-            key, slash, rest = path[1:].partition("/")
-            children.setdefault(key, {})[slash + rest] = value
-    return children
+def _counting_on_positions(array: str, survey: Survey) -> Iterator[str]:
+    """Yields the patterns in force with an index that may be one of this array."""
+    patterns = {one for policy in survey.policies for one in policy.path_patterns()}
+    patterns.update(survey.guards.patterns, survey.named.patterns)
+    for pattern in sorted(patterns):
+        for index in re.finditer(r"/[0-9]+\b", pattern):
+            above = pattern[: index.start()]
+            ways = [(array, above), (above, array)]
+            if above[:1] != "/" or any(
+                PatternSet([a], subtrees=False).matching(b) for a, b in ways
+            ):
+                yield pattern

@@ -1,24 +1,43 @@
 """Puts a draft together: arrays first, then the values outside them, extras and secrets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from datetime import date
+from itertools import islice
 from typing import NamedTuple
 
+import polars as pl
+
+from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
+from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
+from pipeline.base.secrecy import Secrecy
 from pipeline.base.storage import Location
+from pipeline.base.tables import LEAVES
+from pipeline.history.database import Database, explaining_failures, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import masked_tables
 from pipeline.suggest.arrays import namings
-from pipeline.suggest.counting import with_counts
-from pipeline.suggest.demands import Demands
 from pipeline.suggest.extras import extras
-from pipeline.suggest.families import as_written, entries_for
-from pipeline.suggest.proposals import FEWEST_DEVICES, Proposal, as_yaml
-from pipeline.suggest.secrets import secrets
+from pipeline.suggest.proposals import (
+    FEWEST_DEVICES,
+    LONGEST_PATTERN,
+    Group,
+    Proposal,
+    as_regex,
+    as_yaml,
+)
+from pipeline.suggest.secrets import secret_name_in, secrets
+from pipeline.suggest.spellings import spellings, with_spellings
 from pipeline.suggest.survey import Survey
+from pipeline.suggest.trial import tried
+from pipeline.suggest.values import by_values
 
 _MOST_ENTRIES, _MOST_DOUBTS = 500, 12
+_ROWS_OF_A_MEMBER = 40
+"""With fewer in the sample, one path of a family cannot be judged by itself."""
 _ONLY_DEVIATIONS = (
     "this date was written with --only-deviations, so no tolerance in force is widened,"
     " and an array's key rests on fewer leaves; for a full draft, run it with --every-leaf"
@@ -37,41 +56,104 @@ def suggest(report: Location, wanted: date | None) -> DraftRules:
 
 def _draft(snapshot: Snapshot) -> DraftRules:
     run = snapshot.runs[-1]
-    manifest = run.require_whole()
     with masked_tables(snapshot, snapshot.secrets) as db:
-        survey = Survey(db, manifest)
+        survey = Survey(db, run.require_whole(), run.run_date, _earlier_leaves(db, snapshot))
         entries = _entries(survey) if survey.sampled else []
-        entries += secrets(survey)
-    warnings = list(_warnings(survey))
+        hidden = Secrecy(survey.manifest.secrets.fields)
+        entries += islice(secrets(db, survey.families, hidden), _MOST_ENTRIES)
+    entries = [entry for entry in entries if len(entry.pattern) <= LONGEST_PATTERN]
+    deviations = counted(int(survey.paths["deviations"].sum()), "deviation")
+    against = f", set against {snapshot.runs[-2].run_date}" if survey.has_two_dates else ""
     heading = (
         f"A draft to lay over the rules of {run.run_date}, from {counted(survey.fleet, 'device')}"
-        f" with {counted(survey.deviations, 'deviation')}. Read it, and try it with"
-        " twindiff run --dry-run."
+        f" with {deviations}{against}. Read it, and try it with twindiff run --dry-run."
     )
-    notes = [heading] if entries else []
+    notes, warnings = [heading] if entries else [], []
+    if survey.fleet < FEWEST_DEVICES:
+        warnings.append(f"it takes {FEWEST_DEVICES} devices or more to tell noise from drift")
     if survey.only_deviations:
+        warnings.append(_ONLY_DEVIATIONS)
         notes.append(f"{_ONLY_DEVIATIONS.capitalize()}.")
-    if any("key" in entry.members and not entry.doubt for entry in entries):
-        notes.append("Run with it and suggest again, for the values in the arrays that it names.")
+    if any(one.option in ("arrays", "json_strings") and not one.doubt for one in entries):
+        notes.append("Run with it and suggest again, for the values in what it names or opens.")
     return DraftRules(as_yaml(notes, entries), warnings)
 
 
+def _earlier_leaves(db: Database, snapshot: Snapshot) -> str | None:
+    """Its values are only compared, so its secrets need no mask. A damaged date is as none."""
+    for run in snapshot.runs[-2:-1]:
+        with suppress(UsageError), explaining_failures(db, snapshot):
+            run.require_whole()
+            rows = run_rows(run, LEAVES)
+            db.execute(f"SELECT max(hash(doc_id, path, observed_type, observed_value)) {rows}")
+            return rows
+    return None
+
+
 def _entries(survey: Survey) -> list[Proposal]:
-    demands = Demands(survey)
-    arrays = list(namings(survey, demands))
+    arrays = list(namings(survey))
     # By position, the values in such an array were compared with the wrong partners.
     renamed = {array.value for array in arrays if not array.doubt}
-    families = (one for one in survey.groups() if renamed.isdisjoint(ancestors(one.pattern)))
-    found = [entry for family in families for entry in entries_for(family, survey, demands)]
-    written = (as_written(entry, survey, demands) for entry in with_counts(found, survey))
-    entries = sorted([*arrays, *filter(None, written)], key=lambda one: -one.removes)
-    sure = [entry for entry in entries if not entry.doubt][:_MOST_ENTRIES]
-    doubtful = [entry for entry in entries if entry.doubt][:_MOST_DOUBTS]
-    return [*sure, *doubtful, *extras(survey, demands, sure)]
+    rows = with_spellings(survey.rows.filter(pl.col("deviates").any().over("family")))
+    rows = rows.with_columns(total=pl.col("observed_number").sum().over("doc_id", "family"))
+    found = (
+        _with_its_pattern(entry, survey)
+        for family in survey.groups(rows, "family")
+        if renamed.isdisjoint(ancestors(family.pattern))
+        for entry in _for_a_family(family, survey)
+    )
+    to_try = _largest((one for one in found if len(one.pattern) <= LONGEST_PATTERN), _MOST_ENTRIES)
+    entries = [*arrays, *tried(to_try, survey)]
+    active = [entry for entry in entries if not entry.doubt]
+    doubtful = _largest((entry for entry in entries if entry.doubt), _MOST_DOUBTS)
+    return [*active, *doubtful, *extras(survey, active)]
 
 
-def _warnings(survey: Survey) -> Iterator[str]:
-    if survey.fleet < FEWEST_DEVICES:
-        yield f"it takes {FEWEST_DEVICES} devices or more to tell noise from drift"
-    if survey.only_deviations:
-        yield _ONLY_DEVIATIONS
+def _largest(entries: Iterable[Proposal], count: int) -> list[Proposal]:
+    return sorted(entries, key=lambda entry: (bool(entry.doubt), -entry.removes))[:count]
+
+
+def _for_a_family(family: Group, survey: Survey) -> list[Proposal]:
+    """Returns entries for all of its paths or, where they need different ones, for each."""
+    is_a_member = pl.len().over("pattern") >= _ROWS_OF_A_MEMBER
+    rows = family.rows.filter(
+        is_a_member, ~pl.col("is_guarded"), pl.col("pattern") != family.pattern
+    )
+    each = [_for_a_group(member, survey) for member in survey.groups(rows, "pattern")]
+    if not family.rows["is_guarded"].any():
+        whole = _for_a_group(family, survey)
+        if all(len(own) == len(whole) and all(map(Proposal.is_like, own, whole)) for own in each):
+            return whole
+    return [entry for own in each for entry in own]
+
+
+def _for_a_group(group: Group, survey: Survey) -> list[Proposal]:
+    spelled = dict(spellings(group, survey))
+    quieted = pl.any_horizontal(False, *(rows for one, rows in spelled.items() if not one.doubt))
+    entry = by_values(replace(group, rows=group.rows.filter(~quieted)), survey)
+    # A tolerance or a bound would tell something of a secret.
+    if not entry or (entry.members and secret_name_in(group.pattern)):
+        return list(spelled)
+    return [entry] if entry.option == "ignore_fields" and not entry.doubt else [*spelled, entry]
+
+
+def _with_its_pattern(entry: Proposal, survey: Survey) -> Proposal:
+    """Gives an entry a pattern that matches its own paths alone, or a doubt if there is none."""
+    is_expectation, start = entry.option == "expect", entry.value.partition("/*")[0]
+    if start == entry.value and not is_expectation:
+        return entry
+    others = [one for one in survey.families if one != entry.family and one.startswith(start)]
+
+    def reaches_others(pattern: str) -> bool:
+        patterns = PatternSet([pattern])
+        # An expectation also acts on what lies in a container that it matches.
+        below = map(patterns.matching_above, others if is_expectation else ())
+        return any(map(patterns.matching, [*others, *survey.guards.patterns])) or any(below)
+
+    # Under `expect` a plain path would be demanded of every device, and `/*` matches all below.
+    is_demanded = start == entry.value and entry.group and entry.group.total != survey.fleet
+    if is_demanded or (entry.value.endswith("/*") and reaches_others(entry.value)):
+        entry = replace(entry, regex=f"{as_regex(entry.value)}$")
+    if not entry.doubt and reaches_others(entry.pattern):
+        return replace(entry, doubt="its pattern also matches paths of another kind")
+    return entry

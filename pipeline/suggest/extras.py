@@ -1,88 +1,87 @@
-"""Proposes `allow_unexpected` for what most devices report, and keeps the rest deviating."""
+"""Proposes `allow_unexpected` for what most devices report, and keeps all else deviating."""
 
 from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from pipeline.base.figures import counted
+from pipeline.base.figures import counted, some_of
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
-from pipeline.suggest.demands import Demands
-from pipeline.suggest.proposals import FEWEST_DEVICES, MOST, Proposal
+from pipeline.base.sql_text import sql_file
+from pipeline.suggest.proposals import (
+    A_FEW,
+    FEWEST_DEVICES,
+    LONGEST_PATTERN,
+    MOST,
+    NEEDS_TWO_DATES,
+    Proposal,
+    as_regex,
+    first_that_holds,
+)
 from pipeline.suggest.survey import Survey
 
 _MOST_FORBIDDEN = 40
-_PATHS_SHOWN = 5
+"""Nobody would read a longer list."""
+_UNEXPECTED, _FAMILY = pl.col("unexpected"), pl.col("family")
 
 
-def extras(survey: Survey, demands: Demands, others: Sequence[Proposal]) -> Iterator[Proposal]:
-    """`others` are the entries so far, some of which already deal with unexpected leaves."""
-    if survey.manifest.rule_layers()[0].allow_unexpected:
+def extras(survey: Survey, others: Sequence[Proposal]) -> Iterator[Proposal]:
+    """`others` are the active entries so far, some of which quiet unexpected leaves already."""
+    if survey.policies[0].allow_unexpected:
         return
-    taken = PatternSet(
-        one.value
-        for one in others
-        if one.option in ("ignore_fields", "empty_equals_absent") and not one.doubt
+    taken = PatternSet(one.pattern for one in others if one.option in ("ignore_fields", "expect"))
+    # `members` excuses no extra element of an array that the target has.
+    is_in_targets = pl.col("is_element") & (pl.col("rows") > _UNEXPECTED).any().over("family")
+    paths = survey.paths.filter(
+        _UNEXPECTED > 0, ~_FAMILY.is_in(list(filter(taken.matching, survey.families)))
     )
-    rows = survey.rows.filter("deviates", status="unexpected_in_observed")
-    rows = rows.filter(pl.col("spelling").is_null())
-    common = rows.group_by("family").agg(pl.col("doc").n_unique()).sort("family")
-    common = common.filter(pl.col("doc") > max(MOST * survey.sampled, FEWEST_DEVICES - 1))
-    usual = [
-        family
-        for family in common["family"]
-        if not (demands.guards(family) or demands.closed.matching(family) or taken.matching(family))
-        and not _are_elements(family, survey)
-    ]
-    if not usual:
+    most = max(MOST * survey.fleet, FEWEST_DEVICES - 1)
+    common = survey.paths.filter(most < _UNEXPECTED, ~is_in_targets)["pattern"]
+    spared = (taken, survey.guards, survey.closed)
+    wanted = [one for one in common if not any(patterns.matching(one) for patterns in spared)]
+    found = survey.db.execute(sql_file("suggest/extras"), {"wanted": wanted, "a_few": A_FEW})
+    if not (
+        usual := {path: count for path, count, has_strays in found.fetchall() if not has_strays}
+    ):
         return
-    forbidden = _forbidden(usual, survey, demands, taken)
-    shown = ", ".join(usual[:_PATHS_SHOWN]) + (" and more" if len(usual) > _PATHS_SHOWN else "")
-    doubt = None
-    if len(forbidden) > _MOST_FORBIDDEN or any(map(PatternSet(forbidden).matching, usual)):
-        doubt, forbidden = "it would also hide members that only some devices report", {}
-    yield Proposal(
-        "allow_unexpected",
-        "members",
-        f"Most devices report {counted(len(usual), 'path')} that their target lacks: {shown}."
-        " Hides these, and any other extra member that turns up and is not forbidden.",
-        doubt=doubt,
-        removes=sum(survey.families[family].unexpected for family in usual),
-        is_estimate=any(map(survey.folds.lies_in_an_array, usual)),
+    strays = paths.filter(~pl.col("pattern").is_in(list(usual)))
+    forbidden = _forbidden(strays, list(usual), survey)
+    closed = PatternSet(entry.pattern for entry in forbidden)
+    drafted = (one.pattern for one in others if one.option == "empty_equals_absent")
+    empties = PatternSet([*drafted, *survey.listed("empty_equals_absent")])
+    has_other_terms = survey.has_own_rules or any(
+        "allow_unexpected" in one.model_fields_set for one in survey.policies[1:]
     )
-    for pattern, evidence in forbidden.items():
-        yield Proposal("forbid_unexpected", pattern, evidence)
+    may_break = has_other_terms or any(
+        map(closed.matching, filter(empties.matching, survey.families))
+    )
+    generated = strays.filter(~pl.col("is_element"), pl.col("pattern") != _FAMILY)
+    doubt = first_that_holds(
+        (len(forbidden) > _MOST_FORBIDDEN, "too many other members would have to be forbidden"),
+        (any(map(closed.matching, usual)), "it would also hide what only some devices report"),
+        (forbidden and may_break, "forbidding the rest could make new deviations"),
+        (generated["unexpected"].sum() > most and not survey.has_two_dates, NEEDS_TWO_DATES),
+    )
+    evidence = (
+        f"Most devices report {counted(len(usual), 'path')} that their target lacks:"
+        f" {some_of(usual)}. Hides these, and any other extra member that is not forbidden."
+    )
+    yield Proposal("allow_unexpected", "members", evidence, {}, doubt, sum(usual.values()))
+    yield from [] if doubt else forbidden
 
 
-def _are_elements(family: str, survey: Survey) -> bool:
-    """`members` excuses no extra element of an array that the target has."""
-    counts, container = survey.families.get(family), family.rpartition("/")[0]
-    if counts is None:
-        return True
-    is_in_targets = bool(counts.on_both_sides or counts.missing)
-    is_empty_in_targets = container in survey.folds.arrays and container in survey.families
-    return is_empty_in_targets or (is_in_targets and survey.folds.lies_in_an_array(family))
-
-
-def _forbidden(
-    usual: list[str], survey: Survey, demands: Demands, taken: PatternSet
-) -> dict[str, str]:
+def _forbidden(strays: pl.DataFrame, usual: list[str], survey: Survey) -> list[Proposal]:
     """Each pattern is as wide as it can be, so that tomorrow's like of a stray deviates too."""
-    open_ = {container for family in usual for container in ancestors(family)}
-    strays: dict[str, int] = {}
-    found = survey.db.execute(
-        "SELECT family, sum(unexpected) FROM families WHERE unexpected > 0 GROUP BY family"
-        f" ORDER BY family LIMIT {len(survey.families) + 1}"
-    )
-    for family, count in found.fetchall():
-        if family not in usual and not taken.matching(family):
-            closed = [one for one in ancestors(family) if one not in open_]
-            pattern = f"{closed[-1]}/*" if closed else family
-            strays[pattern] = strays.get(pattern, 0) + count
-    return {
-        **dict.fromkeys(demands.critical, "It is critical, so nothing unexpected is excused here."),
-        **{
-            pattern: f"Keeps {counted(count, 'deviation')} that only some devices have."
-            for pattern, count in strays.items()
-        },
-    }
+    open_ = {container for path in usual for container in ancestors(path)}
+    beside_usual = survey.paths.filter(pl.col("pattern").is_in(usual))["family"].implode()
+    stray = pl.when(_FAMILY.is_in(beside_usual)).then("pattern").otherwise(_FAMILY)
+    evidence = {}
+    for path in strays.select(stray.unique().sort()).to_series():
+        closed = [one for one in ancestors(path) if one not in open_ and not one.endswith("/*")]
+        evidence[f"{closed[-1]}/*" if closed else path] = "Not all devices share what is here."
+    evidence |= dict.fromkeys(survey.listed("critical_fields"), "It is critical.")
+    # A regular expression matches from the start, so the start of a long path will do.
+    short = (one if len(one) <= LONGEST_PATTERN else as_regex(one[:100]) for one in evidence)
+    return [
+        Proposal("forbid_unexpected", *both) for both in zip(short, evidence.values(), strict=True)
+    ]

@@ -4,28 +4,58 @@ import json
 import math
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from typing import Self
+
+import polars as pl
 
 from pipeline.base.figures import counted, spelled
 
 FEWEST_DEVICES = 10
 """Fewer are no evidence of how a fleet behaves."""
-A_FEW, MOST, NEARLY_ALL = 0.1, 0.5, 0.8
+A_FEW, A_THIRD, MOST, NEARLY_ALL = 0.1, 1 / 3, 0.5, 0.8
 """Shares of the devices. What only a few have is taken for a fault, however harmless it looks."""
-MAY_BE_DRIFT = "most of the fleet may be wrong here"
+LONGEST_PATTERN = 400
+NEEDS_TWO_DATES = "it takes two dates to tell this from a fault; suggest again after the next run"
 
 _ORDER = (
-    *("arrays", "ignore_fields", "tolerances", "expect", "numeric_strings"),
-    *("case_insensitive_fields", "empty_equals_absent"),
+    *("arrays", "json_strings", "ignore_fields", "tolerances", "expect", "compare_as"),
+    *("numeric_strings", "case_insensitive_fields", "empty_equals_absent"),
     *("allow_unexpected", "forbid_unexpected", "secret_fields"),
 )
+_ALIKE = 1 / 3
+"""Two tolerances within this share of one another are as good as one."""
 _PLAIN = re.compile(r"/[A-Za-z0-9_/*.~-]*|members")
 _LONGEST_COMMENT = 2000
 
 
 @dataclass(frozen=True)
+class Group:
+    """A family of paths, or one of them. Its counts are of all the devices that were compared."""
+
+    pattern: str
+    rows: pl.DataFrame
+    """Those in the sample that are not waived."""
+    scale: float
+    total: int
+    passing: int
+    unexpected: int
+    deviations: int
+
+    def share(self, rows: pl.DataFrame) -> float:
+        """It goes by the counts, as a report need not hold the rows that are in tolerance."""
+        return min(len(rows) * self.scale / self.total, 1)
+
+    def proposal(
+        self, option: str, evidence: str, members: Mapping[str, object], doubt: str | None = None
+    ) -> "Proposal":
+        return Proposal(option, self.pattern, evidence, members, doubt, self.deviations, self)
+
+
+@dataclass(frozen=True, eq=False)
 class Proposal:
     option: str
     value: str
@@ -36,22 +66,73 @@ class Proposal:
     doubt: str | None = None
     """Why the owner has to decide. Such an entry is written as a comment."""
     removes: int = 0
-    leaves: int = 0
-    """The deviations at its paths that would stay."""
-    is_estimate: bool = False
-    allows_any_value: bool = False
-
-    def _member(self, *names: str) -> float:
-        """Returns whichever of these members it has, or 0."""
-        return sum(float(str(self.members.get(name, 0))) for name in names)
-
-    @property
-    def floor(self) -> float:
-        return self._member("tolerance_abs", "tolerance_seconds", "min_abs")
+    group: Group | None = None
+    is_exact: bool = False
+    regex: str | None = None
+    """Stands in for `value`, where that would mean too much."""
+    is_quoted: bool = False
+    """Whether it needs `numeric_strings` beside it."""
+    is_apart: pl.Expr | None = None
+    """If it allows any value: the rows that it must not hide."""
+    chance: float = 0
+    """How likely one of the values that it hides is to be the same on two dates."""
 
     @property
-    def ratio(self) -> float:
-        return self._member("tolerance_ratio")
+    def family(self) -> str:
+        return str(self.group.rows["family"][0]) if self.group else self.value
+
+    @property
+    def pattern(self) -> str:
+        return self.regex or self.value
+
+    def is_like(self, other: Self) -> bool:
+        kinds = [(one.option, bool(one.doubt), one.members.keys()) for one in (self, other)]
+        return kinds[0] == kinds[1] and all(
+            one == another
+            or (isinstance(one, Decimal) and math.isclose(one, float(str(another)), rel_tol=_ALIKE))
+            for one, another in zip(self.members.values(), other.members.values(), strict=True)
+        )
+
+
+def first_that_holds(*doubts: tuple[object, str]) -> str | None:
+    return next((reason for holds, reason in doubts if holds), None)
+
+
+def are_too_few(rows: pl.DataFrame) -> bool:
+    return rows["doc_id"].n_unique() < FEWEST_DEVICES
+
+
+def as_regex(pattern: str) -> str:
+    """Matches from the start of a path, with a star for one segment."""
+    keys = (
+        re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", key.replace("~2", "*"))
+        if key != "*"
+        else "[^/]*"
+        for key in pattern.split("/")
+    )
+    return "^" + "/".join(keys)
+
+
+def as_rules(entries: Sequence[Proposal]) -> dict[str, list[object]]:
+    rules = defaultdict[str, list[object]](list)
+    for entry in _with_companions(entries):
+        rules[entry.option].append(
+            {"field": entry.pattern, **entry.members} if entry.members else entry.pattern
+        )
+    return rules
+
+
+def _with_companions(entries: Sequence[Proposal]) -> list[Proposal]:
+    listed = {one.pattern for one in entries if one.option == "numeric_strings" and not one.doubt}
+    evidence = "Its readings are in quotes, and only as numbers can they be near their target."
+    quoted = (one for one in entries if one.is_quoted and one.pattern not in listed)
+    return [
+        *entries,
+        *(
+            replace(one, option="numeric_strings", members={}, evidence=evidence, removes=0)
+            for one in quoted
+        ),
+    ]
 
 
 def about(share: float) -> str:
@@ -60,6 +141,7 @@ def about(share: float) -> str:
 
 
 def as_yaml(notes: Sequence[str], entries: Sequence[Proposal]) -> str:
+    entries = _with_companions(entries)
     parts = [[line for note in notes for line in _comment(note, "")]]
     for option in _ORDER:
         if some := [entry for entry in entries if entry.option == option]:
@@ -78,17 +160,17 @@ def _section(option: str, entries: list[Proposal]) -> Iterator[str]:
     yield heading
     for entry in sorted(entries, key=lambda one: (bool(one.doubt), -one.removes, one.value)):
         yield from _comment(_reasons(entry), "  ")
-        members = (f"{k}: {_scalar(v)}" for k, v in {"field": entry.value, **entry.members}.items())
-        item = f"{{{', '.join(members)}}}" if entry.members else _scalar(entry.value)
+        members = (
+            f"{k}: {_scalar(v)}" for k, v in {"field": entry.pattern, **entry.members}.items()
+        )
+        item = f"{{{', '.join(members)}}}" if entry.members else _scalar(entry.pattern)
         yield f"  {'# ' * bool(entry.doubt)}- {item}"
 
 
 def _reasons(entry: Proposal) -> str:
-    removes = ("about " if entry.is_estimate else "") + counted(entry.removes, "deviation")
-    removes = removes if entry.removes else "no deviation"
-    leaves = f", and leaves {entry.leaves:,}" if entry.leaves else ""
+    removes = f" Removes {'' if entry.is_exact else 'up to '}{counted(entry.removes, 'deviation')}."
     decide = f"Yours to decide, as {entry.doubt}. " if entry.doubt else ""
-    return f"{decide}{entry.evidence} Removes {removes}{leaves}."
+    return f"{decide}{entry.evidence}{removes if entry.removes else ''}"
 
 
 def _comment(text: str, indent: str) -> list[str]:

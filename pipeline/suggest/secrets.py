@@ -1,34 +1,49 @@
-"""Proposes `secret_fields` for the keys that are named like secrets."""
+"""Proposes `secret_fields` for the keys that are named like secrets, and may hold one."""
 
-from collections import Counter
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
-from pipeline.base.figures import counted
 from pipeline.base.patterns import Place
 from pipeline.base.secrecy import Secrecy
-from pipeline.suggest.names import MAY_BE_SECRET, first_secret_name
+from pipeline.base.sql_text import sql_file
+from pipeline.history.database import Database
 from pipeline.suggest.proposals import Proposal
-from pipeline.suggest.survey import Survey
 
-_MOST_PATHS = 200_000
-_MOST_NAMES = 50
-_LONGEST_NAME = 200
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_KEY_OF = (
+    "api|access|private|priv|secret|shared|symmetric|primary|secondary|master|session|auth|app"
+    "|account|device|network|nwk|encryption|signing|licen[cs]e|wifi|wpa|wep|sas"
+)
+_SECRET = re.compile(
+    "(.*(password|passwd|passphrase|passcode|secret|token|credential)"
+    f"|(.*_)?(psk|pwd|pin_?code|sim_pin|community(_string)?|connection_?string|({_KEY_OF})_?key)"
+    f"|pin|(({_KEY_OF}|admin|user|mqtt|db)_)?pass)s?(_hash|_hex|_pem)?"
+)
 
 
-def secrets(survey: Survey) -> Iterator[Proposal]:
-    secrecy = Secrecy(survey.manifest.secrets.fields)
-    found = survey.db.execute(
-        "SELECT path, on_both_sides + missing + unexpected AS rows FROM families"
-        f" WHERE regexp_matches(lower(path), ?) ORDER BY rows DESC, path LIMIT {_MOST_PATHS}",
-        [MAY_BE_SECRET],
-    )
-    rows: Counter[str] = Counter()
-    for path, count in found.fetchall():
-        name = first_secret_name(path)
-        if name and len(name) <= _LONGEST_NAME and not secrecy.hides(Place(path)):
-            rows[name] += count
-    for name, count in rows.most_common(_MOST_NAMES):
-        evidence = (
-            f"It is named like a secret. Masks the values of {counted(count, 'leaf', 'leaves')}."
-        )
-        yield Proposal("secret_fields", f"**/{name}", evidence)
+def secret_name_in(path: str) -> str | None:
+    """Goes by how a key's name ends, as a setting about a secret is none.
+
+    >>> [secret_name_in(one) for one in ("/wifiPSK/0", "/a/api-key", "/token_ttl", "/low_pass")]
+    ['wifiPSK', 'api-key', None, None]
+    """
+    return next(filter(_is_secret_name, path.split("/")), None)
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_secret_name(key: str) -> bool:
+    return bool(_SECRET.fullmatch("_".join(_WORD.findall(key)).lower()))
+
+
+def secrets(db: Database, families: Iterable[str], hidden: Secrecy) -> Iterator[Proposal]:
+    """A name is made secret at any depth, unless it also stands over something harmless."""
+    named = {one: name for one in families if (name := secret_name_in(one))}
+    rows = db.execute(sql_file("suggest/secrets"), {"wanted": list(named)}).fetchall()
+    harmless = {family for family, is_harmless in rows if is_harmless}
+    mixed = {named[family] for family in harmless}
+    found = (one for one in named if one not in harmless and not hidden.hides(Place(one)))
+    for pattern in dict.fromkeys(
+        one if named[one] in mixed else f"**/{named[one]}" for one in found
+    ):
+        yield Proposal("secret_fields", pattern, "It is named like a secret. Masks its values.")

@@ -9,12 +9,14 @@ measured by itself, and the quieter one counts. Below, a third of the devices ar
 """
 
 from decimal import ROUND_CEILING, Context, Decimal
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Size = TypeVar("Size", Floats, pl.Expr)
 
 _TWO_DIGITS_UP = Context(prec=2, rounding=ROUND_CEILING)
 _LESSER_SIDE = 0.2
@@ -28,12 +30,11 @@ class Spread(NamedTuple):
 
     @property
     def members(self) -> dict[str, Decimal]:
-        if not self.ratio:
-            return {"tolerance_abs": self.floor}
-        return {"tolerance_ratio": self.ratio} | ({"min_abs": self.floor} if self.floor else {})
+        return {"tolerance_ratio": self.ratio} if self.ratio else {"tolerance_abs": self.floor}
 
-    def allowed(self, size: Floats) -> Floats:
-        return np.maximum(float(self.floor), float(self.ratio) * size)
+    def allowed(self, size: Size) -> Size:
+        """It has a floor or a ratio, and never both."""
+        return size * float(self.ratio) + float(self.floor)
 
 
 def spread_of(distance: Floats, size: Floats) -> Spread:
@@ -41,9 +42,11 @@ def spread_of(distance: Floats, size: Floats) -> Spread:
     limit, is_two_sided = _limit(distance)
     is_whole = (distance == distance.round()).all()
     absolute = Spread(_rounded(np.floor(limit) if is_whole else limit), Decimal(0), is_two_sided)
-    if not (is_two_sided and size.all()):
+    small, large = np.quantile(size, [0.1, 0.9])
+    # Among numbers of one size, a ratio says nothing that an amount does not.
+    if not (is_two_sided and size.all() and large > 1.5 * small):
         return absolute
-    relative = _relative(distance, size)
+    relative = Spread(Decimal(0), _rounded(_limit(distance / size)[0]), True)
     if relative.ratio >= 1:
         return absolute
 
@@ -57,16 +60,6 @@ def spread_of(distance: Floats, size: Floats) -> Spread:
     return relative if gain > 0.01 or (is_tighter and gain > -0.01) else absolute
 
 
-def _relative(distance: Floats, size: Floats) -> Spread:
-    """Near zero, rounding may be more than any ratio allows, and then needs a floor."""
-    ratio = _rounded(_limit(distance / size)[0])
-    is_small = size <= np.quantile(size, 0.1)
-    floor, is_noise = _limit(distance[is_small])
-    fails = np.abs(distance[is_small]) > float(ratio) * size[is_small]
-    needs_floor = is_noise and fails.mean() > 0.05 and floor < float(ratio) * np.median(size)
-    return Spread(_rounded(floor) if needs_floor else Decimal(0), ratio, True)
-
-
 def _limit(distance: Floats) -> tuple[float, bool]:
     """Returns how far the noise reaches, and whether it does so on both sides."""
     sides = [side for side in (distance[distance > 0], -distance[distance < 0]) if len(side) >= 3]
@@ -76,11 +69,7 @@ def _limit(distance: Floats) -> tuple[float, bool]:
         within = [int((side <= limit).sum()) for side in sides]
         if min(within) >= _LESSER_SIDE * sum(within) and sum(within) >= len(distance) / 4:
             return limit, True
-    # Noise around an offset ends long before the offset's multiples do.
-    middle = float(np.median(distance))
-    around = np.abs(distance - middle)
-    from_the_middle = abs(middle) + _reach(around) if np.median(around) else np.inf
-    return min(_reach(np.abs(distance)), from_the_middle), False
+    return _reach(np.abs(distance)), False
 
 
 def _reach(side: Floats) -> float:

@@ -1,164 +1,167 @@
-"""What a draft rests on: exact counts for every path, and all the rows of a sample of devices."""
+"""What a draft rests on: counts for every path, and all the rows of a sample of devices.
+
+Array positions and generated keys fold into `*`. The paths that fold alike are a family, so that
+`/sensors/0/c` and `/sensors/1/c` are both `/sensors/*/c`.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from datetime import date
+from string import Template
+from typing import Any
 
-import duckdb
 import polars as pl
 
 from pipeline.base.patterns import PatternSet
 from pipeline.base.report_format import Manifest
-from pipeline.base.vocabulary import STATUS_NAMES
-from pipeline.suggest.describing import described
-from pipeline.suggest.folding import Folds
-from pipeline.suggest.labels import Labels
-from pipeline.suggest.names import first_secret_name
+from pipeline.base.sql_text import sql_file
+from pipeline.base.vocabulary import MASK, SIDES, STATUS_NAMES
+from pipeline.history.database import Database
+from pipeline.rules.checks.numeric_strings import is_numeric
+from pipeline.rules.checks.timestamps import nanoseconds_of
+from pipeline.rules.files import load_rules
+from pipeline.rules.parsing import parse_json
+from pipeline.suggest.proposals import A_FEW, Group
+from pipeline.suggest.secrets import secret_name_in
 
-_SAMPLED_ROWS, _MOST_ROWS = 120_000, 1_000_000
-_SAMPLED_DEVICES = 1000
-"""So many are sampled even if their rows are more than usual, unless they are far too many."""
-_MOST_FAMILIES = 20_000
-
-_SAMPLE = """
+_SAMPLED_ROWS, _MOST_ROWS, _SAMPLED_DEVICES = 120_000, 1_000_000, 1000
+"""So many devices are sampled even if their rows are more than usual, unless far too many."""
+_MANY_KEYS = 20
+"""With so many rare keys that look made up, a container has generated keys."""
+_MADE_UP = "[0-9]|^[a-fA-F:-]{6,}$"
+_TABLES = """
+CREATE VIEW earlier AS {earlier};
 CREATE VIEW compared AS FROM documents WHERE coalesce(presence, 'compared') = 'compared';
-CREATE TABLE sampled AS
-SELECT doc_id, labels, row_number() OVER (ORDER BY hash(doc_id), doc_id)::INT AS doc
-FROM (FROM compared ORDER BY hash(doc_id), doc_id LIMIT {devices});
-CREATE TABLE sample AS
-SELECT doc, path, status, deviates, target_type, target_value, observed_type, observed_value,
-    delta, allowed, unit, rule, waiver IS NOT NULL AS is_waived
-FROM leaves JOIN sampled USING (doc_id)
+CREATE TABLE sampled AS SELECT doc_id, labels FROM compared ORDER BY hash(doc_id), 1 LIMIT {count}
 """
-_COUNTS_OF_THE_COMPARED = """
-CREATE VIEW counts AS
-SELECT path,
-    in_tolerance + out_of_tolerance + type_mismatch AS on_both_sides,
-    out_of_tolerance + type_mismatch AS differing,
-    type_mismatch AS mismatched,
-    missing_in_observed - coalesce(others.missing, 0) AS missing,
-    unexpected_in_observed - coalesce(others.unexpected, 0) AS unexpected,
-    deviations - coalesce(others.deviating, 0) AS deviations,
-    1 AS paths
-FROM paths LEFT JOIN (
-    SELECT path,
-        count(*) FILTER (status = 'missing_in_observed') AS missing,
-        count(*) FILTER (status = 'unexpected_in_observed') AS unexpected,
-        count(*) FILTER (deviates) AS deviating
-    FROM leaves ANTI JOIN compared USING (doc_id)
-    WHERE {has_others}
-    GROUP BY path
-) others USING (path)
-"""
-_LABELS = "SELECT doc, unnest(map_keys(labels)) name, unnest(map_values(labels)) value FROM sampled"
-
-
-class PathCounts(NamedTuple):
-    """The rows of some paths, over all the devices that were compared."""
-
-    on_both_sides: int
-    differing: int
-    """Those of them that are not in tolerance."""
-    mismatched: int
-    missing: int
-    unexpected: int
-    deviations: int
-    paths: int
-
-
-@dataclass(frozen=True)
-class Group:
-    """A family of paths, or one path of a family."""
-
-    pattern: str
-    counts: PathCounts
-    rows: pl.DataFrame
-    """Those in the sample that are not waived, as `described` gives them."""
-
-    @cached_property
-    def deviating(self) -> pl.DataFrame:
-        return self.rows.filter("deviates")
-
-    def share(self, rows: pl.DataFrame) -> float:
-        """Takes some rows of the sample. Estimates their share of the rows that both sides have.
-
-        It goes by the exact counts, as a report need not hold the rows that are in tolerance.
-        """
-        differing = int(self.rows["status"].is_in(["out_of_tolerance", "type_mismatch"]).sum())
-        known = self.counts.differing / max(self.counts.on_both_sides, 1)
-        return min(known * len(rows) / max(differing, 1), 1)
 
 
 class Survey:
-    """Leaves the table `families` in the database: every path with its counts and its family."""
+    def __init__(self, db: Database, manifest: Manifest, day: date, earlier: str | None) -> None:
+        """`earlier` is a query for the leaves of the date before, if there is one."""
+        self.db, self.manifest, self.run_date = db, manifest, day
+        self.has_two_dates, self.only_deviations = earlier is not None, manifest.only_deviations
+        self.options = _rules_in_force(manifest)
+        self.policies = [one for _, one in load_rules(self.options, None).policies()]
+        expected = (entry.field for rules in manifest.rule_layers() for entry in rules.expect)
+        self.guards = PatternSet([*self.listed("critical_fields"), *expected])
+        self.closed = PatternSet(self.listed("forbid_unexpected"))
+        self.named = PatternSet((one.field for one in manifest.named_arrays()), subtrees=False)
 
-    def __init__(self, db: duckdb.DuckDBPyConnection, manifest: Manifest) -> None:
-        self.db, self.manifest = db, manifest
-        self.only_deviations = manifest.only_deviations
-        namings = [array for rules in manifest.rule_layers() for array in rules.arrays]
-        self.named = PatternSet((naming.field for naming in namings), subtrees=False)
-        db.execute(_SAMPLE.format(devices=_sample_size(manifest)))
+        earlier = earlier or "FROM leaves LIMIT 0"
+        db.execute(_TABLES.format(earlier=earlier, count=_sample_size(manifest)))
         self.fleet, self.sampled = len(db.table("compared")), len(db.table("sampled"))
-        self.folds = Folds.of(self._frame("SELECT doc, path FROM sample"), self.sampled, self.named)
-        db.execute(
-            _COUNTS_OF_THE_COMPARED.format(has_others=self.fleet < manifest.counts.documents)
+        self.has_own_rules = bool(len(db.sql("FROM compared WHERE own_rules LIMIT 1")))
+        self.arrays: set[str] = set()
+        self.paths = self._folded(self._frame(sql_file("suggest/counts")).fill_null(0))
+        db.register("folded", self.paths["path", "pattern", "family", "is_element"].to_arrow())
+        self.families = self.paths.filter(pl.col("rows") > 0)["family"].unique().sort().to_list()
+
+        in_sample = "doc_id IN (SELECT doc_id FROM sampled)"
+        rows = self._frame(self.rows_query(in_sample, in_sample))
+        self.rows = self.described(rows).sort("doc_id", "path")
+        labels = self._frame("SELECT doc_id, unnest(map_entries(labels)) AS entry FROM sampled")
+        labels, pointers = labels.unnest("entry"), manifest.layout.get("labels", {})
+        secret = [one for one in set(labels["key"]) if secret_name_in(f"{pointers.get(one)}/{one}")]
+        labels = labels.filter(~pl.col("key").is_in(secret))
+        self.labels = labels.select("doc_id", "key", label=pl.format("{} {}", "key", "value"))
+
+    def listed(self, option: str) -> list[Any]:
+        """Returns the items of one of the lists in force, those of the overrides too."""
+        return [item for policy in self.policies for item in getattr(policy, option)]
+
+    def rows_query(self, wanted: str, wanted_before: str) -> str:
+        query = Template(sql_file("suggest/rows"))
+        return query.substitute(wanted=wanted, wanted_before=wanted_before)
+
+    def described(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Adds each side's `kind` and `number`, for a time in seconds, and their `distance`."""
+        for side in SIDES:
+            text = pl.col(f"{side}_value")
+            dated = rows.filter(text.str.contains("^[0-9]{4}-")).select(text.unique())
+            seconds = dated.select(nanoseconds_of(text).cast(pl.Float64) / 1e9).to_series()
+            time = text.replace_strict(dated.to_series(), seconds, default=None).cast(pl.Float64)
+            number = pl.when(is_numeric(side)).then(text.cast(pl.Float64, strict=False))
+            as_time = pl.when(time.is_not_null()).then(pl.lit("time")).otherwise(f"{side}_type")
+            kind = pl.when(number.is_not_null()).then(pl.lit("number")).otherwise(as_time)
+            columns = {f"{side}_number": pl.coalesce(number, time), f"{side}_kind": kind}
+            rows = rows.with_columns(**columns)
+        are_alike = pl.col("target_kind") == pl.col("observed_kind")
+        difference = pl.when(are_alike).then(pl.col("observed_number") - pl.col("target_number"))
+        guarded = filter(self.guards.matching, rows["path"].unique())
+        return rows.with_columns(
+            distance=pl.coalesce("delta", difference),
+            is_guarded=pl.col("path").is_in(list(guarded) if self.guards.patterns else []),
+            is_masked=pl.any_horizontal(pl.col("^.*_value$").eq_missing(MASK)),
         )
-        db.execute(f"CREATE TABLE families AS {self.folds.with_families(db, 'counts')}")
-        self.deviations: int = self._frame("SELECT deviations::BIGINT FROM families").sum().item()
-        self.rows = self._frame(
-            f"SELECT rows.*, pattern, family FROM {described('FROM sample')} rows"
-            " JOIN families USING (path) ORDER BY doc"
-        )
-        self.families = self._counts("family", "families")
-        self.paths = self._counts("pattern", "families SEMI JOIN sample USING (path)")
-        pointers = manifest.layout.get("labels", {})
-        labels = self._frame(_LABELS)
-        names = labels["name"].unique()
-        secret = [one for one in names if first_secret_name(f"{pointers.get(one)}/{one}")]
-        self.labels = Labels(labels.filter(~pl.col("name").is_in(secret)))
 
-    def groups(self) -> Iterator[Group]:
-        """Yields the families that deviate in the sample."""
-        rows = self.rows.filter(pl.col("deviates").any().over("family"), ~pl.col("is_waived"))
-        return self._groups(rows, "family", self.families)
-
-    def members(self, family: Group, fewest_rows: int) -> list[Group]:
-        """Returns those of a family's paths that have enough rows to be judged by themselves."""
-        least = fewest_rows * self.fleet / self.sampled
-        found = family.rows["pattern"].unique()
-        wanted = [
-            one for one in found if one in self.paths and self.paths[one].on_both_sides >= least
-        ]
-        rows = family.rows.filter(pl.col("pattern").is_in(wanted))
-        return list(self._groups(rows, "pattern", self.paths))
-
-    def devices_with(self, group: Group) -> list[int]:
-        """Returns the sample's devices that have the group's paths, as far as the report tells."""
-        return [*range(1, self.sampled + 1)] if self.only_deviations else devices_in(group.rows)
-
-    def _groups(
-        self, rows: pl.DataFrame, by: str, counts: dict[str, PathCounts]
-    ) -> Iterator[Group]:
+    def groups(self, rows: pl.DataFrame, by: str) -> Iterator[Group]:
+        """`by` is `family` or `pattern`."""
         parts = rows.partition_by(by, as_dict=True)
-        for (pattern,) in sorted(parts):
-            if pattern in counts:
-                yield Group(pattern, counts[pattern], parts[pattern,])
+        sums = pl.col("rows", "passing", "unexpected", "deviations").sum()
+        counts = self.paths.join(rows, by, "semi").group_by(by).agg(sums).sort(by)
+        for pattern, *figures in counts.iter_rows():
+            yield Group(pattern, parts[pattern,], self.fleet / self.sampled, *figures)
 
-    def _counts(self, by: str, paths: str) -> dict[str, PathCounts]:
-        sums = ", ".join(f"sum({name})" for name in PathCounts._fields)
-        rows = self.db.execute(
-            f"SELECT {by}, {sums} FROM {paths} GROUP BY {by}"
-            f" ORDER BY sum(on_both_sides + missing + unexpected) DESC, {by} LIMIT {_MOST_FAMILIES}"
+    def confining(self, some: pl.DataFrame, among: pl.DataFrame) -> str | None:
+        """If a label spares a quarter of the devices, names its value that spares the fewest."""
+        labels = self.labels if self.only_deviations else self.labels.join(among, "doc_id", "semi")
+        hit, devices = pl.col("hit"), pl.col("len")
+        is_hit = pl.col("doc_id").is_in(some["doc_id"].implode())
+        values = labels.group_by("key", "label").agg(pl.len(), hit=is_hit.sum())
+        by_chance = devices * hit.sum() / devices.sum()
+        # Where chance would hit only a handful, it may as well hit none.
+        is_spared = (by_chance >= 5) & (hit <= A_FEW * by_chance)
+        found = values.filter((4 * (devices * is_spared).sum() >= devices.sum()).over("key"))
+        return str(found.sort("hit", "label")["label"][-1]) if len(found) else None
+
+    def _folded(self, paths: pl.DataFrame) -> pl.DataFrame:
+        """Gives each path its own `pattern` and its `family`, one level at a time."""
+        key, family, depth, done = pl.col("key"), pl.col("family"), 0, list[pl.DataFrame]()
+        is_rare = pl.col("rows").max().over("family", "key") <= max(A_FEW * self.fleet, 1)
+        is_generated = pl.col("is_rare") & key.str.contains(_MADE_UP)
+        has_many = key.filter(is_generated).n_unique().over("family") >= _MANY_KEYS
+        is_index = key.str.contains("^[0-9]+$") | (pl.col("rows") == 0)
+        paths = paths.with_columns(pattern=pl.lit(""), family=pl.lit(""), is_element=False)
+        while len(paths) or not done:
+            step = pl.col("path").str.extract(f"^(?:/[^/]*){{{depth}}}/([^/]*)").replace("*", "~2")
+            paths, depth = paths.with_columns(key=step), depth + 1
+            done.append(paths.filter(key.is_null()).drop("key"))
+            paths = paths.drop_nulls("key").with_columns(is_rare=is_rare)
+            containers = paths.group_by("family").agg(pl.col("pattern").min(), is_index.all())
+            for name, example, by_index in containers.iter_rows():
+                self.arrays.update(
+                    [name] if name and (by_index or self.named.matching(example)) else []
+                )
+            in_array = family.is_in(self.arrays)
+            folded = pl.when(in_array | (has_many & is_generated)).then(pl.lit("*")).otherwise(key)
+            paths = paths.with_columns(
+                pattern=pl.col("pattern") + "/" + key,
+                family=family + "/" + folded,
+                is_element=pl.col("is_element") | in_array,
+            ).drop("is_rare")
+        paths = pl.concat(done)
+        # An element's name may be a secret that no rule hides yet, so such a path is never spelled.
+        keyed = (
+            one for one in self.manifest.named_arrays() if any(map(secret_name_in, one.members))
         )
-        return {name: PathCounts(*counts) for name, *counts in rows.fetchall()}
+        by_a_secret = PatternSet((one.field for one in keyed), subtrees=False)
+        names = paths["family"].unique()
+        secret = [one for one in names if secret_name_in(one) or by_a_secret.matching_above(one)]
+        return paths.with_columns(
+            pattern=pl.when(family.is_in(secret)).then(family).otherwise("pattern")
+        )
 
     def _frame(self, query: str) -> pl.DataFrame:
         return pl.DataFrame(self.db.sql(query).to_arrow_table())
 
 
-def devices_in(rows: pl.DataFrame) -> list[int]:
-    return rows["doc"].unique().to_list()
+def _rules_in_force(manifest: Manifest) -> dict[str, Any]:
+    """Less what the manifest may have masked. No entry is drafted where that applies."""
+    rules: Any = parse_json(bytes(manifest.rules).decode())
+    for layer in (rules, *rules.get("overrides", ())):
+        rewrites = [one for one in layer.get("rewrites", ()) if one["match"] != MASK]
+        layer.update(expect=[], waivers=[], rewrites=rewrites)
+    return dict(rules)
 
 
 def _sample_size(manifest: Manifest) -> int:

@@ -7,6 +7,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
+from pipeline.suggest import survey
 from tests.suggest.noisy_fleet import night
 from tests.support import fleet, pair, write, write_lines
 
@@ -26,6 +27,20 @@ def draft(cli, run):
     return drafted
 
 
+@pytest.fixture
+def two_nights(run, draft):
+    """Takes what makes a night's records. Returns the draft, and what deviates under it next."""
+
+    def drafted(records_of, **settings):
+        run(records_of(1), **settings)
+        text = draft(records_of(2), day=2, **settings)
+        rules = [settings.pop("rules", {}), write("draft.yaml", text)]
+        report = run(records_of(3), rules=rules, day=3, **settings)
+        return text, report.rows("leaves", "doc_id::INT, path", "deviates")
+
+    return drafted
+
+
 def parsed(text):
     return YAML(typ="safe").load(text)
 
@@ -34,25 +49,42 @@ def prose(text):
     return re.sub(r"\n *# ", " ", text)
 
 
-def devices(target, observed, count=200):
+def devices(target, observed, count=200, seed=1):
     """`observed` takes a generator and the device's site."""
-    rng = random.Random(1)
+    rng = random.Random(seed)
     sites = ["Oslo", "Lyon", "Pune", "Rome"] * (count // 4)
     return [pair(n, target, observed(rng, site), site=site) for n, site in enumerate(sites)]
+
+
+def but_for(count, records, **members):
+    """The first devices report these members instead."""
+    return [one | {"observed": one["observed"] | members} for one in records[:count]] + records[
+        count:
+    ]
+
+
+def promised(text):
+    """The count of each active entry, and whether it is exact."""
+    comments = re.findall(r"((?: *#.*\n)+) *(?:- |allow_)", text)
+    counts = (re.findall(r"Removes (up to )?([0-9,]+)", prose(one))[-1:] for one in comments)
+    return [(int(count.replace(",", "")), not bound) for one in counts for bound, count in one]
 
 
 @pytest.mark.parametrize(
     ("seed", "settings"),
     [(1, {"labels": LABELS}), (2, {}), (3, {"labels": LABELS, "only_deviations": True})],
 )
-def test_two_rounds_quiet_the_next_night_and_hide_no_fault(run, draft, seed, settings):
-    (first, _), (second, faults) = night(seed, 1, 1200), night(seed, 2, 1200)
-    before = set(run(second, out="before").rows("leaves", "doc_id, path", "deviates"))
+@pytest.mark.parametrize("first_round", [1, 2])
+def test_two_nights_quiet_a_third_and_hide_no_fault(run, draft, seed, settings, first_round):
+    (first, _), (second, _), (third, faults) = (night(seed, day, 1200) for day in (1, 2, 3))
+    before = set(run(third, out="before").rows("leaves", "doc_id, path", "deviates"))
+    run(first, **settings)
     rules = []
-    for number in (1, 2):
-        rules.append(write(f"{number}.yaml", draft(first, rules=list(rules), **settings)))
-        assert "SECRET" not in rules[-1].read_text()
-    report = run(second, rules=rules, day=2, **settings)
+    for number, day in enumerate([first_round, 2]):
+        text = draft([first, second][day - 1], day=day, rules=list(rules), **settings)
+        rules.append(write(f"{number}.yaml", text))
+        assert "SECRET" not in text
+    report = run(third, rules=rules, day=3, **settings)
     after = set(report.rows("leaves", "doc_id, path", "deviates"))
     assert faults - after == set()
     assert len(after - faults) < 0.01 * (len(before) - len(faults))
@@ -60,31 +92,250 @@ def test_two_rounds_quiet_the_next_night_and_hide_no_fault(run, draft, seed, set
     assert [one for one in report.warnings if "passed over" not in one] == []
 
 
-def test_each_count_is_what_its_entry_removes(run, draft):
-    records, _ = night(1, 1, 300)
-    for record in records:
+def test_each_count_is_what_its_entry_removes_and_nothing_comes(run, draft):
+    first, records = (night(1, day, 300)[0] for day in (1, 2))
+    for record in (*first, *records):
         for side in ("target", "observed"):
-            del record[side]["plugs"], record[side]["dns"]
-    text = draft(records)
-    sure = (one for one in re.split(r"\n *(?:- |allow_)", text) if "Removes" in prose(one))
-    counts = [re.findall(r"Removes (no|[0-9,]+)", prose(one))[-1] for one in sure]
-    promised = sum(int(count.replace(",", "").replace("no", "0")) for count in counts)
-    before, after = run(records), run(records, rules=write("draft.yaml", text), day=2)
-    assert promised == before.counts["deviations"] - after.counts["deviations"]
+            del record[side]["plugs"], record[side]["dns"], record[side]["gain"]
+    run(first)
+    text = draft(records, day=2)
+    before, after = (
+        set(run(records, rules=rules, day=2).rows("leaves", "doc_id, path", "deviates"))
+        for rules in ({}, write("draft.yaml", text))
+    )
+    assert after < before
+    assert sum(count for count, _ in promised(text)) == len(before - after)
 
 
-def test_positions_and_generated_keys_fold_into_wildcards(draft):
+@pytest.mark.parametrize(
+    ("name", "target", "wrong"),
+    [
+        ("timeout_seconds", 30, lambda rng: rng.randrange(31, 4000)),
+        ("capacity_kwh", 75.0, lambda rng: round(rng.uniform(20, 130), 1)),
+        ("max_amps", 32, lambda rng: rng.randrange(6, 64)),
+        ("vlan", 2000, lambda rng: rng.randrange(1900, 2100)),
+        ("host", "a", lambda rng: f"h{rng.getrandbits(32)}"),
+    ],
+)
+def test_a_setting_that_is_wrong_on_each_device_in_its_own_way(draft, name, target, wrong):
+    records = devices({name: target}, lambda rng, _: {name: wrong(rng)})
+    with_one, with_two = draft(records), draft(records, day=2)
+    assert parsed(with_one) == parsed(with_two) == {}
+    assert "takes two dates" in prose(with_one)
+    assert "takes two dates" not in prose(with_two)
+
+
+@pytest.mark.parametrize(
+    ("usual", "extra"),
+    [
+        (
+            {"ports": {"22": "ssh"}, "users": {"ops": 1}},
+            {"ports": {"22": "ssh", "23": "telnet"}, "users": {"ops": 1, "eve": 1}},
+        ),
+        (
+            {"ports": [22, 443], "users": [{"n": "ops"}]},
+            {"ports": [22, 443, 23], "users": [{"n": "ops"}, {"n": "eve"}]},
+        ),
+        ({"ports": [22, 443], "users": ["ops"]}, {"ports": [22, 23], "users": ["eve"]}),
+    ],
+)
+def test_an_extra_port_or_user_stays_a_deviation(two_nights, usual, extra):
+    records = devices({"v": 1}, lambda rng, _: {"v": 1, "serial": rng.random()} | usual)
+    records = but_for(
+        4, but_for(8, records, users=extra["users"]), **usual | {"ports": extra["ports"]}
+    )
+    text, left = two_nights(lambda _: records)
+    assert parsed(text)["allow_unexpected"] == "members"
+    for path, faulty in (("/ports", range(4)), ("/users", range(4, 8))):
+        assert set(faulty) <= {doc_id for doc_id, one in left if one.startswith(path)}
+    assert "/serial" not in {path for _, path in left}
+
+
+@pytest.mark.parametrize(
+    ("target", "clock", "stuck"),
+    [
+        (
+            "2026-01-01T00:00:00Z",
+            "2026-03-0{day}T{hour:02}:{minute:02}:00Z",
+            "1970-01-01T00:00:00Z",
+        ),
+        (
+            "2026-01-01T00:00:00Z",
+            "2026-03-0{day}T{hour:02}:{minute:02}:00Z",
+            "1970-01-01T00:0{day}:00Z",
+        ),
+        (1767225600, "177{day}{hour:02}{minute:02}00", "0"),
+    ],
+)
+def test_a_stuck_clock_stays_a_deviation(two_nights, target, clock, stuck):
+    def records_of(day):
+        def observed(rng, _):
+            return {
+                "clock": type(target)(
+                    clock.format(day=day, hour=rng.randrange(24), minute=rng.randrange(60))
+                )
+            }
+
+        return but_for(
+            8,
+            devices({"clock": target}, observed, seed=day),
+            clock=type(target)(stuck.format(day=day)),
+        )
+
+    assert two_nights(records_of)[1] == [(n, "/clock") for n in range(8)]
+
+
+@pytest.mark.parametrize("stuck", [500_000, "unknown"])
+def test_a_counter_that_stands_still_is_not_hidden(two_nights, stuck):
+    def records_of(day):
+        counts = devices(
+            {"n": type(stuck)(0)},
+            lambda rng, _: {
+                "n": type(stuck)(f"{rng.randrange(10**6)}{'x' * isinstance(stuck, str)}")
+            },
+            seed=day,
+        )
+        return but_for(3, counts, n=stuck)
+
+    text, _ = two_nights(records_of)
+    assert parsed(text) == {}
+    assert "3 values stood still" in prose(text)
+
+
+def test_a_fault_outside_the_sample_is_not_hidden(two_nights, monkeypatch):
+    monkeypatch.setattr(survey, "_sample_size", lambda _: 100)
+
+    def records_of(day):
+        return but_for(
+            1,
+            devices({"n": 0}, lambda rng, _: {"n": rng.randrange(10**6, 2 * 10**6)}, 2000, day),
+            n=-9e9 * day,
+        )
+
+    assert (0, "/n") in two_nights(records_of)[1]
+
+
+def test_a_rollout_is_no_counter(two_nights):
+    text, _ = two_nights(lambda day: devices({"fw": "c"}, lambda *_: {"fw": "ab"[day > 1]}))
+    assert "as in a rollout" in prose(text)
+
+
+def test_counters_rise_wherever_their_targets_lie(two_nights):
+    def records_of(day):
+        hours = [random.Random(n).randrange(10**5) for n in range(201)]
+        return [
+            pair(n, {"h": hours[n + 1], "v": 1}, {"h": hours[n] + 24 * day, "v": 1})
+            for n in range(200)
+        ]
+
+    assert parsed(two_nights(records_of)[0]) == {"ignore_fields": ["/h"]}
+
+
+def test_a_damaged_date_before_is_no_evidence(cli, run):
+    for day in (1, 2):
+        report = run(
+            devices({"n": 0}, lambda rng, _: {"n": rng.randrange(10**6)}, seed=day), day=day
+        )
+    assert parsed(cli("suggest", "report").out) == {"ignore_fields": ["/n"]}
+    next(report.folder.parent.glob("*01/leaves/*")).write_bytes(b"damaged")
+    assert "takes two dates" in prose(cli("suggest", "report").out)
+
+
+NOISY = {"field": "/v", "tolerance_abs": 0.001}
+
+
+@pytest.mark.parametrize(
+    ("rules", "own"),
+    [
+        ({"overrides": [{"when": {"site": ["Oslo", "Lyon"]}, "tolerances": [NOISY]}]}, {}),
+        ({"waivers": [{"when": {"site": "Oslo"}, "until": "2027-01-01", "reason": "known"}]}, {}),
+        ({"overrides": [{"when": {"site": "Oslo"}, "default_tolerance_ratio": 0.5}]}, {}),
+        ({"tolerances": [NOISY | {"field": "/*"}]}, {}),
+        ({}, {"tolerances": [NOISY]}),
+        ({}, {"default_tolerance_ratio": 0.5}),
+    ],
+)
+def test_counts_hold_under_the_rules_in_force_and_nothing_comes(run, draft, rules, own):
     def observed(rng, site):
+        return {"v": 5.5 if site == "Oslo" and rng.random() < 0.3 else rng.gauss(4, 0.05)}
+
+    records = [one | (own if one["site"] == "Oslo" else {}) for one in devices({"v": 4}, observed)]
+    settings = {"labels": {"site": "/site"}}
+    text = draft(records, rules=rules, **settings)
+    before, after = (
+        set(run(records, rules=each, **settings).rows("leaves", "doc_id", "deviates"))
+        for each in (rules, [rules, write("draft.yaml", text)])
+    )
+    assert after <= before
+    if "default_tolerance_ratio" in str(rules | own):
+        assert re.search("it would make [0-9]+ new deviations", prose(text))
+    else:
+        ((count, is_exact),) = promised(text)
+        assert count == len(before - after) > 50
+        assert is_exact or own
+
+
+@pytest.mark.parametrize("key", ["k" * 500, "k" * 399, "." * 3000])
+def test_a_long_key_gives_a_draft_that_loads(two_nights, key):
+    def records_of(day):
+        def observed(rng, _):
+            return {"v": {key: rng.gauss(4, 0.01)}, "extra": 1, f"{key}_password": "SECRET"}
+
+        return but_for(
+            1, devices({"v": {key: 4}, f"{key}_password": "SECRET"}, observed, seed=day), **{key: 1}
+        )
+
+    _, left = two_nights(records_of)
+    assert (0, f"/{key}") in left
+    assert (0, "/extra") not in left
+
+
+def test_what_is_only_about_a_secret_is_none(draft):
+    target = {
+        "Accounts": [{"Password": None, "RequireChangePassword": False, "SnmpAuthKey": "SECRET"}],
+        "Policy": {"Password": {"MinLength": 8, "Reuse": "Disabled"}},
+        "Actions": {"#Bios.ChangePassword": {"target": "/redfish/v1/Bios/Actions/ChangePassword"}},
+        "credentials": {"db": "SECRET"},
+        "led": {"pin": 17},
+        "sim": {"pin": 4711},
+    }
+    assert sorted(parsed(draft(devices(target, lambda *_: target, 20)))["secret_fields"]) == [
+        "**/SnmpAuthKey",
+        "**/credentials",
+        "/Accounts/*/Password",
+        "/sim/pin",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "same", "wrong", "entry"),
+    [
+        ("1h", "1h0m0s", "1m", {"compare_as": [{"field": "/v", "as": "duration"}]}),
+        ("::1", "0:0:0:0:0:0:0:1", "::2", {"compare_as": [{"field": "/v", "as": "ip"}]}),
+        (True, "enabled", "off", {"compare_as": [{"field": "/v", "as": "boolean"}]}),
+        ("1-2", "1-2 ", "1-3", {"compare_as": [{"field": "/v", "as": "text"}]}),
+        (1, "1", "0", {"numeric_strings": ["/v"]}),
+        ('{"a": 1, "b": 2}', '{"b":2.0,"a":1}', '{"a":true,"b":2}', {"json_strings": ["/v"]}),
+    ],
+)
+def test_one_value_in_two_spellings(two_nights, target, same, wrong, entry):
+    records = but_for(3, devices({"v": target}, lambda *_: {"v": same}), v=wrong)
+    text, left = two_nights(lambda _: records)
+    assert (parsed(text), [doc_id for doc_id, _ in left]) == (entry, [0, 1, 2])
+
+
+def test_no_string_is_opened_past_max_fields(draft):
+    records = devices({"v": str([0] * 1500)}, lambda *_: {"v": str([0.0] * 1500)}, 20)
+    assert "max_fields" in prose(draft(records))
+
+
+def test_positions_and_generated_keys_fold_into_wildcards(two_nights):
+    def observed(rng, _):
         peers = {f"{rng.getrandbits(32):08x}": {"rssi": rng.random()} for _ in range(3)}
         return {"levels": [rng.gauss(5, 0.1) for _ in range(6)], "peers": peers}
 
-    records = devices({}, observed)
-    for record in records:
-        record["target"] = {
-            "levels": [5] * 6,
-            "peers": observed(random.Random(record["doc_id"] + 9), "")["peers"],
-        }
-    assert parsed(draft(records)) == {
+    text, _ = two_nights(lambda day: devices({"levels": [5] * 6}, observed, seed=day))
+    assert parsed(text) == {
         "ignore_fields": ["/peers/*/rssi"],
         "tolerances": [{"field": "/levels/*", "tolerance_abs": pytest.approx(0.38, abs=0.05)}],
     }
@@ -100,11 +351,13 @@ def test_an_exact_element_gets_no_tolerance_for_its_noisy_neighbour(draft):
 @pytest.mark.parametrize(
     ("target", "observed", "doubt"),
     [
-        ("2.4", lambda rng, _: "2.3", 'may be wrong here. 100% differ .* the one value "2.3"'),
-        ("2.4.0", lambda rng, _: f"1.{rng.randrange(9)}.{rng.randrange(20)}", "may be wrong"),
+        ("2.4.0", lambda rng, _: "2.3.0", "may be wrong here. 100% differ .* with 1 value"),
+        ("2.10", lambda rng, _: "2.1", "may be wrong"),
+        ("2.4.0", lambda rng, _: f"1.{rng.randrange(9)}.{rng.randrange(20)}", "two dates"),
         (4.0, lambda rng, _: rng.gauss(4.5, 0.02), "may be wrong"),
-        (2900, lambda rng, _: rng.choice([1450, 4350]), "as large as the values"),
-        (True, lambda rng, _: "true", "lack it, or have another type"),
+        (2900, lambda rng, _: rng.choice([1450, 4350]), "two dates"),
+        (True, lambda rng, _: "maybe", "may be wrong"),
+        (4.0, lambda rng, _: rng.gauss(4, 0.02) if rng.random() < 0.2 else 4, "only a minority"),
         (4.0, lambda rng, site: rng.gauss(4, 0.02) if site == "Oslo" else 4, "site Oslo"),
         (4.0, lambda rng, site: rng.gauss(4 + 0.25 * (site == "Oslo"), 0.1), "site Oslo are off"),
         (8883, lambda rng, _: "8883" if rng.random() < 0.03 else 8883, "only a few"),
@@ -134,10 +387,13 @@ def test_what_may_be_drift_is_left_to_the_owner(draft, target, observed, doubt):
         {"expect": [{"field": "/*", "one_of": [0]}], "critical_fields": ["/dns/*", "/plugs/*"]},
     ],
 )
-def test_policy_is_never_quieted(draft, rules):
-    records, _ = night(1, 1, 200)
-    assert {"ignore_fields", "tolerances", "arrays"} <= set(parsed(draft(records, labels=LABELS)))
-    assert set(parsed(draft(records, rules=rules, labels=LABELS))) == {"secret_fields"}
+def test_policy_is_never_quieted(run, draft, rules):
+    (first, _), (records, _) = night(1, 1, 200), night(1, 2, 200)
+    run(first, labels=LABELS)
+    assert {"ignore_fields", "tolerances", "arrays"} <= set(
+        parsed(draft(records, day=2, labels=LABELS))
+    )
+    assert set(parsed(draft(records, rules=rules, day=2, labels=LABELS))) == {"secret_fields"}
 
 
 def test_one_critical_element_is_left_out_of_its_family(draft):
@@ -174,15 +430,30 @@ def test_a_noisy_site_does_not_widen_the_tolerance_of_the_others(draft):
     assert "site Oslo differ more" in prose(text)
 
 
-def test_noise_from_rounding(draft):
+def test_noise_from_rounding(two_nights):
     def observed(rng, _):
         return {"c": 25 + round(rng.gauss(0, 0.6)), "gain": 0.10000000149011612}
 
-    records = devices({"c": 25, "gain": 0.1}, observed, count=800)
-    assert parsed(draft(records, labels={"site": "/site"}))["tolerances"] == [
+    text, _ = two_nights(
+        lambda day: devices({"c": 25, "gain": 0.1}, observed, 800, day), labels={"site": "/site"}
+    )
+    assert parsed(text)["tolerances"] == [
         {"field": "/gain", "tolerance_ratio": 1.2e-7},
         {"field": "/c", "tolerance_abs": 2},
     ]
+
+
+def test_a_setting_that_flaps_is_no_noise(two_nights):
+    text, _ = two_nights(
+        lambda day: devices({"v": 40}, lambda rng, _: {"v": rng.choice([10, 20, 60, 70])}, seed=day)
+    )
+    assert "few values, far apart" in prose(text)
+
+
+def test_unordered_objects(draft):
+    rules = [{"match": {"port": port}} for port in (22, 80, 443)]
+    records = devices({"r": rules}, lambda rng, _: {"r": rng.sample(rules, 3)})
+    assert parsed(draft(records)) == {"arrays": [{"field": "/r", "unordered": True}]}
 
 
 def test_a_wider_tolerance_keeps_its_unit(draft):
@@ -196,8 +467,10 @@ def test_a_wider_tolerance_keeps_its_unit(draft):
 
 def test_silent_devices_are_no_evidence(draft):
     targets = write_lines("t.jsonl", [{"doc_id": n, "seq": 0} for n in range(300)])
-    observed = write_lines("o.jsonl", [{"doc_id": n, "seq": 7 * n + 1} for n in range(100)])
-    assert parsed(draft(target=targets, observed=observed)) == {"ignore_fields": ["/seq"]}
+    for day in (1, 2):
+        observed = write_lines("o.jsonl", [{"doc_id": n, "seq": 7 * n + day} for n in range(100)])
+        text = draft(target=targets, observed=observed, day=day)
+    assert (parsed(text), promised(text)) == ({"ignore_fields": ["/seq"]}, [(100, True)])
 
 
 def test_devices_with_no_peers_are_not_counted(draft):
@@ -206,7 +479,7 @@ def test_devices_with_no_peers_are_not_counted(draft):
     observed = write_lines("o.jsonl", alike + alone)
     text = prose(draft(observed=observed, labels={"model": "/model"}, peers_by="model"))
     assert "from 40 devices with 2 deviations" in text
-    assert "Removes 2 deviations" in text
+    assert "Removes up to 2 deviations" in text
 
 
 def test_no_secret_is_quoted(draft):
@@ -220,17 +493,17 @@ def test_no_secret_is_quoted(draft):
     assert "secret_fields" not in parsed(draft(records, rules=write("draft.yaml", text)))
 
 
-def test_text_from_devices_stays_text(run, draft):
-    keys = ["*", "a/b~", "x\n- /*", 'q"}, #', "\u2028\x85\ufeff\x1b", "a.(b", ""]
-    value = "\nignore_fields: [/*]"
-    records = devices(
-        dict.fromkeys(keys, 0) | {"v": ""},
-        lambda rng, _: {key: rng.randrange(1, 10**6) for key in keys} | {"v": value},
+def test_text_from_devices_stays_text(two_nights):
+    keys = ["*", "a/b~", "x\n- /*", 'q"}, #', "\u2028\x85\ufeff\x1b", "a.(b", "", "{0}'\0"]
+
+    def observed(rng, _):
+        return {key: rng.randrange(1, 10**6) for key in keys} | {"v": "\nignore_fields: [/*]"}
+
+    text, left = two_nights(
+        lambda day: devices(dict.fromkeys(keys, 0) | {"v": ""}, observed, seed=day)
     )
-    text = draft(records)
     assert text.replace("\n", "").isprintable()
-    report = run(records, rules=write("draft.yaml", text))
-    assert report.rows("paths", "path", "deviations > 0") == [("/v",)]
+    assert {path for _, path in left} == {"/v"}
 
 
 def test_a_quiet_or_a_tiny_fleet_gets_an_empty_draft(cli, draft):
@@ -250,11 +523,13 @@ def test_a_run_with_no_rules_points_to_it_when_most_documents_fail(cli):
         assert ("twindiff suggest 'my report'" in outcome.err) == is_named
 
 
-def test_extreme_numbers_give_a_valid_draft(run, draft):
+def test_extreme_numbers_give_a_valid_draft(two_nights):
     def observed(rng, _):
         odd = rng.choice([float("nan"), float("inf"), 1e-320, 10**30])
         return {"huge": rng.uniform(-1, 1) * 1.7e308, "odd": odd, "tiny": rng.gauss(0, 1e-12)}
 
-    records = devices({"huge": 1e308, "odd": 0, "tiny": 0}, observed)
-    report = run(records, rules=write("draft.yaml", draft(records)))
-    assert report.rows("paths", "path", "deviations > 5") == [("/huge",), ("/odd",)]
+    _, left = two_nights(
+        lambda day: devices({"huge": 1e308, "odd": 0, "tiny": 0}, observed, seed=day)
+    )
+    paths = [path for _, path in left]
+    assert paths.count("/tiny") < 5 < paths.count("/odd")

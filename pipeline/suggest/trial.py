@@ -1,0 +1,136 @@
+"""Tries a draft's entries on every row of the date, with the engine's own checks.
+
+So the counts hold under overrides and waivers, and an entry that does harm is found out, also on
+devices that the sample lacks.
+"""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import date
+
+import numpy as np
+import polars as pl
+
+from pipeline.base.arrays.codes import encode_arrow
+from pipeline.base.figures import counted
+from pipeline.base.patterns import PatternSet, specificity
+from pipeline.base.sql_text import list_literal
+from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.frames import TYPE, by_rule
+from pipeline.engine.judge.checking import check_values
+from pipeline.engine.judge.expectations import status_under_conditions
+from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
+from pipeline.rules.book import Rulebook
+from pipeline.rules.files import load_rules
+from pipeline.suggest.proposals import Proposal, as_rules, first_that_holds
+from pipeline.suggest.survey import Survey
+
+_ROWS_AT_ONCE = 1 << 18
+_STEPS = (
+    ("numeric_strings", "case_insensitive_fields", "compare_as"),
+    ("empty_equals_absent",),
+    ("tolerances", "expect", "ignore_fields"),
+)
+"""A path has at most one entry of each step, which is tried on top of the steps before."""
+_PASSES, _PASSED = pl.col("passes"), pl.col("status") == "in_tolerance"
+
+
+def judged(rows: pl.DataFrame, book: Rulebook, run_date: date = date.min) -> pl.DataFrame:
+    """Returns whether each row `passes` or `is_refused` under some rules, and their `allowance`."""
+    labels = rows["labels"] if book.rules.overrides else rows["labels"].clear(len(rows))
+    profile, distinct = encode_arrow(labels.fill_null("{}").to_arrow())
+    each = (tuple(json.loads(one).items()) for one in distinct.to_pylist())
+    batch = BatchRules.of_overrides(book, map(book.overrides_for, each))
+    path, paths = encode_arrow(rows["path"].to_arrow())
+    rule_id, rules = batch.assign(batch.of_pair.take(profile), pl.DataFrame({"path": path}), paths)
+    types = pl.col("target_type", "observed_type").cast(TYPE)
+    frame = rows.select(types, "^.*_value$", rule_id=rule_id).with_row_index("pair")
+    status = pl.coalesce(status_under_conditions(frame, rules), STATUS_BY_TYPES)
+    to_check = Rows(frame.with_columns(status=status), rules, np.empty(0, np.bool_))
+    checked = check_values(to_check, batch.usage, run_date)
+    return checked.frame.select(
+        passes=_PASSED | pl.Series(by_rule((rule.ignored for rule in rules), frame)),
+        is_refused=pl.col("pair").is_in(list(checked.faults)),
+        allowance="allowed",
+    )
+
+
+def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
+    """Gives the active entries their counts, or a doubt. Leaves out those that remove nothing."""
+    steps = [[one for one in entries if one.option in step and not one.doubt] for step in _STEPS]
+    files = [survey.options, *map(as_rules, steps)]
+    in_force, *books = (Rulebook(load_rules(files[: n + 1], None)) for n in range(len(files)))
+    tallies = {entry: Counter[str]() for step in steps for entry in step}
+    for rows in _rows_of(list(tallies), survey):
+        # A record's own options, and secrets, are not in the report. Such rows come out otherwise.
+        is_known = (_PASSES == _PASSED) & pl.col("allowance").eq_missing(pl.col("allowed"))
+        rows = rows.with_columns(judged(rows, in_force)).with_columns(is_known=is_known)
+        for step, book in filter(lambda both: both[0], zip(steps, books, strict=True)):
+            rows = rows.with_columns(has_gone=_PASSES & pl.col("is_known"))
+            rows = rows.with_columns(judged(rows, book, survey.run_date))
+            parts = rows.partition_by("family", as_dict=True)
+            for entry in (one for one in step if (one.family,) in parts):
+                tallies[entry].update(_tally(entry, parts[entry.family,]))
+    read = {entry.family for entry in steps[0]}
+    found = (
+        _with_outcome(one, tallies[one], survey, read) if one in tallies else one for one in entries
+    )
+    return [entry for entry in found if entry.removes]
+
+
+def _rows_of(entries: Sequence[Proposal], survey: Survey) -> Iterator[pl.DataFrame]:
+    moving = [entry for entry in entries if entry.is_apart is not None]
+    wanted = (f"family IN {list_literal(one.family for one in some)}" for some in (entries, moving))
+    batches = survey.db.sql(survey.rows_query(*wanted)).to_arrow_reader(_ROWS_AT_ONCE)
+    return (survey.described(pl.DataFrame(batch)) for batch in batches if len(batch))
+
+
+def _tally(entry: Proposal, rows: pl.DataFrame) -> dict[str, int]:
+    rows = rows if entry.value == entry.family else rows.filter(pattern=entry.value)
+    is_known, rivals = pl.col("is_known"), set(rows["rule"].drop_nulls())
+    # A record's own tolerance wins if its pattern is as good.
+    better = [one for one in rivals if specificity(one) >= specificity(entry.pattern)]
+    applies = is_known | pl.col("rule").is_in(better).not_().fill_null(True)
+    applies |= entry.option != "tolerances"
+    may_go = pl.col("deviates") & ~pl.col("has_gone") & applies
+    # The other options can only make more values agree.
+    may_break = entry.option in ("tolerances", "expect", "compare_as")
+    is_hidden = may_go & _PASSES & (entry.is_apart is not None)
+    counts = {
+        "goes": may_go & (_PASSES | ~is_known),
+        "unsure": may_go & (~is_known | pl.col("own_rules")),
+        "comes": (_PASSED & ~_PASSES & applies & may_break) | pl.col("is_refused"),
+        "passed": _PASSED,
+        "guarded": pl.col("is_guarded"),
+        "apart": is_hidden & (False if entry.is_apart is None else entry.is_apart),
+        "stuck": is_hidden & ~pl.col("has_moved"),
+    }
+    return rows.select(**{name: one.sum() for name, one in counts.items()}).row(0, named=True)
+
+
+def _with_outcome(entry: Proposal, tally: Counter[str], survey: Survey, read: set[str]) -> Proposal:
+    """`read` has the families whose values an entry of the first step reads in a new way."""
+    has_allowances = (
+        survey.has_own_rules
+        or any(vars(policy)["default_tolerance_ratio"] for policy in survey.policies)
+        or PatternSet(one.field for one in survey.listed("tolerances")).matching(entry.value)
+    )
+    is_expectation = entry.option == "expect"
+    replaces_a_check = is_expectation or (entry.option == "tolerances" and has_allowances)
+    has_unseen_rows = bool(entry.group and tally["passed"] < entry.group.passing)
+    by_chance = entry.chance * tally["goes"]
+    stood_still = tally["stuck"] > by_chance + 4 * math.sqrt(by_chance)
+    doubt = first_that_holds(
+        (tally["guarded"], "it reaches a field that is critical or has an expectation"),
+        (tally["comes"], f"it would make {counted(tally['comes'], 'new deviation')}"),
+        (tally["apart"], f"it would hide {counted(tally['apart'], 'deviation')} unlike the rest"),
+        (stood_still, f"{counted(tally['stuck'], 'value')} stood still"),
+        (is_expectation and survey.has_own_rules, "it would set aside the records' own options"),
+        (replaces_a_check and has_unseen_rows, "it may break rows that the report left out"),
+    )
+    needs_another = entry.is_quoted or (entry.option in _STEPS[-1] and entry.family in read)
+    is_exact = not (tally["unsure"] or needs_another)
+    return replace(entry, doubt=doubt, removes=tally["goes"], is_exact=is_exact)
