@@ -12,7 +12,7 @@ from pipeline.cli.terminal import warn_of_all
 
 
 def suggest(report: Report, run_date: RunDate = "latest") -> None:
-    """Print a draft of rules that would quiet one date's noise. Nothing applies itself.
+    """Print a draft of rules against one date's noise. The date before shows what moves.
 
     \b
     Example:

@@ -42,7 +42,6 @@ class Group:
     scale: float
     total: int
     passing: int
-    unexpected: int
     deviations: int
 
     def share(self, rows: pl.DataFrame) -> float:
@@ -137,7 +136,7 @@ def _with_companions(entries: Sequence[Proposal]) -> list[Proposal]:
 
 def about(share: float) -> str:
     """A share in a sample, which is good for no more than whole percents."""
-    return f"{math.floor(100 * share + 1e-9)}%" if share >= 0.01 else "Under 1%"
+    return f"{math.floor(100 * share + 1e-9)}%" if share >= 0.01 else "under 1%"
 
 
 def as_yaml(notes: Sequence[str], entries: Sequence[Proposal]) -> str:

@@ -97,7 +97,7 @@ class Survey:
     def groups(self, rows: pl.DataFrame, by: str) -> Iterator[Group]:
         """`by` is `family` or `pattern`."""
         parts = rows.partition_by(by, as_dict=True)
-        sums = pl.col("rows", "passing", "unexpected", "deviations").sum()
+        sums = pl.col("rows", "passing", "deviations").sum()
         counts = self.paths.join(rows, by, "semi").group_by(by).agg(sums).sort(by)
         for pattern, *figures in counts.iter_rows():
             yield Group(pattern, parts[pattern,], self.fleet / self.sampled, *figures)

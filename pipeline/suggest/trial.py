@@ -28,7 +28,7 @@ from pipeline.rules.files import load_rules
 from pipeline.suggest.proposals import Proposal, as_rules, first_that_holds
 from pipeline.suggest.survey import Survey
 
-_ROWS_AT_ONCE = 1 << 18
+_ROWS_AT_ONCE = 1 << 16
 _STEPS = (
     ("numeric_strings", "case_insensitive_fields", "compare_as"),
     ("empty_equals_absent",),

@@ -79,8 +79,8 @@ class Values:
                 else self._any_value()
             )
         are_whole = not (distance % 1).any()
-        is_tiny = _DISTANCE.abs() < float(_FLOAT32_RATIO) * _SIZE
-        if not are_whole and len(rows.filter(is_tiny)) > NEARLY_ALL * len(rows):
+        is_rounded = _NUMBER.cast(pl.Float32) == pl.col("target_number").cast(pl.Float32)
+        if not are_whole and len(rows.filter(is_rounded)) > NEARLY_ALL * len(rows):
             evidence = f"{about(self._share)} differ from their target as a 32-bit float would."
             return self._group.proposal("tolerances", evidence, {"tolerance_ratio": _FLOAT32_RATIO})
         if spread.is_two_sided:
@@ -162,6 +162,8 @@ class Values:
         ).len()
         chance = sum(count * (count - 1) for count in uses["len"]) / max(len(moved), 1) ** 2
         stand_still = self._moving * self._share <= MOST if self._has_a_past else distinct == 1
+        if stand_still and self._is_extra:
+            return None
         is_a_step = chance > A_FEW and self._kind != "time" and not self._are_rising
         doubt = first_that_holds(
             (are_off_alike or stand_still, "most of the fleet may be wrong here"),
@@ -176,8 +178,9 @@ class Values:
         is_outside = ~_NUMBER.is_between(*bounds) if bounds else pl.lit(False)
         is_apart = ~self._is_alike | is_outside | pl.col("is_masked")
         option, members, hides = "ignore_fields", dict[str, object](), "any value here"
-        has_others = len(group.rows.filter("deviates", is_apart)) or group.unexpected % group.total
-        if has_others and not doubt:
+        # An element that comes or goes tomorrow is not to be hidden either.
+        has_elements = "*" in rows["family"][0].split("/") and not self._is_extra
+        if not doubt and (has_elements or len(group.rows.filter("deviates", is_apart))):
             option, members, hides = self._narrower(
                 bounds, has_outliers=len(rows.filter(is_outside)) > 0
             )

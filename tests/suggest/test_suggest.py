@@ -88,7 +88,7 @@ def test_two_nights_quiet_a_third_and_hide_no_fault(run, draft, seed, settings, 
     after = set(report.rows("leaves", "doc_id, path", "deviates"))
     assert faults - after == set()
     assert len(after - faults) < 0.01 * (len(before) - len(faults))
-    assert sum(len(re.findall("^  - ", one.read_text(), re.MULTILINE)) for one in rules) < 30
+    assert sum(len(re.findall("^  - ", one.read_text(), re.MULTILINE)) for one in rules) < 35
     assert [one for one in report.warnings if "passed over" not in one] == []
 
 
@@ -213,6 +213,16 @@ def test_a_fault_outside_the_sample_is_not_hidden(two_nights, monkeypatch):
         )
 
     assert (0, "/n") in two_nights(records_of)[1]
+
+
+def test_an_extra_element_is_not_hidden_with_its_counter(two_nights):
+    def records_of(day):
+        def observed(rng, _):
+            return {"v": [rng.randrange(1, 10**6) for _ in range(2)]}
+
+        return but_for(day // 3, devices({"v": [0, 0]}, observed, seed=day), v=[1, 2, 3])
+
+    assert two_nights(records_of)[1] == [(0, "/v/2")]
 
 
 def test_a_rollout_is_no_counter(two_nights):
