@@ -121,21 +121,19 @@ class Survey:
         is_generated = pl.col("is_rare") & key.str.contains(_MADE_UP)
         has_many = key.filter(is_generated).n_unique().over("family") >= _MANY_KEYS
         is_index = key.str.contains("^[0-9]+$") | (pl.col("rows") == 0)
-        paths = paths.with_columns(pattern=pl.lit(""), family=pl.lit(""), is_element=False)
+        paths = paths.with_columns(family=pl.lit(""), is_element=False)
         while len(paths) or not done:
             step = pl.col("path").str.extract(f"^(?:/[^/]*){{{depth}}}/([^/]*)").replace("*", "~2")
             paths, depth = paths.with_columns(key=step), depth + 1
             done.append(paths.filter(key.is_null()).drop("key"))
             paths = paths.drop_nulls("key").with_columns(is_rare=is_rare)
-            containers = paths.group_by("family").agg(pl.col("pattern").min(), is_index.all())
-            for name, example, by_index in containers.iter_rows():
-                self.arrays.update(
-                    [name] if name and (by_index or self.named.matching(example)) else []
-                )
+            containers = paths.group_by("family").agg(pl.col("path").first(), is_index.all())
+            for name, path, by_index in containers.iter_rows():
+                if name and (by_index or self.named.matching("/".join(path.split("/")[:depth]))):
+                    self.arrays.add(name)
             in_array = family.is_in(self.arrays)
             folded = pl.when(in_array | (has_many & is_generated)).then(pl.lit("*")).otherwise(key)
             paths = paths.with_columns(
-                pattern=pl.col("pattern") + "/" + key,
                 family=family + "/" + folded,
                 is_element=pl.col("is_element") | in_array,
             ).drop("is_rare")
@@ -147,9 +145,10 @@ class Survey:
         by_a_secret = PatternSet((one.field for one in keyed), subtrees=False)
         names = paths["family"].unique()
         secret = [one for one in names if secret_name_in(one) or by_a_secret.matching_above(one)]
-        return paths.with_columns(
-            pattern=pl.when(family.is_in(secret)).then(family).otherwise("pattern")
-        )
+        # Twice, as two stars in a row share a slash.
+        star = r"/\*(/|$)", "/~2$1"
+        own = pl.col("path").str.replace_all(*star).str.replace_all(*star)
+        return paths.with_columns(pattern=pl.when(family.is_in(secret)).then(family).otherwise(own))
 
     def _frame(self, query: str) -> pl.DataFrame:
         return pl.DataFrame(self.db.sql(query).to_arrow_table())

@@ -89,7 +89,7 @@ def test_two_nights_quiet_a_third_and_hide_no_fault(run, draft, seed, settings, 
     assert faults - after == set()
     assert len(after - faults) < 0.01 * (len(before) - len(faults))
     assert sum(len(re.findall("^  - ", one.read_text(), re.MULTILINE)) for one in rules) < 35
-    assert [one for one in report.warnings if "passed over" not in one] == []
+    assert [one for one in report.warnings if not re.search("passed over|older dates", one)] == []
 
 
 def test_each_count_is_what_its_entry_removes_and_nothing_comes(run, draft):
@@ -202,17 +202,23 @@ def test_a_counter_that_stands_still_is_not_hidden(two_nights, stuck):
     assert "3 values stood still" in prose(text)
 
 
-def test_a_fault_outside_the_sample_is_not_hidden(two_nights, monkeypatch):
-    monkeypatch.setattr(survey, "_sample_size", lambda _: 100)
+@pytest.mark.parametrize(
+    ("odd", "rules", "doubt"),
+    [
+        ({"n": -9e9}, {}, "would hide 1 deviation unlike the rest"),
+        ({"v": [4, 4.01]}, {"critical_fields": ["^/v/[1-9]"]}, "reaches a field that is critical"),
+    ],
+)
+def test_a_device_outside_the_sample_is_not_overlooked(run, draft, monkeypatch, odd, rules, doubt):
+    def observed(rng, _):
+        return {"n": rng.randrange(10**6, 2 * 10**6), "v": [rng.gauss(4, 0.01)]}
 
-    def records_of(day):
-        return but_for(
-            1,
-            devices({"n": 0}, lambda rng, _: {"n": rng.randrange(10**6, 2 * 10**6)}, 2000, day),
-            n=-9e9 * day,
-        )
-
-    assert (0, "/n") in two_nights(records_of)[1]
+    monkeypatch.setattr(survey, "_sample_size", lambda _: 30)
+    first, second = (
+        but_for(1, devices({"n": 0, "v": [4]}, observed, 2000, day), **odd) for day in (1, 2)
+    )
+    run(first, rules=rules)
+    assert doubt in prose(draft(second, rules=rules, day=2))
 
 
 def test_an_extra_element_is_not_hidden_with_its_counter(two_nights):
@@ -223,6 +229,80 @@ def test_an_extra_element_is_not_hidden_with_its_counter(two_nights):
         return but_for(day // 3, devices({"v": [0, 0]}, observed, seed=day), v=[1, 2, 3])
 
     assert two_nights(records_of)[1] == [(0, "/v/2")]
+
+
+def test_values_that_repeat_by_chance_do_not_stand_still(two_nights):
+    def records_of(day):
+        return devices(
+            {"n": 0, "v": 1}, lambda rng, _: {"n": rng.randrange(1, 60), "v": 1}, seed=day
+        )
+
+    assert two_nights(records_of)[1] == []
+
+
+def test_a_count_with_outliers_gets_a_tolerance(two_nights):
+    def records_of(day):
+        errors = devices({"n": 0}, lambda rng, _: {"n": rng.randrange(1, 60)}, seed=day)
+        return but_for(3, errors, n=9000 + day)
+
+    assert two_nights(records_of)[1] == [(n, "/n") for n in range(3)]
+
+
+def session(rng, _):
+    return {"v": 1, "id": f"s{rng.getrandbits(40)}"} if rng.random() < 0.97 else {"v": 1}
+
+
+def stray(rng, _):
+    return {"v": 1, "usual": 1} | ({"x": rng.choice(["", "on"])} if rng.random() < 0.08 else {})
+
+
+@pytest.mark.parametrize(
+    ("target", "observed", "rules", "own", "doubt"),
+    [
+        ({"v": 1}, session, {"forbid_unexpected": ["/*"]}, {}, "extras are forbidden"),
+        ({"v": 1, "id": ""}, session, {}, {"ignore_fields": ["/a"]}, "records' own options"),
+        ({"v": 1}, stray, {"empty_equals_absent": ["/x"]}, {}, "could make new deviations"),
+        ({"v": 1}, stray, {}, {"allow_unexpected": False}, "could make new deviations"),
+        (
+            {"v": 1},
+            lambda rng, _: {"v": 1, "usual": 1, "".join(rng.choices("klmnopqr", k=2)): 1},
+            {},
+            {},
+            "too many other members",
+        ),
+        (
+            {"v": 1, "m": {"mode": "a"}},
+            lambda rng, _: {"v": 1, "m": {"mode": "b", f"k{rng.getrandbits(40)}": 1}},
+            {},
+            {},
+            "also matches paths of another kind",
+        ),
+        (
+            {"v": [0, 0]},
+            lambda rng, _: {"v": [rng.gauss(0, 1), rng.gauss(0, 1)]},
+            {"critical_fields": ["/v/7"]},
+            {},
+            "also matches paths of another kind",
+        ),
+        (
+            {"v": 1},
+            lambda rng, _: (
+                {"v": 1, "usual": 1} | ({f"k{rng.random()}": 1} if rng.random() < 0.3 else {})
+            ),
+            {},
+            {},
+            "would also hide what only some devices report",
+        ),
+    ],
+    ids=range(8),
+)
+def test_an_entry_that_would_undo_the_rules_or_reach_too_far(
+    run, draft, target, observed, rules, own, doubt
+):
+    first, second = ([one | own for one in devices(target, observed, seed=day)] for day in (1, 2))
+    run(first, rules=rules)
+    text = draft(second, rules=rules, day=2)
+    assert (parsed(text), doubt in prose(text)) == ({}, True)
 
 
 def test_a_rollout_is_no_counter(two_nights):
@@ -501,6 +581,24 @@ def test_no_secret_is_quoted(draft):
     assert sorted(parsed(text)["secret_fields"]) == ["**/apiKey", "**/pin", "**/tokens"]
     assert not re.search("SECRET|1234|9876", text)
     assert "secret_fields" not in parsed(draft(records, rules=write("draft.yaml", text)))
+
+
+def test_no_secret_shows_as_a_name_or_a_label(draft):
+    def observed(rng, site):
+        keys = [{"token": "SECRET-a", "c": rng.gauss(9, 0.01)}, {"token": "SECRET-b", "c": 9}]
+        return {
+            "keys": keys,
+            "psk": f"SECRET-{site}",
+            "v": rng.gauss(4, 0.01) if site == "Oslo" else 4,
+        }
+
+    keys = [{"token": f"SECRET-{one}", "c": 9} for one in "ab"]
+    text = draft(
+        devices({"keys": keys, "v": 4}, observed),
+        rules={"arrays": [{"field": "/keys", "key": "token"}]},
+        labels={"wifi": "/observed/psk"},
+    )
+    assert ("/keys/*/c" in text, "SECRET" in text) == (True, False)
 
 
 def test_text_from_devices_stays_text(two_nights):

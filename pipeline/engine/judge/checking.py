@@ -41,11 +41,9 @@ class Checked:
 def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
     """Notes in `usage` what became of the tolerances whose patterns it has seen match."""
     checked = _checked(rows, usage, run_date)
-    return (
-        _with_defaults(checked, rows.rules, usage, run_date)
-        if "takes_default" in rows.frame
-        else checked
-    )
+    if "takes_default" in rows.frame:
+        return _with_defaults(checked, rows.rules, usage, run_date)
+    return checked
 
 
 def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: date) -> Checked:
@@ -53,15 +51,13 @@ def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: 
     frame, is_open = checked.frame.drop("takes_default"), pl.col("status") != "in_tolerance"
     some = checked.frame.with_row_index("row").filter("takes_default", is_open)
     leaves = [as_leaf(rule.default.value) if rule.default else (None, None) for rule in rules]
-    defaults = pl.DataFrame(leaves, {"type": TYPE, "value": pl.String}, orient="row")[
-        some["rule_id"]
-    ]
-    some = some.with_columns(
-        pl.coalesce(f"{side}_{one.name}", one) for side in SIDES for one in defaults
-    ).with_columns(status=STATUS_BY_TYPES)
+    of_rule = pl.DataFrame(leaves, {"type": TYPE, "value": pl.String}, orient="row")
+    defaults = of_rule[some["rule_id"]]
+    filled = (pl.coalesce(f"{side}_{one.name}", one) for side in SIDES for one in defaults)
+    some = some.with_columns(filled).with_columns(status=STATUS_BY_TYPES)
     again = _checked(Rows(some, rules, np.empty(0, np.bool_)), usage, run_date)
     agreeing = again.frame.filter(~is_open).select("row", "status", "delta", "allowed", "rule")
-    # Both have the same words for `rule` only by chance.
+    # Each frame has an enum of its own for `rule`.
     patterns = words([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype
     frame, agreeing = (one.cast({"rule": patterns}) for one in (frame, agreeing))
     return Checked(written_over(frame, [agreeing]), checked.faults | again.faults)

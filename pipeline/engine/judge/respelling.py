@@ -10,48 +10,34 @@ import polars as pl
 
 from pipeline.base.arrays.codes import encode_objects
 from pipeline.base.vocabulary import SIDES
-from pipeline.engine.frames import STATUS, TYPE, written_over
+from pipeline.engine.frames import TYPE, written_over
 from pipeline.rules.meanings import Kind
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.spellings import AS_WRITTEN, Spelling
 from pipeline.rules.usage import Usage
 
-COLUMNS = [f"{side}_{what}" for side in SIDES for what in ("type", "value")]
-
 _NOT_FINITE = ["NaN", "Infinity", "-Infinity"]
-_TYPE, _VALUE = pl.col("type"), pl.col("value")
 
 
 def respelled(rows: pl.DataFrame, rules: Sequence[Rule], usage: Usage) -> pl.DataFrame:
     """Two values are read only if both can be. Under a condition, each is read by itself."""
     parts = []
     for spelling, has_condition, row in _by_spelling(rows, rules):
-        some = rows.select(*COLUMNS, "status")[row].with_columns(row=row)
-        sides = [_rewritten(_side(some, side), spelling, usage) for side in SIDES]
+        sides = [_rewritten(_side(rows, side)[row], spelling, usage) for side in SIDES]
+        status = rows["status"][row]
         if (kind := spelling.kind) and spelling.reading:
-            target, observed = sides
-            is_open = pl.repeat(True, len(some), eager=True)
-            if kind.compares_as != "number":
-                # Most values are written alike, and then it is no matter what they mean.
-                is_open = target["value"].ne_missing(observed["value"]) | (
-                    target["type"] != "string"
-                )
-                is_open = is_open | (observed["type"] != "string")
-            meanings = [_meanings(side, kind, is_open) for side in sides]
-            is_read = [meaning.is_not_null() for meaning in meanings]
+            # Most values are written alike, and only numbers then have a `delta` to work out.
+            is_wanted = ~_are_one_string(*sides) | (kind.compares_as == "number")
+            target, observed = meanings = [_meanings(side, kind, is_wanted) for side in sides]
+            is_read = observed.is_not_null() & (target.is_not_null() | has_condition)
+            has_applied = is_read.any() or _reads_any(pl.concat(sides), kind)
+            usage.note_spelling(spelling.reading, has_applied=has_applied)
             if not has_condition:
-                is_read = [is_read[0] & is_read[1]] * 2
-            usage.note_spelling(spelling.reading, has_applied=_reads_any(sides, is_read, kind))
-            sides = list(map(_as_meant, sides, meanings, is_read, [kind] * 2))
-            is_judged = pl.lit("in_tolerance", STATUS)
-            some = some.with_columns(
-                pl.when(is_read[1]).then(is_judged).otherwise("status").alias("status")
-            )
-        named = (
-            one.select(pl.all().name.prefix(f"{side}_"))
-            for side, one in zip(SIDES, sides, strict=True)
-        )
-        parts.append(pl.concat([some.drop(COLUMNS), *named], how="horizontal"))
+                meanings = [meaning.set(~is_read, None) for meaning in meanings]
+            sides = [_as_meant(*both, kind) for both in zip(sides, meanings, strict=True)]
+            status = status.set(is_read, "in_tolerance")
+        target_side, observed_side = map(_of_side, sides, SIDES)
+        parts.append(target_side.with_columns(*observed_side, status, row))
     return written_over(rows, parts)
 
 
@@ -59,11 +45,10 @@ def respelled_side(rows: pl.DataFrame, side: str, rules: Sequence[Rule]) -> pl.D
     """The same for one side by itself. Only that side's columns and `rule_id` are needed."""
     parts = []
     for spelling, _, row in _by_spelling(rows, rules):
-        values = _rewritten(_side(rows[row], side), spelling, Usage())
+        values = _rewritten(_side(rows, side)[row], spelling, Usage())
         if kind := spelling.kind:
-            meaning = _meanings(values, kind, values["type"].is_not_null())
-            values = _as_meant(values, meaning, meaning.is_not_null(), kind)
-        parts.append(values.select(pl.all().name.prefix(f"{side}_"), row=row))
+            values = _as_meant(values, _meanings(values, kind, values["type"].is_not_null()), kind)
+        parts.append(_of_side(values, side).with_columns(row))
     return written_over(rows, parts)
 
 
@@ -83,6 +68,15 @@ def _by_spelling(
 
 def _side(rows: pl.DataFrame, side: str) -> pl.DataFrame:
     return rows.select(type=f"{side}_type", value=f"{side}_value")
+
+
+def _of_side(values: pl.DataFrame, side: str) -> pl.DataFrame:
+    return values.select(pl.all().name.prefix(f"{side}_"))
+
+
+def _are_one_string(target: pl.DataFrame, observed: pl.DataFrame) -> pl.Series:
+    are_strings = target["type"].eq_missing("string") & observed["type"].eq_missing("string")
+    return are_strings & target["value"].eq_missing(observed["value"])
 
 
 def _rewritten(values: pl.DataFrame, spelling: Spelling, usage: Usage) -> pl.DataFrame:
@@ -105,29 +99,21 @@ def _meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Seri
         if type_ == kind.compares_as == "number":
             meanings, is_of_type = values["value"], is_of_type & ~values["value"].is_in(_NOT_FINITE)
         elif len(texts := values["value"].filter(is_of_type).unique()):
-            read = pl.Series(
-                [kind.meaning(type_, text) for text in texts.to_list()], dtype=pl.String
-            )
-            meanings = values["value"].replace(texts, read)
+            read = [kind.meaning(type_, text) for text in texts.to_list()]
+            meanings = values["value"].replace(texts, pl.Series(read, dtype=pl.String))
         else:
             continue
         found = meanings.zip_with(is_of_type, found)
     return found
 
 
-def _as_meant(
-    values: pl.DataFrame, meaning: pl.Series, is_read: pl.Series, kind: Kind
-) -> pl.DataFrame:
+def _as_meant(values: pl.DataFrame, meaning: pl.Series, kind: Kind) -> pl.DataFrame:
+    type_ = pl.when(meaning.is_not_null()).then(pl.lit(kind.compares_as or "string", TYPE))
     # With a sign before it, no check takes the set `7` for a number in quotes.
-    meaning = meaning if kind.compares_as else "=" + meaning
-    return values.select(
-        type=pl.when(is_read).then(pl.lit(kind.compares_as or "string", TYPE)).otherwise(_TYPE),
-        value=pl.when(is_read).then(meaning).otherwise(_VALUE),
-    )
+    text = meaning if kind.compares_as else "=" + meaning
+    return values.select(type=type_.otherwise("type"), value=pl.coalesce(text, "value"))
 
 
-def _reads_any(sides: list[pl.DataFrame], is_read: list[pl.Series], kind: Kind) -> bool:
-    if is_read[1].any():
-        return True
-    values = pl.concat(sides).drop_nulls().unique().iter_rows()
-    return any(kind.meaning(type_, text) is not None for type_, text in values)
+def _reads_any(values: pl.DataFrame, kind: Kind) -> bool:
+    distinct = values.drop_nulls().unique().iter_rows()
+    return any(kind.meaning(type_, text) is not None for type_, text in distinct)
