@@ -133,6 +133,8 @@ class BatchRules:
 
     def is_lone(self, number: int, place: Place, is_guarded: bool) -> bool:
         ruleset, patterns = self._at_an_array(number, place, is_guarded)
+        if ruleset.has_own_options and ruleset.hides(self.book.find(place)):
+            ruleset = ruleset.of_the_file
         return bool((entry := ruleset.array_entry(patterns)) and entry.lone)
 
     def may_be_lone(self, paths: pa.Array) -> Flags:

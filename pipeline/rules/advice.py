@@ -38,7 +38,10 @@ def idle_rules(
     layers: list[Options] = [rules, *rules.overrides]
     paths = cache(lambda: list(sample_paths()))
     namings = _distinct(naming for layer in layers for naming in layer.arrays)
-    for_paths = _distinct(pattern for layer in layers for pattern in layer.path_patterns())
+    for_paths = Counter(pattern for layer in layers for pattern in layer.path_patterns())
+    # A string that is opened has no row. So the same pattern in another list matches nothing.
+    openers = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
+    for_paths -= Counter(filter(usage.spellings_tried.__contains__, openers))
     idle_namings = usage.namings_tried - usage.namings_applied
     for_arrays = _distinct(naming.field for naming in namings)
     return [

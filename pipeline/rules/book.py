@@ -154,7 +154,13 @@ class Rulebook:
             as_first = tuple(p for p in self.matcher.rows.matching(first, folded) if p not in here)
             above += self._containers.matching_above(first, folded)
         secrets = self.secrecy.cover(place), self.secrecy_if_named.cover(place)
-        return Found(here, as_first, above, *secrets)
+        found = Found(here, as_first, above, *secrets)
+        array = place._replace(path=path.rpartition("/")[0])
+        if self.secrecy and self.matcher.lone.patterns and self.matcher.lone.matching_at(array):
+            # A string that is secret where an array should be stays so as that array's element.
+            cover = self.secrecy.cover(array)
+            return found.joined(Found(secrets=cover, secrets_if_named=cover))
+        return found
 
     def naming(self, ruleset: Ruleset, array: Place, patterns: Patterns) -> Naming | None:
         """Takes the patterns that match an array. Returns how it is named; None for by index."""

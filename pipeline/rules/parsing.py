@@ -61,6 +61,8 @@ def _yaml(text: str) -> object:
             raise ValueError(f"it {error.problem}") from None
         needs_quotes = any(word in error.problem for word in ("anchor", "expected key", "scalar"))
         hint = "; put text that starts with * or { in quotes" if needs_quotes else ""
+        if "escape" in error.problem:
+            hint = "; put text with a backslash in single quotes"
         raise ValueError(f"{error}{hint}") from None
     for line in found.unknown_tags.values():
         raise ValueError(f"line {line} has an unknown tag; put text that starts with ! in quotes")

@@ -61,12 +61,6 @@ class Usage(Tally):
         if has_applied:
             self.spellings_applied.add(entry)
 
-    def note_opening(self, patterns: tuple[str, ...], *, has_applied: bool) -> None:
-        """A string that is opened has no row, so its patterns are noted here."""
-        self.path_patterns.update(patterns)
-        for pattern in patterns:
-            self.note_spelling(pattern, has_applied=has_applied)
-
     def __iadd__(self, other: Self) -> Self:
         super().__iadd__(other)
         self.own_namings = set(islice(self.own_namings, MOST_OWN_ARRAYS + 1))

@@ -106,7 +106,14 @@ def _entries(survey: Survey) -> list[Proposal]:
     entries = [*arrays, *tried(to_try, survey)]
     active = [entry for entry in entries if not entry.doubt]
     doubtful = _largest((entry for entry in entries if entry.doubt), _MOST_DOUBTS)
-    return [*active, *doubtful, *extras(survey, active)]
+    allowing = list(extras(survey, active))
+    if any(not one.doubt for one in allowing) or any(
+        one.allow_unexpected for one in survey.policies
+    ):
+        opened = (one.value for one in active if one.option == "json_strings")
+        evidence = "An extra member in this string is a deviation, as it was before it was opened."
+        allowing += (Proposal("forbid_unexpected", f"{one}/*", evidence) for one in opened)
+    return [*active, *doubtful, *allowing]
 
 
 def _largest(entries: Iterable[Proposal], count: int) -> list[Proposal]:

@@ -78,7 +78,9 @@ def _forbidden(strays: pl.DataFrame, usual: list[str], survey: Survey) -> list[P
     evidence = {}
     for path in strays.select(stray.unique().sort()).to_series():
         closed = [one for one in ancestors(path) if one not in open_ and not one.endswith("/*")]
-        evidence[f"{closed[-1]}/*" if closed else path] = "Not all devices share what is here."
+        evidence[f"{closed[-1]}/*" if closed else path] = (
+            "Some devices have extras here, which stay deviations."
+        )
     evidence |= dict.fromkeys(survey.listed("critical_fields"), "It is critical.")
     # A regular expression matches from the start, so the start of a long path will do.
     short = (one if len(one) <= LONGEST_PATTERN else as_regex(one[:100]) for one in evidence)

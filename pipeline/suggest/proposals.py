@@ -72,9 +72,9 @@ class Proposal:
     is_quoted: bool = False
     """Whether it needs `numeric_strings` beside it."""
     is_apart: pl.Expr | None = None
-    """If it allows any value: the rows that it must not hide."""
-    chance: float = 0
-    """How likely one of the values that it hides is to be the same on two dates."""
+    """The rows that it must not hide."""
+    chance: float | None = None
+    """If it allows any value: how likely one is to be the same on two dates by chance."""
 
     @property
     def family(self) -> str:

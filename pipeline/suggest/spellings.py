@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 
 import polars as pl
@@ -24,15 +25,16 @@ _READINGS = {
 }
 """Of those that quiet as many rows, the first is taken."""
 _EVIDENCE = _READINGS | {_EMPTIES: "say nothing, as their target does, but in another way"}
+_ARE_NUMERALS = pl.all_horizontal(
+    pl.col("^.*_kind$").eq_missing("number"), pl.col("status") == "out_of_tolerance"
+)
+"""The version "2.1" is not "2.10". Only a real number on the other side shows that it is none."""
 
 
 def with_spellings(rows: pl.DataFrame) -> pl.DataFrame:
     """Adds a column for each option or kind, which says whether it would quiet the row."""
-    # The version "2.1" is not "2.10". Only a real number on the other side shows that it is none.
-    are_numerals = pl.all_horizontal(pl.col("^.*_kind$").eq_missing("number"))
-    is_wanted = ~(are_numerals & (pl.col("status") == "out_of_tolerance")) & ~pl.col("is_masked")
     rows = rows.with_row_index("row")
-    some = rows.filter("deviates", is_wanted)
+    some = rows.filter("deviates", ~_ARE_NUMERALS, ~pl.col("is_masked"))
     for name in _EVIDENCE:
         if name == _JSON:
             found = map(_same_json, some["target_value"], some["observed_value"])
@@ -58,7 +60,8 @@ def spellings(group: Group, survey: Survey) -> Iterator[tuple[Proposal, pl.Expr]
             )
             option, members = ("compare_as", {"as": name}) if name in KINDS else (name, {})
             evidence = f"{about(group.share(rows))} of the values {_EVIDENCE[name]}."
-            yield group.proposal(option, evidence, members, doubt), pl.col(name)
+            entry = group.proposal(option, evidence, members, doubt)
+            yield replace(entry, is_apart=_ARE_NUMERALS), pl.col(name)
 
 
 def _may_be_too_large(group: Group, survey: Survey) -> bool:

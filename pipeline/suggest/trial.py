@@ -64,6 +64,7 @@ def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
     files = [survey.options, *map(as_rules, steps)]
     in_force, *books = (Rulebook(load_rules(files[: n + 1], None)) for n in range(len(files)))
     tallies = {entry: Counter[str]() for step in steps for entry in step}
+    of_overrides = [entry.field for one in survey.policies[1:] for entry in one.tolerances]
     for rows in _rows_of(list(tallies), survey):
         # A record's own options, and secrets, are not in the report. Such rows come out otherwise.
         is_known = (_PASSES == _PASSED) & pl.col("allowance").eq_missing(pl.col("allowed"))
@@ -73,7 +74,7 @@ def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
             rows = rows.with_columns(judged(rows, book, survey.run_date))
             parts = rows.partition_by("family", as_dict=True)
             for entry in (one for one in step if (one.family,) in parts):
-                tallies[entry].update(_tally(entry, parts[entry.family,]))
+                tallies[entry].update(_tally(entry, parts[entry.family,], of_overrides))
     read = {entry.family for entry in steps[0]}
     found = (
         _with_outcome(one, tallies[one], survey, read) if one in tallies else one for one in entries
@@ -82,13 +83,13 @@ def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
 
 
 def _rows_of(entries: Sequence[Proposal], survey: Survey) -> Iterator[pl.DataFrame]:
-    moving = [entry for entry in entries if entry.is_apart is not None]
+    moving = [entry for entry in entries if entry.chance is not None]
     wanted = (f"family IN {list_literal(one.family for one in some)}" for some in (entries, moving))
     batches = survey.db.sql(survey.rows_query(*wanted)).to_arrow_reader(_ROWS_AT_ONCE)
     return (survey.described(pl.DataFrame(batch)) for batch in batches if len(batch))
 
 
-def _tally(entry: Proposal, rows: pl.DataFrame) -> dict[str, int]:
+def _tally(entry: Proposal, rows: pl.DataFrame, of_overrides: list[str]) -> dict[str, int]:
     rows = rows if entry.value == entry.family else rows.filter(pattern=entry.value)
     is_known, rivals = pl.col("is_known"), set(rows["rule"].drop_nulls())
     # A record's own tolerance wins if its pattern is as good.
@@ -98,7 +99,7 @@ def _tally(entry: Proposal, rows: pl.DataFrame) -> dict[str, int]:
     may_go = pl.col("deviates") & ~pl.col("has_gone") & applies
     # The other options can only make more values agree.
     may_break = entry.option in ("tolerances", "expect", "compare_as")
-    is_hidden = may_go & _PASSES & (entry.is_apart is not None)
+    is_hidden = may_go & _PASSES
     counts = {
         "goes": may_go & (_PASSES | ~is_known),
         "unsure": may_go & (~is_known | pl.col("own_rules")),
@@ -106,7 +107,8 @@ def _tally(entry: Proposal, rows: pl.DataFrame) -> dict[str, int]:
         "passed": _PASSED,
         "guarded": pl.col("is_guarded"),
         "apart": is_hidden & (False if entry.is_apart is None else entry.is_apart),
-        "stuck": is_hidden & ~pl.col("has_moved"),
+        "stuck": is_hidden & ~pl.col("has_moved") & (entry.chance is not None),
+        "overridden": is_hidden & pl.col("rule").is_in(of_overrides),
     }
     return rows.select(**{name: one.sum() for name, one in counts.items()}).row(0, named=True)
 
@@ -121,12 +123,13 @@ def _with_outcome(entry: Proposal, tally: Counter[str], survey: Survey, read: se
     is_expectation = entry.option == "expect"
     replaces_a_check = is_expectation or (entry.option == "tolerances" and has_allowances)
     has_unseen_rows = bool(entry.group and tally["passed"] < entry.group.passing)
-    by_chance = entry.chance * tally["goes"]
+    by_chance = (entry.chance or 0) * tally["goes"]
     stood_still = tally["stuck"] > by_chance + 4 * math.sqrt(by_chance)
     doubt = first_that_holds(
         (tally["guarded"], "it reaches a field that is critical or has an expectation"),
         (tally["comes"], f"it would make {counted(tally['comes'], 'new deviation')}"),
         (tally["apart"], f"it would hide {counted(tally['apart'], 'deviation')} unlike the rest"),
+        (tally["overridden"], "it would beat the tolerance of an override"),
         (stood_still, f"{counted(tally['stuck'], 'value')} stood still"),
         (is_expectation and survey.has_own_rules, "it would set aside the records' own options"),
         (replaces_a_check and has_unseen_rows, "it may break rows that the report left out"),

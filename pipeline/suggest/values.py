@@ -29,6 +29,7 @@ from pipeline.suggest.proposals import (
 from pipeline.suggest.spread import Spread, spread_of
 from pipeline.suggest.survey import Survey
 
+_IS_NEW = "most devices were right here on the date before"
 _SLIGHT = 0.15
 """A tolerance of up to this share of the target cannot take one setting for another."""
 _LONGEST_SKEW = 900
@@ -64,6 +65,8 @@ class Values:
         self._share = devices / survey.sampled if self._is_extra else group.share(rows)
         self._has_a_past = rows["has_moved"].count() > MOST * len(rows)
         self._moving = float(rows["has_moved"].sum()) / len(rows)
+        were_off = float(rows["was_off"].sum()) / len(rows)
+        self._is_new = self._has_a_past and were_off < MOST * self._share
         rose = rows.unique("doc_id").filter(pl.col("total") > pl.col("total_before"))
         self._are_rising = len(rose) > NEARLY_ALL * devices
 
@@ -115,6 +118,7 @@ class Values:
         doubt = first_that_holds(
             (confining, f"only some devices differ, such as those with {confining}"),
             (len(shifted), f"the devices with {' or '.join(shifted[:1])} are off to one side"),
+            (self._is_new, _IS_NEW),
             (self._share < A_THIRD, "only a minority differs"),
             (self._has_a_past and self._moving <= MOST, "each device is off as it was before"),
             (not (self._has_a_past or is_plain_noise), NEEDS_TWO_DATES),
@@ -168,6 +172,7 @@ class Values:
         doubt = first_that_holds(
             (are_off_alike or stand_still, "most of the fleet may be wrong here"),
             (not self._has_a_past, NEEDS_TWO_DATES),
+            (self._is_new, _IS_NEW),
             (is_a_step, "most devices changed in one way, as in a rollout"),
             (
                 self._is_extra and self._survey.closed.matching(group.pattern),
@@ -175,7 +180,7 @@ class Values:
             ),
         )
         bounds = None if doubt or self._kind not in ("number", "time") else self._bounds(moved)
-        is_outside = ~_NUMBER.is_between(*bounds) if bounds else pl.lit(False)
+        is_outside = ~_NUMBER.is_between(*bounds) if bounds else self._has_an_odd_form()
         is_apart = ~self._is_alike | is_outside | pl.col("is_masked")
         option, members, hides = "ignore_fields", dict[str, object](), "any value here"
         # An element that comes or goes tomorrow is not to be hidden either.
@@ -193,29 +198,46 @@ class Values:
         return replace(entry, is_apart=is_apart, chance=chance, is_quoted=is_quoted)
 
     def _bounds(self, moved: pl.DataFrame) -> tuple[float, float] | None:
-        """A counter has no upper end, and a clock may be two days off."""
+        """Clocks lie close together, give or take two days. Counters lie anywhere above 0."""
         if not len(usable := moved.filter(_NUMBER.abs() < _USABLE[1])["observed_number"]):
             return None
         first, third = np.quantile(usable, [0.25, 0.75])
-        margin = max(
-            _FAR * (third - first), 2 * _DAY if self._kind == "time" else A_FEW * abs(first)
-        )
-        return first - margin, math.inf if self._are_rising else third + margin
+        margin = max(_FAR * (third - first), 2 * _DAY if self._kind == "time" else 0)
+        if 0 <= first < margin:
+            return 0, math.inf if self._are_rising else third + margin
+        return first - margin, third + margin
+
+    def _has_an_odd_form(self) -> pl.Expr:
+        """`ERROR: no session` is not written like `4f9a`, nor a time of 1970 like one of today."""
+        text = pl.col("observed_value")
+        year = text.str.extract("^([0-9]{4}-)[0-9]{2}-").fill_null("")
+        form = year + text.str.replace_all(r"[\w+/=.-]+", "x")
+        forms = self._rows.group_by(form=form).len().filter(pl.col("len") > A_FEW * len(self._rows))
+        has_a_form = forms["len"].sum() > NEARLY_ALL * len(self._rows)
+        return ~form.is_in(forms["form"].implode()) & has_a_form
 
     def _narrower(
         self, bounds: tuple[float, float] | None, *, has_outliers: bool
     ) -> tuple[str, dict[str, object], str]:
         """Returns an option, its members and what it hides, for any value like the usual ones."""
         if not bounds:
-            return "expect", {"matches": "(?s).+"}, "any text, but not its lack"
+            return (
+                "expect",
+                {"matches": "(?s).+"},
+                "any text. A device that lacks it still deviates",
+            )
         if self._kind == "time":
             today = (self._survey.run_date - date(1970, 1, 1)).days
             after, before = (f"{round(bound / _DAY) - today:+}d" for bound in bounds)
             return "expect", {"after": after, "before": before}, "any time so near the run date"
         if has_outliers or self._is_extra:
-            least = Context(prec=2, rounding=ROUND_FLOOR).create_decimal(bounds[0])
+            least = Context(prec=6, rounding=ROUND_FLOOR).create_decimal(bounds[0])
             return "expect", {"min": least}, "any number from there up"
-        return "tolerances", {"tolerance_ratio": 1}, "any number of the same sign, but not its lack"
+        return (
+            "tolerances",
+            {"tolerance_ratio": 1},
+            "any number. A device that lacks it still deviates",
+        )
 
 
 def by_values(group: Group, survey: Survey) -> Proposal | None:

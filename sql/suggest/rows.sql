@@ -10,7 +10,8 @@ WITH tonight AS (
 
 before AS MATERIALIZED (
     SELECT doc_id, family, hash(if(is_element, family, path), observed_value) AS reading,
-        try_cast(observed_value AS DOUBLE) AS number
+        try_cast(observed_value AS DOUBLE) AS number,
+        observed_value IS DISTINCT FROM target_value AS is_off
     FROM earlier JOIN folded USING (path)
     WHERE observed_type IS NOT NULL AND $wanted_before
 )
@@ -19,7 +20,10 @@ SELECT
     doc_id, path, pattern, family, own_rules, labels, status, deviates,
     target_type, target_value, observed_type, observed_value, delta, allowed, unit, rule,
     if(totals.doc_id IS NULL, NULL, same.doc_id IS NULL) AS has_moved,
-    total_before
+    total_before,
+    was_off
 FROM tonight
-LEFT JOIN (SELECT doc_id, family, sum(number) AS total_before FROM before GROUP BY ALL) totals USING (doc_id, family)
+LEFT JOIN (
+    SELECT doc_id, family, sum(number) AS total_before, bool_or(is_off) AS was_off FROM before GROUP BY ALL
+) totals USING (doc_id, family)
 LEFT JOIN (SELECT DISTINCT doc_id, reading FROM before) same USING (doc_id, reading)

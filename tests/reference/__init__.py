@@ -104,6 +104,10 @@ def compare(record, rules=None, labels=None):
             named = [one["field"] for one in rules["overrides"] for one in one.get("arrays", [])]
             file_rules = lay_over(file_rules, secrets)
             file_rules |= {"named_elsewhere": named} if override.get("arrays") else {}
+    policies = [rules or {}, *(rules or {}).get("overrides", [])]
+    file_rules["lone"] = {
+        a["field"] for one in policies for a in one.get("arrays", []) if "lone" in a
+    }
     file_rules["keys"] = keys_in(rules or {})
     rules, sides = lay_over(file_rules, record), (record["target"], record["observed"])
     target, observed, sources = reshaped(sides, rules, file_rules)

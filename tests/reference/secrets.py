@@ -13,6 +13,10 @@ def is_secret(path, rules, string=None):
         fits = set(ways(pattern, path, named))
         if "covers" in fits or (string is not None and "spells" in fits):
             return True
+        for array in above(path)[-1:] if string is not None else ():
+            is_lone = any(matches(one, array, False) for one in rules.get("lone", ()))
+            if is_lone and "spells" in set(ways(pattern, array, [])):
+                return True
     return string is not None and is_in_json_text(path, rules, string)
 
 

@@ -4,6 +4,7 @@ from itertools import chain
 
 from tests.reference.paths import children, entry_at, is_guarded, name_of, prepared, rules_at, walk
 from tests.reference.rules import above, as_path, first_use, folds, is_listed
+from tests.reference.secrets import is_secret
 from tests.reference.values import GAP, Array, parse
 
 
@@ -20,7 +21,8 @@ def opened(value, path, rules, file_rules, held, may_wrap=False):
     if holds_json(value) and is_listed("json_strings", path, file_rules):
         return parse(value)
     is_single = may_wrap and not (value is None or value is GAP or isinstance(value, list))
-    if is_single and entry_at(path, rules_at(path, path in held, rules, file_rules)).get("lone"):
+    is_held = path in held or is_secret(path, file_rules, "")
+    if is_single and entry_at(path, rules_at(path, is_held, rules, file_rules)).get("lone"):
         return Array([value], is_wrapper=True)
     if not isinstance(value, dict | list) or value is GAP:
         return value

@@ -162,6 +162,26 @@ def test_a_default_or_a_rewrite_of_a_secret_is_not_shown(cli, run):
     assert "S3CR" not in everything_in("report") + explained
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_secret_string_stays_secret_as_an_array_of_one(diff, is_own):
+    lone = {"arrays": [{"field": "/snmp", "key": "name", "lone": True}]}
+    rules, own = ({}, lone) if is_own else (lone, {})
+    outcome = diff(
+        {"snmp": []}, {"snmp": "S3CR"}, rules | {"secret_fields": ["/snmp/*/name"]}, **own
+    )
+    assert (outcome.code, "S3CR" in outcome.out) == (3, False)
+
+
+def test_a_pattern_that_an_opened_string_has_left_behind_is_named(diff):
+    rules = {"json_strings": ["/p"], "critical_fields": ["/p"]}
+    assert "matched no path; did you mean /p/*?" in diff({"p": "[1]"}, {"p": "[2]"}, rules).err
+
+
+def test_a_backslash_in_yaml_needs_single_quotes(cli):
+    rules = write("rules.yaml", r'rewrites: [{field: /a, match: "Gi(\d)", to: x}]')
+    assert "in single quotes" in cli("explain", rules, "/a").err
+
+
 def test_a_silent_device_takes_no_default(run):
     targets = write_lines("t.jsonl", [{"doc_id": one, "mtu": 1500, "up": 1} for one in "ab"])
     observed = write_lines("o.jsonl", [{"doc_id": "a", "up": 1}])

@@ -165,6 +165,7 @@ def test_an_extra_port_or_user_stays_a_deviation(two_nights, usual, extra):
             "1970-01-01T00:0{day}:00Z",
         ),
         (1767225600, "177{day}{hour:02}{minute:02}00", "0"),
+        (1767225600, "177{day}{hour:02}{minute:02}00", "174{day}000000"),
     ],
 )
 def test_a_stuck_clock_stays_a_deviation(two_nights, target, clock, stuck):
@@ -262,7 +263,13 @@ def stray(rng, _):
         ({"v": 1}, session, {"forbid_unexpected": ["/*"]}, {}, "extras are forbidden"),
         ({"v": 1, "id": ""}, session, {}, {"ignore_fields": ["/a"]}, "records' own options"),
         ({"v": 1}, stray, {"empty_equals_absent": ["/x"]}, {}, "could make new deviations"),
-        ({"v": 1}, stray, {}, {"allow_unexpected": False}, "could make new deviations"),
+        (
+            {"v": 1},
+            lambda rng, _: {"v": 1, "usual": 1} | ({"x": 1} if rng.random() < 0.05 else {}),
+            {},
+            {"allow_unexpected": False},
+            "could make new",
+        ),
         (
             {"v": 1},
             lambda rng, _: {"v": 1, "usual": 1, "".join(rng.choices("klmnopqr", k=2)): 1},
@@ -303,6 +310,61 @@ def test_an_entry_that_would_undo_the_rules_or_reach_too_far(
     run(first, rules=rules)
     text = draft(second, rules=rules, day=2)
     assert (parsed(text), doubt in prose(text)) == ({}, True)
+
+
+@pytest.mark.parametrize(
+    ("target", "usual", "odd"),
+    [
+        (
+            "",
+            lambda rng, day: f"2026-03-0{day} 02:{rng.randrange(60):02}:{rng.randrange(60):02}",
+            "1970-01-01 00:0{}:00",
+        ),
+        ("", lambda rng, day: f"{rng.getrandbits(48):x}", "ERROR: code {}"),
+        (0, lambda rng, day: rng.randrange(1, 10**6), "-{}"),
+    ],
+)
+def test_a_few_that_move_but_stand_apart(two_nights, target, usual, odd):
+    def records_of(day):
+        records = devices(
+            {"v": target, "k": 1}, lambda rng, _: {"v": usual(rng, day), "k": 1}, seed=day
+        )
+        return but_for(3, records, v=type(target)(odd.format(day)))
+
+    assert {(n, "/v") for n in range(3)} <= set(two_nights(records_of)[1])
+
+
+def test_a_bad_push_is_no_counter_on_the_night_that_it_happens(run, draft):
+    def pushed(rng, _):
+        return {
+            "vlan": rng.randrange(2, 4000),
+            "mtu": rng.randrange(1400, 1600),
+            "ntp": f"h{rng.random()}",
+        }
+
+    target = {"vlan": 1, "mtu": 1500, "ntp": "pool"}
+    run(devices(target, lambda *_: target))
+    text = draft(devices(target, pushed), day=2)
+    assert (parsed(text), prose(text).count("were right here on the date before")) == ({}, 3)
+
+
+def test_a_stricter_override_is_not_beaten(draft):
+    rules = {"overrides": [{"when": {"site": "Oslo"}, "tolerances": [NOISY | {"field": "/*"}]}]}
+    records = devices({"v": 12}, lambda rng, _: {"v": rng.gauss(12, 0.2)})
+    text = draft(records, rules=rules, labels={"site": "/site"})
+    assert (parsed(text), "tolerance of an override" in prose(text)) == ({}, True)
+
+
+@pytest.mark.parametrize("rules", [{}, {"allow_unexpected": "members"}])
+def test_an_extra_member_in_an_opened_string_stays_a_deviation(two_nights, rules):
+    records = devices({"p": '{"a": 1}'}, lambda *_: {"p": '{"a":1}', "usual": 1})
+    records = but_for(3, records, p='{"a":1,"root":true}')
+    assert two_nights(lambda _: records, rules=rules)[1] == [(n, "/p/root") for n in range(3)]
+
+
+def test_a_version_is_not_read_as_a_number_beside_real_ones(draft):
+    records = but_for(3, devices({"v": "1.10"}, lambda *_: {"v": 1.1}), v="1.1")
+    assert "would hide 3 deviations unlike the rest" in prose(draft(records))
 
 
 def test_a_rollout_is_no_counter(two_nights):

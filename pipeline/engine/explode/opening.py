@@ -50,7 +50,8 @@ def opened(
     document, which, text = document[text >= 0], which[text >= 0], text[text >= 0]
     applied = np.bincount(patterns_of.take(which), minlength=len(patterns))
     for some, count in zip(patterns, applied.tolist(), strict=True):
-        rules.usage.note_opening(some, has_applied=count > 0)
+        for pattern in some:
+            rules.usage.note_spelling(pattern, has_applied=count > 0)
     string = strings.take(which)
 
     lone = np.flatnonzero(is_lone & is_wanted)
