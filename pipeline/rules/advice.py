@@ -14,6 +14,7 @@ from pipeline.rules.conditions.presence import Presence
 from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.usage import EntryCheck, Usage
+from pipeline.rules.values import as_leaf
 
 Thing = TypeVar("Thing")
 
@@ -186,6 +187,11 @@ def _idle_spellings(rules: Rules, usage: Usage) -> Iterator[str]:
             yield (
                 f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"
                 f" like {KINDS[entry.kind].example}; rewrites can bring values to that form"
+            )
+        for default in filter(idle.__contains__, policy.defaults):
+            yield (
+                f"the default for {default.field} never applied, as it is a"
+                f" {as_leaf(default.value)[0]} and the values there are not"
             )
         for pattern in filter(idle.__contains__, policy.json_strings):
             yield f"no string at {pattern} of json_strings holds a JSON object or array"

@@ -13,9 +13,13 @@ from typing import Literal, NamedTuple
 
 from pipeline.base.canonical import EXACT, exact_number, plain_decimal
 
+Reader = Callable[[str], str | None]
+
+_REMEMBERED, _LONGEST_REMEMBERED = 1 << 14, 200
+
 
 class Kind(NamedTuple):
-    read: Callable[[str], str | None]
+    read: Reader
     """Takes a string as it is, a number in plain decimal, and `true` or `false`."""
     types: tuple[str, ...]
     """The types of value that it may be able to read."""
@@ -53,20 +57,20 @@ def _prefix(family: int, mask: str) -> str:
     return f"/{network.prefixlen}"
 
 
-_MAC = re.compile(r"(?ai)[0-9a-f]{6}-?[0-9a-f]{6}|[0-9a-f]{4}([.-])[0-9a-f]{4}\1[0-9a-f]{4}")
-_MAC_BY_BYTES = re.compile(r"(?ai)[0-9a-f]{1,2}([:-])(?:[0-9a-f]{1,2}\1){4}[0-9a-f]{1,2}")
+_MAC = re.compile(r"(?ai)H{2}(?::H{2}){5}|H{6}-?H{6}|H{4}([.-])H{4}\1H{4}".replace("H", "[0-9a-f]"))
+_MAC_BY_BYTES = re.compile(r"(?ai)H{1,2}([:-])(?:H{1,2}\1){4}H{1,2}".replace("H", "[0-9a-f]"))
 
 
 def mac(text: str) -> str | None:
-    """
+    """Some tools leave out a byte's leading zero.
+
     >>> mac("AABB.CCDD.EEFF"), mac("0-1B-63-84-45-E6")
     ('aa:bb:cc:dd:ee:ff', '00:1b:63:84:45:e6')
     """
-    if found := _MAC_BY_BYTES.fullmatch(text):
-        return ":".join([byte.zfill(2) for byte in text.lower().split(found[1])])
     if _MAC.fullmatch(text):
-        return bytes.fromhex(text.replace(".", "").replace("-", "")).hex(":")
-    return None
+        return bytes.fromhex(text.replace(".", "").replace("-", "").replace(":", "")).hex(":")
+    found = _MAC_BY_BYTES.fullmatch(text)
+    return found and ":".join([byte.zfill(2) for byte in text.lower().split(found[1])])
 
 
 _DECIMAL = r"(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)"
@@ -171,12 +175,18 @@ def text(text: str) -> str:
     return " ".join(text.split())
 
 
+def _remembering(read: Reader) -> Reader:
+    """For slow readers of settings, whose values come again in every batch."""
+    remembered = lru_cache(_REMEMBERED)(read)
+    return lambda text: remembered(text) if len(text) <= _LONGEST_REMEMBERED else read(text)
+
+
 KINDS: Mapping[str, Kind] = {
     "ip": Kind(ip, ("string",), "2001:db8::1 or 10.0.0.1/24"),
     "mac": Kind(mac, ("string",), "aa:bb:cc:dd:ee:ff"),
-    "duration": Kind(duration, ("string", "number"), "1m30s, PT90S or 90", "number"),
-    "quantity": Kind(quantity, ("string", "number"), "250m or 1Gi", "number"),
+    "duration": Kind(_remembering(duration), ("string", "number"), "1m30s, PT90S or 90", "number"),
+    "quantity": Kind(_remembering(quantity), ("string", "number"), "250m or 1Gi", "number"),
     "boolean": Kind(boolean, ("string", "number", "boolean"), "yes, off or 1"),
-    "ranges": Kind(ranges, ("string", "number"), "1-3,5"),
+    "ranges": Kind(_remembering(ranges), ("string", "number"), "1-3,5"),
     "text": Kind(text, ("string",), "any string", "string"),
 }

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 from pipeline.base.report_format import MOST_OWN_ARRAYS
 from pipeline.base.tally import Tally
 from pipeline.rules.options import ArrayNaming
-from pipeline.rules.spellings import CompareAs, Rewrite
+from pipeline.rules.spellings import CompareAs, Default, Rewrite
 
-Spells = Rewrite | CompareAs | str
+Spells = Rewrite | CompareAs | Default | str
 
 
 class EntryCheck(NamedTuple):
@@ -50,7 +50,7 @@ class Usage(Tally):
     namings_pairing: set[ArrayNaming] = field(default_factory=set)
     """Those that met an object or an array to pair."""
     spellings_tried: set[Spells] = field(default_factory=set)
-    """Those of `rewrites`, `compare_as` and `json_strings` that met a value."""
+    """Those of `rewrites`, `compare_as`, `defaults` and `json_strings` that met a value."""
     spellings_applied: set[Spells] = field(default_factory=set)
     """Those that could do something with one."""
     own_namings: set[ArrayNaming] = field(default_factory=set)

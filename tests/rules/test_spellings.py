@@ -177,6 +177,11 @@ def test_a_pattern_that_an_opened_string_has_left_behind_is_named(diff):
     assert "matched no path; did you mean /p/*?" in diff({"p": "[1]"}, {"p": "[2]"}, rules).err
 
 
+def test_a_default_of_another_type_is_named(diff):
+    outcome = diff({"on": False, "v": 1}, {"v": 1}, {"defaults": [{"field": "/on", "value": "no"}]})
+    assert "never applied, as it is a string and the values there are not" in outcome.err
+
+
 def test_a_backslash_in_yaml_needs_single_quotes(cli):
     rules = write("rules.yaml", r'rewrites: [{field: /a, match: "Gi(\d)", to: x}]')
     assert "in single quotes" in cli("explain", rules, "/a").err

@@ -20,6 +20,7 @@ from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import OBSERVED, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.ruleset import Rule
+from pipeline.rules.spellings import Default
 from pipeline.rules.usage import EntryCheck, Usage
 from pipeline.rules.values import as_leaf
 
@@ -56,6 +57,9 @@ def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: 
     filled = (pl.coalesce(f"{side}_{one.name}", one) for side in SIDES for one in defaults)
     some = some.with_columns(filled).with_columns(status=STATUS_BY_TYPES)
     again = _checked(Rows(some, rules, np.empty(0, np.bool_)), usage, run_date)
+    fits = again.frame.group_by("rule_id").agg((pl.col("status") != "type_mismatch").any())
+    for rule_id, has_applied in fits.iter_rows():
+        usage.note_spelling(cast(Default, rules[rule_id].default), has_applied=has_applied)
     agreeing = again.frame.filter(~is_open).select("row", "status", "delta", "allowed", "rule")
     # Each frame has an enum of its own for `rule`.
     patterns = words([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype

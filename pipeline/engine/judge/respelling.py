@@ -4,6 +4,7 @@ The checks then judge `1h` and `60m` as the numbers 3600 and 3600, and know noth
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -99,8 +100,9 @@ def _meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Seri
         if type_ == kind.compares_as == "number":
             meanings, is_of_type = values["value"], is_of_type & ~values["value"].is_in(_NOT_FINITE)
         elif len(texts := values["value"].filter(is_of_type).unique()):
-            read = [kind.meaning(type_, text) for text in texts.to_list()]
-            meanings = values["value"].replace(texts, pl.Series(read, dtype=pl.String))
+            read = kind.read if type_ == "string" else partial(kind.meaning, type_)
+            spelled = pl.Series(list(map(read, texts.to_list())), dtype=pl.String)
+            meanings = values["value"].replace_strict(texts, spelled, default=None)
         else:
             continue
         found = meanings.zip_with(is_of_type, found)
