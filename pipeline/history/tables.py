@@ -16,7 +16,7 @@ from pipeline.history.snapshot import Run
 
 State = Mapping[str, Location]
 
-VERSION = 4
+VERSION = 3
 """Raise it when a step gives other results than before. Stored steps are then taken again."""
 
 _EPISODE = {"since": "DATE", "runs": "BIGINT", "may_be_older": "BOOLEAN", "problem_id": "VARCHAR"}

@@ -1,6 +1,8 @@
 """Puts a draft together: arrays first, then the values outside them, extras and secrets."""
 
-from collections.abc import Iterable
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -19,6 +21,7 @@ from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, explaining_failures, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import masked_tables
+from pipeline.rules.values import FILE_ENTRIES
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import extras
 from pipeline.suggest.proposals import (
@@ -61,7 +64,7 @@ def _draft(snapshot: Snapshot) -> DraftRules:
         entries = _entries(survey) if survey.sampled else []
         hidden = Secrecy(survey.manifest.secrets.fields)
         entries += islice(secrets(db, survey.families, hidden), _MOST_ENTRIES)
-    entries = [entry for entry in entries if len(entry.pattern) <= LONGEST_PATTERN]
+    entries = list(_loadable(entries, survey))
     deviations = counted(int(survey.paths["deviations"].sum()), "deviation")
     against = f", set against {snapshot.runs[-2].run_date}" if survey.has_two_dates else ""
     heading = (
@@ -102,7 +105,7 @@ def _entries(survey: Survey) -> list[Proposal]:
         if renamed.isdisjoint(ancestors(family.pattern))
         for entry in _for_a_family(family, survey)
     )
-    to_try = _largest((one for one in found if len(one.pattern) <= LONGEST_PATTERN), _MOST_ENTRIES)
+    to_try = _largest(_loadable(found, survey), _MOST_ENTRIES)
     entries = [*arrays, *tried(to_try, survey)]
     active = [entry for entry in entries if not entry.doubt]
     doubtful = _largest((entry for entry in entries if entry.doubt), _MOST_DOUBTS)
@@ -114,6 +117,16 @@ def _entries(survey: Survey) -> list[Proposal]:
         evidence = "An extra member in this string is a deviation, as it was before it was opened."
         allowing += (Proposal("forbid_unexpected", f"{one}/*", evidence) for one in opened)
     return [*active, *doubtful, *allowing]
+
+
+def _loadable(entries: Iterable[Proposal], survey: Survey) -> Iterator[Proposal]:
+    """Leaves out what would exceed the limits on a pattern, or on a list with those in force."""
+    in_force = json.loads(bytes(survey.manifest.rules))
+    sizes = Counter({name: len(one) for name, one in in_force.items() if isinstance(one, list)})
+    for entry in entries:
+        if len(entry.pattern) <= LONGEST_PATTERN and sizes[entry.option] < FILE_ENTRIES:
+            sizes[entry.option] += 1
+            yield entry
 
 
 def _largest(entries: Iterable[Proposal], count: int) -> list[Proposal]:

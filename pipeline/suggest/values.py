@@ -40,6 +40,8 @@ _USABLE = 1e-150, 1e150
 _FAR = 5
 """A value stands apart if it is so many interquartile ranges outside the quartiles."""
 _DAY = 86_400
+_MOST_DAYS = 999_999
+"""An offset from the run date has up to six digits."""
 
 _NUMBER, _DISTANCE, _USED = pl.col("observed_number"), pl.col("distance"), pl.col("used")
 _SIZE = pl.max_horizontal(pl.col("target_number").abs(), _NUMBER.abs()).fill_null(0)
@@ -170,8 +172,8 @@ class Values:
             return None
         is_a_step = chance > A_FEW and self._kind != "time" and not self._are_rising
         doubt = first_that_holds(
+            (not (self._has_a_past or stand_still), NEEDS_TWO_DATES),
             (are_off_alike or stand_still, "most of the fleet may be wrong here"),
-            (not self._has_a_past, NEEDS_TWO_DATES),
             (self._is_new, _IS_NEW),
             (is_a_step, "most devices changed in one way, as in a rollout"),
             (
@@ -228,7 +230,8 @@ class Values:
             )
         if self._kind == "time":
             today = (self._survey.run_date - date(1970, 1, 1)).days
-            after, before = (f"{round(bound / _DAY) - today:+}d" for bound in bounds)
+            days = np.clip(np.round(np.divide(bounds, _DAY)) - today, -_MOST_DAYS, _MOST_DAYS)
+            after, before = (f"{one:+.0f}d" for one in days)
             return "expect", {"after": after, "before": before}, "any time so near the run date"
         if has_outliers or self._is_extra:
             least = Context(prec=6, rounding=ROUND_FLOOR).create_decimal(bounds[0])

@@ -367,6 +367,18 @@ def test_a_version_is_not_read_as_a_number_beside_real_ones(draft):
     assert "would hide 3 deviations unlike the rest" in prose(draft(records))
 
 
+def test_readings_that_are_all_off_by_as_much_are_no_noise(two_nights):
+    text, _ = two_nights(
+        lambda day: devices({"v": 4}, lambda rng, _: {"v": rng.gauss(4.5, 0.02)}, seed=day)
+    )
+    assert (parsed(text), "may be wrong here" in prose(text)) == ({}, True)
+
+
+def test_a_list_that_is_full_gets_no_entry(draft):
+    rules = {"case_insensitive_fields": [f"/k{n}" for n in range(10_000)]}
+    assert parsed(draft(devices({"v": "a"}, lambda *_: {"v": "A"}, 20), rules=rules)) == {}
+
+
 def test_a_rollout_is_no_counter(two_nights):
     text, _ = two_nights(lambda day: devices({"fw": "c"}, lambda *_: {"fw": "ab"[day > 1]}))
     assert "as in a rollout" in prose(text)
@@ -506,7 +518,7 @@ def test_an_exact_element_gets_no_tolerance_for_its_noisy_neighbour(draft):
         ("2.4.0", lambda rng, _: "2.3.0", "may be wrong here. 100% differ .* with 1 value"),
         ("2.10", lambda rng, _: "2.1", "may be wrong"),
         ("2.4.0", lambda rng, _: f"1.{rng.randrange(9)}.{rng.randrange(20)}", "two dates"),
-        (4.0, lambda rng, _: rng.gauss(4.5, 0.02), "may be wrong"),
+        (4.0, lambda rng, _: rng.gauss(4.5, 0.02), "two dates"),
         (2900, lambda rng, _: rng.choice([1450, 4350]), "two dates"),
         (True, lambda rng, _: "maybe", "may be wrong"),
         (4.0, lambda rng, _: rng.gauss(4, 0.02) if rng.random() < 0.2 else 4, "only a minority"),
