@@ -1,5 +1,8 @@
 """What can go wrong, split by who has to act."""
 
+import os
+import traceback
+
 from pipeline.base.vocabulary import Reason
 
 
@@ -36,3 +39,9 @@ class RecordError(Exception):
     def bare(self) -> "RecordError":
         """Returns a copy to keep: a raised error holds on to its stack, and so to the record."""
         return RecordError(self.reason, self.cause, self.detail)
+
+
+def where_it_arose(error: BaseException) -> str:
+    """A library's own words may quote the input, and so a secret."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {os.path.basename(last.filename)}, line {last.lineno}"

@@ -1,4 +1,4 @@
-"""Decides what is valid JSON, without rounding a number or quoting the text."""
+"""Validates and writes JSON, without rounding a number or quoting faulty text."""
 
 import json
 
@@ -6,9 +6,11 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.base.errors import RecordError
+from pipeline.base.escaping import visible_json
 from pipeline.base.vocabulary import MAX_DEPTH
 
 _ANY = msgspec.json.Decoder(Raw)
+_FOR_PEOPLE = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
 """Opens every level, NaN and all, and leaves each number as it was written."""
 
@@ -36,6 +38,11 @@ def validated(text: bytes, what: str) -> Raw:
 
 def encode(value: object) -> Raw:
     return Raw(msgspec.json.encode(value))
+
+
+def to_json(value: object) -> str:
+    """Returns JSON that is safe to show in a terminal."""
+    return visible_json(_FOR_PEOPLE.encode(value).decode())
 
 
 def too_deep(what: str) -> RecordError:

@@ -6,12 +6,11 @@ Commands import that function when they run, so that `--help` starts quickly.
 import io
 import os
 import sys
-import traceback
 from typing import Annotated, NoReturn
 
 import typer
 
-from pipeline.base.errors import TwindiffError, UsageError
+from pipeline.base.errors import TwindiffError, UsageError, where_it_arose
 from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
 from pipeline.cli import diff, reports, rules, run, summaries
@@ -63,12 +62,6 @@ def _twindiff(
     """
 
 
-def _where_it_arose(error: BaseException) -> str:
-    """A library's own words may quote the input, and so a secret."""
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} in {os.path.basename(last.filename)}, line {last.lineno}"
-
-
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -80,9 +73,7 @@ def main() -> NoReturn:
             raise
         message = str(error)
         if not isinstance(error, TwindiffError | OSError | Stopped):
-            message = (
-                f"{_where_it_arose(error)}; set TWINDIFF_DEBUG=1 for its message and traceback"
-            )
+            message = f"{where_it_arose(error)}; set TWINDIFF_DEBUG=1 for its message and traceback"
         say(f"error: {redact(message)}")
         sys.exit(Exit.WRONG if isinstance(error, UsageError) else Exit.RETRY)
     sys.exit(Exit.DONE)

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.base.errors import UsageError
+from pipeline.base.json_text import to_json
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import AsJson, Labels, RulesFiles, option, parse_date, parse_labels
-from pipeline.cli.formats import print_table, to_json
+from pipeline.cli.formats import print_table
 from pipeline.cli.terminal import Exit, warn_of_all
 from pipeline.read.layout import Layout
 

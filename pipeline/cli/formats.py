@@ -8,18 +8,12 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
-import msgspec
-
-from pipeline.base.escaping import no_formula, visible, visible_json
+from pipeline.base.escaping import no_formula, visible
+from pipeline.base.json_text import to_json
 
 Rows = Iterable[Sequence[Any]]
 
-_JSON = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 _ROWS_LAID_OUT = 200
-
-
-def to_json(value: object) -> str:
-    return visible_json(_JSON.encode(value).decode())
 
 
 def print_table(columns: Sequence[str], rows: Rows) -> None:

@@ -9,6 +9,7 @@ import typer
 
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
+from pipeline.base.json_text import to_json
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import Severity
@@ -21,7 +22,7 @@ from pipeline.cli.arguments import (
     parse_date_or_latest,
     parse_where,
 )
-from pipeline.cli.formats import PRINTERS, to_json
+from pipeline.cli.formats import PRINTERS
 from pipeline.cli.terminal import Exit, say, showing_progress, warn
 from pipeline.history.snapshot import Snapshot
 

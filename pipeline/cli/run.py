@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from pipeline.base.json_text import to_json
 from pipeline.base.options import Kind, Option
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import parse_date, parse_labels
-from pipeline.cli.formats import to_json
 from pipeline.cli.terminal import say, say_changes, say_summary, showing_progress
 from pipeline.job.settings import RUN_OPTIONS, job_of
 from pipeline.job.summary import DryRunSummary, Summary

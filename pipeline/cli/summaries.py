@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed_sides
+from pipeline.base.json_text import to_json
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import (
     AsJson,
@@ -17,7 +18,7 @@ from pipeline.cli.arguments import (
     parse_date_or_latest,
     parse_where,
 )
-from pipeline.cli.formats import PRINTERS, print_table, to_json
+from pipeline.cli.formats import PRINTERS, print_table
 from pipeline.cli.terminal import say, warn
 
 if TYPE_CHECKING:
