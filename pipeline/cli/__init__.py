@@ -13,7 +13,7 @@ import typer
 from pipeline.base.errors import TwindiffError, UsageError, where_it_arose
 from pipeline.base.storage import redact, s3_errors
 from pipeline.base.version import VERSION
-from pipeline.cli import diff, reports, rules, run, summaries
+from pipeline.cli import diff, reports, rules, run, serve, summaries
 from pipeline.cli.stopping import Stopped, stopped_by_signals
 from pipeline.cli.terminal import Exit, say
 
@@ -25,7 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(run.run, diff.diff),
+    *(run.run, diff.diff, serve.serve),
     *(summaries.summary, summaries.problems, summaries.show, summaries.html),
     *(reports.query, reports.views, reports.check, reports.refresh, reports.prune),
     *(rules.suggest, rules.explain, rules.schema),

@@ -1,14 +1,16 @@
-"""One pair from one or two files, through the same engine as a whole fleet."""
+"""One pair from files or from a request, through the same engine as a whole fleet."""
 
 import difflib
 from codecs import BOM_UTF8
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TransientError, UsageError
+from pipeline.base.figures import some_of, spelled
 from pipeline.base.json_text import encode
 from pipeline.base.options import RulesSource
 from pipeline.base.storage import Location
@@ -47,13 +49,23 @@ def diff(
     check_layout(layout, has_feeds=False)
     book, tally = Rulebook(load_rules(rules, layout.labels)), FeedTally()
     objects = [_object_in(file, Yaml(layout.yaml, tally)) for file in files]
-    is_request = len(files) == 1
-    record = _request(objects[0], files[0], layout) if is_request else _two_sides(objects, layout)
     origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
+    with _faults_of(*files):
+        record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
+        found = _difference(record, origin, book, run_date)
+    return replace(found, warnings=[*about_yaml(tally), *found.warnings])
+
+
+def diff_request(text: bytes, book: Rulebook, layout: Layout, run_date: date) -> Difference:
+    """Takes a request in JSON. Raises `RecordError` for one that a run would reject."""
+    record = _request(_json_object(text, "only JSON in UTF-8 is read"), layout)
+    return _difference(record, Origin("request", "request"), book, run_date)
+
+
+def _difference(record: Record, origin: Origin, book: Rulebook, run_date: date) -> Difference:
     (comparison,) = compare(numbered(to_batch([Part(origin, [1], [record])]), 0), book, run_date)
-    for fault in (record.fault, *comparison.faults.values()):
-        if fault:
-            raise UsageError(f"{' and '.join(map(str, files))}: {fault.reason}: {fault.message}")
+    for fault in comparison.faults.values():
+        raise fault.bare()
 
     tables = tables_of(comparison)
     (document,) = tables[DOCUMENTS].to_pylist()
@@ -61,19 +73,20 @@ def diff(
         tables[LEAVES].to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
     )
     warnings = [] if comparison.is_targeted[0] else ["the target has no leaf left to judge"]
-    warnings += about_yaml(tally)
     paths = [leaf["path"] for leaf in leaves]
     warnings += idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
     counts = {status: document[status] for status in STATUS_NAMES}
     return Difference(document["conforms"], counts, leaves, warnings)
 
 
-def _request(members: raw.Members, file: Location, layout: Layout) -> Record:
+def _request(members: raw.Members, layout: Layout) -> Record:
     tally = FeedTally()
     (record,) = RecordReader(layout, "pairs", tally).read(members)
     if unknown := tally.fields_passed_over:
-        faults = [name + _hint(name) for name in unknown]
-        raise UsageError(f"{file}: unknown fields in the request: {', '.join(faults)}")
+        names = some_of(name + _hint(name) for name in map(spelled, unknown))
+        raise RecordError("invalid_record", f"unknown fields in the request: {names}")
+    if record.fault:
+        raise record.fault
     return record
 
 
@@ -103,18 +116,28 @@ def _object_in(file: Location, yaml: Yaml) -> raw.Members:
         raise TransientError(
             f"cannot read {file}: {error.strerror or type(error).__name__}"
         ) from None
-    if len(content) > MAX_RECORD_BYTES:
-        raise UsageError(f"{file}: {TOO_LARGE.reason}: {TOO_LARGE.message}")
-    is_yaml = file.path.rpartition(".")[2].lower() in Yaml.extensions
-    try:
-        if is_yaml:
+    with _faults_of(file):
+        if len(content) > MAX_RECORD_BYTES:
+            raise TOO_LARGE.bare()
+        if file.path.rpartition(".")[2].lower() in Yaml.extensions:
             return yaml.parse_record(content, file.shown)
-        return raw.parse_record(content.removeprefix(BOM_UTF8))
+        return _json_object(content, "diff reads JSON or YAML in UTF-8")
+
+
+def _json_object(text: bytes, advice: str) -> raw.Members:
+    try:
+        return raw.parse_record(text.removeprefix(BOM_UTF8))
     except RecordError as fault:
-        mistake = None if is_yaml else mistake_in(content, is_lines=False)
-        hint = (
-            f"; it looks like {mistake.looks_like}, and diff reads JSON or YAML in UTF-8"
-            if mistake
-            else ""
-        )
-        raise UsageError(f"{file}: {fault.reason}: {fault.message}{hint}") from None
+        if mistake := mistake_in(text, is_lines=False):
+            cause = f"{fault.message}; it looks like {mistake.looks_like}, and {advice}"
+            raise RecordError(fault.reason, cause) from None
+        raise
+
+
+@contextmanager
+def _faults_of(*files: Location) -> Iterator[None]:
+    try:
+        yield
+    except RecordError as fault:
+        names = " and ".join(map(str, files))
+        raise UsageError(f"{names}: {fault.reason}: {fault.message}") from None

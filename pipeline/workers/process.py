@@ -61,6 +61,10 @@ class Helper:
             target=self._feed, args=(self._process.stdin, self._process.stdout), daemon=True
         ).start()
 
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -45,7 +45,9 @@ class Members(Entry):
 
 
 class Options(Strict):
-    default_tolerance_ratio: Ratio = Field(default=_ZERO, description="Where no entry gives one.")
+    default_tolerance_ratio: Ratio = Field(
+        default=_ZERO, description="Where no entry gives one.", json_schema_extra={"default": 0}
+    )
 
 
 class Numbers(Check, frozen=True):

@@ -1,0 +1,132 @@
+"""The routes, and the status that each outcome gets."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from x402.http.utils import encode_payment_required_header, encode_payment_response_header
+
+from pipeline.base.errors import RecordError, TransientError, TwindiffError, where_it_arose
+from pipeline.base.json_text import to_json
+from pipeline.serve.comparers import Comparers
+from pipeline.serve.facilitator import RefusedError
+from pipeline.serve.payment import Seller
+from pipeline.serve.schemas import ROUTE, Schema
+
+MAX_BODY_BYTES = 4 << 20
+MOST_AT_ONCE = 64
+"""Each may hold a whole body while it waits."""
+_SECONDS_FOR_A_BODY = 30
+_JSON = "application/json"
+
+_log = logging.getLogger(__name__)
+
+
+class _NotTakenError(Exception):
+    """Takes a status, a reason and a message."""
+
+
+def app_of(comparers: Comparers, seller: Seller | None, openapi: Schema) -> FastAPI:
+    # The schema is our own, as no route lets FastAPI read a body: it would round the numbers.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    methods = ["POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS"] if seller else ["POST"]
+    app.add_route(ROUTE, _Endpoint(comparers, seller).respond, methods)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/openapi.json")
+    async def schemas() -> Response:
+        return JSONResponse(openapi)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: Request, error: HTTPException) -> Response:
+        message = f"send POST {ROUTE}, GET /health or GET /openapi.json, with no / at the end"
+        response = _error(error.status_code, "no_such_route", message)
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+class _Endpoint:
+    def __init__(self, comparers: Comparers, seller: Seller | None) -> None:
+        self._comparers, self._seller = comparers, seller
+        self._in_flight = 0
+
+    async def respond(self, request: Request) -> Response:
+        try:
+            with self._room():
+                if self._seller:
+                    return await self._sold(request, self._seller)
+                return Response(await self._answer(request), media_type=_JSON)
+        except RecordError as fault:
+            return _error(400, fault.reason, fault.message)
+        except _NotTakenError as refusal:
+            return _error(*refusal.args)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except TransientError as error:
+            _log.warning("%s", error)
+            return _error(503, "unavailable", "nothing was charged; try again shortly")
+        except Exception as error:
+            _log.error("%s", error if isinstance(error, TwindiffError) else where_it_arose(error))
+            return _error(500, "internal_error", "the server has failed, and has logged where")
+
+    @contextmanager
+    def _room(self) -> Iterator[None]:
+        if self._in_flight >= MOST_AT_ONCE:
+            raise _NotTakenError(503, "busy", f"{MOST_AT_ONCE} requests are in flight already")
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+
+    async def _sold(self, request: Request, seller: Seller) -> Response:
+        payment = request.headers.get("payment-signature") or request.headers.get("payment")
+        try:
+            answer, receipt = await seller.sell(
+                payment if request.method == "POST" else None, lambda: self._answer(request)
+            )
+        except RefusedError as why:
+            terms = seller.demand(str(request.url.replace(query="")), str(why))
+            headers = {"PAYMENT-REQUIRED": encode_payment_required_header(terms)}
+            return Response(terms.model_dump_json(exclude_none=True), 402, headers, _JSON)
+        headers = {"PAYMENT-RESPONSE": encode_payment_response_header(receipt)} if receipt else {}
+        return Response(answer, headers=headers, media_type=_JSON)
+
+    async def _answer(self, request: Request) -> str:
+        answer = await self._comparers.answer(await _body_of(request))
+        # A caller who has given up meanwhile must not be charged.
+        if await request.is_disconnected():
+            raise ClientDisconnect
+        return answer
+
+
+async def _body_of(request: Request) -> bytes:
+    too_large = _NotTakenError(413, "too_large", f"the body is over {MAX_BODY_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS_FOR_A_BODY):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        message = f"the body took over {_SECONDS_FOR_A_BODY} s to arrive"
+        raise _NotTakenError(408, "too_slow", message) from None
+    return bytes(body)
+
+
+def _error(status: int, reason: str, message: str) -> Response:
+    body = to_json({"error": {"reason": reason, "message": message}})
+    return Response(body, status, {"Retry-After": "1"} if status == 503 else None, _JSON)

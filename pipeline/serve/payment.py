@@ -1,0 +1,142 @@
+"""Sells answers by x402: states the terms, and sees that one payment buys one answer.
+
+The `x402` package reads and writes every message. Its middleware is not used, as it charges for a
+redirect, works on a payment as often as it is sent, and withholds an answer that was paid for
+when settling times out.
+"""
+
+import re
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from x402 import x402ResourceServer
+from x402.extensions.bazaar import declare_discovery_extension
+from x402.http.utils import decode_payment_signature_header
+from x402.mechanisms.evm.exact.server import ExactEvmScheme
+from x402.mechanisms.evm.types import ExactEIP3009Payload, is_permit2_payload
+from x402.mechanisms.evm.utils import normalize_address
+from x402.schemas import (
+    PaymentPayload,
+    PaymentRequired,
+    PaymentRequirements,
+    ResourceInfo,
+    SettleResponse,
+)
+
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.serve.facilitator import Facilitator, RefusedError
+from pipeline.serve.schemas import DESCRIPTION, EXAMPLE, Schema, brief
+
+Identity = tuple[int, int]
+"""A payer and a nonce. The token takes each once, however the payment around them is spelled."""
+
+_VALID_SECONDS = 300
+_REMEMBERED = 100_000
+"""An older payment is left to the chain, which has long known that it is spent."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The flags of `twindiff serve` that are about payment."""
+
+    pay_to: str
+    facilitator: str
+    price: str
+    network: str
+    facilitator_timeout: float
+    token: str = field(repr=False)
+
+
+class Seller:
+    def __init__(self, offer: Offer, request_schema: Schema) -> None:
+        self.terms = _terms_of(offer)
+        self.facilitator = Facilitator(offer.facilitator, offer.token, offer.facilitator_timeout)
+        # With the whole schema, the headers would be over the 4 KiB that some proxies have room for.
+        self._listing = declare_discovery_extension(
+            input=EXAMPLE, input_schema=brief(request_schema), body_type="json"
+        )
+        self._listing["bazaar"]["info"]["input"]["method"] = "POST"
+        self._taken: OrderedDict[Identity, None] = OrderedDict()
+        """The payments that are in flight or used, the oldest first."""
+
+    def demand(self, url: str, why: str) -> PaymentRequired:
+        resource = ResourceInfo(url=url, description=DESCRIPTION, mime_type="application/json")
+        return PaymentRequired(
+            error=why, resource=resource, accepts=[self.terms], extensions=self._listing
+        )
+
+    async def sell(
+        self, header: str | None, work: Callable[[], Awaitable[str]]
+    ) -> tuple[str, SettleResponse | None]:
+        """Returns the answer, and the receipt if there is one. Raises `RefusedError` for a 402.
+
+        If `work` raises or the facilitator is away, nothing is charged and the payment stays good.
+        """
+        payment, identity = self._read(header)
+        if identity in self._taken:
+            raise RefusedError("the payment is in flight, or has been used")
+        self._taken[identity] = None
+        if len(self._taken) > _REMEMBERED:
+            self._taken.popitem(last=False)
+        with self._given_back(identity, on=Exception):
+            await self.facilitator.verify(payment, self.terms)
+            answer = await work()
+        with self._given_back(identity, on=TransientError):
+            return answer, await self.facilitator.settle(payment, self.terms)
+
+    @contextmanager
+    def _given_back(self, identity: Identity, on: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except on:
+            del self._taken[identity]
+            raise
+
+    def _read(self, header: str | None) -> tuple[PaymentPayload, Identity]:
+        if not header:
+            raise RefusedError("POST the request, with a payment in PAYMENT-SIGNATURE")
+        try:
+            payment = decode_payment_signature_header(header)
+            signed = ExactEIP3009Payload.from_dict(payment.payload).authorization
+            identity = int(signed.from_address, 16), int(signed.nonce, 16)
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            raise RefusedError("the payment cannot be read") from None
+        if not isinstance(payment, PaymentPayload) or payment.x402_version != 2:
+            raise RefusedError("the payment is not of x402 version 2")
+        is_on_our_terms = x402ResourceServer().find_matching_requirements([self.terms], payment)
+        if not is_on_our_terms or is_permit2_payload(payment.payload):
+            raise RefusedError("the payment is on other terms than these")
+        return payment, identity
+
+
+def _terms_of(offer: Offer) -> PaymentRequirements:
+    if not re.fullmatch("0x[0-9a-fA-F]{40}", offer.pay_to) or not int(offer.pay_to, 16):
+        raise UsageError("--pay-to takes a wallet's address: 0x and 40 hexadecimal digits")
+    digits = offer.pay_to[2:]
+    if digits not in (digits.lower(), digits.upper(), normalize_address(offer.pay_to)[2:]):
+        raise UsageError("--pay-to has a typing error: its capitals do not fit its checksum")
+    price = offer.price.removeprefix("$")
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", price) or not Decimal(price):
+        raise UsageError("--price takes an amount of USDC above 0, with up to six decimals: 0.003")
+    no_usdc = UsageError(
+        f"--network takes a chain with USDC, such as eip155:8453 for Base, not {offer.network!r}"
+    )
+    try:
+        scheme = ExactEvmScheme()  # type: ignore[no-untyped-call]
+        money = scheme.parse_price(f"{price} USDC", offer.network)
+    except ValueError:
+        raise no_usdc from None
+    if not offer.network.startswith("eip155:") or "assetTransferMethod" in (money.extra or {}):
+        raise no_usdc
+    return PaymentRequirements(
+        scheme="exact",
+        network=offer.network,
+        asset=money.asset,
+        amount=money.amount,
+        pay_to=offer.pay_to,
+        max_timeout_seconds=_VALID_SECONDS,
+        extra=money.extra or {},
+    )

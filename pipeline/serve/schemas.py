@@ -1,0 +1,121 @@
+"""What the endpoint says of itself: an example, and the schemas of a request and its answers."""
+
+from typing import Any, get_args
+
+from pipeline.base import pointers
+from pipeline.base.tables import LEAVES, Column, Type
+from pipeline.base.version import VERSION
+from pipeline.base.vocabulary import SIDES, STATUS_NAMES, Reason
+from pipeline.read.layout import Layout
+from pipeline.rules.options import RecordOptions
+
+Schema = dict[str, Any]
+
+ROUTE = "/v1/twin-diff"
+DESCRIPTION = "Compares a device's observed JSON document with its target, within tolerances."
+EXAMPLE = {
+    "target": {
+        "firmware": "2.4.1",
+        "pump": {"pressure_bar": 4, "running": True},
+        "site": {"radius_km": 12},
+    },
+    "observed": {
+        "firmware": "2.3.9",
+        "pump": {"pressure_bar": 4.15, "running": True},
+        "site": {"radius_km": 12.4},
+    },
+    "default_tolerance_ratio": 0,
+    "tolerances": [
+        {"field": "/pump/pressure_bar", "tolerance_abs": 0.2, "unit": "bar"},
+        {"field": "/site/radius_km", "tolerance_ratio": 0.01, "unit": "km"},
+    ],
+}
+
+_REFUSALS = {
+    400: f"The request is not valid. The reason is one of {', '.join(get_args(Reason)[:5])}.",
+    408: "The body did not arrive in time.",
+    413: "The body is too large.",
+    503: "The server is busy, or cannot take payments. Try again after Retry-After.",
+}
+_DETAILS = ("title", "description", "default", "pattern", "minLength")
+
+
+def request_schema(layout: Layout) -> Schema:
+    """It refers to no other schema, so that it can stand within one."""
+    options = RecordOptions.model_json_schema()
+    holding_labels = (name for at in layout.labels.values() for name in pointers.parse(at)[:1])
+    members = {
+        **{name: {} for name in holding_labels},
+        **{side: {"type": "object"} for side in SIDES},
+        "doc_id": {"type": ["string", "integer"]},
+        **_inlined(options["properties"], options["$defs"]),
+    }
+    return _object(members) | {"required": list(SIDES), "additionalProperties": False}
+
+
+def brief(schema: Schema) -> Schema:
+    """Returns a schema without its notes and finer limits, and without null for an absent member.
+
+    >>> brief({"anyOf": [{"type": "string"}, {"type": "null"}], "title": "Unit"})
+    {'type': 'string'}
+    """
+    short = {key: value for key, value in schema.items() if key not in _DETAILS}
+    if kinds := [brief(one) for one in short.pop("anyOf", ()) if one != {"type": "null"}]:
+        short |= {"anyOf": kinds} if len(kinds) > 1 else kinds[0]
+    if "items" in short:
+        short["items"] = brief(short["items"])
+    if "properties" in short:
+        short["properties"] = {name: brief(one) for name, one in short["properties"].items()}
+    return short
+
+
+def openapi(layout: Layout, *, is_paid: bool) -> Schema:
+    text = {"type": "string"}
+    error = _object({"error": _object({"reason": text, "message": text})})
+    leaf = _object({column.name: _cell(column) for column in LEAVES.columns})
+    answer = _object(
+        {
+            "conforms": {"type": "boolean"},
+            "counts": _object({status: {"type": "integer"} for status in STATUS_NAMES}),
+            "leaves": {"type": "array", "items": leaf},
+            "warnings": {"type": "array", "items": text},
+        }
+    )
+    responses = {200: _json("The verdict, whether the pair conforms or not.", answer)}
+    responses |= {status: _json(meaning, error) for status, meaning in _REFUSALS.items()}
+    if is_paid:
+        responses[402] = _json("The terms of payment, by x402 version 2.", {"type": "object"})
+    request = _json("Two documents, and options.", request_schema(layout), example=EXAMPLE)
+    compare = {
+        "operationId": "twinDiff",
+        "summary": DESCRIPTION,
+        "requestBody": request | {"required": True},
+        "responses": {str(status): responses[status] for status in sorted(responses)},
+    }
+    health = {"operationId": "health", "responses": {"200": {"description": "It is running."}}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "twindiff", "version": VERSION},
+        "paths": {ROUTE: {"post": compare}, "/health": {"get": health}},
+    }
+
+
+def _inlined(schema: Any, definitions: Schema) -> Any:
+    if isinstance(schema, dict):
+        schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+        return {key: _inlined(value, definitions) for key, value in schema.items()}
+    return schema
+
+
+def _object(members: Schema) -> Schema:
+    return {"type": "object", "properties": members, "required": list(members)}
+
+
+def _cell(column: Column) -> Schema:
+    type_ = {Type.FLAG: "boolean", Type.DOUBLE: "number"}.get(column.type, "string")
+    schema = {"type": [type_, "null"] if column.nullable else type_}
+    return schema | ({"enum": list(STATUS_NAMES)} if column.name == "status" else {})
+
+
+def _json(meaning: str, schema: Schema, **more: object) -> Schema:
+    return {"description": meaning, "content": {"application/json": {"schema": schema, **more}}}
