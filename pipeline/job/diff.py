@@ -14,11 +14,10 @@ from pipeline.base.figures import some_of, spelled
 from pipeline.base.json_text import encode
 from pipeline.base.options import RulesSource
 from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS, LEAVES
+from pipeline.base.tables import LEAVES
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
 from pipeline.engine.compare import compare
 from pipeline.job.diagnosis import about_yaml
-from pipeline.publish.rows import tables_of
 from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.mistaken import mistake_in
 from pipeline.read.files.units import TOO_LARGE
@@ -67,16 +66,15 @@ def _difference(record: Record, origin: Origin, book: Rulebook, run_date: date) 
     for fault in comparison.faults.values():
         raise fault.bare()
 
-    tables = tables_of(comparison)
-    (document,) = tables[DOCUMENTS].to_pylist()
-    leaves = sorted(
-        tables[LEAVES].to_pylist(), key=lambda leaf: pointers.reading_order(leaf["path"])
-    )
+    rows = comparison.rows[[column.name for column in LEAVES.columns if column.name != "doc_id"]]
+    named = {"doc_id": comparison.pairs["doc_id"][0].as_py()}
+    leaves = [named | row for row in rows.iter_rows(named=True)]
+    leaves.sort(key=lambda leaf: pointers.reading_order(leaf["path"]))
     warnings = [] if comparison.is_targeted[0] else ["the target has no leaf left to judge"]
     paths = [leaf["path"] for leaf in leaves]
     warnings += idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
-    counts = {status: document[status] for status in STATUS_NAMES}
-    return Difference(document["conforms"], counts, leaves, warnings)
+    counts = {status: sum(leaf["status"] == status for leaf in leaves) for status in STATUS_NAMES}
+    return Difference(not rows["deviates"].any(), counts, leaves, warnings)
 
 
 def _request(members: raw.Members, layout: Layout) -> Record:

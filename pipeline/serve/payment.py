@@ -54,7 +54,7 @@ class Seller:
     def __init__(self, offer: Offer, request_schema: Schema) -> None:
         self.terms = _terms_of(offer)
         self.facilitator = Facilitator(offer.facilitator, offer.token, offer.facilitator_timeout)
-        # With the whole schema, the headers would be over the 4 KiB that some proxies have room for.
+        # With the whole schema, the headers would pass the 4 KiB that some proxies allow.
         self._listing = declare_discovery_extension(
             input=EXAMPLE, input_schema=brief(request_schema), body_type="json"
         )
