@@ -32,7 +32,7 @@ from pipeline.base.arrays.codes import (
 )
 from pipeline.base.errors import RecordError
 from pipeline.base.patterns import Patterns, Place
-from pipeline.engine.frames import faults_by_pair
+from pipeline.engine.frames import altered, faults_by_pair, gathered
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import ArrayNaming
@@ -254,17 +254,19 @@ class BatchRules:
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
     ) -> tuple[Ints, list[Found]]:
         """Returns a code for the patterns that match at each place, and the distinct sets."""
-        places = places.select(name for name in ("path", *MARKS, WRITTEN) if name in places)
-        marks = [encode_arrow(one.to_arrow())[0] for one in places.drop("path")]
+        names = [name for name in (*MARKS, WRITTEN) if name in places]
+        marks = [encode_arrow(places[name].to_arrow())[0] for name in names]
+        places = altered(places[["path", *names]], path=places["path"].to_physical())
         # A name that is folded, or respelled, may match a key that it does not look like.
         loose = MARKS[0] if self.book.respells else MARKS[1]
         if marks and self.book.respells:
             marks.append(self._naming_of_ruleset.take(ruleset))
-        place_of_row, example = encode_rows(places["path"].to_physical().to_numpy(), *marks)
-        places = places[example]
-        used = paths.take(places["path"].to_physical().to_numpy())
+        place_of_row, example = encode_rows(places["path"].to_numpy(), *marks)
+        places = gathered(places, example)
+        used = paths.take(places["path"].to_numpy())
         candidates = self._candidates(used, places[loose].to_numpy() != 0 if marks else False)
-        wanted = self.places_of(ruleset[example[candidates]].tolist(), places[candidates], paths)
+        places = gathered(places, candidates)
+        wanted = self.places_of(ruleset[example[candidates]].tolist(), places, paths)
         find = self._with_own if self._own.rows.patterns else self.book.find
         # Code 0 is for no patterns at all.
         found, matches = encode_objects([Found(), *map(find, wanted)])

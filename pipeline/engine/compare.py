@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from itertools import repeat
 
 import polars as pl
@@ -34,11 +35,14 @@ class Comparison:
     paths: pa.Array
     """The words of the enum `path`."""
     is_targeted: Flags
-    presence: pl.Series
     faults: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
     refusals: Counter[int]
     usage: Usage
+
+    @cached_property
+    def presence(self) -> pl.Series:
+        return presence_of(self.pairs, self.is_targeted)
 
 
 def compare(
@@ -70,7 +74,6 @@ def _compare(
         rows=shown,
         paths=paths,
         is_targeted=is_targeted,
-        presence=presence_of(pairs, is_targeted),
         faults=faults,
         refusals=decided.refusals,
         usage=rules.usage,

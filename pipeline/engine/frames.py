@@ -6,9 +6,13 @@ Work is done once for a group of pairs, and then handed to each of them:
 >>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
 >>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
 [(1, '/a'), (1, '/b'), (0, '/c'), (2, '/c')]
+
+A frame's own `drop`, `filter` and `with_columns` plan a query and hand it to another thread, which
+for a single pair costs far more than the work. The steps that every pair takes use `altered` and
+`filtered` instead, and the `_seq` methods for expressions.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import polars as pl
@@ -22,6 +26,27 @@ STATUS = pl.Enum(STATUS_NAMES)
 SEVERITY = pl.Enum(SEVERITIES)
 
 
+def altered(
+    rows: pl.DataFrame, *, without: Collection[str] = (), **columns: pl.Series | Ints | Flags
+) -> pl.DataFrame:
+    """Drops any columns of some names, and sets others."""
+    kept = {one.name: one for one in rows.get_columns() if one.name not in without}
+    for name, one in columns.items():
+        kept[name] = one.alias(name) if isinstance(one, pl.Series) else pl.Series(name, one)
+    return pl.DataFrame(list(kept.values()))
+
+
+def filtered(rows: pl.DataFrame, is_kept: pl.Expr | pl.Series | Flags) -> pl.DataFrame:
+    flags = rows.select(is_kept).to_series() if isinstance(is_kept, pl.Expr) else pl.Series(is_kept)
+    return pl.DataFrame([column.filter(flags) for column in rows.get_columns()])
+
+
+def gathered(rows: pl.DataFrame, row: Ints) -> pl.DataFrame:
+    # Unsigned, so that Polars need not look for positions that count from the end.
+    positions = pl.Series(row.view(np.uint32) if row.itemsize == 4 else row.astype(np.uint32))
+    return pl.DataFrame([column[positions] for column in rows.get_columns()])
+
+
 def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
     """Repeats each row for every `pair` of its group.
 
@@ -29,15 +54,13 @@ def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.Da
     """
     pairs_by_group = np.argsort(group_of_pair, kind="stable").astype(np.int32)
     row, place = spread(np.bincount(group_of_pair), rows[group].to_numpy())
-    copies = rows.drop(group)[pl.Series(row.view(np.uint32))]
-    return copies.with_columns(pair=pairs_by_group.take(place))
+    return altered(gathered(altered(rows, without=[group]), row), pair=pairs_by_group.take(place))
 
 
 def copy_groups(rows: pl.DataFrame, group: str, wanted: Ints) -> tuple[Ints, pl.DataFrame]:
     """Returns the rows of each wanted group in turn, and for each row its position in `wanted`."""
-    position, row = spread(np.bincount(rows[group], minlength=wanted.max() + 1), wanted)
-    # Unsigned, so that Polars need not look for positions that count from the end.
-    return position, rows.drop(group)[pl.Series(row.view(np.uint32))]
+    position, row = spread(np.bincount(rows[group].to_numpy(), minlength=wanted.max() + 1), wanted)
+    return position, gathered(altered(rows, without=[group]), row)
 
 
 def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
@@ -57,8 +80,11 @@ def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:
 
 def sparse(values: pl.Series, row: pl.Series, length: int) -> pl.Series:
     """Returns an enum column that has these values at these rows, and is null elsewhere."""
-    codes = values.to_physical()
-    return codes.clear(length).scatter(row, codes).cat.to(values.dtype)
+    return nulls(values.dtype, length).scatter(row, values)
+
+
+def nulls(type_: pl.DataType, length: int) -> pl.Series:
+    return pl.Series([None], dtype=type_).new_from_index(0, length)
 
 
 def words(texts: Sequence[str | None]) -> pl.Series:

@@ -4,11 +4,16 @@ import polars as pl
 
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
+from pipeline.engine.frames import collect, filtered
 
 TARGET_IS_LEAF = pl.col("target_slot") != NO_VALUE
 OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
 TYPES_DIFFER = (pl.col("target_type") != pl.col("observed_type")).fill_null(False)
 IS_JOINED = TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER
+
+_SLOTS = pl.col("target_slot", "observed_slot")
+_FEW_ROWS = 2000
+"""The streaming engine joins in two thirds of the time, but takes longer to start."""
 
 
 def join(table: LongTable) -> pl.DataFrame:
@@ -17,19 +22,18 @@ def join(table: LongTable) -> pl.DataFrame:
     Each side has a type, which is null where it lacks the path, and a slot. A template's rows
     are in the order of its target, with those that only the observed document has at the end.
     """
-    target = table.target.lazy().select("template", "path", target_type="type", target_slot="slot")
-    observed = table.observed.lazy().rename({"type": "observed_type", "slot": "observed_slot"})
-    joined = (
-        target.join(
-            observed,
-            on=["template", "path"],
-            how="full",
-            coalesce=True,
-            maintain_order="left_right",
-        )
-        .with_columns(pl.col("target_slot", "observed_slot").fill_null(NO_VALUE))
-        .filter(IS_JOINED)
-        # This engine's join takes two thirds of the time of the other's.
-        .collect(engine="streaming")
+    joined = _of_side(table.target, "target").join(
+        _of_side(table.observed, "observed"),
+        on=["template", "path"],
+        how="full",
+        coalesce=True,
+        maintain_order="left_right",
     )
-    return joined.sort("template", maintain_order=True).rechunk()
+    joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE))
+    rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
+    return filtered(rows, IS_JOINED).sort("template", maintain_order=True).rechunk()
+
+
+def _of_side(rows: pl.DataFrame, side: str) -> pl.LazyFrame:
+    renamed = [rows[name].alias(f"{side}_{name}") for name in ("type", "slot")]
+    return pl.DataFrame([rows["template"], rows["path"], *renamed]).lazy()

@@ -5,6 +5,7 @@ import os
 import sys
 
 from tests.bench import inputs
+from tests.bench.endpoint import endpoint
 from tests.bench.measure import in_turn, measure
 from tests.bench.others import floor_seconds
 
@@ -294,7 +295,7 @@ def drifted(rounds):
 
 USUAL = (
     *(speed, baseline, options, spellings, selectors, yaml, layers, peers, scale, others),
-    *(suggest, history, night, drifted),
+    *(suggest, history, night, drifted, endpoint),
 )
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 

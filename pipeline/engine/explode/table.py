@@ -41,7 +41,7 @@ from pipeline.engine.explode.passes import Limits, Numbered, settled
 from pipeline.engine.explode.paths import TOO_LONG, Paths
 from pipeline.engine.explode.required import Required, required_paths
 from pipeline.engine.explode.templates import Templates
-from pipeline.engine.frames import TYPE, faults_by_pair, for_every_pair
+from pipeline.engine.frames import TYPE, altered, faults_by_pair, filtered, for_every_pair
 
 
 @dataclass(frozen=True)
@@ -183,17 +183,13 @@ def _frames(
     is_wanted = (nodes.depth > 0) & ~nodes.are_marked(Mark.GAP)
     if limits.faults:
         is_wanted &= ~np.isin(nodes.document % template_count, list(limits.faults))
-    columns = {"document": nodes.document, "path": paths.of_node, "type": nodes.type, "slot": slot}
+    columns = {"path": paths.of_node.view(np.uint32), "type": nodes.type, "slot": slot}
     numbers = {"target_node": nodes.numbers()} if demands.node_numbers else {}
-    rows = pl.DataFrame(columns | numbers).filter(is_wanted)
-    rows = rows.with_columns(
-        pl.col("path").cast(pl.UInt32).cat.to(pl.Enum(pl.Series(paths.text))),
-        pl.col("type").cat.to(TYPE),
+    rows = filtered(pl.DataFrame(columns | numbers), is_wanted).with_columns_seq(
+        pl.col("path").cat.to(pl.Enum(pl.Series(paths.text))), pl.col("type").cat.to(TYPE)
     )
     # A target's number is its template's, and the observed documents are numbered after them.
-    rows, document = rows.drop("document"), rows["document"].alias("template")
-    targets = document.search_sorted(template_count)
-    return (
-        rows[:targets].insert_column(0, document[:targets]),
-        rows[targets:].drop(*numbers).insert_column(0, document[targets:] - template_count),
-    )
+    document = nodes.document[is_wanted]
+    targets = int(document.searchsorted(template_count))
+    rows.insert_column(0, pl.Series("template", document % template_count))
+    return rows[:targets], altered(rows[targets:], without=numbers)

@@ -13,7 +13,17 @@ import polars as pl
 
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES, Status
-from pipeline.engine.frames import STATUS, TYPE, by_rule, collect, words, written_over
+from pipeline.engine.frames import (
+    STATUS,
+    TYPE,
+    altered,
+    by_rule,
+    collect,
+    filtered,
+    gathered,
+    words,
+    written_over,
+)
 from pipeline.engine.judge.respelling import respelled, respelled_side
 from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
 from pipeline.rules.checks import CHECKS
@@ -117,18 +127,19 @@ def _by_kind(rules: Sequence[Rule]) -> dict[type[Check], list[Check | None]]:
 def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: date) -> pl.DataFrame:
     """Returns the rows that one kind judges, each with its `row` number and its verdict."""
     takes, has_check = kind.takes, None if all(checks) else by_rule(checks, rows)
-    rows = rows.select(*_QUESTION, "target_type", "observed_type", "status")
+    rows = rows[[*_QUESTION, "target_type", "observed_type", "status"]]
     # Picking rows out costs more for each than testing them in place does.
     if has_check is not None and np.count_nonzero(has_check) < len(rows) / 3:
-        row = pl.Series("row", np.flatnonzero(has_check), pl.UInt32)
-        rows = rows[row].with_columns(row)
+        row = np.flatnonzero(has_check).astype(np.uint32)
+        rows = altered(gathered(rows, row), row=row)
     else:
         rows = rows.with_row_index("row")
         takes = takes if has_check is None else takes & pl.Series(has_check)
-    taken = rows.select("row", *_QUESTION, *kind.also_reads).filter(rows.select(takes).to_series())
+    taken = filtered(rows[["row", *_QUESTION, *kind.also_reads]], rows.select(takes).to_series())
     if taken.is_empty():
         return taken.hstack(_VERDICT.to_frame())
-    return collect(kind.judge(kind.with_settings(taken, checks, run_date).lazy()).cast(_VERDICT))
+    judged = collect(kind.judge(kind.with_settings(taken, checks, run_date).lazy()))
+    return altered(judged, **{name: judged[name].cast(type_) for name, type_ in _VERDICT.items()})
 
 
 def _settled(
@@ -193,7 +204,8 @@ class _Verdicts:
         self._patterns += [check.field if check else None for check in checks]
 
     def added_to(self, rows: pl.DataFrame) -> pl.DataFrame:
-        return rows.with_columns(
+        return altered(
+            rows,
             status=pl.Series(self._status).cat.to(STATUS),
             delta=pl.Series(self._delta, nan_to_null=True),
             allowed=pl.Series(self._allowed, nan_to_null=True),

@@ -16,13 +16,13 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Flags, encode_objects, encode_together
-from pipeline.engine.frames import SEVERITY, STATUS, by_rule, sparse, words
+from pipeline.engine.frames import SEVERITY, STATUS, altered, by_rule, nulls, sparse, words
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.selectors import members
 from pipeline.rules.usage import Usage
 from pipeline.rules.waivers import Waivers
 
-_NO_WORD = pl.lit(None, pl.Enum([]))
+_NO_WORDS = pl.Enum([])
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,22 @@ def decide(rows: pl.DataFrame, rules: Sequence[Rule], context: Context) -> Decid
     severities = pl.Series([rule.severity for rule in rules], dtype=SEVERITY)
     failed = has_failed.arg_true()
     expected = words([rule.expected for rule in rules])
-    rows = rows.with_columns(
-        deviates=has_failed & ~pl.col("is_excused"),
+    no_word = nulls(_NO_WORDS, len(rows))
+    rows = altered(
+        rows,
+        without=["is_excused"],
+        deviates=has_failed & ~rows["is_excused"],
         severity=sparse(severities[rows["rule_id"][failed]], failed, len(rows)),
-        expected=expected[rows["rule_id"]] if expected.count() else _NO_WORD,
-        waiver=_NO_WORD,
-        waiver_place=_NO_WORD,
-        target_source=_NO_WORD,
+        expected=expected[rows["rule_id"]] if expected.count() else no_word,
+        waiver=no_word,
+        waiver_place=no_word,
+        target_source=no_word,
     )
     if context.waivers.placed:
         reason, place = _waivers_of(rows, rules, context)
         deviates = pl.col("deviates") & reason.is_null()
         rows = rows.with_columns(waiver=reason, waiver_place=place, deviates=deviates)
-    return Decided(rows.drop("is_excused"), refusals)
+    return Decided(rows, refusals)
 
 
 def presence_of(pairs: pa.Table, is_targeted: Flags) -> pl.Series:

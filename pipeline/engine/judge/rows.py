@@ -16,7 +16,15 @@ from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNDECIDED
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import STATUS, by_rule, copy_groups, for_every_pair, words
+from pipeline.engine.frames import (
+    STATUS,
+    altered,
+    by_rule,
+    copy_groups,
+    filtered,
+    for_every_pair,
+    words,
+)
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
 from pipeline.rules.ruleset import Rule
@@ -59,17 +67,17 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     group_of_pair, template, ruleset = encode_together(table.template_of_pair, batch.of_pair)
     _require_room(joined["template"], template)
     group, rows = copy_groups(joined, "template", template)
-    rows = rows.with_columns(group=group, template=template.astype(np.int32).take(group))
+    rows = altered(rows, group=group, template=template.astype(np.int32).take(group))
     rows = _with_marks(expectations.with_required_rows(rows, table, template, ruleset), table)
     rule_id, rules = batch.assign(ruleset.take(rows["group"].to_numpy()), rows, table.paths)
-    rows = rows.drop(*MARKS, WRITTEN, strict=False).with_columns(rule_id=rule_id)
-    rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
+    rows = altered(rows, without=[*MARKS, WRITTEN], rule_id=rule_id)
+    rows = filtered(rows, ~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
 
     has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, STATUS_BY_TYPES
     if has_conditions := any(rule.condition for rule in rules):
         has_row = _IS_COMPARED
-    if has_special_slots := (rows["target_slot"] < NO_VALUE).any():
+    if has_special_slots := (rows["target_slot"].to_numpy() < NO_VALUE).any():
         has_row, counts = _where_peers_differ(has_row, rules, rows), counts & ~_IS_UNDECIDED
     if has_conditions:
         has_row |= pl.Series(by_rule((rule.is_required for rule in rules), rows))
@@ -79,19 +87,20 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     if has_special_slots:
         status = pl.when(_IS_REORDERED).then(pl.lit("out_of_tolerance", STATUS)).otherwise(status)
     targeted = rows["group"].filter(rows.select(counts).to_series())
-    is_targeted = np.bincount(targeted, minlength=len(template)) > 0
+    is_targeted = np.bincount(targeted.to_numpy(), minlength=len(template)) > 0
 
-    rows = rows.with_columns(status=status).filter(has_row)
-    rows = rows.with_columns(
+    rows = filtered(rows.with_columns(status=status), has_row)
+    rows = altered(
+        rows,
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
     if any(rule.default for rule in rules):
         rows = rows.with_columns(takes_default=_take_defaults(rows, rules, table))
-    if (more := table.target.drop("type", "slot")).width > len(_PLACE):
+    if (more := altered(table.target, without=["type", "slot"])).width > len(_PLACE):
         rows = rows.join(more, _PLACE, "left", maintain_order="left")
     _require_room(rows["group"], group_of_pair)
-    frame = for_every_pair(rows.drop("template"), "group", group_of_pair)
+    frame = for_every_pair(altered(rows, without=["template"]), "group", group_of_pair)
     if has_conditions:
         expectations.note_usage(rows, rules, batch.usage)
         frame = expectations.without_unfit_rows(frame, rules, table, batch.usage)
@@ -115,13 +124,12 @@ def _with_marks(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
         lacking = (item for item in table.marks.schema.items() if item[0] not in rows)
         rows = rows.with_columns(pl.lit(None, type_).alias(name) for name, type_ in lacking)
         rows = rows.update(table.marks, on=_PLACE, maintain_order="left")
-    return rows.with_columns(
-        pl.col(name).fill_null(0) for name in (*MARKS, WRITTEN) if name in rows
-    )
+    marks = {name: rows[name].fill_null(0) for name in (*MARKS, WRITTEN) if name in rows}
+    return altered(rows, **marks)
 
 
 def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:
-    rows = np.bincount(owner_of_row, minlength=wanted.max() + 1).take(wanted).sum()
+    rows = np.bincount(owner_of_row.to_numpy(), minlength=wanted.max() + 1).take(wanted).sum()
     require_room(rows, MOST_ROWS, len(wanted))
 
 
@@ -129,16 +137,18 @@ def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     pair = rows["pair"].to_numpy()
     for side in SIDES:
         values = table.documents.values_of(side, pair, rows[f"{side}_slot"].to_numpy())
-        rows = rows.drop(f"{side}_slot").with_columns(values.alias(f"{side}_value"))
+        rows = altered(rows, without=[f"{side}_slot"], **{f"{side}_value": values})
     return rows
 
 
 def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
     """Takes joined rows with their `template`, `rule_id` and `status`."""
 
+    is_unexpected = rows["status"] == "unexpected_in_observed"
+
     def under(*options: object) -> pl.Series:
         is_allowed = by_rule((rule.allow_unexpected in options for rule in rules), rows)
-        return (rows["status"] == "unexpected_in_observed") & pl.Series(is_allowed)
+        return is_unexpected & pl.Series(is_allowed)
 
     excused, only_members = under(True, "members"), under("members")
     if only_members.any():

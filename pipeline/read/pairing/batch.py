@@ -53,7 +53,7 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
     def column(name: str, type_: pa.DataType) -> pa.Array:
         """Most fields are the same in every record, which is quickly seen."""
         values = fields[name]
-        if values.count(values[0]) == len(values):
+        if 1 < len(values) == values.count(values[0]):
             return pa.array(values[:1], type_).take(np.zeros(len(values), np.int32))
         return pa.array(values, type_)
 

@@ -6,6 +6,7 @@ Doubles judge nearly all rows. Those that rounding could turn are settled in `De
 import math
 from collections.abc import Collection, Sequence
 from decimal import Decimal
+from functools import cache
 from typing import ClassVar, Self
 
 import polars as pl
@@ -15,6 +16,9 @@ from pipeline.base.canonical import EXACT, exact_number, plain_decimal
 from pipeline.base.errors import RecordError
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
 from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
+
+Steps = list[dict[str, pl.Expr]]
+"""Columns to add in turn. They are built once, as that takes longer than judging a pair."""
 
 BEYOND_A_DOUBLE = RecordError("too_large", "a compared number lies beyond the range of a double")
 
@@ -77,7 +81,10 @@ class Numbers(Check, frozen=True):
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         alike, different = rows.filter(TARGET == OBSERVED), rows.filter(TARGET != OBSERVED)
-        return pl.concat([_written_alike(alike), _in_doubles(different)])
+        return pl.concat(
+            [_judged_by(_written_alike(), alike), _judged_by(_in_doubles(), different)],
+            parallel=False,
+        )
 
     def settle(self, target: str, observed: str) -> Verdict:
         wanted, found = within_range(target), within_range(observed)
@@ -131,18 +138,23 @@ def plain_decimals(leaves: pl.DataFrame, is_number: pl.Expr) -> pl.Series:
     )
 
 
-def _written_alike(rows: pl.LazyFrame) -> pl.LazyFrame:
+@cache
+def _written_alike() -> Steps:
     """Most numbers are written the same on both sides, and need no subtraction."""
     target = pl.col("target")
     is_ordinary = target.is_finite() & ~_may_have_underflowed("target")
-    return (
-        rows.with_columns(target=as_double(TARGET))
-        .with_columns(agrees=pl.when(is_ordinary).then(True), delta=0.0, allowed=_allowed(target))
-        .drop("target")
-    )
+    return [
+        {"target": as_double(TARGET)},
+        {
+            "agrees": pl.when(is_ordinary).then(True),
+            "delta": pl.lit(0.0),
+            "allowed": _allowed(target),
+        },
+    ]
 
 
-def _in_doubles(rows: pl.LazyFrame) -> pl.LazyFrame:
+@cache
+def _in_doubles() -> Steps:
     """Judges numbers that are written differently.
 
     A double tells apart all numbers of 15 digits. Scaled to whole numbers, such short ones
@@ -159,23 +171,24 @@ def _in_doubles(rows: pl.LazyFrame) -> pl.LazyFrame:
     power_of_ten = pl.when(larger < 1e6).then(1e9).when(larger < 1e12).then(1e3).otherwise(1.0)
     exact = (whole_observed - whole_target) / scale
     is_within = pl.col("delta").abs() <= pl.col("allowed")
-    return (
-        rows.with_columns(target=as_double(TARGET), observed=as_double(OBSERVED))
-        .with_columns(larger=pl.max_horizontal(target.abs(), observed.abs()))
+    return [
+        {"target": as_double(TARGET), "observed": as_double(OBSERVED)},
+        {"larger": pl.max_horizontal(target.abs(), observed.abs())},
         # Adding zeros keeps the scale a column. Polars would turn a division by a constant
         # into a multiplication by its reciprocal, which is not exact.
-        .with_columns(scale=power_of_ten + 0 * larger)
-        .with_columns(
-            whole_target=(target * scale).round(), whole_observed=(observed * scale).round()
-        )
-        .with_columns(is_short=is_short)
-        .with_columns(
-            delta=pl.when("is_short").then(exact).otherwise(observed - target),
-            allowed=_allowed(larger),
-        )
-        .with_columns(agrees=pl.when(~_is_close_call()).then(is_within))
-        .select(*rows.collect_schema(), *Verdict._fields)
-    )
+        {"scale": power_of_ten + 0 * larger, "allowed": _allowed(larger)},
+        {"whole_target": (target * scale).round(), "whole_observed": (observed * scale).round()},
+        {"is_short": is_short},
+        {"delta": pl.when("is_short").then(exact).otherwise(observed - target)},
+        {"agrees": pl.when(~_is_close_call()).then(is_within)},
+    ]
+
+
+def _judged_by(steps: Steps, rows: pl.LazyFrame) -> pl.LazyFrame:
+    wanted = [*rows.collect_schema(), *Verdict._fields]
+    for columns in steps:
+        rows = rows.with_columns_seq(**columns)
+    return rows.select_seq(wanted)
 
 
 def _is_close_call() -> pl.Expr:

@@ -41,7 +41,7 @@ class Strings(Check, frozen=True):
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         """Different text can only be equal through case folding or Unicode composition."""
         surely_differ = is_ascii(TARGET) & is_ascii(OBSERVED) & ~pl.col("fold_case")
-        return rows.with_columns(
+        return rows.with_columns_seq(
             agrees=pl.when(surely_differ).then(False), delta=None, allowed=None
         )
 
