@@ -32,7 +32,7 @@ from pipeline.base.arrays.codes import (
 )
 from pipeline.base.errors import RecordError
 from pipeline.base.patterns import Patterns, Place
-from pipeline.engine.frames import altered, faults_by_pair, gathered
+from pipeline.engine.frames import altered, codes_of, faults_by_pair, gathered
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import ArrayNaming
@@ -169,7 +169,7 @@ class BatchRules:
         self, ruleset: Iterable[int], places: pl.DataFrame, paths: pa.Array
     ) -> list[Place]:
         """Takes the ruleset, the `path` and any `MARKS` of each."""
-        texts = paths.take(places["path"].to_physical().to_numpy()).fill_null("").to_pylist()
+        texts = paths.take(codes_of(places["path"])).fill_null("").to_pylist()
         names, folded, written = (
             places[name].to_list() if name in places else repeat(0) for name in (*MARKS, WRITTEN)
         )

@@ -29,15 +29,21 @@ SEVERITY = pl.Enum(SEVERITIES)
 def altered(
     rows: pl.DataFrame, *, without: Collection[str] = (), **columns: pl.Series | Ints | Flags
 ) -> pl.DataFrame:
-    """Drops any columns of some names, and sets others."""
-    kept = {one.name: one for one in rows.get_columns() if one.name not in without}
-    for name, one in columns.items():
-        kept[name] = one.alias(name) if isinstance(one, pl.Series) else pl.Series(name, one)
-    return pl.DataFrame(list(kept.values()))
+    """Drops any columns of some names, and sets others, which come last."""
+    changed = rows.clone()
+    for name in {*without, *columns}.intersection(rows.columns):
+        changed.drop_in_place(name)
+    added = [
+        one.alias(name) if isinstance(one, pl.Series) else pl.Series(name, one)
+        for name, one in columns.items()
+    ]
+    return changed.hstack(added, in_place=True)
 
 
-def filtered(rows: pl.DataFrame, is_kept: pl.Expr | pl.Series | Flags) -> pl.DataFrame:
-    flags = rows.select(is_kept).to_series() if isinstance(is_kept, pl.Expr) else pl.Series(is_kept)
+def filtered(rows: pl.DataFrame, is_kept: pl.Series | Flags) -> pl.DataFrame:
+    flags = is_kept if isinstance(is_kept, pl.Series) else pl.Series(is_kept)
+    if flags.sum() == len(rows):
+        return rows
     return pl.DataFrame([column.filter(flags) for column in rows.get_columns()])
 
 
@@ -81,6 +87,11 @@ def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:
 def sparse(values: pl.Series, row: pl.Series, length: int) -> pl.Series:
     """Returns an enum column that has these values at these rows, and is null elsewhere."""
     return nulls(values.dtype, length).scatter(row, values)
+
+
+def codes_of(column: pl.Series) -> Ints:
+    """Takes an enum, or its codes."""
+    return (column if column.dtype.is_integer() else column.to_physical()).to_numpy()
 
 
 def nulls(type_: pl.DataType, length: int) -> pl.Series:

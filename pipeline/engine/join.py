@@ -29,9 +29,11 @@ def join(table: LongTable) -> pl.DataFrame:
         coalesce=True,
         maintain_order="left_right",
     )
-    joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE))
+    joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).with_columns_seq(kept=IS_JOINED)
     rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
-    return filtered(rows, IS_JOINED).sort("template", maintain_order=True).rechunk()
+    return (
+        filtered(rows, rows.drop_in_place("kept")).sort("template", maintain_order=True).rechunk()
+    )
 
 
 def _of_side(rows: pl.DataFrame, side: str) -> pl.LazyFrame:

@@ -23,7 +23,7 @@ from pipeline.read.files.mistaken import mistake_in
 from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
+from pipeline.read.pairing.batch import batch_of_one
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import OPTIONS, Addresses
 from pipeline.read.records.reader import Record, RecordReader
@@ -48,21 +48,20 @@ def diff(
     check_layout(layout, has_feeds=False)
     book, tally = Rulebook(load_rules(rules, layout.labels)), FeedTally()
     objects = [_object_in(file, Yaml(layout.yaml, tally)) for file in files]
-    origin = Origin(files[-1].shown.rpartition("/")[2], files[-1].shown)
     with _faults_of(*files):
         record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
-        found = _difference(record, origin, book, run_date)
+        found = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
     return replace(found, warnings=[*about_yaml(tally), *found.warnings])
 
 
 def diff_request(text: bytes, book: Rulebook, layout: Layout, run_date: date) -> Difference:
     """Takes a request in JSON. Raises `RecordError` for one that a run would reject."""
     record = _request(_json_object(text, "only JSON in UTF-8 is read"), layout)
-    return _difference(record, Origin("request", "request"), book, run_date)
+    return _difference(record, "request", book, run_date)
 
 
-def _difference(record: Record, origin: Origin, book: Rulebook, run_date: date) -> Difference:
-    (comparison,) = compare(numbered(to_batch([Part(origin, [1], [record])]), 0), book, run_date)
+def _difference(record: Record, name: str, book: Rulebook, run_date: date) -> Difference:
+    (comparison,) = compare(batch_of_one(record, name), book, run_date)
     for fault in comparison.faults.values():
         raise fault.bare()
 

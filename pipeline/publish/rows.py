@@ -14,6 +14,7 @@ from pipeline.base.report_format import NEAR_LIMIT
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, Table
 from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, Status
 from pipeline.engine.compare import Comparison
+from pipeline.engine.frames import codes_of
 
 RowMaker = Callable[[Comparison], pa.Table]
 
@@ -63,7 +64,7 @@ def _rows_of(table: Table) -> Callable[[RowMaker], RowMaker]:
 @_rows_of(LEAVES)
 def _leaves(comparison: Comparison) -> pa.Table:
     rows = comparison.rows
-    path, used = encode(rows["path"].to_physical().to_numpy())
+    path, used = encode(codes_of(rows["path"]))
     special = {
         "doc_id": _dictionary(rows["pair"].to_arrow(), comparison.pairs["doc_id"].combine_chunks()),
         "path": _dictionary(pa.array(path), comparison.paths.take(used)),
@@ -119,7 +120,7 @@ def _counts(rows: pl.DataFrame, owner: str, owners: int) -> dict[str, Ints]:
     {'in_tolerance': [1, 1], 'type_mismatch': [1, 0], 'deviations': [1, 0]}
     """
     # Most rows are in tolerance, so those are counted as what the others leave over.
-    of_row, status = (rows[name].to_physical().to_numpy() for name in (owner, "status"))
+    of_row, status = (codes_of(rows[name]) for name in (owner, "status"))
     others = np.flatnonzero(status != Status.IN_TOLERANCE.value)
     cell = of_row[others] * np.int64(len(Status)) + status[others]
     by_status = np.bincount(cell, minlength=owners * len(Status)).reshape(owners, len(Status)).T
@@ -131,7 +132,7 @@ def _counts(rows: pl.DataFrame, owner: str, owners: int) -> dict[str, Ints]:
 def _severity_and_waived(rows: pl.DataFrame, pairs: int) -> dict[str, Any]:
     """For each pair: the worst severity of its deviations, and how many rows were waived."""
     deviations = rows["pair", "severity"].filter(rows["deviates"])
-    pair, severity = deviations["pair"].to_numpy(), deviations["severity"].to_physical().to_numpy()
+    pair, severity = deviations["pair"].to_numpy(), codes_of(deviations["severity"])
     worst = np.full(pairs, -1, np.int8)
     np.maximum.at(worst, pair, severity.astype(np.int8))
     waived = rows["pair"].filter(rows["waiver"].is_not_null())

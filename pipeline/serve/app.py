@@ -90,11 +90,16 @@ class _Endpoint:
             self._in_flight -= 1
 
     async def _sold(self, request: Request, seller: Seller) -> Response:
+        async def work() -> str:
+            answer = await self._answer(request)
+            # A caller who has given up meanwhile must not be charged.
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            return answer
+
         payment = request.headers.get("payment-signature") or request.headers.get("payment")
         try:
-            answer, receipt = await seller.sell(
-                payment if request.method == "POST" else None, lambda: self._answer(request)
-            )
+            answer, receipt = await seller.sell(payment if request.method == "POST" else None, work)
         except RefusedError as why:
             terms = seller.demand(str(request.url.replace(query="")), str(why))
             headers = {"PAYMENT-REQUIRED": encode_payment_required_header(terms)}
@@ -103,11 +108,7 @@ class _Endpoint:
         return Response(answer, headers=headers, media_type=_JSON)
 
     async def _answer(self, request: Request) -> str:
-        answer = await self._comparers.answer(await _body_of(request))
-        # A caller who has given up meanwhile must not be charged.
-        if await request.is_disconnected():
-            raise ClientDisconnect
-        return answer
+        return await self._comparers.answer(await _body_of(request))
 
 
 async def _body_of(request: Request) -> bytes:

@@ -39,7 +39,8 @@ class Comparers:
     def __init__(self, settings: Settings, count: int) -> None:
         self._settings, self._count = settings, count
         self._queues: dict[Helper, SimpleQueue[Call | None]] = {}
-        self._idle: asyncio.Queue[Helper] = asyncio.Queue()
+        self._idle: asyncio.LifoQueue[Helper] = asyncio.LifoQueue()
+        """The one that worked last is the quickest, as the processor's caches still hold it."""
 
     async def __aenter__(self) -> Self:
         for _ in range(self._count):

@@ -23,7 +23,8 @@ from pipeline.base.arrays.codes import Bytes, Flags, Ints
 
 _WINDOW = 1 << 18
 """So many bytes stay in the processor's cache from one operation to the next."""
-_SPARSE = 50
+_SPARSE, _FEW = 50, 200
+"""NumPy is the quicker if at most one byte in so many has a set bit, or at most so many do."""
 _IN_WINDOW = pl.Series(np.arange(_WINDOW, dtype=np.int32))
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -41,7 +42,7 @@ def masks(text: Bytes, *tests: Callable[[Bytes], Flags]) -> Bytes:
 
 def positions(mask: Bytes) -> Ints:
     """Returns the positions of the set bits."""
-    if np.count_nonzero(mask) * _SPARSE <= len(mask):
+    if np.count_nonzero(mask) <= max(len(mask) // _SPARSE, _FEW):
         in_byte = np.flatnonzero(mask != 0).astype(np.int32)
         byte, bit = np.divmod(np.flatnonzero(np.unpackbits(mask[in_byte])).astype(np.int32), 8)
         return in_byte.take(byte) * 8 + bit
@@ -78,12 +79,13 @@ def is_bracket(text: Bytes) -> Flags:
 
 def strings(quotes: Bytes, backslashes: Ints) -> Bytes:
     """Marks the bytes from each opening quote up to, but not including, its closing quote."""
-    # In a run of backslashes, the first, third, fifth and so on each escape the next byte.
-    starts_run = np.diff(backslashes, prepend=-2) > 1
-    run_start = np.maximum.accumulate(np.where(starts_run, backslashes, 0))
-    escaped = backslashes[(backslashes - run_start) % 2 == 0] + 1
     padded = np.append(quotes, np.zeros(8 - len(quotes) % 8, np.uint8))
-    np.bitwise_and.at(padded, escaped >> 3, ~(0x80 >> (escaped & 7)).astype(np.uint8))
+    if len(backslashes):
+        # In a run of backslashes, the first, third, fifth and so on each escape the next byte.
+        starts_run = np.diff(backslashes, prepend=-2) > 1
+        run_start = np.maximum.accumulate(np.where(starts_run, backslashes, 0))
+        escaped = backslashes[(backslashes - run_start) % 2 == 0] + 1
+        np.bitwise_and.at(padded, escaped >> 3, ~(0x80 >> (escaped & 7)).astype(np.uint8))
     # A running exclusive or: first within each word of 64 bits, then from word to word.
     words = padded.view(">u8").astype(np.uint64)
     for shift in (1, 2, 4, 8, 16, 32):

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Ints, encode, encode_arrow, encode_together
+from pipeline.base.arrays.codes import Ints, encode, encode_arrow, encode_together, unpack
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.vocabulary import MAX_PATH_BYTES
 from pipeline.engine.batch_size import NoRoomError
@@ -79,8 +79,8 @@ def _without_nulls(of_node: Ints, text: pa.Array) -> Paths:
 
 
 def _sizes(texts: pa.Array) -> Ints:
-    sizes: Ints = pc.binary_length(texts).fill_null(MAX_PATH_BYTES).to_numpy()
-    return sizes
+    sizes: Ints = np.diff(unpack(texts)[1])
+    return np.where(texts.is_null(), MAX_PATH_BYTES, sizes) if texts.null_count else sizes
 
 
 def _escaped(keys: pa.Array) -> pa.Array:

@@ -27,7 +27,7 @@ from pipeline.engine.frames import (
 from pipeline.engine.judge.respelling import respelled, respelled_side
 from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
 from pipeline.rules.checks import CHECKS
-from pipeline.rules.checks.check import OBSERVED, Check, Verdict
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.spellings import Default
@@ -38,6 +38,7 @@ Checks = Sequence[Check | None]
 """One kind's check for each `rule_id`, or None where the kind does not apply."""
 
 _VERDICT = pl.Schema({"agrees": pl.Boolean, "delta": pl.Float64, "allowed": pl.Float64})
+_STATUS_CODE, _ARE_UNLIKE = pl.col("status").to_physical(), TARGET.ne_missing(OBSERVED)
 _QUESTION = ["rule_id", "target_value", "observed_value"]
 
 
@@ -186,8 +187,8 @@ class _Verdicts:
 
     def __init__(self, rows: Rows) -> None:
         frame = rows.frame
-        self._status = frame["status"].to_physical().to_numpy(writable=True)
-        are_unlike = frame["target_value"].ne_missing(frame["observed_value"]).to_numpy()
+        status, are_unlike = (one.to_numpy() for one in frame.select_seq(_STATUS_CODE, _ARE_UNLIKE))
+        self._status = status.copy()
         self._status[are_unlike & (self._status == Status.IN_TOLERANCE)] = Status.OUT_OF_TOLERANCE
         self._delta, self._allowed = np.full((2, len(frame)), np.nan)
         # For the column `rule`: each `write` appends its checks' patterns; a row points at one.
@@ -197,7 +198,8 @@ class _Verdicts:
     def write(self, verdicts: pl.DataFrame, checks: Checks) -> None:
         row = verdicts["row"].to_numpy().astype(np.intp)
         # `IN_TOLERANCE` is 0, and `OUT_OF_TOLERANCE` 1.
-        self._status[row] = ~verdicts["agrees"].fill_null(False).to_numpy()
+        agrees = verdicts["agrees"]
+        self._status[row] = ~(agrees.fill_null(False) if agrees.has_nulls() else agrees).to_numpy()
         self._delta[row] = verdicts["delta"].to_numpy()
         self._allowed[row] = verdicts["allowed"].to_numpy()
         self._pattern_of_row[row] = verdicts["rule_id"].to_numpy() + len(self._patterns)

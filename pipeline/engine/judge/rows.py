@@ -86,10 +86,11 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
         status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
     if has_special_slots:
         status = pl.when(_IS_REORDERED).then(pl.lit("out_of_tolerance", STATUS)).otherwise(status)
-    targeted = rows["group"].filter(rows.select(counts).to_series())
+    found = rows.select_seq(counts=counts, has_row=has_row, status=status)
+    targeted = rows["group"].filter(found["counts"])
     is_targeted = np.bincount(targeted.to_numpy(), minlength=len(template)) > 0
 
-    rows = filtered(rows.with_columns(status=status), has_row)
+    rows = filtered(altered(rows, status=found["status"]), found["has_row"])
     rows = altered(
         rows,
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],

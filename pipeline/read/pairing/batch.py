@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from pipeline.base.arrays.codes import Ints, pieces, starts_of, unpack
 from pipeline.base.vocabulary import SIDES
@@ -27,6 +27,9 @@ _DETAILS = {
     "is_silent": pa.bool_(),
     "refusals": pa.map_(pa.string(), pa.int32()),
 }
+_COMPARED = pa.schema(
+    {"doc_id": pa.string(), **_DETAILS, **dict.fromkeys(SIDES, pa.large_binary())}
+)
 
 
 class Origin(NamedTuple):
@@ -53,7 +56,7 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
     def column(name: str, type_: pa.DataType) -> pa.Array:
         """Most fields are the same in every record, which is quickly seen."""
         values = fields[name]
-        if 1 < len(values) == values.count(values[0]):
+        if values.count(values[0]) == len(values):
             return pa.array(values[:1], type_).take(np.zeros(len(values), np.int32))
         return pa.array(values, type_)
 
@@ -83,6 +86,13 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
             **dict(zip(SIDES, sides, strict=True)),
         }
     )
+
+
+def batch_of_one(record: Record, name: str) -> pa.Table:
+    """Takes a good record that is alone in its file. It gets only the columns that are compared."""
+    doc_id = f"{name}:1" if record.doc_id is None else record.doc_id
+    sides = {side: bytes(getattr(record, side)) for side in SIDES}
+    return pa.Table.from_pylist([asdict(record) | sides | {"doc_id": doc_id}], _COMPARED)
 
 
 def _end_to_end(texts: Sequence[Raw]) -> pa.Array:

@@ -63,13 +63,13 @@ class Check(msgspec.Struct, frozen=True):
         cls, rows: pl.DataFrame, checks: Sequence[Self | None], run_date: date
     ) -> pl.DataFrame:
         """Adds the `columns` of each row's check. There is one check for each `rule_id`."""
-        settings = pl.DataFrame(
+        settings = (
             pl.Series(
                 name, [check and getattr(check, name) for check in checks], type_, strict=False
             )
             for name, type_ in cls.columns.items()
         )
-        return rows.hstack(settings[rows["rule_id"]]) if cls.columns else rows
+        return rows.hstack([column[rows["rule_id"]] for column in settings])
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:

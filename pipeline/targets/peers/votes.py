@@ -20,7 +20,7 @@ from pipeline.engine.compare import exploded
 from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms, of_templates
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import by_rule, for_every_pair
+from pipeline.engine.frames import by_rule, codes_of, for_every_pair
 from pipeline.engine.judge.checking import meanings_of
 from pipeline.engine.judge.secret_rows import are_secret, secret_elements
 from pipeline.read.outcomes import FeedTally
@@ -108,7 +108,7 @@ def count_votes(task: VoteTask) -> Turnout:
                 share_of_path = _hashes(votes.words, by_first_key=by_first_key)
                 for writer, rows in ((paths, votes.paths), (values, votes.values)):
                     group_id = numbers.take(rows["group"].to_numpy())
-                    part = group_id + share_of_path.take(rows["path"].to_physical().to_numpy())
+                    part = group_id + share_of_path.take(codes_of(rows["path"]))
                     writer.write(rows.with_columns(group_id=group_id, part=part % task.shares))
                 voters.update(numbers.take(votes.voters).tolist())
                 out_of_range += votes.out_of_range
@@ -174,7 +174,7 @@ def _nodes(
 
 def _leaves(nodes: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     """Returns each `pair` and `value`. Its `kind` is a row of `nodes` that stands for it."""
-    codes, examples = encode_rows(*(nodes[name].to_physical().to_numpy() for name in _KIND))
+    codes, examples = encode_rows(*(codes_of(nodes[name]) for name in _KIND))
     leaves = nodes.select("template", "slot", kind=examples.take(codes).astype(np.uint32))
     leaves = for_every_pair(leaves.filter(_IS_LEAF), "template", table.template_of_pair)
     pair, slot = leaves["pair"].to_numpy(), leaves["slot"].to_numpy()

@@ -56,7 +56,8 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
     is_string = letters == ord("s")
     cuts[_SCALAR_STARTS] -= (~is_string).astype(np.int8)
     cuts[_SCALAR_ENDS] -= is_string.astype(np.int8)
-    _unescape_in_place(text, cuts, backslashes)
+    if len(backslashes):
+        _unescape_in_place(text, cuts, backslashes)
     return Documents(shape, shapes, pieces(text, cuts), gap_pieces + 1, first_scalar)
 
 
