@@ -31,7 +31,8 @@ lint: .venv/dev
 fuzz: .venv/dev  ## The property tests on fresh examples, for many minutes
 	$(BIN)/pytest -q tests/engine/test_properties.py tests/targets/test_properties.py --hypothesis-profile long
 
-test-integration: .venv/dev .venv/integration .venv-airflow/ready build/seaweedfs/bin/weed chromium
+test-integration: .venv/dev .venv/integration .venv-airflow/ready build/seaweedfs/bin/weed \
+		build/anvil/anvil chromium
 	$(BIN)/pytest -q tests/integration
 
 bench: .venv/bench  ## All benchmarks, or some: make bench ONLY="speed options"
@@ -60,6 +61,11 @@ clean:
 
 build/seaweedfs/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs
+
+build/anvil/anvil:  ## A local Ethereum chain, from Foundry's own package
+	npm install --prefix build/anvil --silent --no-save --ignore-scripts @foundry-rs/anvil@1.7.1
+	cp build/anvil/node_modules/@foundry-rs/anvil-*/bin/anvil $@
+	chmod +x $@
 
 chromium:
 	@command -v chromium > /dev/null || { apt-get update -qq && apt-get install -qq --yes chromium; }

@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -117,6 +118,11 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.005)
     return found
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Report:

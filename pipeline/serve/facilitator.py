@@ -24,8 +24,6 @@ from pipeline.base.errors import TransientError, UsageError
 
 Verdict = TypeVar("Verdict", VerifyResponse, SettleResponse)
 
-_SHUT_OUT = (401, 403, 407, 429)
-"""These statuses are about us, whatever the body says of the payment."""
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FAILURES = (httpx.HTTPError, ValueError)
 _KNOWN_REASONS = {
@@ -117,11 +115,11 @@ async def _raise_for_status(response: httpx.Response) -> None:
 
 
 async def _verdict(asking: Awaitable[Verdict], model: type[Verdict]) -> Verdict:
-    """Some facilitators send a verdict against a payment with the status 400."""
+    """A verdict against a payment may come with the status 400 or 402."""
     try:
         return await asking
     except httpx.HTTPStatusError as error:
-        if error.response.status_code in _SHUT_OUT:
+        if error.response.status_code not in (400, 402):
             raise
         try:
             return model.model_validate_json(error.response.content)

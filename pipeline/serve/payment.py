@@ -100,6 +100,8 @@ class Seller:
             raise RefusedError("POST the request, with a payment in PAYMENT-SIGNATURE")
         try:
             payment = decode_payment_signature_header(header)
+            # What Python reads but cannot write, such as half a surrogate pair, fails here.
+            payment.model_dump_json()
             signed = ExactEIP3009Payload.from_dict(payment.payload).authorization
             identity = int(signed.from_address, 16), int(signed.nonce, 16)
         except (ValueError, TypeError, AttributeError, RecursionError):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import fsspec
 import pytest
 
-from tests.support import ROOT, fleet, wait_until, write_lines
+from tests.support import ROOT, fleet, is_listening, wait_until, write_lines
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 
@@ -20,11 +20,6 @@ def free_ports(count):
     for one in sockets:
         one.close()
     return ports
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager

@@ -48,3 +48,6 @@ def test_it_runs_the_job_a_query_and_the_page(source):
     ).split() == ["conforming", "22"]
     call(twindiff, "html", "report", "--out", "page.html")
     assert "pump-22" in Path("page.html").read_text()
+    refused = subprocess.run([twindiff, "serve"], capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert refused.stderr == "error: serve needs its extra: pip install 'twindiff[serve]'\n"

@@ -1,0 +1,247 @@
+"""The free endpoint, on a real server."""
+
+import gzip
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import jsonschema
+import psutil
+import pytest
+
+from pipeline.serve.app import MAX_BODY_BYTES, MOST_AT_ONCE
+from pipeline.serve.schemas import EXAMPLE, ROUTE
+from tests.engine.test_cases import CASES, POLICIES
+from tests.serve.support import endpoint
+from tests.support import SAMPLES, is_listening, pair, wait_until, write
+
+BODY = json.dumps(EXAMPLE).encode()
+SECRET = "S3CR3T"
+RULES_OF_CASES = {json.loads(case["record"])["doc_id"]: case["rules"] for case in POLICIES}
+RULES = {
+    "overrides": [
+        *({"when": {"case": name}} | rules for name, rules in RULES_OF_CASES.items()),
+        {"when": {"site": "Oslo"}, "secret_fields": ["/psk"]},
+    ],
+    "minor_fields": ["/nowhere"],
+}
+"""One server does for all the worked examples, as each has its rules in an override."""
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    rules = write(tmp_path_factory.mktemp("serve") / "rules.json", json.dumps(RULES))
+    return "--rules", rules, "--label", "case=/doc_id", "--label", "site=/site"
+
+
+@pytest.fixture(scope="module")
+def server(flags):
+    with endpoint(*flags) as server:
+        yield server
+        assert server.log == f"Serving {server.url} for free\n"
+
+
+def reason_of(response):
+    return response.status_code, response.json()["error"]["reason"]
+
+
+def status_on(connection):
+    with connection, connection.makefile("rb") as reply:
+        return int(reply.readline().split()[1])
+
+
+def with_costly_patterns(count):
+    """Each takes some megabytes, and a tenth of a second, to compile."""
+    patterns = [rf"^\w{{100}}{number}" for number in range(count)]
+    tolerances = [{"field": f"{pattern}x"} for pattern in patterns]
+    return pair("costly", {"a": 1}, {"a": 1}, ignore_fields=patterns, tolerances=tolerances)
+
+
+def test_the_example(server):
+    answer = server.post(EXAMPLE).json()
+    deviations = [leaf["path"] for leaf in answer["leaves"] if leaf["deviates"]]
+    assert deviations == ["/firmware", "/site/radius_km"]
+    assert answer["conforms"] is False
+    assert answer["warnings"] == ["the pattern /nowhere of the rules matched no path"]
+
+
+def test_every_worked_example_gets_the_answer_of_diff(server, flags, cli):
+    for case in (*CASES, *POLICIES):
+        printed = cli("diff", write("request.json", case["record"]), *flags, "--json")
+        warnings = [line.removeprefix("warning: ") for line in printed.err.splitlines()]
+        answer = server.post(case["record"]).json()
+        assert answer == printed.json | {"warnings": warnings}
+        assert {leaf["path"]: leaf["status"] for leaf in answer["leaves"]} == case["expected"]
+
+
+def test_numbers_are_not_rounded_on_the_way(server):
+    request = '{"target": {"n": 9007199254740993.10}, "observed": {"n": 9007199254740993.11}}'
+    (leaf,) = server.post(request).json()["leaves"]
+    assert leaf["target_value"] == "9007199254740993.10"
+    assert leaf["status"] == "out_of_tolerance"
+
+
+def test_a_body_as_editors_save_it_needs_no_content_type(server):
+    saved = b"\xef\xbb\xbf" + json.dumps(EXAMPLE, indent=2).replace("\n", "\r\n").encode()
+    assert server.post(saved).json() == server.post(EXAMPLE).json()
+
+
+def test_secrets_are_masked_and_control_characters_escaped(server):
+    request = pair("a", {"psk": SECRET, "k": "\x9b"}, {"psk": f"{SECRET}!"}, site="Oslo")
+    response = server.post(request)
+    assert [leaf["target_value"] for leaf in response.json()["leaves"]] == ["\x9b", "***"]
+    assert SECRET not in response.text
+    assert "\x9b" not in response.text
+
+
+BAD_REQUESTS = {
+    "empty": (b"", "invalid_json"),
+    "cut short": (f'{{"target": {{"a": "{SECRET}', "invalid_json"),
+    "Latin-1": (f'{{"target": {{"a": "{SECRET}é"}}}}'.encode("latin-1"), "invalid_json"),
+    "UTF-16": (BODY.decode().encode("utf-16"), "invalid_json"),
+    "gzip": (gzip.compress(BODY), "invalid_json"),
+    "a list": ([SECRET], "invalid_record"),
+    "one side": ({"target": {"a": SECRET}}, "invalid_record"),
+    "a scalar side": ({"target": SECRET, "observed": {}}, "invalid_json"),
+    "unknown field": (EXAMPLE | {"tolerance": SECRET}, "invalid_record"),
+    "many unknown": (EXAMPLE | {f"{n}" * 200: 1 for n in range(2000)}, "invalid_record"),
+    "a file's option": (EXAMPLE | {"waivers": [SECRET]}, "invalid_record"),
+    "bad option": (EXAMPLE | {"default_tolerance_ratio": SECRET}, "invalid_rules"),
+    "bad regex": (EXAMPLE | {"ignore_fields": [f"^({SECRET}"]}, "invalid_rules"),
+    "201 entries": (EXAMPLE | {"ignore_fields": ["/a"] * 201}, "invalid_rules"),
+    "long pattern": (EXAMPLE | {"ignore_fields": ["/" + SECRET * 67]}, "invalid_rules"),
+    "more max_fields": (EXAMPLE | {"max_fields": 2001}, "invalid_rules"),
+    "2,001 leaves": (pair("a", {"a": [SECRET] * 2001}, {}), "too_many_fields"),
+    "deep": ('{"observed": {}, "target": ' + '{"a":' * 10**5 + "1" + "}" * 100_001, "too_large"),
+    "beyond a double": ('{"target": {"a": 1e999}, "observed": {"a": 1}}', "too_large"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_REQUESTS)
+def test_what_diff_refuses_gets_400_with_no_value(server, flags, cli, name):
+    request, reason = BAD_REQUESTS[name]
+    response = server.post(request)
+    assert reason_of(response) == (400, reason)
+    assert SECRET not in response.text
+    assert len(response.text) < 5000
+    refused = cli("diff", write("request.json", response.request.content), *flags)
+    assert refused.err.startswith(f"error: request.json: {reason}: ")
+
+
+def test_the_largest_body_is_answered_and_one_more_byte_is_not(server):
+    assert server.post(BODY.ljust(MAX_BODY_BYTES)).status_code == 200
+    assert reason_of(server.post(BODY.ljust(MAX_BODY_BYTES + 1))) == (413, "too_large")
+
+
+def test_413_comes_before_the_body_has_ended(server):
+    assert status_on(server.begin(10**12)) == 413
+    chunk = b"%x\r\n%b\r\n" % (MAX_BODY_BYTES + 1, bytes(MAX_BODY_BYTES + 1))
+    assert status_on(server.begin(None, start=chunk)) == 413
+
+
+def test_a_full_server_says_so_and_is_healthy(server):
+    with ExitStack() as stack:
+        held = [stack.enter_context(server.begin(len(BODY))) for _ in range(MOST_AT_ONCE)]
+        assert server.client.get("/health").status_code == 200
+        refused = server.post(EXAMPLE)
+        assert reason_of(refused) == (503, "busy")
+        assert refused.headers["Retry-After"] == "1"
+        held[0].sendall(BODY)
+        assert status_on(held[0]) == 200
+    # The others have hung up, which gives their places back.
+    wait_until(lambda: server.post(EXAMPLE).status_code == 200)
+
+
+def test_answers_at_once_each_reach_their_own_caller(server):
+    requests = [pair(f"d{n}", {"n": n}, {"n": 0}, ignore_fields=[f"/{n}"]) for n in range(40)]
+    with ThreadPoolExecutor(20) as pool:
+        answers = [response.json() for response in pool.map(server.post, requests)]
+    assert [one["leaves"][0]["target_value"] for one in answers] == list(map(str, range(40)))
+
+
+def test_a_costly_request_is_stopped_and_holds_up_no_other(server):
+    with ThreadPoolExecutor() as pool:
+        helpers = set(server.helpers)
+        before = {one: one.cpu_times().user for one in helpers}
+        costly = pool.submit(server.post, with_costly_patterns(200))
+        wait_until(lambda: any(one.cpu_times().user > before[one] + 1 for one in helpers))
+        assert server.client.get("/health").json() == {"status": "ok"}
+        assert server.post(EXAMPLE).status_code == 200
+        assert not costly.done()
+    assert reason_of(costly.result()) == (400, "too_large")
+    assert len(set(server.helpers) - helpers) == 1
+    assert server.post(EXAMPLE).status_code == 200
+
+
+def test_a_process_that_has_grown_is_replaced(server):
+    helpers = set(server.helpers)
+    for round_ in range(10):
+        request = json.dumps(with_costly_patterns(2)).replace("{100}", f"{{100}}{round_}-")
+        assert server.post(request).status_code == 200
+    assert set(server.helpers) - helpers
+    assert len(server.helpers) == 2
+
+
+def test_other_routes_and_methods(server):
+    assert reason_of(server.client.post(f"{ROUTE}/", content=BODY)) == (404, "no_such_route")
+    assert reason_of(server.client.get("/docs")) == (404, "no_such_route")
+    response = server.client.get(f"{ROUTE}?psk={SECRET}")
+    assert reason_of(response) == (405, "no_such_route")
+    assert response.headers["Allow"] == "POST"
+
+
+def test_the_schemas_fit_real_requests_and_answers(server):
+    def schema_in(part):
+        schema = part["content"]["application/json"]["schema"]
+        jsonschema.Draft202012Validator.check_schema(schema)
+        return jsonschema.Draft202012Validator(schema)
+
+    route = server.client.get("/openapi.json").json()["paths"][ROUTE]["post"]
+    requests = schema_in(route["requestBody"])
+    example = route["requestBody"]["content"]["application/json"]["example"]
+    sample = json.loads((SAMPLES / "request.json").read_text()) | {"site": "Oslo", "doc_id": 7}
+    for request in (example, sample):
+        requests.validate(request)
+        schema_in(route["responses"]["200"]).validate(server.post(request).json())
+    for name in ("one side", "unknown field", "201 entries"):
+        request, _ = BAD_REQUESTS[name]
+        assert not requests.is_valid(request)
+        schema_in(route["responses"]["400"]).validate(server.post(request).json())
+
+
+def test_a_lost_process_is_503_once_and_sigterm_finishes_what_is_in_flight():
+    with endpoint("--workers", 1) as server:
+        server.helpers[0].kill()
+        assert reason_of(server.post(EXAMPLE)) == (503, "unavailable")
+        assert server.post(EXAMPLE).status_code == 200
+
+        in_flight = server.begin(len(BODY), start=BODY[:10])
+        assert server.client.get("/health").status_code == 200
+        helpers = server.helpers
+        for process in (server.process, *helpers):
+            process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not is_listening(server.client.base_url.port))
+        in_flight.sendall(BODY[10:])
+        assert status_on(in_flight) == 200
+        assert server.process.wait(60) == 0
+        assert not any(psutil.pid_exists(helper.pid) for helper in helpers)
+
+
+def test_a_port_that_is_taken_and_bad_rules_are_named(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        outcome = cli("serve", "--port", taken.getsockname()[1])
+    assert outcome.code == 2
+    assert "cannot listen on 127.0.0.1" in outcome.err
+    assert "no such label" in cli("serve", "--rules", write("r.json", json.dumps(RULES))).err
+
+
+def test_the_batch_job_imports_nothing_of_the_endpoint():
+    command = ["-X", "importtime", "-m", "pipeline", "run", SAMPLES / "fleet.jsonl", "--out", "out"]
+    log = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
+    assert "polars" in imported
+    assert not imported & {"fastapi", "starlette", "uvicorn", "httpx", "x402", "pipeline.serve"}
