@@ -117,8 +117,9 @@ class Seller:
 def _terms_of(offer: Offer) -> PaymentRequirements:
     if not re.fullmatch("0x[0-9a-fA-F]{40}", offer.pay_to) or not int(offer.pay_to, 16):
         raise UsageError("--pay-to takes a wallet's address: 0x and 40 hexadecimal digits")
-    digits = offer.pay_to[2:]
-    if digits not in (digits.lower(), digits.upper(), normalize_address(offer.pay_to)[2:]):
+    # The package's facilitator refuses every payment to an address that lacks its checksum.
+    digits, pay_to = offer.pay_to[2:], normalize_address(offer.pay_to)
+    if digits not in (digits.lower(), digits.upper(), pay_to[2:]):
         raise UsageError("--pay-to has a typing error: its capitals do not fit its checksum")
     price = offer.price.removeprefix("$")
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", price) or not Decimal(price):
@@ -138,7 +139,7 @@ def _terms_of(offer: Offer) -> PaymentRequirements:
         network=offer.network,
         asset=money.asset,
         amount=money.amount,
-        pay_to=offer.pay_to,
+        pay_to=pay_to,
         max_timeout_seconds=_VALID_SECONDS,
         extra=money.extra or {},
     )

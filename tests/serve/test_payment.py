@@ -81,7 +81,7 @@ def test_the_terms(server, facilitator, method):
             "network": NETWORK,
             "asset": "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913",
             "amount": "3000",
-            "payTo": PAYEE,
+            "payTo": "0xABaBaBaBABabABabAbAbABAbABabababaBaBABaB",
             "maxTimeoutSeconds": 300,
             "extra": {"name": "USD Coin", "version": "2"},
         }
