@@ -5,6 +5,8 @@ bring 600 such patterns. A thread could not be stopped, nor made to give its mem
 """
 
 import asyncio
+import gc
+import itertools
 import resource
 import signal
 from concurrent.futures import Future
@@ -12,7 +14,8 @@ from functools import cache
 from queue import SimpleQueue
 from typing import NamedTuple, Self
 
-from pipeline.base.errors import RecordError, TransientError, TwindiffError, where_it_arose
+from pipeline.base import patterns, regexes
+from pipeline.base.errors import RecordError, TwindiffError, where_it_arose
 from pipeline.base.json_text import to_json
 from pipeline.base.report_format import today
 from pipeline.job.diff import diff_request
@@ -21,7 +24,10 @@ from pipeline.rules.files import rulebook_of
 from pipeline.workers.process import Call, Helper
 
 CPU_SECONDS = 5
-"""Several times what 2,000 leaves under 600 ordinary patterns take."""
+"""2,000 leaves under 600 patterns take 0.1 s, or up to 2 s if all are regular expressions."""
+_TOO_COSTLY = RecordError(
+    "too_large", f"the request takes over {CPU_SECONDS} s to compare; use simpler patterns"
+)
 _MOST_GROWTH = 2
 """A process is replaced once it has needed so many times the memory that it started with."""
 _NOTHING_TO_COMPARE = b'{"target": {}, "observed": {}}'
@@ -33,72 +39,89 @@ class Settings(NamedTuple):
     layout: Layout
 
 
+class _Process(NamedTuple):
+    number: int
+    helper: Helper
+    calls: SimpleQueue[Call | None]
+
+
+class _Reply(NamedTuple):
+    outcome: str | Exception
+    has_grown: bool = False
+
+
 class Comparers:
     """Each process takes one request at a time. The others wait, in the order of their arrival."""
 
     def __init__(self, settings: Settings, count: int) -> None:
         self._settings, self._count = settings, count
-        self._queues: dict[Helper, SimpleQueue[Call | None]] = {}
-        self._idle: asyncio.LifoQueue[Helper] = asyncio.LifoQueue()
-        """The one that worked last is the quickest, as the processor's caches still hold it."""
+        self._numbers = itertools.count()
+        self._idle: asyncio.PriorityQueue[_Process] = asyncio.PriorityQueue()
+        """The oldest goes first: it is warm, while a new one may still be at its imports."""
 
     async def __aenter__(self) -> Self:
         for _ in range(self._count):
             self._idle.put_nowait(self._started())
-        # The first request to a process waits for its imports, which no caller should have to.
-        warming = (self.answer(_NOTHING_TO_COMPARE) for _ in range(self._count))
-        await asyncio.gather(*warming, return_exceptions=True)
+        await asyncio.gather(*(self._reply(_NOTHING_TO_COMPARE) for _ in range(self._count)))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for helper in self._queues:
-            helper.stop()
+        while not self._idle.empty():
+            self._idle.get_nowait().helper.stop()
 
     async def answer(self, request: bytes) -> str:
         """Returns JSON. Raises `RecordError` for a bad request, and `TransientError` for a loss."""
-        helper, has_grown = await self._idle.get(), False
+        outcome, _ = await self._reply(request)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    async def _reply(self, request: bytes) -> _Reply:
+        process = await self._idle.get()
+        future: Future[_Reply] = Future()
+        process.calls.put(Call(future, _compared, (request, self._settings)))
         try:
-            reply: Future[tuple[str | TwindiffError | RecordError, bool]] = Future()
-            self._queues[helper].put(Call(reply, _answer, (request, self._settings)))
-            answer, has_grown = await asyncio.wrap_future(reply)
-        except TransientError:
-            if helper.exit_code != -signal.SIGPROF:
-                raise
-            cause = f"the request takes over {CPU_SECONDS} s to compare; use simpler patterns"
-            answer = RecordError("too_large", cause)
-        finally:
-            if has_grown or helper.exit_code is not None:
-                helper.stop()
-                del self._queues[helper]
-                helper = self._started()
-            self._idle.put_nowait(helper)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+            reply = await asyncio.wrap_future(future)
+        except Exception as loss:
+            reply = _Reply(
+                _TOO_COSTLY.bare() if process.helper.exit_code == -signal.SIGPROF else loss
+            )
+        if reply.has_grown or process.helper.exit_code is not None:
+            process.helper.stop()
+            process = self._started()
+        self._idle.put_nowait(process)
+        return reply
 
-    def _started(self) -> Helper:
+    def _started(self) -> _Process:
         calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._queues[helper := Helper(calls)] = calls
-        return helper
+        return _Process(next(self._numbers), Helper(calls), calls)
 
 
-def _answer(task: tuple[bytes, Settings]) -> tuple[str | TwindiffError | RecordError, bool]:
-    """Runs in a helper. Also returns whether that has outgrown its memory."""
+def _compared(task: tuple[bytes, Settings]) -> _Reply:
+    """Runs in a helper."""
     request, settings = task
     # A service manager signals every process at once, and the server still needs this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     book, memory = rulebook_of(settings.rules), _first_peak()
     # SIGPROF has no handler, so it ends the process, also in the midst of native code.
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-    answer: str | TwindiffError | RecordError
+    outcome: str | Exception
     try:
-        answer = to_json(diff_request(request, book, settings.layout, today()))
+        outcome = to_json(diff_request(request, book, settings.layout, today()))
     except RecordError as fault:
-        answer = fault.bare()
+        outcome = fault.bare()
     except Exception as error:
-        answer = TwindiffError(where_it_arose(error))
+        outcome = TwindiffError(where_it_arose(error))
     signal.setitimer(signal.ITIMER_PROF, 0)
-    return answer, _peak() > _MOST_GROWTH * memory
+    _forget_the_request()
+    return _Reply(outcome, has_grown=_peak() > _MOST_GROWTH * memory)
+
+
+def _forget_the_request() -> None:
+    """A run keeps what it has worked out for a pattern. Here the next caller brings others."""
+    regexes.matcher.cache_clear()
+    patterns.specificity.cache_clear()
+    gc.collect(generation=0)
 
 
 def _peak() -> int:

@@ -10,7 +10,7 @@ import pytest
 from x402.extensions.bazaar import validate_discovery_extension
 
 from pipeline.serve.schemas import EXAMPLE, ROUTE
-from tests.serve.support import NETWORK, PAYEE, Facilitator, endpoint
+from tests.serve.support import NETWORK, Facilitator, endpoint
 from tests.support import wait_until
 
 TOKEN = "tok_abc123"
