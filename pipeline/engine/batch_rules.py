@@ -32,7 +32,7 @@ from pipeline.base.arrays.codes import (
 )
 from pipeline.base.errors import RecordError
 from pipeline.base.patterns import Patterns, Place
-from pipeline.engine.frames import altered, codes_of, faults_by_pair, gathered
+from pipeline.engine.frames import codes_of, faults_by_pair, gathered
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import ArrayNaming
@@ -256,7 +256,7 @@ class BatchRules:
         """Returns a code for the patterns that match at each place, and the distinct sets."""
         names = [name for name in (*MARKS, WRITTEN) if name in places]
         marks = [encode_arrow(places[name].to_arrow())[0] for name in names]
-        places = altered(places[["path", *names]], path=places["path"].to_physical())
+        places = pl.DataFrame([places["path"].to_physical(), *map(places.get_column, names)])
         # A name that is folded, or respelled, may match a key that it does not look like.
         loose = MARKS[0] if self.book.respells else MARKS[1]
         if marks and self.book.respells:

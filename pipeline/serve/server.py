@@ -38,9 +38,9 @@ def serve(
                 await seller.facilitator.require(seller.terms)
             comparers = await stack.enter_async_context(Comparers(settings, workers))
             app = app_of(comparers, seller, openapi(layout, is_paid=bool(seller)))
-            # An access log would hold whatever a caller puts into the URL.
+            # h11 limits the size of headers. An access log would hold what callers put into URLs.
             config = uvicorn.Config(
-                app, lifespan="off", ws="none", log_config=None, access_log=False
+                app, http="h11", lifespan="off", ws="none", log_config=None, access_log=False
             )
             host, port = listener.getsockname()[:2]
             announce(f"http://{f'[{host}]' if ':' in host else host}:{port}{ROUTE}")

@@ -41,7 +41,9 @@ from pipeline.engine.explode.passes import Limits, Numbered, settled
 from pipeline.engine.explode.paths import TOO_LONG, Paths
 from pipeline.engine.explode.required import Required, required_paths
 from pipeline.engine.explode.templates import Templates
-from pipeline.engine.frames import TYPE, altered, faults_by_pair, filtered, for_every_pair
+from pipeline.engine.frames import TYPE, altered, faults_by_pair, for_every_pair
+
+_AS_TYPES = pl.col("type").cat.to(TYPE)
 
 
 @dataclass(frozen=True)
@@ -185,11 +187,13 @@ def _frames(
         is_wanted &= ~np.isin(nodes.document % template_count, list(limits.faults))
     columns = {"path": paths.of_node.view(np.uint32), "type": nodes.type, "slot": slot}
     numbers = {"target_node": nodes.numbers()} if demands.node_numbers else {}
-    rows = filtered(pl.DataFrame(columns | numbers), is_wanted).with_columns_seq(
-        pl.col("path").cat.to(pl.Enum(pl.Series(paths.text))), pl.col("type").cat.to(TYPE)
+    node = np.flatnonzero(is_wanted)
+    rows = pl.DataFrame(
+        [pl.Series(name, one.take(node)) for name, one in (columns | numbers).items()]
     )
+    rows = rows.with_columns_seq(pl.col("path").cat.to(pl.Enum(pl.Series(paths.text))), _AS_TYPES)
     # A target's number is its template's, and the observed documents are numbered after them.
-    document = nodes.document[is_wanted]
+    document = nodes.document.take(node)
     targets = int(document.searchsorted(template_count))
     rows.insert_column(0, pl.Series("template", document % template_count))
     return rows[:targets], altered(rows[targets:], without=numbers)

@@ -80,10 +80,13 @@ class Numbers(Check, frozen=True):
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
-        alike, different = rows.filter(TARGET == OBSERVED), rows.filter(TARGET != OBSERVED)
+        taken = rows.collect(engine="in-memory")
+        is_alike = taken["target_value"] == taken["observed_value"]
+        if is_alike.all() or not is_alike.any():
+            return _judged_by(_written_alike() if is_alike.all() else _in_doubles(), taken)
+        alike, different = taken.filter(is_alike), taken.filter(~is_alike)
         return pl.concat(
-            [_judged_by(_written_alike(), alike), _judged_by(_in_doubles(), different)],
-            parallel=False,
+            [_judged_by(_written_alike(), alike), _judged_by(_in_doubles(), different)]
         )
 
     def settle(self, target: str, observed: str) -> Verdict:
@@ -184,8 +187,8 @@ def _in_doubles() -> Steps:
     ]
 
 
-def _judged_by(steps: Steps, rows: pl.LazyFrame) -> pl.LazyFrame:
-    wanted = [*rows.collect_schema(), *Verdict._fields]
+def _judged_by(steps: Steps, taken: pl.DataFrame) -> pl.LazyFrame:
+    rows, wanted = taken.lazy(), [*taken.columns, *Verdict._fields]
     for columns in steps:
         rows = rows.with_columns_seq(**columns)
     return rows.select_seq(wanted)
