@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shlex
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 
 from pipeline.serve.app import MAX_BODY_BYTES, MOST_AT_ONCE
 from pipeline.serve.schemas import EXAMPLE, ROUTE
+from tests.docs.test_manual import blocks
 from tests.engine.test_cases import CASES, POLICIES
 from tests.serve.support import endpoint
 from tests.support import SAMPLES, is_listening, pair, wait_until, write
@@ -67,6 +69,14 @@ def test_the_example(server):
     assert deviations == ["/firmware", "/site/radius_km"]
     assert answer["conforms"] is False
     assert answer["warnings"][0] == "the pattern /nowhere of the rules matched no path"
+
+
+def test_the_first_call_in_the_manual(server):
+    (command,) = (block for block in blocks("endpoint.md", "sh") if "--json '" in block)
+    (shown,) = map(json.loads, blocks("endpoint.md", "json"))
+    answer = server.post(shlex.split(command)[-1]).json()
+    leaves = [{name: leaf[name] for name in shown["leaves"][0]} for leaf in answer["leaves"]]
+    assert answer | {"leaves": leaves, "warnings": []} == shown
 
 
 def test_every_worked_example_gets_the_answer_of_diff(server, flags, cli):
