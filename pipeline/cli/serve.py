@@ -59,7 +59,7 @@ def serve(
         offer = Offer(
             pay_to,
             facilitator,
-            _PRICE if price is None else price,
+            _PRICE if price is None else price.removeprefix("$"),
             _NETWORK if network is None else network,
             facilitator_timeout or _SECONDS,
             os.environ.get("TWINDIFF_FACILITATOR_TOKEN", "").strip(),

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 from x402.http.utils import encode_payment_required_header, encode_payment_response_header
 
 from pipeline.base.errors import RecordError, TransientError, TwindiffError, where_it_arose
@@ -21,7 +23,7 @@ from pipeline.serve.schemas import ROUTE, Schema
 MAX_BODY_BYTES = 4 << 20
 MOST_AT_ONCE = 64
 """Each may hold a whole body while it waits."""
-_SECONDS_FOR_A_BODY = 30
+_SECONDS_FOR_A_BODY, _SECONDS_TO_LINGER = 30, 2
 _JSON = "application/json"
 
 _log = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ def app_of(comparers: Comparers, seller: Seller | None, openapi: Schema) -> Fast
     # The schema is our own, as no route lets FastAPI read a body: it would round the numbers.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     methods = ["POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS"] if seller else ["POST"]
-    app.add_route(ROUTE, _Endpoint(comparers, seller).respond, methods)
+    app.routes.append(Route(ROUTE, _Endpoint(comparers, seller), methods=methods))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -60,7 +62,16 @@ class _Endpoint:
         self._comparers, self._seller = comparers, seller
         self._in_flight = 0
 
-    async def respond(self, request: Request) -> Response:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        request.state.is_read = False
+        response = await self._response(request)
+        if request.state.is_read:
+            await response(scope, receive, send)
+        else:
+            await _send_and_linger(response, receive, send)
+
+    async def _response(self, request: Request) -> Response:
         try:
             with self._room():
                 if self._seller:
@@ -125,7 +136,20 @@ async def _body_of(request: Request) -> bytes:
     except TimeoutError:
         message = f"the body took over {_SECONDS_FOR_A_BODY} s to arrive"
         raise _NotTakenError(408, "too_slow", message) from None
+    request.state.is_read = True
     return bytes(body)
+
+
+async def _send_and_linger(response: Response, receive: Receive, send: Send) -> None:
+    """Closing on a caller who is still sending would reset the connection, and lose the refusal."""
+    head = {"status": response.status_code, "headers": response.raw_headers}
+    await send({"type": "http.response.start", **head})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SECONDS_TO_LINGER):
+            while (await receive()).get("more_body"):
+                pass
+    await send({"type": "http.response.body"})
 
 
 def _error(status: int, reason: str, message: str) -> Response:

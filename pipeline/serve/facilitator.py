@@ -60,7 +60,8 @@ class Facilitator:
             reply = await self._http.get(f"{self._client.url}/supported", timeout=5)
             kinds = SupportedResponse.model_validate_json(reply.content).kinds
         except _FAILURES as error:
-            _log.warning("%s; payments get 503 for as long as that lasts", _trouble(error))
+            advice = "check --facilitator and TWINDIFF_FACILITATOR_TOKEN"
+            _log.warning("%s; payments get 503 until it works: %s", _trouble(error), advice)
             return
         wanted = (2, terms.scheme, terms.network)
         if wanted not in ((kind.x402_version, kind.scheme, kind.network) for kind in kinds):

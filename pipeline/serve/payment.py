@@ -77,7 +77,7 @@ class Seller:
         """
         payment, identity = self._read(header)
         if identity in self._taken:
-            raise RefusedError("the payment is in flight, or has been used")
+            raise RefusedError("the payment is in flight, or was sent for settling; sign a new one")
         self._taken[identity] = None
         if len(self._taken) > _REMEMBERED:
             self._taken.popitem(last=False)
@@ -121,11 +121,11 @@ def _terms_of(offer: Offer) -> PaymentRequirements:
     digits, pay_to = offer.pay_to[2:], normalize_address(offer.pay_to)
     if digits not in (digits.lower(), digits.upper(), pay_to[2:]):
         raise UsageError("--pay-to has a typing error: its capitals do not fit its checksum")
-    price = offer.price.removeprefix("$")
+    price = offer.price
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", price) or not Decimal(price):
         raise UsageError("--price takes an amount of USDC above 0, with up to six decimals: 0.003")
     no_usdc = UsageError(
-        f"--network takes a chain with USDC, such as eip155:8453 for Base, not {offer.network!r}"
+        "--network takes a chain with USDC: eip155:8453 is Base, and eip155:84532 its test chain"
     )
     try:
         scheme = ExactEvmScheme()  # type: ignore[no-untyped-call]

@@ -1,11 +1,14 @@
 """Checks the settings, starts what the endpoint needs, and serves until a signal comes."""
 
 import asyncio
+import signal
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from pipeline.base.errors import UsageError
 from pipeline.base.options import RulesSource
@@ -15,6 +18,9 @@ from pipeline.serve.app import app_of
 from pipeline.serve.comparers import Comparers, Settings
 from pipeline.serve.payment import Offer, Seller
 from pipeline.serve.schemas import ROUTE, openapi, request_schema
+
+_SECONDS_TO_FINISH = 300
+"""A caller who never reads the answer would else keep the server from stopping."""
 
 
 def serve(
@@ -37,16 +43,33 @@ def serve(
                 stack.push_async_callback(seller.facilitator.close)
                 await seller.facilitator.require(seller.terms)
             comparers = await stack.enter_async_context(Comparers(settings, workers))
-            app = app_of(comparers, seller, openapi(layout, is_paid=bool(seller)))
-            # h11 limits the size of headers. An access log would hold what callers put into URLs.
-            config = uvicorn.Config(
-                app, http="h11", lifespan="off", ws="none", log_config=None, access_log=False
-            )
+            server = _Server(app_of(comparers, seller, openapi(layout, is_paid=bool(seller))))
             host, port = listener.getsockname()[:2]
             announce(f"http://{f'[{host}]' if ':' in host else host}:{port}{ROUTE}")
-            await uvicorn.Server(config).serve([listener])
+            await server.serve([listener])
 
     asyncio.run(run())
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",  # The other parser has no limit on the size of headers.
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,  # It would hold whatever callers put into URLs.
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        )
+        super().__init__(config)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, self.handle_exit)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C must not cut off a buyer whose payment is being settled."""
+        self.should_exit = True
 
 
 def _bound(host: str, port: int) -> socket.socket:

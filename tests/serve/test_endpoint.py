@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -152,6 +153,12 @@ def test_413_comes_before_the_body_has_ended(server):
     assert status_on(server.begin(None, start=chunk)) == 413
 
 
+def test_413_reaches_a_client_that_sends_all_before_it_reads(server):
+    with pytest.raises(urllib.error.HTTPError, match="413") as refused:
+        urllib.request.urlopen(server.url, bytes(4 * MAX_BODY_BYTES))
+    refused.value.close()
+
+
 def test_a_full_server_says_so_and_is_healthy(server):
     with ExitStack() as stack:
         held = [stack.enter_context(server.begin(len(BODY))) for _ in range(MOST_AT_ONCE)]
@@ -234,6 +241,8 @@ def test_a_lost_process_is_503_once_and_sigterm_finishes_what_is_in_flight():
         for process in (server.process, *helpers):
             process.send_signal(signal.SIGTERM)
         wait_until(lambda: not is_listening(server.client.base_url.port))
+        for number in (signal.SIGINT, signal.SIGHUP):
+            server.process.send_signal(number)
         in_flight.sendall(BODY[10:])
         assert status_on(in_flight) == 200
         assert server.process.wait(60) == 0
