@@ -129,12 +129,11 @@ def _by_kind(rules: Sequence[Rule]) -> dict[type[Check], list[Check | None]]:
 def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: date) -> pl.DataFrame:
     """Returns the rows that one kind judges, each with its `row` number and its verdict."""
     takes, has_check = kind.takes, None if all(checks) else by_rule(checks, rows)
+    rows = rows[[*_QUESTION, "target_type", "observed_type", "status"]]
     # Picking rows out costs more for each than testing them in place does.
     if has_check is not None and np.count_nonzero(has_check) < len(rows) / 3:
         row = np.flatnonzero(has_check).astype(np.uint32)
-        rows = altered(
-            gathered(rows[[*_QUESTION, "target_type", "observed_type", "status"]], row), row=row
-        )
+        rows = altered(gathered(rows, row), row=row)
     else:
         rows = rows.with_row_index("row")
         takes = takes if has_check is None else takes & pl.Series(has_check)
