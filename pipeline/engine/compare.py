@@ -28,7 +28,7 @@ from pipeline.rules.usage import Usage
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparedBatch:
     pairs: pa.Table
     rows: pl.DataFrame
     """The columns of `leaves`, but for `doc_id`: `pair` is a position in `pairs`."""
@@ -47,7 +47,7 @@ class Comparison:
 
 def compare(
     batch: pa.Table, book: Rulebook, run_date: date, extra: Demands | Agreement = NO_DEMANDS
-) -> Iterator[Comparison]:
+) -> Iterator[ComparedBatch]:
     """`batch` has a row for each pair, with its `target`, `observed`, `labels` and `options`.
 
     An `Agreement` takes the place of the targets, which have to be empty.
@@ -57,7 +57,7 @@ def compare(
 
 def _compare(
     pairs: pa.Table, book: Rulebook, run_date: date, extra: Demands | Agreement
-) -> Comparison:
+) -> ComparedBatch:
     rules, table = exploded(pairs, book, extra)
     joined = join(table)
     rows = rows_to_judge(joined, table, rules)
@@ -69,7 +69,7 @@ def _compare(
     is_targeted = rows.is_targeted
     if isinstance(extra, Agreement):
         is_targeted = is_targeted & extra.have_targets(pairs)
-    return Comparison(
+    return ComparedBatch(
         pairs=pairs,
         rows=shown,
         paths=paths,

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from pipeline.base.tally import Tally
 from pipeline.base.vocabulary import STATUS_NAMES
-from pipeline.engine.compare import Comparison
+from pipeline.engine.compare import ComparedBatch
 from pipeline.read.inventory.matching import Coverage
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import FeedTally
@@ -44,7 +44,7 @@ class PairTally(Tally):
     usage: Usage = field(default_factory=Usage)
     targets: TargetTally = field(default_factory=TargetTally)
 
-    def count(self, comparison: Comparison, documents: pa.Table) -> None:
+    def count(self, comparison: ComparedBatch, documents: pa.Table) -> None:
         def total(column: pa.ChunkedArray) -> int:
             return int(pc.sum(column, min_count=0).as_py())
 

@@ -13,10 +13,10 @@ from pipeline.base.arrays.columns import children
 from pipeline.base.report_format import NEAR_LIMIT
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, Table
 from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, Status
-from pipeline.engine.compare import Comparison
+from pipeline.engine.compare import ComparedBatch
 from pipeline.engine.frames import codes_of
 
-RowMaker = Callable[[Comparison], pa.Table]
+RowMaker = Callable[[ComparedBatch], pa.Table]
 
 _ROW_MAKERS: dict[Table, RowMaker] = {}
 _IS_WORTH_A_LOOK = (pl.col("status") != "in_tolerance") | (
@@ -24,7 +24,7 @@ _IS_WORTH_A_LOOK = (pl.col("status") != "in_tolerance") | (
 )
 
 
-def tables_of(comparison: Comparison, *, only_deviations: bool = False) -> dict[Table, pa.Table]:
+def tables_of(comparison: ComparedBatch, *, only_deviations: bool = False) -> dict[Table, pa.Table]:
     """`only_deviations` thins `leaves` alone, so that every count stays whole."""
     kept = comparison
     if only_deviations:
@@ -62,7 +62,7 @@ def _rows_of(table: Table) -> Callable[[RowMaker], RowMaker]:
 
 
 @_rows_of(LEAVES)
-def _leaves(comparison: Comparison) -> pa.Table:
+def _leaves(comparison: ComparedBatch) -> pa.Table:
     rows = comparison.rows
     path, used = encode(codes_of(rows["path"]))
     special = {
@@ -76,7 +76,7 @@ def _leaves(comparison: Comparison) -> pa.Table:
 
 
 @_rows_of(DOCUMENTS)
-def _documents(comparison: Comparison) -> pa.Table:
+def _documents(comparison: ComparedBatch) -> pa.Table:
     pairs = comparison.pairs
     counts = _counts(comparison.rows, "pair", len(pairs))
     columns: dict[str, Any] = {
@@ -92,14 +92,14 @@ def _documents(comparison: Comparison) -> pa.Table:
 
 
 @_rows_of(PATHS)
-def _paths(comparison: Comparison) -> pa.Table:
+def _paths(comparison: ComparedBatch) -> pa.Table:
     counts = _counts(comparison.rows, "path", len(comparison.paths))
     has_rows = sum(counts[name] for name in STATUS_NAMES) > 0
     return pa.table({"path": comparison.paths, **counts}).filter(has_rows)
 
 
 @_rows_of(REJECTS)
-def _rejects(comparison: Comparison) -> pa.Table:
+def _rejects(comparison: ComparedBatch) -> pa.Table:
     """With each fault's `cause`, by which the run counts them. The writer leaves it out."""
     pairs = sorted(comparison.faults)
     rejects = comparison.pairs.select(["source", "record", "doc_id", "labels"])

@@ -8,7 +8,7 @@ from datetime import date
 import pyarrow as pa
 
 from pipeline.base.tally import Tally
-from pipeline.engine.compare import Comparison, compare
+from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.rules.book import Rulebook
 
 
@@ -28,7 +28,7 @@ class TargetSource:
 
     def compare(
         self, batch: pa.Table, book: Rulebook, run_date: date, tally: TargetTally
-    ) -> Iterator[Comparison]:
+    ) -> Iterator[ComparedBatch]:
         return compare(batch, book, run_date)
 
     def note_unseen(self, devices: pa.Table, tally: TargetTally) -> None:

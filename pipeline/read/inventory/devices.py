@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
+from pipeline.read.files.formats.csv import Row, csv_rows
 from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, reading
-from pipeline.read.inventory.csv_file import Row, csv_rows
 from pipeline.read.pairing.batch import LABELS
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Wanted

@@ -15,7 +15,7 @@ from pipeline.base.arrays.codes import Ints, encode_objects, starts_of
 from pipeline.base.scratch_db import read_batches
 from pipeline.base.storage import Location
 from pipeline.engine.batch_rules import overrides_of
-from pipeline.engine.compare import Comparison, compare
+from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.engine.explode.table import Demands
 from pipeline.engine.frames import words
 from pipeline.read.files.units import BATCH_BYTES
@@ -58,7 +58,7 @@ class LayeredTargets(TargetSource):
 
     def compare(
         self, batch: pa.Table, book: Rulebook, run_date: date, tally: TargetTally
-    ) -> Iterator[Comparison]:
+    ) -> Iterator[ComparedBatch]:
         layers = _opened(self)
         files = layers.files_of(batch, tally)
         overrides = overrides_of(batch, book) if book.merges_arrays else [Overrides()] * len(batch)
@@ -161,7 +161,9 @@ def _with_targets(pairs: pa.Table, position: Ints, targets: list[Target]) -> pa.
     return pairs.drop_columns("target").append_column("target", shared)
 
 
-def _with_sources(comparison: Comparison, targets: list[Target], names: list[str]) -> Comparison:
+def _with_sources(
+    comparison: ComparedBatch, targets: list[Target], names: list[str]
+) -> ComparedBatch:
     rows = comparison.rows
     used, of_node = np.unique(np.concatenate([one.sources for one in targets]), return_inverse=True)
     first_node = starts_of(np.array([len(one.sources) for one in targets]))

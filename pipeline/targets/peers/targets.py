@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.engine.batch_rules import MARKS
-from pipeline.engine.compare import Comparison, compare
+from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
 from pipeline.rules.book import Rulebook
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
@@ -42,7 +42,7 @@ class PeerTargets(TargetSource):
 
     def compare(
         self, batch: pa.Table, book: Rulebook, run_date: date, tally: TargetTally
-    ) -> Iterator[Comparison]:
+    ) -> Iterator[ComparedBatch]:
         codes, groups = self.groups.of(batch)
         agreement = self._agreement(groups)
         batch = batch.append_column(GROUP, pa.array(codes))
@@ -71,7 +71,7 @@ class PeerTargets(TargetSource):
         wanted = pa.Table.from_batches(part.filter(part["group"].is_valid()) for part in parts)
         return Agreement(terms, pl.DataFrame(wanted).sort("group"))
 
-    def _with_rejects(self, comparison: Comparison) -> Comparison:
+    def _with_rejects(self, comparison: ComparedBatch) -> ComparedBatch:
         if not self.out_of_range:
             return comparison
         is_listed = pl.Series(comparison.pairs["doc_id"]).is_in(list(self.out_of_range))
@@ -80,7 +80,11 @@ class PeerTargets(TargetSource):
         return replace(comparison, rows=rows, faults=faults)
 
     def _count_the_alone(
-        self, comparison: Comparison, groups: list[Group], agreement: Agreement, tally: TargetTally
+        self,
+        comparison: ComparedBatch,
+        groups: list[Group],
+        agreement: Agreement,
+        tally: TargetTally,
     ) -> None:
         pairs = comparison.pairs
         is_seen = ~pairs["is_silent"].to_numpy()
