@@ -11,7 +11,7 @@ from pipeline.base.errors import TransientError, TwindiffError, TwindiffWarning,
 from pipeline.base.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
-    from pipeline.job.frames import compare_pairs, explode_documents
+    from pipeline.job.frames import Comparison, compare, compare_pairs, explode_documents
     from pipeline.job.run import run
     from pipeline.job.settings import Job
     from pipeline.job.summary import DryRunSummary, Summary
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pipeline.report.connection import open_report
 
 __all__ = [
+    "Comparison",
     "DryRunSummary",
     "Job",
     "Layout",
@@ -28,6 +29,7 @@ __all__ = [
     "TwindiffWarning",
     "UsageError",
     "__version__",
+    "compare",
     "compare_pairs",
     "explode_documents",
     "open_report",
@@ -35,10 +37,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Comparison": "job.frames",
     "DryRunSummary": "job.summary",
     "Job": "job.settings",
     "Layout": "read.layout",
     "Summary": "job.summary",
+    "compare": "job.frames",
     "compare_pairs": "job.frames",
     "explode_documents": "job.frames",
     "open_report": "report.connection",

@@ -13,10 +13,21 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum, auto
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, Protocol, get_origin, runtime_checkable
 
 Path = str | os.PathLike[str]
 RulesSource = Path | Mapping[str, Any] | Sequence[Path | Mapping[str, Any]] | None
+STANDARD_INPUT = "-"
+
+
+@runtime_checkable
+class ArrowStream(Protocol):
+    """Rows in any library: a frame, a table, a query's result."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Input = Path | ArrowStream
 
 
 class Kind(Enum):

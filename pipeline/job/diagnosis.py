@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted, some_of
-from pipeline.base.tally import Names
 from pipeline.base.vocabulary import MASK, SIDES, Reason
 from pipeline.history.masking import newest_date_that_holds
 from pipeline.job.counts import RunTally
@@ -266,6 +265,14 @@ def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
     fields, inner = read.fields_found, read.inner_fields
     sides = SIDES if feed == "pairs" else [feed]
     flags = " ".join(_guess(f"--{side}-at", fields, inner) for side in sides)
+    for separator in () if layout.nest else (".", "__", "/"):
+        starts = [
+            one.removesuffix(separator) for one in read.name_starts if one.endswith(separator)
+        ]
+        nested = " ".join(_guess(f"--{side}-at", starts) for side in sides)
+        if starts and ("POINTER" not in nested or "POINTER" in flags):
+            flags = f"--nest {separator} {nested}"
+            break
     # A shadow has its sides in its state, and a device twin in its properties.
     if "POINTER" in flags or re.search("/(state|properties)/(desired|reported)", flags):
         for name, preset in PRESETS.items():
@@ -282,7 +289,7 @@ def likely_id_flag(checked: CheckedJob, tally: RunTally) -> str:
     return "--id-from-path" if has_a_file_each else _guess("--id-at", feeds.fields_found)
 
 
-def _guess(flag: str, fields: Names, inner: Iterable[str] = ()) -> str:
+def _guess(flag: str, fields: Iterable[str], inner: Iterable[str] = ()) -> str:
     """`inner` are pointers to the members of those fields."""
     found = (*(pointers.show((name,)) for name in fields), *inner)
     likely = (one for one in found if _LIKELY_FIELDS[flag].search(one.rpartition("/")[2]))

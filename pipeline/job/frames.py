@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date
 
 import polars as pl
@@ -11,16 +11,22 @@ import pyarrow as pa
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
 from pipeline.base.escaping import visible
-from pipeline.base.options import RulesSource
+from pipeline.base.options import ArrowStream, RulesSource
 from pipeline.base.report_format import plain_date
-from pipeline.base.tables import LEAVES
+from pipeline.base.storage import Location
+from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
+from pipeline.engine import compare as engine
 from pipeline.engine.batch_size import in_parts
-from pipeline.engine.compare import compare, exploded
-from pipeline.job.diagnosis import nothing_to_judge
+from pipeline.job.diagnosis import nothing_to_judge, warnings_of
+from pipeline.job.manifest import Stopwatch
+from pipeline.job.preflight import preflight
+from pipeline.job.settings import Job
+from pipeline.job.stages import write_tables
+from pipeline.publish.draft import draft_in_memory
 from pipeline.publish.rows import tables_of
 from pipeline.publish.writer import schema_of
-from pipeline.read.files.arrow_rows import chunk_of
-from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS
+from pipeline.read.files.openers import python_object, require_rows
+from pipeline.read.files.units import Slice
 from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
 from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
@@ -30,14 +36,62 @@ from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import FILE_FIELDS
 from pipeline.rules.usage import Usage
+from pipeline.workers.pools import LocalWorkers
 
-_FRAME = Origin("frame", "the frame")
 _FAULTS_SHOWN = 20
 _LONG_TABLE = dict.fromkeys(("doc_id", "path", "value", "type"), pl.String)
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. The frames have the columns of the report's tables of these names."""
+
+    leaves: pl.DataFrame
+    documents: pl.DataFrame
+    rejects: pl.DataFrame
+    warnings: list[str]
+
+
+def compare(
+    records: ArrowStream,
+    rules: RulesSource = None,
+    *,
+    layout: Layout | None = None,
+    run_date: date | None = None,
+) -> Comparison:
+    """The whole job on a table of records, in memory. It writes no report, and has no history.
+
+    `records` is any object with `__arrow_c_stream__`, and the rest is as in a `Job`.
+    A bad row becomes a row of `rejects`, and raises nothing.
+    """
+    require_rows(records)
+    with draft_in_memory(day := plain_date(run_date)) as draft:
+        out = draft.folder.shown
+        job = Job(inputs=records, out=out, rules=rules, layout=layout or Layout(), run_date=day)
+        checked = preflight(job)
+        workers = LocalWorkers(count=1, at_first=1, progress=None)
+        tally, files = write_tables(checked, draft, workers, Stopwatch(checked.started))
+        leaves, documents, rejects = (
+            pl.concat(
+                _frame_in(draft.folder / file) for file in files if file.startswith(table.name)
+            )
+            for table in (LEAVES, DOCUMENTS, REJECTS)
+        )
+        return Comparison(
+            leaves=leaves.sort("doc_id", maintain_order=True),
+            documents=documents.sort("doc_id"),
+            rejects=rejects.sort("record"),
+            warnings=warnings_of(checked, tally, draft),
+        )
+
+
+def _frame_in(file: Location) -> pl.DataFrame:
+    with file.open() as stream:
+        return pl.read_parquet(stream.read())
+
+
 def compare_pairs(
-    pairs: pl.DataFrame,
+    pairs: ArrowStream,
     rules: RulesSource = None,
     *,
     labels: Mapping[str, str] | None = None,
@@ -56,7 +110,7 @@ def compare_pairs(
     rows, leaves = _Rows(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
     usage, untargeted, day = Usage(), 0, plain_date(run_date)
     for batch in rows.good_batches():
-        for comparison in compare(batch, book, day):
+        for comparison in engine.compare(batch, book, day):
             rows.reject(comparison.pairs, comparison.faults)
             by_pair = replace(comparison, rows=comparison.rows.sort("pair", maintain_order=True))
             leaves.append(tables_of(by_pair)[LEAVES].cast(schema_of(LEAVES)))
@@ -64,14 +118,14 @@ def compare_pairs(
             untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
-    found = [nothing_to_judge(untargeted, len(pairs))] if untargeted else []
+    found = [nothing_to_judge(untargeted, rows.count)] if untargeted else []
     found += idle_rules(book.rules, usage, lambda: result["path"].unique(), day, of_a_fleet=False)
-    for text in found if len(pairs) else ():
+    for text in found if rows.count else ():
         warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
     return result
 
 
-def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.DataFrame:
+def explode_documents(documents: ArrowStream, column: str = "document") -> pl.DataFrame:
     """The long table `(doc_id, path, value, type)`, with one row for each leaf.
 
     `column` holds the documents, as JSON text, structs or maps. Bad rows raise a `UsageError`.
@@ -81,7 +135,7 @@ def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.D
     rows = _Rows(documents, Layout(target_at=pointer, observed_at=pointer), "target")
     leaves = [pl.DataFrame(schema=_LONG_TABLE)]
     for batch in rows.good_batches():
-        for pairs, table in in_parts(batch, lambda one: (one, exploded(one, book)[1])):
+        for pairs, table in in_parts(batch, lambda one: (one, engine.exploded(one, book)[1])):
             rows.reject(pairs, table.faults)
             leaves.append(table.with_values("target", pl.Series(pairs["doc_id"])).cast(pl.String))
     rows.require_all_good()
@@ -91,9 +145,11 @@ def explode_documents(documents: pl.DataFrame, column: str = "document") -> pl.D
 class _Rows:
     """Reads the rows of a frame as records, and keeps a line about each bad one."""
 
-    def __init__(self, frame: pl.DataFrame, layout: Layout, feed: Feed) -> None:
-        self._frame, self._reader = frame, RecordReader(layout, feed, FeedTally())
+    def __init__(self, frame: ArrowStream, layout: Layout, feed: Feed) -> None:
+        self._frame, self._reader = python_object(frame), RecordReader(layout, feed, FeedTally())
         self._faults: list[str] = []
+        self.count = 0
+        """The rows so far."""
 
     def good_batches(self) -> Iterator[pa.Table]:
         seen: set[str | None] = set()
@@ -120,10 +176,8 @@ class _Rows:
         self._faults.append(f"row {row}: {reason}: {message}")
 
     def _batches(self) -> Iterator[pa.Table]:
-        frame, reader, before = self._frame, self._reader, 0
-        rows = int(BATCH_BYTES * len(frame) / max(frame.estimated_size(), 1))
-        for batch in filter(len, frame.to_arrow().to_batches(min(max(rows, 1), BATCH_RECORDS))):
-            chunk = chunk_of(batch, reader.wanted, _FRAME.source, keep_in_arrow=True)
-            part = Part(_FRAME, *reader.read_all(chunk.entries))
-            yield numbered(to_batch([part], chunk.sides), before)
-            before += len(batch)
+        frame, reader = self._frame, self._reader
+        for chunk in frame.format.read(Slice(frame), reader.wanted):
+            part = Part(Origin(frame.name, frame.location.shown), *reader.read_all(chunk.entries))
+            yield numbered(to_batch([part], chunk.sides), self.count)
+            self.count += chunk.length

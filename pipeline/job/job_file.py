@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, create_model
 
-from pipeline.base.options import Kind, Option
+from pipeline.base.options import STANDARD_INPUT, Kind, Option
 from pipeline.base.report_format import plain_date
 from pipeline.base.storage import Location
 from pipeline.base.times import with_dates
@@ -95,7 +95,7 @@ def with_job_file(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> dic
     run_date = plain_date(flags.get("run_date") or keys.get("run_date"))
 
     def beside_the_file(path: str) -> str:
-        return file.beside(with_dates(path, run_date))
+        return path if path == STANDARD_INPUT else file.beside(with_dates(path, run_date))
 
     def as_template(path: str) -> str:
         """Braces in the name of the file's own folder are no label."""

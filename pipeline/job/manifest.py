@@ -16,7 +16,6 @@ from pipeline.base.report_format import (
     PeerTerms,
     date_folder,
 )
-from pipeline.base.storage import Location
 from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.job.counts import RunTally
@@ -24,6 +23,7 @@ from pipeline.job.preflight import CheckedJob
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_deviations
+from pipeline.read.files.finding import FeedFiles
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_to_json
@@ -90,15 +90,7 @@ def manifest_of(
         run_id=summary.run_id,
         run_date=summary.run_date,
         started_at=watch.started,
-        inputs=[
-            {
-                "feed": feed,
-                "given": [str(Location.of(given)) for given in checked.feeds[feed].inputs],
-                "files": len(found),
-                "bytes": sum(file.size for file in found),
-            }
-            for feed, found in checked.files.items()
-        ],
+        inputs=[_inputs(feed, found) for feed, found in checked.feeds.items()],
         layout=vars(layout) | {"labels": dict(layout.labels)},
         layers=msgspec.Raw(_ENCODER.encode(_layers(checked, tally))),
         peers=PeerTerms(list(peers.by), float(peers.agreement))
@@ -131,6 +123,21 @@ def manifest_of(
         timings=watch.seconds | {"total": summary.seconds},
         files=files,
     )
+
+
+def _inputs(feed: Feed, found: FeedFiles) -> dict[str, object]:
+    files = found.files
+    tables = [
+        {"table": file.location.shown, "version": file.version}
+        for file in files
+        if not file.is_listed and file.version is not None
+    ]
+    return {
+        "feed": feed,
+        "given": found.given,
+        "files": len(files),
+        "bytes": sum(file.size for file in files),
+    } | ({"delta_tables": tables} if tables else {})
 
 
 def _layers(checked: CheckedJob, tally: RunTally) -> list[dict[str, object]] | None:

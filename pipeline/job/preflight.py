@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime
 from functools import cached_property
 
 from pipeline.base.errors import UsageError
-from pipeline.base.options import Path
+from pipeline.base.options import STANDARD_INPUT, Path
 from pipeline.base.report_format import (
     DamagedDateError,
     folder_dates,
@@ -20,6 +20,7 @@ from pipeline.base.storage import Location
 from pipeline.job.redaction import Redactor, with_preset_secrets
 from pipeline.job.settings import Job, checked_feeds, listed, peers_of
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
+from pipeline.read.files.openers import saved
 from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed, dated, goes_by_path
 from pipeline.read.records.presets import PRESETS
@@ -57,6 +58,15 @@ class CheckedJob:
     @property
     def weight(self) -> int:
         return sum(file.weight for files in self.files.values() for file in files)
+
+    @property
+    def has_streams(self) -> bool:
+        """Their size may not be known, so `weight` is then only the least."""
+        return any(not file.format.is_file for files in self.files.values() for file in files)
+
+    def save_standard_input(self, scratch: Location) -> None:
+        for files in self.files.values():
+            files[:] = (saved(one, scratch / "stdin") if one.is_piped else one for one in files)
 
     def require_labels(self, defined: Collection[str]) -> None:
         require_labels(self.rules, defined, "the set of rules")
@@ -97,9 +107,11 @@ def preflight(job: Job) -> CheckedJob:
 
 
 def _find_inventory(given: Path, own: OwnFiles) -> FeedFiles:
+    if given == STANDARD_INPUT:
+        raise UsageError("--inventory takes a file, and not standard input")
     if (
         Location.of(given).is_dir()
-        or len((found := find_files([os.fspath(given)], None, own)).files) > 1
+        or len((found := find_files([os.fspath(given)], "csv", own)).files) > 1
     ):
         raise UsageError(f"--inventory takes one file, and {Location.of(given)} is several")
     return found

@@ -42,17 +42,20 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
     shared = job.scheduler is not None
     # A dry run leaves the report untouched, unless a cluster needs a place that all can reach.
     is_apart = job.dry_run and not shared
-    # The workers are stopped first, so that none still writes when the draft is removed.
     with (
         temporary_draft(checked.run_date)
         if is_apart
-        else store.draft(checked.run_date, shared=shared) as draft,
-        start_workers(job.workers, job.scheduler, checked.weight, progress) as workers,
+        else store.draft(checked.run_date, shared=shared) as draft
     ):
-        # Imported this late so that all processes load the heavy libraries at the same time.
-        from pipeline.job.stages import run_stages
+        checked.save_standard_input(draft.scratch)
+        # The workers are stopped first, so that none still writes when the draft is removed.
+        with start_workers(
+            job.workers, job.scheduler, checked.weight, progress, may_grow=checked.has_streams
+        ) as workers:
+            # Imported this late so that all processes load the heavy libraries at the same time.
+            from pipeline.job.stages import run_stages
 
-        summary = run_stages(checked, store, draft, workers)
+            summary = run_stages(checked, store, draft, workers)
     warnings = [] if job.dry_run else _store_history(checked, store, progress)
     return replace(
         summary,

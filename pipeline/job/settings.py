@@ -1,17 +1,26 @@
 """All that describes one run."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pipeline.base.errors import UsageError
-from pipeline.base.options import Kind, Option, Path, RulesSource, options_of
+from pipeline.base.options import (
+    STANDARD_INPUT,
+    ArrowStream,
+    Input,
+    Kind,
+    Option,
+    Path,
+    RulesSource,
+    options_of,
+)
 from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.targets.settings import DEFAULT_AGREEMENT, WAYS_TO_A_TARGET, Peers, agreement_of
 
-Inputs = Path | Sequence[Path]
+Inputs = Input | Sequence[Input]
 
 _LONGEST_NAME = 200
 
@@ -20,13 +29,17 @@ _LONGEST_NAME = 200
 class Job:
     """A run's settings. Each field is the `twindiff run` argument or flag of the same name.
 
-    Give either `inputs` with pairs, or `observed`: files, folders, globs or URLs. The targets for
-    the latter come from `target`, `layers` or both, or else from `peers` or `peers_by`.
+    Give either `inputs` with pairs, or `observed`: files, folders, globs, URLs, or any objects
+    with `__arrow_c_stream__`. The targets for the latter come from `target`, `layers` or both, or
+    else from `peers` or `peers_by`.
     `rules` is a rules file or the same options as a mapping, or a list of those.
     """
 
     inputs: Annotated[
-        Inputs, Option(Kind.PATHS, "INPUT", "Files, folders, globs or URLs with pairs.", "")
+        Inputs,
+        Option(
+            Kind.PATHS, "INPUT", "Files, folders, globs or URLs with pairs, or - for stdin.", ""
+        ),
     ] = ()
     out: Annotated[Path, Option(Kind.PATH, "DIR", "The report: a folder or a URL.")]
     name: Annotated[
@@ -48,7 +61,7 @@ class Job:
     ] = ()
     observed: Annotated[Inputs, Option(Kind.PATHS, "FILES", "The feed of observed documents.")] = ()
     layers: Annotated[
-        Inputs,
+        Path | Sequence[Path],
         Option(
             Kind.PATHS,
             "TEMPLATE",
@@ -124,13 +137,17 @@ def job_of(flags: Mapping[str, Any]) -> Job:
     )
 
 
-def checked_feeds(job: Job) -> dict[Feed, list[str]]:
+def checked_feeds(job: Job) -> dict[Feed, list[Input]]:
     given: dict[Feed, Inputs] = {
         "pairs": job.inputs,
         "target": job.target,
         "observed": job.observed,
     }
-    feeds = {feed: paths for feed, inputs in given.items() if (paths := listed(inputs))}
+    each = {feed: _each(inputs) for feed, inputs in given.items()}
+    feeds = {feed: inputs for feed, inputs in each.items() if inputs}
+    paths = [one for inputs in feeds.values() for one in inputs if isinstance(one, str)]
+    if paths.count(STANDARD_INPUT) > 1:
+        raise UsageError("- is given twice, and standard input can be read only once")
     if "pairs" in feeds and len(feeds) > 1:
         raise UsageError(
             "give either INPUT or --target and --observed, not both;"
@@ -181,6 +198,11 @@ def _require_one_source(job: Job, feeds: Collection[Feed]) -> None:
             raise UsageError(f"{flag} is about a feed of targets, and this run has no --target")
 
 
-def listed(inputs: Inputs) -> list[str]:
+def _each(inputs: Inputs) -> list[Input]:
+    is_one = isinstance(inputs, str | ArrowStream | Mapping) or not isinstance(inputs, Iterable)
+    return [cast(Input, inputs)] if is_one else list(cast(Iterable[Input], inputs))
+
+
+def listed(inputs: Path | Sequence[Path]) -> list[str]:
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     return [os.fspath(path) for path in paths]

@@ -40,6 +40,24 @@ MatchRecords = Callable[[list[SpillFile]], tuple[list[SpillFile], Coverage | Non
 
 def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers) -> Summary:
     job, watch = checked.job, Stopwatch(checked.started)
+    tally, files = write_tables(checked, draft, workers, watch)
+    require_something_compared(checked, tally)
+    summary = summary_of(checked, draft, tally, warnings_of(checked, tally, draft), watch)
+    if job.dry_run:
+        from pipeline.job.dry_run import against_the_published
+
+        secrets = checked.redactor.secrets(tally.pairs.secret_labels)
+        return against_the_published(summary, draft, files, checked.report, secrets)
+    require_same_fleet(checked.report, job.name)
+    published = store.publish(draft, manifest_of(checked, summary, tally, files, watch))
+    return replace(summary, replaces=[run.run_id for run in published.replaces])
+
+
+def write_tables(
+    checked: CheckedJob, draft: Draft, workers: Workers, watch: Stopwatch
+) -> tuple[RunTally, list[str]]:
+    """Reads and compares. Returns what was counted, and the files that the draft has then."""
+    job = checked.job
 
     with watch.timing("read"):
         with using_inventory(checked, draft) as match_with_inventory:
@@ -65,24 +83,13 @@ def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers
         for shard, result in zip(shards, results, strict=True):
             tally.feeds[shard.file.feed] += result.records
             tally.pairs += result.pairs
-        require_something_compared(checked, tally)
 
     with watch.timing("finish"):
         # What is not of any shard is written as one more.
-        others = write_silent_devices(checked, draft, len(shards), sources[0], tally)
+        others = write_silent_devices(checked, draft, len(shards), sources, tally)
         others += [PEER_PATHS] if checked.peers else []
         files = finish_tables(draft, [*(result.tables for result in results), others])
-        warnings = warnings_of(checked, tally, draft)
-
-    summary = summary_of(checked, draft, tally, warnings, watch)
-    if job.dry_run:
-        from pipeline.job.dry_run import against_the_published
-
-        secrets = checked.redactor.secrets(tally.pairs.secret_labels)
-        return against_the_published(summary, draft, files, checked.report, secrets)
-    require_same_fleet(checked.report, job.name)
-    published = store.publish(draft, manifest_of(checked, summary, tally, files, watch))
-    return replace(summary, replaces=[run.run_id for run in published.replaces])
+    return tally, files
 
 
 @contextmanager
@@ -122,14 +129,14 @@ def target_sources(
 
 
 def write_silent_devices(
-    checked: CheckedJob, draft: Draft, number: int, targets: TargetSource, tally: RunTally
+    checked: CheckedJob, draft: Draft, number: int, sources: list[TargetSource], tally: RunTally
 ) -> list[Table]:
     """Writes and counts their documents. Returns the tables that it wrote."""
-    if not tally.without_record:
+    if not (tally.without_record and sources):
         return []
     with TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer:
         for devices in read_batches(draft.scratch / _SILENT):
-            targets.note_unseen(pa.table(devices), tally.pairs.targets)
+            sources[0].note_unseen(pa.table(devices), tally.pairs.targets)
             shown = checked.redactor.masked_labels(pa.table(devices), tally.pairs.secret_labels)
             writer.write(documents_without_records(shown))
     tally.pairs.documents += tally.without_record

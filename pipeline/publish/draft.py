@@ -43,6 +43,18 @@ def temporary_draft(run_date: date) -> Iterator[Draft]:
         yield Draft(new_run_id(), run_date, folder, folder / SCRATCH)
 
 
+@contextmanager
+def draft_in_memory(run_date: date) -> Iterator[Draft]:
+    """For work that stays in this process, and leaves nothing on a disk."""
+    run_id = new_run_id()
+    folder = Location.of(f"memory://twindiff-{run_id}")
+    folder.fs.mkdir(folder.path)
+    try:
+        yield Draft(run_id, run_date, folder, folder / SCRATCH)
+    finally:
+        folder.fs.rm(folder.path, recursive=True)
+
+
 def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}"
 

@@ -19,6 +19,8 @@ from pipeline.workers.pools import Workers
 
 SMALLEST_TASK, LARGEST_TASK = 1 << 20, 8 * BATCH_BYTES
 _TASKS_A_WORKER = 4
+_SPILL_OF_A_STREAM = 2 * BATCH_BYTES
+"""Its size is not known beforehand. This gives the workers enough to share, in few files."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class _Task:
     layout: Layout
     prefix: Location
     spill_bytes: int
+
+    @property
+    def is_of_files(self) -> bool:
+        return self.slices[0].file.format.is_file
 
 
 class _Result(NamedTuple):
@@ -51,7 +57,9 @@ def take_in(
     spilled: list[SpillFile] = []
     tallies = {feed: FeedTally() for feed in feeds}
     lines_before = 0
-    for task, result in zip(tasks, workers.map("reading", _read, tasks), strict=True):
+    of_files = iter(workers.map("reading", _read, [task for task in tasks if task.is_of_files]))
+    for task in tasks:
+        result = next(of_files) if task.is_of_files else _read(task)
         lines_before = lines_before if task.slices[0].start else 0
         spilled += [replace(file, lines_before=lines_before) for file in result.spilled]
         lines_before += result.lines
@@ -71,7 +79,8 @@ def _read(task: _Task) -> _Result:
     reader = RecordReader(task.layout, task.feed, tally)
     # A file that swells when it is unpacked must not fill the disk.
     compress = any(slice_.file.codec for slice_ in task.slices)
-    with SpillWriter(task.feed, task.prefix, task.spill_bytes, compress=compress) as writer:
+    spill_bytes = task.spill_bytes if task.is_of_files else _SPILL_OF_A_STREAM
+    with SpillWriter(task.feed, task.prefix, spill_bytes, compress=compress) as writer:
         lines = [_read_slice(slice_, task.layout, reader, writer, tally) for slice_ in task.slices]
         writer.flush()
     tally.records = sum(file.length for file in writer.files)
@@ -85,7 +94,7 @@ def _read_slice(
     chunks = _chunks(slice_, file.format.for_run(layout, tally), reader.wanted)
     start, found = _look_ahead(chunks)
     is_whole_file = slice_ == Slice(file)
-    stem = file.stem if is_whole_file and found == 1 else None
+    stem = file.stem if is_whole_file and found == 1 and file.is_listed else None
     if is_whole_file and not found:
         tally.empty_files += [file.location.shown]
     good_lines_ahead = 0

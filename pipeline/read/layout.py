@@ -17,7 +17,7 @@ from pipeline.base.yaml_text import VERSIONS
 Feed = Literal["pairs", "target", "observed"]
 PresetName = Literal["aws-shadow", "azure-twin", "ditto"]
 
-_FORMATS = ("jsonl", "json", "parquet", "yaml")
+_FORMATS = ("jsonl", "json", "parquet", "yaml", "csv")
 
 Rank = str
 """A number or timestamp behind `--latest-by`, as text that sorts exactly as it does.
@@ -40,8 +40,8 @@ def _pointer(help_: str) -> Option:
 class Layout:
     """How to read a fleet's records. Each field is the `twindiff run` flag of the same name.
 
-    All but `not_before`, `preset`, `format`, `yaml` and `id_from_path` are JSON Pointers into a
-    record; `labels` maps names to them.
+    All but `not_before`, `preset`, `format`, `yaml`, `nest` and `id_from_path` are JSON Pointers
+    into a record; `labels` maps names to them.
     """
 
     preset: Annotated[
@@ -57,6 +57,10 @@ class Layout:
     yaml: Annotated[
         str | None,
         Option(Kind.SCALAR, "|".join(VERSIONS), "The version of YAML in which documents are."),
+    ] = None
+    nest: Annotated[
+        str | None,
+        Option(Kind.TEXT, "SEPARATOR", "Split flat names, as desired.pump.bar, into paths."),
     ] = None
     id_from_path: Annotated[
         bool, Option(Kind.SWITCH, None, "Each file is one document, named by its path.")
@@ -99,6 +103,8 @@ def check_layout(layout: Layout, *, has_feeds: bool) -> None:
         raise UsageError(f"--preset is one of {', '.join(get_args(PresetName))}")
     if layout.yaml not in (None, *VERSIONS):
         raise UsageError(f"--yaml is {' or '.join(VERSIONS)}")
+    if layout.nest == "":
+        raise UsageError("--nest takes what stands between the parts of a name, as in --nest .")
     for name in ("target_key", "target_id_at"):
         if getattr(layout, name) is not None and not has_feeds:
             flag = options[name].flag(name)

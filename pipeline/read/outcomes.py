@@ -86,6 +86,8 @@ class FeedTally(Tally):
     """The fields of bad records and of those with no id, from which to guess the right flags."""
     inner_fields: Names = field(default_factory=Names)
     """Pointers to the objects within those fields, in the first record that lacks a side."""
+    name_starts: Names = field(default_factory=Names)
+    """How the flat names in that record start, with their separator: `desired.`."""
     fields_passed_over: Names = field(default_factory=Names)
     empty_files: Names = field(default_factory=Names)
     misread_files: Names = field(default_factory=Names)

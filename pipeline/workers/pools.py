@@ -124,12 +124,19 @@ class ClusterWorkers(Workers):
 
 
 def start_workers(
-    wanted: int | None, scheduler: str | None, weight: int, progress: Progress | None
+    wanted: int | None,
+    scheduler: str | None,
+    weight: int,
+    progress: Progress | None,
+    *,
+    may_grow: bool = False,
 ) -> Workers:
+    """`may_grow` says that the work may turn out to be more than `weight`."""
     if scheduler is not None:
         return ClusterWorkers(scheduler, progress)
     worthwhile = max(weight // _BYTES_WORTH_A_PROCESS, 1)
-    count = wanted or min(room_for_workers(), worthwhile)
+    room = room_for_workers()
+    count = wanted or (room if may_grow else min(room, worthwhile))
     return LocalWorkers(count, min(count, worthwhile), progress)
 
 

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -149,9 +150,11 @@ def test_a_table_with_removed_rows_is_refused_however_it_is_reached(run, given, 
         run(inputs=given)
 
 
-def test_a_real_delta_table(cli):
+def test_a_real_delta_table_without_the_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deltalake", None)
     outcome = cli("run", FAULTS / "delta", "--out", "report")
     assert (outcome.code, "delta_scan" in outcome.err) == (2, True)
+    assert "twindiff[delta]" in outcome.err
 
 
 @pytest.mark.parametrize(

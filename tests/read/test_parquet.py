@@ -121,12 +121,6 @@ def test_a_type_that_cannot_be_read_is_named(run, rows):
         run(inputs=write_pairs(struct(v=pa.array([1], pa.duration("s"))), rows))
 
 
-def test_a_variant_is_refused_and_not_taken_for_its_encoding(run):
-    sql("COPY (SELECT {'v': 1}::VARIANT AS target, '{}' AS observed) TO 'f.parquet'")
-    with pytest.raises(pipeline.UsageError, match=r"column 'target' .* VARIANT"):
-        run(inputs="f.parquet")
-
-
 def test_a_type_that_arrow_lacks_is_named_and_not_retried(run):
     pl.DataFrame({"wide": pl.Series([1], dtype=pl.Int128)}).write_parquet("f.parquet")
     with pytest.raises(pipeline.UsageError, match="column 'wide' of type Int128"):

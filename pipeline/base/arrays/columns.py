@@ -26,6 +26,9 @@ def plain(array: pa.Array) -> pa.Array:
     """Without the wrappers that do not change what the values mean."""
     if types.is_dictionary(array.type):
         return plain(array.dictionary_decode())
+    if isinstance(array.type, pa.OpaqueType) and array.type.type_name == "numeric":
+        # PostgreSQL's driver hands NUMERIC over as text, so that no digit is lost.
+        return pa.json_(TEXT).wrap_array(array.storage.cast(TEXT))
     if isinstance(array.type, pa.BaseExtensionType) and array.type.extension_name not in _KNOWN:
         return plain(array.storage)
     return array

@@ -1,5 +1,6 @@
-"""Arrow rows as records, and columns as JSON, so that one reader serves Parquet and frames."""
+"""Arrow rows as records, and columns as JSON, whatever table they are of."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,8 +18,10 @@ from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.json_text import validated
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, JsonType
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
+from pipeline.read.files.variants import is_variant, variant_text
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.bulk import are_valid_objects
+from pipeline.read.records.nesting import nested_columns
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
 
 _NOT_READ = Raw(b"null")
@@ -29,7 +32,7 @@ _BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
-    arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
+    arrays = _columns_of(batch, wanted, source)
     is_large = batch.nbytes * json_bytes_a_byte(batch.schema) > MAX_RECORD_BYTES
     sides = _sides_in_arrow(arrays, wanted, source) if keep_in_arrow and not is_large else None
     values: dict[str, list[Any]] = {}
@@ -40,7 +43,7 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arro
                 values[name] = [EMPTY_OBJECT if there else None for there in is_there]
             elif name in wanted.sides and (text := _as_text(array)) is not None:
                 values[name] = [None if one is None else Text(one) for one in text.to_pylist()]
-            elif name in wanted.sides or wanted.others is None or name in wanted.others:
+            elif wanted.has(name):
                 array.validate(full=True)
                 texts = to_json(array).cast(pa.large_binary()).to_pylist()
                 values[name] = [text and Raw(text) for text in texts]
@@ -53,6 +56,17 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arro
                 record[name] = value
     entries = [_within_limit(record) for record in records] if is_large else records
     return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), sides)
+
+
+def _columns_of(batch: pa.RecordBatch, wanted: Wanted, source: str) -> dict[str, pa.Array]:
+    uses = Counter(batch.schema.names)
+    if repeated := [name for name, count in uses.items() if count > 1 and wanted.has(name)]:
+        raise UsageError(f"{source}: two columns are named {repeated[0]!r}")
+    arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
+    try:
+        return nested_columns(arrays, wanted.nest) if wanted.nest else arrays
+    except RecordError as fault:
+        raise UsageError(f"{source}: {fault.message}") from None
 
 
 def json_bytes_a_byte(schema: pa.Schema) -> int:
@@ -114,7 +128,7 @@ def _field_count(type_: pa.DataType) -> int:
 
 def _is_plain_data(type_: pa.DataType) -> bool:
     """Embedded JSON has to be parsed, and dictionaries cannot change within a scratch file."""
-    if isinstance(type_, pa.JsonType) or pa.types.is_dictionary(type_):
+    if isinstance(type_, pa.JsonType) or is_variant(type_) or pa.types.is_dictionary(type_):
         return False
     return all(_is_plain_data(type_.field(index).type) for index in range(type_.num_fields))
 
@@ -128,12 +142,16 @@ def _as_text(array: pa.Array) -> pa.Array | None:
     """Writers that know no JSON type store a side as a string, and some as bare bytes."""
     if isinstance(array.type, pa.JsonType):
         array = array.storage
+    elif is_variant(array.type):
+        array = variant_text(array)
     return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES + _BYTE_TYPES else None
 
 
 def to_json(array: pa.Array) -> pa.Array:
     """Null rows stay null. A struct's null field is left out, as it may as well be absent."""
     array = columns.plain(array)
+    if is_variant(array.type):
+        return variant_text(array)
     if pa.types.is_struct(array.type):
         return _objects(array)
     if columns.is_list(array.type):
@@ -150,15 +168,7 @@ def _quoted(texts: pa.Array) -> pa.Array:
     return columns.each(texts, columns.quote) if needs_escapes else concat('"', texts, '"')
 
 
-def _is_variant(type_: pa.StructType) -> bool:
-    """Arrow hands a Parquet VARIANT over as the struct that encodes it."""
-    has_header = pa.field("metadata", pa.binary(), nullable=False) in list(type_)
-    return has_header and {"metadata"} < set(type_.names) <= {"metadata", "value", "typed_value"}
-
-
 def _objects(array: pa.Array) -> pa.Array:
-    if _is_variant(array.type):
-        raise columns.UnreadableTypeError("it is a VARIANT; export it as JSON text")
     by_type: dict[pa.DataType, list[int]] = {}
     for position, field in enumerate(array.type):
         by_type.setdefault(field.type, []).append(position)

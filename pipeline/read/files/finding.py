@@ -1,6 +1,7 @@
 """Decides which of the files behind a feed's INPUTs are read."""
 
 import glob
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +10,19 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.options import STANDARD_INPUT, Input
 from pipeline.base.report_format import HISTORY, RUNS
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location, printable
 from pipeline.read.files.formats import FORMAT_FLAG, FORMATS
 from pipeline.read.files.names import Reading, input_file, may_hold_records, may_need_format
+from pipeline.read.files.openers import delta_table, python_object, standard_input
 from pipeline.read.files.units import InputFile
 from pipeline.read.files.walk import walk
 
 _NAMES_SHOWN = 5
 _EXPORTS = {
-    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB",
+    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB. Or install the"
+    " extra twindiff[delta], and give the table's own folder as the input",
     "an Iceberg": "COPY (FROM iceberg_scan('TABLE')) TO 'export.parquet' in DuckDB",
     "a Hudi": "spark.read.format('hudi').load('TABLE').write.parquet('export') in Spark",
 }
@@ -43,8 +47,11 @@ class OwnFiles(NamedTuple):
 
 @dataclass
 class FeedFiles:
-    inputs: Sequence[str]
     own: OwnFiles
+    given: list[str] = field(default_factory=list)
+    """The inputs, as messages and the manifest show them."""
+    walked: list[str] = field(default_factory=list)
+    """Those of them that are files, folders of files, or globs."""
     files: list[InputFile] = field(default_factory=list)
     """In the order of the inputs."""
     hidden: list[str] = field(default_factory=list)
@@ -55,20 +62,20 @@ class FeedFiles:
 
 
 def find_files(
-    inputs: Sequence[str], format_name: str | None, own: OwnFiles, *, by_path: bool = False
+    inputs: Sequence[Input], format_name: str | None, own: OwnFiles, *, by_path: bool = False
 ) -> FeedFiles:
     if format_name not in (None, *FORMATS):
         raise UsageError(f"--format is one of {', '.join(FORMATS)}")
     reading = Reading(FORMATS[format_name] if format_name else None, by_path)
-    feed = FeedFiles(inputs, own)
+    feed = FeedFiles(own)
     by_real_path: dict[str, InputFile] = {}
-    for given in inputs:
-        for real_path, file in _readable(given, reading, feed).items():
+    for number, given in enumerate(inputs, start=1):
+        for real_path, file in _files_of(given, number, reading, feed).items():
             by_real_path.setdefault(real_path, file)
     refuse_lake_tables(
         Location.of(real_path) if file.location.is_local else file.location
         for real_path, file in by_real_path.items()
-        if not file.format.is_text
+        if file.is_listed and not file.format.is_text
     )
     uses = Counter(file.name for file in by_real_path.values())
     feed.files = [
@@ -76,6 +83,23 @@ def find_files(
         for file in by_real_path.values()
     ]
     return feed
+
+
+def _files_of(given: Input, number: int, reading: Reading, feed: FeedFiles) -> dict[str, InputFile]:
+    if not isinstance(given, str | os.PathLike):
+        file = python_object(given, number)
+    elif given == STANDARD_INPUT:
+        file = standard_input(reading.format)
+    elif table := delta_table(Location.of(given)):
+        file = table
+    else:
+        feed.given.append(Location.of(given).shown)
+        feed.walked.append(os.fspath(given))
+        return _readable(os.fspath(given), reading, feed)
+    if reading.by_path:
+        raise UsageError(f"--id-from-path needs files, and {file.location} has none to go by")
+    feed.given.append(file.location.shown)
+    return {file.location.path: file}
 
 
 @contextmanager
@@ -94,10 +118,10 @@ def unchanged(feeds: Sequence[FeedFiles]) -> Iterator[None]:
 
 def _require_unchanged(feeds: Sequence[FeedFiles]) -> None:
     for feed in feeds:
-        found = (one for given in feed.inputs for one in walk(given, feed.own.hold))
+        found = (one for given in feed.walked for one in walk(given, feed.own.hold))
         now = {(one.location.path, one.entry.version) for one in found}
         for file in feed.files:
-            if (file.location.path, file.version) not in now:
+            if file.is_listed and (file.location.path, file.version) not in now:
                 raise TransientError(
                     f"{file.location} was changed or replaced while it was read;"
                     " run again once the export is finished"

@@ -15,9 +15,7 @@ _NAME = re.compile(
     rf"(?:.*/)?(?P<stem>.*?)(?:\.(?P<extension>[^./]*?))??(?:\.(?P<codec>{'|'.join(_CODECS)}))?",
     re.IGNORECASE | re.DOTALL,
 )
-_NEVER_RECORDS = re.compile(
-    r"md|rst|html|pdf|csv|tsv|xlsx|zip|toml|py|sh|prom|crc|md5|sha256|metadata"
-)
+_NEVER_RECORDS = re.compile(r"md|rst|html|pdf|xlsx|zip|toml|py|sh|prom|crc|md5|sha256|metadata")
 """Extensions that tell of something else, so that `--format` does not apply to them."""
 _AZURE_EXPORT = ("devices", "txt")
 
@@ -56,20 +54,20 @@ def _format_by_name(extension: str, reading: Reading) -> Format | None:
     format_ = next(
         (format_ for format_ in FORMATS.values() if extension in format_.extensions), None
     )
-    if format_ and format_.only_if_given and not (reading.by_path or format_ is reading.format):
-        return None
+    if format_ and format_.only_if_given and format_ is not reading.format:
+        return format_ if reading.by_path and format_.is_for_documents else None
     return format_
 
 
-def _path_id(name: str) -> str:
+def _path_id(name: str, reading: Reading) -> str:
     """Only a format's extension is left off, so that a host's name stays whole.
 
-    >>> _path_id("oslo/sw1.JSON.gz"), _path_id("sw1.example.com")
+    >>> _path_id("oslo/sw1.JSON.gz", Reading()), _path_id("sw1.example.com", Reading())
     ('oslo/sw1', 'sw1.example.com')
     """
     _, extension, codec = _parts(name)
     name = name.rpartition(".")[0] if codec else name
-    return name.rpartition(".")[0] if _format_by_name(extension, Reading(by_path=True)) else name
+    return name.rpartition(".")[0] if _format_by_name(extension, reading) else name
 
 
 def input_file(found: FoundFile, reading: Reading) -> InputFile | None:
@@ -90,7 +88,9 @@ def input_file(found: FoundFile, reading: Reading) -> InputFile | None:
     if format_ is None and not is_meant:
         return None
     if found.entry.size is None:
-        raise UsageError(f"{found.location} is a pipe or a device; save it to a file first")
+        raise UsageError(
+            f"{found.location} is a pipe or a device; save it to a file first, or pipe it into -"
+        )
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     return InputFile(
         location=found.location,
@@ -102,5 +102,5 @@ def input_file(found: FoundFile, reading: Reading) -> InputFile | None:
         is_format_assumed=format_ is None,
         codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
         partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
-        doc_id=_path_id(name) if reading.by_path else None,
+        doc_id=_path_id(name, reading) if reading.by_path else None,
     )

@@ -15,11 +15,16 @@ from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, InputFil
 from pipeline.read.records.bulk import parse_records
 from pipeline.read.records.raw import Members, parse_record
 
+ENDS_INSIDE_A_RECORD = "it ends inside a record; has the command before the pipe failed?"
+
 _BLOCK_BYTES = 1 << 18
 
 
 def chunks_of_lines(
-    blocks: Iterator[bytes], on_damage: Callable[[int, bytes, RecordError], None] | None = None
+    blocks: Iterator[bytes],
+    on_damage: Callable[[int, bytes, RecordError], None] | None = None,
+    *,
+    is_piped: bool = False,
 ) -> Iterator[Chunk]:
     """Parses each line as a record. The blocks may end anywhere.
 
@@ -37,6 +42,9 @@ def chunks_of_lines(
         lines = [line.removeprefix(BOM_UTF8) for line in lines]
         parsed = enumerate(map(_entry, lines), start=1)
         entries = [(number, entry) for number, entry in parsed if entry is not None]
+        is_open = lines[-1].lstrip().startswith(b"{") and not block.endswith(b"\n")
+        if is_piped and is_open and isinstance(entries[-1][1], RecordError):
+            raise OSError(ENDS_INSIDE_A_RECORD)
         if on_damage:
             for number, entry in entries:
                 if isinstance(entry, RecordError):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -36,8 +36,11 @@ class Format(ABC):
     extensions: ClassVar[tuple[str, ...]]
     is_text: ClassVar[bool] = True
     """Text may be compressed as a whole. Other formats see to that themselves."""
+    is_file: ClassVar[bool] = True
     only_if_given: ClassVar[bool] = False
-    """Whether its extension counts only if a flag says so, as such files are seldom records."""
+    """Whether its extension counts only under `--format`, as such files are seldom records."""
+    is_for_documents: ClassVar[bool] = False
+    """Whether `--id-from-path` makes it count too."""
     effort: ClassVar[int] = 1
     """How many times its size counts when work is shared out, if it is slow to parse."""
 
@@ -49,9 +52,15 @@ class Format(ABC):
     def read(self, slice_: "Slice", wanted: Wanted) -> Iterator["Chunk"]:
         """Raises `OSError` for a file that is cut short, and `UsageError` if no retry can help."""
 
-    @abstractmethod
     def read_whole(self, file: "InputFile", wanted: Wanted) -> Members:
         """Returns the record of a file that has to hold just one, or raises a `RecordError`."""
+        entries = (entry for chunk in self.read(Slice(file), wanted) for _, entry in chunk.entries)
+        record, *more = list(islice(entries, 2)) or [NOT_ONE_RECORD]
+        if more:
+            raise NOT_ONE_RECORD.bare()
+        if isinstance(record, RecordError):
+            raise record.bare()
+        return record
 
     def slice_starts(self, file: "InputFile", count: int, workers: int) -> list[int]:
         """Returns where up to `count` slices of even size start. By default a file is one."""
@@ -65,7 +74,7 @@ class InputFile:
     """Its path below the INPUT, or its own name: the FILE of a FILE:NUMBER id."""
     size: int
     version: Hashable
-    """Equal for as long as the file is neither changed nor replaced."""
+    """Equal for as long as the file is neither changed nor replaced. A Delta table's number."""
     stem: str
     format: Format
     is_format_assumed: bool
@@ -75,6 +84,13 @@ class InputFile:
     """The `key=value` folders between the INPUT and the file."""
     doc_id: str | None = None
     """Under `--id-from-path`, the id of its one record."""
+    is_piped: bool = False
+    """If so, a last record that is not whole tells of a writer that failed."""
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is a file that was found in a folder, and so may change there."""
+        return self.format.is_file and not self.is_piped
 
     @property
     def weight(self) -> int:
@@ -122,14 +138,14 @@ def cut(files: Sequence[InputFile], weight: int, workers: int) -> Iterator[list[
     bundle: list[Slice] = []
     gathered = 0
     for file in files:
-        if bundle and gathered + file.weight > weight:
+        if bundle and (gathered + file.weight > weight or not file.format.is_file):
             yield bundle
             bundle, gathered = [], 0
         starts = [0]
         if file.weight > weight and file.doc_id is None:
             with reading(file):
                 starts = file.format.slice_starts(file, -(-file.weight // weight), workers)
-        if len(starts) > 1:
+        if len(starts) > 1 or not file.format.is_file:
             for start, stop in pairwise([*starts, None]):
                 yield [Slice(file, start or 0, stop)]
         else:

@@ -8,11 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.read.files.formats.csv import Row, csv_rows
+from pipeline.read.files.formats.csv import Csv, csv_rows
 from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, reading
 from pipeline.read.pairing.batch import LABELS
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Wanted
+
+Row = tuple[int, dict[str, str]]
+"""A line's number, and its cells by their column."""
 
 SCHEMA = pa.schema({"line": pa.int64(), "doc_id": pa.string(), "labels": LABELS})
 
@@ -51,15 +54,14 @@ class DeviceReader:
         return line, doc_id, [label for label in cells.items() if label[1]]
 
     def _rows(self) -> Iterator[Row]:
-        file = self._file
-        with reading(file):
-            if not file.is_format_assumed:
+        with reading(self._file):
+            if not isinstance(self._file.format, Csv):
                 yield from self._records()
                 return
-            with file.location.open() as stream:
-                yield from csv_rows(
-                    pa.CompressedInputStream(stream, file.codec) if file.codec else stream
-                )
+            rows = csv_rows(self._file)
+            _, names = next(rows)
+            for line, cells in rows:
+                yield line, dict(zip(names, map(str.strip, cells), strict=True))
 
     def _records(self) -> Iterator[Row]:
         """Records are read as any input is, so a value is the text that a label would get."""

@@ -25,6 +25,12 @@ class Wanted(NamedTuple):
     """Those that are a whole side."""
     others: frozenset[str] | None
     """Those that hold an id, a label or options, or have a side within. None is all."""
+    nest: str | None = None
+    """The separator of `--nest`. The names above are those after it has been applied."""
+
+    def has(self, name: str) -> bool:
+        top = name.partition(self.nest)[0] if self.nest else name
+        return self.others is None or top in self.others or top in self.sides
 
 
 class Addresses:
@@ -54,7 +60,8 @@ class Addresses:
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self.is_document = not self._preset and None in self.sides.values()
         """Whether a record is itself the document."""
-        self.wanted = Wanted((), None) if layout.preset else self._wanted()
+        wanted = Wanted((), None) if layout.preset else self._wanted()
+        self.wanted = wanted._replace(nest=layout.nest)
 
     def id_in(self, members: Members) -> str | None:
         return None if self.id is None else raw.id_text(raw.at(members, self.id), self._id_name)

@@ -1,12 +1,15 @@
 """The input formats. To add one, write its `Format` and list it here."""
 
+from pipeline.read.files.formats.csv import Csv
 from pipeline.read.files.formats.json import Json
 from pipeline.read.files.formats.jsonl import JsonLines
 from pipeline.read.files.formats.parquet import Parquet
 from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.units import Format
 
-FORMATS: dict[str, Format] = {one.name: one for one in (JsonLines(), Json(), Parquet(), Yaml())}
+FORMATS: dict[str, Format] = {
+    one.name: one for one in (JsonLines(), Json(), Parquet(), Yaml(), Csv())
+}
 FORMAT_FLAG = f"--format {'|'.join(FORMATS)}"
 
 DEFAULT_FORMAT = FORMATS["jsonl"]

@@ -1,35 +1,86 @@
-"""An inventory in CSV, as spreadsheets save it and as people type it."""
+"""CSV, as spreadsheets save it and as people type it: for records, and for the inventory."""
 
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import BinaryIO
+from itertools import chain, compress, islice, repeat
 
+import pyarrow as pa
+
+from pipeline.base.arrays.columns import TEXT
 from pipeline.base.errors import UsageError
+from pipeline.base.vocabulary import MAX_RECORD_BYTES
+from pipeline.read.files.mistaken import binary_kind
+from pipeline.read.files.streams import chunks_of
+from pipeline.read.files.text import ENDS_INSIDE_A_RECORD, read_blocks
+from pipeline.read.files.units import Chunk, Format, InputFile, Slice
+from pipeline.read.records.addresses import Wanted
 
-Row = tuple[int, dict[str, str]]
-"""A line's number, and its cells by their column."""
+Row = tuple[int, list[str]]
+"""The line on which it starts, and its cells."""
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """The first line by which Excel is told the separator."""
-_TEXT_FORMULA = re.compile(r'="(.*)"')
+_TEXT_FORMULA = re.compile(r'="([^"]*)"')
 """How exports keep Excel from dropping the zeros of `007`."""
-_LINES_LOOKED_AT = 200
+_LINES_LOOKED_AT, _ROWS_A_PIECE = 200, 128
 _NOT_UTF_8 = 'it is not text in UTF-8; in Excel, save it as "CSV UTF-8"'
 
 
-def csv_rows(stream: BinaryIO) -> Iterator[Row]:
+class Csv(Format):
+    name = "csv"
+    extensions = ("csv", "tsv")
+    only_if_given = True
+    effort = 4
+
+    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+        return chunks_of(_pieces(slice_.file), wanted, slice_.file.location.shown)
+
+
+def _pieces(file: InputFile) -> Iterator[pa.RecordBatch]:
+    rows = (cells for _, cells in csv_rows(file))
     try:
-        with io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
-            yield from _rows(text)
+        names = next(rows, [])
+        while some := list(islice(rows, _ROWS_A_PIECE)):
+            columns = ([cell or None for cell in cells] for cells in zip(*some, strict=True))
+            yield pa.record_batch([pa.array(cells, TEXT) for cells in columns], names)
+    except UsageError as error:
+        raise UsageError(f"cannot read {file.location} as CSV: {error}") from None
+
+
+def csv_rows(file: InputFile) -> Iterator[Row]:
+    """Yields the names, then each row that is not blank. The errors do not name the file."""
+    if kind := binary_kind(next(read_blocks(Slice(file)), b"")):
+        raise UsageError(f"it looks like {kind.looks_like}: {kind.fix}")
+    try:
+        with file.location.open() as stream:
+            content = pa.CompressedInputStream(stream, file.codec) if file.codec else stream
+            with io.TextIOWrapper(content, "utf-8-sig", newline="") as text:
+                yield from _named(_rows(text, is_piped=file.is_piped))
     except UnicodeDecodeError:
         raise UsageError(_NOT_UTF_8) from None
 
 
-def _rows(text: Iterator[str]) -> Iterator[Row]:
+def _named(rows: Iterator[Row]) -> Iterator[Row]:
+    """Keeps the columns that have a name. The others have to be empty."""
+    header_line, names = next(rows, (0, []))
+    names = [name.strip() for name in names]
+    if repeated := [name for name, uses in Counter(filter(None, names)).items() if uses > 1]:
+        raise UsageError(f"two columns are named {repeated[0]!r}")
+    unnamed = [not name for name in names]
+    for line, cells in chain([(header_line, names)], rows):
+        if any(cells[len(names) :]) or any(compress(cells, unnamed)):
+            raise UsageError(
+                f"line {line} has a cell in a column that line {header_line} gives no name. Remove"
+                " any title above the names, and put a cell that holds the separator in quotes"
+            )
+        yield line, list(compress(chain(cells, repeat("")), names))
+
+
+def _rows(text: Iterator[str], *, is_piped: bool) -> Iterator[Row]:
     head = list(islice(text, _LINES_LOOKED_AT))
     if "\0" in "".join(head):
         raise UsageError(_NOT_UTF_8)
@@ -37,40 +88,47 @@ def _rows(text: Iterator[str]) -> Iterator[Row]:
         raise UsageError("it is no CSV; for JSON, end its name with .jsonl or .json")
     if declared := _DECLARED.fullmatch("".join(head[:1])):
         head[0] = "\n"
-    lines = _cells(chain(head, text), declared[1] if declared else _separator(head))
-    header_line, names = next(lines, (0, []))
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise UsageError(f"two columns are named {repeated[0]!r}")
-    for line, cells in lines:
-        row = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
-        if any(cells[len(names) :]) or any(c for n, c in zip(names, cells, strict=False) if not n):
-            raise UsageError(
-                f"line {line} has a cell in a column that line {header_line} gives no name. Remove"
-                " any title above the names, and put a cell that holds the separator in quotes"
-            )
-        row.pop("", None)
-        yield line, row
+    separator = declared[1] if declared else _separator(head)
+    padding, start, last_line, width = _padding(separator), 1, "", 0
 
+    def tidied() -> Iterator[str]:
+        nonlocal last_line
+        for number, last_line in enumerate(chain(head, text), start=1):
+            # A row goes on in the next line only within quotes.
+            opening = "" if number == start else '"'
+            yield padding.sub(r"\1", opening + last_line).removeprefix(opening)
+        last_line = ""
 
-def _cells(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Yields the rows that are not blank, with no white space around their cells."""
-    # The reader refuses white space after a closing quote, which people type to line up columns.
-    quoted = re.compile(rf'("(?:[^"]|"")*+")(?:[ \t]*?(?=[{re.escape(separator)}\r\n]|$))?')
-    lines = (quoted.sub(r"\1", line) for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    reader = csv.reader(tidied(), delimiter=separator, strict=True)
     try:
         for cells in reader:
-            if any(cells := list(map(_text_of, cells))):
-                yield line, cells
-            line = reader.line_num + 1
+            if is_piped and len(cells) < width and not last_line.endswith(("\n", "\r")):
+                raise OSError(ENDS_INSIDE_A_RECORD)
+            if any(cells):
+                width = width or len(cells)
+                yield start, list(map(_without_formula, cells)) if "=" in "".join(cells) else cells
+            start = reader.line_num + 1
     except csv.Error as error:
-        raise UsageError(f"a quote from line {line} on has no partner ({error})") from None
+        if is_piped and not last_line:
+            raise OSError(ENDS_INSIDE_A_RECORD) from None
+        raise UsageError(f"a quote from line {start} on has no partner ({error})") from None
 
 
-def _text_of(cell: str) -> str:
-    formula = cell.startswith("=") and _TEXT_FORMULA.fullmatch(cell)
-    return formula[1] if formula else cell.strip()
+def _padding(separator: str) -> re.Pattern[str]:
+    r"""Matches the white space around cells. What is in quotes, group 1, is to stay as it is.
+
+    >>> _padding(",").sub(r"\1", ' a b , " c, d " ,5" ,e \n')
+    'a b," c, d ",5",e\n'
+    """
+    cut = re.escape(separator)
+    blank, in_quotes = rf"[^\S{cut}\r\n]", r'("(?:[^"]++|"")*+(?:"|\Z))'
+    at_the_start = rf"(?<![^{cut}])(?:{blank}*+{in_quotes}|{blank}++)"
+    return re.compile(rf"{at_the_start}|(?<!{blank}){blank}++(?![^{cut}\r\n])")
+
+
+def _without_formula(cell: str) -> str:
+    return formula[1] if (formula := _TEXT_FORMULA.fullmatch(cell)) else cell
 
 
 def _separator(head: list[str]) -> str:

@@ -40,14 +40,18 @@ class Json(Format):
         head, blocks = _look_ahead(read_blocks(slice_))
         if _is_jsonl(head):
             lines = map(_one_record_a_line, whole_lines(blocks))
-            return _guarded(lines, lambda line: bool(_RECORD_AFTER_RECORD.search(line)))
-        return _guarded(as_lines(blocks), _may_hide_a_record)
+            return _guarded(
+                slice_.file, lines, lambda line: bool(_RECORD_AFTER_RECORD.search(line))
+            )
+        return _guarded(slice_.file, as_lines(blocks), _may_hide_a_record)
 
     def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
         return one_record(file)
 
 
-def _guarded(lines: Iterator[bytes], may_hide_a_record: Callable[[bytes], bool]) -> Iterator[Chunk]:
+def _guarded(
+    file: InputFile, lines: Iterator[bytes], may_hide_a_record: Callable[[bytes], bool]
+) -> Iterator[Chunk]:
     read, first_damaged = 0, None
 
     def on_damage(number: int, text: bytes, fault: RecordError) -> None:
@@ -59,7 +63,7 @@ def _guarded(lines: Iterator[bytes], may_hide_a_record: Callable[[bytes], bool])
             )
 
     try:
-        for chunk in chunks_of_lines(lines, on_damage):
+        for chunk in chunks_of_lines(lines, on_damage, is_piped=file.is_piped):
             read += chunk.length
             yield chunk
     except UnbalancedError:

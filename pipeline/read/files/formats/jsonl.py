@@ -13,7 +13,7 @@ class JsonLines(Format):
     extensions = ("jsonl", "ndjson")
 
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
-        return chunks_of_lines(read_blocks(slice_))
+        return chunks_of_lines(read_blocks(slice_), is_piped=slice_.file.is_piped)
 
     def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
         return one_record(file)

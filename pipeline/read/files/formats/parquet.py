@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import BinaryIO
 
 import polars as pl
@@ -11,23 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.base.errors import RecordError, UsageError
-from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
-from pipeline.read.files.units import (
-    BATCH_BYTES,
-    BATCH_RECORDS,
-    NOT_ONE_RECORD,
-    Chunk,
-    Format,
-    InputFile,
-    Slice,
-    evenly,
+from pipeline.base.errors import UsageError
+from pipeline.read.files.streams import (
+    chunks_of,
+    decoded_size,
+    dictionaries,
+    usual_bytes,
+    with_children,
 )
+from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, evenly
+from pipeline.read.files.variants import is_shredded, with_shredded_read
 from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.raw import Members
 
-_CHUNK_BYTES_A_COLUMN = 8 << 10
-"""Nulls take room too, so a very wide file needs larger chunks to get a thousand rows in one."""
 _FIRST_ROWS, _ROWS_A_READ = 16, 128
 _FEWEST_ROWS_KEPT_IN_ARROW = 1000
 """The rows of smaller files go through JSON text, in which many files can share one batch."""
@@ -54,20 +49,12 @@ class Parquet(Format):
             unit = int96_unit(_open(stream, metadata, "ms"), groups, source)
             file = _open(stream, metadata, unit)
             in_utc = int96_in_utc(file)
+            pieces = _within(_reads(file, groups), rows.start - starts[groups[0]], len(rows))
+            pieces = (_with_partitions(in_utc(piece), slice_.file) for piece in pieces)
+            if shredded := _shredded(file.schema_arrow, wanted):
+                pieces = with_shredded_read(pieces, shredded, slice_.file.location, rows)
             keep_in_arrow = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
-            for batch in _batches(file, groups, rows.start - starts[groups[0]], len(rows)):
-                batch = _with_partitions(in_utc(batch), slice_.file)
-                yield chunk_of(batch, wanted, source, keep_in_arrow=keep_in_arrow)
-
-    def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
-        with _opened(file) as (_, metadata):
-            if metadata.num_rows != 1:
-                raise NOT_ONE_RECORD.bare()
-        (chunk,) = self.read(Slice(file), wanted)
-        ((_, record),) = chunk.entries
-        if isinstance(record, RecordError):
-            raise record.bare()
-        return record
+            yield from chunks_of(pieces, wanted, source, keep_in_arrow=keep_in_arrow)
 
     def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
         with _opened(file) as (_, metadata):
@@ -119,52 +106,29 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.Pa
     )
 
 
-def _batches(
-    file: pq.ParquetFile, groups: range, skip: int, count: int
-) -> Iterator[pa.RecordBatch]:
-    """Gathers small reads into batches of the usual size, and cuts those that turn out larger."""
-    usual = BATCH_BYTES // json_bytes_a_byte(file.schema_arrow)
-    most_bytes = max(usual, _CHUNK_BYTES_A_COLUMN * file.metadata.num_columns)
-    pending: list[pa.RecordBatch] = []
-    size = rows = 0
-    for read in _reads(file, groups, most_bytes):
-        wanted = read.slice(min(skip, len(read)), count)
+def _shredded(schema: pa.Schema, wanted: Wanted) -> list[int]:
+    fields = enumerate(schema)
+    return [index for index, one in fields if is_shredded(one.type) and wanted.has(one.name)]
+
+
+def _within(reads: Iterator[pa.RecordBatch], skip: int, count: int) -> Iterator[pa.RecordBatch]:
+    for read in reads:
+        yield (wanted := read.slice(min(skip, len(read)), count))
         skip, count = max(skip - len(read), 0), count - len(wanted)
-        if len(wanted):
-            pending.append(wanted)
-            size, rows = size + _decoded_size(wanted), rows + len(wanted)
-        if pending and (size >= most_bytes or rows >= BATCH_RECORDS or not count):
-            batch = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
-            starts = evenly(rows, max(size // most_bytes, 1))
-            yield from (batch[start:stop] for start, stop in pairwise([*starts, rows]))
-            pending, size, rows = [], 0, 0
         if not count:
             return
 
 
-def _reads(file: pq.ParquetFile, groups: range, most_bytes: int) -> Iterator[pa.RecordBatch]:
+def _reads(file: pq.ParquetFile, groups: range) -> Iterator[pa.RecordBatch]:
     """Only decoding shows how large a row is, so each read has few rows, however small the last."""
+    most_bytes = usual_bytes(file.schema_arrow)
     for read in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
-        fitting = most_bytes * len(read) // max(_decoded_size(read), 1)
+        fitting = most_bytes * len(read) // max(decoded_size(read), 1)
         # Each read costs something for every column, and for every word of a dictionary.
-        words = sum(len(one.dictionary) for one in _dictionaries(read))
+        words = sum(len(one.dictionary) for one in dictionaries(read))
         worthwhile = max(_ROWS_A_READ, 4 * file.metadata.num_columns, words // 8)
         file.reader.set_batch_size(max(min(fitting, worthwhile, BATCH_RECORDS), 1))
         yield read
-
-
-def _decoded_size(batch: pa.RecordBatch) -> int:
-    size: int = batch.nbytes
-    for column in _dictionaries(batch):
-        lengths = pc.binary_length(column.dictionary).take(column.indices)
-        size += pc.sum(lengths, min_count=0).as_py() - column.dictionary.nbytes
-    return size
-
-
-def _dictionaries(batch: pa.RecordBatch) -> list[pa.Array]:
-    """A column of strings that was written from a dictionary comes as one again."""
-    types = batch.schema.types
-    return [batch[index] for index, one in enumerate(types) if pa.types.is_dictionary(one)]
 
 
 def int96_in_utc(file: pq.ParquetFile) -> Callable[[pa.RecordBatch], pa.RecordBatch]:
@@ -186,14 +150,7 @@ def _zoned(field: pa.Field, is_int96: Iterator[bool]) -> pa.Field:
     stored = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
     if not stored.num_fields:
         return field.with_type(pa.timestamp(stored.unit, "UTC")) if next(is_int96) else field
-    before = [stored.field(index) for index in range(stored.num_fields)]
-    after = [_zoned(child, is_int96) for child in before]
-    if after == before:
-        return field
-    if pa.types.is_struct(stored):
-        return field.with_type(pa.struct(after))
-    is_map = pa.types.is_map(stored)
-    return field.with_type(pa.map_(*after[0].type) if is_map else pa.large_list(*after))
+    return with_children(field, lambda child: _zoned(child, is_int96))
 
 
 def int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:

@@ -22,7 +22,7 @@ _JSON = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.json))
 class Yaml(Format):
     name = "yaml"
     extensions = ("yaml", "yml")
-    only_if_given = True
+    only_if_given = is_for_documents = True
     effort = 10
 
     def __init__(self, version: str | None = None, tally: FeedTally | None = None) -> None:

@@ -1,0 +1,79 @@
+"""The inputs that are no files: standard input, Delta tables and Python's objects."""
+
+import os
+import shutil
+import sys
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.options import ArrowStream
+from pipeline.base.storage import Location, redact
+from pipeline.read.files.formats import DEFAULT_FORMAT
+from pipeline.read.files.streams import Stream
+from pipeline.read.files.text import read_blocks
+from pipeline.read.files.units import Format, InputFile, Slice
+
+
+def standard_input(format_: Format | None) -> InputFile:
+    """It can be read once it has been `saved`."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError("the input - is standard input, and nothing is piped into it")
+    file = _no_file(Location("stdin", "standard input"), "stdin", format_ or DEFAULT_FORMAT)
+    return replace(file, is_format_assumed=format_ is None, is_piped=True)
+
+
+def saved(piped: InputFile, copy: Location) -> InputFile:
+    """As a file, it can be in any format, and all the workers can share it."""
+    with copy.create() as stream:
+        shutil.copyfileobj(sys.stdin.buffer, stream)
+        size = stream.tell()
+    file = replace(piped, location=replace(copy, shown=piped.location.shown), size=size)
+    if not any(block.strip() for block in read_blocks(Slice(file))):
+        raise TransientError("standard input is empty; has the command before the pipe failed?")
+    return file
+
+
+def require_rows(rows: object) -> None:
+    if not isinstance(rows, ArrowStream):
+        raise UsageError(
+            f"a {type(rows).__name__} cannot be read; give a table that has __arrow_c_stream__,"
+            " such as a pandas or Polars DataFrame, an Arrow table or a DuckDB relation"
+        )
+
+
+def python_object(rows: ArrowStream, number: int = 1) -> InputFile:
+    """`number` is its place among the inputs, which keeps the ids of numbered rows apart."""
+    require_rows(rows)
+    name = "frame" if number == 1 else f"frame-{number}"
+    return _no_file(Location(name, f"the {type(rows).__name__}"), name, Stream(lambda: rows))
+
+
+def delta_table(folder: Location) -> InputFile | None:
+    """Returns its current version, which later writes leave as it is. None for any other folder."""
+    if not (folder / "_delta_log").is_dir():
+        return None
+    try:
+        from deltalake import DeltaTable, exceptions
+    except ImportError:
+        return None
+    # fsspec takes an endpoint with no TLS as it is given, and deltalake has to be told.
+    is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+    options = {"allow_http": "true"} if is_plain and folder.url else None
+    try:
+        table = DeltaTable(folder.url or folder.path, storage_options=options)
+        files = pa.table(table.get_add_actions())
+    except exceptions.TableNotFoundError:
+        return None
+    except (exceptions.DeltaError, OSError) as error:
+        kind = UsageError if isinstance(error, exceptions.DeltaProtocolError) else TransientError
+        raise kind(redact(f"cannot read the Delta table {folder}: {error}")) from None
+    file = _no_file(folder, folder.shown.rstrip("/").rpartition("/")[2], Stream(table.scan))
+    size = pc.sum(files["size_bytes"], min_count=0).as_py()
+    return replace(file, size=size, version=table.version())
+
+
+def _no_file(location: Location, name: str, format_: Format) -> InputFile:
+    return InputFile(location, name, 0, None, name, format_, False, None, ())

@@ -1,0 +1,133 @@
+"""Streams of Arrow batches: the one way by which rows come in, from a file, a table or a frame."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.options import ArrowStream
+from pipeline.base.storage import redact
+from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
+from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk, Format, Slice, evenly
+from pipeline.read.records.addresses import Wanted
+
+_BYTES_A_COLUMN = 8 << 10
+"""Nulls take room too, so a very wide table needs larger chunks to get a thousand rows in one."""
+_ROWS_A_PIECE = 1024
+
+
+class Stream(Format):
+    """Rows that are no file. They cannot be sliced, and are read by the run's own process."""
+
+    name = "stream"
+    extensions = ()
+    is_text = False
+    is_file = False
+
+    def __init__(self, opener: Callable[[], ArrowStream]) -> None:
+        self._opener = opener
+
+    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+        source = slice_.file.location.shown
+        return chunks_of(_pieces(self._opener, source), wanted, source)
+
+
+def chunks_of(
+    pieces: Iterable[pa.RecordBatch], wanted: Wanted, source: str, *, keep_in_arrow: bool = True
+) -> Iterator[Chunk]:
+    for batch in _of_usual_size(pieces):
+        yield chunk_of(batch, wanted, source, keep_in_arrow=keep_in_arrow)
+
+
+def usual_bytes(schema: pa.Schema) -> int:
+    """Returns how many bytes of such rows make a chunk."""
+    columns = sum(map(_leaf_count, schema.types))
+    return max(BATCH_BYTES // json_bytes_a_byte(schema), _BYTES_A_COLUMN * columns)
+
+
+def decoded_size(batch: pa.RecordBatch) -> int:
+    size: int = batch.nbytes
+    for column in dictionaries(batch):
+        lengths = pc.binary_length(column.dictionary).take(column.indices)
+        size += pc.sum(lengths, min_count=0).as_py() - column.dictionary.nbytes
+    return size
+
+
+def dictionaries(batch: pa.RecordBatch) -> list[pa.Array]:
+    """Parquet gives a column of strings that was written from a dictionary as one again."""
+    types = batch.schema.types
+    return [batch[index] for index, one in enumerate(types) if pa.types.is_dictionary(one)]
+
+
+def _of_usual_size(pieces: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Gathers small pieces, and cuts what turns out larger."""
+    pending: list[pa.RecordBatch] = []
+    size = rows = most_bytes = 0
+
+    def gathered() -> Iterator[pa.RecordBatch]:
+        batch = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
+        starts = evenly(rows, max(size // most_bytes, 1))
+        return (batch[start:stop] for start, stop in pairwise([*starts, rows]))
+
+    for piece in filter(len, pieces):
+        most_bytes = most_bytes or usual_bytes(piece.schema)
+        pending.append(piece)
+        size, rows = size + decoded_size(piece), rows + len(piece)
+        if size >= most_bytes or rows >= BATCH_RECORDS:
+            yield from gathered()
+            pending, size, rows = [], 0, 0
+    if pending:
+        yield from gathered()
+
+
+def _leaf_count(type_: pa.DataType) -> int:
+    return sum(_leaf_count(type_.field(index).type) for index in range(type_.num_fields)) or 1
+
+
+def _pieces(opener: Callable[[], ArrowStream], source: str) -> Iterator[pa.RecordBatch]:
+    """A frame comes as one batch, however large. So it is cut before anything is copied."""
+    reader = None
+    try:
+        with pa.RecordBatchReader.from_stream(opener()) as reader:
+            kept = [index for index, field in enumerate(reader.schema) if not _is_row_number(field)]
+            schema = pa.schema(_compact(reader.schema[index]) for index in kept)
+            for batch in reader:
+                for start in range(0, len(batch), _ROWS_A_PIECE):
+                    yield batch.select(kept).slice(start, _ROWS_A_PIECE).cast(schema)
+    except Exception as error:
+        # What stands behind a stream is another library, which may raise anything.
+        is_unfit = reader is None and isinstance(error, ValueError | TypeError)
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        kind = UsageError if is_unfit else TransientError
+        raise kind(redact(f"cannot read {source}: {cause}")) from error
+
+
+def _is_row_number(field: pa.Field) -> bool:
+    """Once rows have been picked out of a pandas frame, its index comes along as a column."""
+    return bool(field.name == "__index_level_0__" and pa.types.is_integer(field.type))
+
+
+def _compact(field: pa.Field) -> pa.Field:
+    """A slice of views, or of a dictionary of views, would keep all the text of its batch."""
+    type_, types = field.type, pa.types
+    if types.is_string_view(type_) or types.is_binary_view(type_):
+        type_ = pa.large_string() if types.is_string_view(type_) else pa.large_binary()
+    elif types.is_dictionary(type_):
+        type_ = pa.dictionary(type_.index_type, _compact(field.with_type(type_.value_type)).type)
+    return with_children(field.with_type(type_), _compact)
+
+
+def with_children(field: pa.Field, changed: Callable[[pa.Field], pa.Field]) -> pa.Field:
+    """Changes the fields of a struct, the entries of a map or the elements of a list."""
+    type_ = field.type
+    stored = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
+    before = [stored.field(index) for index in range(stored.num_fields)]
+    after = list(map(changed, before))
+    if after == before:
+        return field
+    if pa.types.is_struct(stored):
+        return field.with_type(pa.struct(after))
+    is_map = pa.types.is_map(stored)
+    return field.with_type(pa.map_(*after[0].type) if is_map else pa.large_list(*after))

@@ -1,0 +1,219 @@
+"""CSV, `--nest` and standard input give the rows of their JSONL twins."""
+
+import gzip
+import io
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from tests.read.test_inventory import parquet
+from tests.support import Report, fleet, lines, pair, start, write, write_lines
+
+CLEAN = (
+    "doc_id,target.pump.bar,target.name,observed.pump.bar,observed.name\n"
+    '007,4.0,"Oslo, Kai",4.10,"say ""hi"" , bye"\n'
+    'b,5,Zürich,," Zürich "\n'
+    'c,,"two\n""lines"" ,",1,NULL\n'
+)
+TWIN = [
+    pair(
+        "007",
+        {"pump": {"bar": "4.0"}, "name": "Oslo, Kai"},
+        {"pump": {"bar": "4.10"}, "name": 'say "hi" , bye'},
+    ),
+    pair("b", {"pump": {"bar": "5"}, "name": "Zürich"}, {"name": " Zürich "}),
+    pair("c", {"name": 'two\n"lines" ,'}, {"pump": {"bar": "1"}, "name": "NULL"}),
+]
+FLAT = [
+    {
+        "doc_id": record["doc_id"],
+        **{f"{side}.name": record[side]["name"] for side in ("target", "observed")},
+        **{f"{s}.pump.bar": record[s].get("pump", {}).get("bar") for s in ("target", "observed")},
+    }
+    for record in TWIN
+]
+
+
+def respelled(separator, around="", end="\n"):
+    rows = [list(FLAT[0]), *(row.values() for row in FLAT)]
+    quoted = (
+        [around + '"{}"'.format((c or "").replace('"', '""')) + around for c in r] for r in rows
+    )
+    return "".join(separator.join(cells) + end for cells in quoted)
+
+
+SAVED = {
+    "clean.csv": CLEAN,
+    "excel.csv": "\ufeff" + respelled(";", end=";;\r\n") + ";;;;\r\n",
+    "declared.csv": "sep=|\n" + respelled("|"),
+    "typed.txt": "\n" + respelled(",", around="  ", end="\n\n"),
+    "tabs.tsv": respelled("\t", end="\r"),
+    "formula.csv": CLEAN.replace("007", '="007"').rstrip(),
+    "packed.csv.gz": gzip.compress(CLEAN.encode()),
+    "flat.parquet": parquet(FLAT),
+    "flat.jsonl": lines({name: v for name, v in row.items() if v} for row in FLAT),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_flat_records_as_people_save_them(run, name):
+    report = run(inputs=write(name, SAVED[name]), format="csv", nest=".")
+    assert report.warnings == []
+    assert report.tables() == run(TWIN, day=2).tables()
+
+
+def test_csv_with_json_in_its_cells_and_as_a_feed(run):
+    long = json.dumps({"v": "x" * 200_000}).replace('"', '""')
+    report = run(
+        inputs=write("a.csv", f'target,observed\n"{long}","{long}"\n{{,{{}}\n'), format="csv"
+    )
+    assert report.statuses() == [("a.csv:1", "/v", "in_tolerance")]
+    assert report.rejects() == [(2, None, "invalid_json")]
+
+    feeds = {
+        "target": write_lines("t.jsonl", [{"doc_id": 7, "pump": {"bar": 4, "psk": "S3CR"}}]),
+        "observed": write("in/o.csv", "doc_id;pump__bar;pump__psk\n7;4.0;S3CR!\n").parent,
+    }
+    rules = {"numeric_strings": ["/*"], "secret_fields": ["/pump/psk"]}
+    report = run(**feeds, format="csv", nest="__", rules=rules)
+    assert report.rows("leaves", "path, status, observed_value") == [
+        ("/pump/bar", "in_tolerance", "4.0"),
+        ("/pump/psk", "out_of_tolerance", "***"),
+    ]
+
+
+def test_a_csv_file_as_one_document(run):
+    write("t/sw1.csv", "mtu\n1500\n")
+    write("o/sw1.csv", "mtu\n9000\n")
+    report = run(target="t", observed="o", format="csv", id_from_path=True)
+    assert report.statuses() == [("sw1", "/mtu", "out_of_tolerance")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("doc_id,a.b,a\n1,2,\n", "both a value and an object ('a.b' and 'a')"),
+        ("doc_id,a,a.b.c\n1,,2\n", "both a value and an object ('a' and 'a.b.c')"),
+        (f"doc_id,{'a.' * 40}\n1,2\n", "over 32 parts"),
+        ("doc_id,a,a\n1,2,3\n", "two columns are named 'a'"),
+        ('doc_id,a\n1,"open\n2,b\n', "a quote from line 2 on"),
+        ("doc_id,a\n1,4,15\n", "line 2 has a cell in a column"),
+        (CLEAN.encode("cp1252"), "CSV UTF-8"),
+        (parquet(FLAT), "it looks like Parquet"),
+    ],
+    ids=range(8),
+)
+def test_what_is_ambiguous_is_refused_with_the_cause(cli, content, message):
+    outcome = cli("run", write("a.csv", content), "--format", "csv", "--nest", ".", "--out", "out")
+    assert outcome.code == 2
+    assert "a.csv" in outcome.err
+    assert message in outcome.err
+
+
+def test_a_record_whose_names_clash_is_a_reject_with_its_id(run):
+    report = run([*fleet(2), pair("clash", {}, {}) | {"target.v": 1}], nest=".")
+    assert report.rejects() == [(3, "clash", "invalid_record")]
+
+
+def test_the_advice_for_a_flat_export_works(cli):
+    wide = {f"desired.k{n}": 1 for n in range(60)} | {"reported.k0": 1, "serial": "a"}
+    advice = "--nest . --target-at /desired --observed-at /reported"
+    file = write("flat.parquet", parquet([wide]))
+    assert f"try {advice}" in cli("run", file, "--out", "report").err
+    assert cli("run", file, *advice.split(), "--out", "report").code == 0
+
+
+def database(connect):
+    with closing(connect("made")) as db:
+        db.execute("CREATE TABLE twins AS SELECT 'a,b' AS doc_id")
+    return Path("made").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (lambda: database(sqlite3.connect), "a SQLite database"),
+        (lambda: database(duckdb.connect), "a DuckDB database"),
+        (lambda: CLEAN, "CSV: give --format csv"),
+        (lambda: "Dear all, here is the export; enjoy.\n", None),
+        (lambda: "2026-03-01 12:00:00,123 INFO started\n", None),
+        (lambda: b"\x00\x01,\xff;\t", None),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_cannot_be_read_is_named_for_what_it_is_or_not_at_all(cli, content, kind):
+    outcome = cli("run", write("twins.db", content()), "--out", "report")
+    assert outcome.code == 2
+    assert f"twins.db looks like {kind}" in outcome.err if kind else "looks like" not in outcome.err
+
+
+@pytest.fixture
+def piped(cli, monkeypatch):
+    def run_on(content, *arguments):
+        content = content.encode() if isinstance(content, str) else content
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+        return cli("run", *arguments, "--out", "piped", "--run-date", "2026-03-01")
+
+    return run_on
+
+
+PIPED = {
+    "jsonl": (lines(TWIN), []),
+    "no last line break": (lines(TWIN).rstrip(), []),
+    "json": (json.dumps(TWIN, indent=1), ["--format", "json"]),
+    "end to end": ("".join(map(json.dumps, TWIN)), ["--format", "json"]),
+    "indented": ("\n".join(json.dumps(one, indent=1) for one in TWIN), ["--format", "json"]),
+    "parquet": (parquet(FLAT), ["--format", "parquet", "--nest", "."]),
+    "csv": (CLEAN, ["--format", "csv", "--nest", "."]),
+}
+
+
+@pytest.mark.parametrize("name", PIPED)
+def test_standard_input_whole_and_cut(piped, run, name):
+    content, flags = PIPED[name]
+    for lost in (9, 14):
+        outcome = piped(content[:-lost], "-", *flags)
+        assert (outcome.code, "standard input" in outcome.err) == (1, True), outcome.err
+    assert not Path("piped/run_date=2026-03-01").exists()
+    assert piped(content, "-", *flags).code == 0
+    assert Report("piped/run_date=2026-03-01").tables() == run(TWIN).tables()
+
+
+@pytest.mark.parametrize("content", ["", "\n \n"])
+def test_empty_standard_input_may_be_retried(piped, content):
+    target = write_lines("t.jsonl", [{"doc_id": "a", "v": 1}])
+    outcome = piped(content, "--target", target, "--observed", "-")
+    assert (outcome.code, "standard input is empty" in outcome.err) == (1, True)
+
+
+def test_standard_input_in_a_job_file_with_a_bad_line(piped):
+    write("jobs/job.yaml", "inputs: '-'\n")
+    assert (
+        piped(lines(["{", {"target": {"v": 1}, "observed": {}}]), "--job", "jobs/job.yaml").code
+        == 0
+    )
+    report = Report("piped/run_date=2026-03-01")
+    assert report.rows("rejects", "source, record") == [("standard input", 1)]
+    assert report.rows("documents", "doc_id") == [("stdin:2",)]
+
+
+def test_what_standard_input_cannot_be(piped):
+    assert "only once" in piped("{}", "--target", "-", "--observed", "-").err
+    assert "needs files" in piped("{}", "-", "--id-from-path").err
+    assert "standard input looks like CSV: give --format csv" in piped(CLEAN, "-").err
+    assert "standard input looks like gzip" in piped(gzip.compress(lines(TWIN)), "-").err
+
+
+def test_a_real_pipe_is_shared_among_workers():
+    records = lines(fleet(20_000, observed=2, leaves=10)).decode()
+    process = start("run", "-", "--out", "report", "--workers", 2, "--json", stdin=subprocess.PIPE)
+    out, _ = process.communicate(records)
+    summary = json.loads(out)
+    assert summary["leaves"]["out_of_tolerance"] == 200_000
+    assert len(list(Path(summary["report"], "leaves").iterdir())) > 1
