@@ -81,6 +81,26 @@ def options(rounds):
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
 
 
+def streams(rounds):
+    def piped(source):
+        return ["bash", "-c", 'cat "$0" | "$@"', source, *twindiff("-")]
+
+    source = inputs.fleet("uniform", PAIRS)
+    commands = {
+        "a JSONL file": twindiff(source),
+        "standard input": piped(source),
+        "a Parquet file": twindiff(inputs.json_text(PAIRS)),
+        "a Delta table": twindiff(inputs.delta(1)),
+    }
+    table(f"{PAIRS:,} uniform pairs", commands, rounds)
+    commands = {
+        "a JSONL file": twindiff(million := inputs.repeated(source, 10, "million")),
+        "standard input": piped(million),
+        "a Delta table": twindiff(inputs.delta(10)),
+    }
+    table(f"{10 * PAIRS:,} uniform pairs, run once", commands, 1)
+
+
 def spellings(rounds):
     """Each against a fleet that needs no such rule, as deviations would slow the plain run down."""
 
@@ -294,7 +314,7 @@ def drifted(rounds):
 
 
 USUAL = (
-    *(speed, baseline, options, spellings, selectors, yaml, layers, peers, scale, others),
+    *(speed, baseline, options, streams, spellings, selectors, yaml, layers, peers, scale, others),
     *(suggest, history, night, drifted, endpoint),
 )
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}

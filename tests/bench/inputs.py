@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import pipeline
@@ -87,6 +88,21 @@ def json_text(pairs):
         pq.write_table(pa.Table.from_pylist(list(map(text, records(pairs)))), path)
 
     return kept(f"text-{pairs}.parquet", make)
+
+
+def delta(times):
+    """The rows of `json_text` for 100,000 pairs, so many times over under new ids."""
+
+    def make(path):
+        from deltalake import write_deltalake
+
+        shutil.rmtree(path, ignore_errors=True)
+        rows = pq.read_table(json_text(100_000))
+        for turn in range(times):
+            ids = pc.binary_join_element_wise(rows["doc_id"], str(turn), "-")
+            write_deltalake(path, rows.set_column(0, "doc_id", ids), mode="append")
+
+    return kept(f"delta-{times}", make)
 
 
 def repeated(source, times, name):
