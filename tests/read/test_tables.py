@@ -82,7 +82,7 @@ def test_a_stream_that_raises_publishes_nothing(run):
         yield from table.to_batches()
         raise ConnectionError("postgresql://me:hunter2@db/fleet has gone away")
 
-    with pytest.raises(pipeline.TransientError, match=r"BatchReader: .*has gone away") as lost:
+    with pytest.raises(pipeline.TransientError, match=r"BatchReader: .*has gone away$") as lost:
         run(inputs=pa.RecordBatchReader.from_batches(table.schema, batches()))
     assert "hunter2" not in str(lost.value)
     assert [file.name for file in Path("report").rglob("*")] == [".runs", ".lock"]

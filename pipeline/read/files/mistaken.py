@@ -32,6 +32,7 @@ _SIGNATURES = {
     rb"ARROW1\0": Mistake("an Arrow or Feather file", _EXPORT),
     rb"Obj\x01": Mistake("Avro", _EXPORT),
 }
+_CSV = Mistake("CSV", "end its name with .csv, and give --format csv", "csv")
 _COLUMN_NAME = rb'(?:"[^"]+"|[A-Za-z_][\w./-]*)'
 _HEADER = re.compile(rb"%b([,;\t|]) ?%b(?:\1 ?%b)*" % ((_COLUMN_NAME,) * 3))
 
@@ -41,6 +42,8 @@ def mistaken_format(file: InputFile) -> str | None:
         return None
     start = next(read_blocks(Slice(file)), b"")
     mistake = mistake_in(start, is_lines=file.format.name == "jsonl")
+    if file.name.lower().endswith((".csv", ".tsv")) and not start.startswith((b"{", b"[")):
+        mistake = mistake or _CSV
     if mistake is None:
         return None
     fix = (
@@ -60,7 +63,7 @@ def mistake_in(start: bytes, *, is_lines: bool) -> Mistake | None:
         return kind
     first = start.removeprefix(BOM_UTF8).lstrip().partition(b"\n")[0].strip()
     if _HEADER.fullmatch(first):
-        return Mistake("CSV", "end its name with .csv, and give --format csv", "csv")
+        return _CSV
     if not first.startswith((b"{", b"[")):
         return None
     if b"}\r{" in first:

@@ -53,7 +53,7 @@ def python_object(rows: ArrowStream, number: int = 1) -> InputFile:
 
 def delta_table(folder: Location) -> InputFile | None:
     """Returns its current version, which later writes leave as it is. None for any other folder."""
-    if not (folder / "_delta_log").is_dir():
+    if not (folder.is_dir() and (folder / "_delta_log").is_dir()):
         return None
     try:
         from deltalake import DeltaTable, exceptions

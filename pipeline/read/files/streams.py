@@ -1,5 +1,6 @@
 """Streams of Arrow batches: the one way by which rows come in, from a file, a table or a frame."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
@@ -99,7 +100,8 @@ def _pieces(opener: Callable[[], ArrowStream], source: str) -> Iterator[pa.Recor
     except Exception as error:
         # What stands behind a stream is another library, which may raise anything.
         is_unfit = reader is None and isinstance(error, ValueError | TypeError)
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        # Arrow puts the traceback of a Python generator into its message.
+        cause = re.split(r"\n|\. Detail: ", str(error).strip())[0] or type(error).__name__
         kind = UsageError if is_unfit else TransientError
         raise kind(redact(f"cannot read {source}: {cause}")) from error
 
