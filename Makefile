@@ -32,7 +32,7 @@ fuzz: .venv/dev  ## The property tests on fresh examples, for many minutes
 	$(BIN)/pytest -q tests/engine/test_properties.py tests/targets/test_properties.py --hypothesis-profile long
 
 test-integration: .venv/dev .venv/integration .venv-airflow/ready build/seaweedfs/bin/weed \
-		build/anvil/anvil build/postgres/bin/postgres chromium
+		build/anvil/anvil chromium
 	$(BIN)/pytest -q tests/integration
 
 bench: .venv/bench  ## All benchmarks, or some: make bench ONLY="speed options"
@@ -61,9 +61,6 @@ clean:
 
 build/seaweedfs/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs
-
-build/postgres/bin/postgres:
-	micromamba create --quiet --yes --prefix $(CURDIR)/build/postgres --channel conda-forge postgresql
 
 build/anvil/anvil:  ## A local Ethereum chain, from Foundry's own package
 	npm install --prefix build/anvil --silent --no-save --ignore-scripts @foundry-rs/anvil@1.7.1

@@ -139,6 +139,8 @@ def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         )
     if feeds.empty_files:
         yield f"files hold no records: {some_of(feeds.empty_files)}"
+    if totals := feeds.files_with_totals:
+        yield f"the last row looks like a total, and was read as a record, in {some_of(totals)}"
     yield from about_yaml(feeds)
 
 

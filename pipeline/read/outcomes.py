@@ -92,6 +92,8 @@ class FeedTally(Tally):
     empty_files: Names = field(default_factory=Names)
     misread_files: Names = field(default_factory=Names)
     """Those that were assumed to be JSONL, and in which most lines are no JSON."""
+    files_with_totals: Names = field(default_factory=Names)
+    """CSV files whose last row seems to sum up the others."""
     unused_targets: Names = field(default_factory=Names)
     ambiguous_values: int = 0
     """The plain values that YAML 1.1 and 1.2 read differently, where neither was named."""

@@ -19,9 +19,8 @@ import pipeline
 from tests.docs.test_manual import blocks
 from tests.integration.conftest import free_ports
 from tests.read.test_tables import RECORDS, SITE, as_text, as_variants
-from tests.support import ROOT, Report, write
+from tests.support import Report
 
-BIN = ROOT / "build/postgres/bin"
 EXACT = (
     '{"doc_id": "exact", "site": "Oslo", "target": {"n": 9007199254740993.10, "s": "a\\\\b\\n\\""},'
     ' "observed": {"n": 9007199254740993.11, "s": null}}'
@@ -31,7 +30,7 @@ EXACT = (
 def follow(language, word, **environment):
     """Runs the block of the page that has this word."""
     (block,) = (one for one in blocks("tables.md", language) if word in one)
-    path = os.pathsep.join([str(Path(sys.executable).parent), str(BIN), os.environ["PATH"]])
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = ["bash" if language == "sh" else sys.executable, "-c", block]
     environment = os.environ | environment | {"PATH": path}
     return subprocess.run(command, env=environment, capture_output=True, text=True), block
@@ -44,14 +43,18 @@ def published():
 
 @pytest.fixture(scope="module")
 def database():
-    """The server refuses to run as root, and another user cannot enter pytest's folders."""
+    """The server refuses to run as root, so it is installed where another user can reach it."""
     (port,) = free_ports(1)
     user = "nobody" if os.getuid() == 0 else None
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         os.chmod(folder, 0o777)
+        programs = Path(folder, "postgres/bin")
+        install = ["create", "--quiet", "--yes", "--prefix", programs.parent, "postgresql"]
+        subprocess.run(["micromamba", *install, "--channel", "conda-forge"], check=True)
+        patch.setenv("PATH", str(programs), prepend=os.pathsep)
 
         def call(program, *arguments):
-            command = [BIN / program, "--pgdata", "data", *arguments]
+            command = [program, "--pgdata", "data", *arguments]
             subprocess.run(command, user=user, cwd=folder, check=True)
 
         call("initdb", "--username", "owner", "--auth", "trust", "--encoding", "UTF8")
@@ -103,14 +106,13 @@ def test_iceberg(run):
         "uri": f"sqlite:///{Path.cwd()}/lake.db",
         "warehouse": Path("lake").absolute().as_uri(),
     }
-    write(".pyiceberg.yaml", json.dumps({"catalog": {"lake": settings}}))
     rows = pa.Table.from_pylist(as_text(RECORDS)).drop_columns("site")
     with load_catalog("lake", **settings) as catalog:
         catalog.create_namespace("fleet")
         table = catalog.create_table("fleet.twins", rows.schema)
         table.append(rows)
         table.delete("doc_id = 'd0'")
-    done, _ = follow("python", "pyiceberg", PYICEBERG_HOME=str(Path.cwd()))
+    done, _ = follow("python", "pyiceberg", PYICEBERG_CATALOG__LAKE__URI=settings["uri"])
     assert done.returncode == 0, done.stderr
     assert published() == run(RECORDS[1:], out="twin").tables()
 

@@ -88,6 +88,13 @@ def test_csv_with_json_in_its_cells_and_as_a_feed(run):
     ]
 
 
+def test_a_row_of_totals_is_named(run):
+    report = run(inputs=write("a.csv", f"{CLEAN}Total,9,,5.1,\n"), format="csv", nest=".")
+    assert report.warnings == [
+        "the last row looks like a total, and was read as a record, in a.csv"
+    ]
+
+
 def test_a_csv_file_as_one_document(run):
     write("t/sw1.csv", "mtu\n1500\n")
     write("o/sw1.csv", "mtu\n9000\n")

@@ -16,6 +16,8 @@ from pipeline.read.files.mistaken import binary_kind
 from pipeline.read.files.streams import chunks_of
 from pipeline.read.files.text import ENDS_INSIDE_A_RECORD, read_blocks
 from pipeline.read.files.units import Chunk, Format, InputFile, Slice
+from pipeline.read.layout import Layout
+from pipeline.read.outcomes import FeedTally
 from pipeline.read.records.addresses import Wanted
 
 Row = tuple[int, list[str]]
@@ -26,6 +28,8 @@ _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """The first line by which Excel is told the separator."""
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
 """How exports keep Excel from dropping the zeros of `007`."""
+_TOTAL = re.compile(r"((grand )?totals?|sum):?|\([0-9]+ rows?\)", re.IGNORECASE)
+"""How spreadsheets, and `psql`, start a last row that is no record."""
 _LINES_LOOKED_AT, _ROWS_A_PIECE = 200, 128
 _NOT_UTF_8 = 'it is not text in UTF-8; in Excel, save it as "CSV UTF-8"'
 
@@ -36,19 +40,27 @@ class Csv(Format):
     only_if_given = True
     effort = 4
 
+    def __init__(self, tally: FeedTally | None = None) -> None:
+        self._tally = tally or FeedTally()
+
+    def for_run(self, layout: Layout, tally: FeedTally) -> "Csv":
+        return Csv(tally)
+
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
-        return chunks_of(_pieces(slice_.file), wanted, slice_.file.location.shown)
+        return chunks_of(self._pieces(slice_.file), wanted, slice_.file.location.shown)
 
-
-def _pieces(file: InputFile) -> Iterator[pa.RecordBatch]:
-    rows = (cells for _, cells in csv_rows(file))
-    try:
-        names = next(rows, [])
-        while some := list(islice(rows, _ROWS_A_PIECE)):
-            columns = ([cell or None for cell in cells] for cells in zip(*some, strict=True))
-            yield pa.record_batch([pa.array(cells, TEXT) for cells in columns], names)
-    except UsageError as error:
-        raise UsageError(f"cannot read {file.location} as CSV: {error}") from None
+    def _pieces(self, file: InputFile) -> Iterator[pa.RecordBatch]:
+        rows = (cells for _, cells in csv_rows(file))
+        try:
+            names = last = next(rows)
+            while some := list(islice(rows, _ROWS_A_PIECE)):
+                columns = ([cell or None for cell in cells] for cells in zip(*some, strict=True))
+                yield pa.record_batch([pa.array(cells, TEXT) for cells in columns], names)
+                last = some[-1]
+        except UsageError as error:
+            raise UsageError(f"cannot read {file.location} as CSV: {error}") from None
+        if last is not names and _TOTAL.fullmatch(next(filter(None, last))):
+            self._tally.files_with_totals += [file.location.shown]
 
 
 def csv_rows(file: InputFile) -> Iterator[Row]:
