@@ -1,5 +1,6 @@
 """CSV, `--nest` and standard input give the rows of their JSONL twins."""
 
+import csv
 import gzip
 import io
 import json
@@ -11,7 +12,11 @@ from pathlib import Path
 
 import duckdb
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from pipeline.read.files.finding import OwnFiles, find_files
+from pipeline.read.files.formats.csv import csv_rows
 from tests.read.test_inventory import parquet
 from tests.support import Report, fleet, lines, pair, start, write, write_lines
 
@@ -66,6 +71,18 @@ def test_flat_records_as_people_save_them(run, name):
     report = run(inputs=write(name, SAVED[name]), format="csv", nest=".")
     assert report.warnings == []
     assert report.tables() == run(TWIN, day=2).tables()
+
+
+@given(
+    rows=st.lists(st.lists(st.text(' \t\n\r",;|a\\é'), min_size=2, max_size=2)),
+    separator=st.sampled_from(",;\t|"),
+)
+def test_a_cell_in_quotes_is_read_as_it_was_written(rows, separator):
+    rows = [["id", "a", "b"], *([f"d{n}", *cells] for n, cells in enumerate(rows))]
+    with open("a.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL).writerows(rows)
+    (file,) = find_files(["a.csv"], "csv", OwnFiles("", frozenset())).files
+    assert [cells for _, cells in csv_rows(file)] == rows
 
 
 def test_csv_with_json_in_its_cells_and_as_a_feed(run):
