@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
-from pipeline.base.errors import RecordError
+from pipeline.base.errors import RecordError, TransientError
 from pipeline.base.storage import Location
 from pipeline.read.files.units import BATCH_BYTES, Chunk, Format, InputFile, Slice, cut, reading
 from pipeline.read.layout import Feed, Layout
@@ -96,6 +96,8 @@ def _read_slice(
     is_whole_file = slice_ == Slice(file)
     stem = file.stem if is_whole_file and found == 1 and file.is_listed else None
     if is_whole_file and not found:
+        if file.is_piped:
+            raise TransientError("standard input is empty; has the command before the pipe failed?")
         tally.empty_files += [file.location.shown]
     good_lines_ahead = 0
     for chunk in chain(start, chunks):

@@ -130,9 +130,10 @@ def test_a_pandas_frame_from_which_rows_were_picked(run):
         report = run(inputs=given, **SITE)
         assert report.warnings == []
         assert report.tables() == twin
-    mixed = pd.DataFrame({"target": [{"v": 5}, {"v": "a"}]})
-    with pytest.raises(pipeline.UsageError, match="cannot read the DataFrame"):
+    mixed = pd.DataFrame({"target": [{"v": 5}, {"v": "S3CR"}]})
+    with pytest.raises(pipeline.UsageError, match="cannot read the DataFrame") as refused:
         pipeline.compare(mixed)
+    assert "S3CR" not in str(refused.value)
 
 
 def test_delta_and_variants_on_s3(run, s3):

@@ -60,6 +60,7 @@ SAVED = {
     "typed.txt": "\n" + respelled(",", around="  ", end="\n\n"),
     "tabs.tsv": respelled("\t", end="\r"),
     "formula.csv": CLEAN.replace("007", '="007"').rstrip(),
+    "joined.csv": CLEAN.replace("b,5", "\ufeff" + CLEAN.partition("007")[0] + "b,5"),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
     "flat.parquet": parquet(FLAT),
     "flat.jsonl": lines({name: v for name, v in row.items() if v} for row in FLAT),
@@ -112,6 +113,14 @@ def test_a_row_of_totals_is_named(run):
     ]
 
 
+def test_a_cell_too_many_costs_its_row_and_a_number_tells_the_latest(run):
+    rows = "".join(f"d{n % 9000},{n},1,{'4,15' if n == 21_000 else n}\n" for n in range(1, 25_000))
+    file = write("a.csv", f"doc_id,seq,target.v,observed.v\n{rows}")
+    report = run(inputs=file, format="csv", nest=".", latest_by="/seq")
+    assert report.rejects() == [(21_000, None, "invalid_record")]
+    assert report.rows("leaves", "observed_value", "doc_id = 'd1'") == [("18001",)]
+
+
 def test_a_csv_file_as_one_document(run):
     write("t/sw1.csv", "mtu\n1500\n")
     write("o/sw1.csv", "mtu\n9000\n")
@@ -151,6 +160,11 @@ def test_the_advice_for_a_flat_export_works(cli):
     file = write("flat.parquet", parquet([wide]))
     assert f"try {advice}" in cli("run", file, "--out", "report").err
     assert cli("run", file, *advice.split(), "--out", "report").code == 0
+
+
+def test_peers_with_no_good_record_get_the_advice_too(cli):
+    outcome = cli("run", "--observed", write("a.csv", CLEAN), "--peers", "--out", "report")
+    assert (outcome.code, "give --format csv" in outcome.err) == (2, True)
 
 
 def database(connect):
@@ -209,10 +223,12 @@ def test_standard_input_whole_and_cut(piped, run, name):
     assert Report("piped/run_date=2026-03-01").tables() == run(TWIN).tables()
 
 
-@pytest.mark.parametrize("content", ["", "\n \n"])
-def test_empty_standard_input_may_be_retried(piped, content):
+@pytest.mark.parametrize(
+    ("content", "format_"), [("", "jsonl"), ("\n \n", "jsonl"), ("[]", "json"), ("id,v\n", "csv")]
+)
+def test_empty_standard_input_may_be_retried(piped, content, format_):
     target = write_lines("t.jsonl", [{"doc_id": "a", "v": 1}])
-    outcome = piped(content, "--target", target, "--observed", "-")
+    outcome = piped(content, "--target", target, "--observed", "-", "--format", format_)
     assert (outcome.code, "standard input is empty" in outcome.err) == (1, True)
 
 

@@ -104,6 +104,30 @@ def test_what_is_no_table_of_records(run, given, message):
         run(inputs=given)
 
 
+def test_what_a_library_hands_over_with_loss_is_mended_or_refused():
+    def compared(columns, settings=""):
+        with duckdb.connect() as db:
+            db.execute(settings)
+            return pipeline.compare(db.sql(f"SELECT {columns}"), layout=pipeline.Layout(nest="."))
+
+    lossless, value = "SET arrow_lossless_conversion = true", """'{"a": true}'::JSON"""
+    flat = f"""{value} AS "target.v", true AS "observed.v.a", '1'::BIT AS unused"""
+    within = f"{{'v': {value}}} AS target, {{'v': {{'a': true}}}} AS observed"
+    for found in (compared(flat), compared(flat, lossless), compared(within, lossless)):
+        assert found.leaves.select("path", "status").rows() == [("/v/a", "in_tolerance")]
+    zoned = """'12:00:00+02'::TIMETZ AS "target.v", '12:00:00+05'::TIMETZ AS "observed.v\""""
+    for refused in ((within,), (zoned,), (zoned, lossless)):
+        with pytest.raises(pipeline.UsageError, match="the column 'target"):
+            compared(*refused)
+    with pytest.raises(pipeline.UsageError, match="holds Python objects"):
+        pipeline.compare_pairs(pl.DataFrame({"target": [object()], "observed": ["{}"]}))
+
+
+def test_a_dictionary_of_numbers():
+    rows = pa.table({"doc_id": pa.array([7]).dictionary_encode(), "document": ['{"v": 1}']})
+    assert pipeline.explode_documents(rows).rows() == [("7", "/v", "1", "number")]
+
+
 def test_the_frame_functions_take_any_stream():
     table = pa.Table.from_pylist(as_text(RECORDS[:5]))
     leaves = pipeline.compare_pairs(pl.DataFrame(table))
@@ -169,6 +193,8 @@ def test_variant_columns_shredded_and_whole(run):
     assert "typed_value" in pq.read_schema("[1].parquet")[1].type.names
     twin = run(records, day=2, **SITE).tables()
     assert run(inputs="[1].parquet", **SITE).tables() == twin
+    with pytest.raises(pipeline.UsageError, match=r"(?s)the column 'target' .* shredded"):
+        run(inputs=pq.read_table("1.parquet"))
     write_deltalake("twins", as_variants(records))
     for whole in (as_variants(records), "twins"):
         assert run(inputs=whole, **SITE).tables() == twin

@@ -18,7 +18,7 @@ from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.json_text import validated
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, JsonType
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
-from pipeline.read.files.variants import is_variant, variant_text
+from pipeline.read.files.variants import is_shredded, is_variant, variant_text
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.bulk import are_valid_objects
 from pipeline.read.records.nesting import nested_columns
@@ -142,7 +142,7 @@ def _as_text(array: pa.Array) -> pa.Array | None:
     """Writers that know no JSON type store a side as a string, and some as bare bytes."""
     if isinstance(array.type, pa.JsonType):
         array = array.storage
-    elif is_variant(array.type):
+    elif is_variant(array.type) and not is_shredded(array.type):
         array = variant_text(array)
     return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES + _BYTE_TYPES else None
 

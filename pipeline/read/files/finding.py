@@ -21,8 +21,8 @@ from pipeline.read.files.walk import walk
 
 _NAMES_SHOWN = 5
 _EXPORTS = {
-    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB. Or install the"
-    " extra twindiff[delta], and give the table's own folder as the input",
+    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB. Or give the"
+    " table's own folder as the input, which needs the extra twindiff[delta]",
     "an Iceberg": "COPY (FROM iceberg_scan('TABLE')) TO 'export.parquet' in DuckDB",
     "a Hudi": "spark.read.format('hudi').load('TABLE').write.parquet('export') in Spark",
 }

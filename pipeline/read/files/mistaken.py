@@ -44,7 +44,7 @@ def mistaken_format(file: InputFile) -> str | None:
     mistake = mistake_in(start, is_lines=file.format.name == "jsonl")
     if file.name.lower().endswith((".csv", ".tsv")) and not start.startswith((b"{", b"[")):
         mistake = mistake or _CSV
-    if mistake is None:
+    if mistake is None or mistake.format == file.format.name:
         return None
     fix = (
         f"give --format {mistake.format}"

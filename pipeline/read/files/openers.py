@@ -1,20 +1,26 @@
 """The inputs that are no files: standard input, Delta tables and Python's objects."""
 
 import os
+import re
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.base.arrays.columns import TEXT
 from pipeline.base.errors import TransientError, UsageError
 from pipeline.base.options import ArrowStream
 from pipeline.base.storage import Location, redact
 from pipeline.read.files.formats import DEFAULT_FORMAT
 from pipeline.read.files.streams import Stream
-from pipeline.read.files.text import read_blocks
-from pipeline.read.files.units import Format, InputFile, Slice
+from pipeline.read.files.units import Format, InputFile
+
+_LOST_BY_DUCKDB = re.compile(r"\b(JSON|UHUGEINT|BIGNUM|BIT|TIME WITH TIME ZONE)(?=[,)\[]|$)")
 
 
 def standard_input(format_: Format | None) -> InputFile:
@@ -30,10 +36,7 @@ def saved(piped: InputFile, copy: Location) -> InputFile:
     with copy.create() as stream:
         shutil.copyfileobj(sys.stdin.buffer, stream)
         size = stream.tell()
-    file = replace(piped, location=replace(copy, shown=piped.location.shown), size=size)
-    if not any(block.strip() for block in read_blocks(Slice(file))):
-        raise TransientError("standard input is empty; has the command before the pipe failed?")
-    return file
+    return replace(piped, location=replace(copy, shown=piped.location.shown), size=size)
 
 
 def require_rows(rows: object) -> None:
@@ -48,7 +51,32 @@ def python_object(rows: ArrowStream, number: int = 1) -> InputFile:
     """`number` is its place among the inputs, which keeps the ids of numbered rows apart."""
     require_rows(rows)
     name = "frame" if number == 1 else f"frame-{number}"
-    return _no_file(Location(name, f"the {type(rows).__name__}"), name, Stream(lambda: rows))
+    stream = Stream(lambda: rows, partial(_mended, _own_types(rows)))
+    return _no_file(Location(name, f"the {type(rows).__name__}"), name, stream)
+
+
+def _own_types(rows: Any) -> dict[str, str]:
+    """Returns the columns' types in Polars' or DuckDB's words, which say more than their Arrow."""
+    if isinstance(rows, pl.DataFrame):
+        return {name: str(type_) for name, type_ in rows.schema.items()}
+    if type(rows).__name__ == "DuckDBPyRelation":
+        return dict(zip(rows.columns, map(str, rows.types), strict=True))
+    return {}
+
+
+def _mended(own_types: dict[str, str], field: pa.Field) -> pa.Field:
+    """Polars hands over the addresses of objects. DuckDB drops a time's zone, and JSON's type."""
+    own = own_types.get(field.name, "")
+    if own == "Object":
+        raise UsageError(f"the column {field.name!r} holds Python objects; give them as text")
+    if not _LOST_BY_DUCKDB.search(own) or "extension<" in str(field.type):
+        return field
+    if own == "JSON":
+        return field.with_type(pa.json_(TEXT))
+    raise UsageError(
+        f"DuckDB hands the column {field.name!r} of type {own} over with loss; cast it to JSON or"
+        " to text, or first SET arrow_lossless_conversion = true"
+    )
 
 
 def delta_table(folder: Location) -> InputFile | None:

@@ -14,9 +14,14 @@ from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk, Format, Slice, evenly
 from pipeline.read.records.addresses import Wanted
 
+Mend = Callable[[pa.Field], pa.Field]
+"""Returns the type that a column should be read as, or raises a `UsageError`."""
+
 _BYTES_A_COLUMN = 8 << 10
 """Nulls take room too, so a very wide table needs larger chunks to get a thousand rows in one."""
 _ROWS_A_PIECE = 1024
+_UNFIT = (ValueError, TypeError, OverflowError, NotImplementedError)
+_TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 class Stream(Format):
@@ -27,12 +32,16 @@ class Stream(Format):
     is_text = False
     is_file = False
 
-    def __init__(self, opener: Callable[[], ArrowStream]) -> None:
-        self._opener = opener
+    def __init__(self, opener: Callable[[], ArrowStream], mend: Mend | None = None) -> None:
+        self._opener, self._mend = opener, mend or (lambda field: field)
 
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
         source = slice_.file.location.shown
-        return chunks_of(_pieces(self._opener, source), wanted, source)
+
+        def as_read(field: pa.Field) -> pa.Field:
+            return _compact(self._mend(field) if wanted.has(field.name) else field)
+
+        return chunks_of(_pieces(self._opener, as_read, source), wanted, source)
 
 
 def chunks_of(
@@ -58,8 +67,11 @@ def decoded_size(batch: pa.RecordBatch) -> int:
 
 def dictionaries(batch: pa.RecordBatch) -> list[pa.Array]:
     """Parquet gives a column of strings that was written from a dictionary as one again."""
-    types = batch.schema.types
-    return [batch[index] for index, one in enumerate(types) if pa.types.is_dictionary(one)]
+    types = enumerate(batch.schema.types)
+    coded = (
+        index for index, one in types if pa.types.is_dictionary(one) and one.value_type in _TEXTS
+    )
+    return [batch[index] for index in coded]
 
 
 def _of_usual_size(pieces: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -87,23 +99,30 @@ def _leaf_count(type_: pa.DataType) -> int:
     return sum(_leaf_count(type_.field(index).type) for index in range(type_.num_fields)) or 1
 
 
-def _pieces(opener: Callable[[], ArrowStream], source: str) -> Iterator[pa.RecordBatch]:
+def _pieces(
+    opener: Callable[[], ArrowStream], as_read: Mend, source: str
+) -> Iterator[pa.RecordBatch]:
     """A frame comes as one batch, however large. So it is cut before anything is copied."""
     reader = None
     try:
         with pa.RecordBatchReader.from_stream(opener()) as reader:
             kept = [index for index, field in enumerate(reader.schema) if not _is_row_number(field)]
-            schema = pa.schema(_compact(reader.schema[index]) for index in kept)
+            schema = pa.schema(as_read(reader.schema[index]) for index in kept)
             for batch in reader:
                 for start in range(0, len(batch), _ROWS_A_PIECE):
                     yield batch.select(kept).slice(start, _ROWS_A_PIECE).cast(schema)
+    except UsageError:
+        raise
     except Exception as error:
-        # What stands behind a stream is another library, which may raise anything.
-        is_unfit = reader is None and isinstance(error, ValueError | TypeError)
+        if reader is None and isinstance(error, _UNFIT):
+            # Such a message quotes the value that it could not convert.
+            raise UsageError(
+                f"cannot read {source} as a table in Arrow ({type(error).__name__}); give any"
+                " column of dicts, of mixed types or of other Python objects as text"
+            ) from None
         # Arrow puts the traceback of a Python generator into its message.
         cause = re.split(r"\n|\. Detail: ", str(error).strip())[0] or type(error).__name__
-        kind = UsageError if is_unfit else TransientError
-        raise kind(redact(f"cannot read {source}: {cause}")) from error
+        raise TransientError(redact(f"cannot read {source}: {cause}")) from error
 
 
 def _is_row_number(field: pa.Field) -> bool:

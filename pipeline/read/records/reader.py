@@ -49,7 +49,7 @@ class RecordReader:
     def __init__(self, layout: Layout, feed: Feed, tally: FeedTally) -> None:
         self._tally, self._at = tally, Addresses(layout, feed)
         self._preset = PRESETS[layout.preset] if layout.preset else None
-        self._oldest = oldest_allowed(layout)
+        self._oldest, self._has_only_strings = oldest_allowed(layout), layout.format == "csv"
         self.wanted = wanted = self._at.wanted
         self._known = None if wanted.others is None else wanted.others.union(wanted.sides)
 
@@ -215,7 +215,10 @@ class RecordReader:
     def _rank(self, value: Value | None) -> Rank:
         if value is None or raw.is_absent(value):
             return NO_RANK
-        rank = rank_of(raw.scalar_text(value), is_number=raw.first_byte(value) != raw.QUOTE)
+        text = raw.scalar_text(value)
+        rank = rank_of(text, is_number=raw.first_byte(value) != raw.QUOTE)
+        if rank is None and self._has_only_strings:
+            rank = rank_of(text, is_number=True)
         self._tally.with_a_rank += 1
         if rank is None:
             found = "neither a number nor a timestamp"

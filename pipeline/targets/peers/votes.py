@@ -102,7 +102,8 @@ def count_votes(task: VoteTask) -> Turnout:
             codes, groups = task.groups.of(batch)
             numbers = np.array([group.number for group in groups], np.int32)
             batch = batch.append_column(GROUP, pa.array(codes))
-            batch = batch.filter(np.take([one.devices >= FEWEST_PEERS for one in groups], codes))
+            has_enough = np.array([group.devices >= FEWEST_PEERS for group in groups], np.bool_)
+            batch = batch.filter(has_enough.take(codes))
             agreement = Agreement([GroupTerms(group.overrides) for group in groups])
             for votes in in_parts(batch, partial(_votes, agreement=agreement, book=book)):
                 share_of_path = _hashes(votes.words, by_first_key=by_first_key)

@@ -4,13 +4,13 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, compress, islice, repeat
 
 import pyarrow as pa
 
 from pipeline.base.arrays.columns import TEXT
-from pipeline.base.errors import UsageError
+from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.mistaken import binary_kind
 from pipeline.read.files.streams import chunks_of
@@ -22,7 +22,10 @@ from pipeline.read.records.addresses import Wanted
 
 Row = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
+OnOverfull = Callable[[int], None]
+"""Takes the number of a row with a cell too many, which is else an error."""
 
+_OVERFULL = RecordError("invalid_record", "the row has a cell in a column that has no name")
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """The first line by which Excel is told the separator."""
@@ -47,10 +50,17 @@ class Csv(Format):
         return Csv(tally)
 
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
-        return chunks_of(self._pieces(slice_.file), wanted, slice_.file.location.shown)
+        overfull: set[int] = set()
+        file, before = slice_.file, 0
+        for chunk in chunks_of(self._pieces(file, overfull.add), wanted, file.location.shown):
+            entries = [
+                (n, _OVERFULL if before + n in overfull else one) for n, one in chunk.entries
+            ]
+            yield chunk._replace(entries=entries)
+            before += chunk.length
 
-    def _pieces(self, file: InputFile) -> Iterator[pa.RecordBatch]:
-        rows = (cells for _, cells in csv_rows(file))
+    def _pieces(self, file: InputFile, on_overfull: OnOverfull) -> Iterator[pa.RecordBatch]:
+        rows = (cells for _, cells in csv_rows(file, on_overfull))
         try:
             names = last = next(rows)
             while some := list(islice(rows, _ROWS_A_PIECE)):
@@ -59,11 +69,11 @@ class Csv(Format):
                 last = some[-1]
         except UsageError as error:
             raise UsageError(f"cannot read {file.location} as CSV: {error}") from None
-        if last is not names and _TOTAL.fullmatch(next(filter(None, last))):
+        if last is not names and _TOTAL.fullmatch(next(filter(None, last), "")):
             self._tally.files_with_totals += [file.location.shown]
 
 
-def csv_rows(file: InputFile) -> Iterator[Row]:
+def csv_rows(file: InputFile, on_overfull: OnOverfull | None = None) -> Iterator[Row]:
     """Yields the names, then each row that is not blank. The errors do not name the file."""
     if kind := binary_kind(next(read_blocks(Slice(file)), b"")):
         raise UsageError(f"it looks like {kind.looks_like}: {kind.fix}")
@@ -71,24 +81,31 @@ def csv_rows(file: InputFile) -> Iterator[Row]:
         with file.location.open() as stream:
             content = pa.CompressedInputStream(stream, file.codec) if file.codec else stream
             with io.TextIOWrapper(content, "utf-8-sig", newline="") as text:
-                yield from _named(_rows(text, is_piped=file.is_piped))
+                yield from _named(_rows(text, is_piped=file.is_piped), on_overfull)
     except UnicodeDecodeError:
         raise UsageError(_NOT_UTF_8) from None
 
 
-def _named(rows: Iterator[Row]) -> Iterator[Row]:
+def _named(rows: Iterator[Row], on_overfull: OnOverfull | None) -> Iterator[Row]:
     """Keeps the columns that have a name. The others have to be empty."""
-    header_line, names = next(rows, (0, []))
-    names = [name.strip() for name in names]
+    header_line, header = next(rows, (0, []))
+    names = [name.strip() for name in header]
     if repeated := [name for name, uses in Counter(filter(None, names)).items() if uses > 1]:
         raise UsageError(f"two columns are named {repeated[0]!r}")
+    yield header_line, list(filter(None, names))
     unnamed = [not name for name in names]
-    for line, cells in chain([(header_line, names)], rows):
+    # Files that were put end to end have the header again.
+    below = (row for row in rows if row[1] != header)
+    for number, (line, cells) in enumerate(below, start=1):
         if any(cells[len(names) :]) or any(compress(cells, unnamed)):
-            raise UsageError(
-                f"line {line} has a cell in a column that line {header_line} gives no name. Remove"
-                " any title above the names, and put a cell that holds the separator in quotes"
-            )
+            # In the first row, the fault is more likely the header's.
+            if on_overfull is None or number == 1:
+                raise UsageError(
+                    f"line {line} has a cell in a column that line {header_line} gives no name."
+                    " Remove any title above the names, put a cell that holds the separator in"
+                    " quotes, and in pandas give index=False"
+                )
+            on_overfull(number)
         yield line, list(compress(chain(cells, repeat("")), names))
 
 
@@ -107,8 +124,10 @@ def _rows(text: Iterator[str], *, is_piped: bool) -> Iterator[Row]:
         nonlocal last_line
         for number, last_line in enumerate(chain(head, text), start=1):
             # A row goes on in the next line only within quotes.
-            opening = "" if number == start else '"'
-            yield padding.sub(r"\1", opening + last_line).removeprefix(opening)
+            if number == start:
+                yield padding.sub(r"\1", last_line.removeprefix("\ufeff"))
+            else:
+                yield padding.sub(r"\1", f'"{last_line}')[1:]
         last_line = ""
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
