@@ -31,9 +31,8 @@ def join(table: LongTable) -> pl.DataFrame:
     )
     joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).with_columns_seq(kept=IS_JOINED)
     rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
-    return (
-        filtered(rows, rows.drop_in_place("kept")).sort("template", maintain_order=True).rechunk()
-    )
+    is_kept = rows.drop_in_place("kept")
+    return filtered(rows, is_kept).sort("template", maintain_order=True).rechunk()
 
 
 def _of_side(rows: pl.DataFrame, side: str) -> pl.LazyFrame:

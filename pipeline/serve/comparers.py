@@ -1,6 +1,6 @@
-"""Compares requests in helper processes, where what a stranger sends can be held to limits.
+r"""Compares requests in helper processes, where what a stranger sends can be held to limits.
 
-A record's own limits do not bound its cost: `^\\w{100}` takes 18 MB to compile, and a request may
+A record's own limits do not bound its cost: `^\w{100}` takes 18 MB to compile, and a request may
 bring 600 such patterns. A thread could not be stopped, nor made to give its memory back.
 """
 
