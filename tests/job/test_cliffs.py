@@ -18,7 +18,7 @@ from pipeline.history import leaves, step
 from pipeline.job import stages
 from pipeline.publish import writer
 from pipeline.read import intake
-from pipeline.read.files.formats import parquet
+from pipeline.read.files import streams
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.pairing import shuffle
 from pipeline.workers.pools import room_for_workers
@@ -59,7 +59,7 @@ def test_large_rows_after_small_ones_come_in_batches_of_the_usual_size(
     small_then_large("f.parquet", large=300)
     if is_dictionary:
         pq.write_table(pq.read_table("f.parquet", read_dictionary=["target"]), "f.parquet")
-    rows = watch(parquet, "chunk_of", lambda batch, *_, result: len(batch))
+    rows = watch(streams, "chunk_of", lambda batch, *_, result: len(batch))
     reads, read = [], pq.ParquetFile.iter_batches
 
     def counting(*arguments, **options):
