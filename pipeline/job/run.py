@@ -3,6 +3,8 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import pyarrow as pa
+
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import redact, s3_errors
 from pipeline.job.preflight import CheckedJob, preflight
@@ -72,6 +74,8 @@ def _store_history(checked: CheckedJob, store: Store, progress: Progress | None)
         if progress and steps > 1:
             progress("catching up on the history", done, steps)
 
+    # DuckDB has an allocator of its own, and cannot reuse what the batches have left behind.
+    pa.default_memory_pool().release_unused()
     try:
         history = refresh(store, check_files=False, progress=catching_up)
     except Exception as error:
