@@ -121,15 +121,14 @@ def _terms_of(offer: Offer) -> PaymentRequirements:
     digits, pay_to = offer.pay_to[2:], normalize_address(offer.pay_to)
     if digits not in (digits.lower(), digits.upper(), pay_to[2:]):
         raise UsageError("--pay-to has a typing error: its capitals do not fit its checksum")
-    price = offer.price
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", price) or not Decimal(price):
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?", offer.price) or not Decimal(offer.price):
         raise UsageError("--price takes an amount of USDC above 0, with up to six decimals: 0.003")
     no_usdc = UsageError(
         "--network takes a chain with USDC: eip155:8453 is Base, and eip155:84532 its test chain"
     )
     try:
         scheme = ExactEvmScheme()  # type: ignore[no-untyped-call]
-        money = scheme.parse_price(f"{price} USDC", offer.network)
+        money = scheme.parse_price(f"{offer.price} USDC", offer.network)
     except ValueError:
         raise no_usdc from None
     if not offer.network.startswith("eip155:") or "assetTransferMethod" in (money.extra or {}):
