@@ -17,6 +17,7 @@ from pipeline.read.files.mistaken import mistaken_format
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.records.addresses import Addresses
+from pipeline.read.records.nesting import USUAL_SEPARATORS
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.usage import Usage
@@ -267,7 +268,7 @@ def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
     fields, inner = read.fields_found, read.inner_fields
     sides = SIDES if feed == "pairs" else [feed]
     flags = " ".join(_guess(f"--{side}-at", fields, inner) for side in sides)
-    for separator in () if layout.nest else (".", "__", "/"):
+    for separator in () if layout.nest else USUAL_SEPARATORS:
         starts = [
             one.removesuffix(separator) for one in read.name_starts if one.endswith(separator)
         ]

@@ -4,7 +4,8 @@
 {'id': 'id', 'desired': {'pump': {'bar': 'desired.pump.bar'}, 'fw': 'desired.fw'}}
 """
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 
 import pyarrow as pa
@@ -12,11 +13,15 @@ import pyarrow.compute as pc
 
 from pipeline.base.errors import RecordError
 from pipeline.base.json_text import encode
-from pipeline.read.records.raw import Members
+from pipeline.read.records.raw import Entries, Members
 
 Tree = dict[str, "Tree | str"]
 """Each leaf is the flat name whose value belongs there."""
 
+USUAL_SEPARATORS = (".", "__", "/")
+"""Those that a run suggests, where it meets flat names."""
+
+_START = re.compile(f".+?({'|'.join(map(re.escape, USUAL_SEPARATORS))})(?=.)")
 _MOST_PARTS = 32
 """Arrow cannot store structs much deeper."""
 
@@ -40,7 +45,29 @@ def tree_of(names: Iterable[str], separator: str) -> Tree:
     return root
 
 
-def nested_members(members: Members, separator: str) -> Members:
+def starts_of_flat_names(names: Iterable[str]) -> Iterator[str]:
+    """Yields the first part of each, with its separator.
+
+    >>> list(starts_of_flat_names(["id", "desired.pump.bar", "reported__fw"]))
+    ['desired.', 'reported__']
+    """
+    return (found[0] for found in map(_START.match, names) if found)
+
+
+def nested_entries(entries: Entries, separator: str) -> tuple[Entries, dict[int, RecordError]]:
+    """Also returns the clashes by number. Such a record stays flat, and keeps its id and labels."""
+    nested, clashes = [], {}
+    for number, entry in entries:
+        if isinstance(entry, dict) and any(separator in name for name in entry):
+            try:
+                entry = _nested_members(entry, separator)
+            except RecordError as fault:
+                clashes[number] = RecordError(fault.reason, fault.cause)
+        nested.append((number, entry))
+    return nested, clashes
+
+
+def _nested_members(members: Members, separator: str) -> Members:
     def filled(branch: Tree | str) -> object:
         if isinstance(branch, str):
             return members[branch]

@@ -19,6 +19,8 @@ class Text(bytes):
 
 Value = Raw | Text
 Members = dict[str, Value]
+Entries = Sequence[tuple[int, Members | RecordError]]
+"""Records, or what is wrong with them, each with its number."""
 Decoded = TypeVar("Decoded")
 
 EMPTY_OBJECT = Raw(b"{}")

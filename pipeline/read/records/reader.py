@@ -1,9 +1,8 @@
 """Picks the id, the sides, the options and the labels out of a record."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -16,15 +15,11 @@ from pipeline.read.layout import KINDS, NO_RANK, Feed, Layout, Rank, oldest_allo
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records import bulk, raw
 from pipeline.read.records.addresses import Addresses
-from pipeline.read.records.nesting import nested_members
+from pipeline.read.records.nesting import nested_entries, starts_of_flat_names
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Preset, Refusals, Twin
 from pipeline.read.records.presets.things import twins_in
-from pipeline.read.records.raw import EMPTY_OBJECT, Members, Value
-
-Entries = Sequence[tuple[int, Members | RecordError]]
-
-_FLAT_NAME = re.compile(r".+?(\.|__|/)(?=.)")
+from pipeline.read.records.raw import EMPTY_OBJECT, Entries, Members, Value
 
 
 class Record(msgspec.Struct, gc=False):
@@ -77,7 +72,7 @@ class RecordReader:
         """Takes entries with their numbers. Returns the records, and beside them their numbers."""
         clashes: dict[int, RecordError] = {}
         if separator := self.wanted.nest:
-            entries = list(_nested(entries, separator, clashes))
+            entries, clashes = nested_entries(entries, separator)
         numbers, records = self._read_all(entries, file_stem, doc_id)
         for number, record in zip(numbers, records, strict=True) if clashes else ():
             record.fault = clashes.get(number, record.fault)
@@ -205,7 +200,7 @@ class RecordReader:
         if value is None:
             if not self._tally.without_a_side:
                 self._tally.inner_fields += _inner_objects(members)
-                self._tally.name_starts += dict.fromkeys(_starts_of_flat_names(members))
+                self._tally.name_starts += dict.fromkeys(starts_of_flat_names(members))
             self._tally.without_a_side += 1
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
@@ -229,24 +224,7 @@ class RecordReader:
         raise RecordError("invalid_record", f"--latest-by finds {found}")
 
 
-def _nested(
-    entries: Entries, separator: str, clashes: dict[int, RecordError]
-) -> Iterator[tuple[int, Members | RecordError]]:
-    """A record whose names clash stays flat, so that its reject still has its id and labels."""
-    for number, entry in entries:
-        try:
-            is_flat = isinstance(entry, dict) and any(separator in name for name in entry)
-            yield number, nested_members(cast(Members, entry), separator) if is_flat else entry
-        except RecordError as fault:
-            clashes[number] = RecordError(fault.reason, fault.cause)
-            yield number, entry
-
-
 def _inner_objects(members: Members) -> Iterator[str]:
     for name, value in members.items():
         inner = raw.members_of(value, "") if raw.is_object(value) else {}
         yield from (pointers.show((name, key)) for key in inner if raw.is_object(inner[key]))
-
-
-def _starts_of_flat_names(members: Members) -> Iterator[str]:
-    return (found[0] for found in map(_FLAT_NAME.match, members) if found)
