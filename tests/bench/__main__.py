@@ -14,6 +14,7 @@ BASELINE = os.environ.get("BASELINE", "2fbbf7f")
 """The commit to compare with: the first release, unless told."""
 WITHOUT_HISTORY = "def4c54"
 """The last release that stored no history."""
+NIGHT = ("run", "summary", "html")
 TODAY = [sys.executable, "-m", "pipeline"]
 
 
@@ -281,19 +282,19 @@ def second_night(title, sources, flags, rounds):
         }
     found = in_turn(dict(sorted(commands.items(), key=lambda item: item[0][0] != "run")), rounds)
     print(f"\nCPU seconds for {title}\n{'':18}{WITHOUT_HISTORY:>9}{'now':>9}{'time':>8}{'MiB':>7}")
-    for steps in (["run"], ["summary"], ["html"], ["run", "summary"]):
+    for row, steps in ({step: [step] for step in NIGHT} | {"the night": NIGHT}).items():
         then, now = (sum(found[step, name].cpu_seconds for step in steps) for name in releases)
         mib = max(found[step, "now"].mib for step in steps)
-        print(
-            f"{' and '.join(steps):18}{then:9.2f}{now:9.2f}{now / then:7.2f}x{mib:7.0f}", flush=True
-        )
+        print(f"{row:18}{then:9.2f}{now:9.2f}{now / then:7.2f}x{mib:7.0f}", flush=True)
 
 
 def night(rounds):
     """The two nights are different fleets, so nearly all drift is new or has ended."""
-    sources = [inputs.fleet("uniform", PAIRS, seed) for seed in (1, 2)]
     flags = ["--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}"]
-    second_night(f"a second night of {PAIRS:,} devices", sources, flags, rounds)
+    for kind, *more in (["uniform"], ["ragged"], ["uniform", "--only-deviations"]):
+        sources = [inputs.fleet(kind, PAIRS, seed) for seed in (1, 2)]
+        title = " ".join([f"a second night of {PAIRS:,} {kind} devices", *more])
+        second_night(title, sources, flags + more, rounds)
 
 
 def suggest(rounds):
