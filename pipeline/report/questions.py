@@ -159,6 +159,8 @@ def digest_with_findings(reader: DateReader, top: int) -> Row:
 
 def waivers_of(reader: DateReader) -> list[Waiver]:
     """Returns those that excuse a leaf and, unless under `where`, those that end soon."""
+    if not (in_rules := reader.manifest.waivers()):
+        return []
     counts = {
         (row.pop("place"), row.pop("reason")): row
         for row in reader.rows(
@@ -170,7 +172,7 @@ def waivers_of(reader: DateReader) -> list[Waiver]:
         )
     }
     waivers = []
-    for place, terms in reader.manifest.waivers():
+    for place, terms in in_rules:
         days_left = (terms.until - reader.run_date).days
         ends_soon = days_left <= DAYS_OF_NOTICE
         # On a date from before `waiver_place`, the waivers with one reason share their count.

@@ -43,7 +43,7 @@ async function load() {
   }));
   let number = 0;
   const rows = packed.kind.map((kind, n) => {
-    const [problem, ofItsProblem, state, path, status, severity, unit, reason, waiver, since, cause, source] = packed.kinds[kind];
+    const [ofItsProblem, problem, state, path, status, severity, unit, reason, waiver, since, cause, source] = packed.kinds[kind];
     const [wanted, observed, delta, allowed] = packed.details.map((column) => column[n]);
     return {
       device: devices[(number += packed.step[n])],

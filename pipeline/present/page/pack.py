@@ -7,8 +7,11 @@ keeps its worst ones, and the page says how many there are in all.
 
 import base64
 import gzip
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,6 +20,8 @@ from pipeline.base.figures import excerpts, rounded, typed_sides
 from pipeline.report.date_reader import DateReader
 
 _MOST_ROWS = 400_000
+_LIKELY_TO_FIT = 150_000
+"""Up to so many rows are first tried whole, which spares ranking them."""
 _SAMPLE = 8000
 _MOST_LABELS = 20
 
@@ -42,15 +47,16 @@ found AS (
 SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver_place, expected,
     if(is_open AND presence = 'gone', 'gone', state) AS state, since, may_be_older, opened_by,
     target_type, target_value, observed_type, observed_value, delta, allowed, size,
-    if(is_undecided, NULL, source) AS source
+    if(is_undecided, NULL, source) AS source,
+    concat(if(is_open, problem_id, state), if(is_open AND presence = 'gone', ' gone', '')) AS lot
 FROM found
 """
+"""A `lot` is the open rows of one problem, or all those that ended in one way."""
 _RANKED = f"""
-SELECT *, count(*) OVER alike AS of_its_problem, row_number() OVER (
-    alike ORDER BY _history.severity_rank(severity) DESC, size DESC, doc_id, path
+SELECT *, row_number() OVER (
+    PARTITION BY lot ORDER BY _history.severity_rank(severity) DESC, size DESC, doc_id, path
 ) AS turn
-FROM ({_ROWS})
-WINDOW alike AS (PARTITION BY if(is_open, problem_id, state), state = 'gone')"""
+FROM ({_ROWS})"""
 _ORDER = "ORDER BY (state = 'gone' OR NOT is_open) AND turn > 200, turn, problem_id, state"
 """Each problem and each kind of ending has some rows, before the open drift takes what is left."""
 _DEVICES = """(
@@ -59,10 +65,16 @@ SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS 
 FROM _history.latest_devices
 )"""
 _KIND = (
-    "problem_id, of_its_problem, state, path, status, coalesce(severity, 'major'), unit, waiver,"
-    " waiver_place, since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, source"
+    "problem_id, state, path, status, coalesce(severity, 'major'), unit, waiver, waiver_place,"
+    " since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, source"
 )
-"""What many rows share. `data.js` takes it in this order."""
+"""What many rows share. `data.js` takes it in this order, after the size of their lot."""
+_DETAILS = (
+    "expected, target_type, target_value, observed_type, observed_value,"
+    " if(isfinite(delta), delta, NULL), if(isfinite(allowed), allowed, NULL)"
+)
+_NO_DETAILS = ("", "", None, None)
+"""Those of a deviation that has ended."""
 
 
 class Packs(NamedTuple):
@@ -75,30 +87,53 @@ class Packs(NamedTuple):
 
 def packs_of(reader: DateReader, room: int) -> Packs:
     """`room` is the bytes that are left on the page."""
-    # They are ranked once, into a table of this connection, as it takes several tries to fit them.
-    reader.db.execute(
-        f"""CREATE TEMP TABLE page_rows AS SELECT *, row_number() OVER ({_ORDER}) AS place
-        FROM (FROM ({_RANKED}) {_ORDER} LIMIT {_MOST_ROWS})"""
-    )
-    totals = {
-        name: dict(reader.db.sql(f"SELECT {name}, count(*) FROM ({rows}) GROUP BY 1").fetchall())
-        for name, rows in {"state": _ROWS, "presence": _DEVICES}.items()
-    }
+    states, lots = Counter[str](), Counter[str]()
+    for state, lot, count in _counts(reader, _ROWS, "state, lot"):
+        states[state] += count
+        lots[lot] += count
+    totals = {"state": states, "presence": dict(_counts(reader, _DEVICES, "presence"))}
     in_all, fleet = (sum(counts.values()) for counts in totals.values())
     devices = _packed(_devices(reader, _DEVICES)) if fleet <= _MOST_ROWS else ""
     devices = devices if len(devices) <= room / 2 else ""
     room -= len(devices)
 
-    def pack(count: int) -> str:
-        return _packed(_rows(reader, count, has_all_devices=bool(devices)) | {"totals": totals})
+    def pack(some: str, count: int) -> str:
+        listed = _DEVICES if devices else _devices_of(some, count)
+        own_devices = None if devices else _devices(reader, listed)
+        columns = _rows(reader, some, listed, lots)
+        return _packed(columns | {"devices": own_devices, "totals": totals})
+
+    if in_all <= _LIKELY_TO_FIT and len(rows := pack(f"({_ROWS})", _MOST_ROWS)) <= room:
+        return Packs(rows, devices, in_all, in_all)
+
+    # They are ranked once, into a table of this connection, as it takes several tries to fit them.
+    reader.db.execute(
+        f"""CREATE TEMP TABLE page_rows AS SELECT *, row_number() OVER ({_ORDER}) AS place
+        FROM (FROM ({_RANKED}) {_ORDER} LIMIT {_MOST_ROWS})"""
+    )
+
+    def worst(count: int) -> str:
+        return pack(f"(FROM page_rows WHERE place <= {count})", count)
 
     # A sample tells how many rows may fit, and each try that is too large tells it better.
-    rows = pack(count := _SAMPLE)
+    rows = worst(count := _SAMPLE)
     if count < in_all and len(rows) < room:
-        rows = pack(count := min(in_all, _MOST_ROWS, 3 * count * room // len(rows)))
+        rows = worst(count := min(in_all, _MOST_ROWS, 3 * count * room // len(rows)))
     while len(rows) > room and count:
-        rows = pack(count := int(0.95 * min(count, in_all + fleet) * room / len(rows)))
+        rows = worst(count := int(0.95 * min(count, in_all + fleet) * room / len(rows)))
     return Packs(rows, devices, min(count, in_all), in_all)
+
+
+def _counts(reader: DateReader, rows: str, columns: str) -> list[Any]:
+    return reader.db.sql(f"SELECT {columns}, count(*) FROM ({rows}) GROUP BY ALL").fetchall()
+
+
+def _devices_of(rows: str, most_unjudged: int) -> str:
+    """Where not all devices fit: those of some rows, and some that were not judged."""
+    unjudged = f"""SELECT doc_id FROM {_DEVICES} WHERE presence <> 'compared'
+        ORDER BY presence = 'gone', deviations DESC, doc_id LIMIT {most_unjudged}"""
+    wanted = f"SELECT doc_id FROM {rows} UNION ({unjudged})"
+    return f"(FROM {_DEVICES} SEMI JOIN ({wanted}) USING (doc_id))"
 
 
 def _devices(reader: DateReader, table: str) -> dict[str, Any]:
@@ -130,34 +165,35 @@ def _encoded(values: Sequence[str | None]) -> dict[str, object]:
     }
 
 
-def _rows(reader: DateReader, count: int, *, has_all_devices: bool) -> dict[str, Any]:
+def _rows(reader: DateReader, rows: str, devices: str, lots: Mapping[str, int]) -> dict[str, Any]:
     """Rows that are alike stand together, and each `step` leads to the next one's device."""
-    some, devices = f"(FROM page_rows WHERE place <= {count})", _DEVICES
-    if not has_all_devices:
-        unjudged = f"""SELECT doc_id FROM {_DEVICES} WHERE presence <> 'compared'
-            ORDER BY presence = 'gone', deviations DESC, doc_id LIMIT {count}"""
-        wanted = f"SELECT doc_id FROM {some} UNION ({unjudged})"
-        devices = f"(FROM {_DEVICES} SEMI JOIN ({wanted}) USING (doc_id))"
+    # Python gets JSON text out of DuckDB several times faster than it gets rows.
     found = reader.db.execute(
-        f"""SELECT number, {_KIND}, status,
-            expected, target_type, target_value, observed_type, observed_value, delta, allowed
-        FROM {some}
+        f"""SELECT lot, {_KIND}, to_json(list((number, if(status IS NULL, NULL, ({_DETAILS})))))
+        FROM {rows}
         JOIN (SELECT doc_id, row_number() OVER (ORDER BY doc_id) - 1 AS number FROM {devices})
             USING (doc_id)
-        ORDER BY problem_id, state, path, number"""
+        GROUP BY ALL ORDER BY lot, {_KIND}"""
     ).fetchall()
-    kinds: dict[tuple[Any, ...], int] = {}
+    kinds: list[list[object]] = []
+    kind_of_row: list[int] = []
+    details: list[tuple[object, ...]] = []
+    numbers, details_of = [0], cache(_details)
+    for lot, *kind, text in found:
+        members = sorted(msgspec.json.decode(text), key=itemgetter(0))
+        kind_of_row += [len(kinds)] * len(members)
+        kinds.append([lots[lot], *kind])
+        numbers += map(itemgetter(0), members)
+        details += (details_of(*values) if values else _NO_DETAILS for _, values in members)
     return {
-        "step": [after - before for before, after in pairwise([0, *(row[0] for row in found)])],
-        "kind": [kinds.setdefault(row[1:-8], len(kinds)) for row in found],
-        "kinds": list(kinds),
-        "details": list(zip(*(_details(*row[-8:]) for row in found), strict=True)),
-        "devices": None if has_all_devices else _devices(reader, devices),
+        "step": [after - before for before, after in pairwise(numbers)],
+        "kind": kind_of_row,
+        "kinds": kinds,
+        "details": list(zip(*details, strict=True)),
     }
 
 
 def _details(
-    status: str | None,
     expected: str | None,
     target_type: str | None,
     target: str | None,
@@ -167,8 +203,6 @@ def _details(
     allowed: float | None,
 ) -> tuple[object, ...]:
     """Returns what is wanted, what was observed, the delta and the allowance."""
-    if status is None:
-        return "", "", None, None
     target, observed = excerpts(target, observed)
     sides = (target_type, target), (observed_type, observed)
     return *typed_sides(*sides, excerpts(expected, None)[0]), *rounded(delta, allowed)
