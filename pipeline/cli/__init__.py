@@ -16,6 +16,7 @@ from pipeline.base.version import VERSION
 from pipeline.cli import diff, reports, rules, run, serve, summaries
 from pipeline.cli.stopping import Stopped, stopped_by_signals
 from pipeline.cli.terminal import Exit, say
+from pipeline.workers.process import collect_garbage_seldom
 
 app = typer.Typer(
     add_completion=False,
@@ -63,6 +64,7 @@ def _twindiff(
 
 
 def main() -> NoReturn:
+    collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

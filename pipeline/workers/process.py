@@ -24,15 +24,18 @@ from pipeline.base.errors import TransientError
 _ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
+def collect_garbage_seldom() -> None:
+    """Imports and rows make many objects and hardly any cycles, and none matter at exit."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
 def become_a_worker() -> None:
     """For a process of our own, before it imports the engine."""
     # With one process a core, more threads would only get in each other's way.
     os.environ.update(_ONE_THREAD)
     # Arrow's own allocator keeps clearing fresh pages, where the system's reuses NumPy's.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    # Imports and records make many objects and hardly any cycles, and none matter at exit.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     # glibc gives large blocks back to the system at once, and each batch would fault them in
     # again, until it has seen a larger one freed.
     bytes(31 << 20)
@@ -92,6 +95,7 @@ class Helper:
 
 
 def _serve() -> None:
+    collect_garbage_seldom()
     become_a_worker()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
