@@ -8,7 +8,7 @@ from uuid import uuid4
 import msgspec
 
 from pipeline.base.report_format import Counts, DamagedDateError, Manifest
-from pipeline.base.sql_text import sql_file
+from pipeline.base.sql_text import list_literal, sql_file
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, explaining_failures, no_rows, run_rows
 from pipeline.history.masking import Exposure, masked
@@ -117,8 +117,9 @@ def sifted(db: Database, run: Run, places: str, drift: Counts | None = None) -> 
 def _targets_at(db: Database, run: Run, paths: list[str]) -> str:
     import polars as pl
 
-    if len(paths) * run.require_whole().counts.documents > MOST_SIFTED:
-        return run_rows(run, LEAVES)
+    # With so few columns, a leaf takes a third of the room.
+    if len(paths) * run.require_whole().counts.documents > 3 * MOST_SIFTED:
+        return f"{run_rows(run, LEAVES)} WHERE path IN {list_literal(paths)}"
     columns = pl.col("doc_id", "path", "target_value", "status")
     return _picked(db, run, pl.col("path").is_in(paths), columns)
 

@@ -2,5 +2,4 @@
 SELECT problem_id, doc_id
 FROM (FROM targets JOIN rollouts USING (path, target_value) WHERE status = 'in_tolerance')
 ANTI JOIN (FROM devices WHERE seen_before IS DISTINCT FROM $1) USING (doc_id)
-ANTI JOIN (FROM earlier_targets SEMI JOIN rollouts USING (path, target_value))
-    USING (doc_id, path, target_value)
+ANTI JOIN (FROM earlier_targets JOIN rollouts USING (path, target_value)) USING (problem_id, doc_id)
