@@ -4,9 +4,11 @@ Each function takes only the usual case. If any value is unusual, the caller goe
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import repeat
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, cast
 
 import msgspec
@@ -32,9 +34,20 @@ def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
         values: list[Any] = list(map(dict.get, records, repeat(pointer[0])))
         if len(pointer) == 1:
             return values
-        if are_objects(values) and (inner := parse_records(values)):
-            return at_each(inner, pointer[1:])
+        if set(map(type, values)) == {Raw}:
+            with suppress(ValueError, RecursionError):
+                decoder, member = _following(pointer[1:])
+                return list(map(member, map(decoder.decode, values)))
     return [at(members, pointer) for members in records]
+
+
+@cache
+def _following(pointer: Pointer) -> tuple[msgspec.json.Decoder[Any], Callable[[Any], Any]]:
+    """Returns a decoder that builds only the objects on the way, and what takes the last member."""
+    field: tuple[Any, ...] = ("member", Raw, None)
+    for key in reversed(pointer):
+        field = ("member", msgspec.defstruct("Step", [field], rename={"member": key}, gc=False))
+    return msgspec.json.Decoder(field[1]), attrgetter(".".join(["member"] * len(pointer)))
 
 
 def all_strings(values: list[Any]) -> list[str] | None:
