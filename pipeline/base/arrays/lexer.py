@@ -18,8 +18,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from pipeline.base.arrays.codes import Bytes, Flags, Ints
+
+Words = NDArray[np.uint64]
 
 _WINDOW = 1 << 18
 """So many bytes stay in the processor's cache from one operation to the next."""
@@ -77,21 +80,29 @@ def is_bracket(text: Bytes) -> Flags:
     return found
 
 
+def as_words(mask: Bytes) -> Words:
+    """Returns a mask as words of 64 bits, in which earlier text is higher. Zeros fill the last."""
+    return np.append(mask, np.zeros(8 - len(mask) % 8, np.uint8)).view(">u8").astype(np.uint64)
+
+
+def as_mask(words: Words, length: int) -> Bytes:
+    return words.astype(">u8").view(np.uint8)[:length]
+
+
 def strings(quotes: Bytes, backslashes: Ints) -> Bytes:
     """Marks the bytes from each opening quote up to, but not including, its closing quote."""
-    padded = np.append(quotes, np.zeros(8 - len(quotes) % 8, np.uint8))
+    words = as_words(quotes)
     if len(backslashes):
         # In a run of backslashes, the first, third, fifth and so on each escape the next byte.
         starts_run = np.diff(backslashes, prepend=-2) > 1
         run_start = np.maximum.accumulate(np.where(starts_run, backslashes, 0))
         escaped = backslashes[(backslashes - run_start) % 2 == 0] + 1
-        np.bitwise_and.at(padded, escaped >> 3, ~(0x80 >> (escaped & 7)).astype(np.uint8))
-    # A running exclusive or: first within each word of 64 bits, then from word to word.
-    words = padded.view(">u8").astype(np.uint64)
+        np.bitwise_and.at(words, escaped >> 6, ~(1 << (63 - escaped % 64).astype(np.uint64)))
+    # A running exclusive or: first within each word, then from word to word.
     for shift in (1, 2, 4, 8, 16, 32):
         words ^= words >> shift
     words[1:] ^= -np.bitwise_xor.accumulate(words[:-1] & 1)
-    return words.astype(">u8").view(np.uint8)[: len(quotes)]
+    return as_mask(words, len(quotes))
 
 
 def unescape(contents: pa.Array) -> pa.Array:

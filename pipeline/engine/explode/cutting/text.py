@@ -102,8 +102,14 @@ def _without_keys(runs: Bytes, colons: Bytes) -> Bytes:
     >>> f"{_without_keys(runs, colons)[0]:08b}"
     '00000110'
     """
-    carried = int.from_bytes(runs.tobytes()) + (int.from_bytes(colons.tobytes()) << 1)
-    return runs & np.frombuffer(carried.to_bytes(len(runs)), np.uint8)
+    words, ends = lexer.as_words(runs), lexer.as_words(colons)
+    total = words + (ends << 1 | np.append(ends[1:] >> 63, np.uint64(0)))
+    # What overflows is carried into the word before, and on through all of a very long key.
+    overflows = np.flatnonzero(total < words)
+    while len(overflows):
+        total[overflows - 1] += np.uint64(1)
+        overflows = overflows[total[overflows - 1] == 0] - 1
+    return runs & lexer.as_mask(total, len(runs))
 
 
 def _unescape_in_place(text: Bytes, cuts: Ints, backslashes: Ints) -> None:
