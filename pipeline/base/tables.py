@@ -16,7 +16,7 @@ class Type(Enum):
 
     TEXT = "any text", "VARCHAR"
     WORD = "text with few distinct values, kept in a dictionary", "VARCHAR"
-    VALUE = "text that goes from Polars to the file without a copy", "VARCHAR"
+    VALUE = "text that often repeats, and goes from Polars to the file without a copy", "VARCHAR"
     FLAG = "true or false", "BOOLEAN"
     COUNT = "a whole number", "BIGINT"
     DOUBLE = "a measure", "DOUBLE"

@@ -48,6 +48,7 @@ class TableWriter(ExitStack):
         super().__init__()
         self.location = location
         self._schema = schema_of(table)
+        self._repeating = [one.name for one in table.columns if one.type in (Type.WORD, Type.VALUE)]
         self._file: pq.ParquetWriter | None = None
         self._pending: list[pa.Table] = []
         self._pending_bytes = 0
@@ -64,7 +65,7 @@ class TableWriter(ExitStack):
                     stream,
                     self._schema,
                     compression="zstd",
-                    use_dictionary=[field.name for field in self._schema if field.type == _WORD],
+                    use_dictionary=self._repeating,
                     write_statistics=["doc_id", "deviates"],
                     write_batch_size=1 << 18,
                     max_rows_per_page=1 << 20,
