@@ -167,7 +167,7 @@ def _encoded(values: Sequence[str | None]) -> dict[str, object]:
 
 def _rows(reader: DateReader, rows: str, devices: str, lots: Mapping[str, int]) -> dict[str, Any]:
     """Rows that are alike stand together, and each `step` leads to the next one's device."""
-    # Python gets JSON text out of DuckDB several times faster than it gets rows.
+    # So many values reach Python faster as JSON than as rows.
     found = reader.db.execute(
         f"""SELECT lot, {_KIND}, to_json(list((number, if(status IS NULL, NULL, ({_DETAILS})))))
         FROM {rows}
