@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import sys
 from datetime import date
@@ -10,14 +11,15 @@ from hypothesis import HealthCheck, settings
 import pipeline
 from pipeline.cli import main
 from pipeline.cli import run as run_command
-from tests.support import Report, write_lines
+from pipeline.job import run as job
+from tests.support import IS_THOROUGH, Report, write_lines
 
 settings.register_profile(
     "quick",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40,
+    max_examples=40 if IS_THOROUGH else 12,
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile(
@@ -41,10 +43,39 @@ def _in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _without_history(request, monkeypatch):
+    """The history's step takes three quarters of a small run. Readers work out what they miss."""
+    if request.node.get_closest_marker("without_history") and not IS_THOROUGH:
+        monkeypatch.setattr(job, "store_history", lambda *_: [])
+
+
+@pytest.fixture(scope="session")
+def _made():
+    return {}
+
+
+@pytest.fixture
+def once(_made, tmp_path_factory):
+    """Calls a function that fills the test's folder. Later tests get a copy, and its result."""
+
+    def call(make):
+        if make.__code__ in _made:
+            result, kept = _made[make.__code__]
+            shutil.copytree(kept, ".", symlinks=True, dirs_exist_ok=True)
+        else:
+            result, kept = _made[make.__code__] = make(), tmp_path_factory.mktemp("made") / "it"
+            shutil.copytree(".", kept, symlinks=True)
+        return result
+
+    return call
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """The real command, in this process, which spares each test a second of imports."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(pipeline.cli, "collect_garbage_seldom", lambda: None)
     monkeypatch.setattr(run_command, "become_a_worker", lambda: None)
 
     def invoke(*arguments):

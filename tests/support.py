@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import os
 import re
 import socket
 import subprocess
@@ -10,6 +11,8 @@ import sys
 import time
 from contextlib import contextmanager
 from datetime import date
+from functools import cache
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import duckdb
@@ -21,6 +24,20 @@ SAMPLES = ROOT / "data/samples"
 FAULTS = ROOT / "tests/faults"
 """Small inputs, all made up, in the shapes that have misled a comparison."""
 TWINDIFF = [sys.executable, "-m", "pipeline"]
+IS_THOROUGH = bool(os.environ.get("THOROUGH"))
+"""`make test THOROUGH=1`, as CI runs it, takes no short cut."""
+
+
+def sample(cases, count):
+    """The first few of many seeds or like cases. A thorough run has them all."""
+    return list(cases)[: None if IS_THOROUGH else count]
+
+
+def crossed(*factors):
+    """Each value of each factor at least once. A thorough run has every combination."""
+    if IS_THOROUGH:
+        return list(product(*factors))
+    return list(islice(zip(*map(cycle, factors), strict=False), max(map(len, factors))))
 
 
 def pair(doc_id, target, observed, **more):
@@ -96,8 +113,13 @@ def without_history(report, but=lambda file: False):
         file.write_bytes(content)
 
 
+@cache
+def _stock_duckdb():
+    return duckdb.connect(config={"threads": 1, "enable_external_file_cache": False})
+
+
 def sql(query, *parameters):
-    with duckdb.connect() as db:
+    with _stock_duckdb().cursor() as db:
         return db.execute(query, parameters).fetchall()
 
 

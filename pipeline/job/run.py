@@ -54,11 +54,11 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
         with start_workers(
             job.workers, job.scheduler, checked.weight, progress, may_grow=checked.has_streams
         ) as workers:
-            # Imported this late so that all processes load the heavy libraries at the same time.
+            # Imported this late so that the helpers start up meanwhile.
             from pipeline.job.stages import run_stages
 
             summary = run_stages(checked, store, draft, workers)
-    warnings = [] if job.dry_run else _store_history(checked, store, progress)
+    warnings = [] if job.dry_run else store_history(checked, store, progress)
     return replace(
         summary,
         warnings=[*summary.warnings, *store.warnings, *warnings],
@@ -66,7 +66,7 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
     )
 
 
-def _store_history(checked: CheckedJob, store: Store, progress: Progress | None) -> list[str]:
+def store_history(checked: CheckedJob, store: Store, progress: Progress | None) -> list[str]:
     """Returns warnings. The date is published by now, so no failure here fails the run."""
     from pipeline.job.upkeep import refresh
 

@@ -3,10 +3,11 @@
 import sys
 import time
 
-from pipeline.workers.process import become_a_worker
+from pipeline.workers.process import become_a_worker, collect_garbage_seldom
 
 if __name__ == "__main__":
     started = time.perf_counter()
+    collect_garbage_seldom()
     become_a_worker()
     import pipeline
 

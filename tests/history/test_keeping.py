@@ -17,7 +17,16 @@ from pipeline.base.report_format import today
 from pipeline.history.tables import COLUMNS
 from pipeline.report.views import VIEWS
 from tests.job.test_secrets import RULES, assert_no_secret_in, device, everything_in
-from tests.support import fleet, pair, start, wait_until, without_history, write, write_lines
+from tests.support import (
+    crossed,
+    fleet,
+    pair,
+    start,
+    wait_until,
+    without_history,
+    write,
+    write_lines,
+)
 
 HISTORY = Path("report/_history")
 OF_THE_HISTORY = ("sightings", "drift_changes", "open_drift", "episodes", "findings", "problems")
@@ -59,32 +68,48 @@ def night(run):
     return run_night
 
 
-@pytest.fixture
-def nights(night):
-    night(1, a=1, b=2, c=2, d=1)
-    night(2, a=2, b=None, c=2, d=1)
-    night(3, a=2, b=None, c=1)
-    night(4, a=2, b=None, c=3)
+COMMANDS = [
+    *(["summary", "--run-date", f"2026-03-0{day}", "--format", "json"] for day in (3, 4)),
+    *(["show", name, "--json"] for name in "abcd"),
+    ["check", "--run-date", "latest", "--where", "site=B"],
+    ["check", "--run-date", "2026-03-03", "--max-nonconforming", "100%", "--max-absent", "25%"],
+]
+QUERIES = [
+    *(f"FROM {view}" for view in ("open_drift", "episodes")),
+    *(f"FROM {view} WHERE run_date >= '2026-03-03'" for view in VIEWS if view != "episodes"),
+]
 
 
-def answers(cli):
-    commands = [
-        *(["summary", "--run-date", f"2026-03-0{day}", "--format", "json"] for day in (3, 4)),
-        *(["show", name, "--json"] for name in "abcd"),
-        ["check", "--run-date", "latest", "--where", "site=B"],
-        ["check", "--run-date", "2026-03-03", "--max-nonconforming", "100%", "--max-absent", "25%"],
-        *(["query", f"FROM {view} ORDER BY ALL"] for view in ("open_drift", "episodes")),
-        *(
-            ["query", f"FROM {view} WHERE run_date >= '2026-03-03' ORDER BY ALL"]
-            for view in VIEWS
-            if view != "episodes"
-        ),
-    ]
+def told(cli, commands):
     return [cli(command, "report", *more)[:2] for command, *more in commands]
 
 
-def test_prune_changes_no_answer_about_the_dates_that_it_keeps(cli, nights):
-    before = answers(cli)
+def answers(cli):
+    """The exit code and output of each command, and then the rows of each query."""
+    with pipeline.open_report("report") as db:
+        tables = [db.sql(f"{query} ORDER BY ALL").fetchall() for query in QUERIES]
+    return told(cli, COMMANDS) + tables
+
+
+@pytest.fixture
+def nights(cli, once, night):
+    def run_nights():
+        night(1, a=1, b=2, c=2, d=1)
+        night(2, a=2, b=None, c=2, d=1)
+        night(3, a=2, b=None, c=1)
+        night(4, a=2, b=None, c=3)
+        return answers(cli)
+
+    return once(run_nights)
+
+
+@pytest.fixture
+def before(nights):
+    """The answers about the four nights, before anything is done to them."""
+    return nights
+
+
+def test_prune_changes_no_answer_about_the_dates_that_it_keeps(cli, before):
     assert [code for code, _ in before[6:8]] == [3, 3]
     prune_before(cli, 3)
     assert answers(cli) == before
@@ -106,9 +131,8 @@ def test_a_rerun_after_prune_has_no_cause_where_the_value_was_in_tolerance(cli, 
 
 
 @pytest.mark.parametrize("day", [1, 2])
-def test_a_date_that_is_no_newer_than_the_pruned_ones_stands_alone(cli, night, nights, day):
+def test_a_date_that_is_no_newer_than_the_pruned_ones_stands_alone(cli, night, before, day):
     prune_before(cli, 3)
-    before = answers(cli)
     arguments = ("--out", "report", "--run-date", f"2026-03-0{day}")
     outcome = cli("run", write_lines("f.jsonl", [pair("e", {"v": 1}, {"v": 2})]), *arguments)
     assert "this date stands alone" in outcome.err
@@ -129,19 +153,23 @@ def garble(file):
     file.write_bytes(content)
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, garble, lambda file: file.write_bytes(b"")])
-@pytest.mark.parametrize("pattern", ["*", "*-04.*.drift.*", "*.devices.*"])
+@pytest.mark.parametrize(
+    ("harm", "pattern"),
+    crossed(
+        [Path.unlink, garble, lambda file: file.write_bytes(b"")],
+        ["*", "*-04.*.drift.*", "*.devices.*"],
+    ),
+)
 def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
-    cli, nights, harm, pattern
+    cli, before, harm, pattern
 ):
-    before = answers(cli)
     for file in HISTORY.glob(pattern):
         harm(file)
     untouched = files()
     assert cli("summary", "report").err.count(BEHIND) == 1
     assert cli("query", "report", "FROM open_drift").err.count(BEHIND) == 1
     assert cli("query", "report", "FROM leaves").err == ""
-    assert answers(cli)[:8:3] == before[:8:3]
+    assert told(cli, COMMANDS[::3]) == before[:8:3]
     assert files() == untouched
     assert "Stored the history" in cli("refresh", "report").err
     assert cli("summary", "report")[1:] == (cli("summary", "report").out, "")
@@ -162,11 +190,11 @@ def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(c
     assert cli("refresh", "report").code == 0
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, garble])
-@pytest.mark.parametrize("table", ["drift", "problems", "notes"])
-def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, nights, harm, table):
+@pytest.mark.parametrize(
+    ("harm", "table"), crossed([Path.unlink, garble], ["drift", "problems", "notes"])
+)
+def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, before, harm, table):
     prune_before(cli, 3)
-    before = answers(cli)
     (file,) = HISTORY.glob(f"pruned.*.{table}.*")
     backup = file.read_bytes()
     harm(file)
@@ -186,8 +214,7 @@ def test_views_warns_of_a_date_that_was_damaged_after_its_history_was_stored(cli
     assert "2026-03-02" in warning
 
 
-def test_a_reader_opens_the_files_of_its_own_date_alone(cli, nights):
-    before = answers(cli)
+def test_a_reader_opens_the_files_of_its_own_date_alone(cli, before):
     for file in Path("report").glob("run_date=2026-03-0[123]/*/*.parquet"):
         garble(file)
     for file in HISTORY.glob("step.2026-03-0[123]*"):

@@ -25,6 +25,8 @@ from pipeline.workers.pools import room_for_workers
 from tests.bench.bad_days import parquet_pairs, small_then_large, wide_struct
 from tests.support import fleet, pair, write, write_lines
 
+pytestmark = pytest.mark.without_history
+
 
 @pytest.fixture
 def watch(monkeypatch):
@@ -197,7 +199,7 @@ def test_much_drift_is_joined_a_share_of_the_paths_at_a_time(cli, run, monkeypat
     run(fleet(60, observed=2, leaves=9))
     run(fleet(40, observed=2, leaves=6) + fleet(50)[40:], day=2)
     at_once = cli("query", "report", "FROM drift_changes ORDER BY ALL").out
-    shutil.rmtree("report/_history")
+    shutil.rmtree("report/_history", ignore_errors=True)
     monkeypatch.setattr(step, "ROWS_A_SHARE", 200)
     monkeypatch.setattr(leaves, "MOST_SIFTED", 0)
     assert cli("query", "report", "FROM drift_changes ORDER BY ALL").out == at_once

@@ -16,7 +16,7 @@ LATEST = ("--run-date", "latest")
 
 
 @pytest.fixture
-def nights(run):
+def nights(once, run):
     """Oslo has the even pumps. On the second night they go back, and p1 and p2 say nothing."""
     target = {"fw": "2.0", "bar": 4, "name": "a"}
     targets = write_lines("t.jsonl", ({"doc_id": f"p{n}"} | target for n in range(40)))
@@ -25,18 +25,22 @@ def nights(run):
         2: {n: {"fw": "1.9"} for n in range(0, 40, 2)}
         | {3: {"bar": 9}, 5: {"name": "b"}, 9: {"bar": 7}},
     }
-    for day, silent in ((1, ()), (2, (1, 2))):
-        observed = (
-            {
-                "doc_id": f"p{n}",
-                "site": ["Oslo", "Lyon"][n % 2],
-                "state": target | faults[day].get(n, {}),
-            }
-            for n in range(40)
-            if n not in silent
-        )
-        feeds = {"target": targets, "observed": write_lines("o.jsonl", observed)}
-        run(**feeds, observed_at="/state", labels={"site": "/site"}, rules=RULES, day=day)
+
+    def run_nights():
+        for day, silent in ((1, ()), (2, (1, 2))):
+            observed = (
+                {
+                    "doc_id": f"p{n}",
+                    "site": ["Oslo", "Lyon"][n % 2],
+                    "state": target | faults[day].get(n, {}),
+                }
+                for n in range(40)
+                if n not in silent
+            )
+            feeds = {"target": targets, "observed": write_lines("o.jsonl", observed)}
+            run(**feeds, observed_at="/state", labels={"site": "/site"}, rules=RULES, day=day)
+
+    once(run_nights)
 
 
 def without_ids(text):

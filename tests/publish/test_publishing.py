@@ -19,6 +19,8 @@ import pipeline
 from pipeline.base.report_format import today
 from tests.support import fleet, sql, start, wait_until, write_lines
 
+pytestmark = pytest.mark.without_history
+
 DAY = ("--out", "report", "--run-date", "2026-03-01")
 
 
@@ -35,10 +37,14 @@ def drafts():
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
+    """Two fleets that conform, each with one value in all of its million leaves."""
     folder = tmp_path_factory.mktemp("large")
+    fleets = {value: fleet(10_000, value, leaves=100) for value in (2, 3)}
     return {
-        value: write_lines(folder / f"{value}.jsonl", fleet(10_000, value, leaves=100))
-        for value in (2, 3)
+        value: write_lines(
+            folder / f"{value}.jsonl", (one | {"target": one["observed"]} for one in records)
+        )
+        for value, records in fleets.items()
     }
 
 

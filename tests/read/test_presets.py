@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import FAULTS, SAMPLES, write
 
+pytestmark = pytest.mark.without_history
+
 EXPORTS = SAMPLES / "exports"
 
 

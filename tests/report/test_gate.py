@@ -34,9 +34,9 @@ LENIENT = {"--max-nonconforming": "100%", "--max-rejects": "100%"}
         ("--max-absent", "40%", "39%", "1 more than the 3 allowed"),
     ],
 )
-def test_each_limit(cli, run, flag, passing, failing, message):
-    run(fleet(10))
-    run([*fleet(6), pair("x", {"v": 1}, {}), pair("y", {"v": 1}, {}), "{", "{"], run_date=today())
+def test_each_limit(cli, once, run, flag, passing, failing, message):
+    tonight = [*fleet(6), pair("x", {"v": 1}, {}), pair("y", {"v": 1}, {}), "{", "{"]
+    once(lambda: [run(fleet(10)), run(tonight, run_date=today())])
 
     def check(limit):
         return cli(

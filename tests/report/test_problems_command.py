@@ -22,14 +22,16 @@ def pumps(target, faults):
 
 
 @pytest.fixture
-def _nights(run):
+def _nights(once, run):
     """The target moves on the 2nd, p0 and p1 follow, and p2 goes to manual. Then Oslo follows."""
     followed, manual = {"fw": "2.5"}, {"mode": "=off"}
     settings = {"labels": LABELS, "rules": {"critical_fields": ["/fw"]}}
-    run(pumps({}, {}), **settings)
-    run(pumps(followed, {0: followed, 1: followed, 2: manual}), day=2, **settings)
-    faults = dict.fromkeys((0, 1, 4), followed) | {2: followed | manual}
-    run(pumps(followed, faults), day=4, **settings)
+    nights = {
+        1: pumps({}, {}),
+        2: pumps(followed, {0: followed, 1: followed, 2: manual}),
+        4: pumps(followed, dict.fromkeys((0, 1, 4), followed) | {2: followed | manual}),
+    }
+    once(lambda: [run(records, day=day, **settings) for day, records in nights.items()])
 
 
 @pytest.mark.usefixtures("_nights")

@@ -12,6 +12,8 @@ import pytest
 import pipeline
 from tests.support import pair
 
+pytestmark = pytest.mark.without_history
+
 
 def are_new_enough(scheme, pairs):
     """Takes pairs of the oldest version allowed and the observed one."""

@@ -161,7 +161,10 @@ def test_413_reaches_a_client_that_sends_all_before_it_reads(server):
 
 def test_a_full_server_says_so_and_is_healthy(server):
     with ExitStack() as stack:
-        held = [stack.enter_context(server.begin(len(BODY))) for _ in range(MOST_AT_ONCE)]
+        asking = {"Expect": "100-continue"}
+        held = [stack.enter_context(server.begin(len(BODY), asking)) for _ in range(MOST_AT_ONCE)]
+        # The server asks for a body once the request has its place.
+        assert {one.recv(100) for one in held} == {b"HTTP/1.1 100 Continue\r\n\r\n"}
         assert server.client.get("/health").status_code == 200
         refused = server.post(EXAMPLE)
         assert reason_of(refused) == (503, "busy")

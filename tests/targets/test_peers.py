@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.targets.peers import majority
 from tests.job.test_secrets import everything_in
-from tests.support import query, write, write_lines
+from tests.support import crossed, query, write, write_lines
 
 AGREED = "path, agreed, target_value, agreeing, distinct_values"
 CHANGES = "SELECT doc_id, change, cause FROM drift_changes WHERE run_date = '2026-03-0{}'"
@@ -37,6 +37,7 @@ def night(run):
     return run_peers
 
 
+@pytest.mark.without_history
 def test_each_kind_of_agreement(night):
     states = [
         {"bios": "2.19", "volts": volts, "serial": f"S{n}", "disks": [1], "note": n % 2 or {"a": 1}}
@@ -72,11 +73,13 @@ def test_each_kind_of_agreement(night):
     ("agreement", "agreed"),
     [(None, "present"), ("70%", "value"), (0.7, "value"), ("70.01", "present"), (100, "present")],
 )
+@pytest.mark.without_history
 def test_most_is_the_share_or_more(night, agreement, agreed):
     report = night(having("aaaaaaabbb"), agreement=agreement)
     assert report.rows("peer_paths", "agreed", "path = '/v'") == [(agreed,)]
 
 
+@pytest.mark.without_history
 def test_the_median_is_exact_where_doubles_tie(night):
     digits = (f'"v": 1.0000000000000000000{n}' for n in (5, 1, 6, 3, 2, 4))
     records = [f'{{"doc_id": {n}, "model": "A", "state": {{{v}}}}}' for n, v in enumerate(digits)]
@@ -98,6 +101,7 @@ def test_a_device_with_too_few_peers_is_untargeted_and_passes_no_gate(cli, night
     assert cli("check", "report", "--run-date=latest", "--max-untargeted=4").code == 3
 
 
+@pytest.mark.without_history
 def test_only_the_latest_good_record_of_a_device_that_reported_votes(night):
     superseded = having("bbbbb", at=1)
     bad = [
@@ -118,6 +122,7 @@ def test_only_the_latest_good_record_of_a_device_that_reported_votes(night):
     assert report.counts["silent"] == 1
 
 
+@pytest.mark.without_history
 def test_a_presets_silent_device_is_no_peer(run):
     states = [{"reported": {"v": v}} for v in (1, 1, 1, 1, 2)] + [{"desired": {"v": 3}}] * 3
     shadows = ({"thingName": f"t{n}", "state": state} for n, state in enumerate(states))
@@ -127,6 +132,7 @@ def test_a_presets_silent_device_is_no_peer(run):
     assert report.counts["silent"] == 3
 
 
+@pytest.mark.without_history
 def test_a_group_votes_under_the_overrides_that_all_of_it_has(night):
     rules = {"overrides": [{"when": {"model": "A"}, "case_insensitive_strings": True}]}
     report = night(having("aaAAb") + having("aaAAb", model="B"), rules=rules)
@@ -137,6 +143,7 @@ def test_a_group_votes_under_the_overrides_that_all_of_it_has(night):
     assert [doc_id for doc_id, *_ in deviations(report)] == ["A4"]
 
 
+@pytest.mark.without_history
 def test_an_expectation_catches_what_the_majority_has_wrong(night):
     report = night(having("bbbba"), rules={"expect": [{"field": "/v", "one_of": ["a"]}]})
     assert [doc_id for doc_id, *_ in deviations(report)] == ["A0", "A1", "A2", "A3"]
@@ -200,6 +207,7 @@ def test_the_commands_say_how_many_agree(cli, night):
         assert "23 of its 24 peers" in cli("problems", "report", problem["problem_id"]).out
 
 
+@pytest.mark.without_history
 def test_a_dry_run_shows_what_another_share_would_find(cli, night):
     night(having("aaaaaaabbb"))
     flags = "--observed=export.jsonl", "--observed-at=/state", "--peers", "--out=report"
@@ -207,8 +215,9 @@ def test_a_dry_run_shows_what_another_share_would_find(cli, night):
     assert found["revealed"] == {"/v": 3}
 
 
-@pytest.mark.parametrize("only_deviations", [False, True])
-@pytest.mark.parametrize("spread", ["bbbaaaaaaa", "bbb---aaaa"], ids=["present", "nothing"])
+@pytest.mark.parametrize(
+    ("spread", "only_deviations"), crossed(["bbbaaaaaaa", "bbb---aaaa"], [False, True])
+)
 def test_a_spreading_fault_is_never_fixed(cli, night, spread, only_deviations):
     for day, values in enumerate(["baaaaaaaaa", spread, spread], start=1):
         night(having(values), day=day, only_deviations=only_deviations)
@@ -256,6 +265,7 @@ def test_a_missing_secret_is_told_as_missing(cli, night):
     assert "4 of its 5 peers have it" in cli("summary", "report").out
 
 
+@pytest.mark.without_history
 def test_a_warning_says_when_no_value_was_compared(run):
     observed = write_lines("o.jsonl", ({"doc_id": n, "v": n} for n in range(5)))
     (warning,) = run(observed=observed, peers=True).warnings

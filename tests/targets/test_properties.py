@@ -4,6 +4,7 @@ import tempfile
 from fractions import Fraction
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +16,8 @@ from tests.engine.test_properties import plain_json
 from tests.reference import layers, peers
 from tests.reference.values import Number
 from tests.support import Report, lines, write
+
+pytestmark = pytest.mark.without_history
 
 SURE = {"sure": "there"}
 UNRELATED = ("waivers", "secret_fields")
