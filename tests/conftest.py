@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import sys
+from collections import defaultdict
 from datetime import date
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import pipeline
 from pipeline.cli import main
 from pipeline.cli import run as run_command
 from pipeline.job import run as job
+from pipeline.workers.process import collect_garbage_seldom
 from tests.support import IS_THOROUGH, Report, write_lines
 
 settings.register_profile(
@@ -26,6 +28,20 @@ settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, max_examples=1000
 )
 settings.load_profile("quick")
+collect_garbage_seldom()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test that is marked `sample(3)`, three cases run: the first, the middle and the last."""
+    cases, left_out = defaultdict(list), []
+    for item in items:
+        if (mark := item.get_closest_marker("sample")) and not IS_THOROUGH:
+            cases[item.function, *mark.args].append(item)
+    for (_, count), like in cases.items():
+        kept = {n * (len(like) - 1) // max(count - 1, 1) for n in range(count)}
+        left_out += [item for number, item in enumerate(like) if number not in kept]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 class Outcome(NamedTuple):

@@ -12,7 +12,6 @@ import time
 from contextlib import contextmanager
 from datetime import date
 from functools import cache
-from itertools import cycle, islice, product
 from pathlib import Path
 
 import duckdb
@@ -26,18 +25,6 @@ FAULTS = ROOT / "tests/faults"
 TWINDIFF = [sys.executable, "-m", "pipeline"]
 IS_THOROUGH = bool(os.environ.get("THOROUGH"))
 """`make test THOROUGH=1`, as CI runs it, takes no short cut."""
-
-
-def sample(cases, count):
-    """The first few of many seeds or like cases. A thorough run has them all."""
-    return list(cases)[: None if IS_THOROUGH else count]
-
-
-def crossed(*factors):
-    """Each value of each factor at least once. A thorough run has every combination."""
-    if IS_THOROUGH:
-        return list(product(*factors))
-    return list(islice(zip(*map(cycle, factors), strict=False), max(map(len, factors))))
 
 
 def pair(doc_id, target, observed, **more):

@@ -16,7 +16,7 @@ import pipeline
 from pipeline.base.report_format import today
 from pipeline.history.tables import COLUMNS
 from tests.history.model import Model, Night
-from tests.support import ROOT, sample, without_history, write_lines
+from tests.support import ROOT, without_history, write_lines
 
 CHANGES = ("new", "persisting", "fixed", "excused", "unknown")
 FIRST_RELEASE = next((ROOT / "tests/reports/format-1").iterdir())
@@ -227,7 +227,8 @@ def problems_now(fleet):
         return assert_problems_hold(db, fleet)
 
 
-@pytest.mark.parametrize("seed", sample(range(8), 2))
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sample(2)
 def test_the_history(cli, run, caplog, seed):
     fleet = Fleet(seed, run, cli)
     days = sorted(fleet.truth)

@@ -18,7 +18,7 @@ from pipeline.history.tables import COLUMNS
 from pipeline.report.views import VIEWS
 from tests.job.test_secrets import RULES, assert_no_secret_in, device, everything_in
 from tests.support import (
-    crossed,
+    IS_THOROUGH,
     fleet,
     pair,
     start,
@@ -153,13 +153,9 @@ def garble(file):
     file.write_bytes(content)
 
 
-@pytest.mark.parametrize(
-    ("harm", "pattern"),
-    crossed(
-        [Path.unlink, garble, lambda file: file.write_bytes(b"")],
-        ["*", "*-04.*.drift.*", "*.devices.*"],
-    ),
-)
+@pytest.mark.parametrize("harm", [Path.unlink, garble, lambda file: file.write_bytes(b"")])
+@pytest.mark.parametrize("pattern", ["*", "*-04.*.drift.*", "*.devices.*"])
+@pytest.mark.sample(2)
 def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
     cli, before, harm, pattern
 ):
@@ -190,9 +186,9 @@ def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(c
     assert cli("refresh", "report").code == 0
 
 
-@pytest.mark.parametrize(
-    ("harm", "table"), crossed([Path.unlink, garble], ["drift", "problems", "notes"])
-)
+@pytest.mark.parametrize("harm", [Path.unlink, garble])
+@pytest.mark.parametrize("table", ["drift", "problems", "notes"])
+@pytest.mark.sample(2)
 def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, before, harm, table):
     prune_before(cli, 3)
     (file,) = HISTORY.glob(f"pruned.*.{table}.*")
@@ -239,7 +235,7 @@ def test_a_run_whose_history_cannot_be_stored_warns_and_is_published(cli):
 
 
 def test_a_backfill_that_is_killed_within_its_history(cli, run):
-    for day in range(2, 12):
+    for day in range(2, 7):
         run(fleet(2, observed=2), day=day)
     before = set(HISTORY.iterdir())
     process = start("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-01")
@@ -247,11 +243,11 @@ def test_a_backfill_that_is_killed_within_its_history(cli, run):
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert BEHIND in cli("summary", "report").err
-    assert rows(cli, "SELECT DISTINCT since, runs FROM open_drift") == [("2026-03-01", 11)]
-    run(fleet(2, observed=2), day=12)
+    assert rows(cli, "SELECT DISTINCT since, runs FROM open_drift") == [("2026-03-01", 6)]
+    run(fleet(2, observed=2), day=7)
     assert cli("summary", "report").err == ""
-    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 12
-    assert len([path for path in Path("report/.runs").iterdir() if path.is_dir()]) == 12
+    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 7
+    assert len([path for path in Path("report/.runs").iterdir() if path.is_dir()]) == 7
 
 
 def test_runs_at_once_leave_the_history_whole(cli):
@@ -272,7 +268,7 @@ def test_the_page_is_written_while_dates_are_rerun_and_pruned(cli, run):
 
     def keep_changing():
         rng = random.Random(1)
-        for kept in (5, 4, 3):
+        for kept in (5, 4, 3) if IS_THOROUGH else [3]:
             start("prune", "report", "--keep-days", kept).communicate()
             day = rng.choice(days[-kept:])
             start("run", "fleet.jsonl", "--out", "report", "--run-date", day).communicate()

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 import pytest
 
 import pipeline
-from tests.support import crossed, pair
+from tests.support import pair
 
 SETTINGS = {f"s{number}": "good" for number in range(8)}
 PATHS = [f"/{name}" for name in SETTINGS]
@@ -64,6 +64,7 @@ def told(problems, *columns):
 
 
 @pytest.mark.parametrize("devices", [1, 5, 100])
+@pytest.mark.sample(1)
 def test_one_change_of_eight_settings_on_nearly_the_same_devices(night, devices):
     change = on(range(devices), **BAD)
     for number in range(1, min(devices, 9)):
@@ -190,9 +191,9 @@ def test_noise_is_one_problem_a_path_night_after_night(night):
     assert len(ids) == 2
 
 
-@pytest.mark.parametrize(
-    ("was", "reading"), crossed(["fine", "straying", "straying before"], [9.5, None])
-)
+@pytest.mark.parametrize("was", ["fine", "straying", "straying before"])
+@pytest.mark.parametrize("reading", [9.5, None])
+@pytest.mark.sample(2)
 def test_a_reading_far_beyond_the_noise_or_lost_is_another_problem(night, was, reading):
     night(1, noise(1), on([199], bar=4 if was == "fine" else 4.15))
     night(2, noise(2), on([199], bar=4.15 if was == "straying" else 4))

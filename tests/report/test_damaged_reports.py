@@ -11,7 +11,7 @@ import pytest
 import pipeline
 from pipeline.base.storage import Location
 from pipeline.report.connection import query
-from tests.support import fleet, sample
+from tests.support import fleet
 
 LENIENT = ("--run-date", "latest", "--max-nonconforming", "100%")
 
@@ -28,18 +28,17 @@ def overwrite(file, start, length):
 
 DAMAGE = {
     "file gone": lambda folder: a_file(folder).unlink(),
-    "manifest cut": lambda folder: (folder / "manifest.json").write_text('{"format_ver'),
-    "page garbled": lambda folder: overwrite(a_file(folder), 4, 30),
     "table gone": lambda folder: shutil.rmtree(folder / "documents"),
     "run gone": lambda folder: shutil.rmtree(folder.resolve()),
     "file empty": lambda folder: a_file(folder).write_bytes(b""),
     "file cut": lambda folder: a_file(folder).write_bytes(a_file(folder).read_bytes()[:-20]),
     "footer garbled": lambda folder: overwrite(a_file(folder), -700, 600),
+    "page garbled": lambda folder: overwrite(a_file(folder), 4, 30),
     "manifest gone": lambda folder: (folder / "manifest.json").unlink(),
+    "manifest cut": lambda folder: (folder / "manifest.json").write_text('{"format_ver'),
     "manifest of another tool": lambda folder: (folder / "manifest.json").write_text("[]"),
 }
 every_damage = pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-some_damage = pytest.mark.parametrize("damage", sample(DAMAGE.values(), 3), ids=sample(DAMAGE, 3))
 
 
 @pytest.fixture
@@ -55,7 +54,8 @@ def assert_names_the_date_and_the_way_out(outcome, day):
     assert "run that date again" in outcome.err
 
 
-@some_damage
+@every_damage
+@pytest.mark.sample(3)
 def test_damage_of_yesterday_does_not_let_the_gate_pass(cli, run, nights, damage):
     damage(nights[1])
     assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT, "--max-absent", 0), 2)
@@ -77,7 +77,8 @@ def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
     assert "Referenced column" in cli("query", "report", "SELECT pth FROM leaves").err
 
 
-@some_damage
+@every_damage
+@pytest.mark.sample(2)
 def test_the_page_summary_and_show_cut_their_history_at_the_damage(cli, nights, damage):
     shutil.rmtree("report/_history")
     damage(nights[1])
@@ -94,7 +95,8 @@ def test_the_page_summary_and_show_cut_their_history_at_the_damage(cli, nights, 
     assert "is cut" not in cli("html", "report", "--out", "p.html", "--run-date", "2026-03-01").err
 
 
-@some_damage
+@every_damage
+@pytest.mark.sample(2)
 def test_history_that_was_stored_before_the_damage_stays_valid(cli, run, nights, damage):
     damage(nights[2])
     # The new deviation's cause would have come from the damaged date.
@@ -107,7 +109,8 @@ def test_history_that_was_stored_before_the_damage_stays_valid(cli, run, nights,
     assert cli("refresh", "report").code == 0
 
 
-@some_damage
+@every_damage
+@pytest.mark.sample(2)
 def test_history_that_needs_a_damaged_date_is_not_stored(cli, nights, damage):
     shutil.rmtree("report/_history")
     damage(nights[1])
@@ -120,8 +123,9 @@ def test_history_that_needs_a_damaged_date_is_not_stored(cli, nights, damage):
     assert "may fail to load these views" in cli("views", "report").err
 
 
-@some_damage
+@every_damage
 @pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.sample(3)
 def test_prune_removes_a_damaged_date(cli, nights, damage, is_stored):
     if not is_stored:
         shutil.rmtree("report/_history")

@@ -30,9 +30,10 @@ def grow(report):
 
 
 @pytest.fixture(params=[6, 8], ids=["grown first", "grown last"])
-def grown(request, run):
+def grown(cli, request, run):
     shutil.copytree(ROOT / "tests/reports/format-1", "report")
     grow(run(fleet(2, observed=2), day=request.param))
+    cli("refresh", "report")
     return date(2026, 3, request.param)
 
 
@@ -68,6 +69,7 @@ def test_every_command(cli, run, grown):
 
 
 @pytest.mark.parametrize("view", ["leaves", "deviations", "absent_documents"])
+@pytest.mark.sample(3)
 def test_a_filter_on_the_date_skips_the_other_dates_files(cli, run, grown, view):
     run(fleet(3), day=9)
     run(fleet(2, observed=2), day=10)

@@ -8,7 +8,7 @@ import pytest
 
 import pipeline
 from pipeline.report.views import meanings
-from tests.support import ROOT, fleet, query, sample, write, write_lines
+from tests.support import IS_THOROUGH, ROOT, fleet, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"
 ANSWERS = list(map(json.loads, (REPORTS / "def4c54-answers.jsonl").read_text().splitlines()))
@@ -39,7 +39,7 @@ def test_the_answers_of_def4c54_stay(cli, is_stored):
     shutil.copytree(REPORTS / "def4c54", "report")
     if is_stored:
         assert "Stored the history of 4 dates." in cli("refresh", "report").err
-    for asked in ANSWERS if is_stored else sample(ANSWERS, 4):
+    for asked in ANSWERS if is_stored or IS_THOROUGH else ANSWERS[::8]:
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
         assert outcome.code == asked["exit"], outcome.err

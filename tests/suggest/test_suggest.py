@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from pipeline.suggest import survey
 from tests.suggest.noisy_fleet import night
-from tests.support import crossed, fleet, pair, write, write_lines
+from tests.support import fleet, pair, write, write_lines
 
 pytestmark = pytest.mark.without_history
 
@@ -72,9 +72,13 @@ def promised(text):
     return [(int(count.replace(",", "")), not bound) for one in counts for bound, count in one]
 
 
-@pytest.mark.parametrize(("seed", "first_round"), crossed([1, 2, 3], [1, 2]))
-def test_two_nights_quiet_a_third_and_hide_no_fault(run, draft, seed, first_round):
-    settings = {"labels": {} if seed == 2 else LABELS, "only_deviations": seed == 3}
+@pytest.mark.parametrize(
+    ("seed", "settings"),
+    [(1, {"labels": LABELS}), (2, {}), (3, {"labels": LABELS, "only_deviations": True})],
+)
+@pytest.mark.parametrize("first_round", [1, 2])
+@pytest.mark.sample(1)
+def test_two_nights_quiet_a_third_and_hide_no_fault(run, draft, seed, settings, first_round):
     (first, _), (second, _), (third, faults) = (night(seed, day, 1200) for day in (1, 2, 3))
     before = set(run(third, out="before").rows("leaves", "doc_id, path", "deviates"))
     run(first, **settings)

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.targets.peers import majority
 from tests.job.test_secrets import everything_in
-from tests.support import crossed, query, write, write_lines
+from tests.support import query, write, write_lines
 
 AGREED = "path, agreed, target_value, agreeing, distinct_values"
 CHANGES = "SELECT doc_id, change, cause FROM drift_changes WHERE run_date = '2026-03-0{}'"
@@ -215,9 +215,9 @@ def test_a_dry_run_shows_what_another_share_would_find(cli, night):
     assert found["revealed"] == {"/v": 3}
 
 
-@pytest.mark.parametrize(
-    ("spread", "only_deviations"), crossed(["bbbaaaaaaa", "bbb---aaaa"], [False, True])
-)
+@pytest.mark.parametrize("only_deviations", [False, True])
+@pytest.mark.parametrize("spread", ["bbbaaaaaaa", "bbb---aaaa"], ids=["present", "nothing"])
+@pytest.mark.sample(2)
 def test_a_spreading_fault_is_never_fixed(cli, night, spread, only_deviations):
     for day, values in enumerate(["baaaaaaaaa", spread, spread], start=1):
         night(having(values), day=day, only_deviations=only_deviations)
