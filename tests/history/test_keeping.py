@@ -131,6 +131,7 @@ def test_a_rerun_after_prune_has_no_cause_where_the_value_was_in_tolerance(cli, 
 
 
 @pytest.mark.parametrize("day", [1, 2])
+@pytest.mark.sample(1)
 def test_a_date_that_is_no_newer_than_the_pruned_ones_stands_alone(cli, night, before, day):
     prune_before(cli, 3)
     arguments = ("--out", "report", "--run-date", f"2026-03-0{day}")
@@ -155,7 +156,7 @@ def garble(file):
 
 @pytest.mark.parametrize("harm", [Path.unlink, garble, lambda file: file.write_bytes(b"")])
 @pytest.mark.parametrize("pattern", ["*", "*-04.*.drift.*", "*.devices.*"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
     cli, before, harm, pattern
 ):
@@ -188,7 +189,7 @@ def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(c
 
 @pytest.mark.parametrize("harm", [Path.unlink, garble])
 @pytest.mark.parametrize("table", ["drift", "problems", "notes"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, before, harm, table):
     prune_before(cli, 3)
     (file,) = HISTORY.glob(f"pruned.*.{table}.*")

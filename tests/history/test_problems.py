@@ -122,6 +122,7 @@ def test_a_change_that_returns_soon_after_its_last_part_was_undone(night):
 @pytest.mark.parametrize(
     ("first", "again"), [({"link": "down"}, {"link": "slow"}), ({"bar": 4.2}, {"bar": 9})]
 )
+@pytest.mark.sample(1)
 def test_a_fault_that_comes_back_within_seven_days_with_any_value(night, first, again):
     (problem,) = night(25, on([1], **first))
     night(27)
@@ -193,7 +194,7 @@ def test_noise_is_one_problem_a_path_night_after_night(night):
 
 @pytest.mark.parametrize("was", ["fine", "straying", "straying before"])
 @pytest.mark.parametrize("reading", [9.5, None])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_reading_far_beyond_the_noise_or_lost_is_another_problem(night, was, reading):
     night(1, noise(1), on([199], bar=4 if was == "fine" else 4.15))
     night(2, noise(2), on([199], bar=4.15 if was == "straying" else 4))
@@ -217,6 +218,7 @@ def test_a_lone_reading_that_grows_keeps_its_problem(night):
         (on(range(30), bar=8), {"bar": 0}),
     ],
 )
+@pytest.mark.sample(1)
 def test_ten_devices_with_one_new_value_are_another_problem(night, old, new):
     night(1, old)
     problems = night(2, old, on(range(100, 110), **new), {31: old[0]})

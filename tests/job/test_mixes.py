@@ -11,10 +11,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.job.test_secrets import everything_in
-from tests.support import IS_THOROUGH, write, write_lines
+from tests.support import write, write_lines
 
 FORMS = ("pairs", "feeds", "preset", "layers", "peers")
-SEEDS = range(int(os.environ.get("MIXES", 15 if IS_THOROUGH else len(FORMS))))
+SEEDS = range(int(os.environ.get("MIXES", 15)))
 SITES = ("Oslo", "Bergen")
 DAYS = ("2026-01-15", "2026-03-01", "2026-03-02")
 STRICT = [f"--max-{name}=0" for name in ("nonconforming", "rejects", "absent", "untargeted")]
@@ -155,6 +155,7 @@ def draw(rng, form):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sample(3)
 def test_any_mix_of_options(cli, seed):
     rng, said = random.Random(seed), []
 

@@ -88,7 +88,7 @@ def test_conditions_labels_and_rejects_of_another_shape(run):
         ({}, {}, {"secret_fields": ["**/key"]}, {"a": '{"key": "S3CR"}'}),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_an_older_date_of_another_shape_is_named_and_masked(cli, run, then, own, now, document):
     run([pair("d", document, {}, **own)], rules=then)
     warnings = run([pair("other", {"v": 1}, {"v": 1})], rules=now, day=2).warnings

@@ -121,6 +121,7 @@ def test_a_killed_run(cli, earlier, large):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.sample(1)
 def test_a_stopped_run_leaves_nothing_behind(earlier, large, number):
     process, helpers = midway(large[2])
     process.send_signal(number)

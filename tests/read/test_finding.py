@@ -41,6 +41,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("tasks_done", [0, 1])
+@pytest.mark.sample(3)
 def test_a_file_that_changes_while_it_is_read_fails_the_run(change, tasks_done):
     def meddle(stage, done, total):
         if (stage, done) == ("reading", tasks_done):

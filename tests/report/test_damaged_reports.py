@@ -55,7 +55,7 @@ def assert_names_the_date_and_the_way_out(outcome, day):
 
 
 @every_damage
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_damage_of_yesterday_does_not_let_the_gate_pass(cli, run, nights, damage):
     damage(nights[1])
     assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT, "--max-absent", 0), 2)
@@ -78,7 +78,7 @@ def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
 
 
 @every_damage
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_the_page_summary_and_show_cut_their_history_at_the_damage(cli, nights, damage):
     shutil.rmtree("report/_history")
     damage(nights[1])

@@ -54,6 +54,7 @@ def test_every_view_in_our_commands_and_in_a_stock_duckdb(cli, grown):
         assert every_view(db) == views
 
 
+@pytest.mark.sample(1)
 def test_every_command(cli, run, grown):
     for view in [*meanings(), "notes"]:
         assert cli("query", "report", f"FROM {view}").code == 0
@@ -69,7 +70,7 @@ def test_every_command(cli, run, grown):
 
 
 @pytest.mark.parametrize("view", ["leaves", "deviations", "absent_documents"])
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_filter_on_the_date_skips_the_other_dates_files(cli, run, grown, view):
     run(fleet(3), day=9)
     run(fleet(2, observed=2), day=10)

@@ -217,7 +217,7 @@ def test_a_dry_run_shows_what_another_share_would_find(cli, night):
 
 @pytest.mark.parametrize("only_deviations", [False, True])
 @pytest.mark.parametrize("spread", ["bbbaaaaaaa", "bbb---aaaa"], ids=["present", "nothing"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_spreading_fault_is_never_fixed(cli, night, spread, only_deviations):
     for day, values in enumerate(["baaaaaaaaa", spread, spread], start=1):
         night(having(values), day=day, only_deviations=only_deviations)
