@@ -10,7 +10,6 @@ from itertools import islice, takewhile
 
 _LONGEST = 80
 _CONTEXT = 24
-_NAMES_SHOWN = 20
 _PART_OF_A_SCRIPT = re.compile(r"(?<=[^\0-\x7f])[\u200c\u200d](?=.)|(?<=.)\u3000(?=.)")
 _BLANKS = dict.fromkeys(map(ord, " \u200c\u200d\u3000"))
 
@@ -19,9 +18,9 @@ def counted(count: int, thing: str, things: str = "") -> str:
     return f"{count:,} {thing if count == 1 else things or thing + 's'}"
 
 
-def some_of(names: Iterable[str]) -> str:
-    first = list(islice(names, _NAMES_SHOWN + 1))
-    return ", ".join(first[:_NAMES_SHOWN]) + (" and more" if len(first) > _NAMES_SHOWN else "")
+def some_of(names: Iterable[str], most: int = 20) -> str:
+    first = list(islice(names, most + 1))
+    return ", ".join(first[:most]) + (" and more" if len(first) > most else "")
 
 
 def percent(part: float, whole: float) -> str:

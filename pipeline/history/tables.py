@@ -86,9 +86,15 @@ class Notes(NamedTuple):
         return [table for table in COLUMNS if _ADDED_IN.get(table, 0) <= self.version]
 
     def then(self, run: Run, manifest: Manifest, exposure: Exposure) -> "Notes":
-        is_thinned = self.only_deviations or manifest.only_deviations
-        thinning = manifest.only_deviations, run.run_date if is_thinned else self.last_thinned
-        return Notes(self.start, manifest.rules_hash, exposure, run.digest, *thinning)
+        may_miss_a_move = self.only_deviations or manifest.only_deviations
+        return Notes(
+            start=self.start,
+            rules_hash=manifest.rules_hash,
+            exposure=exposure,
+            masked_for=run.digest,
+            only_deviations=manifest.only_deviations,
+            last_thinned=run.run_date if may_miss_a_move else self.last_thinned,
+        )
 
     @classmethod
     def read(cls, db: Database, file: Location) -> "Notes":

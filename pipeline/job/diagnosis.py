@@ -178,14 +178,15 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds, pairs = tally.all_feeds(), tally.pairs
     if pairs.joined_by_number:
         yield (
-            f"{pairs.joined_by_number:,} devices have no id, so the feeds were joined by file"
-            " name and line number (FILE:NUMBER), which is right only if both list the same devices"
-            f" in the same order; try {likely_id_flag(checked, tally)}"
+            f"{counted(pairs.joined_by_number, 'device has', 'devices have')} no id, so the feeds"
+            " were joined by file name and line number (FILE:NUMBER), which is right only if both"
+            f" list the same devices in the same order; try {likely_id_flag(checked, tally)}"
         )
     elif pairs.numbered:
+        whose = counted(pairs.numbered, "record has no id and is", "records have no id and are")
         yield (
-            f"{pairs.numbered:,} records have no id and are named FILE:NUMBER, which cannot be"
-            f" followed from night to night; try {likely_id_flag(checked, tally)}"
+            f"{whose} named FILE:NUMBER, which cannot be followed from night to night;"
+            f" try {likely_id_flag(checked, tally)}"
         )
     if pairs.refusals:
         codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
@@ -259,8 +260,9 @@ def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         day := newest_date_that_holds(secrets, checked.report, checked.run_date)
     ):
         yield (
-            f"older dates still hold values that are secret now, most lately {day}; html, summary"
-            " and show mask them, but a query does not: run those dates again, or prune them"
+            f"older dates still hold values that are secret now, most lately {day}; html, summary,"
+            " problems and show mask them, but a query does not: run those dates again, or prune"
+            " them"
         )
 
 

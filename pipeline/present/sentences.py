@@ -18,7 +18,7 @@ Sentence = list[str]
 
 _WAIVERS_SHOWN = 3
 _LONGEST_NAME = 200
-_NOT_JUDGED = {"missed": "not seen", "undecided": "with no majority now"}
+_NOT_JUDGED = {"missed": "not seen", "undecided": "whose peers no longer agree"}
 
 
 def name(text: str) -> Quoted:
@@ -167,4 +167,4 @@ def news_of(problem: Row) -> list[str]:
 def where_history_starts(start: date, damaged_date: date | None) -> str:
     if damaged_date:
         return f"The history starts on {start}: it is cut at {damaged_date}, which is damaged."
-    return f"The history starts on {start}: older dates were cut by prune, or never run."
+    return f"The history starts on {start}; earlier dates were never run, or were pruned."

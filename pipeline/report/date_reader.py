@@ -54,8 +54,8 @@ class DateReader(Reader):
 
     def may_miss_moved_targets(self, days: int) -> bool:
         """Whether a run of the last `days` days, or the one before those, kept only deviations."""
-        thinned = self.notes.last_thinned
-        return thinned is not None and (self.run_date - thinned).days < days
+        last = self.notes.last_thinned
+        return last is not None and (self.run_date - last).days < days
 
     def split_paths(self, examples: int = 1) -> tuple[int, list[str]]:
         """Returns how many paths lost a majority of peers, and those that did in most groups."""

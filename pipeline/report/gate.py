@@ -190,7 +190,7 @@ def _nonconforming(counts: _Counts, limits: Limits) -> LimitResult:
         count = counts.severe + silent
         what = f"have {limits.severity} drift{or_worse}{' or are silent' if silent else ''}"
     result = _at_most(limits.max_nonconforming, count, counts.documents, f"documents {what}")
-    in_grace = f"; {counts.in_grace:,} more are within the grace" if counts.in_grace else ""
+    in_grace = f"; {counts.in_grace:,} more within the grace period" if counts.in_grace else ""
     return replace(result, text=result.text + in_grace)
 
 

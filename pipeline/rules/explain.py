@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
+from pipeline.base.figures import some_of
 from pipeline.base.options import RulesSource
 from pipeline.base.secrecy import Secrecy
 from pipeline.base.vocabulary import MASK
@@ -154,13 +155,9 @@ def _waivers(book: Rulebook, found: Found, labels: Mapping[str, str]) -> Iterato
     for number in members(book.waivers.of_path(found.here)):
         place, waiver, whens = book.waivers.placed[number]
         if all(meets(labels, when) for when in whens):
-            ids = waiver.ids or []
-            whom = f" for {', '.join(ids[:_IDS_SHOWN])}{' and more' * (len(ids) > _IDS_SHOWN)}"
+            whom = f" for {some_of(waiver.ids, _IDS_SHOWN)}" if waiver.ids else ""
             start = f" from {waiver.start}" if waiver.start else ""
-            yield (
-                "waiver",
-                f"{place}{whom * bool(ids)}{start} until {waiver.until}: {waiver.reason}",
-            )
+            yield "waiver", f"{place}{whom}{start} until {waiver.until}: {waiver.reason}"
 
 
 def _layer(level: int) -> str:

@@ -100,8 +100,8 @@ def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Pro
     )
     key = [unescape(one[1:]) for one in trial.key]
     evidence = (
-        f"On {about(share)} of the devices the elements stand in other places than the target's,"
-        f" and their {' and '.join(key) or 'value'} tells them apart. Hides any change of order."
+        f"On {about(share)} of the devices the elements come in another order than in the target."
+        f" This matches them by {' and '.join(key) or 'value'}, and so hides any change of order."
         " An element with no partner will deviate as a whole."
     )
     members = {"key": key[0] if len(key) == 1 else key} if key else {"unordered": True}

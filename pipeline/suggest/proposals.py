@@ -163,7 +163,7 @@ def _section(option: str, entries: list[Proposal]) -> Iterator[str]:
             f"{k}: {_scalar(v)}" for k, v in {"field": entry.pattern, **entry.members}.items()
         )
         item = f"{{{', '.join(members)}}}" if entry.members else _scalar(entry.pattern)
-        yield f"  {'# ' * bool(entry.doubt)}- {item}"
+        yield f"  # - {item}" if entry.doubt else f"  - {item}"
 
 
 def _reasons(entry: Proposal) -> str:

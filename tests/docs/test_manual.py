@@ -106,5 +106,5 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [
-                heading.lower().replace(" ", "-").replace("'", "") for heading in headings
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]

@@ -1,5 +1,7 @@
 """The columns of a row, at the edges of arithmetic, text and time."""
 
+import json
+
 import polars as pl
 import pytest
 
@@ -134,3 +136,12 @@ def test_only_deviations_keeps_what_is_near_its_limit_and_every_count(run):
 def test_short_numbers_subtract_exactly_in_a_batch_of_nothing_else():
     pairs = pl.DataFrame([pair(number, '{"v": 4}', '{"v": 3.96}') for number in range(3)])
     assert pipeline.compare_pairs(pairs)["delta"].to_list() == [-0.04] * 3
+
+
+def test_keys_of_any_length_are_told_from_values():
+    """The cutting takes 64 characters at a time, and a long key reaches over several such words."""
+    documents = [{"k" * length: "v" * length, "next": length} for length in range(1, 200)]
+    frame = pl.DataFrame({"doc_id": range(199), "document": map(json.dumps, documents)})
+    assert pipeline.explode_documents(frame).select("path", "value").rows() == [
+        (f"/{key}", str(value)) for document in documents for key, value in document.items()
+    ]

@@ -64,7 +64,7 @@ def test_summary(cli, nights):
         '4. ID [minor] p5 has "b" at /name, not "a", since 03-01 or earlier.',
         "",
         "A waiver of 1 leaf ends on 2026-03-08: new seals",
-        "The history starts on 2026-03-01: older dates were cut by prune, or never run.",
+        "The history starts on 2026-03-01; earlier dates were never run, or were pruned.",
     ]
 
 

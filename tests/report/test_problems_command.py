@@ -101,7 +101,7 @@ def test_grace_covers_no_silent_device(cli, run):
         run(target=targets, observed=observed, day=day)
     outcome = cli("check", "report", *LATEST, "--grace", 9)
     assert "1 of 2 documents do not conform" in outcome.out
-    assert "1 more are within the grace" in outcome.out
+    assert "1 more within the grace period" in outcome.out
 
 
 def test_under_only_deviations_they_say_that_a_moved_target_may_go_unseen(cli, run):

@@ -231,7 +231,7 @@ def test_a_spreading_fault_is_never_fixed(cli, night, spread, only_deviations):
     on = [cli("summary", "report", f"--run-date=2026-03-0{day}").out for day in (2, 3)]
     assert "Peers no longer agree on 1 path, as when a fault spreads: /v." in on[0]
     assert "no longer agree on" not in on[1]
-    assert "[major, 1 with no majority now]" in on[1]
+    assert "[major, 1 whose peers no longer agree]" in on[1]
 
     night(having("bbaaaaaaaa"), day=4, only_deviations=only_deviations)
     assert query(held) == [("A0", "2026-03-01", False), ("A1", "2026-03-04", False)]

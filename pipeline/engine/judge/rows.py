@@ -144,7 +144,6 @@ def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
 
 def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
     """Takes joined rows with their `template`, `rule_id` and `status`."""
-
     is_unexpected = rows["status"] == "unexpected_in_observed"
 
     def under(*options: object) -> pl.Series:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
+from pipeline.base.figures import some_of
 from pipeline.read.files.formats.csv import Csv, csv_rows
 from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, reading
 from pipeline.read.pairing.batch import LABELS
@@ -20,7 +21,6 @@ Row = tuple[int, dict[str, str]]
 SCHEMA = pa.schema({"line": pa.int64(), "doc_id": pa.string(), "labels": LABELS})
 
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+")
-_COLUMNS_SHOWN = 20
 
 
 class DeviceReader:
@@ -41,7 +41,7 @@ class DeviceReader:
         if self.id_column not in cells:
             raise UsageError(
                 f"line {line} has no column {self.id_column!r}, only"
-                f" {', '.join(islice(cells, _COLUMNS_SHOWN))}; name the ids' with --inventory-id"
+                f" {some_of(cells)}; name the ids' with --inventory-id"
             )
         if not (doc_id := cells.pop(self.id_column)):
             raise UsageError(f"line {line} has no id in the column {self.id_column!r}")

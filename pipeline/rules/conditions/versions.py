@@ -179,7 +179,7 @@ class Versions(Condition, frozen=True):
             return None
         return (
             f"min_version at {entry.field} met versions that SemVer cannot read, or may put in the"
-            " wrong order, such as 5.15.0-91; give it a scheme: debian, rpm, loose or semver"
+            " wrong order (as it would 5.15.0-91); give it a scheme: debian, rpm, loose or semver"
         )
 
     @staticmethod
