@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import sys
 
 from tests.bench import inputs
@@ -15,6 +16,7 @@ BASELINE = os.environ.get("BASELINE", "2fbbf7f")
 WITHOUT_HISTORY = "def4c54"
 """The last release that stored no history."""
 NIGHT = ("run", "summary", "html")
+USUAL_FLAGS = ("--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}")
 TODAY = [sys.executable, "-m", "pipeline"]
 
 
@@ -74,6 +76,7 @@ def options(rounds):
         "--only-deviations": twindiff(source, "--only-deviations"),
         "Parquet with JSON text": twindiff(inputs.json_text(PAIRS)),
         "Parquet structs": twindiff(inputs.structs(PAIRS)),
+        "two shuffled feeds": twindiff(*feeds(lambda side: inputs.feed(side, PAIRS))),
         "/sensors keyed by id": twindiff(source, rules=keyed),
         "10,000 entries": twindiff(source, rules=inputs.many_rules()),
         "20 expectations, 1,000 waivers": twindiff(source, rules=inputs.policy(PAIRS)),
@@ -95,7 +98,7 @@ def streams(rounds):
     }
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
     commands = {
-        "a JSONL file": twindiff(million := inputs.repeated(source, 10, "million")),
+        "a JSONL file": twindiff(million := inputs.repeated(source, 10, source.stem)),
         "standard input": piped(million),
         "a Delta table": twindiff(inputs.delta(10)),
     }
@@ -162,13 +165,17 @@ def feeds(path_of):
 
 
 def scale(rounds):
-    commands = {
-        f"{count:,} {kind} pairs": twindiff(inputs.fleet(kind, count))
-        for kind in ("uniform", "ragged")
-        for count in (5 * PAIRS, PAIRS // 2)
-    }
-    shuffled = feeds(lambda side: inputs.feed(side, 5 * PAIRS))
-    table("Scale", commands | {f"{5 * PAIRS:,} devices in feeds": twindiff(*shuffled)}, rounds)
+    """Second nights. The million are the smaller fleet ten times over, under new ids."""
+    for kind in ("uniform", "ragged"):
+        small = [inputs.fleet(kind, PAIRS, seed) for seed in (1, 2)]
+        large = [inputs.repeated(source, 10, source.stem) for source in small]
+        commands = {}
+        for count, sources in ((PAIRS, small), (10 * PAIRS, large)):
+            report = inputs.FOLDER / f"report-of-{count}"
+            commands[f"{count:,} devices"] = after_a_first_night(
+                TODAY, sources, USUAL_FLAGS, report
+            )
+        table(f"A second night of {kind} pairs", commands, rounds)
 
 
 def layers(rounds):
@@ -264,37 +271,47 @@ def history(rounds):
         print(f"{name:28}{few:10.2f}{many:10.2f}{many / few:7.2f}x", flush=True)
 
 
-def second_night(title, sources, flags, rounds):
-    """Runs two nights, and then in turn the second again and its readers, by each release."""
+def after_a_first_night(release, sources, flags, report):
+    """Runs the first of two sources into a new report, and returns the command for the second."""
+    shutil.rmtree(report, ignore_errors=True)
+    first, second = (
+        [*release, "run", source, *flags, "--out", report, "--run-date", f"2026-01-0{day}"]
+        for day, source in enumerate(sources, start=1)
+    )
+    in_turn({"the first night": first}, 1)
+    return second
+
+
+def second_night(title, sources, flags, rounds, with_peer=False):
+    """Runs the second night and its readers in turn, by each release."""
     folder, commands = inputs.scratch(), {}
     releases = {"then": inputs.released(WITHOUT_HISTORY), "now": TODAY}
     for name, release in releases.items():
         report = folder / name
-        first, second = (
-            [*release, "run", source, *flags, "--out", report, "--run-date", f"2026-01-0{day}"]
-            for day, source in enumerate(sources, start=1)
-        )
-        in_turn({"the first night": first}, 1)
         commands |= {
-            ("run", name): second,
+            ("run", name): after_a_first_night(release, sources, flags, report),
             ("summary", name): [*release, "summary", report],
             ("html", name): [*release, "html", report, "--out", folder / "page.html"],
         }
+    if with_peer:
+        commands["run", "peer"] = peer(sources[-1])
     found = in_turn(dict(sorted(commands.items(), key=lambda item: item[0][0] != "run")), rounds)
     print(f"\nCPU seconds for {title}\n{'':18}{WITHOUT_HISTORY:>9}{'now':>9}{'time':>8}{'MiB':>7}")
     for row, steps in ({step: [step] for step in NIGHT} | {"the night": NIGHT}).items():
         then, now = (sum(found[step, name].cpu_seconds for step in steps) for name in releases)
         mib = max(found[step, "now"].mib for step in steps)
         print(f"{row:18}{then:9.2f}{now:9.2f}{now / then:7.2f}x{mib:7.0f}", flush=True)
+    if with_peer:
+        plain, ours = (found["run", name].cpu_seconds for name in ("peer", "now"))
+        print(f"peer_loop.py takes {plain:.2f}, and run {ours / plain:.2f}x of that", flush=True)
 
 
 def night(rounds):
     """The two nights are different fleets, so nearly all drift is new or has ended."""
-    flags = ["--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}"]
     for kind, *more in (["uniform"], ["ragged"], ["uniform", "--only-deviations"]):
         sources = [inputs.fleet(kind, PAIRS, seed) for seed in (1, 2)]
         title = " ".join([f"a second night of {PAIRS:,} {kind} devices", *more])
-        second_night(title, sources, flags + more, rounds)
+        second_night(title, sources, [*USUAL_FLAGS, *more], rounds, with_peer=not more)
 
 
 def suggest(rounds):
