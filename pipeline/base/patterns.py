@@ -51,7 +51,7 @@ class Place(NamedTuple):
     def element(self, name: str, is_folded: bool, also: Iterable[str] = ()) -> "Place":
         """Takes the segment of a named element of this array, and other spellings of it."""
         bit, segments = 1 << self.path.count("/"), dict.fromkeys([name, *also])
-        paths = (f"{path}/{one}" for path in (self.path, *self.also) for one in segments)
+        paths = (f"{path}/{segment}" for path in (self.path, *self.also) for segment in segments)
         path, *others = islice(paths, _MOST_SPELLINGS)
         return Place(path, self.names | bit, self.folded | bit * is_folded, tuple(others))
 
@@ -59,7 +59,7 @@ class Place(NamedTuple):
     def of_any_shape(cls, path: str) -> "Place":
         """For the sake of secrets, takes every segment that could be a folded name for one."""
         segments = enumerate(path.split("/")[1:])
-        names = sum(1 << depth for depth, one in segments if depth and not one.isdigit())
+        names = sum(1 << depth for depth, segment in segments if depth and not segment.isdigit())
         return cls(path, names, names)
 
     def is_element(self, depth: int, segment: str) -> bool:
@@ -108,7 +108,9 @@ class Branch:
 
     @cached_property
     def deeper_by_a_key(self) -> Patterns:
-        return tuple(one for child in self.literal.values() for one in child.here + child.deeper)
+        return tuple(
+            number for child in self.literal.values() for number in child.here + child.deeper
+        )
 
     @cached_property
     def keys_on_the_way(self) -> list["Branch"]:
@@ -152,7 +154,7 @@ class PatternSet:
             else:
                 branch.here += (pattern,)
         any_depth = [pattern for pattern in self.patterns if pattern.startswith(ANY_DEPTH)]
-        self._keys_anywhere = list({key for one in any_depth for key in keys_of(one)})
+        self._keys_anywhere = list({key for parts in any_depth for key in keys_of(parts)})
         self.starts_again = [self._anywhere] if any_depth else []
 
     def matching(self, path: str, folded: int = 0) -> Patterns:
@@ -197,7 +199,10 @@ class PatternSet:
 
     @cached_property
     def _in_any_case(self) -> dict[str, regexes.Matcher]:
-        return {one: regexes.matcher(f"(?i){regexes.at_start(one)}") for one, _ in self._regexes}
+        return {
+            pattern: regexes.matcher(f"(?i){regexes.at_start(pattern)}")
+            for pattern, _ in self._regexes
+        }
 
     def _in_tries(self, path: str, folded: int) -> Patterns:
         found: Patterns = ()

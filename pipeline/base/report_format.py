@@ -165,7 +165,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Returns the entries, of the rules and the records, that give elements their names."""
         entries = (entry for rules in self.rule_layers() for entry in rules.arrays)
         return [
-            *(one for one in entries if one.key is not None or one.unordered),
+            *(entry for entry in entries if entry.key is not None or entry.unordered),
             *(self.own_arrays or ()),
         ]
 

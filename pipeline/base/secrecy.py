@@ -63,7 +63,9 @@ class Secrecy:
         date or device. Such an element could have any name.
         """
         self.patterns = PatternSet(patterns)
-        self._regexes = PatternSet(one for one in self.patterns.patterns if one.startswith(REGEX))
+        self._regexes = PatternSet(
+            pattern for pattern in self.patterns.patterns if pattern.startswith(REGEX)
+        )
         self._named_elsewhere = PatternSet(named_elsewhere, subtrees=False)
         self.has_arrays = bool(self._named_elsewhere.patterns)
         self._by_last_key = defaultdict[str, list[str]](list)
@@ -110,7 +112,9 @@ class Secrecy:
                     waiting.append((place, _opened(value)))
                 except (ValueError, RecursionError):
                     # Text that is cut short has no paths, but still has the keys.
-                    found.update(*(self._by_last_key.get(one, ()) for one in _WORD.findall(value)))
+                    found.update(
+                        *(self._by_last_key.get(word, ()) for word in _WORD.findall(value))
+                    )
             for key, child in _children(value):
                 below = Place(f"{place.path}/{key}", place.names, place.folded)
                 cover = self.cover(below)
@@ -163,7 +167,9 @@ class Secrecy:
         if not self._regexes.patterns:
             return
         steps = enumerate(place.path.split("/")[1:])
-        keys_alone = "".join(f"/{one}" for depth, one in steps if not place.is_element(depth, one))
+        keys_alone = "".join(
+            f"/{step}" for depth, step in steps if not place.is_element(depth, step)
+        )
         for path in {place.path, first_use(place.path), keys_alone}:
             yield from self._regexes.matching(path, place.folded)
 

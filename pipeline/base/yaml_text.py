@@ -83,7 +83,7 @@ _NUMBERS = {
     SETTINGS: r"[-+]?((\._*[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
     r"|0x_*[0-9a-fA-F][0-9a-fA-F_]*|0o_*[0-7][0-7_]*|0b_*[01][01_]*)",
 }
-_IS_NUMBER = {name: re.compile(f"{one}|{_SPECIAL}").fullmatch for name, one in _NUMBERS.items()}
+_IS_NUMBER = {name: re.compile(f"{regex}|{_SPECIAL}").fullmatch for name, regex in _NUMBERS.items()}
 _DECIMAL = re.compile(r"([-+]?)0*([0-9]*)(?:\.([0-9]*))?([eE][-+]?[0-9]+)?")
 _LONGEST_IN_ANOTHER_BASE = 1024
 """A longer one stays a string: it is far beyond a double, and slow to turn into decimal."""
@@ -128,7 +128,7 @@ class YamlText:
         for event in self._events:
             if event["type"] == "document_start":
                 self.documents.append(self._node(next(self._events), depth=0))
-        self.documents = [one for one in self.documents if one not in (None, "")]
+        self.documents = [document for document in self.documents if document not in (None, "")]
 
     def _node(self, event: Event, depth: int, *, is_key: bool = False) -> object:
         kind, anchor, size_before = event["type"], event["anchor"], self._size

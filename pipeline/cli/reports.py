@@ -122,8 +122,9 @@ def check(
         print(to_json({"run_date": checked, "passed": passed, "limits": outcomes}))
     else:
         print(f"{checked} {'passes' if passed else 'fails'} the gate")
-        for one in outcomes:
-            print(f"  {'ok' if one.passed else 'FAILED':6} {one.flag} {one.limit}: {one.text}")
+        for outcome in outcomes:
+            verdict = "ok" if outcome.passed else "FAILED"
+            print(f"  {verdict:6} {outcome.flag} {outcome.limit}: {outcome.text}")
     raise typer.Exit(Exit.DONE if passed else Exit.DOES_NOT_CONFORM)
 
 

@@ -195,7 +195,10 @@ def _leaf(row: dict[str, Any], more: list[str]) -> list[object]:
         *typed_sides(
             (row["target_type"], target), (row["observed_type"], observed), row["expected"]
         ),
-        *(None if one is None else figure(one) for one in rounded(row["delta"], row["allowed"])),
+        *(
+            None if number is None else figure(number)
+            for number in rounded(row["delta"], row["allowed"])
+        ),
         row["unit"],
         *(row[column] for column in more),
     ]

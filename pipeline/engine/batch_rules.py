@@ -90,7 +90,7 @@ class BatchRules:
         )
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        self.usage = Usage(overrides={n for one, _, _ in stacks for n in members(one.applying)})
+        self.usage = Usage(overrides={n for stack, _, _ in stacks for n in members(stack.applying)})
         self.has_lone_arrays = bool(book.matcher.lone.patterns or self._own.lone.patterns)
         self.written: list[Written] = [()]
         self._code_of_written: dict[Written, int] = {}
@@ -104,7 +104,7 @@ class BatchRules:
     @classmethod
     def of_overrides(cls, book: Rulebook, overrides: Iterable[Overrides]) -> Self:
         """For pairs that reported, and have no options of their own."""
-        return cls(book, ((one, None, False) for one in overrides))
+        return cls(book, ((of_pair, None, False) for of_pair in overrides))
 
     def option(self, name: str, *, of_the_file: bool = False) -> NDArray[Any]:
         """Returns the value of an attribute in each ruleset."""
@@ -139,14 +139,18 @@ class BatchRules:
 
     def may_be_lone(self, paths: pa.Array) -> Flags:
         """Rules out most paths by their keys, though not by their names. The root is the first."""
-        found = pc.or_(*(one.lone.may_cover(paths[1:]) for one in (self.book.matcher, self._own)))
+        found = pc.or_(
+            *(matcher.lone.may_cover(paths[1:]) for matcher in (self.book.matcher, self._own))
+        )
         return np.insert(np.asarray(found), 0, False)
 
     def _at_an_array(self, number: int, array: Place, is_guarded: bool) -> tuple[Ruleset, Patterns]:
         ruleset = self.rulesets[number]
         if is_guarded or (ruleset.has_own_options and ruleset.requires_a_path_below(array.path)):
             ruleset = ruleset.of_the_file
-        in_file, own = (one.arrays.matching_at(array) for one in (self.book.matcher, self._own))
+        in_file, own = (
+            matcher.arrays.matching_at(array) for matcher in (self.book.matcher, self._own)
+        )
         return ruleset, in_file + own
 
     def note_namings(
@@ -245,8 +249,8 @@ class BatchRules:
     ) -> tuple[Ints, list[Answer]]:
         case_of_row, ruleset_of_case, match_of_case = encode_together(ruleset, match)
         answer_of_case, answers = encode_objects(
-            question(self.rulesets[one], matches[other])
-            for one, other in zip(ruleset_of_case.tolist(), match_of_case.tolist(), strict=True)
+            question(self.rulesets[ruleset], matches[other])
+            for ruleset, other in zip(ruleset_of_case.tolist(), match_of_case.tolist(), strict=True)
         )
         return answer_of_case.take(case_of_row), answers
 

@@ -34,8 +34,8 @@ def altered(
     for name in {*without, *columns}.intersection(rows.columns):
         changed.drop_in_place(name)
     added = [
-        one.alias(name) if isinstance(one, pl.Series) else pl.Series(name, one)
-        for name, one in columns.items()
+        column.alias(name) if isinstance(column, pl.Series) else pl.Series(name, column)
+        for name, column in columns.items()
     ]
     return changed.hstack(added, in_place=True)
 
@@ -109,4 +109,4 @@ def written_over(rows: pl.DataFrame, parts: list[pl.DataFrame]) -> pl.DataFrame:
         return rows
     changed = pl.concat(parts).sort("row")
     row, columns = changed["row"], changed.drop("row")
-    return rows.with_columns(rows[one.name].clone().scatter(row, one) for one in columns)
+    return rows.with_columns(rows[column.name].clone().scatter(row, column) for column in columns)

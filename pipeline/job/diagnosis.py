@@ -124,11 +124,11 @@ def _fix_for_rejects(
 
 def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     found, feeds = checked.feeds.values(), tally.all_feeds()
-    if names := [name for one in found for name in one.other_extension]:
-        may_need_format = any(one.may_need_format for one in found)
+    if names := [name for feed in found for name in feed.other_extension]:
+        may_need_format = any(feed.may_need_format for feed in found)
         fix = f"; to read them, give {FORMAT_FLAG}" if may_need_format else ""
         yield f"files were passed over for their extension: {some_of(names)}{fix}"
-    if names := [name for one in found for name in one.hidden]:
+    if names := [name for feed in found for name in feed.hidden]:
         yield (
             f"names that start with _ or . were passed over: {some_of(names)};"
             " to read one, rename it or give it as an input of its own"
@@ -230,7 +230,7 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
 
 
 def _about_the_arrays(checked: CheckedJob, usage: Usage) -> Iterator[str]:
-    for entry in (one for _, policy in checked.rules.policies() for one in policy.arrays):
+    for entry in (naming for _, policy in checked.rules.policies() for naming in policy.arrays):
         if entry.merge and not checked.layers:
             yield f"merge: true does nothing at {entry.field}, as this run has no --layer"
         if entry.ordered and checked.peers:
@@ -272,7 +272,7 @@ def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
     flags = " ".join(_guess(f"--{side}-at", fields, inner) for side in sides)
     for separator in () if layout.nest else USUAL_SEPARATORS:
         starts = [
-            one.removesuffix(separator) for one in read.name_starts if one.endswith(separator)
+            start.removesuffix(separator) for start in read.name_starts if start.endswith(separator)
         ]
         nested = " ".join(_guess(f"--{side}-at", starts) for side in sides)
         if starts and ("POINTER" not in nested or "POINTER" in flags):
@@ -297,5 +297,7 @@ def likely_id_flag(checked: CheckedJob, tally: RunTally) -> str:
 def _guess(flag: str, fields: Iterable[str], inner: Iterable[str] = ()) -> str:
     """`inner` are pointers to the members of those fields."""
     found = (*(pointers.show((name,)) for name in fields), *inner)
-    likely = (one for one in found if _LIKELY_FIELDS[flag].search(one.rpartition("/")[2]))
+    likely = (
+        pointer for pointer in found if _LIKELY_FIELDS[flag].search(pointer.rpartition("/")[2])
+    )
     return f"{flag} {next(likely, 'POINTER')}"

@@ -72,7 +72,7 @@ def summary_of(
         waived=pairs.waived,
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
-        worst_paths=[WorstPath(*one) for one in paths_by_deviations(draft, _WORST_PATHS)],
+        worst_paths=[WorstPath(*row) for row in paths_by_deviations(draft, _WORST_PATHS)],
         warnings=warnings,
         seconds=watch.total(),
     )

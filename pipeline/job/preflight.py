@@ -66,7 +66,7 @@ class CheckedJob:
 
     def save_standard_input(self, scratch: Location) -> None:
         for files in self.files.values():
-            files[:] = (saved(one, scratch / "stdin") if one.is_piped else one for one in files)
+            files[:] = (saved(feed, scratch / "stdin") if feed.is_piped else feed for feed in files)
 
     def require_labels(self, defined: Collection[str]) -> None:
         require_labels(self.rules, defined, "the set of rules")

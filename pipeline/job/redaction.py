@@ -73,7 +73,11 @@ class Redactor:
         entries = list(zip(labels.keys.to_pylist(), labels.items.to_pylist(), strict=True))
         # Only an object or an array has to be looked into, so most labels are asked about once.
         questions = [(name, text if _may_be_json(text) else "") for name, text in entries]
-        secret = {one for one in set(questions) if (are_bad and one[1]) or self._hides(*one)}
+        secret = {
+            question
+            for question in set(questions)
+            if (are_bad and question[1]) or self._hides(*question)
+        }
         if not secret:
             return rows
         found.update(() if are_bad else (name for name, _ in secret))
@@ -103,7 +107,11 @@ class Redactor:
         if not (patterns and self._arrays and self._book.respells):
             return []
         ruleset = self._book.ruleset(Overrides(as_set([level - 1] if level else [])))
-        found = (self._book.place(ruleset, one).path for one in patterns if one.startswith("/"))
+        found = (
+            self._book.place(ruleset, pattern).path
+            for pattern in patterns
+            if pattern.startswith("/")
+        )
         return [pattern for pattern in found if pattern not in patterns]
 
     @cached_property
@@ -172,4 +180,6 @@ def _within(pointer: str, value: object) -> Iterator[tuple[str, object]]:
         yield pointer, value
         if isinstance(value, dict | list):
             members = value.items() if isinstance(value, dict) else enumerate(value)
-            waiting += ((f"{pointer}/{pointers.escape(str(key))}", one) for key, one in members)
+            waiting += (
+                (f"{pointer}/{pointers.escape(str(key))}", member) for key, member in members
+            )

@@ -145,7 +145,7 @@ def checked_feeds(job: Job) -> dict[Feed, list[Input]]:
     }
     each = {feed: _each(inputs) for feed, inputs in given.items()}
     feeds = {feed: inputs for feed, inputs in each.items() if inputs}
-    paths = [one for inputs in feeds.values() for one in inputs if isinstance(one, str)]
+    paths = [given for inputs in feeds.values() for given in inputs if isinstance(given, str)]
     if paths.count(STANDARD_INPUT) > 1:
         raise UsageError("- is given twice, and standard input can be read only once")
     if "pairs" in feeds and len(feeds) > 1:

@@ -48,7 +48,9 @@ class TableWriter(ExitStack):
         super().__init__()
         self.location = location
         self._schema = schema_of(table)
-        self._repeating = [one.name for one in table.columns if one.type in (Type.WORD, Type.VALUE)]
+        self._repeating = [
+            column.name for column in table.columns if column.type in (Type.WORD, Type.VALUE)
+        ]
         self._file: pq.ParquetWriter | None = None
         self._pending: list[pa.Table] = []
         self._pending_bytes = 0

@@ -107,7 +107,7 @@ def _read_slice(
         lines += chunk.length
         if file.is_format_assumed:
             good_lines_ahead += sum(
-                -1 if isinstance(one, RecordError) else 1 for _, one in chunk.entries
+                -1 if isinstance(entry, RecordError) else 1 for _, entry in chunk.entries
             )
     if good_lines_ahead < 0:
         tally.misread_files += [file.location.shown]

@@ -106,7 +106,9 @@ def _idle_tolerances(rules: Rules, usage: Usage) -> Iterator[str]:
     for entry, target, observed in usage.types_met:
         types_met[entry].append(target if target == observed else f"{target} against {observed}")
     in_file = _entry_checks(rules)
-    for entry in _distinct([*in_file, *(one for o in rules.overrides for one in _entry_checks(o))]):
+    for entry in _distinct(
+        [*in_file, *(check for o in rules.overrides for check in _entry_checks(o))]
+    ):
         if entry in usage.checks_applied or entry.field not in usage.path_patterns:
             continue
         idle = f"the tolerance for {entry.field} never applied"

@@ -78,7 +78,8 @@ class Matcher:
             (naming.field for policy in options for naming in policy.arrays), subtrees=False
         )
         self.lone = PatternSet(
-            (one.field for policy in options for one in policy.arrays if one.lone), subtrees=False
+            (naming.field for policy in options for naming in policy.arrays if naming.lone),
+            subtrees=False,
         )
 
 
@@ -89,23 +90,30 @@ class Rulebook:
         secrets = [pattern for policy in policies for pattern in policy.secret_fields]
         self.secrecy = Secrecy(secrets)
         named_for_some = [
-            naming.field for one in rules.overrides for naming in one.arrays if naming.gives_names
+            naming.field
+            for override in rules.overrides
+            for naming in override.arrays
+            if naming.gives_names
         ]
         self.secrecy_if_named = Secrecy(secrets if named_for_some else (), named_for_some)
         """For a device that may have missed the override which names an array's elements."""
-        self.layers = [PolicyLayer(one, level, self.secrecy) for level, one in enumerate(policies)]
+        self.layers = [
+            PolicyLayer(policy, level, self.secrecy) for level, policy in enumerate(policies)
+        ]
         self.matcher = Matcher(policies)
         self.patterns = self.matcher.rows.patterns
         self.namings = {naming for policy in policies for naming in policy.arrays}
         self.merges_arrays = any(naming.merge for naming in self.namings)
         self.waivers = Waivers(list(rules.all_waivers()))
         self.treats_silence_apart = any(
-            one.expect or one.empty_equals_absent or one.defaults for one in policies
+            policy.expect or policy.empty_equals_absent or policy.defaults for policy in policies
         )
-        self.respells = any(one.rewrites or one.compare_as for one in policies)
-        self.opens_strings = any(one.json_strings for one in policies)
+        self.respells = any(policy.rewrites or policy.compare_as for policy in policies)
+        self.opens_strings = any(policy.json_strings for policy in policies)
         self._keys_by_name = lru_cache(_NAMINGS_REMEMBERED)(self._keys_by_name_under)
-        self._containers = PatternSet(one for layer in self.layers for one in layer.expecting_below)
+        self._containers = PatternSet(
+            path for layer in self.layers for path in layer.expecting_below
+        )
         self._overrides = Selectors([[override.when] for override in rules.overrides])
         self._bearing_on_secrets = as_set(
             number
@@ -188,10 +196,16 @@ class Rulebook:
             return array.element(segment, naming.folds)
         name, mark, number = segment.partition("~#")
         others = (*written, *self._keys_by_name(naming).get(name, ()))
-        return array.element(segment, naming.folds, (one + mark + number for one in others))
+        return array.element(
+            segment, naming.folds, (spelling + mark + number for spelling in others)
+        )
 
     def _keys_by_name_under(self, naming: Naming) -> dict[str, list[str]]:
-        patterns = (one for one in self.patterns | self.matcher.arrays.patterns if one[0] != REGEX)
+        patterns = (
+            pattern
+            for pattern in self.patterns | self.matcher.arrays.patterns
+            if pattern[0] != REGEX
+        )
         keys = defaultdict(list)
         for key in sorted({first_use(key) for pattern in patterns for key in keys_of(pattern)}):
             keys[naming.respelled(key)].append(key)

@@ -52,7 +52,9 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
 
 
 def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
-    patterns = dict.fromkeys(one for listed, one in ruleset.listings(found) if listed == name)
+    patterns = dict.fromkeys(
+        listing for listed, listing in ruleset.listings(found) if listed == name
+    )
     if name == Listed.SECRET:
         patterns = dict.fromkeys(found.secrets.any_value)
     for layer in ruleset.layers:

@@ -26,7 +26,7 @@ def load_rules(
 
     Overrides and waivers may use only `labels`.
     """
-    each = [_one(one, labels) for one in _listed(source)]
+    each = [_one(given, labels) for given in _listed(source)]
     if len(each) == 1 and not defaults:
         return each[0]
     options = dict(defaults or {})
@@ -37,7 +37,7 @@ def load_rules(
 
 
 def rules_files(source: RulesSource) -> list[Location]:
-    return [Location.of(one) for one in _listed(source) if not isinstance(one, Mapping)]
+    return [Location.of(given) for given in _listed(source) if not isinstance(given, Mapping)]
 
 
 def rules_in_force(rules: Rules) -> dict[str, Any]:

@@ -82,11 +82,15 @@ class PolicyLayer(Layer):
         self.opens_strings = bool(policy.json_strings)
         self.expectations = _by_pattern(policy.expect, level)
         self.required = frozenset(filter(None, map(literal_path, self.expectations)))
-        self.above_required = frozenset(one for path in self.required for one in ancestors(path))
+        self.above_required = frozenset(
+            above for path in self.required for above in ancestors(path)
+        )
         self.expecting_below = frozenset(
             pattern for pattern in self.expectations if not literal_path(pattern)
         )
-        self.waiving = frozenset(one for waiver in policy.waivers for one in waiver.fields or ())
+        self.waiving = frozenset(
+            field for waiver in policy.waivers for field in waiver.fields or ()
+        )
         self.guards = frozenset(
             [*self.expectations, *policy.critical_fields, *policy.forbid_unexpected]
         )

@@ -77,7 +77,7 @@ class Expectation(_ConditionMembers):
         """Yields the text in its condition."""
         for value in (getattr(self, name) for name in self.kind.set_by):
             values = value if isinstance(value, list) else [value]
-            yield from (one for one in values if isinstance(one, str))
+            yield from (value for value in values if isinstance(value, str))
 
     def _kinds(self) -> list[type[Condition]]:
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}
@@ -197,7 +197,9 @@ class Rules(Policy):
     def policies(self) -> Iterator[tuple[str, Policy]]:
         """The file's own options and then each override, with the prefix that names its place."""
         yield "", self
-        yield from ((f"overrides[{index}].", one) for index, one in enumerate(self.overrides))
+        yield from (
+            (f"overrides[{index}].", override) for index, override in enumerate(self.overrides)
+        )
 
     def all_waivers(self) -> Iterator[PlacedWaiver]:
         for prefix, policy in self.policies():

@@ -34,7 +34,7 @@ _MODELS = (
     Rewrite,
     Default,
 )
-_NAMES = {one.alias or name for model in _MODELS for name, one in model.model_fields.items()}
+_NAMES = {field.alias or name for model in _MODELS for name, field in model.model_fields.items()}
 _EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 
 
@@ -58,7 +58,7 @@ def record_options(text: bytes) -> RecordOptions:
 
 def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:
     """An override or a waiver on a label that no document can have would silently never apply."""
-    whens = {f"overrides[{index}]": one.when for index, one in enumerate(rules.overrides)}
+    whens = {f"overrides[{index}]": override.when for index, override in enumerate(rules.overrides)}
     whens |= {place: waiver.when or {} for place, waiver, _ in rules.all_waivers()}
     faults = [
         f"{place}.when.{name}: no such label; define it with --label {name}=POINTER,"

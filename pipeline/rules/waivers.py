@@ -82,7 +82,7 @@ class Waivers:
 
     def __init__(self, placed: Sequence[PlacedWaiver]) -> None:
         self.placed = placed
-        self._selectors = Selectors([one.whens for one in placed])
+        self._selectors = Selectors([entry.whens for entry in placed])
         self.need_labels = self._selectors.need_labels
         self._by_id, self._by_field = defaultdict[str, list[int]](list), defaultdict[str, int](int)
         for number, (_, waiver, _) in enumerate(placed):
@@ -104,10 +104,12 @@ class Waivers:
 
     def of_path(self, patterns: Iterable[str]) -> int:
         """Those that cover a path which these patterns match."""
-        return reduce(or_, (self._by_field.get(one, 0) for one in patterns), self._for_any_field)
+        return reduce(
+            or_, (self._by_field.get(pattern, 0) for pattern in patterns), self._for_any_field
+        )
 
     def last(self, waivers: int) -> PlacedWaiver | None:
         return self.placed[waivers.bit_length() - 1] if waivers else None
 
     def _those(self, test: Callable[[Waiver], bool]) -> int:
-        return as_set(number for number, one in enumerate(self.placed) if test(one.waiver))
+        return as_set(number for number, entry in enumerate(self.placed) if test(entry.waiver))

@@ -60,12 +60,12 @@ def brief(schema: Schema) -> Schema:
     {'type': 'string'}
     """
     short = {key: value for key, value in schema.items() if key not in _DETAILS}
-    if kinds := [brief(one) for one in short.pop("anyOf", ()) if one != {"type": "null"}]:
+    if kinds := [brief(choice) for choice in short.pop("anyOf", ()) if choice != {"type": "null"}]:
         short |= {"anyOf": kinds} if len(kinds) > 1 else kinds[0]
     if "items" in short:
         short["items"] = brief(short["items"])
     if "properties" in short:
-        short["properties"] = {name: brief(one) for name, one in short["properties"].items()}
+        short["properties"] = {name: brief(member) for name, member in short["properties"].items()}
     return short
 
 

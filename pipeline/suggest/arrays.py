@@ -54,12 +54,16 @@ def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
     steps = f"(?s)^(?<array>(?:/[^/]*){{{array.count('/')}}})/(?<index>[^/]*)(?<inner>.*)"
     rows = rows.filter(~pl.col("is_masked"))
     rows = rows.with_columns(pl.col("path").str.extract_groups(steps).struct.unnest())
-    values = (pl.coalesce(pl.col(f"{one}_number").cast(pl.String), f"{one}_value") for one in SIDES)
+    values = (
+        pl.coalesce(pl.col(f"{side}_number").cast(pl.String), f"{side}_value") for side in SIDES
+    )
     sides = [rows.select(*_ELEMENT, _INNER, value=value).drop_nulls() for value in values]
     members = sides[0].filter(_INNER.str.count_matches("/") == 1).group_by(_INNER)
     common = members.agg(pl.len(), pl.col("value").n_unique())
     common = common.filter(pl.col("len") >= MOST * pl.col("len").max()).sort("value", "inner")
-    names = [one for one in common["inner"].reverse() if not secret_name_in(one)][:_MEMBERS_TRIED]
+    names = [inner for inner in common["inner"].reverse() if not secret_name_in(inner)][
+        :_MEMBERS_TRIED
+    ]
     for keys in (combinations(names, 1), combinations(sorted(names[:_MEMBERS_COMBINED]), 2), [()]):
         if found := [trial for key in keys if (trial := _trial(key, *sides))]:
             return max(
@@ -82,7 +86,8 @@ def _trial(key: tuple[str, ...], target: pl.DataFrame, observed: pl.DataFrame) -
     by_position = target.join(moves, _ELEMENT)
     by_name = by_position.with_columns(index="index_right")
     now, then = (
-        len(one.join(observed, observed.columns, "semi")) for one in (by_position, by_name)
+        len(elements.join(observed, observed.columns, "semi"))
+        for elements in (by_position, by_name)
     )
     return _Trial(then - now, key, moves) if then > now else None
 
@@ -98,7 +103,7 @@ def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Pro
         (label, f"only some devices differ, such as those with {label}"),
         (share < A_THIRD, "only a minority differs"),
     )
-    key = [unescape(one[1:]) for one in trial.key]
+    key = [unescape(key[1:]) for key in trial.key]
     evidence = (
         f"On {about(share)} of the devices the elements come in another order than in the target."
         f" This matches them by {' and '.join(key) or 'value'}, and so hides any change of order."
@@ -111,7 +116,7 @@ def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Pro
 
 def _counting_on_positions(array: str, survey: Survey) -> Iterator[str]:
     """Yields the patterns in force with an index that may be one of this array."""
-    patterns = {one for policy in survey.policies for one in policy.path_patterns()}
+    patterns = {pattern for policy in survey.policies for pattern in policy.path_patterns()}
     patterns.update(survey.guards.patterns, survey.named.patterns)
     for pattern in sorted(patterns):
         for index in re.finditer(r"/[0-9]+\b", pattern):

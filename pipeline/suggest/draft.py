@@ -77,7 +77,7 @@ def _draft(snapshot: Snapshot) -> DraftRules:
     if survey.only_deviations:
         warnings.append(_ONLY_DEVIATIONS)
         notes.append(f"{_ONLY_DEVIATIONS.capitalize()}.")
-    if any(one.option in ("arrays", "json_strings") and not one.doubt for one in entries):
+    if any(entry.option in ("arrays", "json_strings") and not entry.doubt for entry in entries):
         notes.append("Run with it and suggest again, for the values in what it names or opens.")
     return DraftRules(as_yaml(notes, entries), warnings)
 
@@ -110,19 +110,21 @@ def _entries(survey: Survey) -> list[Proposal]:
     active = [entry for entry in entries if not entry.doubt]
     doubtful = _largest((entry for entry in entries if entry.doubt), _MOST_DOUBTS)
     allowing = list(extras(survey, active))
-    if any(not one.doubt for one in allowing) or any(
-        one.allow_unexpected for one in survey.policies
+    if any(not entry.doubt for entry in allowing) or any(
+        policy.allow_unexpected for policy in survey.policies
     ):
-        opened = (one.value for one in active if one.option == "json_strings")
+        opened = (entry.value for entry in active if entry.option == "json_strings")
         evidence = "An extra member in this string is a deviation, as it was before it was opened."
-        allowing += (Proposal("forbid_unexpected", f"{one}/*", evidence) for one in opened)
+        allowing += (Proposal("forbid_unexpected", f"{family}/*", evidence) for family in opened)
     return [*active, *doubtful, *allowing]
 
 
 def _loadable(entries: Iterable[Proposal], survey: Survey) -> Iterator[Proposal]:
     """Leaves out what would exceed the limits on a pattern, or on a list with those in force."""
     in_force = json.loads(bytes(survey.manifest.rules))
-    sizes = Counter({name: len(one) for name, one in in_force.items() if isinstance(one, list)})
+    sizes = Counter(
+        {name: len(value) for name, value in in_force.items() if isinstance(value, list)}
+    )
     for entry in entries:
         if len(entry.pattern) <= LONGEST_PATTERN and sizes[entry.option] < FILE_ENTRIES:
             sizes[entry.option] += 1
@@ -149,7 +151,9 @@ def _for_a_family(family: Group, survey: Survey) -> list[Proposal]:
 
 def _for_a_group(group: Group, survey: Survey) -> list[Proposal]:
     spelled = dict(spellings(group, survey))
-    quieted = pl.any_horizontal(False, *(rows for one, rows in spelled.items() if not one.doubt))
+    quieted = pl.any_horizontal(
+        False, *(rows for proposal, rows in spelled.items() if not proposal.doubt)
+    )
     entry = by_values(replace(group, rows=group.rows.filter(~quieted)), survey)
     # A tolerance or a bound would tell something of a secret.
     if not entry or (entry.members and secret_name_in(group.pattern)):
@@ -162,7 +166,9 @@ def _with_its_pattern(entry: Proposal, survey: Survey) -> Proposal:
     is_expectation, start = entry.option == "expect", entry.value.partition("/*")[0]
     if start == entry.value and not is_expectation:
         return entry
-    others = [one for one in survey.families if one != entry.family and one.startswith(start)]
+    others = [
+        family for family in survey.families if family != entry.family and family.startswith(start)
+    ]
 
     def reaches_others(pattern: str) -> bool:
         patterns = PatternSet([pattern])

@@ -29,7 +29,9 @@ def extras(survey: Survey, others: Sequence[Proposal]) -> Iterator[Proposal]:
     """`others` are the active entries so far, some of which quiet unexpected leaves already."""
     if survey.policies[0].allow_unexpected:
         return
-    taken = PatternSet(one.pattern for one in others if one.option in ("ignore_fields", "expect"))
+    taken = PatternSet(
+        entry.pattern for entry in others if entry.option in ("ignore_fields", "expect")
+    )
     # `members` excuses no extra element of an array that the target has.
     is_in_targets = pl.col("is_element") & (pl.col("rows") > _UNEXPECTED).any().over("family")
     paths = survey.paths.filter(
@@ -38,7 +40,7 @@ def extras(survey: Survey, others: Sequence[Proposal]) -> Iterator[Proposal]:
     most = max(MOST * survey.fleet, FEWEST_DEVICES - 1)
     common = survey.paths.filter(most < _UNEXPECTED, ~is_in_targets)["pattern"]
     spared = (taken, survey.guards, survey.closed)
-    wanted = [one for one in common if not any(patterns.matching(one) for patterns in spared)]
+    wanted = [path for path in common if not any(patterns.matching(path) for patterns in spared)]
     found = survey.db.execute(sql_file("suggest/extras"), {"wanted": wanted, "a_few": A_FEW})
     if not (
         usual := {path: count for path, count, has_strays in found.fetchall() if not has_strays}
@@ -47,10 +49,10 @@ def extras(survey: Survey, others: Sequence[Proposal]) -> Iterator[Proposal]:
     strays = paths.filter(~pl.col("pattern").is_in(list(usual)))
     forbidden = _forbidden(strays, list(usual), survey)
     closed = PatternSet(entry.pattern for entry in forbidden)
-    drafted = (one.pattern for one in others if one.option == "empty_equals_absent")
+    drafted = (entry.pattern for entry in others if entry.option == "empty_equals_absent")
     empties = PatternSet([*drafted, *survey.listed("empty_equals_absent")])
     has_other_terms = survey.has_own_rules or any(
-        "allow_unexpected" in one.model_fields_set for one in survey.policies[1:]
+        "allow_unexpected" in policy.model_fields_set for policy in survey.policies[1:]
     )
     may_break = has_other_terms or any(
         map(closed.matching, filter(empties.matching, survey.families))
@@ -77,13 +79,18 @@ def _forbidden(strays: pl.DataFrame, usual: list[str], survey: Survey) -> list[P
     stray = pl.when(_FAMILY.is_in(beside_usual)).then("pattern").otherwise(_FAMILY)
     evidence = {}
     for path in strays.select(stray.unique().sort()).to_series():
-        closed = [one for one in ancestors(path) if one not in open_ and not one.endswith("/*")]
+        closed = [
+            above for above in ancestors(path) if above not in open_ and not above.endswith("/*")
+        ]
         evidence[f"{closed[-1]}/*" if closed else path] = (
             "Some devices have extras here, which stay deviations."
         )
     evidence |= dict.fromkeys(survey.listed("critical_fields"), "It is critical.")
     # A regular expression matches from the start, so the start of a long path will do.
-    short = (one if len(one) <= LONGEST_PATTERN else as_regex(one[:100]) for one in evidence)
+    short = (
+        pattern if len(pattern) <= LONGEST_PATTERN else as_regex(pattern[:100])
+        for pattern in evidence
+    )
     return [
         Proposal("forbid_unexpected", *both) for both in zip(short, evidence.values(), strict=True)
     ]

@@ -85,11 +85,14 @@ class Proposal:
         return self.regex or self.value
 
     def is_like(self, other: Self) -> bool:
-        kinds = [(one.option, bool(one.doubt), one.members.keys()) for one in (self, other)]
+        kinds = [(entry.option, bool(entry.doubt), entry.members.keys()) for entry in (self, other)]
         return kinds[0] == kinds[1] and all(
-            one == another
-            or (isinstance(one, Decimal) and math.isclose(one, float(str(another)), rel_tol=_ALIKE))
-            for one, another in zip(self.members.values(), other.members.values(), strict=True)
+            mine == another
+            or (
+                isinstance(mine, Decimal)
+                and math.isclose(mine, float(str(another)), rel_tol=_ALIKE)
+            )
+            for mine, another in zip(self.members.values(), other.members.values(), strict=True)
         )
 
 
@@ -122,14 +125,16 @@ def as_rules(entries: Sequence[Proposal]) -> dict[str, list[object]]:
 
 
 def _with_companions(entries: Sequence[Proposal]) -> list[Proposal]:
-    listed = {one.pattern for one in entries if one.option == "numeric_strings" and not one.doubt}
+    listed = {
+        entry.pattern for entry in entries if entry.option == "numeric_strings" and not entry.doubt
+    }
     evidence = "Its readings are in quotes, and only as numbers can they be near their target."
-    quoted = (one for one in entries if one.is_quoted and one.pattern not in listed)
+    quoted = (entry for entry in entries if entry.is_quoted and entry.pattern not in listed)
     return [
         *entries,
         *(
-            replace(one, option="numeric_strings", members={}, evidence=evidence, removes=0)
-            for one in quoted
+            replace(entry, option="numeric_strings", members={}, evidence=evidence, removes=0)
+            for entry in quoted
         ),
     ]
 

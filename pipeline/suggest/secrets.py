@@ -38,12 +38,14 @@ def _is_secret_name(key: str) -> bool:
 
 def secrets(db: Database, families: Iterable[str], hidden: Secrecy) -> Iterator[Proposal]:
     """A name is made secret at any depth, unless it also stands over something harmless."""
-    named = {one: name for one in families if (name := secret_name_in(one))}
+    named = {family: name for family in families if (name := secret_name_in(family))}
     rows = db.execute(sql_file("suggest/secrets"), {"wanted": list(named)}).fetchall()
     harmless = {family for family, is_harmless in rows if is_harmless}
     mixed = {named[family] for family in harmless}
-    found = (one for one in named if one not in harmless and not hidden.hides(Place(one)))
+    found = (
+        family for family in named if family not in harmless and not hidden.hides(Place(family))
+    )
     for pattern in dict.fromkeys(
-        one if named[one] in mixed else f"**/{named[one]}" for one in found
+        family if named[family] in mixed else f"**/{named[family]}" for family in found
     ):
         yield Proposal("secret_fields", pattern, "It is named like a secret. Masks its values.")

@@ -41,11 +41,11 @@ class Survey:
         self.db, self.manifest, self.run_date = db, manifest, day
         self.has_two_dates, self.only_deviations = earlier is not None, manifest.only_deviations
         self.options = _rules_in_force(manifest)
-        self.policies = [one for _, one in load_rules(self.options, None).policies()]
+        self.policies = [policy for _, policy in load_rules(self.options, None).policies()]
         expected = (entry.field for rules in manifest.rule_layers() for entry in rules.expect)
         self.guards = PatternSet([*self.listed("critical_fields"), *expected])
         self.closed = PatternSet(self.listed("forbid_unexpected"))
-        self.named = PatternSet((one.field for one in manifest.named_arrays()), subtrees=False)
+        self.named = PatternSet((array.field for array in manifest.named_arrays()), subtrees=False)
 
         earlier = earlier or "FROM leaves LIMIT 0"
         db.execute(_TABLES.format(earlier=earlier, count=_sample_size(manifest)))
@@ -61,7 +61,9 @@ class Survey:
         self.rows = self.described(rows).sort("doc_id", "path")
         labels = self._frame("SELECT doc_id, unnest(map_entries(labels)) AS entry FROM sampled")
         labels, pointers = labels.unnest("entry"), manifest.layout.get("labels", {})
-        secret = [one for one in set(labels["key"]) if secret_name_in(f"{pointers.get(one)}/{one}")]
+        secret = [
+            name for name in set(labels["key"]) if secret_name_in(f"{pointers.get(name)}/{name}")
+        ]
         labels = labels.filter(~pl.col("key").is_in(secret))
         self.labels = labels.select("doc_id", "key", label=pl.format("{} {}", "key", "value"))
 
@@ -140,11 +142,15 @@ class Survey:
         paths = pl.concat(done)
         # An element's name may be a secret that no rule hides yet, so such a path is never spelled.
         keyed = (
-            one for one in self.manifest.named_arrays() if any(map(secret_name_in, one.members))
+            array
+            for array in self.manifest.named_arrays()
+            if any(map(secret_name_in, array.members))
         )
-        by_a_secret = PatternSet((one.field for one in keyed), subtrees=False)
+        by_a_secret = PatternSet((array.field for array in keyed), subtrees=False)
         names = paths["family"].unique()
-        secret = [one for one in names if secret_name_in(one) or by_a_secret.matching_above(one)]
+        secret = [
+            name for name in names if secret_name_in(name) or by_a_secret.matching_above(name)
+        ]
         # Twice, as two stars in a row share a slash.
         star = r"/\*(/|$)", "/~2$1"
         own = pl.col("path").str.replace_all(*star).str.replace_all(*star)
@@ -158,7 +164,7 @@ def _rules_in_force(manifest: Manifest) -> dict[str, Any]:
     """Less what the manifest may have masked. No entry is drafted where that applies."""
     rules: Any = parse_json(bytes(manifest.rules).decode())
     for layer in (rules, *rules.get("overrides", ())):
-        rewrites = [one for one in layer.get("rewrites", ()) if one["match"] != MASK]
+        rewrites = [rewrite for rewrite in layer.get("rewrites", ()) if rewrite["match"] != MASK]
         layer.update(expect=[], waivers=[], rewrites=rewrites)
     return dict(rules)
 

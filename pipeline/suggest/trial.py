@@ -42,7 +42,7 @@ def judged(rows: pl.DataFrame, book: Rulebook, run_date: date = date.min) -> pl.
     """Returns whether each row `passes` or `is_refused` under some rules, and their `allowance`."""
     labels = rows["labels"] if book.rules.overrides else rows["labels"].clear(len(rows))
     profile, distinct = encode_arrow(labels.fill_null("{}").to_arrow())
-    each = (tuple(json.loads(one).items()) for one in distinct.to_pylist())
+    each = (tuple(json.loads(text).items()) for text in distinct.to_pylist())
     batch = BatchRules.of_overrides(book, map(book.overrides_for, each))
     path, paths = encode_arrow(rows["path"].to_arrow())
     rule_id, rules = batch.assign(batch.of_pair.take(profile), pl.DataFrame({"path": path}), paths)
@@ -60,11 +60,13 @@ def judged(rows: pl.DataFrame, book: Rulebook, run_date: date = date.min) -> pl.
 
 def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
     """Gives the active entries their counts, or a doubt. Leaves out those that remove nothing."""
-    steps = [[one for one in entries if one.option in step and not one.doubt] for step in _STEPS]
+    steps = [
+        [entry for entry in entries if entry.option in step and not entry.doubt] for step in _STEPS
+    ]
     files = [survey.options, *map(as_rules, steps)]
     in_force, *books = (Rulebook(load_rules(files[: n + 1], None)) for n in range(len(files)))
     tallies = {entry: Counter[str]() for step in steps for entry in step}
-    of_overrides = [entry.field for one in survey.policies[1:] for entry in one.tolerances]
+    of_overrides = [entry.field for policy in survey.policies[1:] for entry in policy.tolerances]
     for rows in _rows_of(list(tallies), survey):
         # A record's own options, and secrets, are not in the report. Such rows come out otherwise.
         is_known = (_PASSES == _PASSED) & pl.col("allowance").eq_missing(pl.col("allowed"))
@@ -73,18 +75,21 @@ def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
             rows = rows.with_columns(has_gone=_PASSES & pl.col("is_known"))
             rows = rows.with_columns(judged(rows, book, survey.run_date))
             parts = rows.partition_by("family", as_dict=True)
-            for entry in (one for one in step if (one.family,) in parts):
+            for entry in (entry for entry in step if (entry.family,) in parts):
                 tallies[entry].update(_tally(entry, parts[entry.family,], of_overrides))
     read = {entry.family for entry in steps[0]}
     found = (
-        _with_outcome(one, tallies[one], survey, read) if one in tallies else one for one in entries
+        _with_outcome(entry, tallies[entry], survey, read) if entry in tallies else entry
+        for entry in entries
     )
     return [entry for entry in found if entry.removes]
 
 
 def _rows_of(entries: Sequence[Proposal], survey: Survey) -> Iterator[pl.DataFrame]:
     moving = [entry for entry in entries if entry.chance is not None]
-    wanted = (f"family IN {list_literal(one.family for one in some)}" for some in (entries, moving))
+    wanted = (
+        f"family IN {list_literal(entry.family for entry in some)}" for some in (entries, moving)
+    )
     batches = survey.db.sql(survey.rows_query(*wanted)).to_arrow_reader(_ROWS_AT_ONCE)
     return (survey.described(pl.DataFrame(batch)) for batch in batches if len(batch))
 
@@ -93,7 +98,7 @@ def _tally(entry: Proposal, rows: pl.DataFrame, of_overrides: list[str]) -> dict
     rows = rows if entry.value == entry.family else rows.filter(pattern=entry.value)
     is_known, rivals = pl.col("is_known"), set(rows["rule"].drop_nulls())
     # A record's own tolerance wins if its pattern is as good.
-    better = [one for one in rivals if specificity(one) >= specificity(entry.pattern)]
+    better = [rival for rival in rivals if specificity(rival) >= specificity(entry.pattern)]
     applies = is_known | pl.col("rule").is_in(better).not_().fill_null(True)
     applies |= entry.option != "tolerances"
     may_go = pl.col("deviates") & ~pl.col("has_gone") & applies
@@ -110,7 +115,7 @@ def _tally(entry: Proposal, rows: pl.DataFrame, of_overrides: list[str]) -> dict
         "stuck": is_hidden & ~pl.col("has_moved") & (entry.chance is not None),
         "overridden": is_hidden & pl.col("rule").is_in(of_overrides),
     }
-    return rows.select(**{name: one.sum() for name, one in counts.items()}).row(0, named=True)
+    return rows.select(**{name: count.sum() for name, count in counts.items()}).row(0, named=True)
 
 
 def _with_outcome(entry: Proposal, tally: Counter[str], survey: Survey, read: set[str]) -> Proposal:
@@ -118,7 +123,7 @@ def _with_outcome(entry: Proposal, tally: Counter[str], survey: Survey, read: se
     has_allowances = (
         survey.has_own_rules
         or any(vars(policy)["default_tolerance_ratio"] for policy in survey.policies)
-        or PatternSet(one.field for one in survey.listed("tolerances")).matching(entry.value)
+        or PatternSet(entry.field for entry in survey.listed("tolerances")).matching(entry.value)
     )
     is_expectation = entry.option == "expect"
     replaces_a_check = is_expectation or (entry.option == "tolerances" and has_allowances)

@@ -231,7 +231,7 @@ class Values:
         if self._kind == "time":
             today = (self._survey.run_date - date(1970, 1, 1)).days
             days = np.clip(np.round(np.divide(bounds, _DAY)) - today, -_MOST_DAYS, _MOST_DAYS)
-            after, before = (f"{one:+.0f}d" for one in days)
+            after, before = (f"{day:+.0f}d" for day in days)
             return "expect", {"after": after, "before": before}, "any time so near the run date"
         if has_outliers or self._is_extra:
             least = Context(prec=6, rounding=ROUND_FLOOR).create_decimal(bounds[0])

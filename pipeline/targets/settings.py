@@ -44,7 +44,7 @@ def require_defined(
     layers: Sequence[Template], peers: Peers | None, labels: Collection[str]
 ) -> None:
     """With a label that no device can have, a layer would never apply and no group would form."""
-    uses = {name: f"the layer {one.shown}" for one in layers for name in one.labels}
+    uses = {name: f"the layer {layer.shown}" for layer in layers for name in layer.labels}
     uses |= dict.fromkeys(peers.by if peers else (), "--peers-by")
     for name, user in uses.items():
         if name not in labels:

@@ -166,7 +166,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             own |= {name: path for name in controllers.split(",") if name in own}
     for name, path in own.items():
         group = Path(path.lstrip("/"))
-        yield from (mount / name / one for one in (group, *group.parents))
+        yield from (mount / name / folder for folder in (group, *group.parents))
 
 
 def _numbers(folder: Path, names: list[str]) -> list[int]:

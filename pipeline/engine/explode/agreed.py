@@ -89,7 +89,7 @@ class Agreement:
 
     def _undecided(self, rows: pl.DataFrame, table: LongTable, group: Ints) -> pl.DataFrame:
         """Returns a row for each observed path on which its group says nothing."""
-        unanimous = [code for code, one in enumerate(self.groups) if one.needs_all]
+        unanimous = [code for code, group in enumerate(self.groups) if group.needs_all]
         needs_all = pl.col("group").is_in(unanimous)
         listed = rows.filter((_AGREED == "nothing") | needs_all)
         listed = listed.select("group", "path", "agreed", "is_secret", "has_secret_name")

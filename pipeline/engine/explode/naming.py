@@ -99,7 +99,7 @@ class ElementNamer:
         naming = naming_of_node.take(array)
 
         def of_each(question: Callable[[Naming], Any]) -> NDArray[Any]:
-            return np.take([question(one) if one else False for one in namings], naming)
+            return np.take([question(naming) if naming else False for naming in namings], naming)
 
         parts = of_each(lambda one: len(one.parts))
         sources = np.stack(
@@ -117,7 +117,7 @@ class ElementNamer:
 
         named = Named(rows, *_numbered(array, *self._spell(sources, naming, namings)))
         if (is_respelled := of_each(lambda one: one.respells) & has_name).any():
-            plain = [one and _as_written(one) for one in namings]
+            plain = [naming and _as_written(naming) for naming in namings]
             written, texts = self._spell(sources[:, is_respelled], naming[is_respelled], plain)
             element, _, _ = encode_together(path_of_node.take(array) + 1, named.codes)
             self._note_written(elements[is_respelled], element[is_respelled], written, texts)
@@ -126,8 +126,10 @@ class ElementNamer:
     def places(self, node: Ints, path: Ints) -> pl.DataFrame:
         """Takes some nodes with their paths, and adds the `MARKS` if any element has a name."""
         marks: dict[str, Ints] = {"names": self.names, "folded": self.folded, WRITTEN: self.written}
-        marks = {name: one for name, one in marks.items() if len(one) and len(self.elements)}
-        return pl.DataFrame({"path": path} | {name: one.take(node) for name, one in marks.items()})
+        marks = {name: mark for name, mark in marks.items() if len(mark) and len(self.elements)}
+        return pl.DataFrame(
+            {"path": path} | {name: mark.take(node) for name, mark in marks.items()}
+        )
 
     def cases(
         self, node: Ints, path_of_node: Ints, paths: pa.Array
@@ -137,7 +139,7 @@ class ElementNamer:
         ruleset = self._ruleset_of_document.take(nodes.document.take(node))
         is_guarded = np.zeros_like(path) if nodes.is_guarded is None else nodes.is_guarded[node]
         places = self.places(node, path)
-        marks = (encode_arrow(one.to_arrow())[0] for one in places.drop("path"))
+        marks = (encode_arrow(column.to_arrow())[0] for column in places.drop("path"))
         case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8), *marks)
         rulesets = ruleset[example].tolist()
         found = self._rules.places_of(rulesets, places[example], paths)
@@ -187,7 +189,7 @@ class ElementNamer:
 
     def _spell(self, sources: Ints, naming: Ints, namings: Sequence[Naming | None]) -> Spelled:
         def spelled(part: int) -> Spelled:
-            how, parts = encode_objects(_part(one, part) for one in namings)
+            how, parts = encode_objects(_part(naming, part) for naming in namings)
             return self._spell_part(sources[part], how.take(naming), parts)
 
         return reduce(_joined, map(spelled, range(len(sources))))
@@ -203,7 +205,7 @@ class ElementNamer:
         spelled = np.full(len(example) + 1, None)
         for code in np.unique(how[example]).tolist():
             (spelling, folds), some = parts[code], np.flatnonzero(how[example] == code)
-            types = [TYPE_NAMES[one] for one in nodes.type[source[example[some]]].tolist()]
+            types = [TYPE_NAMES[code] for code in nodes.type[source[example[some]]].tolist()]
             written = texts.take(code_of_text[example[some]]).to_pylist()
             spelled[some + 1] = spelling.names(written, types, fold_case=folds)
         codes, names = encode_arrow(pa.array(spelled, TEXT))
@@ -226,8 +228,8 @@ class ElementNamer:
         case, example = encode_rows(*(column.to_numpy() for column in both))
         segments = [escape(text or "") for text in texts.to_pylist()]
         codes = [
-            self._rules.with_written(above, int(depth), (segments[one], segments[other]))
-            for one, other, above in both[example].iter_rows()
+            self._rules.with_written(above, int(depth), (segments[segment], segments[other]))
+            for segment, other, above in both[example].iter_rows()
         ]
         self.written[elements] = np.take(codes, case)
 

@@ -168,7 +168,7 @@ def spans_of(shapes: pa.Array) -> tuple[Ints, Ints, Ints]:
     # Within a level, the n-th closing bracket belongs to the n-th opening one.
     last = np.arange(len(depth))
     opening, closing = (
-        one[np.concatenate(_levels(depth[one]))] for one in map(np.flatnonzero, (opens, closes))
+        at[np.concatenate(_levels(depth[at]))] for at in map(np.flatnonzero, (opens, closes))
     )
     last[opening] = closing
     first = np.flatnonzero(~closes)

@@ -41,7 +41,7 @@ def paired(numbered: Numbered, templates: Templates, depth: int) -> Documents | 
     elements, folds = namer.to_pair[depth]
     side, template = np.divmod(nodes.document.take(elements), templates.count)
     array, _, _ = encode_together(template, paths.of_node.take(nodes.parent.take(elements)) + 1)
-    in_target, in_observed = (np.bincount(array, side == one).take(array) for one in (0, 1))
+    in_target, in_observed = (np.bincount(array, side == number).take(array) for number in (0, 1))
     has_a_choice = in_target * in_observed > 1
     if not has_a_choice.any():
         return None
@@ -144,7 +144,7 @@ def reordered(numbered: Numbered, template_count: int) -> Ints:
     side, template = np.divmod(nodes.document.take(element), template_count)
     columns = {"template": template, "path": paths.of_node.take(element), "element": element}
     elements = pl.DataFrame(columns | {"array": nodes.parent.take(element)})
-    target, observed = (elements.filter(side == one) for one in (0, 1))
+    target, observed = (elements.filter(side == number) for number in (0, 1))
     shared = target.join(observed, ["template", "path"], maintain_order="left")
     goes_back = (pl.col("element_right").diff() < 0) & (pl.col("array").diff() == 0)
     return shared.filter(goes_back).select("array", "array_right").to_numpy().ravel()

@@ -133,7 +133,7 @@ def _reshaped(
         changed = opened(first[0], templates, rules, guarding) if first else None
         changed = changed or opened(last, templates, rules)
         # From the top down, as an inner array has no partner before its element has one.
-        deeper = [one for one in last.namer.to_pair if one > depth]
+        deeper = [level for level in last.namer.to_pair if level > depth]
         while not changed and deeper:
             changed = paired(last, templates, depth := deeper.pop(0))
         if not changed:
@@ -189,7 +189,7 @@ def _frames(
     numbers = {"target_node": nodes.numbers()} if demands.node_numbers else {}
     node = np.flatnonzero(is_wanted)
     rows = pl.DataFrame(
-        [pl.Series(name, one.take(node)) for name, one in (columns | numbers).items()]
+        [pl.Series(name, column.take(node)) for name, column in (columns | numbers).items()]
     )
     rows = rows.with_columns_seq(pl.col("path").cat.to(pl.Enum(pl.Series(paths.text))), _AS_TYPES)
     # A target's number is its template's, and the observed documents are numbered after them.

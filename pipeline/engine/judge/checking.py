@@ -66,7 +66,9 @@ def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: 
     leaves = [as_leaf(rule.default.value) if rule.default else (None, None) for rule in rules]
     of_rule = pl.DataFrame(leaves, {"type": TYPE, "value": pl.String}, orient="row")
     defaults = of_rule[some["rule_id"]]
-    filled = (pl.coalesce(f"{side}_{one.name}", one) for side in SIDES for one in defaults)
+    filled = (
+        pl.coalesce(f"{side}_{default.name}", default) for side in SIDES for default in defaults
+    )
     some = some.with_columns(filled).with_columns(status=STATUS_BY_TYPES)
     again = _checked(Rows(some, rules, np.empty(0, np.bool_)), usage, run_date)
     fits = again.frame.group_by("rule_id").agg((pl.col("status") != "type_mismatch").any())
@@ -75,7 +77,7 @@ def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: 
     agreeing = again.frame.filter(~is_open).select("row", "status", "delta", "allowed", "rule")
     # Each frame has an enum of its own for `rule`.
     patterns = words([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype
-    frame, agreeing = (one.cast({"rule": patterns}) for one in (frame, agreeing))
+    frame, agreeing = (half.cast({"rule": patterns}) for half in (frame, agreeing))
     return Checked(written_over(frame, [agreeing]), checked.faults | again.faults)
 
 
@@ -180,7 +182,9 @@ def _note_usage(rows: Rows, judged: pl.DataFrame, checks: Checks, usage: Usage) 
     if idle := [rule_id for rule_id, entry in entries.items() if entry not in applied]:
         met = rows.frame.select("rule_id", "target_type", "observed_type")
         met = met.filter(pl.col("rule_id").is_in(idle)).drop_nulls().unique()
-        usage.types_met.update((entries[rule_id], one, other) for rule_id, one, other in met.rows())
+        usage.types_met.update(
+            (entries[rule_id], target, other) for rule_id, target, other in met.rows()
+        )
 
 
 class _Verdicts:
@@ -188,7 +192,9 @@ class _Verdicts:
 
     def __init__(self, rows: Rows) -> None:
         frame = rows.frame
-        status, are_unlike = (one.to_numpy() for one in frame.select_seq(_STATUS_CODE, _ARE_UNLIKE))
+        status, are_unlike = (
+            column.to_numpy() for column in frame.select_seq(_STATUS_CODE, _ARE_UNLIKE)
+        )
         self._status = status.copy()
         self._status[are_unlike & (self._status == Status.IN_TOLERANCE)] = Status.OUT_OF_TOLERANCE
         self._delta, self._allowed = np.full((2, len(frame)), np.nan)

@@ -114,7 +114,7 @@ def _waivers_of(
 ) -> tuple[pl.Series, pl.Series]:
     """Returns the reason and the place of each row's waiver, looked up once for each case."""
     pairs, waivers = context.pairs, context.waivers
-    ids = (one if waivers.lists(one) else None for one in pairs["doc_id"].to_pylist())
+    ids = (doc_id if waivers.lists(doc_id) else None for doc_id in pairs["doc_id"].to_pylist())
     labels = map(tuple, pairs["labels"].to_pylist()) if waivers.need_labels else repeat(())
     profile_of_pair, profiles = encode_objects(zip(ids, labels, strict=False))
     set_of_profile, sets = encode_objects(waivers.of_document(*profile) for profile in profiles)
@@ -129,8 +129,8 @@ def _waivers_of(
     in_force = waivers.in_force(context.run_date)
     of_rule = [waivers.of_path(rule.waived_by) & in_force for rule in rules]
     found = [
-        waivers.last(sets[one] & of_rule[rule_id])
-        for one, rule_id in zip(set_of_case.tolist(), rule_of_case.tolist(), strict=True)
+        waivers.last(sets[set_id] & of_rule[rule_id])
+        for set_id, rule_id in zip(set_of_case.tolist(), rule_of_case.tolist(), strict=True)
     ]
     reasons = words([placed.waiver.reason if placed else None for placed in found])
     places = words([placed.place if placed else None for placed in found])

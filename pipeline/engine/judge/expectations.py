@@ -123,7 +123,7 @@ def note_usage(rows: pl.DataFrame, rules: Sequence[Rule], usage: Usage) -> None:
 
 def _fields(rule_ids: pl.Series, conditions: Sequence[Condition | None]) -> set[str]:
     found = (conditions[rule_id] for rule_id in rule_ids.unique())
-    return {one.field for one in found if one and one.field}
+    return {entry.field for entry in found if entry and entry.field}
 
 
 def _added(rows: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:

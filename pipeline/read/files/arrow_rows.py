@@ -42,7 +42,7 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arro
                 is_there = array.is_valid().to_pylist()
                 values[name] = [EMPTY_OBJECT if there else None for there in is_there]
             elif name in wanted.sides and (text := _as_text(array)) is not None:
-                values[name] = [None if one is None else Text(one) for one in text.to_pylist()]
+                values[name] = [None if cell is None else Text(cell) for cell in text.to_pylist()]
             elif wanted.has(name):
                 array.validate(full=True)
                 texts = to_json(array).cast(pa.large_binary()).to_pylist()

@@ -118,8 +118,8 @@ def unchanged(feeds: Sequence[FeedFiles]) -> Iterator[None]:
 
 def _require_unchanged(feeds: Sequence[FeedFiles]) -> None:
     for feed in feeds:
-        found = (one for given in feed.walked for one in walk(given, feed.own.hold))
-        now = {(one.location.path, one.entry.version) for one in found}
+        found = (file for given in feed.walked for file in walk(given, feed.own.hold))
+        now = {(file.location.path, file.entry.version) for file in found}
         for file in feed.files:
             if file.is_listed and (file.location.path, file.version) not in now:
                 raise TransientError(

@@ -69,7 +69,9 @@ def dictionaries(batch: pa.RecordBatch) -> list[pa.Array]:
     """Parquet gives a column of strings that was written from a dictionary as one again."""
     types = enumerate(batch.schema.types)
     coded = (
-        index for index, one in types if pa.types.is_dictionary(one) and one.value_type in _TEXTS
+        index
+        for index, type_ in types
+        if pa.types.is_dictionary(type_) and type_.value_type in _TEXTS
     )
     return [batch[index] for index in coded]
 

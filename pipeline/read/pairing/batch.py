@@ -63,11 +63,11 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
     def fault(name: str) -> pa.Array:
         if not any(fields["fault"]):
             return pa.nulls(len(records), pa.string())
-        return pa.array([one and getattr(one, name) for one in fields["fault"]], pa.string())
+        return pa.array([fault and getattr(fault, name) for fault in fields["fault"]], pa.string())
 
     part = np.repeat(np.arange(len(parts)), [len(part.records) for part in parts])
     name, source = (
-        pa.array(one).take(part) for one in zip(*(p.origin for p in parts), strict=True)
+        pa.array(column).take(part) for column in zip(*(p.origin for p in parts), strict=True)
     )
     doc_id, faults = column("doc_id", pa.string()), {name: fault(name) for name in FAULT_COLUMNS}
     is_numbered = pc.and_(doc_id.is_null(), faults["reason"].is_null())

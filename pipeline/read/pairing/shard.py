@@ -134,7 +134,9 @@ def _with_targets(pairs: pa.Table, position: pl.Series, targets: pa.Table) -> It
             target = pa.DictionaryArray.from_arrays(wanted, targets["target"].chunk(0))
         else:
             target = targets["target"].take(wanted).fill_null(b"{}")
-        labels = (one.combine_chunks() for one in (targets["labels"].take(wanted), batch["labels"]))
+        labels = (
+            column.combine_chunks() for column in (targets["labels"].take(wanted), batch["labels"])
+        )
         yield (
             batch.drop_columns(["target", "labels"])
             .append_column("target", target)
@@ -158,7 +160,7 @@ def laid_over(below: pa.Array, above: pa.Array, owned: Collection[str] = ()) -> 
     labels = pl.concat([lower, _long(above)]).unique(["row", "name"], keep="last")
     labels = labels.sort("row", "name")
     starts = starts_of(np.bincount(labels["row"], minlength=len(below)))
-    names, values = (labels[one].to_arrow().cast(pa.string()) for one in ("name", "value"))
+    names, values = (labels[name].to_arrow().cast(pa.string()) for name in ("name", "value"))
     return pa.MapArray.from_arrays(starts.astype(np.int32), names, values, LABELS)
 
 

@@ -71,7 +71,7 @@ def make_shards(
             routes.append(needs.with_columns(shard=pl.lit(len(joined), pl.Int32)))
             joined.append(Shard(len(own) + len(joined), file, rows, of_shard))
     pieces = _shuffled(files, routes, scratch, workers) if routes else {}
-    joined = [replace(one, pieces=pieces.get(n, ())) for n, one in enumerate(joined)]
+    joined = [replace(shard, pieces=pieces.get(n, ())) for n, shard in enumerate(joined)]
     return sorted(own + joined, key=lambda shard: shard.number)
 
 
@@ -95,7 +95,7 @@ def _needs(outcomes: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 def _spans(shards: int) -> list[int]:
     """Returns for each pass how many neighbouring shards share a piece."""
-    passes = next(one for one in count(1) if MOST_WAYS**one >= shards)
+    passes = next(levels for levels in count(1) if MOST_WAYS**levels >= shards)
     ways = math.ceil(shards ** (1 / passes))
     return [ways**power for power in reversed(range(passes))]
 
@@ -109,7 +109,8 @@ def _shuffled(
     sources = [(files[file], by_file[file,]) for (file,) in sorted(by_file)]
     for span in _spans(len(routes)):
         tasks = [
-            _Pass(one, span, scratch / f"shuffled-{span}-{n}") for n, one in enumerate(sources)
+            _Pass(source, span, scratch / f"shuffled-{span}-{n}")
+            for n, source in enumerate(sources)
         ]
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         for written in workers.map("joining the feeds", _write_pieces, tasks):

@@ -84,7 +84,9 @@ class RecordReader:
         numbers, things = zip(*entries, strict=True) if entries else ((), ())
         if (records := self._all_alike(things)) is not None:
             return numbers, records
-        found = [(n, one) for n, entry in entries for one in self.read(entry, file_stem, doc_id)]
+        found = [
+            (n, record) for n, entry in entries for record in self.read(entry, file_stem, doc_id)
+        ]
         return [number for number, _ in found], [record for _, record in found]
 
     def _all_alike(self, things: Sequence[Any]) -> list[Record] | None:

@@ -67,7 +67,8 @@ class Bounds(Condition, frozen=True):
         cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
     ) -> "Bounds":
         low, high = (
-            f"{one:f}" if isinstance(one, Decimal) else one for one in (entry.min, entry.max)
+            f"{bound:f}" if isinstance(bound, Decimal) else bound
+            for bound in (entry.min, entry.max)
         )
         return (NumericBounds if Listed.NUMERIC in lists else Bounds)(entry.field, low, high)
 

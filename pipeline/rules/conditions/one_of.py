@@ -56,15 +56,15 @@ class OneOf(Condition, frozen=True):
             listing += f" and {len(values) - _VALUES_SHOWN:,} more"
         types, texts = zip(*map(as_leaf, values), strict=True)
         typed = list(map("{}:{}".format, types, spelling.rewritten(texts, types)))
-        read = {one: _meaning(one, spelling.kind, *modes) for one in typed}
+        read = {text: _meaning(text, spelling.kind, *modes) for text in typed}
         return cls(
             entry.field,
-            frozenset(_canonical(one, *modes) for one in typed),
+            frozenset(_canonical(text, *modes) for text in typed),
             *modes,
             listing,
             spelling.kind,
             frozenset(filter(None, read.values())),
-            frozenset(_canonical(one, *modes) for one in typed if not read[one]),
+            frozenset(_canonical(text, *modes) for text in typed if not read[text]),
         )
 
     @staticmethod
@@ -83,9 +83,9 @@ class OneOf(Condition, frozen=True):
         listed = pl.DataFrame(
             [
                 (rule, value, True)
-                for rule, one in enumerate(checks)
-                if one
-                for value in one.allowed
+                for rule, check in enumerate(checks)
+                if check
+                for value in check.allowed
             ],
             {
                 "rule_id": rows["rule_id"].dtype,

@@ -47,7 +47,7 @@ _NOT_A_VERSION = (
 
 def _semver(version: str) -> Key:
     release, _, early = version.removeprefix("v").partition("+")[0].partition("-")
-    identifiers = [(0, Decimal(one)) if one.isdigit() else (1, one) for one in early.split(".")]
+    identifiers = [(0, Decimal(part)) if part.isdigit() else (1, part) for part in early.split(".")]
     return _numbers(release), not early, identifiers
 
 

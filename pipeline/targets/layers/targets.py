@@ -109,10 +109,10 @@ class _Layers:
         columns = []
         for number, template in enumerate(self._templates):
             if ID in template.names:
-                own = (values[code] | {ID: one} for code, one in zip(codes, ids, strict=True))
-                rows = [self._row(number, template, one) for one in own]
+                own = (values[code] | {ID: doc_id} for code, doc_id in zip(codes, ids, strict=True))
+                rows = [self._row(number, template, wanted) for wanted in own]
             else:
-                by_code = [self._row(number, template, one) for one in values]
+                by_code = [self._row(number, template, wanted) for wanted in values]
                 rows = list(map(by_code.__getitem__, codes))
             columns.append(rows)
             tally.files_used.update(row for row in set(rows) if row is not None)
@@ -165,8 +165,10 @@ def _with_sources(
     comparison: ComparedBatch, targets: list[Target], names: list[str]
 ) -> ComparedBatch:
     rows = comparison.rows
-    used, of_node = np.unique(np.concatenate([one.sources for one in targets]), return_inverse=True)
-    first_node = starts_of(np.array([len(one.sources) for one in targets]))
+    used, of_node = np.unique(
+        np.concatenate([target.sources for target in targets]), return_inverse=True
+    )
+    first_node = starts_of(np.array([len(target.sources) for target in targets]))
     first_of_pair = first_node.take(comparison.pairs["target"].combine_chunks().indices)
     node = rows["target_node"] + pl.Series(first_of_pair.take(rows["pair"].to_numpy()))
     node = rows.select(pl.when(pl.col("target_value").is_not_null()).then(node)).to_series()

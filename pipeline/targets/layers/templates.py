@@ -105,7 +105,7 @@ class Template:
 
     @cached_property
     def _segments(self) -> list[re.Pattern[str] | None]:
-        return [None if "(.+)" in one else re.compile(one) for one in self._regex.split("/")]
+        return [None if "(.+)" in part else re.compile(part) for part in self._regex.split("/")]
 
 
 class LayerFile(NamedTuple):

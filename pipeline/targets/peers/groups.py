@@ -58,7 +58,7 @@ def find_groups(
     shards: Sequence[Shard], labels: tuple[str, ...], rules: str, workers: Workers
 ) -> tuple[list[Key], list[Groups]]:
     """Returns the key of each group by its number, and the groups of each shard."""
-    found = workers.map("finding peers", _find, [_Task(one, labels, rules) for one in shards])
+    found = workers.map("finding peers", _find, [_Task(shard, labels, rules) for shard in shards])
     book, everywhere = rulebook_of(rules), dict[Key, _Members]()
     for key, members in chain.from_iterable(of_shard.items() for of_shard in found):
         _add(everywhere, key, members, book)

@@ -125,7 +125,7 @@ def _hashes(paths: pa.Array, *, by_first_key: bool) -> Ints:
 def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
     """Each device's own rules name its paths. Those of its group say what is ignored, or equal."""
     own_rules, table = exploded(pairs, book, agreement)
-    of_groups = BatchRules.of_overrides(book, (one.overrides for one in agreement.groups))
+    of_groups = BatchRules.of_overrides(book, (group.overrides for group in agreement.groups))
     of_groups.written = own_rules.written
     group_of_pair = pairs[GROUP].to_numpy()
     nodes, rules = _nodes(table, group_of_pair, of_groups)
@@ -186,7 +186,9 @@ def _counted(leaves: pl.DataFrame, nodes: pl.DataFrame, rules: Sequence[Rule]) -
     values = leaves.group_by("kind", "value").len("devices")
     values = values.hstack(nodes[_KIND][values["kind"]])
     meaning = meanings_of(values, rules)
-    has_tolerance = by_rule((one.floor or one.ratio for one in map(_tolerance, rules)), values)
+    has_tolerance = by_rule(
+        (tolerance.floor or tolerance.ratio for tolerance in map(_tolerance, rules)), values
+    )
     number = pl.when(pl.Series(has_tolerance)).then(meaning.cast(pl.Float64, strict=False))
     return values.with_columns(meaning=meaning, number=number.fill_nan(None))
 
@@ -211,7 +213,7 @@ def _by_path(nodes: pl.DataFrame, values: pl.DataFrame, rules: Sequence[Rule]) -
     )
     numbers = values.drop_nulls("number").group_by(_PLACE_KEY).agg(numbers=devices.sum())
     tolerances = pl.DataFrame(
-        [(str(one.floor), str(one.ratio)) for one in map(_tolerance, rules)],
+        [(str(tolerance.floor), str(tolerance.ratio)) for tolerance in map(_tolerance, rules)],
         {"floor": pl.String, "ratio": pl.String},
         orient="row",
     )

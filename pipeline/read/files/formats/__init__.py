@@ -8,7 +8,7 @@ from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.units import Format
 
 FORMATS: dict[str, Format] = {
-    one.name: one for one in (JsonLines(), Json(), Parquet(), Yaml(), Csv())
+    format_.name: format_ for format_ in (JsonLines(), Json(), Parquet(), Yaml(), Csv())
 }
 FORMAT_FLAG = f"--format {'|'.join(FORMATS)}"
 

@@ -54,7 +54,7 @@ class Csv(Format):
         file, before = slice_.file, 0
         for chunk in chunks_of(self._pieces(file, overfull.add), wanted, file.location.shown):
             entries = [
-                (n, _OVERFULL if before + n in overfull else one) for n, one in chunk.entries
+                (n, _OVERFULL if before + n in overfull else entry) for n, entry in chunk.entries
             ]
             yield chunk._replace(entries=entries)
             before += chunk.length
@@ -176,7 +176,9 @@ def _separator(head: list[str]) -> str:
     )
     found = [separator for separator in _SEPARATORS if separator in first]
     if len(found) > 1:
-        found = [one for one in found if len({line.count(one) for line in lines}) == 1]
+        found = [
+            separator for separator in found if len({line.count(separator) for line in lines}) == 1
+        ]
     if len(found) != 1:
         raise UsageError("its separator is not clear; say it in a first line such as sep=;")
     return found[0]

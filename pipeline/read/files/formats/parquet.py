@@ -108,7 +108,7 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.Pa
 
 def _shredded(schema: pa.Schema, wanted: Wanted) -> list[int]:
     fields = enumerate(schema)
-    return [index for index, one in fields if is_shredded(one.type) and wanted.has(one.name)]
+    return [index for index, field in fields if is_shredded(field.type) and wanted.has(field.name)]
 
 
 def _within(reads: Iterator[pa.RecordBatch], skip: int, count: int) -> Iterator[pa.RecordBatch]:
@@ -125,7 +125,7 @@ def _reads(file: pq.ParquetFile, groups: range) -> Iterator[pa.RecordBatch]:
     for read in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
         fitting = most_bytes * len(read) // max(decoded_size(read), 1)
         # Each read costs something for every column, and for every word of a dictionary.
-        words = sum(len(one.dictionary) for one in dictionaries(read))
+        words = sum(len(column.dictionary) for column in dictionaries(read))
         worthwhile = max(_ROWS_A_READ, 4 * file.metadata.num_columns, words // 8)
         file.reader.set_batch_size(max(min(fitting, worthwhile, BATCH_RECORDS), 1))
         yield read

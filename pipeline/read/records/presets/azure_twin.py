@@ -50,10 +50,10 @@ def _unwrap_components(desired: Members, reported: Members) -> None:
         wanted = _members(value) if b'"value"' in bytes(value) else {}
         found = _members(reported.get(name)) if wanted else {}
         if _is_component(wanted) or _is_component(found):
-            for key, one in wanted.items():
-                is_wrapped = _members(one).keys() == {"value"}
+            for key, member in wanted.items():
+                is_wrapped = _members(member).keys() == {"value"}
                 if is_wrapped and "value" not in _members(_acknowledged(found.get(key))):
-                    wanted[key] = _members(one)["value"]
+                    wanted[key] = _members(member)["value"]
             desired[name] = encode(wanted)
 
 
@@ -70,7 +70,7 @@ def _cleaned(members: Members, at: Pointer, refusals: list[tuple[str, int]]) -> 
     """Drops the bookkeeping, and takes acknowledgements by their values. Notes the refusals."""
     if _is_component(members):
         del members["__t"]
-    kept = {key: one for key, one in members.items() if key not in _BOOKKEEPING}
+    kept = {key: value for key, value in members.items() if key not in _BOOKKEEPING}
     for key, value in kept.items():
         if not is_object(value) or len(at) >= _DEEPEST:
             continue

@@ -19,7 +19,9 @@ def _twins(thing: Members) -> list[Twin]:
 
 def _side(features: dict[str, Members], member: str) -> Value:
     """A feature with nothing on this side is left out, or it would be a leaf of its own."""
-    properties = {name: members_of(one.get(member), member) for name, one in features.items()}
+    properties = {
+        name: members_of(feature.get(member), member) for name, feature in features.items()
+    }
     return encode({name: encode(found) for name, found in properties.items() if found})
 
 
