@@ -27,10 +27,14 @@ Columns = Mapping[str, str]
 
 NO_HIVE = "hive_partitioning = false"
 MEMORY_SETTING = "TWINDIFF_MEMORY"
-_BYTES_A_THREAD = 256 << 20
+_BYTES_A_THREAD = 200 << 20
 """Each thread needs some memory that it cannot spill."""
 _ROWS_FOR_ONE_THREAD = 250_000
 """Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
+
+
+class OutOfMemoryError(TransientError):
+    """DuckDB has reached its limit, and could not spill."""
 
 
 class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
@@ -128,7 +132,7 @@ def explaining_failures(db: Database, snapshot: Snapshot) -> Iterator[None]:
     except duckdb.OutOfMemoryException as error:
         cause = str(error).partition("\n")[0]
         way_out = f"set {MEMORY_SETTING} higher, as to 8GB, or make room in TMPDIR"
-        raise TransientError(f"{cause}; {way_out}") from None
+        raise OutOfMemoryError(f"{cause}; {way_out}") from None
     except duckdb.Error as error:
         if snapshot.is_outdated():
             changed = f"{snapshot.report} changed while it was read; try again"

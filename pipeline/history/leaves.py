@@ -8,9 +8,10 @@ from uuid import uuid4
 import msgspec
 
 from pipeline.base.report_format import Counts, DamagedDateError, Manifest
-from pipeline.base.sql_text import list_literal, sql_file
+from pipeline.base.sql_text import sql_file
+from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import Database, explaining_failures, no_rows, run_rows
+from pipeline.history.database import Database, explaining_failures, no_rows, run_rows, scan
 from pipeline.history.masking import Exposure, masked
 from pipeline.history.peers import AGREEMENTS, agreements, splits
 from pipeline.history.snapshot import Run, Snapshot
@@ -19,15 +20,19 @@ from pipeline.history.tables import SPLITS
 if TYPE_CHECKING:
     import polars as pl
 
-MOST_SIFTED = 1_200_000
-"""So many leaves take about 250 MB."""
+MOST_SIFTED = 3_000_000
+"""The ids and paths of so many leaves take about 200 MB."""
+_ROW_GROUP = 16_384
+"""DuckDB holds a whole row group at once, and values may be long."""
 _FEW = 100
 """The range of so few ids may rule out whole row groups. Else testing it only costs time."""
 _UNSETTLED = "('present', 'nothing')"
 _VALUES = "doc_id, path, status, target_type, target_value, observed_type, observed_value"
 
 
-def look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Exposure) -> list[str]:
+def look_back(
+    db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Exposure, scratch: Location
+) -> list[str]:
     """Fills `earlier_values`: what each new deviation was when its device was last seen.
 
     The state has no rows in tolerance, so these come from that date's leaves. If it is pruned or
@@ -45,7 +50,7 @@ def look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Expos
         with _unless_damaged(db, snapshot):
             manifest = run.require_whole()
             new = f"(FROM new_deviations WHERE seen_before = '{run.run_date}')"
-            rows = f"""SELECT {_VALUES} FROM ({sifted(db, run, new)})
+            rows = f"""SELECT {_VALUES} FROM ({sifted(db, run, new, scratch)})
                 SEMI JOIN {new} USING (doc_id, path) WHERE NOT deviates"""
             exposure = msgspec.structs.replace(so_far, hidden=manifest.secrets)
             rows = masked(db, rows, exposure, tonight.secrets, f"FROM {new}")
@@ -57,7 +62,7 @@ def look_back(db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Expos
     return with_every_leaf
 
 
-def find_followers(db: Database, snapshot: Snapshot, run: Run) -> None:
+def find_followers(db: Database, snapshot: Snapshot, run: Run, scratch: Location) -> None:
     """Fills `followed_at_once`: the devices that met a rollout's target on the night that it moved.
 
     They never deviate, so only the leaves of this date and the one before can tell of them.
@@ -72,7 +77,7 @@ def find_followers(db: Database, snapshot: Snapshot, run: Run) -> None:
         if before[-1].require_whole().only_deviations:
             return
         for view, source in {"targets": run, "earlier_targets": before[-1]}.items():
-            db.execute(f"CREATE VIEW {view} AS {_targets_at(db, source, paths)}")
+            db.execute(f"CREATE VIEW {view} AS {_targets_at(source, paths, scratch)}")
         query = sql_file("history/followed_at_once")
         db.execute(f"INSERT INTO followed_at_once {query}", [before[-1].run_date])
 
@@ -97,7 +102,9 @@ def _unless_damaged(db: Database, snapshot: Snapshot) -> Iterator[None]:
             raise
 
 
-def sifted(db: Database, run: Run, places: str, drift: Counts | None = None) -> str:
+def sifted(
+    db: Database, run: Run, places: str, scratch: Location, drift: Counts | None = None
+) -> str:
     """Returns a query with a date's leaves at `places` and, if counted, its drift; maybe more."""
     import polars as pl
 
@@ -111,32 +118,32 @@ def sifted(db: Database, run: Run, places: str, drift: Counts | None = None) -> 
         keep &= doc_id.is_between(*wanted.select(first=doc_id.min(), last=doc_id.max()))
     if drift:
         keep |= pl.col("deviates") | (pl.col("waiver").is_not_null() if drift.waived else False)
-    return _picked(db, run, keep, pl.all() if drift else pl.col(*_VALUES.split(", "), "deviates"))
+    columns = pl.all() if drift else pl.col(*_VALUES.split(", "), "deviates")
+    return _picked(run, keep, columns, scratch)
 
 
-def _targets_at(db: Database, run: Run, paths: list[str]) -> str:
+def _targets_at(run: Run, paths: list[str], scratch: Location) -> str:
     import polars as pl
 
-    # With so few columns, a leaf takes a third of the room.
-    if len(paths) * run.require_whole().counts.documents > 3 * MOST_SIFTED:
-        return f"{run_rows(run, LEAVES)} WHERE path IN {list_literal(paths)}"
     columns = pl.col("doc_id", "path", "target_value", "status")
-    return _picked(db, run, pl.col("path").is_in(paths), columns)
+    return _picked(run, pl.col("path").is_in(paths), columns, scratch)
 
 
-def _picked(db: Database, run: Run, keep: "pl.Expr", columns: "pl.Expr") -> str:
+def _picked(run: Run, keep: "pl.Expr", columns: "pl.Expr", scratch: Location) -> str:
     """Mostly one leaf in a hundred is kept, which Polars picks out at under half of DuckDB's cost.
 
-    It reads only from a disk. There too, if a file is damaged, DuckDB has to tell which.
+    The rows go to a file, as in memory they would hold on to the pages that they came from.
+    Polars reads only from a disk. There too, if a file is damaged, DuckDB has to tell which.
     """
     import polars as pl
 
     if run.report.is_local:
         files = [(run.folder / name).path for name in run.files_of(LEAVES.name)]
+        picked = scratch / f"{uuid4().hex}.parquet"
         with suppress(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             rows = pl.scan_parquet(files, glob=False, hive_partitioning=False).filter(keep)
-            picked = rows.select(columns).collect().to_arrow(compat_level=pl.CompatLevel.newest())
-            db.register(name := f"picked_{uuid4().hex}", picked)
-            known, none = ", ".join(LEAVES.sql_types), no_rows(LEAVES.sql_types)
-            return f"SELECT {known} FROM ({none} UNION ALL BY NAME FROM {name})"
+            rows.select(columns).sink_parquet(
+                picked.path, compression="lz4", statistics=False, row_group_size=_ROW_GROUP
+            )
+            return scan([picked], LEAVES.sql_types)
     return run_rows(run, LEAVES)

@@ -1,19 +1,21 @@
 """One step of the history: the state so far and one date give the next state."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from string import Template
+from tempfile import TemporaryDirectory
 
 import msgspec
 
 from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.sql_text import list_literal, literal, sql_file
-from pipeline.base.storage import Location, remove
+from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import (
     NO_HIVE,
     Columns,
     Database,
+    OutOfMemoryError,
     ReportFiles,
     address,
     explaining_failures,
@@ -29,12 +31,16 @@ from pipeline.history.peers import find_agreements
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
 
-ROWS_A_SHARE = 2_500_000
+ROWS_A_SHARE = 1_250_000
 _MOST_SHARES = 32
 """Each share scans the leaves again, so past this it is cheaper to spill."""
-_MEMORY = "768MiB"
-"""Beyond this a step spills. It leaves room for the run or the reader in whose process it is."""
-_PARQUET = "COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2048"
+_MEMORY = "400MiB"
+"""Beyond this a step spills, and so needs about as much memory as the run before it."""
+_MOST_MEMORY = "1GiB"
+"""For a second try. Not everything can spill, least of all long values."""
+_PARQUET = (
+    "COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2048, ROW_GROUP_SIZE_BYTES '32MB'"
+)
 """Building a dictionary of ids or values, only to give it up, takes a third of the writing."""
 _PLACING = {
     **dict.fromkeys(("live_problems", "members"), "VIEW"),
@@ -49,10 +55,23 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
 
     `snapshot` has the dates of this history that are still there.
     """
+    with suppress(OutOfMemoryError):
+        return _step(state, run, snapshot, folder, _MEMORY)
+    return _step(state, run, snapshot, folder, _MOST_MEMORY)
+
+
+def _step(
+    state: State | None, run: Run, snapshot: Snapshot, folder: Location, memory: str
+) -> State:
     manifest = run.require_whole()
-    with _carrying(state, run, manifest, snapshot) as (db, notes):
+    with (
+        TemporaryDirectory(dir=folder.path) as path,
+        _carrying(state, run, manifest, snapshot, memory) as (db, notes),
+    ):
+        scratch = Location.of(path)
         db.execute(f"CREATE VIEW rejects AS {run_rows(run, REJECTS)}")
-        db.execute(f"CREATE VIEW leaves AS {sifted(db, run, 'earlier_drift', manifest.counts)}")
+        leaves = sifted(db, run, "earlier_drift", scratch, manifest.counts)
+        db.execute(f"CREATE VIEW leaves AS {leaves}")
         db.execute(sql_file("history/macros"))
         terms = {
             "run_date": f"DATE '{run.run_date}'",
@@ -66,15 +85,15 @@ def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Locati
 
         files = {"devices": _write(db, "devices", query("devices"), folder)}
         find_agreements(db, run, manifest)
-        with_every_leaf = look_back(db, manifest, snapshot, notes.exposure)
+        with_every_leaf = look_back(db, manifest, snapshot, notes.exposure, scratch)
         terms["dates_with_every_leaf"] = list_literal(with_every_leaf)
         shares = [query("changes", is_in_share=share) for share in _shares(db, manifest)]
-        with _numbered(db, "changes", shares, folder):
-            for table, kind in _PLACING.items():
-                db.execute(f"CREATE {kind} {table} AS {query(f'placing/{table}')}")
-            for table in ("drift", "episodes", "problems", "former"):
-                files[table] = _write(db, table, query(table), folder)
-        find_followers(db, snapshot, run)
+        db.execute(f"CREATE VIEW changes AS {_numbered(db, shares, scratch)}")
+        for table, kind in _PLACING.items():
+            db.execute(f"CREATE {kind} {table} AS {query(f'placing/{table}')}")
+        for table in ("drift", "episodes", "problems", "former"):
+            files[table] = _write(db, table, query(table), folder)
+        find_followers(db, snapshot, run, scratch)
         files["followers"] = _write(db, "followers", query("followers"), folder)
         if manifest.peers:
             find_splits(db, snapshot, run, manifest)
@@ -87,7 +106,7 @@ def pruned_state(
     state: State, run: Run, manifest: Manifest, snapshot: Snapshot, folder: Location
 ) -> State:
     """Keeps of a state only what the next run carries forward, less that run's secrets."""
-    with _carrying(state, run, manifest, snapshot) as (db, notes):
+    with _carrying(state, run, manifest, snapshot, _MOST_MEMORY) as (db, notes):
         exposure = msgspec.structs.replace(notes.exposure, hidden=manifest.secrets)
         queries = {table: f"FROM earlier_{table}" for table in COLUMNS} | {
             "episodes": no_rows(COLUMNS["episodes"]),
@@ -98,10 +117,10 @@ def pruned_state(
 
 @contextmanager
 def _carrying(
-    state: State | None, run: Run, manifest: Manifest, snapshot: Snapshot
+    state: State | None, run: Run, manifest: Manifest, snapshot: Snapshot, memory: str
 ) -> Iterator[tuple[Database, Notes]]:
     """Opens a database with a run's `documents`, and as `earlier_TABLE` what it takes over."""
-    db = open_database(ReportFiles(snapshot.report), _MEMORY)
+    db = open_database(ReportFiles(snapshot.report), memory)
     with db, explaining_failures(db, snapshot):
         # DuckDB cannot tell the sizes, so each join is written with its smaller side on the right.
         db.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
@@ -151,15 +170,11 @@ def _shares(db: Database, tonight: Manifest) -> list[str]:
     return [f"hash(path) % {count} = {n}" for n in range(count)] if count > 1 else ["true"]
 
 
-@contextmanager
-def _numbered(db: Database, view: str, queries: list[str], folder: Location) -> Iterator[None]:
-    """Within the block, a view has the rows of all the queries, each with its own `number`."""
-    files = [_write(db, f"{view}{n}", query, folder) for n, query in enumerate(queries)]
+def _numbered(db: Database, shares: list[str], scratch: Location) -> str:
+    """Returns a query with the rows of all the shares, each with its own `number`."""
+    files = [_write(db, f"share{n}", query, scratch) for n, query in enumerate(shares)]
     source = f"read_parquet({list_literal(map(address, files))}, {NO_HIVE})"
-    number = "(file_index::BIGINT << 40) + file_row_number AS number"
-    db.execute(f"CREATE VIEW {view} AS SELECT *, {number} FROM {source}")
-    yield
-    remove(files)
+    return f"SELECT *, (file_index::BIGINT << 40) + file_row_number AS number FROM {source}"
 
 
 def _write(db: Database, table: str, query: str, folder: Location) -> Location:

@@ -138,6 +138,7 @@ def try_day(day):
     for file in out.glob("run_date=*/manifest.json"):
         manifest = json.loads(file.read_text())
         outcome = f"{manifest['counts']['documents']} documents, {manifest['rejects_by_reason']}"
+        outcome += "" if any(out.glob("_history/*")) else ", but no history"
     cost = f"{found.seconds:6.1f} s{found.cpu_seconds:6.1f} CPU s{found.mib:6.0f} MiB"
     print(f"{day.__name__:22}{cost}  {outcome}", flush=True)
     return found.code

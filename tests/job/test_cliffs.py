@@ -195,6 +195,19 @@ def test_a_query_spills_or_names_the_setting(cli, run, monkeypatch):
     assert (outcome.code, "set TWINDIFF_MEMORY higher" in outcome.err) == (1, True)
 
 
+def test_a_step_that_runs_out_of_memory_is_tried_with_more(cli, run, monkeypatch):
+    run(fleet(50, observed=2))
+    shutil.rmtree("report/_history", ignore_errors=True)
+    monkeypatch.setattr(step, "_MEMORY", "1MiB")
+    assert cli("refresh", "report").code == 0
+    assert len(cli("query", "report", "FROM open_drift", "--format", "json").json) == 50
+    shutil.rmtree("report/_history")
+    monkeypatch.setenv("TWINDIFF_MEMORY", "1MiB")
+    outcome = cli("refresh", "report")
+    assert outcome.code == 1
+    assert "set TWINDIFF_MEMORY higher" in outcome.err
+
+
 def test_much_drift_is_joined_a_share_of_the_paths_at_a_time(cli, run, monkeypatch):
     run(fleet(60, observed=2, leaves=9))
     run(fleet(40, observed=2, leaves=6) + fleet(50)[40:], day=2)
