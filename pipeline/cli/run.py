@@ -10,6 +10,7 @@ import typer
 
 from pipeline.base.json_text import to_json
 from pipeline.base.options import Kind, Option
+from pipeline.base.report_format import folder_dates
 from pipeline.base.storage import Location
 from pipeline.cli.arguments import parse_date, parse_labels
 from pipeline.cli.terminal import say, say_changes, say_summary, showing_progress
@@ -93,7 +94,11 @@ def _say_next_steps(summary: Summary, report: Location, *, has_rules: bool) -> N
     if summary.rejects:
         rejects = f"FROM rejects WHERE run_date = '{summary.run_date}'"
         say(f'For the rejects: twindiff query {folder} "{rejects}"')
+    newest = max(folder_dates(report), default=summary.run_date)
+    of_this_date = "" if newest == summary.run_date else f" --run-date {summary.run_date}"
+    if newest > summary.run_date:
+        say(f"The report has a later date, {newest}. To read this one, add{of_this_date}")
     failing = summary.nonconforming - summary.silent - summary.untargeted
     if not has_rules and 2 * failing > summary.documents:
-        command = f"twindiff suggest {folder}"
+        command = f"twindiff suggest {folder}{of_this_date}"
         say(f"Most documents fail, and there are no rules yet. For a draft: {command}")

@@ -59,9 +59,11 @@ def say_summary(summary: Summary) -> None:
     verdicts = f"{summary.conforming:,} conform, {summary.nonconforming:,} do not"
     say(f"  documents    {summary.documents:,}: {verdicts}")
     if summary.silent:
-        say(f"  silent       {summary.silent:,} of them: known devices that did not report")
+        say(
+            f"  silent       {summary.silent:,} of the documents: known devices that did not report"
+        )
     if summary.untargeted:
-        say(f"  untargeted   {summary.untargeted:,} of them: devices with nothing to hold them to")
+        say(f"  untargeted   {summary.untargeted:,} of the documents: devices with no target")
     say(f"  leaves       {statuses}")
     if summary.waived:
         say(f"  waived       {summary.waived:,} of those leaves")

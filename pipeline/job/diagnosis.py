@@ -9,7 +9,7 @@ from pipeline.base.figures import counted, some_of
 from pipeline.base.vocabulary import MASK, SIDES, Reason
 from pipeline.history.masking import newest_date_that_holds
 from pipeline.job.counts import RunTally
-from pipeline.job.preflight import CheckedJob
+from pipeline.job.preflight import CheckedJob, newest_manifest
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import sample_paths
 from pipeline.read.files.formats import FORMAT_FLAG
@@ -31,7 +31,8 @@ _LIKELY_FIELDS = {
     ),
     "--observed-at": re.compile(r"observed|reported|actual|measured|current", re.IGNORECASE),
     "--id-at": re.compile(
-        r"^(id|name|serial|uuid|asset|device)$|^(doc|device|thing|asset).?(id|name)$", re.IGNORECASE
+        r"^(id|name|serial|uuid|asset|device)$|^(doc|device|thing|asset|host|serial).?(id|name|number)$",
+        re.IGNORECASE,
     ),
 }
 
@@ -256,6 +257,15 @@ def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     secrets = checked.redactor.secrets(tally.pairs.secret_labels)
     for name in secrets.labels:
         yield f"the label {name} may hold a value of secret_fields, so it is shown as {MASK}"
+    before = newest_manifest(checked.report)
+    if before and (
+        dropped := [name for name in before.secrets.fields if name not in secrets.fields]
+    ):
+        yield (
+            f"the newest run masked {some_of(dropped)}, which these rules no longer list under"
+            " secret_fields, so such values may be stored in clear; if that is a mistake, restore"
+            " the entry and run this date again"
+        )
     if secrets.fields and (
         day := newest_date_that_holds(secrets, checked.report, checked.run_date)
     ):
@@ -291,7 +301,7 @@ def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
 def likely_id_flag(checked: CheckedJob, tally: RunTally) -> str:
     feeds = tally.all_feeds()
     has_a_file_each = 1 < feeds.records == sum(map(len, checked.files.values()))
-    return "--id-from-path" if has_a_file_each else _guess("--id-at", feeds.fields_found)
+    return "--id-from-path" if has_a_file_each else _guess("--id-at", (), feeds.possible_ids)
 
 
 def _guess(flag: str, fields: Iterable[str], inner: Iterable[str] = ()) -> str:

@@ -11,6 +11,7 @@ from pipeline.base.errors import UsageError
 from pipeline.base.options import STANDARD_INPUT, Path
 from pipeline.base.report_format import (
     DamagedDateError,
+    Manifest,
     folder_dates,
     plain_date,
     read_manifest,
@@ -117,15 +118,21 @@ def _find_inventory(given: Path, own: OwnFiles) -> FeedFiles:
     return found
 
 
-def require_same_fleet(report: Location, name: str | None) -> None:
-    """One fleet's night would replace another's. The newest manifest that can be read tells."""
+def newest_manifest(report: Location) -> Manifest | None:
+    """A damaged one is passed over."""
     for day in reversed(folder_dates(report)):
         with suppress(DamagedDateError):
             if manifest := read_manifest(report, day):
-                if manifest.name in (None, name):
-                    return
-                given = f"is named {name!r}" if name else "has no name"
-                raise UsageError(
-                    f"the report {report} is that of the fleet {manifest.name!r}, and this run"
-                    f" {given}; give another --out, or if the fleet is the same, its --name"
-                )
+                return manifest
+    return None
+
+
+def require_same_fleet(report: Location, name: str | None) -> None:
+    """One fleet's night would replace another's."""
+    manifest = newest_manifest(report)
+    if manifest and manifest.name not in (None, name):
+        given = f"is named {name!r}" if name else "has no name"
+        raise UsageError(
+            f"the report {report} is that of the fleet {manifest.name!r}, and this run"
+            f" {given}; give another --out, or if the fleet is the same, its --name"
+        )

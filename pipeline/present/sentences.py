@@ -158,7 +158,7 @@ def news_of(problem: Row) -> list[str]:
     if not problem["devices"]:
         return ["closed" if problem["state"] == "closed" else "closed here"]
     words = {"opened": ["new"], "reopened": ["reopened"]}.get(problem["state"], [])
-    counted_columns = {} if words else {"joined": "joined", "recovered": "left"}
+    counted_columns = {} if words else {"joined": "joined", "recovered": "no longer affected"}
     for column, word in (counted_columns | _NOT_JUDGED).items():
         words += [f"{problem[column]:,} {word}"] if problem[column] else []
     return words if problem["followed"] is None else ["rollout", *words]

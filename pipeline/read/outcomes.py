@@ -88,6 +88,8 @@ class FeedTally(Tally):
     """Pointers to the objects within those fields, in the first record that lacks a side."""
     name_starts: Names = field(default_factory=Names)
     """How the flat names in that record start, with their separator: `desired.`."""
+    possible_ids: Names = field(default_factory=Names)
+    """Pointers to the scalars near the top of the first record that has no id."""
     fields_passed_over: Names = field(default_factory=Names)
     empty_files: Names = field(default_factory=Names)
     misread_files: Names = field(default_factory=Names)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, UsageError
@@ -23,18 +23,21 @@ from pipeline.rules.values import NoLeadingSlashError
 from pipeline.rules.waivers import Waiver
 
 _OFFENDERS_SHOWN = 20
-_MODELS = (
-    Rules,
-    Override,
-    Tolerance,
-    Expectation,
-    ArrayNaming,
-    Waiver,
-    CompareAs,
-    Rewrite,
-    Default,
-)
-_NAMES = {field.alias or name for model in _MODELS for name, field in model.model_fields.items()}
+_ENTRIES: dict[str, type[BaseModel]] = {
+    "overrides": Override,
+    "tolerances": Tolerance,
+    "expect": Expectation,
+    "arrays": ArrayNaming,
+    "waivers": Waiver,
+    "compare_as": CompareAs,
+    "rewrites": Rewrite,
+    "defaults": Default,
+}
+_MODELS: list[type[BaseModel]] = [Rules, *_ENTRIES.values()]
+_NAMES_IN = {
+    model: {field.alias or name for name, field in model.model_fields.items()} for model in _MODELS
+}
+_NAMES = set[str]().union(*_NAMES_IN.values())
 _EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 
 
@@ -85,7 +88,10 @@ def fault_in_words(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -
         name = str(detail["loc"][-1])
         if name in names:
             return f"{place}: this option is not allowed here"
-        likely = difflib.get_close_matches(name[:64], names, n=1)
+        # In `tolerances[0]`, only the members of a tolerance would help.
+        models = [_ENTRIES[step] for step in detail["loc"][:-1] if step in _ENTRIES]
+        allowed = _NAMES_IN[models[-1]] if models else names
+        likely = difflib.get_close_matches(name[:64], allowed, n=1)
         return f"{place}: unknown option" + "".join(f"; did you mean {name}?" for name in likely)
     if detail["type"] == "missing":
         return f"{place}: this is required"

@@ -69,7 +69,8 @@ def _draft(snapshot: Snapshot) -> DraftRules:
     against = f", set against {snapshot.runs[-2].run_date}" if survey.has_two_dates else ""
     heading = (
         f"A draft to lay over the rules of {run.run_date}, from {counted(survey.fleet, 'device')}"
-        f" with {deviations}{against}. Read it, and try it with twindiff run --dry-run."
+        f" with {deviations}{against}. It adds to those rules, so keep it in a file of its"
+        " own. Read it, and try it with twindiff run --dry-run."
     )
     notes, warnings = [heading] if entries else [], []
     if survey.fleet < FEWEST_DEVICES:

@@ -22,6 +22,11 @@ from pipeline.suggest.survey import Survey
 
 _MOST_FORBIDDEN = 40
 """Nobody would read a longer list."""
+_SOME_HAVE_IT = "Some devices have extras here, which stay deviations."
+_A_FEW_DIFFER = (
+    "Most devices report this, a few with a rare value, and all of them keep deviating."
+    " Give it a target, or remove this entry if any value will do."
+)
 _UNEXPECTED, _FAMILY = pl.col("unexpected"), pl.col("family")
 
 
@@ -47,7 +52,7 @@ def extras(survey: Survey, others: Sequence[Proposal]) -> Iterator[Proposal]:
     ):
         return
     strays = paths.filter(~pl.col("pattern").is_in(list(usual)))
-    forbidden = _forbidden(strays, list(usual), survey)
+    forbidden = _forbidden(strays, list(usual), set(wanted), survey)
     closed = PatternSet(entry.pattern for entry in forbidden)
     drafted = (entry.pattern for entry in others if entry.option == "empty_equals_absent")
     empties = PatternSet([*drafted, *survey.listed("empty_equals_absent")])
@@ -72,7 +77,9 @@ def extras(survey: Survey, others: Sequence[Proposal]) -> Iterator[Proposal]:
     yield from [] if doubt else forbidden
 
 
-def _forbidden(strays: pl.DataFrame, usual: list[str], survey: Survey) -> list[Proposal]:
+def _forbidden(
+    strays: pl.DataFrame, usual: list[str], common: set[str], survey: Survey
+) -> list[Proposal]:
     """Each pattern is as wide as it can be, so that tomorrow's like of a stray deviates too."""
     open_ = {container for path in usual for container in ancestors(path)}
     beside_usual = survey.paths.filter(pl.col("pattern").is_in(usual))["family"].implode()
@@ -82,9 +89,10 @@ def _forbidden(strays: pl.DataFrame, usual: list[str], survey: Survey) -> list[P
         closed = [
             above for above in ancestors(path) if above not in open_ and not above.endswith("/*")
         ]
-        evidence[f"{closed[-1]}/*" if closed else path] = (
-            "Some devices have extras here, which stay deviations."
-        )
+        if closed:
+            evidence[f"{closed[-1]}/*"] = _SOME_HAVE_IT
+        else:
+            evidence[path] = _A_FEW_DIFFER if path in common else _SOME_HAVE_IT
     evidence |= dict.fromkeys(survey.listed("critical_fields"), "It is critical.")
     # A regular expression matches from the start, so the start of a long path will do.
     short = (

@@ -161,3 +161,10 @@ def test_query_mistakes(cli, report):
     outcome = cli("query", report, "SELECT pth FROM leaves")
     assert (outcome.code, 'Referenced column "pth" not found' in outcome.err) == (2, True)
     assert cli("query", "nowhere", "SELECT 1")[::2] == (2, "error: there is no report at nowhere\n")
+
+
+def test_a_run_of_an_earlier_date_says_how_to_read_it(cli, run):
+    run([pair("a", {"v": 1}, {"v": 2})], day=2)
+    said = cli("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-01").err
+    assert "The report has a later date, 2026-03-02" in said
+    assert "twindiff suggest report --run-date 2026-03-01" in said

@@ -244,3 +244,11 @@ def test_scratch_files_are_for_their_owner_alone():
     job = pipeline.Job(inputs=write_lines("fleet.jsonl", [device(0)]), out="report", workers=1)
     pipeline.run(job, progress=look)
     assert modes == {"drwx------", "-rw-------"}
+
+
+def test_a_run_warns_when_its_rules_have_lost_a_secret(run):
+    records = [pair("a", {"psk": "x"}, {"psk": "y"})]
+    run(records, rules={"secret_fields": ["/psk"]})
+    (warning,) = run(records, day=2).warnings
+    assert "masked /psk, which these rules no longer list" in warning
+    assert run(records, day=3).warnings == []

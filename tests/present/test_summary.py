@@ -55,7 +55,7 @@ def test_summary(cli, nights):
         "Not seen: 2 devices (2 silent). 1 had drift when last seen.",
         "Leaves: 20 new, 1 old, 1 fixed, 1 unknown, 1 waived.",
         "",
-        "1. ID [critical, 1 joined, 1 left] p9 has 7 at /bar, not 4, since 03-01:"
+        "1. ID [critical, 1 joined, 1 no longer affected] p9 has 7 at /bar, not 4, since 03-01:"
         " 3 bar over, 30 times what is allowed.",
         "2. ID [critical, 1 not seen] p1 has 5 at /bar, not 4, since 03-01 or earlier:"
         " 1 bar over, 10 times what is allowed.",

@@ -172,3 +172,8 @@ def test_one_cause_for_most_rejects_is_a_warning(run):
 def test_a_side_that_is_compared_with_itself_gets_a_warning(run):
     report = run([{"doc_id": "a", "target": {"v": 1}}], observed_at="/target")
     assert "lead to the same place" in report.warnings[0]
+
+
+def test_the_hint_for_an_id_points_at_a_scalar(run):
+    record = {"device": {"hostname": "a"}, "target": {"v": 1}, "observed": {"v": 1}}
+    assert run([record]).warnings[-1].endswith("try --id-at /device/hostname")

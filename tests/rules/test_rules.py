@@ -41,6 +41,10 @@ def entry(**options):
 @pytest.mark.parametrize(
     ("rules", "message"),
     [
+        (
+            entry(tolerance=1),
+            "tolerances[1].tolerance: unknown option; did you mean tolerance_abs?",
+        ),
         ({"tolerance": []}, "tolerance: unknown option; did you mean tolerances?"),
         (
             entry(tolerance_abs=-1),

@@ -718,3 +718,10 @@ def test_extreme_numbers_give_a_valid_draft(two_nights):
     )
     paths = [path for _, path in left]
     assert paths.count("/tiny") < 5 < paths.count("/odd")
+
+
+def test_an_extra_that_all_report_and_a_few_differ_in_is_explained(draft):
+    observed = [{"v": 1, "up": n, "role": "core" if n < 3 else "edge"} for n in range(60)]
+    text = draft([pair(n, {"v": 1}, state) for n, state in enumerate(observed)])
+    assert parsed(text)["forbid_unexpected"] == ["/role"]
+    assert "Most devices report this, a few with a rare value" in text

@@ -1,6 +1,7 @@
 """Picks the id, the sides, the options and the labels out of a record."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any
 
@@ -188,6 +189,8 @@ class RecordReader:
             record.fault = fault.bare()
         if record.fault or record.doc_id is None:
             self._tally.fields_found += members
+        if record.doc_id is None and not self._tally.possible_ids:
+            self._tally.possible_ids += _possible_ids(members)
         return record
 
     def _side(self, side: str, pointer: Pointer | None, members: Members, twin: Twin | None) -> Raw:
@@ -230,3 +233,14 @@ def _inner_objects(members: Members) -> Iterator[str]:
     for name, value in members.items():
         inner = raw.members_of(value, "") if raw.is_object(value) else {}
         yield from (pointers.show((name, key)) for key in inner if raw.is_object(inner[key]))
+
+
+def _possible_ids(members: Members) -> Iterator[str]:
+    objects = {name: value for name, value in members.items() if raw.is_object(value)}
+    yield from (pointers.show((name,)) for name in members if name not in objects)
+    for name, value in objects.items():
+        with suppress(RecordError):
+            inner = raw.members_of(value, "")
+            yield from (
+                pointers.show((name, key)) for key in inner if not raw.is_object(inner[key])
+            )
