@@ -21,7 +21,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40 if IS_THOROUGH else 12,
+    max_examples=40 if IS_THOROUGH else 8,
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile(

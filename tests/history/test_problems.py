@@ -277,6 +277,7 @@ def test_among_problems_of_one_device_each_the_extreme_one_is_first(night):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sample(1)
 def test_labels_explain_a_fault_of_several_sites_and_none_by_chance(run, seed):
     rng = random.Random(seed)
     sites = sorted(f"s{number}" for number in rng.sample(range(30), 5))

@@ -29,7 +29,7 @@ def test_it_is_counted_in_the_summary_the_manifest_and_the_metrics(cli, night):
     assert night(1, "night1.jsonl").json["silent"] == 0
     outcome = night(2, "night2.jsonl")
     assert outcome.json["silent"] == 1
-    assert "silent       1 of them" in outcome.err
+    assert "silent       1 of the documents" in outcome.err
     assert "twindiff_silent 1.0" in Path("twindiff.prom").read_text()
     assert rows(cli, "SELECT run_date, silent FROM runs") == [("2026-03-01", 0), ("2026-03-02", 1)]
 

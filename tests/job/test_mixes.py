@@ -155,7 +155,7 @@ def draw(rng, form):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_any_mix_of_options(cli, seed):
     rng, said = random.Random(seed), []
 

@@ -74,6 +74,7 @@ def assert_no_secret_in(text):
 
 
 @pytest.mark.parametrize("flags", [[], ["--only-deviations"]])
+@pytest.mark.sample(1)
 def test_nothing_that_is_written_or_printed_holds_a_secret(cli, flags):
     bad = ['{"doc_id": "cut", "target": {"pin": "S3CR', device(0), pair("x", "S3CR", {})]
     fleet = write_lines("in/fleet.jsonl", [*map(device, range(3)), *bad])

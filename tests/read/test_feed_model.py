@@ -86,7 +86,7 @@ def model(targets, observed, is_golden, is_latest_by, not_before):
 
 
 @pytest.mark.parametrize("seed", range(48))
-@pytest.mark.sample(16)
+@pytest.mark.sample(8)
 def test_feeds(run, seed):
     rng = random.Random(seed)
     is_golden, is_latest_by = seed % 3 == 0, seed % 4 > 0

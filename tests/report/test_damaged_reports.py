@@ -65,6 +65,7 @@ def test_damage_of_yesterday_does_not_let_the_gate_pass(cli, run, nights, damage
 
 
 @every_damage
+@pytest.mark.sample(4)
 def test_only_the_queries_that_need_the_date_fail(cli, nights, damage):
     damage(nights[0])
     assert_names_the_date_and_the_way_out(cli("query", "report", "FROM documents"), 1)

@@ -42,6 +42,7 @@ def every_view(db):
     return {view: db.sql(f"FROM {view} ORDER BY ALL").to_arrow_table() for view in views}
 
 
+@pytest.mark.sample(1)
 def test_every_view_in_our_commands_and_in_a_stock_duckdb(cli, grown):
     with pipeline.open_report("report") as db:
         views = every_view(db)

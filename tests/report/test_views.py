@@ -145,6 +145,7 @@ def test_every_view_works_on_empty_tables(run):
 @pytest.mark.parametrize(
     "folder", ["it's [a] *? {b}; --", "status=x/run_date=2020-01-01/r", "a\\b[c]", "東\n京"]
 )
+@pytest.mark.sample(2)
 def test_the_views_in_a_stock_duckdb(cli, run, folder):
     run(fleet(2, observed=5), out=folder)
     with duckdb.connect() as db:

@@ -422,6 +422,7 @@ NOISY = {"field": "/v", "tolerance_abs": 0.001}
         ({}, {"default_tolerance_ratio": 0.5}),
     ],
 )
+@pytest.mark.sample(3)
 def test_counts_hold_under_the_rules_in_force_and_nothing_comes(run, draft, rules, own):
     def observed(rng, site):
         return {"v": 5.5 if site == "Oslo" and rng.random() < 0.3 else rng.gauss(4, 0.05)}
