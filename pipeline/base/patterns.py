@@ -154,7 +154,7 @@ class PatternSet:
             else:
                 branch.here += (pattern,)
         any_depth = [pattern for pattern in self.patterns if pattern.startswith(ANY_DEPTH)]
-        self._keys_anywhere = list({key for parts in any_depth for key in keys_of(parts)})
+        self._keys_anywhere = list({key for pattern in any_depth for key in keys_of(pattern)})
         self.starts_again = [self._anywhere] if any_depth else []
 
     def matching(self, path: str, folded: int = 0) -> Patterns:

@@ -249,8 +249,8 @@ class BatchRules:
     ) -> tuple[Ints, list[Answer]]:
         case_of_row, ruleset_of_case, match_of_case = encode_together(ruleset, match)
         answer_of_case, answers = encode_objects(
-            question(self.rulesets[ruleset], matches[other])
-            for ruleset, other in zip(ruleset_of_case.tolist(), match_of_case.tolist(), strict=True)
+            question(self.rulesets[ruleset], matches[match])
+            for ruleset, match in zip(ruleset_of_case.tolist(), match_of_case.tolist(), strict=True)
         )
         return answer_of_case.take(case_of_row), answers
 

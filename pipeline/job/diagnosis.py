@@ -257,10 +257,9 @@ def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     secrets = checked.redactor.secrets(tally.pairs.secret_labels)
     for name in secrets.labels:
         yield f"the label {name} may hold a value of secret_fields, so it is shown as {MASK}"
-    before = newest_manifest(checked.report)
-    if before and (
-        dropped := [name for name in before.secrets.fields if name not in secrets.fields]
-    ):
+    newest = newest_manifest(checked.report)
+    masked_so_far = newest.secrets.fields if newest else {}
+    if dropped := [pattern for pattern in masked_so_far if pattern not in secrets.fields]:
         yield (
             f"the newest run masked {some_of(dropped)}, which these rules no longer list under"
             " secret_fields, so such values may be stored in clear; if that is a mistake, restore"

@@ -67,7 +67,7 @@ class CheckedJob:
 
     def save_standard_input(self, scratch: Location) -> None:
         for files in self.files.values():
-            files[:] = (saved(feed, scratch / "stdin") if feed.is_piped else feed for feed in files)
+            files[:] = (saved(file, scratch / "stdin") if file.is_piped else file for file in files)
 
     def require_labels(self, defined: Collection[str]) -> None:
         require_labels(self.rules, defined, "the set of rules")

@@ -77,7 +77,7 @@ class Expectation(_ConditionMembers):
         """Yields the text in its condition."""
         for value in (getattr(self, name) for name in self.kind.set_by):
             values = value if isinstance(value, list) else [value]
-            yield from (value for value in values if isinstance(value, str))
+            yield from (item for item in values if isinstance(item, str))
 
     def _kinds(self) -> list[type[Condition]]:
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}

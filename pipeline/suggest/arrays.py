@@ -61,9 +61,8 @@ def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
     members = sides[0].filter(_INNER.str.count_matches("/") == 1).group_by(_INNER)
     common = members.agg(pl.len(), pl.col("value").n_unique())
     common = common.filter(pl.col("len") >= MOST * pl.col("len").max()).sort("value", "inner")
-    names = [inner for inner in common["inner"].reverse() if not secret_name_in(inner)][
-        :_MEMBERS_TRIED
-    ]
+    names = [name for name in common["inner"].reverse() if not secret_name_in(name)]
+    names = names[:_MEMBERS_TRIED]
     for keys in (combinations(names, 1), combinations(sorted(names[:_MEMBERS_COMBINED]), 2), [()]):
         if found := [trial for key in keys if (trial := _trial(key, *sides))]:
             return max(
@@ -103,7 +102,7 @@ def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Pro
         (label, f"only some devices differ, such as those with {label}"),
         (share < A_THIRD, "only a minority differs"),
     )
-    key = [unescape(key[1:]) for key in trial.key]
+    key = [unescape(member[1:]) for member in trial.key]
     evidence = (
         f"On {about(share)} of the devices the elements come in another order than in the target."
         f" This matches them by {' and '.join(key) or 'value'}, and so hides any change of order."

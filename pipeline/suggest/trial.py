@@ -75,7 +75,7 @@ def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
             rows = rows.with_columns(has_gone=_PASSES & pl.col("is_known"))
             rows = rows.with_columns(judged(rows, book, survey.run_date))
             parts = rows.partition_by("family", as_dict=True)
-            for entry in (entry for entry in step if (entry.family,) in parts):
+            for entry in (proposal for proposal in step if (proposal.family,) in parts):
                 tallies[entry].update(_tally(entry, parts[entry.family,], of_overrides))
     read = {entry.family for entry in steps[0]}
     found = (

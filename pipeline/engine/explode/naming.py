@@ -99,7 +99,7 @@ class ElementNamer:
         naming = naming_of_node.take(array)
 
         def of_each(question: Callable[[Naming], Any]) -> NDArray[Any]:
-            return np.take([question(naming) if naming else False for naming in namings], naming)
+            return np.take([question(kind) if kind else False for kind in namings], naming)
 
         parts = of_each(lambda one: len(one.parts))
         sources = np.stack(
@@ -117,7 +117,7 @@ class ElementNamer:
 
         named = Named(rows, *_numbered(array, *self._spell(sources, naming, namings)))
         if (is_respelled := of_each(lambda one: one.respells) & has_name).any():
-            plain = [naming and _as_written(naming) for naming in namings]
+            plain = [kind and _as_written(kind) for kind in namings]
             written, texts = self._spell(sources[:, is_respelled], naming[is_respelled], plain)
             element, _, _ = encode_together(path_of_node.take(array) + 1, named.codes)
             self._note_written(elements[is_respelled], element[is_respelled], written, texts)
@@ -189,7 +189,7 @@ class ElementNamer:
 
     def _spell(self, sources: Ints, naming: Ints, namings: Sequence[Naming | None]) -> Spelled:
         def spelled(part: int) -> Spelled:
-            how, parts = encode_objects(_part(naming, part) for naming in namings)
+            how, parts = encode_objects(_part(kind, part) for kind in namings)
             return self._spell_part(sources[part], how.take(naming), parts)
 
         return reduce(_joined, map(spelled, range(len(sources))))
@@ -205,7 +205,7 @@ class ElementNamer:
         spelled = np.full(len(example) + 1, None)
         for code in np.unique(how[example]).tolist():
             (spelling, folds), some = parts[code], np.flatnonzero(how[example] == code)
-            types = [TYPE_NAMES[code] for code in nodes.type[source[example[some]]].tolist()]
+            types = [TYPE_NAMES[type_] for type_ in nodes.type[source[example[some]]].tolist()]
             written = texts.take(code_of_text[example[some]]).to_pylist()
             spelled[some + 1] = spelling.names(written, types, fold_case=folds)
         codes, names = encode_arrow(pa.array(spelled, TEXT))

@@ -183,7 +183,7 @@ def _note_usage(rows: Rows, judged: pl.DataFrame, checks: Checks, usage: Usage) 
         met = rows.frame.select("rule_id", "target_type", "observed_type")
         met = met.filter(pl.col("rule_id").is_in(idle)).drop_nulls().unique()
         usage.types_met.update(
-            (entries[rule_id], target, other) for rule_id, target, other in met.rows()
+            (entries[rule_id], target, observed) for rule_id, target, observed in met.rows()
         )
 
 

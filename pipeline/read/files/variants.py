@@ -20,7 +20,7 @@ def is_variant(type_: pa.DataType) -> bool:
     if not pa.types.is_struct(type_):
         return False
     headers = (
-        pa.field("metadata", type_, nullable=False) for type_ in (pa.binary(), pa.large_binary())
+        pa.field("metadata", binary, nullable=False) for binary in (pa.binary(), pa.large_binary())
     )
     has_its_names = {"metadata"} < set(type_.names) <= {"metadata", "value", "typed_value"}
     return has_its_names and any(header in list(type_) for header in headers)

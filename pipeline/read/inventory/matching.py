@@ -84,7 +84,7 @@ class Inventory:
         db = self._db
         # A golden target's id is no device's.
         has_devices = [file.feed != "target" or layout.target_key is None for file in spilled]
-        keys = (keys for keys, wanted in zip(keys_of(spilled), has_devices, strict=True) if wanted)
+        keys = (rows for rows, wanted in zip(keys_of(spilled), has_devices, strict=True) if wanted)
         empty = pa.schema({"file": pa.int32(), "row": pa.int32(), "doc_id": pa.string()})
         load(db, "keys", chain([empty.empty_table()], (key.select(empty.names) for key in keys)))
         db.execute(_UNMATCHED)

@@ -231,16 +231,17 @@ class RecordReader:
 
 def _inner_objects(members: Members) -> Iterator[str]:
     for name, value in members.items():
-        inner = raw.members_of(value, "") if raw.is_object(value) else {}
-        yield from (pointers.show((name, key)) for key in inner if raw.is_object(inner[key]))
+        yield from _pointers_into(name, value, to_objects=True)
 
 
 def _possible_ids(members: Members) -> Iterator[str]:
-    objects = {name: value for name, value in members.items() if raw.is_object(value)}
-    yield from (pointers.show((name,)) for name in members if name not in objects)
-    for name, value in objects.items():
+    yield from (pointers.show((name,)) for name in members if not raw.is_object(members[name]))
+    for name, value in members.items():
         with suppress(RecordError):
-            inner = raw.members_of(value, "")
-            yield from (
-                pointers.show((name, key)) for key in inner if not raw.is_object(inner[key])
-            )
+            yield from _pointers_into(name, value, to_objects=False)
+
+
+def _pointers_into(name: str, value: Value, *, to_objects: bool) -> list[str]:
+    """Returns pointers to the members of a field that are objects, or to those that are not."""
+    inner = raw.members_of(value, "") if raw.is_object(value) else {}
+    return [pointers.show((name, key)) for key in inner if raw.is_object(inner[key]) == to_objects]

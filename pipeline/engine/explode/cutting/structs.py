@@ -169,7 +169,7 @@ def _with_keys(keys: pa.Array, shape: Ints, shapes: list[str]) -> tuple[Ints, li
     key, distinct_keys = encode_arrow(columns.scalar_text(columns.plain(keys)))
     member, key, shape = encode_together(key, shape)
     quoted = map(columns.quote, distinct_keys.take(key).to_pylist())
-    return member, [f"{key}:{shapes[n]}" for key, n in zip(quoted, shape, strict=True)]
+    return member, [f"{text}:{shapes[n]}" for text, n in zip(quoted, shape, strict=True)]
 
 
 def _validity(array: pa.Array) -> Flags:

@@ -32,8 +32,8 @@ def _twins(thing: Members) -> list[Twin]:
         return [_twin(shadow, "")]
     shadow = members_of(thing["shadow"], "shadow")
     named = [
-        _twin(members_of(named, "a named shadow"), f"/{name}")
-        for name, named in members_of(shadow.get("name"), "shadow.name").items()
+        _twin(members_of(value, "a named shadow"), f"/{name}")
+        for name, value in members_of(shadow.get("name"), "shadow.name").items()
     ]
     classic = _twin(shadow, "")
     has_only_named = named and classic.target is None and classic.observed is None

@@ -32,7 +32,7 @@ def make_comparable(module: str | None, desired: Members, reported: Members) -> 
             if is_object(side.get(group)):
                 modules = members_of(side[group], "").items()
                 side[group] = encode(
-                    {name: _module(module, is_desired=side is desired) for name, module in modules}
+                    {name: _module(value, is_desired=side is desired) for name, value in modules}
                 )
 
 
