@@ -1,4 +1,4 @@
--- One row is a leaf that counts against conformance, with its document's labels.
+-- One row is a leaf that counts against a device that was judged, with that device's labels.
 SELECT
     leaves.* EXCLUDE (deviates, expected, severity, waiver, waiver_place, target_source),
     abs(delta) / nullif(allowed, 0) AS allowance_used,
@@ -9,4 +9,4 @@ SELECT
     target_source
 FROM leaves
 JOIN documents USING (run_date, doc_id)
-WHERE deviates
+WHERE deviates AND coalesce(presence, 'compared') = 'compared'

@@ -2,7 +2,7 @@
 WITH labelled AS (
     SELECT
         run_date,
-        conforms,
+        conforms AND coalesce(presence, 'compared') = 'compared' AS conforms,
         unnest(map_keys(labels)) AS label,
         unnest(map_values(labels)) AS value
     FROM documents

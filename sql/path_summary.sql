@@ -1,13 +1,41 @@
--- One row is a date and a path: how many documents have it, how many fail, and by how much.
-WITH ranked AS (
+-- One row is a date and a path: how many judged devices have it, how many fail, and by how much.
+WITH not_judged AS (
+    SELECT run_date, doc_id FROM documents WHERE presence <> 'compared'
+),
+
+-- `paths` counts the rows of every device, so those of the others are taken off again.
+counts AS (
+    SELECT run_date, path, sum(COLUMNS(* EXCLUDE (run_date, path)))::BIGINT
+    FROM (
+        SELECT
+            run_date, path, in_tolerance, out_of_tolerance, missing_in_observed,
+            unexpected_in_observed, type_mismatch, deviations
+        FROM paths
+        UNION ALL
+        SELECT
+            run_date,
+            path,
+            -(status = 'in_tolerance')::INT,
+            -(status = 'out_of_tolerance')::INT,
+            -(status = 'missing_in_observed')::INT,
+            -(status = 'unexpected_in_observed')::INT,
+            -(status = 'type_mismatch')::INT,
+            -deviates::INT
+        FROM leaves
+        JOIN not_judged USING (run_date, doc_id)
+    )
+    GROUP BY run_date, path
+),
+
+ranked AS (
     SELECT
         run_date,
         path,
         delta,
         row_number() OVER (PARTITION BY run_date, path ORDER BY abs(delta), delta) AS place,
         count(*) OVER (PARTITION BY run_date, path) AS places
-    FROM leaves
-    WHERE deviates AND delta IS NOT NULL
+    FROM deviations
+    WHERE delta IS NOT NULL
 ),
 
 -- A median keeps all its rows in memory, and a window can spill. So it gets only the middle ones.
@@ -35,5 +63,6 @@ SELECT
     deviations / documents AS failure_rate,
     typical_delta,
     worst_delta
-FROM paths
+FROM counts
 LEFT JOIN deltas USING (run_date, path)
+WHERE documents > 0

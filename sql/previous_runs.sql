@@ -4,7 +4,7 @@ WITH in_order AS (
     UNION ALL
     SELECT run_date, rules_hash
     FROM manifests
-    WHERE run_date > ALL (SELECT run_date FROM _history.pruned_notes)
+    WHERE run_date > ALL (SELECT run_date FROM _history.pruned_notes) AND numbered_ids IS NOT TRUE
 ),
 
 neighbours AS (

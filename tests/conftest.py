@@ -63,7 +63,7 @@ def _in_its_own_folder(tmp_path, monkeypatch):
 def _without_history(request, monkeypatch):
     """The history's step takes three quarters of a small run. Readers work out what they miss."""
     if request.node.get_closest_marker("without_history") and not IS_THOROUGH:
-        monkeypatch.setattr(job, "store_history", lambda *_: [])
+        monkeypatch.setattr(job, "store_history", lambda summary, *_: summary)
 
 
 @pytest.fixture(scope="session")

@@ -48,14 +48,8 @@ class Counts(msgspec.Struct, frozen=True):
     waived: int | None = None
     nonconforming: int | None = None
     superseded: int | None = None
-    nothing_to_judge: int | None = None
     seen: int | None = None
     untargeted: int | None = None
-
-    @property
-    def may_count_silent_as_conforming(self) -> bool:
-        """The releases that did not count the seen did so, if such a device had no target leaf."""
-        return self.seen is None and bool(self.silent and self.nothing_to_judge)
 
 
 class Secrets(msgspec.Struct, frozen=True):
@@ -108,6 +102,7 @@ class RulesInForce(msgspec.Struct, frozen=True):
     waivers: list[WaiverTerms] = []
     arrays: list[ArrayTerms] = []
     expect: list[FieldOnly] = []
+    critical_fields: list[str] = []
     overrides: "list[RulesInForce]" = []
 
 
@@ -138,6 +133,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Each template with its files and their SHA-256. They may be many, so they stay text."""
     peers: PeerTerms | None = None
     only_deviations: bool
+    numbered_ids: bool = False
+    """Whether its records had no ids. They then match no other date's, so it stands alone."""
     rules: msgspec.Raw = msgspec.Raw(b"{}")
     """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""
     rules_hash: str

@@ -80,7 +80,7 @@ DOCUMENTS = Table(
 PATHS = Table(
     "paths",
     "One row is a date and a path, with its counts over the whole run.",
-    (Column("path", Type.TEXT), *_columns(Type.COUNT, *STATUS_NAMES, "deviations")),
+    (Column("path", Type.TEXT), *_columns(Type.COUNT, *STATUS_NAMES, "deviations", "drift")),
     summed_by="path",
 )
 REJECTS = Table(

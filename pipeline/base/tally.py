@@ -12,12 +12,13 @@ _LONGEST_NAME = 300
 class Names:
     """The first few distinct names, in the order in which they were seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = _NAMES_KEPT) -> None:
+        self._most = most
         self._names: dict[str, None] = {}
 
     def __iadd__(self, names: Iterable[str]) -> Self:
-        if len(self._names) < _NAMES_KEPT:
-            self._names.update((name[:_LONGEST_NAME], None) for name in islice(names, _NAMES_KEPT))
+        if len(self._names) < self._most:
+            self._names.update((name[:_LONGEST_NAME], None) for name in islice(names, self._most))
         return self
 
     def __iter__(self) -> Iterator[str]:

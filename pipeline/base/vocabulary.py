@@ -6,8 +6,12 @@ from typing import Literal, get_args
 MAX_RECORD_BYTES = 16 << 20
 MAX_DEPTH = 64
 MAX_PATH_BYTES = 4 << 10
+MAX_NAME_BYTES = 1 << 10
+"""Of an id or a label. Each is repeated in every row of its device's drift."""
 
 SIDES = ("target", "observed")
+EMPTY_DOCUMENT = r"^\s*\{\s*\}"
+"""A regular expression for the JSON of an object with no members."""
 
 Reason = Literal[
     "invalid_json",

@@ -5,9 +5,9 @@ YAML disagree about it.
 
 >>> YamlText("{mode: 0640, lit: yes}", "1.1").documents
 [{'mode': 416, 'lit': True}]
->>> found = YamlText("{mode: 0640, lit: yes}", None)
->>> found.documents, len(found.ambiguous_lines)
-([{'mode': 640, 'lit': 'yes'}], 2)
+>>> found = YamlText("{lit: yes, vpc: !Ref main}", None)
+>>> found.documents, found.ambiguous_lines
+([{'lit': 'yes', 'vpc': '!Ref main'}], [1])
 """
 
 import json
@@ -39,7 +39,10 @@ class YamlError(ValueError):
     """Its message never quotes the text, which may hold secrets."""
 
     def __init__(
-        self, problem: str, place: str | None = None, kind: Literal["syntax", "size"] = "syntax"
+        self,
+        problem: str,
+        place: str | None = None,
+        kind: Literal["syntax", "size", "version"] = "syntax",
     ) -> None:
         super().__init__(f"{problem} ({place})" if place else problem)
         self.problem, self.place, self.kind = problem, place, kind
@@ -48,6 +51,11 @@ class YamlError(ValueError):
 TOO_DEEP = f"is nested deeper than {MAX_DEPTH}"
 TOO_LARGE = f"is larger than {MAX_RECORD_BYTES >> 20} MiB with its aliases written out"
 
+_LEADING_ZERO = re.compile(r"[-+]?0[0-9]+")
+_OCTAL_OR_NOT = (
+    "an integer with a leading zero is octal in YAML 1.1 and decimal in 1.2; give --yaml 1.1 if the"
+    " file is written as for Ansible or Kubernetes, and else --yaml 1.2, or put it in quotes"
+)
 _DIRECTIVE = re.compile(r"^%YAML[ \t]+([0-9.]+)", re.MULTILINE)
 _PARSER_ERROR = re.compile(
     r"YAML parse error: (.*?)(?:: `.*)? at char (\d+) (line \d+) (column \d+)"
@@ -121,7 +129,7 @@ class YamlText:
         self.ambiguous_lines: list[int] = []
         """Unless the version was given: the line of each value that 1.1 reads differently."""
         self.unknown_tags: dict[str, int] = {}
-        """Each with its first line. The values behind them are taken as strings."""
+        """Each with its first line. It is a part of its value: see `_tagged`."""
         self.documents: list[object] = []
         """Those that are not empty."""
         self._events = (event for event in _events(text) if event["type"] != "comment")
@@ -146,6 +154,8 @@ class YamlText:
             self._anchors.pop(anchor, None)
             value = (self._mapping if kind == "mapping_start" else self._sequence)(depth + 1)
             size = 1
+        if event["tag"] in self.unknown_tags:
+            value, size = _tagged(value, event["tag"]), size + len(event["tag"])
         self._size += size
         if self._size > MAX_RECORD_BYTES:
             raise YamlError(TOO_LARGE, kind="size")
@@ -157,15 +167,20 @@ class YamlText:
         return [self._node(event, depth) for event in self._until("sequence_end")]
 
     def _mapping(self, depth: int) -> dict[str, object]:
-        """Its own keys beat those that `<<` merges in, and earlier merges beat later ones."""
+        """Its own keys beat those that `<<` merges in, and earlier sources beat later ones."""
         own: dict[str, object] = {}
-        merged: dict[str, object] = {}
+        merged: dict[str, object] | None = None
         for event in self._until("mapping_end"):
             key = self._node(event, depth, is_key=True)
             value = self._node(next(self._events), depth)
             sources: list[Any] = value if isinstance(value, list) else [value]
             is_merge = key == "<<" and event["style"] == "plain"
             if is_merge and all(isinstance(source, dict) for source in sources):
+                if merged is not None:
+                    raise YamlError(
+                        "found a second <<; list both, as in <<: [*a, *b]", _line(event)
+                    )
+                merged = {}
                 for name, member in (item for source in sources for item in source.items()):
                     merged.setdefault(name, member)
             elif isinstance(key, dict | list):
@@ -178,7 +193,7 @@ class YamlText:
 
     def _key(self, event: Event, value: object) -> str:
         """Returns a key as it was written. The parser gives `~` for an empty one too."""
-        if event["type"] == "alias":
+        if event["type"] == "alias" or event["tag"] in self.unknown_tags:
             text = value.written if isinstance(value, Number) else value
             return text if isinstance(text, str) else json.dumps(text)
         if event["value"] == "~" and event["style"] == "plain":
@@ -202,20 +217,32 @@ class YamlText:
         if tag not in ("int", "float") and (tag or event["style"] != "plain"):
             return text
         value = _meaning(text, self._version)
-        if self._is_assumed and not is_key and repr(value) != repr(_meaning(text, "1.1")):
-            self.ambiguous_lines.append(event["line"] + 1)
+        if self._is_assumed and not is_key:
+            if _LEADING_ZERO.fullmatch(text):
+                raise YamlError(_OCTAL_OR_NOT, _line(event), kind="version")
+            if repr(value) != repr(_meaning(text, "1.1")):
+                self.ambiguous_lines.append(event["line"] + 1)
         return value
 
     def _tag(self, event: Event) -> str:
         if known := _KNOWN_TAG.fullmatch(tag := event["tag"]):
             return known[1]
         if tag != "!":
-            # A password that starts with `!` and lacks its quotes is a tag with no value.
-            has_no_value = event["type"] == "scalar" and event["value"] == ""
-            self.unknown_tags.setdefault(
-                "one with no value" if has_no_value else tag, event["line"] + 1
-            )
+            self.unknown_tags.setdefault(tag, event["line"] + 1)
         return "str"
+
+
+def _tagged(value: object, tag: str) -> object:
+    """A container keeps its paths, so that patterns such as those of secrets still match them.
+
+    >>> _tagged("a", "!Ref"), _tagged(["a"], "!Join"), _tagged({"a": "b"}, "!Sub")
+    ('!Ref a', ['a', '!Join'], {'a': 'b', '!': '!Sub'})
+    """
+    if isinstance(value, dict):
+        return value | {"!": tag}
+    if isinstance(value, list):
+        return [*value, tag]
+    return f"{tag} {value}" if value else tag
 
 
 def _line(event: Event) -> str:

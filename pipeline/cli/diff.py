@@ -29,7 +29,7 @@ def diff(
     yaml: Annotated[str | None, option("1.1|1.2", "The version of YAML in which they are.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare one pair. Exits with 3 if it does not conform.
+    """Compare one pair. Exits with 3 unless it was judged and conforms.
 
     \b
     Examples:
@@ -45,7 +45,7 @@ def diff(
     found = compare_files(list(map(Location.of, files)), rules, layout, day)
     warn_of_all(found.warnings)
     if as_json:
-        print(to_json({"conforms": found.conforms, "counts": found.counts, "leaves": found.leaves}))
+        print(to_json({name: value for name, value in vars(found).items() if name != "warnings"}))
     else:
         columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
         more = [
@@ -57,7 +57,12 @@ def diff(
             columns + more, (_row(leaf) + [leaf[name] for name in more] for leaf in found.leaves)
         )
         counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
-        print(f"\n{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}")
+        if found.not_judged:
+            print(f"\nNot judged: {found.not_judged}")
+        else:
+            print(
+                f"\n{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}"
+            )
     raise typer.Exit(Exit.DONE if found.conforms else Exit.DOES_NOT_CONFORM)
 
 

@@ -78,13 +78,19 @@ def check(
     run_date: Annotated[
         str | None, option("YYYY-MM-DD", "Or latest. Today in UTC if not given.")
     ] = None,
-    max_nonconforming: Annotated[str, typer.Option(metavar="N|N%", help="Of the documents.")] = "0",
+    max_nonconforming: Annotated[
+        str, typer.Option(metavar="N|N%", help="Devices that drift, or that were not judged.")
+    ] = "0",
     max_rejects: Annotated[str, typer.Option(metavar="N|N%", help="Of the records read.")] = "0",
     min_documents: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Fewer fail the gate.")
     ] = None,
-    max_absent: Annotated[str | None, option("N|N%", "Of the previous run's documents.")] = None,
-    max_untargeted: Annotated[str | None, option("N|N%", "Of the documents.")] = None,
+    max_absent: Annotated[
+        str | None, option("N|N%", "A limit of their own for devices that were missed.")
+    ] = None,
+    max_untargeted: Annotated[
+        str | None, option("N|N%", "A limit of their own for devices with nothing to judge.")
+    ] = None,
     severity: Annotated[
         Severity | None, typer.Option(help="Count only drift of this severity or worse.")
     ] = None,
@@ -116,16 +122,17 @@ def check(
         else Limit("--max-untargeted", max_untargeted),
     )
     wanted = today() if run_date is None else parse_date_or_latest(run_date)
-    checked, outcomes = hold_to(Location.of(report), wanted, limits, parse_where(where), warn)
-    passed = all(outcome.passed for outcome in outcomes)
+    outcome = hold_to(Location.of(report), wanted, limits, parse_where(where), warn)
     if as_json:
-        print(to_json({"run_date": checked, "passed": passed, "limits": outcomes}))
+        verdict = {"run_date": outcome.run_date, "passed": outcome.passed}
+        print(to_json(verdict | vars(outcome.standing) | {"limits": outcome.results}))
     else:
-        print(f"{checked} {'passes' if passed else 'fails'} the gate")
-        for outcome in outcomes:
-            verdict = "ok" if outcome.passed else "FAILED"
-            print(f"  {verdict:6} {outcome.flag} {outcome.limit}: {outcome.text}")
-    raise typer.Exit(Exit.DONE if passed else Exit.DOES_NOT_CONFORM)
+        print(f"{outcome.run_date} {'passes' if outcome.passed else 'fails'} the gate")
+        print(f"  {outcome.standing.in_words()}")
+        for result in outcome.results:
+            mark = "ok" if result.passed else "FAILED"
+            print(f"  {mark:6} {result.flag} {result.limit}: {result.text}")
+    raise typer.Exit(Exit.DONE if outcome.passed else Exit.DOES_NOT_CONFORM)
 
 
 def refresh(report: Report) -> None:

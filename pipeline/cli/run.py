@@ -98,7 +98,6 @@ def _say_next_steps(summary: Summary, report: Location, *, has_rules: bool) -> N
     of_this_date = "" if newest == summary.run_date else f" --run-date {summary.run_date}"
     if newest > summary.run_date:
         say(f"The report has a later date, {newest}. To read this one, add{of_this_date}")
-    failing = summary.nonconforming - summary.silent - summary.untargeted
-    if not has_rules and 2 * failing > summary.documents:
+    if not has_rules and 2 * summary.drifting > summary.documents:
         command = f"twindiff suggest {folder}{of_this_date}"
-        say(f"Most documents fail, and there are no rules yet. For a draft: {command}")
+        say(f"Most devices drift, and there are no rules yet. For a draft: {command}")

@@ -53,25 +53,16 @@ def say_summary(summary: Summary) -> None:
     warn_of_all(summary.warnings)
     done = "Dry run, nothing published to" if isinstance(summary, DryRunSummary) else "Published"
     say(f"{done} {summary.report} in {summary.seconds:.1f} s")
-    if summary.replaces:
-        say(f"  replaces     the run {summary.replaces[-1]} of this date")
+    say(f"  devices      {summary.in_words()}")
     statuses = ", ".join(f"{count:,} {status}" for status, count in summary.leaves.items() if count)
-    verdicts = f"{summary.conforming:,} conform, {summary.nonconforming:,} do not"
-    say(f"  documents    {summary.documents:,}: {verdicts}")
-    if summary.silent:
-        say(
-            f"  silent       {summary.silent:,} of the documents: known devices that did not report"
-        )
-    if summary.untargeted:
-        say(f"  untargeted   {summary.untargeted:,} of the documents: devices with no target")
     say(f"  leaves       {statuses}")
     if summary.waived:
         say(f"  waived       {summary.waived:,} of those leaves")
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
-    # An untargeted device's leaves are all unexpected, and may be most of what a path counts.
-    telling = (worst for worst in summary.worst_paths if worst.deviations > 2 * summary.untargeted)
-    for place, worst in enumerate(telling):
+    for place, worst in enumerate(summary.worst_paths):
         say(f"  {'' if place else 'worst paths':12} {visible(worst.path)} ({worst.deviations:,})")
+    if summary.replaces:
+        say(f"  replaces     the run {summary.replaces[-1]} of this date")
 
 
 def say_changes(summary: DryRunSummary) -> None:

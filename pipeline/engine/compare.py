@@ -4,19 +4,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
 from itertools import repeat
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import Flags
 from pipeline.base.errors import RecordError
-from pipeline.base.vocabulary import SIDES
+from pipeline.base.vocabulary import EMPTY_DOCUMENT, SIDES
 from pipeline.engine.batch_rules import BatchRules, overrides_of
 from pipeline.engine.batch_size import MOST_ROWS, in_parts, require_room
 from pipeline.engine.explode.agreed import Agreement
 from pipeline.engine.explode.cutting import cut_documents
+from pipeline.engine.explode.documents import Documents
 from pipeline.engine.explode.table import NO_DEMANDS, Demands, LongTable, explode
 from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
@@ -35,14 +37,12 @@ class ComparedBatch:
     paths: pa.Array
     """The words of the enum `path`."""
     is_targeted: Flags
+    presence: pl.Series
+    """For each pair: `compared`, or why it is not judged."""
     faults: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
     refusals: Counter[int]
     usage: Usage
-
-    @cached_property
-    def presence(self) -> pl.Series:
-        return presence_of(self.pairs, self.is_targeted)
 
 
 def compare(
@@ -74,10 +74,16 @@ def _compare(
         rows=shown,
         paths=paths,
         is_targeted=is_targeted,
+        presence=presence_of(pairs, is_targeted, _observe_nothing(table.documents)),
         faults=faults,
         refusals=decided.refusals,
         usage=rules.usage,
     )
+
+
+def _observe_nothing(documents: Documents) -> Flags:
+    is_empty = pc.match_substring_regex(documents.shapes, EMPTY_DOCUMENT)
+    return np.asarray(is_empty).take(documents.shape[documents.pairs :])
 
 
 def exploded(

@@ -187,7 +187,13 @@ def schema_option(columns: Columns) -> str:
 
 
 def run_rows(run: Run, table: Table) -> str:
-    return scan((run.folder / name for name in run.files_of(table.name)), table.sql_types)
+    return table_rows(run.folder, run.files, table)
+
+
+def table_rows(folder: Location, files: Iterable[str], table: Table) -> str:
+    """Takes the files of a date or a draft, as a manifest lists them."""
+    names = (name for name in files if name.startswith(f"{table.name}/"))
+    return scan((folder / name for name in names), table.sql_types)
 
 
 def scan(parquet_files: Iterable[Location], columns: Columns) -> str:

@@ -72,8 +72,13 @@ class History:
         self.steps = self._names()
         self.worked_out: list[date] = []
 
-    def stands_alone(self, run_date: date) -> bool:
+    def is_pruned(self, run_date: date) -> bool:
         return self.pruned is not None and run_date <= self.pruned.run_date
+
+    def stands_alone(self, run_date: date) -> bool:
+        """Whether a date is compared with no other, and no other with it."""
+        manifest = self.runs[run_date].manifest if run_date in self.runs else None
+        return self.is_pruned(run_date) or bool(manifest and manifest.numbered_ids)
 
     def leading_to(self, step: Name) -> list[Name]:
         """Returns the steps of the dates that went into a state and are not pruned, itself last."""
@@ -81,6 +86,11 @@ class History:
             return [step]
         dates = (day for day in self.steps if day <= step.run_date and not self.stands_alone(day))
         return [self.steps[day] for day in dates]
+
+    def last_before(self, run_date: date) -> Name | None:
+        """Returns the state of the dates before this one, or else that of the pruned dates."""
+        earlier = (day for day in self.steps if day < run_date and not self.stands_alone(day))
+        return max((self.steps[day] for day in earlier), default=self.pruned)
 
     def file(self, name: Name, table: str) -> Location:
         """Returns a file that has been held to its checksum. DuckDB asks from several threads."""
@@ -102,10 +112,9 @@ class History:
 
         If they are pruned already, it is stored again only to hide more secrets.
         """
-        steps = [step for step in self.steps.values() if not self.stands_alone(step.run_date)]
-        last = max((step for step in steps if step.run_date < first_kept), default=self.pruned)
-        later = (self.runs[step.run_date] for step in steps if step.run_date >= first_kept)
-        run = next((run for run in later if run.manifest), None)
+        last = self.last_before(first_kept)
+        later = (day for day in self.runs if day >= first_kept and not self.is_pruned(day))
+        run = next((self.runs[day] for day in later if self.runs[day].manifest), None)
         if last is None or run is None or run.manifest is None:
             return
         if last == self.pruned:

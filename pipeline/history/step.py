@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import date
+from functools import partial
 from string import Template
 from tempfile import TemporaryDirectory
 
@@ -73,21 +75,12 @@ def _step(
         leaves = sifted(db, run, "earlier_drift", scratch, manifest.counts)
         db.execute(f"CREATE VIEW leaves AS {leaves}")
         db.execute(sql_file("history/macros"))
-        terms = {
-            "run_date": f"DATE '{run.run_date}'",
-            "rules_hash": literal(manifest.rules_hash),
-            "only_deviations": str(manifest.only_deviations),
-            "has_peers": str(manifest.peers is not None),
-        }
-
-        def query(table: str, **more: str) -> str:
-            return Template(sql_file(f"history/{table}")).safe_substitute(terms, **more)
-
+        query = partial(step_query, run.run_date, manifest)
         files = {"devices": _write(db, "devices", query("devices"), folder)}
         find_agreements(db, run, manifest)
         with_every_leaf = look_back(db, manifest, snapshot, notes.exposure, scratch)
-        terms["dates_with_every_leaf"] = list_literal(with_every_leaf)
-        shares = [query("changes", is_in_share=share) for share in _shares(db, manifest)]
+        changes = partial(query, "changes", dates_with_every_leaf=list_literal(with_every_leaf))
+        shares = [changes(is_in_share=share) for share in _shares(db, manifest)]
         db.execute(f"CREATE VIEW changes AS {_numbered(db, shares, scratch)}")
         for table, kind in _PLACING.items():
             db.execute(f"CREATE {kind} {table} AS {query(f'placing/{table}')}")
@@ -100,6 +93,18 @@ def _step(
             files["splits"] = _write(db, "splits", "FROM found_splits", folder)
         notes = notes.then(run, manifest, notes.exposure.then(db, run, manifest))
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
+
+
+def step_query(run_date: date, manifest: Manifest, table: str, **more: str) -> str:
+    """Returns the SQL of one of the step's tables, with the facts of a date filled in."""
+    return Template(sql_file(f"history/{table}")).safe_substitute(
+        run_date=f"DATE '{run_date}'",
+        rules_hash=literal(manifest.rules_hash),
+        only_deviations=manifest.only_deviations,
+        has_peers=manifest.peers is not None,
+        has_inventory=manifest.inventory is not None,
+        **more,
+    )
 
 
 def pruned_state(

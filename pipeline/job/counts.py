@@ -23,8 +23,8 @@ class PairTally(Tally):
     conforming: int = 0
     silent: int = 0
     untargeted: int = 0
-    judged: int = 0
-    """The documents with a target leaf or an expectation left to judge."""
+    targeted: int = 0
+    """The documents, silent or not, with a target leaf or an expectation left to judge."""
     deviations: int = 0
     waived: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
@@ -33,12 +33,10 @@ class PairTally(Tally):
     refusals: Counter[int] = field(default_factory=Counter)
     joined: int = 0
     """The pairs with a record in each of two feeds."""
-    joined_by_number: int = 0
-    """Those of them that have no id, and met because they stand on the same line."""
     joined_rejects: int = 0
     """Those that turned out to be rejects, which costs their target records too."""
     labels: set[str] = field(default_factory=set)
-    """The names of the labels that some document has."""
+    """The names of the labels that some document or reject has."""
     secret_labels: set[str] = field(default_factory=set)
     """Those that were masked in some document."""
     usage: Usage = field(default_factory=Usage)
@@ -49,23 +47,25 @@ class PairTally(Tally):
             return int(pc.sum(column, min_count=0).as_py())
 
         rejected, has_both = list(comparison.faults), comparison.pairs["has_both"].to_numpy()
-        is_judged = comparison.is_targeted
+        is_targeted = comparison.is_targeted
         self.documents += len(documents)
         self.conforming += total(documents["conforms"])
         self.silent += total(pc.equal(documents["presence"], "silent"))
         self.untargeted += total(pc.equal(documents["presence"], "untargeted"))
         self.refusals += comparison.refusals
-        self.judged += int(is_judged.sum() - is_judged[rejected].sum())
+        self.targeted += int(is_targeted.sum() - is_targeted[rejected].sum())
         self.deviations += total(documents["deviations"])
         self.waived += total(documents["waived"])
         self.statuses.update({name: total(documents[name]) for name in STATUS_NAMES})
         self.numbered += total(comparison.pairs["is_numbered"])
         self.joined += int(has_both.sum())
-        self.joined_by_number += total(comparison.pairs["is_numbered"].filter(has_both))
         self.joined_rejects += int(has_both[rejected].sum())
-        for chunk in documents["labels"].chunks:
-            self.labels.update(chunk.keys.unique().to_pylist())
+        self.note_labels(documents)
         self.usage += comparison.usage
+
+    def note_labels(self, devices: pa.Table) -> None:
+        for chunk in devices["labels"].chunks:
+            self.labels.update(chunk.keys.unique().to_pylist())
 
 
 @dataclass
@@ -79,10 +79,6 @@ class RunTally:
     def without_record(self) -> int:
         """The devices that only the inventory knows."""
         return self.inventory.without_record if self.inventory else 0
-
-    @property
-    def nothing_to_judge(self) -> int:
-        return self.pairs.documents - self.pairs.judged - self.without_record
 
     def all_feeds(self) -> FeedTally:
         total = FeedTally()

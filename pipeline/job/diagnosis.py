@@ -1,7 +1,7 @@
 """Turns what a run counted into warnings, each with its likely fix."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
@@ -14,9 +14,9 @@ from pipeline.publish.draft import Draft
 from pipeline.publish.writer import sample_paths
 from pipeline.read.files.formats import FORMAT_FLAG
 from pipeline.read.files.mistaken import mistaken_format
+from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
-from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.nesting import USUAL_SEPARATORS
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.advice import idle_rules
@@ -39,9 +39,9 @@ _LIKELY_FIELDS = {
 
 def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
     misread = [name for name, feed in tally.feeds.items() if _is_all_misread(feed)]
-    if tally.pairs.judged and not misread:
+    if tally.pairs.targeted and not misread:
         return
-    if tally.pairs.judged:
+    if tally.pairs.targeted:
         problem = f"no record of the {misread[0]} feed could be read"
     elif tally.pairs.documents and (checked.layers or checked.peers):
         problem = f"no device has a target from its {'peers' if checked.peers else 'layers'}"
@@ -56,7 +56,6 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
     causes = [
         *_common_rejects(checked, tally, share=0),
         *_about_the_files(checked, tally),
-        *_about_the_records(checked, tally),
         *_about_the_targets(checked, tally),
     ]
     raise UsageError(
@@ -73,7 +72,6 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
     return [
         *_common_rejects(checked, tally, share=0.5),
         *_about_the_files(checked, tally),
-        *_about_the_records(checked, tally),
         *_about_the_documents(checked, tally),
         *_about_the_targets(checked, tally),
         *_about_the_inventory(tally),
@@ -82,10 +80,6 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
             checked.rules, tally.pairs.usage, lambda: sample_paths(draft), checked.run_date
         ),
     ]
-
-
-def nothing_to_judge(count: int, documents: int) -> str:
-    return f"{count:,} of {documents:,} documents have no target leaf left to judge"
 
 
 def _common_rejects(checked: CheckedJob, tally: RunTally, share: float) -> Iterator[str]:
@@ -149,45 +143,21 @@ def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
 def about_yaml(read: FeedTally) -> Iterator[str]:
     if count := read.ambiguous_values:
         yield (
-            f"YAML 1.1 reads {counted(count, 'plain value')} differently, as it does 0640, yes and"
+            f"YAML 1.1 reads {counted(count, 'plain value')} differently, as it does yes and"
             f" 1_000; the first is at {next(iter(read.ambiguous_places))}. If the files are"
             " written as for Ansible or Kubernetes, give --yaml 1.1, and else --yaml 1.2"
         )
-    if read.unknown_tags:
-        tags = some_of(read.unknown_tags)
-        yield f"YAML tags are unknown, and their values are compared as they stand: {tags}"
-
-
-def _about_the_records(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
-    feeds, layout = tally.all_feeds(), checked.job.layout
-    sides = Addresses(layout, "pairs").sides
-    if "pairs" in tally.feeds and sides["target"] is not None and len(set(sides.values())) == 1:
-        yield "--target-at and --observed-at lead to the same place, so nothing can deviate"
-    if (pointer := layout.latest_by) is not None and not feeds.with_a_rank:
-        yield f"no record has anything at --latest-by {pointer}, so none is later than another"
-    for name, feed in tally.feeds.items():
-        if feed.pages and not feed.last_pages:
-            yield (
-                f"the {'export' if name == 'pairs' else f'{name} feed'} is partial: every page read"
-                f" ({feed.pages:,}) has a nextToken or cursor; fetch pages until one has none"
-            )
-    if tally.pairs.documents and feeds.fields_passed_over:
-        yield f"fields of the records were passed over: {some_of(feeds.fields_passed_over)}"
 
 
 def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds, pairs = tally.all_feeds(), tally.pairs
-    if pairs.joined_by_number:
+    if pairs.documents and feeds.fields_passed_over:
+        yield f"fields of the records were passed over: {some_of(feeds.fields_passed_over)}"
+    if pairs.numbered:
+        feed: Feed = "pairs" if "pairs" in tally.feeds else "observed"
         yield (
-            f"{counted(pairs.joined_by_number, 'device has', 'devices have')} no id, so the feeds"
-            " were joined by file name and line number (FILE:NUMBER), which is right only if both"
-            f" list the same devices in the same order; try {likely_id_flag(checked, tally)}"
-        )
-    elif pairs.numbered:
-        whose = counted(pairs.numbered, "record has no id and is", "records have no id and are")
-        yield (
-            f"{whose} named FILE:NUMBER, which cannot be followed from night to night;"
-            f" try {likely_id_flag(checked, tally)}"
+            "the records have no id and are named FILE:NUMBER, so this date is compared with no"
+            f" other; try {likely_id_flag(tally.feeds[feed], checked.files[feed])}"
         )
     if pairs.refusals:
         codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
@@ -195,8 +165,6 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
             f"devices refused {pairs.refusals.total():,} desired properties, which deviate whatever"
             f" their values: {some_of(codes)}"
         )
-    if idle := tally.nothing_to_judge:
-        yield nothing_to_judge(idle, pairs.documents)
     if "target" in tally.feeds and not pairs.joined:
         so = (
             "no device has a target record"
@@ -216,7 +184,7 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     yield from about_layers(checked.layers, tally.pairs.targets)
     if checked.peers:
         yield from about_peers(checked.peers, tally.pairs.targets)
-        if tally.pairs.judged and not tally.pairs.statuses["in_tolerance"]:
+        if tally.pairs.targeted and not tally.pairs.statuses["in_tolerance"]:
             yield "peers agree on no value, so it was only checked which paths the devices have"
     yield from dict.fromkeys(_about_the_arrays(checked, tally.pairs.usage))
     if len(checked.files.get("target", ())) > 1:
@@ -297,10 +265,10 @@ def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
     return flags if knows_its_ids or "POINTER" in id_flag else f"{flags} {id_flag}"
 
 
-def likely_id_flag(checked: CheckedJob, tally: RunTally) -> str:
-    feeds = tally.all_feeds()
-    has_a_file_each = 1 < feeds.records == sum(map(len, checked.files.values()))
-    return "--id-from-path" if has_a_file_each else _guess("--id-at", (), feeds.possible_ids)
+def likely_id_flag(read: FeedTally, files: Sequence[InputFile]) -> str:
+    if 1 < read.records == len(files):
+        return "--id-from-path"
+    return _guess("--id-at", (), (pointer for pointer in read.scalars if pointer.count("/") <= 2))
 
 
 def _guess(flag: str, fields: Iterable[str], inner: Iterable[str] = ()) -> str:

@@ -25,17 +25,24 @@ from pipeline.read.layout import Layout, check_layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import batch_of_one
 from pipeline.read.records import raw
-from pipeline.read.records.addresses import OPTIONS, Addresses
+from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.reader import Record, RecordReader
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
-from pipeline.rules.options import Policy
+from pipeline.rules.options import RecordOptions
+
+_WHY_NOT_JUDGED = {
+    "silent": "the observed document is empty, so there is nothing to judge",
+    "untargeted": "the target has no leaf left to judge",
+}
 
 
 @dataclass(frozen=True)
 class Difference:
     conforms: bool
+    not_judged: str | None
+    """Why the pair was not judged, if it was not."""
     counts: dict[str, int]
     leaves: list[dict[str, Any]]
     warnings: list[str]
@@ -69,11 +76,15 @@ def _difference(record: Record, name: str, book: Rulebook, run_date: date) -> Di
     named = {"doc_id": comparison.pairs["doc_id"][0].as_py()}
     leaves = [named | row for row in rows.iter_rows(named=True)]
     leaves.sort(key=lambda leaf: pointers.reading_order(leaf["path"]))
-    warnings = [] if comparison.is_targeted[0] else ["the target has no leaf left to judge"]
     paths = [leaf["path"] for leaf in leaves]
-    warnings += idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
+    warnings = list(
+        idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
+    )
     counts = {status: sum(leaf["status"] == status for leaf in leaves) for status in STATUS_NAMES}
-    return Difference(not rows["deviates"].any(), counts, leaves, warnings)
+    not_judged = _WHY_NOT_JUDGED.get(comparison.presence[0])
+    return Difference(
+        not (not_judged or rows["deviates"].any()), not_judged, counts, leaves, warnings
+    )
 
 
 def _request(members: raw.Members, layout: Layout) -> Record:
@@ -88,9 +99,7 @@ def _request(members: raw.Members, layout: Layout) -> Record:
 
 
 def _hint(field: str) -> str:
-    if field in Policy.model_fields:
-        return " (only a rules file may set it)"
-    likely = difflib.get_close_matches(field, ["doc_id", *SIDES, *sorted(OPTIONS)], 1)
+    likely = difflib.get_close_matches(field, ["doc_id", *SIDES, *RecordOptions.model_fields], 1)
     return "".join(f" (did you mean {name}?)" for name in likely)
 
 

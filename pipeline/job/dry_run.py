@@ -1,20 +1,20 @@
 """Sets a run that is not going to be published against the run that is."""
 
-from collections.abc import Sequence
-from datetime import date
+from dataclasses import replace
 
-import duckdb
-
-from pipeline.base.report_format import Secrets, published_dates
-from pipeline.base.sql_text import list_literal
+from pipeline.base.report_format import DamagedDateError, Manifest, Secrets, published_dates
 from pipeline.base.storage import Location
-from pipeline.base.tables import LEAVES
-from pipeline.history.database import address
+from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
+from pipeline.history.database import ReportFiles, open_database, scan, table_rows
 from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.history.states import History
+from pipeline.history.step import step_query
+from pipeline.history.tables import COLUMNS
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
-from pipeline.publish.writer import paths_by_deviations
-from pipeline.report.connection import masked_tables
+from pipeline.publish.writer import paths_by_drift
+from pipeline.report.connection import MEMORY, masked_tables
+from pipeline.report.standing import standing_in
 
 # An element whose name is secret has a number instead, and each run gives out its own. So where
 # there are secrets, a numbered deviation that goes is set off against a like one that comes.
@@ -22,8 +22,8 @@ _CHANGES = """
 WITH unmatched AS (
     SELECT doc_id, path, drafted.doc_id IS NULL AS goes,
         if($has_secrets, regexp_replace(path, '/~#[0-9]+', '/~#', 'g'), path) AS unnumbered
-    FROM (SELECT doc_id, path FROM leaves WHERE deviates) published
-    FULL JOIN (SELECT doc_id, path FROM {drafted} WHERE deviates) drafted USING (doc_id, path)
+    FROM ({published}) published
+    FULL JOIN ({drafted}) drafted USING (doc_id, path)
     WHERE published.doc_id IS NULL OR drafted.doc_id IS NULL
 ),
 numbered AS (
@@ -37,37 +37,60 @@ SELECT goes, path, count(*) FROM (
 )
 GROUP BY ALL ORDER BY 3 DESC, path
 """
-
-Counts = dict[str, int]
+_DRIFT = """SELECT doc_id, path FROM ({leaves})
+    ANTI JOIN (FROM ({documents}) WHERE presence <> 'compared') USING (doc_id) WHERE deviates"""
 
 
 def against_the_published(
-    summary: Summary, draft: Draft, files: Sequence[str], report: Location, secrets: Secrets
+    summary: Summary, draft: Draft, manifest: Manifest, report: Location
 ) -> DryRunSummary:
-    """`files` are the draft's, and `secrets` what it hides."""
-    leaves = [draft.folder / name for name in files if name.startswith(f"{LEAVES.name}/")]
+    """`manifest` is the one that the draft would have been published with."""
+    drafted = _DRIFT.format(
+        leaves=table_rows(draft.folder, manifest.files, LEAVES),
+        documents=table_rows(draft.folder, manifest.files, DOCUMENTS),
+    )
+    published = _DRIFT.format(leaves="FROM leaves", documents="FROM documents")
 
-    def compare(snapshot: Snapshot) -> tuple[date, Counts, Counts]:
+    def compare(snapshot: Snapshot) -> DryRunSummary:
+        counted = _with_standing(summary, draft, manifest, report, History(snapshot))
         is_published = any(run.run_date == draft.run_date for run in snapshot.runs)
         snapshot = snapshot.until(draft.run_date if is_published else None)
         # A published path may hold a name that only the new rules call secret.
-        fields = snapshot.secrets.fields | secrets.fields
-        with masked_tables(snapshot, Secrets(fields, arrays=secrets.arrays)) as db:
-            return snapshot.runs[-1].run_date, *_differences(db, leaves, has_secrets=bool(fields))
+        fields = snapshot.secrets.fields | manifest.secrets.fields
+        with masked_tables(snapshot, Secrets(fields, arrays=manifest.secrets.arrays)) as db:
+            query = _CHANGES.format(published=published, drafted=drafted)
+            rows = db.execute(query, {"has_secrets": bool(fields)}).fetchall()
+        return DryRunSummary(
+            **vars(counted),
+            compared_with=snapshot.runs[-1].run_date,
+            hidden={path: count for goes, path, count in rows if goes},
+            revealed={path: count for goes, path, count in rows if not goes},
+        )
 
     if report.is_dir() and published_dates(report):
-        compared_with, hidden, revealed = read_report(report, compare)
-    else:
-        compared_with, hidden, revealed = None, {}, dict(paths_by_deviations(draft))
-    return DryRunSummary(
-        **vars(summary), compared_with=compared_with, hidden=hidden, revealed=revealed
-    )
+        return read_report(report, compare)
+    counted = _with_standing(summary, draft, manifest, report, None)
+    revealed = dict(paths_by_drift(draft))
+    return DryRunSummary(**vars(counted), compared_with=None, hidden={}, revealed=revealed)
 
 
-def _differences(
-    db: duckdb.DuckDBPyConnection, leaves: list[Location], *, has_secrets: bool
-) -> tuple[Counts, Counts]:
-    files = f"read_parquet({list_literal(map(address, leaves))}, hive_partitioning = false)"
-    rows = db.execute(_CHANGES.format(drafted=files), {"has_secrets": has_secrets}).fetchall()
-    hidden = {path: count for goes, path, count in rows if goes}
-    return hidden, {path: count for goes, path, count in rows if not goes}
+def _with_standing(
+    summary: Summary, draft: Draft, manifest: Manifest, report: Location, history: History | None
+) -> Summary:
+    """Takes the first part of the history's step, which tells who is absent, and stores nothing."""
+    earlier = []
+    if history and not (manifest.numbered_ids or history.is_pruned(draft.run_date)):
+        state = history.last_before(draft.run_date)
+        try:
+            earlier = [history.file(state, "devices")] if state else []
+        except DamagedDateError:
+            return summary
+    with open_database(ReportFiles(report), MEMORY) as db:
+        for table in (DOCUMENTS, REJECTS):
+            db.execute(
+                f"CREATE VIEW {table.name} AS {table_rows(draft.folder, manifest.files, table)}"
+            )
+        db.execute(f"CREATE VIEW earlier_devices AS {scan(earlier, COLUMNS['devices'])}")
+        db.execute(f"CREATE VIEW devices AS {step_query(draft.run_date, manifest, 'devices')}")
+        standing = standing_in(db, f"(SELECT *, DATE '{draft.run_date}' AS run_date FROM devices)")
+    return replace(summary, **vars(standing))

@@ -17,7 +17,7 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.engine import compare as engine
 from pipeline.engine.batch_size import in_parts
-from pipeline.job.diagnosis import nothing_to_judge, warnings_of
+from pipeline.job.diagnosis import warnings_of
 from pipeline.job.manifest import Stopwatch
 from pipeline.job.preflight import preflight
 from pipeline.job.settings import Job
@@ -28,7 +28,7 @@ from pipeline.publish.writer import schema_of
 from pipeline.read.files.openers import python_object, require_rows
 from pipeline.read.files.units import Slice
 from pipeline.read.layout import Feed, Layout, check_layout
-from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
+from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.rules.advice import idle_rules
@@ -81,8 +81,17 @@ def compare(
             leaves=leaves.sort("doc_id", maintain_order=True),
             documents=documents.sort("doc_id"),
             rejects=rejects.sort("record"),
-            warnings=warnings_of(checked, tally, draft),
+            warnings=[
+                *_nothing_to_judge(tally.pairs.untargeted, tally.pairs.documents),
+                *warnings_of(checked, tally, draft),
+            ],
         )
+
+
+def _nothing_to_judge(count: int, documents: int) -> list[str]:
+    return (
+        [f"{count:,} of {documents:,} documents have no target leaf left to judge"] if count else []
+    )
 
 
 def _frame_in(file: Location) -> pl.DataFrame:
@@ -118,7 +127,7 @@ def compare_pairs(
             untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
-    found = [nothing_to_judge(untargeted, rows.count)] if untargeted else []
+    found = _nothing_to_judge(untargeted, rows.count)
     found += idle_rules(book.rules, usage, lambda: result["path"].unique(), day, of_a_fleet=False)
     for text in found if rows.count else ():
         warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
@@ -153,13 +162,12 @@ class _Rows:
 
     def good_batches(self) -> Iterator[pa.Table]:
         seen: set[str | None] = set()
-        repeated = REJECTIONS[Outcome.REPEATED]
         for batch in self._batches():
             for row in batch.select(["record", "doc_id", "reason", "message"]).to_pylist():
                 if row["reason"]:
                     self._note(row["record"], row["reason"], row["message"])
                 elif row["doc_id"] in seen:
-                    self._note(row["record"], repeated.reason, repeated.message)
+                    self._note(row["record"], "duplicate_id", "an earlier record has this id")
                 seen.add(row["doc_id"])
             yield batch.filter(batch["reason"].is_null())
 

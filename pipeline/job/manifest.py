@@ -22,7 +22,7 @@ from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.publish.draft import Draft
-from pipeline.publish.writer import paths_by_deviations
+from pipeline.publish.writer import paths_by_drift
 from pipeline.read.files.finding import FeedFiles
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
@@ -56,7 +56,10 @@ def summary_of(
     warnings: list[str],
     watch: Stopwatch,
 ) -> Summary:
+    """It lacks the absent and the rejected devices, which the history counts later."""
     feeds, pairs = tally.all_feeds(), tally.pairs
+    seen = pairs.documents - pairs.silent
+    judged = seen - pairs.untargeted
     return Summary(
         run_id=draft.run_id,
         run_date=checked.run_date,
@@ -65,14 +68,19 @@ def summary_of(
         documents=pairs.documents,
         conforming=pairs.conforming,
         nonconforming=pairs.documents - pairs.conforming,
+        drifting=judged - pairs.conforming,
+        judged=judged,
+        not_judged=None,
+        absent=0,
+        rejected=0,
         silent=pairs.silent,
-        seen=(seen := pairs.documents - pairs.silent),
+        seen=seen,
         seen_conforming_share=pairs.conforming / seen if seen else None,
         untargeted=pairs.untargeted,
         waived=pairs.waived,
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
-        worst_paths=[WorstPath(*row) for row in paths_by_deviations(draft, _WORST_PATHS)],
+        worst_paths=[WorstPath(*row) for row in paths_by_drift(draft, _WORST_PATHS)],
         warnings=warnings,
         seconds=watch.total(),
     )
@@ -97,6 +105,7 @@ def manifest_of(
         if (peers := checked.peers)
         else None,
         only_deviations=checked.job.only_deviations,
+        numbered_ids=tally.pairs.numbered > 0,
         rules=msgspec.Raw(_ENCODER.encode(rules)),
         rules_hash=hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
         secrets=secrets,
@@ -111,7 +120,6 @@ def manifest_of(
             untargeted=summary.untargeted,
             rejects=summary.rejects,
             superseded=feeds.outcomes[Outcome.SUPERSEDED],
-            nothing_to_judge=tally.nothing_to_judge,
             deviations=tally.pairs.deviations,
             waived=summary.waived,
             **summary.leaves,
@@ -173,5 +181,5 @@ def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]
         "rejects": counted.rejects.total(),
         "superseded": outcomes[Outcome.SUPERSEDED],
         "other_side_rejected": outcomes[Outcome.OTHER_SIDE_REJECTED] + lost,
-        "unused": outcomes[Outcome.UNUSED],
+        "unused": outcomes[Outcome.UNUSED] + outcomes[Outcome.LEFT],
     }

@@ -18,8 +18,11 @@ from pipeline.job.summary import Summary
 _OF_THE_LAST_RUN = "twindiff_last_run_"
 _COUNTS = {
     "records": "Records read",
-    "documents": "Documents compared",
-    "conforming": "Documents that conform",
+    "conforming": "Devices that conform",
+    "drifting": "Devices that drift",
+    "not_judged": "Known devices that are silent, absent, rejected or untargeted",
+    "judged": "Devices that conform or drift",
+    "documents": "Documents",
     "nonconforming": "Documents that do not conform",
     "silent": "Documents of known devices that did not report",
     "seen": "Documents of devices that reported",

@@ -1,14 +1,15 @@
 """Checks a job, and refuses all that can be refused before any work is done."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from functools import cached_property
 
+from pipeline.base import pointers
 from pipeline.base.errors import UsageError
-from pipeline.base.options import STANDARD_INPUT, Path
+from pipeline.base.options import STANDARD_INPUT, ArrowStream, Input, Path
 from pipeline.base.report_format import (
     DamagedDateError,
     Manifest,
@@ -16,6 +17,7 @@ from pipeline.base.report_format import (
     plain_date,
     read_manifest,
     require_whole_report,
+    today,
 )
 from pipeline.base.storage import Location
 from pipeline.job.redaction import Redactor, with_preset_secrets
@@ -23,7 +25,8 @@ from pipeline.job.settings import Job, checked_feeds, listed, peers_of
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.openers import saved
 from pipeline.read.files.units import InputFile
-from pipeline.read.layout import Feed, dated, goes_by_path
+from pipeline.read.layout import Feed, Layout, dated, goes_by_path
+from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.files import load_rules, rules_files
 from pipeline.rules.options import Rules
@@ -103,8 +106,62 @@ def preflight(job: Job) -> CheckedJob:
         feed: find_files(paths, layout.format, own, by_path=goes_by_path(layout, feed))
         for feed, paths in inputs.items()
     }
+    _require_two_sides(layout, inputs, feeds)
     inventory = None if job.inventory is None else _find_inventory(job.inventory, own)
     return CheckedJob(job, started, run_date, report, rules, feeds, inventory, layers, peers)
+
+
+def require_likely_date(job: Job) -> None:
+    """A date far ahead would stay the report's newest, and hide every real night after it."""
+    day, now = plain_date(job.run_date), today()
+    if not job.dry_run and (day.year - 1, day.month, day.day) > (now.year, now.month, now.day):
+        raise UsageError(
+            f"--run-date {day} is more than a year ahead; mend the date, or to see how the rules"
+            " would judge then, add --dry-run"
+        )
+
+
+def _require_two_sides(
+    layout: Layout, inputs: Mapping[Feed, Sequence[Input]], feeds: Mapping[Feed, FeedFiles]
+) -> None:
+    """A side always agrees with itself, so every device would conform."""
+    if "pairs" in feeds:
+        target, observed = Addresses(layout, "pairs").sides.values()
+        if target is not None and target == observed:
+            raise UsageError(
+                f"both sides are read at {pointers.show(target)!r}, so nothing could deviate;"
+                " point --target-at and --observed-at at the two documents of a record"
+            )
+    # A preset takes two sides out of one record, and a key may name another device of one file.
+    elif (
+        "target" in feeds
+        and layout.target_at == layout.observed_at
+        and not (layout.preset and layout.target_at is None)
+        and layout.target_key is None
+        and layout.target_id_at in (None, layout.id_at or "/doc_id")
+        and (shared := _shared_input(inputs, feeds))
+    ):
+        raise UsageError(
+            f"--target and --observed both read {shared} at the same place, so nothing could"
+            " deviate; give each its own files, or point --target-at and --observed-at at the two"
+            " documents of a record"
+        )
+
+
+def _shared_input(
+    inputs: Mapping[Feed, Sequence[Input]], feeds: Mapping[Feed, FeedFiles]
+) -> str | None:
+    for given in inputs["target"]:
+        if isinstance(given, ArrowStream) and any(given is other for other in inputs["observed"]):
+            return f"one {type(given).__name__}"
+    # Real paths are slow to find, so only files with the same size and times are looked at.
+    versions = {file.version for file in feeds["target"].files} - {None}
+    versions.intersection_update(file.version for file in feeds["observed"].files)
+    targets, observed = (
+        {file.location.real_path(): file for file in feeds[side].files if file.version in versions}
+        for side in ("target", "observed")
+    )
+    return next((file.location.shown for path, file in observed.items() if path in targets), None)
 
 
 def _find_inventory(given: Path, own: OwnFiles) -> FeedFiles:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from operator import attrgetter
 
 import pyarrow as pa
 
 from pipeline.base.errors import TransientError
 from pipeline.base.storage import redact, s3_errors
-from pipeline.job.preflight import CheckedJob, preflight
+from pipeline.job.preflight import preflight, require_likely_date
 from pipeline.job.settings import Job
 from pipeline.job.summary import Summary
 from pipeline.publish.draft import temporary_draft
@@ -39,6 +40,7 @@ def _run(job: Job, progress: Progress | None) -> Summary:
 
 
 def _check_and_run(job: Job, progress: Progress | None) -> Summary:
+    require_likely_date(job)
     checked = preflight(job)
     store = store_at(checked.report)
     shared = job.scheduler is not None
@@ -58,17 +60,22 @@ def _check_and_run(job: Job, progress: Progress | None) -> Summary:
             from pipeline.job.stages import run_stages
 
             summary = run_stages(checked, store, draft, workers)
-    warnings = [] if job.dry_run else store_history(checked, store, progress)
+    if not job.dry_run:
+        summary = store_history(summary, store, progress)
     return replace(
         summary,
-        warnings=[*summary.warnings, *store.warnings, *warnings],
+        warnings=[*summary.warnings, *store.warnings],
         seconds=round((datetime.now(UTC) - checked.started).total_seconds(), 3),
     )
 
 
-def store_history(checked: CheckedJob, store: Store, progress: Progress | None) -> list[str]:
-    """Returns warnings. The date is published by now, so no failure here fails the run."""
+def store_history(summary: Summary, store: Store, progress: Progress | None) -> Summary:
+    """Returns the summary with the history's counts of the devices.
+
+    The date is published by now, so no failure here fails the run.
+    """
     from pipeline.job.upkeep import refresh
+    from pipeline.report.date_reader import ask
 
     def catching_up(done: int, steps: int) -> None:
         if progress and steps > 1:
@@ -76,16 +83,17 @@ def store_history(checked: CheckedJob, store: Store, progress: Progress | None) 
 
     # DuckDB has an allocator of its own, and cannot reuse what the batches have left behind.
     pa.default_memory_pool().release_unused()
+    report, day, warnings = store.report, summary.run_date, list(summary.warnings)
     try:
         history = refresh(store, check_files=False, progress=catching_up)
+        standing = ask(report, day, {}, attrgetter("standing"), warnings.append)
     except Exception as error:
-        way_out = f"readers work it out until twindiff refresh {checked.report} succeeds"
-        return [
-            redact(f"the date is published, but its history was not stored ({error}); {way_out}")
-        ]
-    if history.pruned and history.stands_alone(checked.run_date):
-        return [
+        failure = f"the date is published, but its history was not stored ({error})"
+        way_out = f"readers work it out until twindiff refresh {report} succeeds"
+        return replace(summary, warnings=[*warnings, redact(f"{failure}; {way_out}")])
+    if history.pruned and history.is_pruned(day):
+        warnings.append(
             f"the report is pruned up to {history.pruned.run_date}, so this date stands alone:"
             " it is compared with no other, and no other with it"
-        ]
-    return []
+        )
+    return replace(summary, **vars(standing), warnings=warnings)

@@ -100,6 +100,10 @@ class Job:
     dry_run: Annotated[
         bool, Option(Kind.SWITCH, None, "Publish nothing, and say which deviations would change.")
     ] = False
+    replace: Annotated[
+        bool,
+        Option(Kind.SWITCH, None, "Replace the date's run, even if that had many more devices."),
+    ] = False
     workers: Annotated[
         int | None, Option(Kind.COUNT, "N", "Processes to use. Up to one a core if not given.")
     ] = None

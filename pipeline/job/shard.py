@@ -53,6 +53,7 @@ def compare_shard(task: ShardTask) -> ShardResult:
             shown = redactor.masked_labels(rows, pairs.secret_labels, are_bad=True)
             writers[REJECTS].write(without_empty_labels(shown))
             records.count_rejects(rows)
+            pairs.note_labels(rows)
 
         for batch, rejects in open_shard(task.shard, records):
             reject(rejects)

@@ -12,6 +12,7 @@ from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import require_something_compared, warnings_of
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
 from pipeline.job.preflight import CheckedJob, require_same_fleet
+from pipeline.job.refusals import require_labels_found, require_no_loss, require_sound_feeds
 from pipeline.job.shard import ShardTask, compare_shard
 from pipeline.job.summary import Summary
 from pipeline.publish.draft import Draft
@@ -41,15 +42,18 @@ MatchRecords = Callable[[list[SpillFile]], tuple[list[SpillFile], Coverage | Non
 def run_stages(checked: CheckedJob, store: Store, draft: Draft, workers: Workers) -> Summary:
     job, watch = checked.job, Stopwatch(checked.started)
     tally, files = write_tables(checked, draft, workers, watch)
+    require_labels_found(checked, tally)
     require_something_compared(checked, tally)
     summary = summary_of(checked, draft, tally, warnings_of(checked, tally, draft), watch)
+    manifest = manifest_of(checked, summary, tally, files, watch)
     if job.dry_run:
         from pipeline.job.dry_run import against_the_published
 
-        secrets = checked.redactor.secrets(tally.pairs.secret_labels)
-        return against_the_published(summary, draft, files, checked.report, secrets)
+        return against_the_published(summary, draft, manifest, checked.report)
     require_same_fleet(checked.report, job.name)
-    published = store.publish(draft, manifest_of(checked, summary, tally, files, watch))
+    if not job.replace:
+        require_no_loss(checked.report, draft, files)
+    published = store.publish(draft, manifest)
     return replace(summary, replaces=[run.run_id for run in published.replaces])
 
 
@@ -64,6 +68,7 @@ def write_tables(
             layers = read_layers(checked.layers, job.layout, draft.scratch / _LAYERS, workers)
             with unchanged(list(checked.feeds.values())):
                 spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
+            require_sound_feeds(checked, feeds)
             spilled, inventory = match_with_inventory(spilled)
         outcomes = settle_ids(spilled, job.layout, draft.scratch)
         shards = make_shards(spilled, outcomes, draft.scratch, workers)
@@ -139,6 +144,7 @@ def write_silent_devices(
             sources[0].note_unseen(pa.table(devices), tally.pairs.targets)
             shown = checked.redactor.masked_labels(pa.table(devices), tally.pairs.secret_labels)
             writer.write(documents_without_records(shown))
+            tally.pairs.note_labels(shown)
     tally.pairs.documents += tally.without_record
     tally.pairs.silent += tally.without_record
     return [DOCUMENTS]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+from pipeline.report.standing import Standing
+
 
 @dataclass(frozen=True)
 class WorstPath:
@@ -12,7 +14,7 @@ class WorstPath:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
+class Summary(Standing):
     """The headline figures of a published run. Its manifest has the rest."""
 
     run_id: str
@@ -20,22 +22,14 @@ class Summary:
     report: str
     """The date's folder."""
     records: int
-    documents: int
-    conforming: int
     nonconforming: int
+    """The documents that drift, are silent or are untargeted."""
     rejects: int
     leaves: Mapping[str, int]
     """The number of rows with each status."""
     worst_paths: Sequence[WorstPath]
     warnings: Sequence[str]
     seconds: float
-    silent: int = 0
-    """The documents of devices that are known, and of which nothing was observed."""
-    seen: int = 0
-    """The other documents."""
-    seen_conforming_share: float | None = None
-    untargeted: int = 0
-    """Those of the seen that had nothing to judge."""
     waived: int = 0
     """The rows that would deviate but for a waiver."""
     replaces: Sequence[str] = ()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import date
 from itertools import combinations
 
-from pipeline.base.figures import counted, look_alike, percent, spelled
+from pipeline.base.figures import counted, look_alike, spelled
 from pipeline.report.date_reader import Row
 from pipeline.report.questions import Digest
 
@@ -19,6 +19,7 @@ Sentence = list[str]
 _WAIVERS_SHOWN = 3
 _LONGEST_NAME = 200
 _NOT_JUDGED = {"missed": "not seen", "undecided": "whose peers no longer agree"}
+_NO_IDS = "The records have no ids, so this date is compared with no other."
 
 
 def name(text: str) -> Quoted:
@@ -51,22 +52,10 @@ def title(digest: Digest) -> Sentence:
 
 
 def headlines(digest: Digest) -> Iterator[Sentence]:
+    yield [f"Devices: {digest.in_words()}."]
+    if notes := list(device_notes(digest)):
+        yield [" ".join(notes)]
     yield [problem_counts(digest)]
-    seen = counted(digest.seen, "device")
-    share = f" ({percent(digest.conforming, digest.seen)})" if digest.seen else ""
-    idle = f" Of those seen, {digest.untargeted:,} had nothing to judge."
-    waiting = f" Another {digest.awaiting_rollouts:,} only lag behind a moved target."
-    yield [
-        f"{digest.conforming:,} of the {seen} seen conform{share}.",
-        waiting if digest.awaiting_rollouts else "",
-        idle if digest.untargeted else "",
-    ]
-    if digest.missed:
-        kinds = {"silent": digest.silent, "rejected": digest.rejected, "absent": digest.absent}
-        why = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-        drift = f" {digest.missed_with_drift:,} had drift when last seen."
-        missed = counted(digest.missed, "device")
-        yield [f"Not seen: {missed} ({why}).", drift if digest.missed_with_drift else ""]
     if digest.rejects:
         yield [f"Rejected: {counted(digest.rejects, 'record')}."]
     others = {
@@ -82,6 +71,13 @@ def headlines(digest: Digest) -> Iterator[Sentence]:
         yield splits(digest)
     if digest.rules_changed:
         yield [f"The rules have changed since {digest.previous_run_date}."]
+
+
+def device_notes(digest: Digest) -> Iterator[str]:
+    if digest.awaiting_rollouts:
+        yield f"Of the drifting, {digest.awaiting_rollouts:,} only lag behind a moved target."
+    if digest.missed_with_drift:
+        yield f"Of those not judged, {digest.missed_with_drift:,} had drift when last seen."
 
 
 def splits(digest: Digest) -> Sentence:
@@ -102,7 +98,8 @@ def problem_counts(digest: Digest) -> str:
 
 
 def history_note(digest: Digest) -> str:
-    notes = [where_history_starts(digest.history_start, digest.damaged_date)]
+    start = where_history_starts(digest.history_start, digest.damaged_date)
+    notes = [_NO_IDS if digest.numbered_ids else start]
     if not digest.previous_run_date:
         notes.append("So all drift counts as new.")
     if digest.only_deviations:

@@ -81,7 +81,7 @@ def _documents(comparison: ComparedBatch) -> pa.Table:
     counts = _counts(comparison.rows, "pair", len(pairs))
     columns: dict[str, Any] = {
         "doc_id": pairs["doc_id"],
-        "conforms": (counts["deviations"] == 0) & (comparison.presence != "silent").to_numpy(),
+        "conforms": (counts["deviations"] == 0) & (comparison.presence == "compared").to_numpy(),
         "own_rules": pairs["options"].is_valid(),
         "labels": pairs["labels"],
         "presence": comparison.presence.to_arrow(),
@@ -93,7 +93,10 @@ def _documents(comparison: ComparedBatch) -> pa.Table:
 
 @_rows_of(PATHS)
 def _paths(comparison: ComparedBatch) -> pa.Table:
-    counts = _counts(comparison.rows, "path", len(comparison.paths))
+    rows, paths = comparison.rows, len(comparison.paths)
+    counts, deviations = _counts(rows, "path", paths), rows["pair", "path"].filter(rows["deviates"])
+    is_judged = (comparison.presence == "compared")[deviations["pair"]]
+    counts["drift"] = np.bincount(codes_of(deviations["path"].filter(is_judged)), minlength=paths)
     has_rows = sum(counts[name] for name in STATUS_NAMES) > 0
     return pa.table({"path": comparison.paths, **counts}).filter(has_rows)
 

@@ -115,14 +115,14 @@ def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[st
     return files
 
 
-def paths_by_deviations(draft: Draft, count: int | None = None) -> list[tuple[str, int]]:
-    """Returns the paths that have deviations, each with their number. The most come first."""
-    order, worst = [("deviations", "descending"), ("path", "ascending")], []
+def paths_by_drift(draft: Draft, count: int | None = None) -> list[tuple[str, int]]:
+    """Returns the paths at which judged devices deviate, and how many do. The most come first."""
+    order, worst = [("drift", "descending"), ("path", "ascending")], []
     for rows in _row_groups(draft.folder / draft.file(PATHS, 0)):
-        deviating = rows.select(["path", "deviations"]).filter(pc.greater(rows["deviations"], 0))
-        worst.append(deviating.sort_by(order)[:count])
+        drifting = rows.select(["path", "drift"]).filter(pc.greater(rows["drift"], 0))
+        worst.append(drifting.sort_by(order)[:count])
     found = pa.concat_tables(worst).sort_by(order)[:count].to_pylist() if worst else []
-    return [(row["path"], row["deviations"]) for row in found]
+    return [(row["path"], row["drift"]) for row in found]
 
 
 def sample_paths(draft: Draft) -> list[str]:

@@ -64,7 +64,7 @@ def take_in(
         spilled += [replace(file, lines_before=lines_before) for file in result.spilled]
         lines_before += result.lines
         tallies[task.feed] += result.tally
-    return spilled, tallies
+    return [replace(file, needs_ids=tallies[file.feed].with_an_id > 0) for file in spilled], tallies
 
 
 def _task_bytes(weight: int, workers: int) -> int:

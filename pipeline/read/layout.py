@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Annotated, Literal, get_args
 
 from pipeline.base import pointers
-from pipeline.base.canonical import exact_number
+from pipeline.base.canonical import EXACT, exact_number
 from pipeline.base.errors import UsageError
 from pipeline.base.options import Kind, Option, options_of
 from pipeline.base.times import seconds_at_offset, seconds_since_1970
@@ -152,6 +152,20 @@ def rank_of(text: str, *, is_number: bool) -> Rank | None:
         return None if number is None else "n" + _sortable(number)
     seconds = seconds_since_1970(text)
     return None if seconds is None else "t" + _sortable(seconds)
+
+
+def days_before(time: Rank, days: int) -> Rank:
+    """Takes and returns the rank of a timestamp.
+
+    >>> days = [rank_of(day, is_number=False) for day in ("1969-12-25", "1970-01-01", "1970-01-08")]
+    >>> [days_before(day, 7) for day in days[1:]] == days[:-1], days_before(days[0], -7) == days[1]
+    (True, True)
+    """
+    sign, magnitude = time[1], time[2:]
+    if sign == "0":
+        magnitude = magnitude.removesuffix("~").translate(_COMPLEMENT)
+    seconds = Decimal(f"0.{magnitude[3:]}0e{int(magnitude[:3] or 0) - 499}")
+    return "t" + _sortable(EXACT.subtract(-seconds if sign == "0" else seconds, days * 86_400))
 
 
 def _sortable(number: Decimal) -> str:

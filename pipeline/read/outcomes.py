@@ -11,6 +11,8 @@ from pipeline.base.errors import RecordError
 from pipeline.base.tally import Names, Tally
 from pipeline.base.vocabulary import Reason
 
+DAYS_TO_GO_STALE = 7
+SCALARS_KEPT = 500
 _CAUSES_A_TASK = 40
 
 
@@ -24,26 +26,36 @@ class Outcome(StrEnum):
     OTHER_SIDE_REJECTED = auto()
     UNUSED = auto()
     """A golden target that no observed record names."""
+    LEFT = auto()
+    """Of a device that did not report, and that the inventory does not list."""
     REJECTED = auto()
     """Bad in itself. The outcomes below reject a good record."""
-    REPEATED = auto()
+    CONFLICTING = auto()
     TIED = auto()
     UNORDERED = auto()
     TOO_OLD = auto()
+    LEFT_BEHIND = auto()
     NO_TARGET = auto()
     NO_KEY = auto()
 
 
 REJECTIONS = {
-    Outcome.REPEATED: RecordError("duplicate_id", "an earlier record has this id"),
+    Outcome.CONFLICTING: RecordError(
+        "duplicate_id", "another record has this id and differs; --latest-by would order them"
+    ),
     Outcome.TIED: RecordError(
-        "duplicate_id", "an earlier record has this id and the same --latest-by"
+        "duplicate_id", "another record has this id and the same --latest-by, and differs"
     ),
     Outcome.UNORDERED: RecordError(
         "invalid_record", "--latest-by finds both numbers and timestamps for this id"
     ),
     Outcome.TOO_OLD: RecordError(
         "stale", "the latest record of this id is older than --not-before"
+    ),
+    Outcome.LEFT_BEHIND: RecordError(
+        "stale",
+        f"the latest record of this id is over {DAYS_TO_GO_STALE} days older than the median"
+        " device's; --not-before sets another limit",
     ),
     Outcome.NO_TARGET: RecordError("unknown_target", "no good target has the id at --target-key"),
     Outcome.NO_KEY: RecordError("unknown_target", "the record has nothing at --target-key"),
@@ -75,8 +87,13 @@ class FeedTally(Tally):
     """What became of the records that were not rejected."""
     rejects: Counter[Reason] = field(default_factory=Counter)
     causes: Causes = field(default_factory=Causes)
-    with_a_rank: int = 0
-    """The records with something at `--latest-by`."""
+    with_an_id: int = 0
+    without_an_id: int = 0
+    """Only records that are otherwise good."""
+    flags_found: set[str] = field(default_factory=set)
+    """Of the flags that point at an id or a time, those that found something in some record."""
+    flags_missed: set[str] = field(default_factory=set)
+    """Those that found nothing in some record."""
     without_a_side: int = 0
     """The records with nothing where a side should be."""
     pages: int = 0
@@ -88,8 +105,8 @@ class FeedTally(Tally):
     """Pointers to the objects within those fields, in the first record that lacks a side."""
     name_starts: Names = field(default_factory=Names)
     """How the flat names in that record start, with their separator: `desired.`."""
-    possible_ids: Names = field(default_factory=Names)
-    """Pointers to the scalars near the top of the first record that has no id."""
+    scalars: Names = field(default_factory=lambda: Names(SCALARS_KEPT))
+    """Pointers into the first record that lacks an id, a time or a label, from the top down."""
     fields_passed_over: Names = field(default_factory=Names)
     empty_files: Names = field(default_factory=Names)
     misread_files: Names = field(default_factory=Names)
@@ -100,7 +117,6 @@ class FeedTally(Tally):
     ambiguous_values: int = 0
     """The plain values that YAML 1.1 and 1.2 read differently, where neither was named."""
     ambiguous_places: Names = field(default_factory=Names)
-    unknown_tags: Names = field(default_factory=Names)
 
     def count_rejects(self, rejects: pa.Table) -> None:
         """Takes rows of `rejects` that also have their `cause`."""

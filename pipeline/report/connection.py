@@ -16,7 +16,7 @@ from pipeline.base.errors import UsageError
 from pipeline.base.report_format import MANIFEST, Secrets
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location, s3_errors
-from pipeline.base.tables import DOCUMENTS, TABLES
+from pipeline.base.tables import TABLES
 from pipeline.history.database import (
     NO_HIVE,
     Columns,
@@ -34,7 +34,6 @@ from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History, Name
 from pipeline.history.tables import COLUMNS
 from pipeline.report.views import (
-    DOUBTFUL_DOCUMENTS,
     MANIFEST_COLUMNS,
     RUN_DATE,
     STATE_VIEWS,
@@ -47,7 +46,7 @@ Warn = Callable[[str], None]
 Table = tuple[list[str], Iterator[Any]]
 """The names of some columns, and their rows."""
 
-_MEMORY = "1280MiB"
+MEMORY = "1280MiB"
 """DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
 _ROWS_AT_ONCE = 2048
 
@@ -102,7 +101,7 @@ def masked_tables(snapshot: Snapshot, secrets: Secrets) -> Iterator[Database]:
     run = snapshot.runs[-1]
     manifest = run.require_whole()
     tables = {table.name: run_rows(run, table) for table in TABLES}
-    with open_database(ReportFiles(run.report), _MEMORY) as db, explaining_failures(db, snapshot):
+    with open_database(ReportFiles(run.report), MEMORY) as db, explaining_failures(db, snapshot):
         exposure = Exposure().then(db, run, manifest)
         for name, rows in tables.items():
             shown = masked(db, rows, exposure, secrets, tables["paths"])
@@ -113,7 +112,7 @@ def masked_tables(snapshot: Snapshot, secrets: Secrets) -> Iterator[Database]:
 class Reader:
     """The views over all of a snapshot's dates. No file is opened before a query needs it."""
 
-    def __init__(self, snapshot: Snapshot, warn: Warn, memory: str | None = _MEMORY) -> None:
+    def __init__(self, snapshot: Snapshot, warn: Warn, memory: str | None = MEMORY) -> None:
         report = snapshot.report
 
         def say_it_is_behind(*_: int) -> None:
@@ -143,16 +142,7 @@ class Reader:
     def views(self) -> str:
         """Returns SQL that makes the views. Binding one looks at every file, so that waits."""
         tables = self._tables() | {"manifests": self._manifests()}
-        doubtful = [
-            run
-            for run in self._runs_in_view()
-            if run.manifest and run.manifest.counts.may_count_silent_as_conforming
-        ]
-        documents = {DOUBTFUL_DOCUMENTS: self._table("documents", DOCUMENTS.sql_types, doubtful)}
-        return script(tables, {**self._states(), **documents}, " WITH (defer_binding)")
-
-    def _runs_in_view(self) -> Sequence[Run]:
-        return self.snapshot.runs
+        return script(tables, self._states(), " WITH (defer_binding)")
 
     def state_rows(self, table: str, states: Sequence[Name]) -> str:
         """Returns a query for one table of some states."""

@@ -12,9 +12,10 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import fit_threads, scan
 from pipeline.history.masking import Exposure, Gap, masked
-from pipeline.history.snapshot import Run, Snapshot, read_report
+from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.tables import COLUMNS, SPLITS, Notes
 from pipeline.report.connection import Reader, Table, Warn, table_of
+from pipeline.report.standing import Standing, standing_in
 
 Result = TypeVar("Result")
 Row = dict[str, Any]
@@ -41,6 +42,10 @@ class DateReader(Reader):
     @cached_property
     def notes(self) -> Notes:
         return Notes.read(self.db, self.history.file(self.steps[-1], "notes"))
+
+    @cached_property
+    def standing(self) -> Standing:
+        return standing_in(self.db)
 
     def rows(self, query: str, **parameters: object) -> list[Row]:
         result = self.db.execute(query, parameters)
@@ -78,12 +83,9 @@ class DateReader(Reader):
         devices = "_history.latest_devices"
         return f"(FROM {rows} SEMI JOIN {devices} USING (doc_id))" if self.where else rows
 
-    def _runs_in_view(self) -> Sequence[Run]:
-        return self.snapshot.runs[-2:]
-
     def _tables(self) -> dict[str, str]:
-        runs = self._runs_in_view()
-        rejects = self._table("rejects", REJECTS.sql_types, runs[-1:])
+        runs = self.snapshot.runs[-1:]
+        rejects = self._table("rejects", REJECTS.sql_types, runs)
         if self.where:
             # A record that is known to be of no other device may be of a chosen one.
             labels = "map_concat(coalesce(rejects.labels, MAP {}), coalesce(known_labels, MAP {}))"

@@ -2,20 +2,20 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from fractions import Fraction
-from typing import NamedTuple
 
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted, percent
 from pipeline.base.report_format import Secrets
-from pipeline.base.sql_text import list_literal
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import Warn
 from pipeline.report.date_reader import DateReader, Where
+from pipeline.report.standing import Standing
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class LimitResult:
     text: str
 
 
-_NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no document was compared")
+_NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no device was judged")
 """No flag sets this limit, so it is listed only where it fails."""
 _UNDECIDED = "have open drift on which their peers no longer agree"
 _UNDER_ONLY_DEVIATIONS = (
@@ -68,56 +68,66 @@ _UNDER_ONLY_DEVIATIONS = (
 _UNDER_PEERS = "under peers nothing is a rollout, so no device gets --grace"
 
 
-class _Counts(NamedTuple):
-    documents: int
-    silent: int
-    untargeted: int
-    nonconforming: int
-    severe: int
-    """The seen documents with a deviation of the severity that counts, or worse."""
-    in_grace: int
-    """The documents that conform only by the grace."""
-    rejects: int
-    records: int
+@dataclass(frozen=True)
+class Outcome:
+    """How a date did against all the limits."""
+
+    run_date: date
+    standing: Standing
+    results: list[LimitResult]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for result in self.results)
 
 
 def check(
     report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
-) -> tuple[date, list[LimitResult]]:
-    """Holds one date to each limit. None is the newest. `where`, grace and peers need history."""
+) -> Outcome:
+    """Holds one date to each limit. None is the newest.
 
-    def hold(snapshot: Snapshot) -> tuple[date, list[LimitResult]]:
+    Only the history knows who is absent, so the gate fails rather than do without a part of it.
+    """
+
+    def hold(snapshot: Snapshot) -> Outcome:
         # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
         snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
         with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
-            counts = _counts(reader, limits.severity, _grace(reader, limits.grace, warn))
-            outcomes = [
-                _nonconforming(counts, limits),
-                _at_most(
-                    limits.max_rejects, counts.rejects, counts.records, "records were rejected"
-                ),
-            ]
-            if limits.min_documents is not None:
-                outcomes.append(_at_least(limits.min_documents, counts))
-            if limits.max_absent is not None:
-                outcomes.append(_absent(reader, counts, limits.max_absent))
-            undecided = _undecided(reader)
-            if limit := limits.max_untargeted:
-                what = "documents had nothing to judge" + (
-                    f", or {_UNDECIDED}" if undecided else ""
-                )
-                count = counts.untargeted + undecided
-                outcomes.append(_at_most(limit, count, counts.documents, what))
-            elif undecided:
-                warn(f"documents {_UNDECIDED} ({undecided:,}); only --max-untargeted counts them")
-            splits, _ = reader.split_paths()
-            if splits:
-                warn(f"peers no longer agree on {counted(splits, 'path')}, which summary names")
-            if counts.documents == counts.silent + counts.untargeted:
-                outcomes.append(_NOTHING_COMPARED)
-            return reader.run_date, outcomes
+            if limits.severity == "critical":
+                _require_critical_fields(reader)
+            return Outcome(reader.run_date, reader.standing, list(_results(reader, limits, warn)))
 
     return read_report(report, hold)
+
+
+def _require_critical_fields(reader: DateReader) -> None:
+    if not any(rules.critical_fields for rules in reader.manifest.rule_layers()):
+        raise UsageError(
+            f"--severity critical would pass any drift, as the rules of {reader.run_date} have no"
+            " critical_fields; list some and run that date again, or leave the flag out"
+        )
+
+
+def _results(reader: DateReader, limits: Limits, warn: Warn) -> Iterator[LimitResult]:
+    standing = reader.standing
+    known = standing.judged + (standing.not_judged or 0)
+    yield _nonconforming(reader, limits, _grace(reader, limits.grace, warn))
+    yield _rejects(reader, limits.max_rejects)
+    if limits.min_documents is not None:
+        yield _at_least(limits.min_documents, standing)
+    if limits.max_absent is not None:
+        yield _absent(reader, limits.max_absent, known)
+    undecided = _undecided(reader)
+    if limit := limits.max_untargeted:
+        what = "devices had nothing to judge" + (f", or {_UNDECIDED}" if undecided else "")
+        yield _at_most(limit, standing.untargeted + undecided, known, what)
+    elif undecided:
+        warn(f"documents {_UNDECIDED} ({undecided:,}); only --max-untargeted counts them")
+    splits, _ = reader.split_paths()
+    if splits:
+        warn(f"peers no longer agree on {counted(splits, 'path')}, which summary names")
+    if not standing.judged:
+        yield _NOTHING_COMPARED
 
 
 def _grace(reader: DateReader, days: int | None, warn: Warn) -> int | None:
@@ -128,30 +138,6 @@ def _grace(reader: DateReader, days: int | None, warn: Warn) -> int | None:
     if days and reader.may_miss_moved_targets(days):
         warn(_UNDER_ONLY_DEVIATIONS)
     return days
-
-
-def _counts(reader: DateReader, severity: Severity | None, grace: int | None) -> _Counts:
-    """An older date may have stored a silent document as conforming."""
-    severity = severity or SEVERITIES[0]
-    (row,) = reader.rows(
-        f"""SELECT
-            count(*) AS documents,
-            count(*) FILTER (presence = 'silent') AS silent,
-            count(*) FILTER (presence = 'untargeted') AS untargeted,
-            count(*) FILTER (NOT conforms OR presence = 'silent') AS nonconforming,
-            count(*) FILTER (
-                NOT conforms AND presence IS DISTINCT FROM 'silent'
-                AND list_contains($counted, coalesce(severity, 'major'))
-            ) AS severe,
-            count(*) FILTER (in_grace) AS in_grace,
-            (SELECT count(*) FROM rejects) AS rejects
-        FROM ({_documents(reader, grace)})""",
-        counted=list(SEVERITIES[SEVERITIES.index(severity) :]),
-    )
-    # A device may have several records, and which are whose is not kept. So each gets its share.
-    fleet = reader.manifest.counts
-    good_records = (fleet.records - fleet.rejects) * row["documents"] // fleet.documents
-    return _Counts(**row, records=good_records + row["rejects"])
 
 
 def _undecided(reader: DateReader) -> int:
@@ -166,58 +152,75 @@ def _undecided(reader: DateReader) -> int:
     return int(row["devices"])
 
 
-def _documents(reader: DateReader, grace: int | None) -> str:
-    """Returns a query for the date's documents, judged without the deviations that have grace."""
-    documents = f"FROM {reader.chosen('documents')} WHERE run_date = tonight()"
-    if not grace:
-        return f"SELECT *, false AS in_grace {documents}"
-    return f"""SELECT presence, has_drift AND worst IS NULL AS in_grace,
-            conforms OR coalesce(in_grace, false) AS conforms,
-            coalesce({list_literal(SEVERITIES)}[worst], severity) AS severity
-        FROM ({documents}) LEFT JOIN (
-            SELECT doc_id, true AS has_drift, max(_history.severity_rank(severity)) FILTER (
-                opened_by IS DISTINCT FROM 'target' OR tonight() - since >= {grace}
+def _nonconforming(reader: DateReader, limits: Limits, grace: int | None) -> LimitResult:
+    """Counts the drifting devices, and those not judged that have no limit of their own."""
+    standing, severity = reader.standing, limits.severity
+    drifting, in_grace = _drifting(reader, severity, grace)
+    kinds = [] if limits.max_absent else ["silent", "absent"]
+    kinds += [] if limits.max_untargeted else ["untargeted"]
+    not_judged = sum(getattr(standing, kind) for kind in kinds)
+    or_worse = "" if severity == SEVERITIES[-1] else " or worse"
+    parts = [f"{drifting:,} " + (f"with {severity} drift{or_worse}" if severity else "drifting")]
+    if not_judged:
+        parts.append(f"{not_judged:,} not judged ({standing.reasons(*kinds)})")
+    count, whole = drifting + not_judged, standing.judged + not_judged
+    result = _at_most(limits.max_nonconforming, count, whole, "devices do not conform")
+    detail = f": {' and '.join(parts)}" if count else ""
+    detail += f"; {in_grace:,} more within the grace period" if in_grace else ""
+    return replace(result, text=result.text + detail)
+
+
+def _drifting(reader: DateReader, severity: Severity | None, grace: int | None) -> tuple[int, int]:
+    """Returns how many drifting devices count, and how many have grace for all their drift."""
+    if not (severity or grace):
+        return reader.standing.drifting, 0
+    (row,) = reader.rows(
+        """SELECT
+            count(*) FILTER (worst >= _history.severity_rank($severity)) AS counted,
+            count(*) FILTER (worst IS NULL) AS in_grace
+        FROM (
+            SELECT max(_history.severity_rank(severity)) FILTER (
+                opened_by IS DISTINCT FROM 'target' OR tonight() - since >= $grace
             ) AS worst
             FROM _history.latest_drift WHERE change IN ('new', 'persisting') GROUP BY doc_id
-        ) USING (doc_id)"""
+        )""",
+        severity=severity or SEVERITIES[0],
+        grace=grace or 0,
+    )
+    return row["counted"], row["in_grace"]
 
 
-def _nonconforming(counts: _Counts, limits: Limits) -> LimitResult:
-    count, what = counts.nonconforming, "do not conform"
-    if limits.severity:
-        silent = 0 if limits.max_absent else counts.silent
-        or_worse = "" if limits.severity == SEVERITIES[-1] else " or worse"
-        count = counts.severe + silent
-        what = f"have {limits.severity} drift{or_worse}{' or are silent' if silent else ''}"
-    result = _at_most(limits.max_nonconforming, count, counts.documents, f"documents {what}")
-    in_grace = f"; {counts.in_grace:,} more within the grace period" if counts.in_grace else ""
-    return replace(result, text=result.text + in_grace)
+def _rejects(reader: DateReader, limit: Limit) -> LimitResult:
+    ((rejects,),) = reader.db.execute("SELECT count(*) FROM rejects").fetchall()
+    # A device may have several records, and which are whose is not kept. So each gets its share.
+    fleet = reader.manifest.counts
+    good_records = (fleet.records - fleet.rejects) * reader.standing.documents // fleet.documents
+    return _at_most(limit, rejects, good_records + rejects, "records were rejected")
 
 
-def _at_least(least: int, counts: _Counts) -> LimitResult:
-    seen = counts.documents - counts.silent
-    besides = f" beside {counts.silent:,} silent" if counts.silent else ""
+def _at_least(least: int, standing: Standing) -> LimitResult:
+    seen = standing.seen
+    besides = f" beside {standing.silent:,} silent" if standing.silent else ""
     by = f", {least - seen:,} too few" if seen < least else ""
     return LimitResult(
         "--min-documents", str(least), seen, seen >= least, f"{seen:,} documents{besides}{by}"
     )
 
 
-def _absent(reader: DateReader, counts: _Counts, limit: Limit) -> LimitResult:
-    """On the first date only the silent are absent, and a percentage is of its own documents."""
-    for step in reader.steps[-2:-1]:
-        reader.history.runs[step.run_date].require_whole()
+def _absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
+    """A device that used to report counts if it is rejected, too.
+
+    Where devices send many records each, all could be stale within a lenient `--max-rejects N%`.
+    """
     (row,) = reader.rows(
-        f"""SELECT count(*) AS absent, count(*) FILTER (silent) AS silent,
-            (SELECT previous_run_date FROM previous_runs WHERE run_date = tonight()) AS earlier,
-            (SELECT count(doc_id) FROM {reader.chosen("_history.previous_documents")}
-                WHERE run_date = tonight()) AS documents
-        FROM {reader.chosen("absent_documents")} WHERE run_date = tonight()"""
+        """SELECT count(*) AS rejected FROM _history.latest_devices
+        WHERE presence = 'rejected' AND coalesce(last_reported, last_seen) IS NOT NULL"""
     )
-    of_them = f", {row['silent']:,} of them silent" if row["silent"] else ""
-    what = f"documents of {row['earlier'] or reader.run_date} are absent{of_them}"
-    whole = row["documents"] if row["earlier"] else counts.documents
-    return _at_most(limit, row["absent"], whole, what)
+    missed = replace(reader.standing, **row)
+    count = missed.silent + missed.absent + missed.rejected
+    result = _at_most(limit, count, known, "devices were missed")
+    detail = f": {missed.reasons('silent', 'absent', 'rejected')}" if count else ""
+    return replace(result, text=result.text + detail)
 
 
 def _at_most(limit: Limit, count: int, whole: int, what: str) -> LimitResult:

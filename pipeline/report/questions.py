@@ -10,6 +10,7 @@ from pipeline.base.sql_text import literal
 from pipeline.history.masking import masked
 from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
+from pipeline.report.standing import Standing
 
 _MOST_FINDINGS = 1000
 _SPLITS_SHOWN = 3
@@ -33,29 +34,21 @@ class Waiver:
     devices: int = 0
 
 
-@dataclass(frozen=True)
-class Digest:
+@dataclass(frozen=True, kw_only=True)
+class Digest(Standing):
     """The facts of one date that an owner reads first, in `summary` and on the page."""
 
     run_date: date
     where: Where
     history_start: date
     damaged_date: date | None
+    numbered_ids: bool
     previous_run_date: date | None
     rules_changed: bool
     only_deviations: bool
     """Whether this date or the one before left out leaves, so that a moved target may go unseen."""
 
     # These count devices.
-    documents: int
-    seen: int
-    conforming: int
-    """Of those that were seen."""
-    seen_conforming_share: float | None
-    untargeted: int
-    silent: int
-    rejected: int
-    absent: int
     missed_with_drift: int
     awaiting_rollouts: int
     """Those that were compared, and whose deviations are all in rollouts."""
@@ -85,10 +78,6 @@ class Digest:
     """Those that end soon."""
     warnings: list[str]
 
-    @property
-    def missed(self) -> int:
-        return self.silent + self.rejected + self.absent
-
 
 def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
     """It has the `top` problems. Their `paths` may be many, and are left out unless asked for."""
@@ -98,14 +87,8 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         (SELECT count(*) AS rejects FROM rejects),
         (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {reader.chosen("documents")}
         WHERE run_date = tonight()),
-        (SELECT
-            count(conforms) AS documents,
-            count(*) FILTER (seen) AS seen,
-            count(*) FILTER (seen AND conforms) AS conforming,
-            avg(conforms::INT) FILTER (seen) AS seen_conforming_share,
-            count(*) FILTER (NOT seen AND deviations > 0) AS missed_with_drift,
-            {_count_each("presence", "untargeted", "silent", "rejected", "absent")}
-        FROM _history.latest_devices WHERE presence <> 'gone'),
+        (SELECT count(*) AS missed_with_drift FROM _history.latest_devices
+        WHERE NOT seen AND deviations > 0 AND presence <> 'gone'),
         (SELECT
             {_count_each("change", "new", "persisting", "fixed", "excused", "unknown")},
             count(*) FILTER (change = 'fixed' AND cause = 'target') AS fixed_by_target
@@ -135,12 +118,14 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         where=reader.where,
         history_start=start,
         damaged_date=reader.damaged_date,
+        numbered_ids=reader.manifest.numbered_ids,
         only_deviations=reader.may_miss_moved_targets(days=1),
         problems=problems[:top],
         waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
         split_paths=split_paths,
         split_examples=split_examples,
+        **vars(reader.standing),
         **counts,
     )
 

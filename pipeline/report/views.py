@@ -12,6 +12,7 @@ from pipeline.history.database import address, can_glob, no_rows
 from pipeline.history.snapshot import Snapshot
 from pipeline.history.states import History
 from pipeline.history.tables import COLUMNS, VERSION
+from pipeline.report.standing import standings
 
 VIEWS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),
@@ -35,9 +36,6 @@ STATE_VIEWS = (
 )
 """What `sql/` sees of the history, in the private schema `_history`: which states, which table."""
 
-DOUBTFUL_DOCUMENTS = "doubtful_documents"
-"""In the same schema: the documents of the dates that `may_count_silent_as_conforming`."""
-
 RUN_DATE = {"run_date": "DATE"}
 _COUNTS = (
     *("records", "documents", "conforming", "rejects", "deviations", *STATUS_NAMES),
@@ -47,6 +45,7 @@ MANIFEST_COLUMNS = {
     "run_id": "VARCHAR",
     "rules_hash": "VARCHAR",
     "only_deviations": "BOOLEAN",
+    "numbered_ids": "BOOLEAN",
     "warnings": "VARCHAR[]",
     "counts": f"STRUCT({', '.join(f'{name} BIGINT' for name in _COUNTS)})",
 }
@@ -73,6 +72,7 @@ def script(tables: Mapping[str, str], states: Mapping[str, str], options: str = 
     """Takes a query for each table and each private view. Returns SQL that makes all views."""
     queries = {identifier(name): query for name, query in tables.items()}
     queries |= {f"_history.{name}": query for name, query in states.items()}
+    queries["_history.standings"] = standings()
     for name in VIEWS:
         for helper in _HELPERS.get(name, ()):
             queries[f"_history.{helper.partition('/')[2]}"] = sql_file(helper)
@@ -117,9 +117,7 @@ def stock_sql(history: History) -> str:
     types = ", ".join(f"{name}: {literal(type_)}" for name, type_ in MANIFEST_COLUMNS.items())
     options = f"columns = {{{types}}}, maximum_object_size = {_LARGEST_MANIFEST}"
     tables["manifests"] = dated_scan(report, "read_json", manifests, options)
-    doubtful = "FROM manifests WHERE counts.seen IS NULL AND counts.silent > 0"
-    documents = f"FROM documents SEMI JOIN ({doubtful}) USING (run_date)"
-    return script(tables, _stock_states(history, manifests) | {DOUBTFUL_DOCUMENTS: documents})
+    return script(tables, _stock_states(history, manifests))
 
 
 def _stock_address(file: Location) -> str:

@@ -1,7 +1,6 @@
 -- One row is a device that this date or an earlier one knew: its presence, and its last sighting.
 WITH named AS (
-    SELECT doc_id, coalesce(presence, 'compared') AS presence, labels, own_rules, deviations,
-        conforms AND presence IS DISTINCT FROM 'silent' AS conforms
+    SELECT doc_id, coalesce(presence, 'compared') AS presence, labels, own_rules, deviations, conforms
     FROM documents
     UNION ALL BY NAME
     SELECT doc_id, 'rejected' AS presence, arg_min(labels, (source, record)) AS labels
@@ -11,14 +10,16 @@ WITH named AS (
     GROUP BY doc_id
 ),
 
--- A device that is gone is in no view, and is kept in case it returns.
+-- A device that is gone is in no view, and is kept in case it returns. An inventory gives each
+-- device that it lists a document, so one that the date does not name has left the fleet.
 paired AS (
     SELECT
         doc_id,
         tonight,
         earlier,
         coalesce(earlier.last_reported, earlier.last_seen) AS reported,
-        coalesce(tonight.presence, if($run_date - reported <= 30, 'absent', 'gone')) AS found,
+        $run_date - reported <= 30 AND earlier.presence <> 'gone' AND NOT $has_inventory AS is_expected,
+        coalesce(tonight.presence, if(is_expected, 'absent', 'gone')) AS found,
         found IN ('compared', 'untargeted') AS is_seen,
         found = 'compared' AS is_compared,
         coalesce(earlier.known_labels, earlier.labels, MAP {}) AS labels_so_far,

@@ -25,7 +25,8 @@ dates AS (
         regexp_extract(filename, '.*run_date=([0-9-]{10})', 1)::DATE AS day,
         day AS run_date,
         ('0x' || left(md5('$version ' || day || ' ' || md5(content)), 15))::BIGINT AS own_key,
-        day > ALL (SELECT run_date FROM pruned) AS follows,
+        day > ALL (SELECT run_date FROM pruned)
+            AND day NOT IN (SELECT run_date FROM manifests WHERE numbered_ids) AS follows,
         coalesce((SELECT key FROM pruned), 0) AS first_key
     FROM read_blob($manifests)
 ),
@@ -36,11 +37,11 @@ steps AS (
         run_date,
         if(follows, xor(first_key, bit_xor(own_key) OVER so_far), own_key) AS key,
         run_date = max(run_date) OVER () AS is_latest,
-        follows AND run_date = max(run_date) OVER by_month AS is_monthly
+        follows AND arg_max(follows, run_date) OVER () AND run_date = max(run_date) OVER by_month AS is_monthly
     FROM dates
     WINDOW
         so_far AS (PARTITION BY follows ORDER BY run_date),
-        by_month AS (PARTITION BY date_trunc('month', run_date))
+        by_month AS (PARTITION BY follows, date_trunc('month', run_date))
 )
 
 SELECT wanted.*, names.name, min(file) AS file, $message AS message

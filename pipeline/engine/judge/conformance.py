@@ -66,9 +66,10 @@ def decide(rows: pl.DataFrame, rules: Sequence[Rule], context: Context) -> Decid
     return Decided(rows, refusals)
 
 
-def presence_of(pairs: pa.Table, is_targeted: Flags) -> pl.Series:
+def presence_of(pairs: pa.Table, is_targeted: Flags, observes_nothing: Flags) -> pl.Series:
+    """An empty report proves nothing, so its device is as silent as one that sent none."""
     return pl.select(
-        pl.when(pl.Series(pairs["is_silent"]))
+        pl.when(pl.Series(pairs["is_silent"]) | pl.Series(is_targeted & observes_nothing))
         .then(pl.lit("silent"))
         .when(pl.Series(is_targeted))
         .then(pl.lit("compared"))

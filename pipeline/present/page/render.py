@@ -124,6 +124,7 @@ def _environment() -> jinja2.Environment:
         "news": sentences.news_of,
         "title": sentences.title,
         "splits": sentences.splits,
+        "device_notes": sentences.device_notes,
         "history_note": sentences.history_note,
     }
     environment.tests["quoted"] = lambda part: isinstance(part, sentences.Quoted)

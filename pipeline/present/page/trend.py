@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from pipeline.report.date_reader import DateReader, Row
+from pipeline.report.standing import standings
 
 _DATES = 90
 _DATE_TICKS = 6
@@ -14,9 +15,9 @@ _FRAME = {"width": 960, "height": 230, "left": _LEFT, "right": _RIGHT, "bottom":
 class Point(NamedTuple):
     x: float
     y: float
-    """Of all known devices, those that were compared and conform. Silence lowers it."""
-    y_of_seen: float | None
-    """Of those that were seen. It rises when drifting devices go silent."""
+    """The share of all known devices that conform. Silence lowers it."""
+    y_of_judged: float | None
+    """Their share of the judged. It rises when drifting devices go silent."""
     run: Row
 
 
@@ -24,16 +25,13 @@ def chart_of(reader: DateReader) -> dict[str, object]:
     """Dates lie in proportion to time, so that a night with no run shows as a gap."""
     devices = reader.state_rows("devices", reader.steps[-_DATES:])
     runs = reader.rows(
-        f"""FROM (
-            SELECT run_date, count(*) AS known, count(*) FILTER (seen) AS seen,
-                count(*) FILTER (seen AND conforms) AS conforming,
-                count(*) FILTER (presence = 'compared' AND conforms) AS known_to_conform
-            FROM {reader.chosen(f"({devices})")} WHERE presence <> 'gone' GROUP BY run_date
-        ) JOIN previous_runs USING (run_date) ORDER BY run_date"""
+        f"""SELECT *, judged + not_judged AS known
+        FROM ({standings(reader.chosen(f"({devices})"))})
+        JOIN previous_runs USING (run_date) WHERE known > 0 ORDER BY run_date"""
     )
     first = runs[0]["run_date"]
     days = (runs[-1]["run_date"] - first).days
-    shortfall = 100 * (1 - min(run["known_to_conform"] / run["known"] for run in runs))
+    shortfall = 100 * (1 - min(run["conforming"] / run["known"] for run in runs))
     step = next(step for step in (0.25, 0.5, 1, 2.5, 5, 10, 20) if 5 * step >= shortfall)
     steps = min(math.floor(shortfall / step) + 1, round(100 / step))
 
@@ -44,8 +42,8 @@ def chart_of(reader: DateReader) -> dict[str, object]:
     for run in runs:
         along = (run["run_date"] - first).days / days if days else 0.5
         x = round(_LEFT + 24 + along * (_RIGHT - _LEFT - 48), 1)
-        of_seen = height(100 * run["conforming"] / run["seen"]) if run["seen"] else None
-        points.append(Point(x, height(100 * run["known_to_conform"] / run["known"]), of_seen, run))
+        of_judged = height(100 * run["conforming"] / run["judged"]) if run["judged"] else None
+        points.append(Point(x, height(100 * run["conforming"] / run["known"]), of_judged, run))
     date_ticks = [points[-1]]
     for point in reversed(points):
         if date_ticks[-1].x - point.x >= (_RIGHT - _LEFT) / _DATE_TICKS:

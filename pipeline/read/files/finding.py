@@ -14,7 +14,13 @@ from pipeline.base.options import STANDARD_INPUT, Input
 from pipeline.base.report_format import HISTORY, RUNS
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location, printable
 from pipeline.read.files.formats import FORMAT_FLAG, FORMATS
-from pipeline.read.files.names import Reading, input_file, may_hold_records, may_need_format
+from pipeline.read.files.names import (
+    Reading,
+    input_file,
+    is_unfinished,
+    may_hold_records,
+    may_need_format,
+)
 from pipeline.read.files.openers import delta_table, python_object, standard_input
 from pipeline.read.files.units import InputFile
 from pipeline.read.files.walk import walk
@@ -136,6 +142,11 @@ def _readable(given: str, reading: Reading, feed: FeedFiles) -> dict[str, InputF
     readable: dict[str, InputFile] = {}
     passed_over: list[str] = []
     for found in walk(given, feed.own.hold):
+        if is_unfinished(found):
+            raise TransientError(
+                f"{found.location} looks like a file that is still being written; run again once"
+                " the export is finished, or remove a leftover, or start its name with _"
+            )
         if found.is_hidden:
             if may_hold_records(found):
                 feed.hidden.append(found.location.shown)

@@ -17,6 +17,9 @@ _NAME = re.compile(
 )
 _NEVER_RECORDS = re.compile(r"md|rst|html|pdf|xlsx|zip|toml|py|sh|prom|crc|md5|sha256|metadata")
 """Extensions that tell of something else, so that `--format` does not apply to them."""
+_UNFINISHED = re.compile(
+    r"(.*/)?[^_./][^/]*\.(part|partial|tmp|crdownload)", re.IGNORECASE | re.DOTALL
+)
 _AZURE_EXPORT = ("devices", "txt")
 
 
@@ -26,6 +29,11 @@ class Reading(NamedTuple):
     format: Format | None = None
     by_path: bool = False
     """Whether each is one record, with its path for an id."""
+
+
+def is_unfinished(found: FoundFile) -> bool:
+    """Whether it is named as a download or a copy is until it ends, and was not asked for."""
+    return not found.is_named and bool(_UNFINISHED.fullmatch(found.name))
 
 
 def may_hold_records(hidden: FoundFile) -> bool:

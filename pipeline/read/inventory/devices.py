@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.figures import some_of
+from pipeline.base.vocabulary import MAX_NAME_BYTES
 from pipeline.read.files.formats.csv import Csv, csv_rows
 from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, reading
 from pipeline.read.pairing.batch import LABELS
@@ -49,6 +50,11 @@ class DeviceReader:
             raise UsageError(
                 f"a spreadsheet has rounded the id on line {line} to {doc_id};"
                 " format the column as text, and fill it in again"
+            )
+        if not all(map(raw.is_short, (doc_id, *cells.values()))):
+            raise UsageError(
+                f"line {line} has a cell over {MAX_NAME_BYTES >> 10} KiB, which is too long for an"
+                " id or a label; shorten it, or leave its column out"
             )
         self.labels.update(cells)
         return line, doc_id, [label for label in cells.items() if label[1]]

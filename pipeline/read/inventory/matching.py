@@ -98,7 +98,11 @@ class Inventory:
             if coverage.unlisted and coverage.without_record == coverage.devices:
                 raise UsageError(f"it lists none of the devices; {self._likely_fix(coverage)}")
         write_batches(silent, self._batches("FROM silent"))
-        return self._with_labels(spilled), coverage
+        self._write_labels(spilled)
+        return [
+            replace(file, listed_labels=self.labels) if wanted else file
+            for file, wanted in zip(spilled, has_devices, strict=True)
+        ], coverage
 
     def _likely_fix(self, coverage: Coverage) -> str:
         if found := self._db.execute(_COLUMN_OF_IDS).fetchall():
@@ -108,8 +112,7 @@ class Inventory:
             " or in any other, so check --inventory-id and --id-at"
         )
 
-    def _with_labels(self, spilled: Sequence[SpillFile]) -> list[SpillFile]:
-        files = list(spilled)
+    def _write_labels(self, spilled: Sequence[SpillFile]) -> None:
         rows = self._batches(
             "SELECT file, row, labels FROM keys JOIN listed USING (doc_id) ORDER BY file"
         )
@@ -119,9 +122,7 @@ class Inventory:
             for number in batch["file"].unique().to_pylist()
         )
         for number, of_file in groupby(parts, key=itemgetter(0)):
-            files[number] = replace(files[number], listed_labels=self.labels)
-            write_batches(files[number].inventory_rows, (batch for _, batch in of_file))
-        return files
+            write_batches(spilled[number].inventory_rows, (batch for _, batch in of_file))
 
     def _figures(self) -> Coverage:
         first = self._db.execute(f"FROM unlisted ORDER BY doc_id LIMIT {_NAMES_SHOWN}").fetchall()

@@ -11,13 +11,16 @@ from msgspec import Raw
 from msgspec.structs import asdict, astuple
 
 from pipeline.base.arrays.codes import Ints, pieces, starts_of, unpack
+from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES
+from pipeline.read.files.arrow_rows import to_json
 from pipeline.read.files.units import STRUCT_TO_JSON
 from pipeline.read.records.reader import Record
 
 LABELS = pa.map_(pa.string(), pa.string())
 FAULT_COLUMNS = ("reason", "message", "cause")
 """The attributes of a bad record's `RecordError`. They are null for a good one."""
+NO_ID = RecordError("invalid_record", "the record has no id, and others have one")
 
 _DETAILS = {
     "rank": pa.string(),
@@ -105,6 +108,26 @@ def _sizes(side: pa.Array) -> Ints:
     if side.type == pa.large_binary():
         return np.diff(unpack(side)[1])
     return np.full(len(side), side.nbytes * STRUCT_TO_JSON // len(side))
+
+
+def rejecting_numbered(batch: pa.Table) -> pa.Table:
+    """Makes a reject of each record that has no id. The batch may be just its keys."""
+    if not pc.any(lacks_id := batch["is_numbered"]).as_py():
+        return batch
+    cells = {name: getattr(NO_ID, name) for name in FAULT_COLUMNS}
+    for name, cell in (cells | {"doc_id": None, "is_numbered": False}).items():
+        if name in batch.column_names:
+            column = pc.if_else(lacks_id, cell, batch[name])
+            batch = batch.set_column(batch.column_names.index(name), name, column)
+    return batch
+
+
+def as_json(side: pa.ChunkedArray) -> pa.Array:
+    """Takes a batch's `target` or `observed`, which is JSON already unless it stayed in Arrow."""
+    documents = side.combine_chunks()
+    if documents.type == pa.large_binary():
+        return documents
+    return to_json(documents).cast(pa.large_binary())
 
 
 def numbered(batch: pa.Table, lines_before: int) -> pa.Table:

@@ -1,42 +1,75 @@
 """Settles the ids of a whole run: which record of an id counts, and which target it meets.
 
-Only keys pass through here, in DuckDB, which spills them to disk if it must.
+Only keys pass through DuckDB, which spills them to disk if it must. Records themselves are read
+only where several are the latest of one id, to see whether they differ.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import polars as pl
 import pyarrow as pa
 
 from pipeline.base.scratch_db import load, scratch_db
 from pipeline.base.storage import Location
-from pipeline.read.layout import Layout, oldest_allowed
-from pipeline.read.outcomes import Outcome
+from pipeline.read.layout import NO_RANK, Layout, days_before, oldest_allowed
+from pipeline.read.outcomes import DAYS_TO_GO_STALE, Outcome
+from pipeline.read.pairing.digests import digests_of, in_one_spelling
 from pipeline.read.pairing.spill import SpillFile
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 _ROWS_AT_ONCE = 1 << 18
 
+_CONTESTED = """
+CREATE TABLE contested AS
+SELECT feed, doc_id, min(kind) <> max(kind) AS has_two_kinds, max(rank) AS latest,
+    arg_max((file, row), (rank, -file, -row)) AS head
+FROM (SELECT *, nullif(left(rank, 1), '') AS kind FROM keys)
+SEMI JOIN (SELECT feed, doc_id FROM keys GROUP BY ALL HAVING count(*) > 1) USING (feed, doc_id)
+GROUP BY ALL;
+
+CREATE TABLE rivals AS
+SELECT feed, doc_id, file, row, is_bad FROM keys JOIN contested USING (feed, doc_id)
+WHERE rank = latest
+QUALIFY count(*) OVER (PARTITION BY feed, doc_id) > 1
+"""
+"""`rivals` are the records that tie for the latest of their id."""
+
+_WITHOUT_COPIES = """
+CREATE OR REPLACE TABLE rivals AS
+SELECT feed, doc_id, file, row, is_bad FROM rivals JOIN digests USING (file, row)
+QUALIFY min(digest) OVER device <> max(digest) OVER device OR bool_or(is_bad) OVER device
+WINDOW device AS (PARTITION BY feed, doc_id);
+
+DROP TABLE digests
+"""
+
+_MEDIAN_TIME = """
+WITH latest AS (
+    SELECT max(rank) AS rank FROM keys WHERE feed <> 'target' AND rank LIKE 't%' GROUP BY doc_id
+)
+SELECT rank FROM latest ORDER BY rank LIMIT 1 OFFSET (SELECT count(*) // 2 FROM latest)
+"""
+
 _WITHIN_FEEDS = """
 CREATE TABLE within_feeds AS
-WITH contested AS (
-    SELECT feed, doc_id, min(kind) <> max(kind) AS has_two_kinds, max(rank) AS latest,
-        arg_max((file, row), (rank, -file, -row)) AS head
-    FROM (SELECT *, nullif(left(rank, 1), '') AS kind FROM keys)
-    SEMI JOIN (SELECT feed, doc_id FROM keys GROUP BY ALL HAVING count(*) > 1) USING (feed, doc_id)
-    GROUP BY ALL
-)
 SELECT feed, file, row, doc_id, target_id, size,
     coalesce((file, row) = head, true) AS is_head,
     CASE
         WHEN is_bad THEN 'rejected'
         WHEN has_two_kinds THEN 'unordered'
-        WHEN rank < latest THEN 'superseded'
-        WHEN NOT is_head THEN if(rank = '', 'repeated', 'tied')
+        WHEN is_rival THEN if(rank = '', 'conflicting', 'tied')
+        WHEN NOT is_head THEN 'superseded'
         WHEN feed <> 'target' AND rank < $oldest THEN 'too_old'
+        WHEN rank LIKE 't%' AND rank < $oldest_time THEN 'left_behind'
         ELSE 'compared'
     END AS outcome
-FROM keys LEFT JOIN contested USING (feed, doc_id)
+FROM keys
+LEFT JOIN contested USING (feed, doc_id)
+LEFT JOIN (SELECT file, row, true AS is_rival FROM rivals) USING (file, row)
 WHERE feed <> 'pairs' OR outcome <> 'compared'
 """
 
@@ -82,11 +115,17 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
     A good record that is not listed is simply compared.
     """
     has_one_feed = all(file.feed != "target" for file in files) and layout.target_key is None
-    if not files or (has_one_feed and not layout.not_before and _are_distinct(files)):
+    if not files or (has_one_feed and layout.latest_by is None and _are_distinct(files)):
         return pl.DataFrame(schema={"file": pl.Int32, "row": pl.Int32, "outcome": pl.String})
     with scratch_db(scratch) as db:
         load(db, "keys", keys_of(files))
-        db.execute(_WITHIN_FEEDS, {"oldest": oldest_allowed(layout) or ""})
+        db.execute(_CONTESTED)
+        _drop_copies(db, files)
+        limits = {"oldest": oldest_allowed(layout) or NO_RANK, "oldest_time": NO_RANK}
+        if layout.latest_by is not None and layout.not_before is None:
+            for (median,) in db.execute(_MEDIAN_TIME).fetchall():
+                limits["oldest_time"] = days_before(median, DAYS_TO_GO_STALE)
+        db.execute(_WITHIN_FEEDS, limits)
         if files[0].feed == "pairs":
             outcomes = db.sql(_PAIRS)
         else:
@@ -97,6 +136,19 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
         return pl.concat(
             pl.DataFrame(table).cast({"outcome": pl.Enum(Outcome)}) for table in tables
         )
+
+
+def _drop_copies(db: "DuckDBPyConnection", files: Sequence[SpillFile]) -> None:
+    """Leaves in `rivals` only the ids whose records differ.
+
+    Most copies are equal byte for byte, so only the rest are parsed.
+    """
+    for spelling in (bytes, in_one_spelling):
+        rivals = pl.DataFrame(db.sql("SELECT file, row FROM rivals ORDER BY ALL").to_arrow_table())
+        if len(rivals):
+            by_file = rivals.partition_by("file")
+            load(db, "digests", (digests_of(files[of["file"][0]], of, spelling) for of in by_file))
+            db.execute(_WITHOUT_COPIES)
 
 
 def _are_distinct(files: Sequence[SpillFile]) -> bool:

@@ -1,6 +1,7 @@
 """A shard: some rows of a spill file, with all that they need to be compared by themselves."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from pipeline.base.arrays.codes import starts_of
 from pipeline.base.arrays.columns import children
 from pipeline.base.scratch_db import read_batches
 from pipeline.base.storage import Location
+from pipeline.base.vocabulary import EMPTY_DOCUMENT
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
-from pipeline.read.pairing.batch import FAULT_COLUMNS, LABELS
+from pipeline.read.pairing.batch import FAULT_COLUMNS, LABELS, as_json
 from pipeline.read.pairing.spill import SpillFile
 
 _REJECTIONS = pl.DataFrame(
@@ -51,9 +53,16 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
     targets = read_pieces(shard.pieces) if shard.pieces else None
     listed = shard.outcomes.cast({"outcome": pl.String}).join(_REJECTIONS, "outcome", "left")
     for first_row, records in _records(shard):
-        if shard.file.listed_labels:
-            records = _with_listed_labels(records, first_row, shard.file)
+        if shard.file.feed == "target":
+            # A target is compared in its own shard only if no observed record has its id.
+            records = records.drop_columns("is_silent")
+            records = records.append_column("is_silent", pa.repeat(True, len(records)))
         outcomes = _outcomes(listed, first_row, records)
+        if shard.file.listed_labels is not None:
+            above = _listed_labels(shard.file, first_row, len(records))
+            labels = laid_over(records["labels"].combine_chunks(), above, shard.file.listed_labels)
+            records = records.drop_columns("labels").append_column("labels", labels)
+            outcomes = _with_leavers(outcomes, records, is_listed=above.is_valid())
         is_reject, outcome = outcomes["reason"].is_not_null(), outcomes["outcome"]
         for name, count in outcome.filter(~is_reject).value_counts().iter_rows():
             tally.outcomes[Outcome(name)] += count
@@ -66,10 +75,6 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
             rejects = rejects.append_column(name, outcomes[name].filter(is_reject).to_arrow())
         is_pair = outcome == Outcome.COMPARED
         pairs = records if is_pair.all() else records.filter(is_pair.to_arrow())
-        if shard.file.feed == "target":
-            # A target is compared in its own shard only if no observed record has its id.
-            pairs = pairs.drop_columns("is_silent")
-            pairs = pairs.append_column("is_silent", pa.repeat(True, len(pairs)))
         if targets is None:
             yield pairs.append_column("has_both", pa.repeat(False, len(pairs))), rejects
             continue
@@ -97,14 +102,21 @@ def _records(shard: Shard) -> Iterator[tuple[int, pa.Table]]:
         first_row += len(records)
 
 
-def _with_listed_labels(records: pa.Table, first_row: int, file: SpillFile) -> pa.Table:
-    listed = pa.Table.from_batches(read_batches(file.inventory_rows))
-    rows = pa.arange(first_row, first_row + len(records)).cast(pa.int32())
-    above = (
-        listed["labels"].combine_chunks().take(pc.index_in(rows, listed["row"].combine_chunks()))
-    )
-    labels = laid_over(records["labels"].combine_chunks(), above, file.listed_labels)
-    return records.drop_columns("labels").append_column("labels", labels)
+def _listed_labels(file: SpillFile, first_row: int, count: int) -> pa.Array:
+    """Returns the inventory's labels for some rows, and null for those that it does not list."""
+    with suppress(FileNotFoundError):
+        listed = pa.Table.from_batches(read_batches(file.inventory_rows)).combine_chunks()
+        rows = pa.arange(first_row, first_row + count).cast(pa.int32())
+        return listed["labels"].chunk(0).take(pc.index_in(rows, listed["row"].chunk(0)))
+    return pa.nulls(count, LABELS)
+
+
+def _with_leavers(outcomes: pl.DataFrame, records: pa.Table, is_listed: pa.Array) -> pl.DataFrame:
+    """An unlisted device that reports nothing has left the fleet, and gets no document."""
+    unlisted = ((outcomes["outcome"] == Outcome.COMPARED) & ~pl.Series(is_listed)).arg_true()
+    observed = as_json(records["observed"].take(unlisted.to_arrow()))
+    leavers = unlisted.filter(pl.Series(pc.match_substring_regex(observed, EMPTY_DOCUMENT)))
+    return outcomes.with_columns(outcomes["outcome"].clone().scatter(leavers, Outcome.LEFT.value))
 
 
 def _outcomes(listed: pl.DataFrame, first_row: int, records: pa.Table) -> pl.DataFrame:

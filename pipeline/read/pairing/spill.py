@@ -13,7 +13,7 @@ from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SIDES
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk
 from pipeline.read.layout import Feed
-from pipeline.read.pairing.batch import Part, numbered, to_batch
+from pipeline.read.pairing.batch import Part, numbered, rejecting_numbered, to_batch
 
 _KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id", "size"]
 _RECORDS_A_FILE = 250_000
@@ -27,24 +27,31 @@ class SpillFile:
     size: int
     lines_before: int = 0
     """A slice numbers its lines from 1, as it cannot know how many the slices before it have."""
-    listed_labels: frozenset[str] = frozenset()
-    """The names of the inventory's labels, if it lists any of these records."""
+    needs_ids: bool = False
+    """Whether some record of its feed has an id, so that one without is a reject."""
+    listed_labels: frozenset[str] | None = None
+    """The names of the inventory's labels, if there is one and these records are of devices."""
 
     @property
     def inventory_rows(self) -> Location:
-        """Holds the `labels` of each `row` that the inventory lists."""
+        """Holds the `labels` of each `row` that the inventory lists. With none, it is not there."""
         return self.location.suffixed(".listed")
 
     def batches(self) -> Iterator[pa.Table]:
         with self.location.open(read_ahead=False) as stream:
             file = pa.ipc.open_file(stream)
             for index in range(file.num_record_batches):
-                yield numbered(pa.table(file.get_batch(index)), self.lines_before)
+                yield self._named(pa.table(file.get_batch(index)))
 
     def keys(self) -> pa.Table:
         """Returns the few columns that settle ids, which lie in a small file of their own."""
         with self.location.suffixed(".keys").open() as stream:
-            return numbered(pa.ipc.open_stream(stream).read_all(), self.lines_before)
+            return self._named(pa.ipc.open_stream(stream).read_all())
+
+    def _named(self, records: pa.Table) -> pa.Table:
+        return numbered(
+            rejecting_numbered(records) if self.needs_ids else records, self.lines_before
+        )
 
 
 class SpillWriter(ExitStack):

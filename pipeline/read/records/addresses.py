@@ -10,10 +10,10 @@ from pipeline.read.layout import Feed, Layout, goes_by_path
 from pipeline.read.records import raw
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members
-from pipeline.rules.options import RecordOptions
+from pipeline.rules.options import Policy
 
-OPTIONS = frozenset(RecordOptions.model_fields) | {"overrides"}
-"""What is read of a record as its options. One with `overrides` is then rejected."""
+_OPTIONS = frozenset(Policy.model_fields) | {"overrides"}
+"""What is read of a record as its options. One that only a rules file may have then rejects it."""
 
 _FEEDS: tuple[Feed, ...] = ("target", "observed")
 
@@ -38,6 +38,7 @@ class Addresses:
 
     def __init__(self, layout: Layout, feed: Feed) -> None:
         self.id = _id_of(layout, feed)
+        self.id_flag = "--target-id-at" if feed == "target" else "--id-at"
         self._id_name = f"the id at {pointers.show(self.id or ())}"
         given = {"target": layout.target_at, "observed": layout.observed_at}
         is_plain_pair = feed == "pairs" and not layout.preset
@@ -56,7 +57,10 @@ class Addresses:
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
         self.has_details = (self.target_key, self.latest_by) != (None, None)
-        self.options = OPTIONS if feed == "pairs" else frozenset()
+        pointed_at = [*self.sides.values(), *self._bookkeeping, *(at for _, at in self.labels)]
+        data = {at[0] for at in pointed_at if at}
+        self.options = _OPTIONS - data if feed == "pairs" else frozenset()
+        """A field that a pointer leads into is data, as with `--target-at /defaults`."""
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self.is_document = not self._preset and None in self.sides.values()
         """Whether a record is itself the document."""

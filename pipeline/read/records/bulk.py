@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.base.pointers import Pointer
+from pipeline.base.vocabulary import MAX_NAME_BYTES
 from pipeline.read.records.raw import MEMBERS, Members, Value, at
 
 _STRINGS = msgspec.json.Decoder(list[str])
@@ -50,9 +51,11 @@ def _following(pointer: Pointer) -> tuple[msgspec.json.Decoder[Any], Callable[[A
     return msgspec.json.Decoder(field[1]), attrgetter(".".join(["member"] * len(pointer)))
 
 
-def all_strings(values: list[Any]) -> list[str] | None:
-    """Returns the content of each value, if all are strings in JSON."""
+def all_names(values: list[Any]) -> list[str] | None:
+    """Returns the content of each value, if all are strings in JSON that fit an id or a label."""
     try:
+        if max(map(len, values)) > MAX_NAME_BYTES:
+            return None
         return _STRINGS.decode(b"[%b]" % b",".join(values))
     except (TypeError, ValueError):
         return None

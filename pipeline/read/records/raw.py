@@ -11,6 +11,7 @@ from msgspec import Raw
 from pipeline.base.errors import RecordError
 from pipeline.base.json_text import WHOLE, encode, too_deep, validated
 from pipeline.base.pointers import Pointer
+from pipeline.base.vocabulary import MAX_NAME_BYTES
 
 
 class Text(bytes):
@@ -74,7 +75,18 @@ def id_text(value: Value | None, what: str) -> str | None:
         return None
     if first_byte(value) != QUOTE and not bytes(value).removeprefix(b"-").isdigit():
         raise RecordError("invalid_record", f"{what} is neither a string nor an integer")
-    return scalar_text(value)
+    return require_short(scalar_text(value), what)
+
+
+def is_short(name: str) -> bool:
+    """Whether it may be an id or a label."""
+    return len(name.encode()) <= MAX_NAME_BYTES
+
+
+def require_short(name: str, what: str) -> str:
+    if not is_short(name):
+        raise RecordError("too_large", f"{what} is longer than {MAX_NAME_BYTES >> 10} KiB")
+    return name
 
 
 def as_object(value: Value, what: str) -> Raw:

@@ -1,5 +1,6 @@
 """Picks the id, the sides, the options and the labels out of a record."""
 
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
@@ -21,6 +22,8 @@ from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Preset, Refusals, Twin
 from pipeline.read.records.presets.things import twins_in
 from pipeline.read.records.raw import EMPTY_OBJECT, Entries, Members, Value
+
+_DEEPEST_SAMPLED = 4
 
 
 class Record(msgspec.Struct, gc=False):
@@ -61,7 +64,7 @@ class RecordReader:
             return [Record(doc_id, fault=entry)]
         if self._preset:
             self._count_page(entry, self._preset)
-            own_id = self._at.id_in if doc_id is None else lambda _: doc_id
+            own_id = self._id_in if doc_id is None else lambda _: doc_id
             found = twins_in(entry, self._preset, own_id, file_stem)
             return [self._fill(Record(name), thing, twin) for thing, name, twin in found]
         self._note_fields(entry)
@@ -77,6 +80,9 @@ class RecordReader:
         numbers, records = self._read_all(entries, file_stem, doc_id)
         for number, record in zip(numbers, records, strict=True) if clashes else ():
             record.fault = clashes.get(number, record.fault)
+        lacking = [record for record in records if record.doc_id is None]
+        self._tally.with_an_id += len(records) - len(lacking)
+        self._tally.without_an_id += sum(not record.fault for record in lacking)
         return numbers, records
 
     def _read_all(
@@ -96,7 +102,7 @@ class RecordReader:
         if self._preset or at.id is None or set(map(type, things)) != {dict}:
             return None
         try:
-            strings = bulk.all_strings(bulk.at_each(things, at.id))
+            strings = bulk.all_names(bulk.at_each(things, at.id))
             ids: Sequence[str | None] = strings or [at.id_in(thing) for thing in things]
             sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
         except RecordError:
@@ -106,6 +112,7 @@ class RecordReader:
         if at.taken_out and not at.is_document:
             sides = {side: list(map(self._less_taken_out, found)) for side, found in sides.items()}
         records = list(map(Record, ids, *(sides.get(side, repeat(EMPTY_OBJECT)) for side in SIDES)))
+        self._tally.flags_found.add(at.id_flag)
         fields = dict.fromkeys(chain.from_iterable(things))
         self._note_fields(fields)
         is_plain = not at.has_details and at.options.isdisjoint(fields)
@@ -119,7 +126,7 @@ class RecordReader:
         columns = []
         for name, pointer in self._at.labels:
             try:
-                values = bulk.all_strings(bulk.at_each(things, pointer))
+                values = bulk.all_names(bulk.at_each(things, pointer))
             except RecordError:
                 return False
             if values is None:
@@ -165,11 +172,17 @@ class RecordReader:
         at = self._at
         try:
             if at.labels:
-                record.labels = tuple(at.labels_in(members))
+                labels = list(at.labels_in(members))
+                record.labels = tuple(label for label in labels if raw.is_short(label[1]))
             if twin is None and record.doc_id is None:
-                record.doc_id = at.id_in(members)
+                record.doc_id = self._id_in(members)
             if at.latest_by is not None:
                 record.rank = self._rank(raw.at(members, at.latest_by))
+                self._note("--latest-by", members, is_found=record.rank != NO_RANK)
+            if len(record.labels) < len(at.labels):
+                self._sample(members)
+                for name, value in labels:
+                    raw.require_short(value, f"the label {name}")
             if isinstance(twin, RecordError):
                 raise twin
             if at.target_key is not None and not raw.is_absent(
@@ -189,9 +202,21 @@ class RecordReader:
             record.fault = fault.bare()
         if record.fault or record.doc_id is None:
             self._tally.fields_found += members
-        if record.doc_id is None and not self._tally.possible_ids:
-            self._tally.possible_ids += _possible_ids(members)
         return record
+
+    def _id_in(self, members: Members) -> str | None:
+        doc_id = self._at.id_in(members)
+        self._note(self._at.id_flag, members, is_found=doc_id is not None)
+        return doc_id
+
+    def _note(self, flag: str, members: Members, *, is_found: bool) -> None:
+        (self._tally.flags_found if is_found else self._tally.flags_missed).add(flag)
+        if not is_found:
+            self._sample(members)
+
+    def _sample(self, members: Members) -> None:
+        if not self._tally.scalars:
+            self._tally.scalars += _scalars_in(members)
 
     def _side(self, side: str, pointer: Pointer | None, members: Members, twin: Twin | None) -> Raw:
         if pointer is not None:
@@ -219,7 +244,6 @@ class RecordReader:
         rank = rank_of(text, is_number=raw.first_byte(value) != raw.QUOTE)
         if rank is None and self._has_only_strings:
             rank = rank_of(text, is_number=True)
-        self._tally.with_a_rank += 1
         if rank is None:
             found = "neither a number nor a timestamp"
         elif self._oldest and rank[0] != self._oldest[0]:
@@ -231,17 +255,18 @@ class RecordReader:
 
 def _inner_objects(members: Members) -> Iterator[str]:
     for name, value in members.items():
-        yield from _pointers_into(name, value, to_objects=True)
+        inner = raw.members_of(value, "") if raw.is_object(value) else {}
+        yield from (pointers.show((name, key)) for key in inner if raw.is_object(inner[key]))
 
 
-def _possible_ids(members: Members) -> Iterator[str]:
-    yield from (pointers.show((name,)) for name in members if not raw.is_object(members[name]))
-    for name, value in members.items():
-        with suppress(RecordError):
-            yield from _pointers_into(name, value, to_objects=False)
-
-
-def _pointers_into(name: str, value: Value, *, to_objects: bool) -> list[str]:
-    """Returns pointers to the members of a field that are objects, or to those that are not."""
-    inner = raw.members_of(value, "") if raw.is_object(value) else {}
-    return [pointers.show((name, key)) for key in inner if raw.is_object(inner[key]) == to_objects]
+def _scalars_in(members: Members) -> Iterator[str]:
+    """Yields pointers to all that is no object, level by level."""
+    waiting: deque[tuple[Pointer, Members]] = deque([((), members)])
+    while waiting:
+        pointer, inner = waiting.popleft()
+        for name, value in inner.items():
+            if not raw.is_object(value):
+                yield pointers.show((*pointer, name))
+            elif len(pointer) < _DEEPEST_SAMPLED:
+                with suppress(RecordError):
+                    waiting.append(((*pointer, name), raw.members_of(value, "")))

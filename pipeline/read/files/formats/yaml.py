@@ -19,6 +19,10 @@ _UNINDENTED = re.compile(rb"^(?!---|[\s#%]).+", re.MULTILINE)
 _JSON = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.json))
 
 
+class _AmbiguousError(RecordError):
+    """The file is YAML, but what it means depends on a version that was not given."""
+
+
 class Yaml(Format):
     name = "yaml"
     extensions = ("yaml", "yml")
@@ -38,7 +42,7 @@ class Yaml(Format):
             records = document if isinstance(document, list) else [document]
             lines = b"" if document is None else b"\n".join(map(_as_json, records))
         except RecordError as fault:
-            if _may_be_a_list(next(read_blocks(slice_))):
+            if not isinstance(fault, _AmbiguousError) and _may_be_a_list(next(read_blocks(slice_))):
                 raise UsageError(
                     f"cannot tell the records of {file.location} apart: {fault.message}"
                 ) from None
@@ -68,6 +72,8 @@ class Yaml(Format):
         except YamlError as error:
             if error.kind == "size":
                 raise RecordError("too_large", f"the record {error.problem}") from None
+            if error.kind == "version":
+                raise _AmbiguousError("invalid_record", error.problem, error.place) from None
             cause = f"the file is not YAML: {error.problem}"
             raise RecordError("invalid_json", cause, error.place) from None
         if len(found.documents) > 1:
@@ -75,7 +81,6 @@ class Yaml(Format):
             raise RecordError("invalid_record", cause)
         self._tally.ambiguous_values += len(found.ambiguous_lines)
         self._tally.ambiguous_places += (f"{source}:{line}" for line in found.ambiguous_lines[:1])
-        self._tally.unknown_tags += found.unknown_tags
         return found.documents[0] if found.documents else None
 
 

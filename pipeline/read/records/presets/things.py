@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipeline.base.errors import RecordError
 from pipeline.read.records.presets.preset import Preset, Twin
-from pipeline.read.records.raw import Members, elements_of, members_of
+from pipeline.read.records.raw import Members, elements_of, members_of, require_short
 
 _ERROR_MEMBERS = frozenset({"code", "error", "errors", "errorcode", "message", "__type"})
 
@@ -57,9 +57,10 @@ def _of_thing(
         twins = preset.twins_of(thing)
         if name is None and any(twin.suffix for twin in twins):
             raise RecordError("invalid_record", "the record has several documents but no id")
+        ids = (name and require_short(name + twin.suffix, "the id") for twin in twins)
+        return [Thing(thing, doc_id, twin) for doc_id, twin in zip(ids, twins, strict=True)]
     except RecordError as fault:
         return [Thing(thing, name, fault)]
-    return [Thing(thing, name and name + twin.suffix, twin) for twin in twins]
 
 
 def _is_a_thing(record: Members, preset: Preset) -> bool:
