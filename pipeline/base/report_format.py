@@ -133,7 +133,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Each template with its files and their SHA-256. They may be many, so they stay text."""
     peers: PeerTerms | None = None
     only_deviations: bool
-    numbered_ids: bool = False
+    numbered_ids: bool | None = None
     """Whether its records had no ids. They then match no other date's, so it stands alone."""
     rules: msgspec.Raw = msgspec.Raw(b"{}")
     """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""

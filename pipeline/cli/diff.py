@@ -45,7 +45,12 @@ def diff(
     found = compare_files(list(map(Location.of, files)), rules, layout, day)
     warn_of_all(found.warnings)
     if as_json:
-        print(to_json({name: value for name, value in vars(found).items() if name != "warnings"}))
+        why = {"not_judged": found.not_judged} if found.not_judged else {}
+        print(
+            to_json(
+                {"conforms": found.conforms, **why, "counts": found.counts, "leaves": found.leaves}
+            )
+        )
     else:
         columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
         more = [

@@ -4,9 +4,10 @@ import difflib
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
+
+import msgspec
 
 from pipeline.base import pointers
 from pipeline.base.errors import RecordError, TransientError, UsageError
@@ -38,10 +39,9 @@ _WHY_NOT_JUDGED = {
 }
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     conforms: bool
-    not_judged: str | None
+    not_judged: str | None = None
     """Why the pair was not judged, if it was not."""
     counts: dict[str, int]
     leaves: list[dict[str, Any]]
@@ -58,7 +58,7 @@ def diff(
     with _faults_of(*files):
         record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
         found = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
-    return replace(found, warnings=[*about_yaml(tally), *found.warnings])
+    return msgspec.structs.replace(found, warnings=[*about_yaml(tally), *found.warnings])
 
 
 def diff_request(text: bytes, book: Rulebook, layout: Layout, run_date: date) -> Difference:
@@ -77,13 +77,14 @@ def _difference(record: Record, name: str, book: Rulebook, run_date: date) -> Di
     leaves = [named | row for row in rows.iter_rows(named=True)]
     leaves.sort(key=lambda leaf: pointers.reading_order(leaf["path"]))
     paths = [leaf["path"] for leaf in leaves]
-    warnings = list(
-        idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
-    )
-    counts = {status: sum(leaf["status"] == status for leaf in leaves) for status in STATUS_NAMES}
+    warnings = idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
     not_judged = _WHY_NOT_JUDGED.get(comparison.presence[0])
     return Difference(
-        not (not_judged or rows["deviates"].any()), not_judged, counts, leaves, warnings
+        conforms=not (not_judged or rows["deviates"].any()),
+        not_judged=not_judged,
+        counts={name: sum(leaf["status"] == name for leaf in leaves) for name in STATUS_NAMES},
+        leaves=leaves,
+        warnings=list(warnings),
     )
 
 

@@ -49,6 +49,7 @@ Table = tuple[list[str], Iterator[Any]]
 MEMORY = "1280MiB"
 """DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
 _ROWS_AT_ONCE = 2048
+_OF_PREVIOUS_RUNS = ("rules_hash", "numbered_ids")
 
 
 def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
@@ -215,7 +216,7 @@ class Reader:
         """Returns a row that fails whoever reads more of it than `previous_runs` does."""
         fails = f"error({literal(str(run.damage(MANIFEST)))})"
         columns = (
-            f"{'NULL' if name == 'rules_hash' else fails}::{type_} AS {name}"
+            f"{'NULL' if name in _OF_PREVIOUS_RUNS else fails}::{type_} AS {name}"
             for name, type_ in MANIFEST_COLUMNS.items()
         )
         return f"SELECT DATE '{run.run_date}' AS run_date, {', '.join(columns)}"

@@ -208,17 +208,25 @@ def _at_least(least: int, standing: Standing) -> LimitResult:
 
 
 def _absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
-    """A device that used to report counts if it is rejected, too.
+    """Two more kinds of device that used to report count here.
 
-    Where devices send many records each, all could be stale within a lenient `--max-rejects N%`.
+    One is rejected: where each sends many records, all could be stale within `--max-rejects 1%`.
+    The other was in the previous run, but so long ago that `sightings` has let it go.
     """
-    (row,) = reader.rows(
-        """SELECT count(*) AS rejected FROM _history.latest_devices
-        WHERE presence = 'rejected' AND coalesce(last_reported, last_seen) IS NOT NULL"""
+    (more,) = reader.rows(
+        """SELECT
+            count(*) FILTER (presence = 'rejected') AS rejected,
+            count(*) FILTER (
+                presence = 'gone' AND last_reported = previous_run_date AND NOT $has_inventory
+            ) AS gone
+        FROM _history.latest_devices JOIN previous_runs USING (run_date)
+        WHERE last_reported IS NOT NULL""",
+        has_inventory=reader.manifest.inventory is not None,
     )
-    missed = replace(reader.standing, **row)
+    standing = reader.standing
+    missed = replace(standing, absent=standing.absent + more["gone"], rejected=more["rejected"])
     count = missed.silent + missed.absent + missed.rejected
-    result = _at_most(limit, count, known, "devices were missed")
+    result = _at_most(limit, count, known + more["gone"], "devices were missed")
     detail = f": {missed.reasons('silent', 'absent', 'rejected')}" if count else ""
     return replace(result, text=result.text + detail)
 

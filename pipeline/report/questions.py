@@ -118,7 +118,7 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         where=reader.where,
         history_start=start,
         damaged_date=reader.damaged_date,
-        numbered_ids=reader.manifest.numbered_ids,
+        numbered_ids=bool(reader.manifest.numbered_ids),
         only_deviations=reader.may_miss_moved_targets(days=1),
         problems=problems[:top],
         waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],

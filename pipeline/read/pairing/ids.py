@@ -41,8 +41,8 @@ QUALIFY count(*) OVER (PARTITION BY feed, doc_id) > 1
 _WITHOUT_COPIES = """
 CREATE OR REPLACE TABLE rivals AS
 SELECT feed, doc_id, file, row, is_bad FROM rivals JOIN digests USING (file, row)
-QUALIFY min(digest) OVER device <> max(digest) OVER device OR bool_or(is_bad) OVER device
-WINDOW device AS (PARTITION BY feed, doc_id);
+WINDOW device AS (PARTITION BY feed, doc_id)
+QUALIFY min(digest) OVER device <> max(digest) OVER device OR bool_or(is_bad) OVER device;
 
 DROP TABLE digests
 """
