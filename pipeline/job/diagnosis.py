@@ -24,6 +24,10 @@ from pipeline.rules.usage import Usage
 from pipeline.targets.advice import about_layers, about_peers
 from pipeline.targets.settings import WAYS_TO_A_TARGET
 
+TARGETS_AS_LAYERS = (
+    "if they are a base and its overrides, give each as a layer, as in"
+    " --layer base.yaml --layer 'site/{site}.yaml'"
+)
 _FILES_LOOKED_AT = 20
 _LIKELY_FIELDS = {
     "--target-at": re.compile(
@@ -192,9 +196,8 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         if clash or not tally.pairs.joined:
             fault = "clash" if clash else "are no devices of --observed"
             yield (
-                f"the ids in the --target files {fault}, and such files are never merged; if they"
-                " are a base and its overrides, give each as a layer, as in"
-                " --layer base.yaml --layer 'site/{site}.yaml'"
+                f"the ids in the --target files {fault}, and such files are never merged;"
+                f" {TARGETS_AS_LAYERS}"
             )
 
 

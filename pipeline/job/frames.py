@@ -29,7 +29,7 @@ from pipeline.read.files.openers import python_object, require_rows
 from pipeline.read.files.units import Slice
 from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.batch import Origin, Part, numbered, to_batch
+from pipeline.read.pairing.batch import NO_ID, Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
@@ -155,13 +155,15 @@ class _Rows:
     """Reads the rows of a frame as records, and keeps a line about each bad one."""
 
     def __init__(self, frame: ArrowStream, layout: Layout, feed: Feed) -> None:
-        self._frame, self._reader = python_object(frame), RecordReader(layout, feed, FeedTally())
+        self._frame, self._tally = python_object(frame), FeedTally()
+        self._reader = RecordReader(layout, feed, self._tally)
         self._faults: list[str] = []
         self.count = 0
         """The rows so far."""
 
     def good_batches(self) -> Iterator[pa.Table]:
         seen: set[str | None] = set()
+        without_an_id: list[int] = []
         for batch in self._batches():
             for row in batch.select(["record", "doc_id", "reason", "message"]).to_pylist():
                 if row["reason"]:
@@ -169,7 +171,10 @@ class _Rows:
                 elif row["doc_id"] in seen:
                     self._note(row["record"], "duplicate_id", "an earlier record has this id")
                 seen.add(row["doc_id"])
+            without_an_id += batch["record"].filter(batch["is_numbered"]).to_pylist()
             yield batch.filter(batch["reason"].is_null())
+        for row in without_an_id if self._tally.with_an_id else ():
+            self._note(row, NO_ID.reason, NO_ID.message)
 
     def reject(self, pairs: pa.Table, faults: Mapping[int, RecordError]) -> None:
         for pair, fault in sorted(faults.items()):

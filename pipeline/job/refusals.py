@@ -1,7 +1,7 @@
 """Refuses, once the input is read, a run that would prove nothing or would lose data."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from pipeline.base.errors import TransientError, UsageError
@@ -18,10 +18,10 @@ from pipeline.history.database import (
 )
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.counts import RunTally
-from pipeline.job.diagnosis import likely_id_flag
+from pipeline.job.diagnosis import TARGETS_AS_LAYERS, likely_id_flag
 from pipeline.job.preflight import CheckedJob
 from pipeline.publish.draft import Draft
-from pipeline.read.layout import Feed
+from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally
 
 _FEWEST_LOST, _MOST_LOST_SHARE = 5, 0.1
@@ -31,35 +31,44 @@ _REPORTED = "SELECT doc_id FROM ({}) WHERE presence IS DISTINCT FROM 'silent'"
 
 
 def require_sound_feeds(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) -> None:
-    layout = checked.job.layout
     for name, feed in feeds.items():
         if feed.pages and not feed.last_pages:
             raise TransientError(
                 f"the {'export' if name == 'pairs' else f'{name} feed'} is partial: every page read"
                 f" ({feed.pages:,}) has a nextToken or cursor; fetch pages until one has none"
             )
-    # A feed of targets has no times, and may have a pointer of its own to its ids.
-    devices = [feed for name, feed in feeds.items() if name != "target"]
-    targets = [feed for name, feed in feeds.items() if name == "target"]
-    _require_found("--id-at", layout.id_at, devices)
-    _require_found("--target-id-at", layout.target_id_at, targets)
-    _require_found("--latest-by", layout.latest_by, devices)
-    for name, feed in feeds.items() if targets else ():
-        goes_by_key = name == "observed" and layout.target_key is not None
-        if feed.without_an_id and not (feed.with_an_id or goes_by_key):
-            flag = likely_id_flag(feed, checked.files[name])
-            if name == "target" and feeds["observed"].with_an_id:
-                flag = flag.replace("--id-at", "--target-id-at")
+        _require_pointers_found(checked.job.layout, name, feed)
+    if "target" in feeds:
+        _require_ids_to_join_on(checked, feeds)
+
+
+def _require_pointers_found(layout: Layout, name: Feed, feed: FeedTally) -> None:
+    given = {
+        "--id-at": layout.id_at,
+        "--target-id-at": layout.target_id_at,
+        "--latest-by": layout.latest_by,
+    }
+    for flag, pointer in given.items():
+        if pointer and flag in feed.flags_missed - feed.flags_found:
+            records = "record" if name == "pairs" else f"{name} record"
             raise UsageError(
-                f"the records of the {name} feed have no id, so the two feeds cannot be joined;"
-                f" try {flag}"
+                f"no {records} has anything at {flag} {pointer}{_nearest(pointer, feed)}"
             )
 
 
-def _require_found(flag: str, pointer: str | None, feeds: Iterable[FeedTally]) -> None:
-    for feed in feeds:
-        if pointer and flag in feed.flags_missed - feed.flags_found:
-            raise UsageError(f"no record has anything at {flag} {pointer}{_nearest(pointer, feed)}")
+def _require_ids_to_join_on(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) -> None:
+    """Under `--target-key` an observed record finds its target without an id of its own."""
+    needing_ids: list[Feed] = (
+        ["target"] if checked.job.layout.target_key else ["observed", "target"]
+    )
+    for name in needing_ids:
+        if feeds[name].without_an_id and not feeds[name].with_an_id:
+            fix = likely_id_flag(feeds[name], checked.files[name])
+            if name == "target":
+                fix = f"{fix.replace('--id-at', '--target-id-at')}; or {TARGETS_AS_LAYERS}"
+            raise UsageError(
+                f"the {name} records have no id, so the two feeds cannot be joined; try {fix}"
+            )
 
 
 def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:

@@ -86,7 +86,8 @@ def store_history(summary: Summary, store: Store, progress: Progress | None) -> 
     report, day, warnings = store.report, summary.run_date, list(summary.warnings)
     try:
         history = refresh(store, check_files=False, progress=catching_up)
-        standing = ask(report, day, {}, attrgetter("standing"), warnings.append)
+        # Another run may have put the history behind again, which that run will mend.
+        standing = ask(report, day, {}, attrgetter("standing"), warn=lambda _: None)
     except Exception as error:
         failure = f"the date is published, but its history was not stored ({error})"
         way_out = f"readers work it out until twindiff refresh {report} succeeds"

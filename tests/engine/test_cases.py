@@ -17,7 +17,7 @@ EXPECTED = {json.loads(case["record"])["doc_id"]: case["expected"] for case in C
 def test_diff(cli, case):
     outcome = cli("diff", write("request.json", case["record"]), "--json")
     assert {leaf["path"]: leaf["status"] for leaf in outcome.json["leaves"]} == case["expected"]
-    conforms = set(case["expected"].values()) <= {"in_tolerance"}
+    conforms = set(case["expected"].values()) == {"in_tolerance"}
     assert (outcome.json["conforms"], outcome.code) == (conforms, 0 if conforms else 3)
 
 

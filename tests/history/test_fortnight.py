@@ -142,6 +142,6 @@ def test_the_recipe_for_repairs_leaves_out_moved_targets(cli, report):
 def test_the_summary_tells_a_rollout_and_a_moved_target_as_such(cli, report):
     rollout, edit = (cli("summary", report, "--run-date", f"2026-03-{d:02}").out for d in (3, 11))
     waiting = sum(follows_on > 3 for follows_on in FOLLOWS_ON)
-    assert f"Another {waiting} only lag behind a moved target." in rollout
+    assert f"Of the drifting, {waiting} only lag behind a moved target." in rollout
     assert "1 fixed (1 only by moving the target)" in edit
     assert "repair" not in edit

@@ -6,6 +6,7 @@ import shutil
 from collections import Counter, defaultdict
 from datetime import date, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -101,11 +102,12 @@ class Fleet:
             way, lambda _: False
         )
         night = day, self.truth[day], self.rules[day]
+        run = partial(self.run, replace=True)
         if stays is None:
-            report = run_night(self.run, self.rng, *night)
+            report = run_night(run, self.rng, *night)
         else:
             with without_history("report", but=stays):
-                report = run_night(self.run, self.rng, *night)
+                report = run_night(run, self.rng, *night)
         if way == "by an earlier release":
             is_first = self.rules[day] in OLD_RULES and self.rng.random() < 0.5
             (as_first_released if is_first else as_def4c54)(report)

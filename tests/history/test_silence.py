@@ -29,7 +29,7 @@ def test_it_is_counted_in_the_summary_the_manifest_and_the_metrics(cli, night):
     assert night(1, "night1.jsonl").json["silent"] == 0
     outcome = night(2, "night2.jsonl")
     assert outcome.json["silent"] == 1
-    assert "silent       1 of the documents" in outcome.err
+    assert "1 not judged (1 silent)" in outcome.err
     assert "twindiff_silent 1.0" in Path("twindiff.prom").read_text()
     assert rows(cli, "SELECT run_date, silent FROM runs") == [("2026-03-01", 0), ("2026-03-02", 1)]
 
@@ -62,6 +62,6 @@ def test_the_gate(cli, night, nights_before, flag, passing, failing):
     assert "silent" in failed.out
 
 
-def test_a_pair_is_never_silent(run):
+def test_a_pair_that_observes_nothing_is_silent(run):
     report = run([pair("empty", {"v": 1}, {}), pair("nothing wanted", {}, {"v": 1})])
-    assert report.rows("documents", "presence") == [("compared",), ("untargeted",)]
+    assert report.rows("documents", "presence") == [("silent",), ("untargeted",)]

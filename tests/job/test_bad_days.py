@@ -60,10 +60,9 @@ def test_one_pair_with_very_many_leaves(run):
 
 def test_every_id_the_same(run):
     report = run([GOOD] * 30_000)
-    assert (report.counts["documents"], report.manifest["rejects_by_reason"]) == (
-        1,
-        {"duplicate_id": 29_999},
-    )
+    assert (report.counts["documents"], report.counts["superseded"]) == (1, 29_999)
+    report = run([*[GOOD] * 30_000, GOOD | {"observed": {"v": -1}}, GOOD | {"doc_id": "other"}])
+    assert report.manifest["rejects_by_reason"] == {"duplicate_id": 30_001}
 
 
 def test_fields_that_never_repeat_do_not_swell_the_warning(run):

@@ -78,8 +78,8 @@ def test_a_flag_beats_the_file(cli):
         ("2026-03-02", False, {"site": "x", "v": "100"})
     ]
     assert not report.manifest["only_deviations"]
-    feed = write_lines("feed.jsonl", [{"doc_id": "a", "v": 1}])
-    assert cli("run", "--job", job, "--target", feed, "--observed", feed).json["records"] == 2
+    want, have = (write_lines(f"{name}.jsonl", [{"doc_id": "a", "v": 1}]) for name in "to")
+    assert cli("run", "--job", job, "--target", want, "--observed", have).json["records"] == 2
 
 
 def test_from_python_and_for_today():

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,11 @@ from tests.support import write, write_lines
 FORMS = ("pairs", "feeds", "preset", "layers", "peers")
 SEEDS = range(int(os.environ.get("MIXES", 15)))
 SITES = ("Oslo", "Bergen")
-DAYS = ("2026-01-15", "2026-03-01", "2026-03-02")
+DAYS = ("2026-01-15", "2026-03-01", "2026-03-02", "2026-03-03")
 STRICT = [f"--max-{name}=0" for name in ("nonconforming", "rejects", "absent", "untargeted")]
-FIGURES = ("documents", "conforming", "seen", "seen_conforming_share", "silent", "rejects")
+COUNTS = ("conforming", "drifting", "not_judged")
+FIGURES = (*COUNTS, "judged", "documents", "seen", "seen_conforming_share", "silent")
+TROUBLES = ("drift", "silent", "absent", "left", "untargeted", "bad", "cut", "twice", "conflicting")
 
 SECRETS = ["/wifi/psk", "**/token", "/env/DB_PASS/value", "/keys"]
 SHAPES = [
@@ -67,8 +70,10 @@ POLICY = {
 
 class Night(NamedTuple):
     arguments: list
-    is_faultless: bool
-    """Whether every known device reported, has a target, and meets it."""
+    presence: dict
+    """For each known device: what `sightings` may say of it."""
+    drifting: set
+    """The devices that were made to drift."""
 
 
 def some(rng, things, chance=0.4):
@@ -116,22 +121,17 @@ def draw(rng, form):
     flags += some(rng, ["--only-deviations"])
     side = {"pairs": "/observed", "preset": "/state/reported"}.get(form, "/state")
     flags += some(rng, [f"--label=wifi={side}/wifi", f"--label=state={side}"])
-    if has_inventory:
-        rows = "".join(f"{one},{labels[one]['site']},all\n" for one in ids)
-        flags += ["--inventory", write("in/list.csv", f"id,site,fleet\n{rows}")]
-    for night in range(len(DAYS)):
-        targets, records, is_faultless = [], [], True
-        troubles = some(
-            rng, ["drift", "silent", "absent", "untargeted", "bad", "cut", "twice"], 0.2
-        )
+    flags += ["--inventory", "in/list.csv"] if has_inventory else []
+    last_reported = {}
+    for night, day in enumerate(map(date.fromisoformat, DAYS)):
+        targets, records, listed, presence, drifting = [], [], [], {}, set()
+        troubles = some(rng, TROUBLES, rng.choice([0.1, 0.5]))
         for number, doc_id in enumerate(ids):
             trouble = rng.choice([None, *troubles]) if number >= sound else None
-            if (trouble, form) in (("silent", "layers"), ("silent", "peers")):
-                trouble = "absent"
             if form != "peers" or not number:
                 usual = {"rpm": 900} | rng.choice(SHAPES) | rng.choice(SHAPES)
             observed = {"rpm": 5} | rng.choice(SHAPES) if trouble == "drift" else usual
-            tags = labels[doc_id] | dict(some(rng, [("model", "AP")], 0.7))
+            tags = labels[doc_id] | dict(some(rng, [("model", "AP")], 0.7 if number else 1))
             tags |= {} if trouble == "untargeted" else {"group": "g"}
             target = {} if trouble == "untargeted" else usual
             observed = {"silent": {}, "bad": f"[{json.dumps(observed)}"}.get(trouble, observed)
@@ -141,17 +141,31 @@ def draw(rng, form):
             elif form == "pairs":
                 record |= {"target": target, "observed": observed, "arrays": some(rng, ARRAYS, 0.1)}
             else:
-                targets += [record | {"state": target}] if trouble != "absent" else []
+                targets += [record | {"state": target}] if trouble not in ("absent", "left") else []
                 record |= {"state": observed}
             if trouble == "cut":
                 records.append(json.dumps(record)[:-3])
-            elif trouble != "absent" and (trouble, form) != ("silent", "feeds"):
+            elif trouble not in ("absent", "left") and (trouble, form) != ("silent", "feeds"):
                 records += [record] * (2 if trouble == "twice" else 1)
-            # An expectation is a target too, and only an inventory knows an absent device.
-            is_faultless &= trouble in (None, "untargeted") or (
-                trouble == "absent" and not has_inventory
-            )
-        yield Night([*inputs_of(form, night, records, targets), *flags], is_faultless)
+            if trouble == "conflicting":
+                records.append(record | {"tags": tags | {"model": "other"}})
+            listed += [f"{doc_id},{tags['site']},all\n"] if trouble != "left" else []
+            drifting |= {doc_id} if trouble == "drift" else set()
+
+            if trouble in ("absent", "left", "cut"):
+                has_a_target = (trouble, form) == ("cut", "feeds")
+                if has_a_target or (has_inventory and trouble != "left"):
+                    presence[doc_id] = {"silent"}
+                elif not has_inventory and (day - last_reported.get(doc_id, date.min)).days <= 30:
+                    presence[doc_id] = {"absent"}
+            elif trouble in ("bad", "conflicting", "silent"):
+                presence[doc_id] = {"silent" if trouble == "silent" else "rejected"}
+            else:
+                # An expectation is a target too.
+                presence[doc_id] = {"compared", trouble} & {"compared", "untargeted"}
+                last_reported[doc_id] = day
+        write("in/list.csv", "".join(["id,site,fleet\n", *listed]))
+        yield Night([*inputs_of(form, night, records, targets), *flags], presence, drifting)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -173,39 +187,54 @@ def test_any_mix_of_options(cli, seed):
     Path("out").mkdir()
     for day, night in zip(DAYS, draw(rng, FORMS[seed % len(FORMS)]), strict=True):
         to = "--out", "out/report", "--run-date", day, "--metrics", "out/metrics.prom"
-        ask("run", *night.arguments, *to)
-        verdict = gate(*STRICT)
-        if verdict == 0:
-            unjudged = "FROM documents WHERE presence <> 'compared' OR deviations > 0"
-            assert night.is_faultless
-            assert rows(f"FROM ({unjudged}) WHERE run_date = '{day}'") == []
-        else:
-            assert {gate(*STRICT, "--where", f"site={site}") for site in SITES} != {0}
-        assert gate(*STRICT, "--where", "fleet=all") == verdict
+        tried = ask("run", *night.arguments, *to, "--dry-run", "--json").json
+        ran = ask("run", *night.arguments, *to, "--json")
+
+        tonight = f"WHERE run_date = '{day}'"
+        found = {row["doc_id"]: row["presence"] for row in rows(f"FROM sightings {tonight}")}
+        assert found.keys() == night.presence.keys()
+        assert all(found[doc_id] in night.presence[doc_id] for doc_id in found)
+        judged = {doc_id for doc_id in found if found[doc_id] == "compared"}
+        drifting = {row["doc_id"] for row in rows(f"FROM deviations {tonight}")}
+        assert night.drifting <= drifting <= judged
+        counts = [len(judged - drifting), len(drifting), len(found) - len(judged)]
+
+        summary = ask("summary", "out/report", "--format", "json").json
+        (run,) = rows(f"FROM runs {tonight}")
+        families = text_string_to_metric_families(Path("out/metrics.prom").read_text())
+        metrics = {one.name.removeprefix("twindiff_"): one.samples[0].value for one in families}
+        checked = ask("check", "out/report", "--run-date", day, "--json", codes=(0, 3))
+        assert [summary[name] for name in COUNTS] == counts
+        for figures in (run, metrics, ran.json, tried, checked.json):
+            assert [figures[name] for name in FIGURES] == [summary[name] for name in FIGURES]
+        assert run["rejects"] == metrics["rejects"] == summary["rejects"]
+        in_words = re.compile(r"(\d+) conforming.* (\d+) drifting, (\d+) not judged")
+        for text in (ran.err, ask("summary", "out/report").out):
+            assert list(map(int, in_words.search(text).groups())) == counts
+        ask("html", "out/report", "--out", "out/page.html")
+        page = Path("out/page.html").read_text()
+        assert list(map(int, re.findall(r" <b[^>]*>(\d+)</b>", page)[:3])) == counts
+
+        is_fine = counts[1:] == [0, 0] and not summary["rejects"]
+        assert (
+            checked.code == gate(*STRICT) == gate("--where", "fleet=all") == (0 if is_fine else 3)
+        )
+        assert is_fine or {gate("--where", f"site={site}") for site in SITES} != {0}
     limits = [limit.replace("0", rng.choice(["1", "15%", "20%", "40%"])) for limit in STRICT]
-    limits += ["--severity=critical", "--min-documents=4", "--grace=2"]
+    limits += [
+        rng.choice(["--severity=critical", "--severity=major"]),
+        "--min-documents=4",
+        "--grace=2",
+    ]
     limits = [*some(rng, limits, 0.7), "--json"]
     whole, chosen = (
-        cli("check", "out/report", "--run-date=latest", *limits, *where).json
+        cli("check", "out/report", "--run-date=latest", *limits, *where)
         for where in ([], ["--where=fleet=all"])
     )
     assert chosen == whole
-
-    summary = ask("summary", "out/report", "--format", "json").json
-    (run,) = rows(f"FROM runs WHERE run_date = '{DAYS[-1]}'")
-    families = text_string_to_metric_families(Path("out/metrics.prom").read_text())
-    metrics = {one.name.removeprefix("twindiff_"): one.samples[0].value for one in families}
-    for figures in (run, metrics):
-        assert {name: figures[name] for name in FIGURES} == {
-            name: summary[name] for name in FIGURES
-        }
     assert (run["waived"], metrics["untargeted"]) == (summary["waived"], summary["untargeted"])
-    ask("html", "out/report", "--out", "out/page.html")
-    page = Path("out/page.html").read_text()
-    assert re.search(rf">{summary['conforming']} of {summary['seen']} devices? seen<", page)
     assert f"Rejects <b>{summary['rejects']}</b>" in page
 
-    ask("run", *night.arguments, "--out", "out/report", "--dry-run", "--json")
     ask("show", "out/report", "d1", "--json", codes=(0, 2))
     problems = ask("problems", "out/report", "--format", "json").json
     assert problems[:8] == summary["problems"]

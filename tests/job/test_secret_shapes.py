@@ -50,7 +50,7 @@ def test_a_secret_in_another_shape_is_hidden_and_its_neighbour_is_not(pattern, r
 def test_an_overrides_secrets_hold_unless_a_label_rules_it_out(run, labels, is_hidden):
     override = {"when": {"model": "AP", "site": "Oslo"}, "secret_fields": ["/vpn/main"], **KEYED}
     report = run(
-        [pair("d", LISTED, {}, **labels)],
+        [pair("d", LISTED, {}, **labels), pair("other", {"v": 1}, {}, model="X", site="Bergen")],
         rules={"overrides": [override | {"allow_unexpected": True}]},
         labels={"model": "/model", "site": "/site"},
     )

@@ -160,8 +160,8 @@ def test_a_label_into_a_platforms_record(run, preset, thing, pointer):
 
 
 def test_a_label_of_a_feed(run):
-    feed = write_lines("feed.jsonl", [{"doc_id": "d", "psk": "S3CR"}])
-    report = run(target=feed, observed=feed, labels={"l": "/psk"}, rules={"secret_fields": ["/*"]})
+    want, have = (write_lines(f"{name}.jsonl", [{"doc_id": "d", "psk": "S3CR"}]) for name in "to")
+    report = run(target=want, observed=have, labels={"l": "/psk"}, rules={"secret_fields": ["/*"]})
     assert report.rows("documents", "doc_id, labels.l") == [("d", "***")]
 
 

@@ -50,9 +50,9 @@ def without_ids(text):
 def test_summary(cli, nights):
     assert without_ids(cli("summary", "report").out) == [
         "Fleet drift on 2026-03-02",
+        "Devices: 17 conforming (44.7% of the 38 judged), 21 drifting, 2 not judged (2 silent).",
+        "Of those not judged, 1 had drift when last seen.",
         "Problems: 4 open (1 new).",
-        "17 of the 38 devices seen conform (44.7%).",
-        "Not seen: 2 devices (2 silent). 1 had drift when last seen.",
         "Leaves: 20 new, 1 old, 1 fixed, 1 unknown, 1 waived.",
         "",
         "1. ID [critical, 1 joined, 1 no longer affected] p9 has 7 at /bar, not 4, since 03-01:"

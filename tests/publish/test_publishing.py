@@ -87,7 +87,7 @@ def test_the_layout_and_the_columns(earlier):
         " target_source",
         "documents": f"doc_id conforms {statuses} own_rules labels deviations presence"
         " severity waived",
-        "paths": f"path {statuses} deviations",
+        "paths": f"path {statuses} deviations drift",
         "rejects": "source record doc_id reason message labels",
         "peer_paths": "labels path agreed target_value devices agreeing distinct_values",
     }

@@ -45,7 +45,7 @@ def settle(records, is_latest_by=False, not_before=None):
             outcomes[line] = "invalid_record"
         elif rank(line) < rank(head):
             outcomes[line] = "superseded"
-        elif line != head:
+        elif sum(rank(n) == rank(head) for n in rivals) > 1:
             outcomes[line] = "duplicate_id"
         else:
             outcomes[line] = "stale" if not_before and rank(line) < not_before else None

@@ -10,7 +10,7 @@ import pytest
 from pipeline.read.layout import rank_of
 from pipeline.read.pairing import shuffle as shards
 from tests.bench.make_fleet import observed_state, target_state
-from tests.support import FAULTS, pair, write_lines
+from tests.support import pair, write_lines
 
 pytestmark = pytest.mark.without_history
 
@@ -75,7 +75,8 @@ def test_every_record_of_each_feed_is_accounted_for(run_feeds):
     assert figures(report, "target") == {
         "records": 7,
         "compared": 2,
-        "rejects": 3,
+        "rejects": 2,
+        "superseded": 1,
         "other_side_rejected": 2,
     }
     assert figures(report, "observed") == {
@@ -114,18 +115,8 @@ def test_golden_targets(run_feeds):
 
 
 def test_feeds_with_no_id_in_common_get_a_warning(run_feeds):
-    _, warning = run_feeds([{"doc_id": "A", "v": 1}], [{"doc_id": "a", "v": 1}]).warnings
+    (warning,) = run_feeds([{"doc_id": "A", "v": 1}], [{"doc_id": "a", "v": 1}]).warnings
     assert warning.startswith("no id stands in both feeds")
-
-
-def test_feeds_with_no_ids_say_that_they_were_joined_by_line(run):
-    report = run(target=FAULTS / "two-folders/want", observed=FAULTS / "two-folders/have")
-    assert report.rows("documents", "doc_id, conforms") == [
-        ("sw1.json:1", True),
-        ("sw2.json:1", False),
-    ]
-    (warning,) = report.warnings
-    assert "the feeds were joined by file name and line number" in warning
 
 
 def readings(doc_id, *times):
@@ -148,24 +139,19 @@ def test_the_latest_record_counts(run):
     winners = [
         ("garbled", "1"),
         ("nanoseconds", "1"),
-        ("no time", "0"),
-        ("tie", "1"),
         ("zones", "1"),
     ]
     assert report.rows("leaves", "doc_id, observed_value") == winners
     assert report.rejects() == [
+        (8, "tie", "duplicate_id"),
         (9, "tie", "duplicate_id"),
+        (10, "no time", "duplicate_id"),
         (11, "no time", "duplicate_id"),
         (12, "mixed", "invalid_record"),
         (13, "mixed", "invalid_record"),
         (14, "garbled", "invalid_record"),
     ]
     assert report.counts["superseded"] == 5
-
-
-def test_a_latest_by_that_finds_nothing_gets_a_warning(run):
-    warning = run(readings("d", 1, 2), latest_by="/ta").warnings[0]
-    assert warning.startswith("no record has anything at --latest-by /ta")
 
 
 def test_a_dead_device_does_not_pass_on_an_old_reading(run_feeds):

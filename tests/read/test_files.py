@@ -72,8 +72,8 @@ def test_a_folder_of_thousands_of_one_record_files(run):
         "files were passed over for their extension: in [a]/notes.md",
         "names that start with _ or . were passed over: in [a]/.hidden.json",
     ]
-    assert run(inputs="in [a]/[12]/*.json").counts["documents"] == 400
-    assert run(inputs="in [a]/**/d19??.json").counts["documents"] == 100
+    assert run(inputs="in [a]/[12]/*.json", day=2).counts["documents"] == 400
+    assert run(inputs="in [a]/**/d19??.json", day=3).counts["documents"] == 100
 
 
 def test_a_report_and_rules_inside_the_input_folder_are_not_input(run):
@@ -111,16 +111,14 @@ def test_slices_of_one_file_lose_nothing_and_keep_their_numbers(run, format_, gr
         {"target": {"v": os.urandom(number % 700).hex()}, "observed": {}} for number in range(5000)
     ]
     records = [record | {"observed": "{}"} for record in records]
-    records[10]["doc_id"] = records[4990]["doc_id"] = "twice"
+    records[10]["target"] = records[4990]["target"] = None
     write_lines("f.jsonl", records)
     pq.write_table(pa.Table.from_struct_array(pa.array(records)), "f.parquet", row_group_size=group)
     report = run(inputs=f"f.{format_}", workers=2)
     assert len([name for name in report.manifest["files"] if name.startswith("leaves")]) >= 2
-    assert report.rejects() == [(4991, "twice", "duplicate_id")]
+    assert report.rejects() == [(11, None, "invalid_record"), (4991, None, "invalid_record")]
     expected = [
-        (r.get("doc_id", f"f.{format_}:{n}"), r["target"]["v"])
-        for n, r in enumerate(records, 1)
-        if n != 4991
+        (f"f.{format_}:{n}", r["target"]["v"]) for n, r in enumerate(records, 1) if r["target"]
     ]
     assert report.rows("leaves", "doc_id, target_value") == sorted(expected)
 

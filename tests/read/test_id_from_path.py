@@ -24,8 +24,8 @@ def test_two_folders_meet_by_their_paths(run, want, have):
 
 
 def test_without_the_flag_a_message_names_it(run):
-    (warning,) = run(target=FOLDERS / "want", observed=FOLDERS / "have").warnings
-    assert warning.endswith("try --id-from-path")
+    with pytest.raises(pipeline.UsageError, match="cannot be joined; try --id-from-path"):
+        run(target=FOLDERS / "want", observed=FOLDERS / "have")
     with pytest.raises(pipeline.UsageError, match="--id-from-path"):
         run(target=FOLDERS / "want-yaml", observed=FOLDERS / "have-yaml")
 
@@ -70,8 +70,11 @@ def test_two_files_with_one_id(run):
     for file in ("want/a.json", "want/a.yaml", "more/a.json", "have/a.json"):
         write(file, '{"doc_id": "kept"}')
     report = run(target=["want", "more"], observed="have", id_from_path=True)
-    assert report.rejects() == [(1, "a", "duplicate_id")] * 2
+    assert (report.rejects(), report.counts["superseded"]) == ([], 2)
     assert report.statuses() == [("a", "/doc_id", "in_tolerance")]
+    write("more/a.json", '{"doc_id": "changed"}')
+    with pytest.raises(pipeline.UsageError, match=r"3 of 3 target records .* as duplicate_id"):
+        run(target=["want", "more"], observed="have", id_from_path=True)
 
 
 def test_a_feed_that_is_told_where_its_ids_are_is_read_as_ever(run):

@@ -50,7 +50,7 @@ def test_it_is_read_as_people_save_it(run, name):
     report = run(RECORDS, inventory=write(name, SAVED[name]))
     assert report.rows("documents", COLUMNS) == DOCUMENTS
     assert report.warnings == []
-    assert [report.counts[one] for one in ("documents", "silent", "nothing_to_judge")] == [3, 1, 0]
+    assert [report.counts[one] for one in ("documents", "silent", "untargeted")] == [3, 1, 0]
     assert report.manifest["inventory"]["without_record"] == 1
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pipeline import TransientError
 from tests.support import FAULTS, SAMPLES, write
 
 pytestmark = pytest.mark.without_history
@@ -31,16 +32,16 @@ def test_aws_search_pages_with_named_shadows(run):
     assert report.warnings == []
 
 
-def test_aws_shadows_are_named_by_thing_then_file_then_line(run):
+def test_aws_shadows_are_named_by_thing_and_then_by_file(run):
     shadow = {"state": {"desired": {"v": 1}, "delta": {"v": 1}}, "version": 3}
     write("in/pump.1.json", json.dumps(shadow, indent=2) + "\n\n")
     write("in/many.jsonl", f"{json.dumps(shadow)}\n{json.dumps(shadow | {'thingName': 'named'})}")
     write("in/page.json", json.dumps({"things": [{"thingName": "broken", "shadow": "{"}, 5]}))
     report = run(inputs="in", preset="aws-shadow")
     assert report.statuses() == [
-        (name, "/v", "missing_in_observed") for name in ("many.jsonl:1", "named", "pump.1")
+        (name, "/v", "missing_in_observed") for name in ("named", "pump.1")
     ]
-    assert report.rejects() == [(1, "broken", "invalid_json"), (1, None, "invalid_record")]
+    assert report.rejects() == [(1, "broken", "invalid_json")] + [(1, None, "invalid_record")] * 2
 
 
 def test_azure_export(run):
@@ -229,16 +230,16 @@ def test_a_components_object_with_a_value_member_is_not_unwrapped(run):
     ("preset", "member", "token"),
     [("aws-shadow", "things", "nextToken"), ("ditto", "items", "cursor")],
 )
-def test_an_export_without_its_last_page_gets_a_warning(run, preset, member, token):
+def test_an_export_without_its_last_page_is_refused(run, preset, member, token):
     pages = [{member: [thing(preset, name, {"v": 1}, {"v": 1})], token: name} for name in "ab"]
-    (warning,) = run(pages, preset=preset).warnings
-    assert warning.startswith("the export is partial: every page read (2)")
+    with pytest.raises(TransientError, match=r"the export is partial: every page read \(2\)"):
+        run(pages, preset=preset)
     assert run([*pages, {member: [], token: None}], preset=preset).warnings == []
 
 
 def test_one_page_of_many(run):
-    (warning,) = run(inputs=FAULTS / "aws-page-1-of-many.json", preset="aws-shadow").warnings
-    assert "partial" in warning
+    with pytest.raises(TransientError, match="partial"):
+        run(inputs=FAULTS / "aws-page-1-of-many.json", preset="aws-shadow")
 
 
 def edge_agent(code=200, **reported):

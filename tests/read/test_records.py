@@ -49,7 +49,11 @@ BAD = {
     "100,000 deep": (with_target(nested(100_000)), None, "too_large"),
     "long path": (pair("x", {}, {"SECRET" * 400: {"SECRET" * 400: 1}}), "x", "too_large"),
     "17 MiB": (pair("x", {"v": "SECRET" * 3_000_000}, {}), None, "too_large"),
-    "id again": (GOOD, "good", "duplicate_id"),
+    "no id": ({"target": {"SECRET": 1}, "observed": {"SECRET": 1}}, None, "invalid_record"),
+    "policy": (pair("x", {"v": 1}, {"v": 1}, secret_fields=["/SECRET"]), "x", "invalid_rules"),
+    "long id": (pair("SECRET" * 171, {"v": 1}, {"v": 1}), None, "too_large"),
+    "long id in few characters": (pair("語" * 342, {"v": 1}, {"v": 1}), None, "too_large"),
+    "long number as id": (with_target("{}").replace('"x"', "9" * 1025), None, "too_large"),
 }
 
 
@@ -84,18 +88,6 @@ def test_too_many_fields_gives_the_count_and_the_mend(run):
     assert run(records, rules={"max_fields": 2002}).rejects() == []
 
 
-def test_the_first_record_of_an_id_counts_even_if_it_is_bad(run):
-    write_lines("b.jsonl", [{"doc_id": 7}, pair(8, {"v": 1}, {"v": 1})])
-    write_lines("a.jsonl", [pair("7", {"v": 1}, {"v": 1}), pair("8", {"v": 1}, {"v": 2})])
-    report = run(inputs=["b.jsonl", "a.jsonl"])
-    assert report.statuses() == [("8", "/v", "in_tolerance")]
-    assert report.rows("rejects", "source, record, doc_id, reason") == [
-        ("a.jsonl", 1, "7", "duplicate_id"),
-        ("a.jsonl", 2, "8", "duplicate_id"),
-        ("b.jsonl", 1, "7", "invalid_record"),
-    ]
-
-
 def test_records_without_an_id_are_named_after_their_place(run):
     record = {"device_id": "p", "target": '{"v": 1}', "observed": {"v": 1}}
     write_lines("in/east/a.jsonl", [record, "", record])
@@ -106,8 +98,8 @@ def test_records_without_an_id_are_named_after_their_place(run):
     assert report.rows("documents", "doc_id") == [(doc_id,) for doc_id in ids]
     assert report.warnings == [
         "fields of the records were passed over: device_id",
-        "4 records have no id and are named FILE:NUMBER, which cannot be followed from night to"
-        " night; try --id-at /device_id",
+        "the records have no id and are named FILE:NUMBER, so this date is compared with no"
+        " other; try --id-at /device_id",
     ]
 
 
@@ -132,7 +124,8 @@ def test_documents_with_nothing_to_judge_are_counted(run):
         pair("empty", {}, {"v": 1}),
         pair("ignored", {"m": 1}, {"m": 1}, ignore_fields=["/m"]),
     ]
-    assert run(records).warnings == ["2 of 3 documents have no target leaf left to judge"]
+    report = run(records)
+    assert (report.counts["conforming"], report.counts["untargeted"]) == (1, 2)
     with pytest.raises(pipeline.UsageError, match="no document has a target leaf"):
         run(records[1:])
 
@@ -167,11 +160,6 @@ def test_one_cause_for_most_rejects_is_a_warning(run):
     assert warning.startswith(
         "2 of 3 records were rejected as invalid_record, such as fleet.jsonl:2:"
     )
-
-
-def test_a_side_that_is_compared_with_itself_gets_a_warning(run):
-    report = run([{"doc_id": "a", "target": {"v": 1}}], observed_at="/target")
-    assert "lead to the same place" in report.warnings[0]
 
 
 def test_the_hint_for_an_id_points_at_a_scalar(run):

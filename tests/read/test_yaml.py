@@ -112,32 +112,100 @@ BY_VERSION = {
 
 
 @pytest.mark.parametrize(
-    ("head", "flags", "column", "warns"),
+    ("head", "flags", "column"),
     [
-        ("", [], 1, True),
-        ("", ["--yaml", "1.2"], 1, False),
-        ("", ["--yaml", "1.1"], 0, False),
-        ("%YAML 1.1\n---\n", [], 0, False),
-        ("%YAML 1.2\n---\n", ["--yaml", "1.1"], 1, False),
+        ("", ["--yaml", "1.2"], 1),
+        ("", ["--yaml", "1.1"], 0),
+        ("%YAML 1.1\n---\n", [], 0),
+        ("%YAML 1.2\n---\n", ["--yaml", "1.1"], 1),
     ],
 )
-def test_the_version_decides_what_plain_values_mean(cli, head, flags, column, warns):
+def test_the_version_decides_what_plain_values_mean(cli, head, flags, column):
     text = head + "on:\n" + "".join(f"  - {written}\n" for written in BY_VERSION)
     found, warnings = target_of(cli, text, *flags)
     assert found == {f"/on/{n}": both[column] for n, both in enumerate(BY_VERSION.values())}
-    assert ("reads 8 plain values differently" in warnings) == warns
+    assert warnings == ""
 
 
-def test_a_run_warns_once_of_versions_and_of_tags(cli, run):
+def test_with_no_version_it_is_1_2_and_the_values_that_differ_are_counted(cli):
+    plain = {text: both[1] for text, both in BY_VERSION.items() if text not in ("0640", "089")}
+    found, warnings = target_of(cli, "".join(f"k{n}: {text}\n" for n, text in enumerate(plain)))
+    assert found == {f"/k{n}": value for n, value in enumerate(plain.values())}
+    assert "reads 6 plain values differently" in warnings
+
+
+@pytest.mark.parametrize("written", ["0755", "-012", "089", "007", "!!int 0755", "[1, 010]"])
+def test_with_no_version_a_leading_zero_rejects_its_file(cli, run, written):
+    write("in/good.yaml", GOOD)
+    write("in/list.yaml", f"- doc_id: a\n  target: {{umask: {written}}}\n  observed: {{umask: 1}}")
+    report = run(inputs="in", format="yaml")
+    ((source, reason, message),) = report.rows("rejects", "source, reason, message")
+    assert (source, reason) == ("in/list.yaml", "invalid_record")
+    assert "--yaml 1.1" in message
+    assert message.endswith("(line 2)")
+    assert run(inputs="in", format="yaml", yaml="1.2").rejects() == []
+
+    layer = "--layer", write("base.yml", f"umask: {written}")
+    export = "--observed", write("export.jsonl", '{"doc_id": "a", "umask": 1}')
+    refused = cli("run", *export, *layer, "--out", "layered")
+    assert (refused.code, "--yaml 1.1" in refused.err) == (2, True)
+
+
+def test_zeros_that_mean_one_thing_need_no_version(cli):
+    text = "{a: 0, b: '0755', c: 0.5, d: 0x1F, e: 01.5, 007: 1, f: 2026-03-01, g: 08:30}"
+    found, warnings = target_of(cli, text)
+    assert found.keys() == {"/007", *(f"/{key}" for key in "abcdefg")}
+    assert warnings == ""
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("!Ref vpc", "!GetAtt vpc"),
+        ("!Ref vpc", "vpc"),
+        ("!on", "!off"),
+        ("!Join [a, b]", "!Split [a, b]"),
+        ("!If {a: 1}", "{a: 1}"),
+        ("{!a key: 1}", "{!b key: 1}"),
+    ],
+)
+def test_an_unknown_tag_is_part_of_its_value(cli, one, other):
+    files = [write(f"{n}.yaml", f"v: &v {text}\nw: *v") for n, text in enumerate((one, one, other))]
+    same = cli("diff", files[0], files[1])
+    assert (same.code, same.err) == (0, "")
+    leaves = cli("diff", files[0], files[2], "--json").json["leaves"]
+    assert {leaf["path"][:2] for leaf in leaves if leaf["deviates"]} == {"/v", "/w"}
+
+
+def test_a_tag_moves_no_path_from_under_a_secret(cli):
+    files = (
+        write("t.yaml", "db: !Conn {psk: S3CR}\nkeys: !Set [S3CR]\npw: !S3CR"),
+        write("o.yaml", "a: 1"),
+    )
+    rules = write("rules.yaml", "secret_fields: [/db/psk, /keys/0, /pw]")
+    outcome = cli("diff", *files, "--rules", rules)
+    assert all(path in outcome.out for path in ("/db/psk", "/keys/0", "/pw"))
+    assert "S3CR" not in outcome.out + outcome.err
+
+
+def test_a_mapping_merges_once(cli):
+    anchors = "a: &a {mtu: 1500}\nb: &b {mtu: 9000, up: true}\n"
+    found, _ = target_of(cli, anchors + "port: {<<: [*a, *b]}")
+    assert (found["/port/mtu"], found["/port/up"]) == ("1500", "true")
+    twice = write("twice.yaml", anchors + "port:\n  <<: *a\n  name: x\n  <<: *b")
+    refused = cli("diff", twice, "o.json")
+    assert (refused.code, "second <<; list both" in refused.err) == (2, True)
+
+
+def test_a_run_warns_once_of_versions(cli, run):
     for name in "ab":
-        write(f"want/{name}.yaml", "lit: on\nkey: !vault |\n  xyz\npw: !S3CR\nto: !Ref [b]")
-    feeds = {"target": "want", "observed": "want", "id_from_path": True}
-    versions, tags = run(**feeds).warnings
+        for side in ("want", "have"):
+            write(f"{side}/{name}.yaml", "lit: on\nkey: !vault |\n  xyz\npw: !S3CR\nto: !Ref [b]")
+    (versions,) = run(target="want", observed="have", id_from_path=True).warnings
     assert "reads 4 plain values differently" in versions
     assert "want/a.yaml:1" in versions
-    assert tags.endswith(": !vault, one with no value, !Ref")
 
-    job = "{target: want, observed: want, id_from_path: true, out: report, yaml: 1.1}"
+    job = "{target: want, observed: have, id_from_path: true, out: report, yaml: 1.1}"
     assert "plain value" not in cli("run", "--job", write("job.yaml", job)).err
     assert cli("run", "--job", "job.yaml", "--yaml", "2").code == 2
 

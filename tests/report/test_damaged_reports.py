@@ -58,8 +58,10 @@ def assert_names_the_date_and_the_way_out(outcome, day):
 @pytest.mark.sample(2)
 def test_damage_of_yesterday_does_not_let_the_gate_pass(cli, run, nights, damage):
     damage(nights[1])
-    assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT, "--max-absent", 0), 2)
+    assert cli("check", "report", *LENIENT, "--max-absent", 0).code == 3
     assert cli("check", "report", *LENIENT).code == 0
+    shutil.rmtree("report/_history")
+    assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT), 2)
     run(fleet(5), day=2)
     assert cli("check", "report", *LENIENT, "--max-absent", 0).code == 3
 
@@ -120,7 +122,8 @@ def test_history_that_needs_a_damaged_date_is_not_stored(cli, nights, damage):
     outcome = cli("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-04")
     assert outcome.code == 0
     assert "its history was not stored (the run of 2026-03-02 in report is damaged" in outcome.err
-    assert cli("check", "report", *LENIENT, "--max-absent", 0).code == 0
+    assert "3 drifting, an unknown number not judged" in outcome.err
+    assert_names_the_date_and_the_way_out(cli("check", "report", *LENIENT), 2)
     assert "may fail to load these views" in cli("views", "report").err
 
 
@@ -192,9 +195,11 @@ def test_an_open_connection_never_sees_two_runs_of_a_date(run):
     run(fleet(5))
     with pipeline.open_report("report") as db:
         run(fleet(2))
-        assert db.sql("SELECT documents FROM runs").fetchall() == [(5,)]
+        assert db.sql("SELECT counts.documents FROM manifests").fetchall() == [(5,)]
         with pytest.raises(duckdb.IOException):
             db.sql("FROM leaves").fetchall()
+        with pytest.raises(duckdb.Error, match="2026-03-01"):
+            db.sql("FROM runs").fetchall()
 
 
 def test_queries_beside_reruns_each_see_one_run(run):

@@ -1,5 +1,6 @@
 """`check`, and the metrics that monitoring reads."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,12 @@ LENIENT = {"--max-nonconforming": "100%", "--max-rejects": "100%"}
     [
         (
             "--max-nonconforming",
-            "2",
-            "1",
-            "2 of 8 documents do not conform (25.00%), 1 more than the 1 allowed",
+            "6",
+            "5",
+            "6 of 12 devices do not conform (50.00%), 1 more than the 5 allowed:"
+            " 1 drifting and 5 not judged (1 silent, 4 absent)",
         ),
-        ("--max-nonconforming", "25%", "24.9%", "1 more than the 1 allowed"),
+        ("--max-nonconforming", "50%", "49.9%", "1 more than the 5 allowed"),
         (
             "--max-rejects",
             "2",
@@ -29,14 +31,15 @@ LENIENT = {"--max-nonconforming": "100%", "--max-rejects": "100%"}
             "2 of 10 records were rejected (20.00%), 2 more than the 0 allowed",
         ),
         ("--max-rejects", "20%", "19%", "1 more than the 1 allowed"),
-        ("--min-documents", "8", "11", "8 documents, 3 too few"),
-        ("--max-absent", "4", "3", "4 of 10 documents of 2026-03-01 are absent (40.00%), 1 more"),
-        ("--max-absent", "40%", "39%", "1 more than the 3 allowed"),
+        ("--min-documents", "7", "10", "7 documents beside 1 silent, 3 too few"),
+        ("--max-absent", "5", "4", "5 of 12 devices were missed (41.67%), 1 more"),
+        ("--max-absent", "42%", "41%", "1 more than the 4 allowed: 1 silent, 4 absent"),
     ],
 )
 def test_each_limit(cli, once, run, flag, passing, failing, message):
-    tonight = [*fleet(6), pair("x", {"v": 1}, {}), pair("y", {"v": 1}, {}), "{", "{"]
-    once(lambda: [run(fleet(10)), run(tonight, run_date=today())])
+    tonight = [*fleet(6), pair("x", {"v": 1}, {"v": 2}), pair("y", {"v": 1}, {}), "{", "{"]
+    yesterday = today() - timedelta(days=1)
+    once(lambda: [run(fleet(10), run_date=yesterday), run(tonight, run_date=today())])
 
     def check(limit):
         return cli(

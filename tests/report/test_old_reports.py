@@ -11,12 +11,15 @@ from pipeline.report.views import meanings
 from tests.support import IS_THOROUGH, ROOT, fleet, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"
-ANSWERS = list(map(json.loads, (REPORTS / "def4c54-answers.jsonl").read_text().splitlines()))
-"""What commit def4c54 itself said of its report."""
+
+
+def answers_of(name):
+    """What the release that wrote a report said of it."""
+    return list(map(json.loads, (REPORTS / f"{name}-answers.jsonl").read_text().splitlines()))
 
 
 @pytest.mark.parametrize(
-    ("name", "last_day", "rows"), [("format-1", 7, (1, 15, 1)), ("def4c54", 5, (4, 47, 1))]
+    ("name", "last_day", "rows"), [("format-1", 7, (1, 15, 1)), ("def4c54", 5, (4, 22, 1))]
 )
 def test_it_opens_untouched_and_can_be_continued(cli, run, name, last_day, rows):
     shutil.copytree(REPORTS / name, "report")
@@ -39,18 +42,70 @@ def test_the_answers_of_def4c54_stay(cli, is_stored):
     shutil.copytree(REPORTS / "def4c54", "report")
     if is_stored:
         assert "Stored the history of 4 dates." in cli("refresh", "report").err
-    for asked in ANSWERS if is_stored or IS_THOROUGH else ANSWERS[::8]:
+    answers = [asked for asked in answers_of("def4c54") if asked["command"][0] != "check"]
+    for asked in answers if is_stored or IS_THOROUGH else answers[::8]:
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
         assert outcome.code == asked["exit"], outcome.err
-        answer = corrected(asked["answer"]) if "--where" in arguments else asked["answer"]
+        answer = corrected(asked["answer"], arguments)
         assert as_released(outcome.json, answer) == answer, asked["command"]
 
 
-def corrected(answer):
-    """Under `--where` it gave the whole fleet's warnings, and one record for a device's two."""
-    text = json.dumps({name: value for name, value in answer.items() if name != "warnings"})
-    return json.loads(text.replace("0 of 4 records", "0 of 7 records"))
+def corrected(answer, arguments):
+    """Its `--where` gave the whole fleet's warnings, and its `deviations` had unjudged devices."""
+    if "--where" in arguments:
+        return {name: value for name, value in answer.items() if name != "warnings"}
+    if "FROM deviations" in arguments[0]:
+        silent = query("SELECT run_date::TEXT, doc_id FROM documents WHERE presence <> 'compared'")
+        return [row for row in answer if (row["run_date"], row["doc_id"]) not in silent]
+    return answer
+
+
+def test_the_gate_counts_on_def4c54_what_that_release_did(cli):
+    """But the silent and the absent now count only towards the limit that they are given."""
+    shutil.copytree(REPORTS / "def4c54", "report")
+    for asked in (asked for asked in answers_of("def4c54") if asked["command"][0] == "check"):
+        outcome = cli("check", "report", *asked["command"][1:])
+        then, now = (
+            [one["count"] for one in it["limits"]] for it in (asked["answer"], outcome.json)
+        )
+        then[0] -= 0 if "--severity" in asked["command"] else outcome.json["silent"]
+        assert (outcome.code, now) == (asked["exit"], then)
+
+
+OF_AFA9D8F = {"layers": (4, 2, 3), "peers": (14, 1, 3)}
+"""Two of four dates are pruned, and a device with drift has been absent since. In `layers`, one
+more is rejected and one is untargeted, though stored as conforming. In `peers`, two have too few.
+"""
+
+
+@pytest.mark.parametrize("name", OF_AFA9D8F)
+def test_the_history_that_afa9d8f_stored_gives_its_answers(cli, name):
+    shutil.copytree(REPORTS / f"afa9d8f-{name}", "report")
+    for asked in answers_of(f"afa9d8f-{name}"):
+        command, *arguments = asked["command"]
+        outcome = cli(command, "report", *arguments)
+        assert outcome.err == ""
+        assert as_released(outcome.json, asked["answer"]) == asked["answer"], asked["command"]
+    assert cli("refresh", "report").err == "Nothing was behind.\n"
+
+
+@pytest.mark.parametrize(("name", "counts"), OF_AFA9D8F.items())
+def test_a_report_of_afa9d8f_has_the_three_counts_and_is_carried_on(cli, run, name, counts):
+    shutil.copytree(REPORTS / f"afa9d8f-{name}", "report")
+    summary = cli("summary", "report", "--format", "json").json
+    assert (summary["conforming"], summary["drifting"], summary["not_judged"]) == counts
+    last = "WHERE run_date = '2026-03-04'"
+    assert query(f"SELECT conforming, drifting, not_judged FROM runs {last}") == [counts]
+    assert query(f"SELECT sum(conforming) FROM label_summary {last}") == [counts[:1]]
+    assert query(f"SELECT count(DISTINCT doc_id) FROM deviations {last}") == [counts[1:2]]
+    assert query(f"SELECT sum(deviations) FROM path_summary {last}") == [counts[1:2]]
+
+    tickets = "SELECT doc_id, path, since, problem_id FROM open_drift"
+    before = query(tickets)
+    run(fleet(1), name="pumps", day=5)
+    assert query(tickets) == before
+    assert query("SELECT not_judged FROM runs WHERE run_date = '2026-03-05'") == [(sum(counts),)]
 
 
 def as_released(found, answer):
@@ -73,10 +128,10 @@ def _of_1f8fed4():
 @pytest.mark.usefixtures("_of_1f8fed4")
 def test_a_silent_document_that_was_stored_as_conforming_passes_no_gate(cli):
     gate = cli("check", "report", "--run-date", "latest", "--where", "site=Oslo")
-    assert (gate.code, "1 of 2 documents do not conform" in gate.out) == (3, True)
+    assert (gate.code, "1 of 2 devices do not conform" in gate.out) == (3, True)
     with pipeline.open_report("report") as db:
         figures = db.sql("SELECT conforming, seen, seen_conforming_share FROM runs").fetchall()
-    assert figures == [(2, 3, 1 / 3)]
+    assert figures == [(1, 3, 1 / 3)]
     assert cli("summary", "report", "--format", "json").json["seen_conforming_share"] == 1 / 3
 
 

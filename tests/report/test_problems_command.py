@@ -100,7 +100,7 @@ def test_grace_covers_no_silent_device(cli, run):
         observed = write_lines("o.jsonl", ({"doc_id": one, "fw": 1} for one in heard))
         run(target=targets, observed=observed, day=day)
     outcome = cli("check", "report", *LATEST, "--grace", 9)
-    assert "1 of 2 documents do not conform" in outcome.out
+    assert "1 of 2 devices do not conform" in outcome.out
     assert "1 more within the grace period" in outcome.out
 
 

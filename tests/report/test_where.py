@@ -74,14 +74,14 @@ def test_a_gate_that_covers_no_compared_document_fails(cli, run, gate, observed)
     lenient = "--max-nonconforming", "100%"
     outcome = cli("check", "report", "--run-date", "latest", *lenient, "--where", "site=Oslo")
     assert outcome.code == 3
-    assert "no document was compared" in outcome.out
+    assert "no device was judged" in outcome.out
     assert gate(*lenient) == 0
 
 
 def test_untargeted_devices_have_a_limit_of_their_own(run, gate):
     run([device("a"), *(pair(name, {}, {}) for name in "xyz")])
     limits = [[], *(["--max-untargeted", limit] for limit in ("3", "2", "75%", "74%"))]
-    assert [gate(*limit) for limit in limits] == [0, 0, 3, 0, 3]
+    assert [gate(*limit) for limit in limits] == [3, 0, 3, 0, 3]
 
 
 def test_a_device_of_the_previous_run_is_absent_however_long_ago_that_was(run, gate):

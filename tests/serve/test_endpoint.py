@@ -119,7 +119,7 @@ BAD_REQUESTS = {
     "a scalar side": ({"target": SECRET, "observed": {}}, "invalid_json"),
     "unknown field": (EXAMPLE | {"tolerance": SECRET}, "invalid_record"),
     "many unknown": (EXAMPLE | {f"{n}" * 200: 1 for n in range(2000)}, "invalid_record"),
-    "a file's option": (EXAMPLE | {"waivers": [SECRET]}, "invalid_record"),
+    "a file's option": (EXAMPLE | {"waivers": [SECRET]}, "invalid_rules"),
     "bad option": (EXAMPLE | {"default_tolerance_ratio": SECRET}, "invalid_rules"),
     "bad regex": (EXAMPLE | {"ignore_fields": [f"^({SECRET}"]}, "invalid_rules"),
     "201 entries": (EXAMPLE | {"ignore_fields": ["/a"] * 201}, "invalid_rules"),

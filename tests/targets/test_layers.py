@@ -38,8 +38,13 @@ def targets_of(report, doc_id="a"):
 @pytest.fixture
 def layered(run):
     def run_layers(*devices, layers=LAYERS, **settings):
-        observed = write_lines("export.jsonl", devices or [device("a")])
+        devices = devices or [device("a")]
+        observed = write_lines("export.jsonl", devices)
         layout = {"observed_at": "/state", "labels": LABELS}
+        if layers is LAYERS:
+            # A layer that goes by a label which no device has is refused.
+            unused = [name for name in LABELS if all(name not in one for one in devices)]
+            layers = [layer for layer in LAYERS if not any(name in layer for name in unused)]
         return run(observed=observed, layers=layers, **layout | settings)
 
     return run_layers
@@ -78,7 +83,7 @@ def test_the_examples_of_rfc_7396(layered):
     results = (device(str(number), result) for number, (*_, result) in enumerate(RFC_7396))
     report = layered(*results, layers=["original/{id}.json", "patch/{id}.json"])
     assert report.rows("leaves", "doc_id, path", "status <> 'in_tolerance'") == []
-    assert report.counts["conforming"] == len(RFC_7396)
+    assert report.rows("documents", "doc_id, presence", "NOT conforms") == [("2", "untargeted")]
 
 
 def test_each_value_names_the_last_layer_that_set_it(layered):
@@ -180,7 +185,7 @@ def test_merge_without_layers_is_named(run):
 def test_a_target_record_is_the_last_layer(layered):
     intent(base="{v: 1, w: 1, x: 1}")
     own = write_lines("own.jsonl", [{"doc_id": "a", "v": 2, "x": None}, {"doc_id": "s", "v": 3}])
-    report = layered(device("a"), device("b"), layers=LAYERS[0], target=own)
+    report = layered(device("a", {"v": 2}), device("b", {"v": 1}), layers=LAYERS[0], target=own)
     assert targets_of(report) == [("/v", "2", "target"), ("/w", "1", "intent/base.yaml")]
     assert len(targets_of(report, "b")) == 3
     assert len(targets_of(report, "s")) == 3
@@ -220,7 +225,7 @@ def test_the_manifest_has_each_file_with_its_digest(layered):
         {"file": name, "sha256": hashlib.sha256(Path(name).read_bytes()).hexdigest()}
         for name in ("intent/base.yaml", "intent/role/web.yaml")
     ]
-    assert layered(layers=LAYERS[:2]).manifest["layers"] == [
+    assert layered(device("a", role="db"), layers=LAYERS[:2]).manifest["layers"] == [
         {"template": template, "files": [file]}
         for template, file in zip(LAYERS, files, strict=False)
     ]

@@ -247,7 +247,7 @@ def test_a_strict_gate_does_not_pass_because_a_fault_has_spread(cli, night):
     assert "only --max-untargeted counts them" in cli(*gate).err
     strict = cli(*gate, "--max-untargeted=0")
     assert strict.code == 3
-    assert "1 of 10 documents had nothing to judge, or have open drift on which" in strict.out
+    assert "1 of 10 devices had nothing to judge, or have open drift on which" in strict.out
     assert cli(*gate, "--max-untargeted=0", "--where=model=A").code == 3
     assert cli(*gate, "--max-untargeted=0", "--where=model=B").code == 0
 
