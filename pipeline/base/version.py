@@ -1,3 +1,3 @@
 """The release number. The build reads it from here."""
 
-VERSION = "0.10.0"
+VERSION = "0.11.0"

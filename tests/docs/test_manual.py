@@ -19,7 +19,7 @@ from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.waivers import Waiver
 from tests.support import ROOT, run_the_demo, write
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
 
 
 def text_of(page):

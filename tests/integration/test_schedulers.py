@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -88,14 +89,44 @@ def test_a_late_export_is_retried_and_bad_rules_are_not(airflow):
     assert airflow("2026-03-03T02:30:00Z")["run"] == ["failed", 1]
 
 
-@pytest.mark.parametrize(("observed", "mail"), [(1, ""), (2, f"{today()} fails the gate")])
-def test_the_crontab_line_speaks_only_when_the_gate_fails(observed, mail):
-    write_lines(f"export/{today()}.jsonl", fleet(3, observed))
+def test_the_dag_fails_the_gate_on_each_night_that_devices_are_missing(airflow):
+    for day, count in enumerate((20, 2, 2), start=4):
+        write_lines(f"export/2026-03-0{day}.jsonl", fleet(count))
+        outcome = airflow(f"2026-03-0{day}T02:30:00Z")
+        assert outcome["gate"] == ["success" if count == 20 else "failed", 1]
+
+
+def mail_of_the_crontab():
     line = (ROOT / "examples/crontab").read_text().splitlines()[-1].split(maxsplit=5)[-1]
     command = line.replace("\\%", "%").replace("/srv/fleet", ".")
     environment = {"PATH": f"{BIN}:/usr/bin:/bin"}
     finished = subprocess.run(
         ["sh", "-c", command], env=environment, capture_output=True, text=True
     )
-    assert (finished.stdout + finished.stderr).partition("\n")[0] == mail
+    return finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("tonight", "passes"),
+    [
+        (fleet(20), True),
+        (fleet(20, observed=2), False),
+        (fleet(2), False),
+        ([*fleet(1), *(record | {"target": {}} for record in fleet(20)[1:])], False),
+    ],
+    ids=["conforming", "drifting", "missing for a second night", "untargeted"],
+)
+def test_the_crontab_line_speaks_only_when_the_gate_fails(run, tonight, passes):
+    write("rules.yaml", "allow_unexpected: true")
+    for days_ago, records in ((2, fleet(20)), (1, tonight)):
+        run(records, name="pumps", run_date=today() - timedelta(days=days_ago))
+    write_lines(f"export/{today()}.jsonl", tonight)
+    mail = mail_of_the_crontab()
+    assert mail.partition("\n")[0] == ("" if passes else f"{today()} fails the gate")
     assert Path("drift.html").exists()
+
+
+def test_the_crontab_line_tells_of_a_run_that_was_refused():
+    for count, is_refused in ((20, False), (2, True)):
+        write_lines(f"export/{today()}.jsonl", fleet(count))
+        assert ("lacks 18 of the 20 devices" in mail_of_the_crontab()) == is_refused
