@@ -59,7 +59,7 @@ STRINGS = [
     *("2026-02-30T12:00:00Z", "2026-03-01T12:00:00", "9999-12-31T23:59:59.9999999999z"),
     *("4.0", "4.2", "-0", "1e3", " 4", "007", "2026-03-01", "2026-03-31", "a,b"),
     *("2.4", "v2.4.0", "2.10", "2.4.0-rc.2", "2.4-rc.10", "2.4-rc", "2.4+7", "2.4.0.1", "2.4-"),
-    "2.4294967296",
+    *("2.4294967296", "2.4-91-generic", "2.4.0-100", "2.4-100.el9_3", "2.4-100.2", "2.4-rc_1"),
 ]
 SPELLINGS = [
     ["2001:db8::1", "2001:0DB8:0:0:0:0:0:1", "10.0.0.1/24", "10.0.0.1/255.255.255.0", "10.0.0.1"],
@@ -201,7 +201,7 @@ expectations = st.one_of(
     entry(
         min=st.sampled_from([Number("0"), "target"]), max=st.sampled_from([Number("4.2"), "target"])
     ),
-    entry(min_version=st.sampled_from(["2.4", "2.4.0-rc.3", "v1", "target"])),
+    entry(min_version=st.sampled_from(["2.4", "2.4.0-rc.3", "2.4-100.1", "v1", "target"])),
     entry(
         one_of=st.lists(
             listed | scalars.filter(lambda one: one not in SPECIAL), min_size=1, max_size=5

@@ -87,14 +87,19 @@ def compared(target, observed, path, rules):
 def version_order(text):
     parts = re.fullmatch(r"v?(\d+(?:\.\d+)*)(?:-([\w.-]+))?(?:\+([\w.-]+))?", text, re.ASCII)
     suffixes = [one for one in parts.groups()[1:] if one] if parts else []
-    is_malformed = any("_" in one or "" in one.split(".") for one in suffixes)
+    runs = (
+        re.findall(r"\d+(?:\.\d+)*", parts[2]) if parts and re.match(r"\d", parts[2] or "") else []
+    )
+    is_malformed = any("_" in one for one in suffixes[bool(runs) :])
+    is_malformed |= any("" in one.split(".") for one in suffixes)
     if not parts or is_malformed or (suffixes and "." not in parts[1]):
         return None
     numbers = [int(number) for number in parts[1].split(".")]
     early = [
         (0, int(one), "") if one.isdigit() else (1, 0, one) for one in (parts[2] or "").split(".")
     ]
-    return numbers + [0] * (20 - len(numbers)), parts[2] is None, early
+    by_runs = [[int(number) for number in run.split(".")] for run in runs]
+    return numbers + [0] * (20 - len(numbers)), parts[2] is None, not runs, by_runs or early
 
 
 def time_of(text):

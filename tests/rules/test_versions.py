@@ -15,6 +15,13 @@ from tests.support import pair
 pytestmark = pytest.mark.without_history
 
 
+PACKAGES = [
+    *("9.18.1-2", "9.18.1-1-1ubuntu1", "9.18.1-rc1-2", "9.18.1-20240101-1", "9.18.1-1+deb12u1"),
+    *("9.18.1-1-g12ab-3", "9.18.1-2~bpo11+1", "1:9.18.1-1-a", "9.18.1-2ubuntu0.1", "9.18.1-2.1"),
+]
+"""They look like kernel releases, and are none."""
+
+
 def are_new_enough(scheme, pairs):
     """Takes pairs of the oldest version allowed and the observed one."""
     frame = pl.DataFrame(
@@ -55,7 +62,7 @@ def test_debian_agrees_with_dpkg():
     rng = random.Random(1)
     pairs = [(debian_version(rng), debian_version(rng)) for _ in range(500)]
     pairs += [(one, one + rng.choice(["0", "~", ".", "a", "-0", "-1"])) for one, _ in pairs[:300]]
-    pairs += [(f"5.15.0-{a}-generic", f"5.15.0-{b}-aws") for a in (9, 91, 100) for b in (91, 100)]
+    pairs += combinations(PACKAGES, 2)
     by_dpkg = [
         subprocess.run(["dpkg", "--compare-versions", observed, "ge", oldest]).returncode
         for oldest, observed in pairs
@@ -64,9 +71,28 @@ def test_debian_agrees_with_dpkg():
     assert list(zip(pairs, found, strict=True)) == list(zip(pairs, by_dpkg, strict=True))
 
 
-@pytest.mark.parametrize("scheme", ["debian", "rpm"])
-def test_a_kernels_flavour_is_no_part_of_its_upstream_version(scheme):
-    assert_in_order(scheme, "6.1.0-9-cloud-amd64", "6.1.0-18", "6.1.0-18-amd64", "6.1.0-100")
+@pytest.mark.parametrize("scheme", [None, "debian", "rpm"])
+@pytest.mark.parametrize(
+    "releases",
+    [
+        "6.1.0-9-cloud-amd64, 6.1.0-18, 6.1.0-18-amd64 = 6.1.0-18-arm64, 6.1.0-100",
+        "5.10.0-0.bpo.9-amd64, 5.10.0-0.bpo.12, 5.10.0-8-686, 5.10.0-9-686-pae, 5.10.0-21",
+        "6.8.0-9-generic-64k, 6.8.0-31 = 6.8.0-31-generic = 6.8.0-31-aws, 6.8.0-1009-aws",
+        "5.3.18-59.5-64kb, 5.3.18-59.37-default, 5.3.18-150300.59.9, 5.3.18-150300.59.43-azure",
+        "4.18.0-80.el8.x86_64, 4.18.0-513.el8.x86_64, 4.18.0-513.5.1.el8_9.x86_64, 4.18.0-513.24",
+        "4.4.0-9841-Microsoft, 4.4.0-19041, 5.15.90.1-microsoft-standard-WSL2, 5.15.153",
+        "6.1.0-rpi4-rpi-v8, 6.1.0-rpi7, 6.6.20+rpt-rpi-2712, 6.6.31+rpt-rpi-v8, 6.6.51",
+        "3.16-2-amd64, 3.16-10, 6.5.11-8-pve, 6.5.11-10, 6.12.9+bpo-amd64, 6.12.43+deb13-amd64",
+    ],
+    ids=["debian", "backports", "ubuntu", "suse", "rhel", "wsl", "raspberry-pi", "others"],
+)
+def test_kernel_releases_go_by_their_numbers(scheme, releases):
+    assert_in_order(scheme, *releases.split(", "))
+
+
+def test_only_a_suffix_that_starts_with_a_digit_departs_from_semver():
+    assert_in_order(None, "1.2-9b", "1.2-10", "1.2-10a3", "1.2-rc.9", "1.2-rc.10", "1.2", "1.3-1")
+    assert_in_order("semver", "1.2-10", "1.2-10a3", "1.2-9b", "1.2-rc.9", "1.2-rc.10", "1.2")
 
 
 def test_rpm_has_its_documented_order():
@@ -101,16 +127,14 @@ def test_what_is_no_version_fails_and_is_refused_as_a_bound(run, scheme, text):
 @pytest.mark.parametrize(
     ("members", "observed", "warns"),
     [
-        ({"min_version": "1.2-10"}, "1.2.0-9ubuntu", True),
-        ({"min_version": "1.2-10"}, "1.3-9ubuntu", False),
-        ({"min_version": "1.2-rc.1"}, "1.2-9", False),
+        ({"min_version": "1.2-10"}, "1.2.0-9ubuntu", False),
         ({"min_version": "1.2"}, "Debian 12", True),
         ({"min_version": "target"}, "1.2", True),
-        ({"min_version": "1.2-10", "scheme": "semver"}, "1.2-9ubuntu", False),
+        ({"min_version": "1.2-10", "scheme": "semver"}, "Debian 12", False),
         ({"min_version": "1.2", "scheme": "debian"}, "Debian 12", False),
     ],
 )
-def test_with_no_scheme_a_doubtful_verdict_is_named(run, members, observed, warns):
+def test_with_no_scheme_a_string_that_is_no_version_is_named(run, members, observed, warns):
     records = [pair("a", {"v": "Debian 12"}, {"v": observed}), pair("b", {"v": "1"}, {"v": "9"})]
     report = run(records, rules={"expect": [{"field": "/v", **members}]})
     assert ["give it a scheme" in warning for warning in report.warnings] == [True] * warns

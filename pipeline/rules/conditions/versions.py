@@ -5,8 +5,10 @@ to sort by:
 
 >>> sorted(["2.10", "2.4.0-rc.10", "v2.4+77", "2.4-rc.9", "2.4.0.1"], key=_semver)
 ['2.4-rc.9', '2.4.0-rc.10', 'v2.4+77', '2.4.0.1', '2.10']
->>> sorted(["5.15.0-100", "1:1.0", "5.15.0-91-generic", "5.15.0~rc1"], key=_debian)
-['5.15.0~rc1', '5.15.0-91-generic', '5.15.0-100', '1:1.0']
+>>> sorted(["5.15.0-rc1", "5.15.0-100", "5.15.0-91-generic"], key=_default)
+['5.15.0-91-generic', '5.15.0-100', '5.15.0-rc1']
+>>> sorted(["5.15.0-100", "1:1.0", "5.15.0-91", "5.15.0~rc1"], key=_debian)
+['5.15.0~rc1', '5.15.0-91', '5.15.0-100', '1:1.0']
 >>> sorted(["1.0.1", "1.0^git1", "1.0-2.el9", "1.0~rc1", "1.0a"], key=_rpm)
 ['1.0~rc1', '1.0-2.el9', '1.0^git1', '1.0a', '1.0.1']
 """
@@ -36,9 +38,14 @@ Scheme = Literal["semver", "debian", "rpm", "loose"]
 Key = tuple[Any, ...]
 
 _IDENTIFIERS = r"[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*"
-_SEMVER = rf"^v?[0-9]+(?:(?:\.[0-9]+)+(?:-{_IDENTIFIERS})?(?:\+{_IDENTIFIERS})?)?$"
+_WITH_SUFFIX = r"^v?[0-9]+(?:(?:\.[0-9]+)+(?:-(?:{suffix}))?(?:\+{build})?)?$"
 """A suffix needs a dot before it, or a date would be a version."""
-_KERNEL_RELEASE = re.compile(r"([0-9]+\.[0-9]+\.[0-9]+)-([0-9]+-[a-z][a-z0-9-]*)")
+_RUN = re.compile(r"[0-9]+(?:\.[0-9]+)*")
+_KERNEL = r"(?:2\.6|[3-9]|[1-9][0-9])\.[0-9][^-]*-.+"
+_FLAVOUR = r"-(?:[A-Za-z][^-]*|[3-6]86|[0-9]+kb?|2712)"
+"""How `uname -r` ends: `-generic`, `-686` or `-64k`. A package ends in a revision, such as `-2`."""
+_MACHINE = r"\.(?:x86_64|aarch64|ppc64le|s390x|i686)(?:\+\w+)?"
+"""How it ends on RHEL and its kin, where it is also an RPM's version."""
 _NOT_A_VERSION = (
     'expected a version in quotes, such as "2.4" or "2.4.0-rc.1", or target;'
     " for other forms, give scheme: debian, rpm or loose"
@@ -51,10 +58,22 @@ def _semver(version: str) -> Key:
     return _numbers(release), not early, identifiers
 
 
+def _default(version: str) -> Key:
+    """SemVer, but for a suffix that starts with a digit: SemVer would read `91-generic` as text."""
+    release, is_final, identifiers = _semver(version)
+    suffix = version.partition("+")[0].partition("-")[2]
+    return release, is_final, (0, _runs(suffix)) if suffix[:1].isdigit() else (1, identifiers)
+
+
 def _loose(version: str) -> Key:
     """A lone number counts only where there is no run with a dot: `PX200 2.4` is 2.4."""
-    runs = re.findall(r"[0-9]+(?:\.[0-9]+)*", version)
+    runs = _RUN.findall(version)
     return _numbers(next((run for run in runs if "." in run), runs[0]))
+
+
+def _runs(suffix: str) -> Key:
+    """Each run of dotted numbers is one item, so that `362.el9` is older than `362.8.1.el9`."""
+    return tuple(tuple(map(Decimal, run.split("."))) for run in _RUN.findall(suffix))
 
 
 def _numbers(release: str) -> Key:
@@ -94,13 +113,7 @@ def _rpm(version: str) -> Key:
 
 
 def _parts(version: str) -> tuple[Decimal, str, str]:
-    """Splits `[EPOCH:]UPSTREAM[-REVISION]` at the last hyphen, as dpkg and rpm do.
-
-    What `uname -r` prints is no package's version, and is split at the first. Otherwise the `-91`
-    of `5.15.0-91-generic` would make it newer than any `5.15.0-N`.
-    """
-    if kernel := _KERNEL_RELEASE.fullmatch(version):
-        return Decimal(0), kernel[1], kernel[2]
+    """Splits `[EPOCH:]UPSTREAM[-REVISION]` at the last hyphen, as dpkg and rpm do."""
     epoch, rest = re.findall(r"^(?:([0-9]+):)?(.*)", version, re.DOTALL)[0]
     upstream, hyphen, revision = rest.rpartition("-")
     return (Decimal(epoch or 0), upstream, revision) if hyphen else (Decimal(epoch or 0), rest, "")
@@ -117,14 +130,14 @@ _Version = Annotated[str, BeforeValidator(_text), WithJsonSchema({"type": ["stri
 
 
 class Members(Entry):
-    scheme: Scheme | None = Field(default=None, description="The order of versions; else semver.")
+    scheme: Scheme | None = Field(default=None, description="The order of versions.")
     min_version: _Version | None = Field(default=None, description="A version, or target.")
 
     @field_validator("min_version")
     @classmethod
     def _is_a_version(cls, text: str | None, info: ValidationInfo) -> str | None:
         scheme = info.data.get("scheme")
-        if text not in (None, FROM_TARGET) and not _KINDS[scheme or "semver"].is_version(text):
+        if text not in (None, FROM_TARGET) and not _KINDS[scheme].is_version(text):
             raise ValueError(f"no version under the scheme {scheme}" if scheme else _NOT_A_VERSION)
         return text
 
@@ -146,9 +159,13 @@ class Versions(Condition, frozen=True):
     types = ("string",)
     columns: ClassVar = {"oldest": pl.String}
 
-    scheme: ClassVar[Scheme] = "semver"
-    shape: ClassVar = _SEMVER
+    scheme: ClassVar[Scheme | None] = None
+    shape: ClassVar = _WITH_SUFFIX.format(
+        suffix=rf"{_IDENTIFIERS}|[0-9][0-9A-Za-z_-]*(?:\.[0-9A-Za-z_-]+)*", build=_IDENTIFIERS
+    )
     """What a string has to contain to be a version."""
+    kernel_release: ClassVar[re.Pattern[str] | None] = None
+    """The forms of `uname -r` that the scheme itself would put in the wrong order."""
     target_fits = _is_a(shape)
 
     oldest: str
@@ -157,7 +174,7 @@ class Versions(Condition, frozen=True):
     def of(
         cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
     ) -> "Versions":
-        return _KINDS[entry.scheme or "semver"](entry.field, entry.min_version or "")
+        return _KINDS[entry.scheme](entry.field, entry.min_version or "")
 
     @classmethod
     def is_version(cls, text: str) -> bool:
@@ -165,9 +182,8 @@ class Versions(Condition, frozen=True):
 
     @property
     def words(self) -> str:
-        return f"version >= {self.oldest}" + (
-            "" if self.scheme == "semver" else f" ({self.scheme})"
-        )
+        scheme = "" if self.scheme in (None, "semver") else f" ({self.scheme})"
+        return f"version >= {self.oldest}{scheme}"
 
     @property
     def uses_target(self) -> bool:
@@ -178,8 +194,8 @@ class Versions(Condition, frozen=True):
         if entry.scheme:
             return None
         return (
-            f"min_version at {entry.field} met versions that SemVer cannot read, or may put in the"
-            " wrong order (as it would 5.15.0-91); give it a scheme: debian, rpm, loose or semver"
+            f"min_version at {entry.field} met strings that are no versions like 2.4.0-rc.1;"
+            " give it a scheme: debian, rpm or loose"
         )
 
     @staticmethod
@@ -193,25 +209,30 @@ class Versions(Condition, frozen=True):
     def settle(self, target: str, observed: str) -> Verdict:
         if not self.is_version(observed):
             return Verdict(agrees=False)
-        return Verdict(_key(self.scheme, observed) >= _key(self.scheme, target))
+        kernel = self.kernel_release
+        key = _kernel_key if kernel and any(map(kernel.fullmatch, (target, observed))) else _key
+        return Verdict(key(self.scheme, observed) >= key(self.scheme, target))
 
     def doubts(self, target: str, observed: str) -> bool:
-        """A suffix that starts with a digit is more often a package's revision than SemVer's."""
-        if self.scheme != "semver" or not self.is_version(observed):
-            return self.scheme == "semver"
-        both = (re.match(r"v?([0-9.]+)-[0-9]", version) for version in (target, observed))
-        first, second = (parts and _numbers(parts[1]) for parts in both)
-        return first is not None and first == second and target != observed
+        return not (self.scheme or self.is_version(observed))
+
+
+class SemanticVersions(Versions, frozen=True):
+    scheme = "semver"
+    shape = _WITH_SUFFIX.format(suffix=_IDENTIFIERS, build=_IDENTIFIERS)
+    target_fits = _is_a(shape)
 
 
 class DebianVersions(Versions, frozen=True):
     scheme: ClassVar[Scheme] = "debian"
     shape = "^[0-9]"
+    kernel_release = re.compile(f"{_KERNEL}(?:{_FLAVOUR}|{_MACHINE})")
     target_fits = _is_a(shape)
 
 
 class RpmVersions(DebianVersions, frozen=True):
     scheme = "rpm"
+    kernel_release = re.compile(_KERNEL + _FLAVOUR)
 
 
 class LooseVersions(Versions, frozen=True):
@@ -220,15 +241,25 @@ class LooseVersions(Versions, frozen=True):
     target_fits = _is_a(shape)
 
 
-_ORDERS: dict[Scheme, Callable[[str], Key]] = {
+_ORDERS: dict[Scheme | None, Callable[[str], Key]] = {
+    None: _default,
     "semver": _semver,
     "debian": _debian,
     "rpm": _rpm,
     "loose": _loose,
 }
-_KINDS = {kind.scheme: kind for kind in (Versions, DebianVersions, RpmVersions, LooseVersions)}
+_KINDS = {
+    kind.scheme: kind
+    for kind in (Versions, SemanticVersions, DebianVersions, RpmVersions, LooseVersions)
+}
 
 
 @lru_cache(maxsize=1 << 12)
-def _key(scheme: Scheme, version: str) -> Key:
+def _key(scheme: Scheme | None, version: str) -> Key:
     return _ORDERS[scheme](version)
+
+
+def _kernel_key(scheme: Scheme | None, version: str) -> Key:
+    """Splits at the first hyphen. At the last, `5.15.0-91-generic` would beat every `5.15.0-N`."""
+    upstream, _, suffix = version.partition("-")
+    return _key(scheme, upstream), _runs(suffix)
