@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 Patterns = tuple[str, ...]
 
 ANY_DEPTH = "**"
+ANY_PARENT = f"{ANY_DEPTH}/*"
 REGEX = "^"
+LONGEST_PATTERN = 400
 _MOST_SPELLINGS = 256
 """They multiply where named arrays lie in one another."""
 _LATER_USE = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
@@ -178,6 +180,10 @@ class PatternSet:
         found = (pattern for container in above for pattern in self.matching(container, folded))
         return tuple(dict.fromkeys(found))
 
+    def covering(self, path: str) -> Patterns:
+        """Returns the patterns that match the path, or a container in which it lies."""
+        return self.matching(path) + self.matching_above(path)
+
     def may_cover(self, paths: "pa.Array") -> "pa.Array":
         """Rules out paths by single keys. Where keys never repeat, this spares Python most.
 
@@ -236,6 +242,18 @@ def specificity(pattern: str) -> tuple[int, bool]:
         return 0, True
     segments = pattern.split("/")[1:]
     return len(segments) - segments.count("*"), segments[-1] != "*"
+
+
+def parent_and_key(pattern: str) -> tuple[str, str] | None:
+    """Splits a pattern whose last segment is literal. A final star in the parent is one segment.
+
+    >>> [parent_and_key(pattern) for pattern in ("/disks/*/serial", "**/id", "/disks/*", "^/a")]
+    [('/disks/*', 'serial'), ('**/*', 'id'), None, None]
+    """
+    parent, _, key = pattern.rpartition("/")
+    if pattern.startswith(REGEX) or key == "*":
+        return None
+    return ANY_PARENT if parent == ANY_DEPTH else parent, key.replace("~2", "*")
 
 
 def literal_path(pattern: str) -> str | None:

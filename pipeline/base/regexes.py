@@ -7,10 +7,17 @@ is valid here means the same in a Polars expression.
 (False, True)
 """
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 
 Matcher = Callable[[str], bool]
+
+_GROUPS = 4
+MIB_TOGETHER = 10 * _GROUPS
+"""The crate compiles up to 10 MiB at once. That is about 200 of `\\w`, which knows all scripts."""
+_AT_A_TIME = 25
+_GROUP_NAME = re.compile(r"\(\?P?<[\w.]+>")
 
 
 def grouped(expression: str) -> str:
@@ -26,8 +33,13 @@ def whole(expression: str) -> str:
     return f"{at_start(expression)}$"
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8)
 def matcher(expression: str) -> Matcher:
+    """Few are remembered, as each may take megabytes."""
+    return _compile(expression)
+
+
+def _compile(expression: str) -> Matcher:
     """Raises a `ValueError` that does not quote the expression, which may hold a secret."""
     from pydantic_core import SchemaError, SchemaValidator, core_schema
 
@@ -41,8 +53,39 @@ def matcher(expression: str) -> Matcher:
         raise ValueError(f"bad regular expression: {cause}") from None
 
 
+@lru_cache(maxsize=4096)
 def checked(expression: str) -> str:
     """Brackets that do not pair, as in `a)|(b`, show only when it is compiled by itself."""
-    matcher(expression)
-    matcher(whole(expression))
+    _compile(expression)
+    _compile(whole(expression))
     return expression
+
+
+@lru_cache(maxsize=256)
+def fit_together(expressions: frozenset[str]) -> bool:
+    r"""Whether they compile within `MIB_TOGETHER`. Those that are not valid take no room.
+
+    The crate tells no size, only whether it is over its limit. So they are dealt into groups, and
+    each group is compiled as one expression, in any case as paths with folded names need it.
+
+    >>> [fit_together(frozenset(rf"\w{{{size}}}{n}" for n in range(20))) for size in (1, 100)]
+    [True, False]
+    """
+    # Two of them may give a group the same name. What is repeated no times is only parsed.
+    unnamed = (grouped(_GROUP_NAME.sub("(", expression)) for expression in sorted(expressions))
+    valid = [expression for expression in unnamed if _compiles(expression + "{0}")]
+    groups = (valid[start::_GROUPS] for start in range(_GROUPS))
+    # A group grows in steps, as the limit does not hold for the memory that parsing takes.
+    return all(
+        _compiles("(?i)" + "".join(group[: start + _AT_A_TIME]))
+        for group in groups
+        for start in range(0, len(group), _AT_A_TIME)
+    )
+
+
+def _compiles(expression: str) -> bool:
+    try:
+        _compile(expression)
+    except ValueError:
+        return False
+    return True

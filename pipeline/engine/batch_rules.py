@@ -12,8 +12,8 @@ same patterns, under the same ruleset, share a rule.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache, cached_property
-from itertools import repeat
+from functools import cache, cached_property, partial
+from itertools import chain, repeat
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from pipeline.base import regexes
 from pipeline.base.arrays.codes import (
     Flags,
     Ints,
@@ -31,16 +32,21 @@ from pipeline.base.arrays.codes import (
     encode_together,
 )
 from pipeline.base.errors import RecordError
-from pipeline.base.patterns import Patterns, Place
+from pipeline.base.patterns import REGEX, Patterns, Place
+from pipeline.engine.batch_size import NoRoomError, require_room
 from pipeline.engine.frames import codes_of, faults_by_pair, gathered
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
-from pipeline.rules.options import ArrayNaming
+from pipeline.rules.options import ArrayNaming, Options
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
 from pipeline.rules.usage import Usage
+from pipeline.rules.values import RECORD_ENTRIES
 
 Answer = TypeVar("Answer", bound=Hashable)
+
+_MOST_OWN_REGEXES = 4 * RECORD_ENTRIES
+"""As many as the four lists of one record can hold."""
 
 Profile = tuple[Overrides, bytes | None, bool]
 """What decides a pair's ruleset: its overrides, its own options, and whether it is silent."""
@@ -67,6 +73,16 @@ def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
     return map(cache(book.overrides_for), map(tuple, pairs["labels"].to_pylist()))
 
 
+def _require_room_for_regexes(owns: Sequence[Options], pairs: int) -> None:
+    """A batch holds all its records' expressions at once, and has the room of one record."""
+    arrays = (naming.field for options in owns for naming in options.arrays)
+    patterns = chain(arrays, *(options.path_patterns() for options in owns))
+    expressions = frozenset(pattern for pattern in patterns if pattern.startswith(REGEX))
+    require_room(len(expressions), _MOST_OWN_REGEXES, pairs)
+    if pairs > 1 and not regexes.fit_together(expressions):
+        raise NoRoomError
+
+
 class BatchRules:
     def __init__(self, book: Rulebook, profiles: Iterable[Profile]) -> None:
         """There is a profile for each pair."""
@@ -85,16 +101,17 @@ class BatchRules:
                 faults[number] = error
         self.faults = faults_by_pair(faults, self.of_pair)
         """The pairs whose own options are not valid."""
-        self._own = Matcher(
-            [ruleset.layers[-1].options for ruleset in self.rulesets if ruleset.has_own_options]
-        )
+        owns = [ruleset.layers[-1].options for ruleset in self.rulesets if ruleset.has_own_options]
+        _require_room_for_regexes(owns, len(self.of_pair))
+        self._own = Matcher(owns)
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
         self.usage = Usage(overrides={n for stack, _, _ in stacks for n in members(stack.applying)})
         self.has_lone_arrays = bool(book.matcher.lone.patterns or self._own.lone.patterns)
         self.written: list[Written] = [()]
         self._code_of_written: dict[Written, int] = {}
-        self._spelled = cache(self._with_other_spellings)
+        # A cached method would be a cycle, and keep the records' compiled expressions in memory.
+        self._spellings: dict[tuple[int, Place, int], Place] = {}
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
@@ -116,6 +133,10 @@ class BatchRules:
         return int(
             np.take([len(ruleset.required_paths) for ruleset in self.rulesets], self.of_pair).sum()
         )
+
+    def groups(self, template_of_pair: Ints) -> tuple[Ints, Ints, Ints]:
+        """Returns the group of each pair, and the template and the ruleset of each group."""
+        return encode_together(template_of_pair, self.of_pair)
 
     def path_options_of_pair(self) -> Ints:
         """Returns equal codes for the pairs whose rules give equal documents the same paths."""
@@ -180,6 +201,11 @@ class BatchRules:
         found = map(Place, texts, names, folded)
         return list(map(self._spelled, ruleset, found, written) if self.book.respells else found)
 
+    def _spelled(self, number: int, place: Place, written: int) -> Place:
+        if (case := (number, place, written)) not in self._spellings:
+            self._spellings[case] = self._with_other_spellings(*case)
+        return self._spellings[case]
+
     def _with_other_spellings(self, number: int, place: Place, written: int) -> Place:
         if not place.names:
             return place
@@ -202,13 +228,14 @@ class BatchRules:
         def rule_of(ruleset: Ruleset, found: Found) -> Rule:
             rule = ruleset.rule(found)
             if rule.hides:
-                self.usage.secret_patterns.update(found.here, found.as_first)
+                self.usage.secret_patterns.update(found.at)
             return rule
 
         match, matches = self._match(ruleset, places, paths)
         for found in matches:
-            in_file = self.book.patterns.intersection(found.here)
-            self.usage.path_patterns.update(in_file, found.above, *found.secrets)
+            self.usage.path_patterns |= self.book.patterns.intersection(found.here)
+            covering = chain(found.around, *found.secrets)
+            self.usage.container_patterns |= self.book.patterns.intersection(covering)
         answers = self._answers(rule_of, ruleset, match, matches)
         self.usage.secret_patterns &= self.book.patterns
         return answers
@@ -217,7 +244,8 @@ class BatchRules:
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
     ) -> tuple[Ints, list[Rule]]:
         """Like `assign`, but leaves the expectations aside."""
-        return self.answers(Ruleset.compared, ruleset, places, paths)
+        question = partial(Ruleset.compared, policies=self.book.layers)
+        return self.answers(question, ruleset, places, paths)
 
     def ask(
         self,
@@ -281,12 +309,15 @@ class BatchRules:
     def _candidates(self, paths: pa.Array, is_folded: NDArray[np.bool_] | bool) -> Ints:
         """Returns the positions of the paths that a pattern may bear on."""
         may_match = self.book.matcher.rows.may_cover(paths)
-        if self._own.rows.patterns:
-            may_match = pc.or_(may_match, self._own.rows.may_cover(paths))
+        for others in (self._own.rows, self.book.parents):
+            if others.patterns:
+                may_match = pc.or_(may_match, others.may_cover(paths))
         if self.book.secrecy_if_named:
             may_match = pc.or_(may_match, pc.match_substring_regex(paths, "/[0-9]"))
         return np.flatnonzero(np.asarray(may_match) | is_folded)
 
     def _with_own(self, place: Place) -> Found:
-        found, own = self.book.find(place), self._own.rows.matching_at(place)
-        return found._replace(here=tuple(dict.fromkeys(found.here + own)))
+        paths, containers = (place.path, *place.also), self._own.containers
+        above = chain(*(containers.matching_above(path, place.folded) for path in paths))
+        own = Found(here=self._own.rows.matching_at(place), above=tuple(above))
+        return self.book.find(place).joined(own)

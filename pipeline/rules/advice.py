@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar
 
 from pipeline.base import pointers
-from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet, literal_path
+from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
@@ -43,6 +43,12 @@ def idle_rules(
     # A string that is opened has no row. So the same pattern in another list matches nothing.
     openers = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
     for_paths -= Counter(filter(usage.spellings_tried.__contains__, openers))
+    for_paths -= Counter(
+        pattern
+        for _, policy in rules.policies()
+        for pattern in (*policy.container_patterns(), *policy.secret_fields)
+        if pattern in usage.container_patterns
+    )
     idle_namings = usage.namings_tried - usage.namings_applied
     for_arrays = _distinct(naming.field for naming in namings)
     return [
@@ -125,26 +131,21 @@ def _entry_checks(options: Options) -> dict[EntryCheck, None]:
 
 def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
     for prefix, policy in rules.policies():
-        last = {entry.field: entry for entry in policy.expect}
-        for entry in policy.expect:
-            field, idle = entry.field, f"the expectation for {entry.field} never applied"
+        for field, entry in {entry.field: entry for entry in policy.expect}.items():
+            idle = f"the expectation for {field} never applied"
             if field in usage.expectations_doubted and (caution := entry.kind.caution(entry)):
                 yield caution
-            if entry != last[field]:
+            if entry.wants_presence and not entry.is_required:
                 yield (
-                    f"an expectation for {field} never applied, as a later one with the same field"
-                    " takes its place; give min and max, or after and before, in one entry"
+                    f"present: true at {field} cannot see a path that both sides lack;"
+                    " end the pattern in the key to require, as in /disks/*/serial"
                 )
-            elif entry.kind is Presence and not literal_path(field):
-                # It also acts on what lies in a container, which leaves no trace in `usage`.
-                if entry.model_dump()["present"]:
-                    yield (
-                        f"present: true at {field} cannot see a path that both sides lack;"
-                        " to demand a path, give it with no wildcard"
-                    )
-            elif field in usage.expectations_applied or field not in usage.path_patterns:
+            # `present` also acts on what lies in a container, which leaves no trace in `usage`.
+            acts_below = entry.kind is Presence and not entry.is_required
+            has_matched = field in usage.path_patterns or field in usage.container_patterns
+            if acts_below or field in usage.expectations_applied or not has_matched:
                 continue
-            elif field in usage.expectations_chosen:
+            if field in usage.expectations_chosen:
                 yield f"{idle}: {entry.kind.needs}"
             elif not prefix:
                 yield (

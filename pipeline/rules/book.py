@@ -74,6 +74,9 @@ class Matcher:
 
     def __init__(self, options: Sequence[Options]) -> None:
         self.rows = PatternSet(pattern for policy in options for pattern in policy.path_patterns())
+        self.containers = PatternSet(
+            pattern for policy in options for pattern in policy.container_patterns()
+        )
         self.arrays = PatternSet(
             (naming.field for policy in options for naming in policy.arrays), subtrees=False
         )
@@ -111,8 +114,8 @@ class Rulebook:
         self.respells = any(policy.rewrites or policy.compare_as for policy in policies)
         self.opens_strings = any(policy.json_strings for policy in policies)
         self._keys_by_name = lru_cache(_NAMINGS_REMEMBERED)(self._keys_by_name_under)
-        self._containers = PatternSet(
-            path for layer in self.layers for path in layer.expecting_below
+        self.parents = PatternSet(
+            (parent for layer in self.layers for parent in layer.required_members), subtrees=False
         )
         self._overrides = Selectors([[override.when] for override in rules.overrides])
         self._bearing_on_secrets = as_set(
@@ -155,14 +158,20 @@ class Rulebook:
             spellings = (place._replace(path=path, also=()) for path in (place.path, *place.also))
             return reduce(Found.joined, map(self.find, spellings))
         path, folded = place.path, place.folded
-        here = self.matcher.rows.matching(path, folded)
-        above = self._containers.matching_above(path, folded)
-        as_first: Patterns = ()
+        rows, containers = self.matcher.rows, self.matcher.containers
+        found = Found(
+            here=rows.matching(path, folded),
+            above=containers.matching_above(path, folded),
+            as_parent=self.parents.matching(path, folded) if self.parents.patterns else (),
+            secrets=self.secrecy.cover(place),
+            secrets_if_named=self.secrecy_if_named.cover(place),
+        )
         if (first := first_use(path)) != path:
-            as_first = tuple(p for p in self.matcher.rows.matching(first, folded) if p not in here)
-            above += self._containers.matching_above(first, folded)
-        secrets = self.secrecy.cover(place), self.secrecy_if_named.cover(place)
-        found = Found(here, as_first, above, *secrets)
+            found = found._replace(
+                as_first=tuple(p for p in rows.matching(first, folded) if p not in found.here),
+                above_as_first=containers.matching_above(first, folded),
+                as_parent=found.as_parent + self.parents.matching(first, folded),
+            )
         array = place._replace(path=path.rpartition("/")[0])
         if self.secrecy and self.matcher.lone.patterns and self.matcher.lone.matching_at(array):
             # A string that is secret where an array should be stays so as that array's element.

@@ -17,7 +17,7 @@ from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
-from pipeline.rules.values import Listed, as_json, meets
+from pipeline.rules.values import MEMBERS, Listed, as_json, meets
 
 _IDS_SHOWN = 5
 
@@ -31,13 +31,12 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     place = book.place(ruleset, path)
     found = book.find(place)
     rule = ruleset.rule(found)
-    ignoring = ", ".join(_listings(Listed.IGNORED, found, ruleset))
     expectations = [] if rule.ignored else ruleset.expectations(found)
     return [
         ("path", path),
         *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
         *_arrays_above(path, book, ruleset),
-        ("ignored", f"yes, by {ignoring}; it gets no row" if ignoring else "no"),
+        ("ignored", _ignored(found, ruleset)),
         *(
             ("listed", listing)
             for name in Listed
@@ -51,15 +50,24 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     ]
 
 
+def _ignored(found: Found, ruleset: Ruleset) -> str:
+    if holding := ruleset.ignoring(found):
+        return f"yes, by {', '.join(_placed(Listed.IGNORED, holding, ruleset))}; it gets no row"
+    if yielding := ", ".join(_listings(Listed.IGNORED, found, ruleset)):
+        return f"no: {yielding} yields to a more literal expectation or critical field"
+    return "no"
+
+
 def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
-    patterns = dict.fromkeys(
-        listing for listed, listing in ruleset.listings(found) if listed == name
-    )
-    if name == Listed.SECRET:
-        patterns = dict.fromkeys(found.secrets.any_value)
+    patterns = [listing for listed, listing in ruleset.listings(found) if listed == name]
+    return _placed(name, found.secrets.any_value if name == Listed.SECRET else patterns, ruleset)
+
+
+def _placed(name: Listed, listed: Sequence[str], ruleset: Ruleset) -> Iterator[str]:
+    patterns = dict.fromkeys(listed)
     for layer in ruleset.layers:
-        listed = (pattern for pattern in patterns if name in layer.lists.get(pattern, ()))
-        yield from (f"{_layer(layer.level)}{name} {pattern}" for pattern in listed)
+        in_layer = (pattern for pattern in patterns if name in layer.lists.get(pattern, ()))
+        yield from (f"{_layer(layer.level)}{name} {pattern}" for pattern in in_layer)
 
 
 def _arrays_above(path: str, book: Rulebook, ruleset: Ruleset) -> Iterator[tuple[str, str]]:
@@ -108,7 +116,7 @@ def _place(option: str, match: Match[Any]) -> str:
 
 def _tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[tuple[str, str]]:
     if rule.ignored or (rule.otherwise or rule).condition:
-        winner = "ignoring beats everything" if rule.ignored else "the expectation takes its place"
+        winner = "the path is ignored" if rule.ignored else "the expectation takes its place"
         yield from (("loses", f"{_entry(match)}: {winner}") for match in ranked)
     else:
         yield from _contest(ranked)
@@ -118,7 +126,9 @@ def _tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[tupl
 
 def _contest(ranked: Sequence[Match[Any]]) -> Iterator[tuple[str, str]]:
     for match in ranked:
-        if match is ranked[0]:
+        # One file's expectations with the same field have been made alike.
+        is_joined = isinstance(match.entry, Expectation) and match.entry == ranked[0].entry
+        if match is ranked[0] or is_joined:
             yield "wins", _entry(match)
         else:
             yield "loses", f"{_entry(match)}: {_why_it_lost(match, ranked[0])}"
@@ -149,6 +159,9 @@ def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
     if not (rule.otherwise or rule).condition:
         yield from (check.explain() for check in (rule.otherwise or rule).checks)
     yield "unit", rule.unit or "none"
+    if rule.allow_unexpected:
+        but = ", unless it is in an extra element" if rule.allow_unexpected == MEMBERS else ""
+        yield "unexpected", f"no deviation{but}"
     if rule.severity != "major":
         yield "severity", rule.severity
 

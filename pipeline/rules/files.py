@@ -12,7 +12,8 @@ from pipeline.base.storage import Location
 from pipeline.rules.book import Rulebook
 from pipeline.rules.options import Rules
 from pipeline.rules.parsing import parse_file, parse_json
-from pipeline.rules.validation import file_rules, require_labels
+from pipeline.rules.validation import file_rules, join_expectations, require_labels
+from pipeline.rules.values import MEMBERS
 
 _OneSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -32,7 +33,7 @@ def load_rules(
     options = dict(defaults or {})
     for rules in each:
         for name, value in _given(rules).items():
-            options[name] = options.get(name, []) + value if isinstance(value, list) else value
+            options[name] = _laid_over(options.get(name), value)
     return file_rules(options, "the sum of the rules files")
 
 
@@ -64,6 +65,19 @@ def rulebook_of(text: str) -> Rulebook:
     return Rulebook(rules_from_json(text))
 
 
+def _laid_over(earlier: Any, later: Any) -> Any:
+    """A list is appended, and a scalar replaces. `allow_unexpected` may be either, or both:
+
+    >>> [_laid_over(earlier, ["/a"]) for earlier in (False, ["/b"], "members", True)]
+    [['/a'], ['/b', '/a'], ['members', '/a'], True]
+    """
+    if not (earlier and isinstance(later, list)) or MEMBERS in later:
+        return later
+    if earlier is True or not later:
+        return earlier
+    return [earlier, *later] if earlier == MEMBERS else earlier + later
+
+
 def _given(rules: Rules) -> dict[str, Any]:
     return rules.model_dump(exclude_unset=True, exclude_none=True, by_alias=True)
 
@@ -78,7 +92,7 @@ def _one(source: _OneSource, labels: Collection[str] | None) -> Rules:
     else:
         file = Location.of(source)
         data, origin = parse_file(file, "rules file"), f"the rules file {file}"
-    rules = file_rules(data, origin)
+    rules = join_expectations(file_rules(data, origin), origin)
     if labels is not None:
         require_labels(rules, labels, origin)
     return rules

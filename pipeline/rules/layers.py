@@ -1,6 +1,7 @@
 """A layer is one set of options, indexed by pattern: a file's, an override's or a record's."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.base.patterns import Patterns, literal_path, specificity
@@ -11,10 +12,6 @@ from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import Listed
 
 Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming, Rewrite, CompareAs, Default)
-
-SCALARS = frozenset(
-    name for name, option in Options.model_fields.items() if option.default_factory is not list
-)
 
 
 class Match(NamedTuple, Generic[Entry]):
@@ -40,11 +37,11 @@ class Layer:
     required: frozenset[str] = frozenset()
     """The paths of the expectations with no wildcard."""
     above_required: frozenset[str] = frozenset()
-    expecting_below: frozenset[str] = frozenset()
-    """The other expectations' patterns. In a container that they match, no extra is excused."""
+    required_members: Mapping[str, list[str]] = {}
+    """The fields of the expectations that require a member, by the pattern of its parents."""
     waiving: frozenset[str] = frozenset()
-    guards: frozenset[str] = frozenset()
-    """A record's own options have no effect at the paths that these patterns match."""
+    has_guards = False
+    """Whether there are paths at which a record's own options have no effect, secrets aside."""
     secrets: frozenset[str] = frozenset()
     secret_conditions: frozenset[str] = frozenset()
     """The patterns of the expectations that have a secret within their own text."""
@@ -54,7 +51,7 @@ class Layer:
         self.level = level
         self.tolerances = _by_pattern(options.tolerances, level)
         self.arrays = _by_pattern(options.arrays, level)
-        self.scalars = {name: getattr(options, name) for name in options.model_fields_set & SCALARS}
+        self.scalars = options.scalars()
         self.lists: dict[str, set[Listed]] = {}
         """The lists in which each pattern stands."""
         for name, patterns in options.pattern_lists().items():
@@ -85,15 +82,14 @@ class PolicyLayer(Layer):
         self.above_required = frozenset(
             above for path in self.required for above in ancestors(path)
         )
-        self.expecting_below = frozenset(
-            pattern for pattern in self.expectations if not literal_path(pattern)
-        )
+        self.required_members = members = defaultdict[str, list[str]](list)
+        for entry in policy.expect:
+            if entry.required_member:
+                members[entry.required_member[0]].append(entry.field)
         self.waiving = frozenset(
             field for waiver in policy.waivers for field in waiver.fields or ()
         )
-        self.guards = frozenset(
-            [*self.expectations, *policy.critical_fields, *policy.forbid_unexpected]
-        )
+        self.has_guards = bool(policy.expect or policy.critical_fields or policy.forbid_unexpected)
         self.secrets = frozenset(policy.secret_fields)
         self.secret_conditions = frozenset(
             entry.field
@@ -111,6 +107,13 @@ def best_first(
     ]
     matches.sort(reverse=True)
     return matches
+
+
+def in_force(layers: Sequence[Layer], fields: Iterable[str]) -> Iterator[Expectation]:
+    """Yields the last expectation with each of these fields, which replaces the others."""
+    for field in fields:
+        if having := [layer for layer in layers if field in layer.expectations]:
+            yield having[-1].expectations[field][-1].entry
 
 
 def winner(ranked: Sequence[Match[Entry]]) -> Entry | None:

@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
+from pipeline.base.patterns import literal_path, parent_and_key
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions import CONDITIONS
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import (
+    COVERING,
     FILE_ENTRIES,
+    MEMBERS,
     RECORD_ENTRIES,
+    Allowed,
     Entry,
     Key,
     Listed,
@@ -22,6 +26,7 @@ from pipeline.rules.values import (
     Strict,
     Unexpected,
     When,
+    allowance,
     not_null,
     whole_number,
 )
@@ -72,6 +77,21 @@ class Expectation(_ConditionMembers):
     @property
     def kind(self) -> type[Condition]:
         return self._kinds()[0]
+
+    @property
+    def wants_presence(self) -> bool:
+        return bool(vars(self)["present"])
+
+    @property
+    def is_required(self) -> bool:
+        """Whether its paths get a row even if they are absent, or hold containers."""
+        return bool(literal_path(self.field) or self.required_member)
+
+    @property
+    def required_member(self) -> tuple[str, str] | None:
+        """For `present: true` under a wildcard: the parents' pattern, and the key in each."""
+        is_wanted = self.wants_presence and not literal_path(self.field)
+        return parent_and_key(self.field) if is_wanted else None
 
     def strings(self) -> Iterator[str]:
         """Yields the text in its condition."""
@@ -124,16 +144,32 @@ class Options(_CheckOptions):
     ignore_fields: list[Pattern] = _entries(FILE_ENTRIES, "Matching paths get no row.")
     arrays: list[ArrayNaming] = _entries(FILE_ENTRIES, "Arrays not compared by position.")
     null_is_absent: bool = Field(default=False, description="A null member counts as not there.")
-    allow_unexpected: Unexpected = Field(
+    allow_unexpected: Annotated[Unexpected | list[Allowed], allowance(FILE_ENTRIES)] = Field(
         default=False,
-        description="Unexpected leaves are no deviations; with members, but for extra elements.",
+        description="Unexpected leaves that are no deviations: all, all but extra elements"
+        " (members), or those at and below some patterns.",
     )
     max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), BeforeValidator(whole_number)] = Field(
         default=RECORD_FIELDS, description="A pair with more leaves than this is rejected."
     )
 
+    def scalars(self) -> dict[str, Any]:
+        """Returns those that were given. A list of patterns gives none, unless it has `members`."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & SCALARS.keys()}
+        if isinstance(self.allow_unexpected, list):
+            del given[Listed.ALLOWED]
+            given |= {Listed.ALLOWED: MEMBERS} if MEMBERS in self.allow_unexpected else {}
+        return given
+
     def pattern_lists(self) -> Mapping[Listed, list[str]]:
-        return {Listed.IGNORED: self.ignore_fields}
+        lists = {name: getattr(self, name) for name in Listed if name in type(self).model_fields}
+        allowed = self.allow_unexpected if isinstance(self.allow_unexpected, list) else []
+        return lists | {Listed.ALLOWED: [pattern for pattern in allowed if pattern != MEMBERS]}
+
+    def container_patterns(self) -> Iterator[str]:
+        """The patterns that also bear on what lies in a container that they match."""
+        for name, patterns in self.pattern_lists().items():
+            yield from patterns if name in COVERING else ()
 
     def path_patterns(self) -> Iterator[str]:
         """The patterns that are matched against rows, unlike those of `arrays`."""
@@ -142,12 +178,21 @@ class Options(_CheckOptions):
             yield from patterns
 
 
+SCALARS = {
+    name: option.default
+    for name, option in Options.model_fields.items()
+    if option.default_factory is not list
+}
+"""The options that replace earlier ones, with their defaults."""
+
+
 class RecordOptions(Options):
     """Options inside a record, whose limits are lower."""
 
     tolerances: list[Tolerance] = _entries(RECORD_ENTRIES, "")
     ignore_fields: list[Pattern] = _entries(RECORD_ENTRIES, "")
     arrays: list[ArrayNaming] = _entries(RECORD_ENTRIES, "")
+    allow_unexpected: Annotated[Unexpected | list[Allowed], allowance(RECORD_ENTRIES)] = False
     max_fields: Annotated[int, Field(ge=1, le=RECORD_FIELDS), BeforeValidator(whole_number)] = (
         RECORD_FIELDS
     )
@@ -170,8 +215,9 @@ class Policy(Options):
     defaults: list[Default] = _entries(FILE_ENTRIES, "The most specific entry wins.")
     json_strings: list[Pattern] = _entries(FILE_ENTRIES, "JSON in a string is opened.")
 
-    def pattern_lists(self) -> Mapping[Listed, list[str]]:
-        return {name: getattr(self, name) for name in Listed}
+    def container_patterns(self) -> Iterator[str]:
+        yield from super().container_patterns()
+        yield from (entry.field for entry in self.expect if not entry.is_required)
 
     def path_patterns(self) -> Iterator[str]:
         yield from super().path_patterns()

@@ -1,23 +1,25 @@
 """Options laid over one another, and the rule that they give a path."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Container, Hashable, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from pipeline.base.patterns import Patterns, literal_path, specificity
+from pipeline.base.patterns import ANY_PARENT, Patterns, specificity
 from pipeline.base.secrecy import Cover
 from pipeline.base.vocabulary import MASK, Severity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
 from pipeline.rules.conditions.condition import Condition
-from pipeline.rules.layers import SCALARS, Layer, Match, best_first, winner
-from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
+from pipeline.rules.layers import Layer, Match, best_first, in_force, winner
+from pipeline.rules.options import SCALARS, ArrayNaming, Expectation, Tolerance
 from pipeline.rules.spellings import AS_WRITTEN, CompareAs, Default, Rewrite, Spelling
-from pipeline.rules.values import Listed, Unexpected
+from pipeline.rules.values import COVERING, Listed, Unexpected
 
-_FOR_LATER_USES = frozenset({Listed.CRITICAL, Listed.CLOSED})
-"""A second element of one name escapes no list that makes the verdict stricter."""
+_ALL_LISTS = frozenset(Listed)
+_GUARDING = frozenset({Listed.CRITICAL, Listed.CLOSED})
+"""The lists that make a verdict stricter. Neither a record's own options escape them, nor a second
+element of one name."""
 
 
 class Found(NamedTuple):
@@ -27,10 +29,23 @@ class Found(NamedTuple):
     as_first: Patterns = ()
     """If it lies in `NAME~#2`: the others that match the same path in `NAME`."""
     above: Patterns = ()
-    """Those of expectations that match a container in which it lies."""
+    """Those that match a container in which it lies, if they can bear on what is in one."""
+    above_as_first: Patterns = ()
+    as_parent: Patterns = ()
+    """The patterns of parents in which `present: true` requires a member."""
     secrets: Cover = Cover()
     secrets_if_named: Cover = Cover()
     """The same if an override had named the elements that go by index here."""
+
+    @property
+    def at(self) -> Patterns:
+        """Those that match the path, in this element or in the first of its name."""
+        return self.here + self.as_first
+
+    @property
+    def around(self) -> Patterns:
+        """The same for the containers in which it lies."""
+        return self.above + self.above_as_first
 
     def joined(self, other: "Found") -> "Found":
         """Returns those that bear on either of two spellings of a path."""
@@ -38,6 +53,8 @@ class Found(NamedTuple):
             _united(self.here, other.here),
             _united(self.as_first, other.as_first),
             _united(self.above, other.above),
+            _united(self.above_as_first, other.above_as_first),
+            _united(self.as_parent, other.as_parent),
             Cover(*map(_united, self.secrets, other.secrets)),
             Cover(*map(_united, self.secrets_if_named, other.secrets_if_named)),
         )
@@ -99,10 +116,15 @@ class Ruleset:
         takes no default.
         """
         self.layers, self._possible, self.is_silent = layers, possible, is_silent
-        vars(self).update((name, getattr(layers[0].options, name)) for name in SCALARS)
-        for layer in layers[1:]:
+        vars(self).update(SCALARS)
+        for layer in layers:
             vars(self).update(layer.scalars)
-        self._guarding = [layer for layer in layers if layer.guards]
+        self._allowing_from = max(
+            (layer.level for layer in layers if Listed.ALLOWED in layer.scalars), default=0
+        )
+        """A scalar `allow_unexpected` also replaces the lists of the layers below this level."""
+        self._guarding = [layer for layer in layers if layer.has_guards]
+        self._expecting = [] if is_silent else self._guarding
         self.has_own_options = layers[-1].is_a_records
         self.of_the_file = self
         """The same without the record's own options: what holds at the paths that it `guards`."""
@@ -115,9 +137,22 @@ class Ruleset:
 
     @cached_property
     def required_paths(self) -> frozenset[str]:
-        """Those of the expectations with no wildcard."""
-        each = [layer.required for layer in self._guarding if not self.is_silent]
+        """Those of the expectations with no wildcard, and the members that the root needs."""
+        each = [layer.required for layer in self._expecting]
+        if in_root := self.required_keys(Found(as_parent=(ANY_PARENT,))):
+            each.append(frozenset(f"/{key}" for key in in_root))
         return each[0] if len(each) == 1 else frozenset().union(*each)
+
+    def required_keys(self, found: Found) -> tuple[str, ...]:
+        """Returns those that `present: true` under a wildcard requires in a container."""
+        fields = (
+            field
+            for layer in self._expecting
+            for parent in found.as_parent
+            for field in layer.required_members.get(parent, ())
+        )
+        members = (entry.required_member for entry in in_force(self._expecting, fields))
+        return tuple(key for _, key in filter(None, members))
 
     def requires_a_path_below(self, path: str) -> bool:
         return any(path in layer.above_required for layer in self._guarding)
@@ -144,10 +179,10 @@ class Ruleset:
 
     def guards(self, found: Found) -> bool:
         """Whether a record's own options have no effect at a path."""
-        return self.hides(found) == Hides.ALL or any(
-            not layer.guards.isdisjoint(found.here + found.as_first)
-            or not layer.expecting_below.isdisjoint(found.above)
-            for layer in self._guarding
+        return (
+            self.hides(found) == Hides.ALL
+            or any(name in _GUARDING for name, _ in self.listings(found))
+            or any(_expected(found, self._guarding))
         )
 
     def hides(self, found: Found) -> Hides:
@@ -181,19 +216,44 @@ class Ruleset:
 
     def listings(self, found: Found) -> Iterator[tuple[Listed, str]]:
         """Yields each such list with each of its patterns that match."""
+        reaches: list[tuple[Patterns, Container[Listed]]] = [
+            (found.here, _ALL_LISTS),
+            (found.above, COVERING),
+            (found.as_first + found.above_as_first, _GUARDING),
+        ]
         for layer in self.layers:
-            for pattern in found.here:
-                yield from ((name, pattern) for name in layer.lists.get(pattern, ()))
-            for pattern in found.as_first:
-                names = _FOR_LATER_USES.intersection(layer.lists.get(pattern, ()))
-                yield from ((name, pattern) for name in names)
+            is_replaced = layer.level < self._allowing_from
+            for patterns, lists in reaches:
+                for pattern in patterns:
+                    for name in layer.lists.get(pattern, ()):
+                        if name in lists and not (is_replaced and name == Listed.ALLOWED):
+                            yield name, pattern
+
+    def ignoring(self, found: Found, also_under: Layer | None = None) -> list[str]:
+        """Returns the patterns of `ignore_fields` that hold at a path.
+
+        One that ends in `/*` yields to an expectation or a critical field with more literal
+        segments, as `/meta/*` does to `/meta/c`. Those of the layer `also_under` count too.
+        """
+        ignores = [pattern for name, pattern in self.listings(found) if name == Listed.IGNORED]
+        if not ignores:
+            return []
+        more = [also_under] if also_under else []
+        critical = (
+            pattern
+            for layer in self._guarding + more
+            for pattern in found.at + found.around
+            if Listed.CRITICAL in layer.lists.get(pattern, ())
+        )
+        rivals = (*critical, *_expected(found, self._expecting), *_expected(found, more))
+        literals = max((specificity(pattern)[0] for pattern in rivals), default=0)
+        return [pattern for pattern in ignores if not _yields(pattern, literals)]
 
     def tolerances(self, patterns: Patterns) -> list[Match[Tolerance]]:
         return best_first([layer.tolerances for layer in self.layers], patterns)
 
     def expectations(self, found: Found) -> list[Match[Expectation]]:
-        layers = () if self.is_silent else self._guarding
-        return best_first([layer.expectations for layer in layers], found.here + found.as_first)
+        return best_first([layer.expectations for layer in self._expecting], found.at)
 
     def rewrites(self, patterns: Patterns) -> list[Match[Rewrite]]:
         """In the order in which they apply."""
@@ -223,15 +283,20 @@ class Ruleset:
     def rule(self, found: Found) -> Rule:
         """Records with options of their own share the file's rules for all the other paths."""
         if self.has_own_options:
-            is_own = self.layers[-1].bears_on(found.here) and not self.guards(found)
+            is_own = self.layers[-1].bears_on(found.here + found.above) and not self.guards(found)
             return self._rule(found) if is_own else self.of_the_file.rule(found)
         if found not in self._rules:
             self._rules[found] = self._rule(found)
         return self._rules[found]
 
-    def compared(self, found: Found) -> Rule:
-        """Returns the rule that a path would have if there were no expectations."""
-        return self._compared(found, self.lists(found))
+    def compared(self, found: Found, policies: Sequence[Layer]) -> Rule:
+        """Returns the rule by which peers vote: that of the comparison, without expectations.
+
+        A path that any of the `policies` could take out of an ignore needs its target too.
+        """
+        rule = self._compared(found, self.lists(found))
+        is_ignored = rule.ignored and all(self.ignoring(found, layer) for layer in policies)
+        return rule._replace(ignored=is_ignored)
 
     def _rule(self, found: Found) -> Rule:
         lists = self.lists(found)
@@ -252,7 +317,7 @@ class Ruleset:
                 default=None,
                 condition=condition,
                 expected=MASK if is_secret and condition.tells_values else condition.words,
-                is_required=any(literal_path(match.entry.field) for match in matches),
+                is_required=any(one.is_required for one in in_force(self._expecting, found.at)),
             )
 
         condition = entry.kind.of(entry, self, lists, compared.spelling)
@@ -264,15 +329,13 @@ class Ruleset:
     def _compared(self, found: Found, lists: set[Listed]) -> Rule:
         """The rule of a path whose value is compared with the target's."""
         entries = [match.entry for match in self.tolerances(found.here)]
-        is_closed = Listed.CLOSED in lists or any(
-            not layer.expecting_below.isdisjoint(found.above) for layer in self._guarding
-        )
+        is_closed = Listed.CLOSED in lists or any(_expected_around(found, self._guarding))
         if {Listed.CLOSED, Listed.MAY_BE_EMPTY} <= lists and self._may_be_empty_wins(found):
             lists = lists - {Listed.CLOSED}
         return Rule(
-            ignored=Listed.IGNORED in lists,
+            ignored=bool(self.ignoring(found)),
             unit=entries[0].unit if entries else None,
-            allow_unexpected=not is_closed and self.allow_unexpected,
+            allow_unexpected=not is_closed and (Listed.ALLOWED in lists or self.allow_unexpected),
             checks=tuple(filter(None, [kind.chosen(entries, self, lists) for kind in CHECKS])),
             severity=_severity(lists),
             hides=self.hides(found),
@@ -295,6 +358,22 @@ class Ruleset:
             for wanted in (Listed.MAY_BE_EMPTY, Listed.CLOSED)
         )
         return may_be_empty > closed
+
+
+def _expected(found: Found, layers: Sequence[Layer]) -> Iterator[str]:
+    """Yields the patterns of the expectations that bear on a path."""
+    yield from (entry.field for entry in in_force(layers, found.at))
+    yield from _expected_around(found, layers)
+
+
+def _expected_around(found: Found, layers: Sequence[Layer]) -> Iterator[str]:
+    """Yields those that match a container above it and give that no row, so that it has to tell."""
+    return (entry.field for entry in in_force(layers, found.around) if not entry.is_required)
+
+
+def _yields(ignore: str, to_literals: int) -> bool:
+    literals, is_exact = specificity(ignore)
+    return not is_exact and literals < to_literals
 
 
 def _severity(lists: set[Listed]) -> Severity:

@@ -26,7 +26,9 @@ class Usage(Tally):
     waivers: set[int] = field(default_factory=set)
     """The numbers of the waivers whose ids and labels matched a document."""
     path_patterns: set[str] = field(default_factory=set)
-    """The patterns that matched a row's path, or as secrets and expectations, a container."""
+    """The patterns that matched a row's path."""
+    container_patterns: set[str] = field(default_factory=set)
+    """Those that bore on a row from a container above it, or as a secret."""
     secret_patterns: set[str] = field(default_factory=set)
     """Those that matched a secret path."""
     expectations_chosen: set[str] = field(default_factory=set)
@@ -34,7 +36,7 @@ class Usage(Tally):
     expectations_applied: set[str] = field(default_factory=set)
     """Those that judged a row."""
     expectations_doubted: set[str] = field(default_factory=set)
-    """Those that met a value which they may have misread."""
+    """Those that met a value which they could not read."""
     checks_chosen: set[EntryCheck] = field(default_factory=set)
     """The entries that won a path that is not ignored."""
     checks_applied: set[EntryCheck] = field(default_factory=set)

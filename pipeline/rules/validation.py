@@ -4,25 +4,32 @@ import difflib
 import json
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.base import pointers
+from pipeline.base import pointers, regexes
 from pipeline.base.errors import RecordError, UsageError
+from pipeline.base.patterns import LONGEST_PATTERN, REGEX
 from pipeline.rules.options import (
     ArrayNaming,
     Expectation,
     Override,
+    Policy,
     RecordOptions,
     Rules,
     Tolerance,
 )
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
-from pipeline.rules.values import NoLeadingSlashError
+from pipeline.rules.values import RECORD_ENTRIES, NoLeadingSlashError
 from pipeline.rules.waivers import Waiver
 
 _OFFENDERS_SHOWN = 20
+_TOO_COSTLY = (
+    f"the record's regular expressions do not compile within {regexes.MIB_TOGETHER} MiB together;"
+    r" use fewer or shorter repeats, or [^/] in place of \w"
+)
 _ENTRIES: dict[str, type[BaseModel]] = {
     "overrides": Override,
     "tolerances": Tolerance,
@@ -49,14 +56,73 @@ def file_rules(data: object, origin: str) -> Rules:
         raise refusal(origin, faults) from None
 
 
+def join_expectations(rules: Rules, origin: str) -> Rules:
+    """Takes one file's rules. Gives the entries of `expect` that share a field all their members.
+
+    Each keeps its position, by which `explain` names it.
+    """
+    faults: list[str] = []
+
+    def joined(prefix: str, policy: Policy) -> Policy:
+        by_field: dict[str, Expectation] = {}
+        first: dict[str, int] = {}
+        for index, entry in enumerate(policy.expect):
+            first.setdefault(entry.field, index)
+            try:
+                by_field[entry.field] = _with_both(by_field.get(entry.field, entry), entry)
+            except ValueError as error:
+                faults.append(
+                    f"{prefix}expect[{first[entry.field]}] and {prefix}expect[{index}] cannot both"
+                    f" hold at {entry.field} ({error}); keep one, or put the one that should"
+                    " replace the other in a later file or an override"
+                )
+        entries = [by_field[entry.field] for entry in policy.expect]
+        return policy.model_copy(update={"expect": entries}) if entries else policy
+
+    file, *overrides = (joined(*placed) for placed in rules.policies())
+    if faults:
+        raise refusal(origin, faults)
+    return cast(Rules, file.model_copy(update={"overrides": overrides}) if overrides else file)
+
+
+def _with_both(one: Expectation, other: Expectation) -> Expectation:
+    if one is other:
+        return one
+    if one.kind is not other.kind:
+        raise ValueError("they are different kinds of condition")
+    first, second = (entry.model_dump(exclude_none=True) for entry in (one, other))
+    for name in first:
+        # By their text, as to Python `true` equals 1.
+        if name in second and repr(first[name]) != repr(second[name]):
+            raise ValueError(f"they differ in {name}")
+    try:
+        return Expectation.model_validate(first | second)
+    except ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
 def record_options(text: bytes) -> RecordOptions:
     try:
-        return RecordOptions.model_validate(_EXACT_JSON.decode(text.decode()))
+        options = _EXACT_JSON.decode(text.decode())
+        if not regexes.fit_together(_regexes_in(options)):
+            raise RecordError("too_large", _TOO_COSTLY)
+        return RecordOptions.model_validate(options)
     except ValidationError as error:
         faults = [fault_in_words(detail) for detail in error.errors()[:_OFFENDERS_SHOWN]]
         raise RecordError("invalid_rules", "; ".join(faults)) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
+
+
+def _regexes_in(options: Mapping[str, Any]) -> frozenset[str]:
+    """Takes a record's options before they are validated, which would compile each expression."""
+    lists = (value[:RECORD_ENTRIES] for value in options.values() if isinstance(value, list))
+    fields = (item.get("field") if isinstance(item, dict) else item for item in chain(*lists))
+    return frozenset(
+        field
+        for field in fields
+        if isinstance(field, str) and field.startswith(REGEX) and len(field) <= LONGEST_PATTERN
+    )
 
 
 def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:

@@ -8,16 +8,28 @@ from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Final, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from pipeline.base import regexes
 from pipeline.base.canonical import EXACT
-from pipeline.base.patterns import ANY_DEPTH, REGEX
+from pipeline.base.patterns import ANY_DEPTH, LONGEST_PATTERN, REGEX
 
 Scalar = str | bool | Decimal | None
+Unexpected = bool | Literal["members"]
 
+MEMBERS: Final = "members"
 RECORD_ENTRIES = 200
 FILE_ENTRIES = 10_000
 _KEY_MEMBERS = 16
@@ -30,11 +42,17 @@ class Listed(StrEnum):
     NUMERIC = "numeric_strings"
     ANY_CASE = "case_insensitive_fields"
     MAY_BE_EMPTY = "empty_equals_absent"
+    ALLOWED = "allow_unexpected"
     CLOSED = "forbid_unexpected"
     CRITICAL = "critical_fields"
     MINOR = "minor_fields"
     SECRET = "secret_fields"
     JSON = "json_strings"
+
+
+COVERING = frozenset({Listed.ALLOWED, Listed.CLOSED, Listed.CRITICAL, Listed.MINOR})
+"""The lists in which a pattern that matches a container covers all below it. `Secrecy`
+does the same for secrets."""
 
 
 class WrittenInt(int):
@@ -106,10 +124,26 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _allowance(value: object) -> object:
-    if not isinstance(value, bool) and value != "members":
-        raise ValueError("expected true, false or members")
-    return value
+def allowance(limit: int) -> BeforeValidator:
+    """Validates `allow_unexpected`. A plain union would tell a fault once for each of its forms."""
+
+    def validate(value: object) -> object:
+        if isinstance(value, list):
+            is_valid = set(_allowed_patterns(limit).validate_python(value)) != {MEMBERS}
+        else:
+            is_valid = isinstance(value, bool) or value == MEMBERS
+        if not is_valid:
+            raise ValueError("expected true, false or members, or a list of patterns")
+        return value
+
+    return BeforeValidator(validate)
+
+
+@cache
+def _allowed_patterns(limit: int) -> TypeAdapter[list[str]]:
+    or_members = WrapValidator(lambda item, validate: item if item == MEMBERS else validate(item))
+    items = Annotated[list[Annotated[Pattern, or_members]], Field(max_length=limit)]
+    return TypeAdapter(items, config=ConfigDict(strict=True))
 
 
 def _key(value: object) -> object:
@@ -137,6 +171,7 @@ def _label_values(value: object) -> list[str]:
     return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
 
 
+_START = r"^(/|\*\*/|\^)"
 _NUMBER = {"type": "number", "minimum": 0}
 SCALAR = {"type": ["string", "number", "boolean"]}
 
@@ -146,13 +181,13 @@ Ratio = Annotated[
 ]
 Pattern = Annotated[
     str,
-    Field(min_length=1, max_length=400, json_schema_extra={"pattern": r"^(/|\*\*/|\^)"}),
+    Field(min_length=1, max_length=LONGEST_PATTERN, json_schema_extra={"pattern": _START}),
     AfterValidator(_pattern),
 ]
 AnyScalar = Annotated[
     Any, BeforeValidator(_scalar), WithJsonSchema({"type": ["string", "number", "boolean", "null"]})
 ]
-Unexpected = Annotated[bool | Literal["members"], BeforeValidator(_allowance)]
+Allowed = Annotated[str, Field(json_schema_extra={"pattern": f"{_START}|^{MEMBERS}$"})]
 Day = Annotated[date, BeforeValidator(_day)]
 Key = Annotated[str | tuple[str, ...], BeforeValidator(_key)]
 LabelValues = Annotated[

@@ -187,7 +187,9 @@ OPTIONS = {
     "default_tolerance_ratio": ratios,
     "case_insensitive_strings": st.booleans(),
     "null_is_absent": st.booleans(),
-    "allow_unexpected": st.sampled_from(["members", True, False]),
+    "allow_unexpected": st.sampled_from(["members", True, False])
+    | st.lists(patterns, max_size=2)
+    | patterns.map(lambda pattern: ["members", pattern]),
 }
 options = st.fixed_dictionaries({}, optional=OPTIONS)
 when = st.fixed_dictionaries({"model": st.sampled_from(["p1", ["p1", "p2"]])})
@@ -212,7 +214,24 @@ expectations = st.one_of(
     entry(before=times),
     entry(after=st.just("2026-03-01"), before=st.just("+30d")),
     entry(present=st.booleans()),
+    entry(present=yes, field=st.sampled_from(["/*/a", "/*/*/id", "/*/A", "**/a/b", "**/0"])),
 )
+
+
+def split_in_two(entry):
+    """Two bounds as two entries, or else the same entry twice."""
+    bounds = [name for name in ("min", "max", "after", "before") if name in entry]
+    dropped = bounds if len(bounds) == 2 else [None, None]
+    return [{name: one for name, one in entry.items() if name != gone} for gone in dropped]
+
+
+@st.composite
+def expect_lists(draw):
+    entries = draw(st.lists(expectations, max_size=5, unique_by=lambda one: one["field"]))
+    each = (split_in_two(one) if draw(st.booleans()) else [one] for one in entries)
+    return draw(st.permutations([one for some in each for one in some]))
+
+
 waivers = st.fixed_dictionaries(
     {"until": st.sampled_from(["2026-03-01", "2027-01-01"]), "reason": st.sampled_from("xyz")},
     optional={
@@ -231,7 +250,7 @@ LISTS = (
 )
 REWRITES = [("^a", "b"), ("^a$", "aa"), (r"^([0-9]+)m$", "$1s"), ("b|1", ""), ("^$", "0")]
 POLICY = OPTIONS | {
-    "expect": st.lists(expectations, max_size=5),
+    "expect": expect_lists(),
     "waivers": st.lists(
         waivers | idle_waivers.map({"fields": ["/*"], "reason": "idle"}.__or__), max_size=3
     ),
@@ -266,6 +285,29 @@ spelling_rules = st.fixed_dictionaries(
     },
 )
 """Drawn with all the others, these would seldom meet a value that they apply to."""
+GUARDS = {
+    "expect": POLICY["expect"],
+    "allow_unexpected": OPTIONS["allow_unexpected"],
+    "ignore_fields": st.lists(
+        st.sampled_from(["/a/*", "/b/*", "/*/*", "**/a/*", "/a/a"]), max_size=2
+    ),
+    **{
+        name: st.lists(common | st.sampled_from(["/a/a", "/b/0", "/a/id", "^/b$"]), max_size=2)
+        for name in ("critical_fields", "minor_fields", "forbid_unexpected")
+    },
+}
+guarding_rules = st.fixed_dictionaries(
+    GUARDS,
+    optional={
+        "arrays": ON_SHAPES["arrays"],
+        "overrides": st.lists(st.fixed_dictionaries({"when": when}, optional=GUARDS), max_size=2),
+        **{
+            name: POLICY[name]
+            for name in ("case_insensitive_strings", "empty_equals_absent", "secret_fields")
+        },
+    },
+)
+"""The same for the options that contend for a path."""
 
 
 @st.composite

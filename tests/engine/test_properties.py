@@ -79,6 +79,11 @@ def test_spellings(records, rules, seed):
     test_jsonl.hypothesis.inner_test(records, rules, seed)
 
 
+@given(strategies.fleets(), strategies.guarding_rules, seeds)
+def test_guards(records, rules, seed):
+    test_jsonl.hypothesis.inner_test(records, rules, seed)
+
+
 @given(strategies.fleets(), strategies.rules, seeds)
 def test_parquet_with_json_text(records, rules, seed):
     names = ("doc_id", "model", "target", "observed")

@@ -10,13 +10,16 @@ from tests.reference.paths import (
 )
 from tests.reference.rules import (
     RUN_DATE,
+    as_read,
     best_first,
     expectations,
+    expectations_above,
     expected_paths,
     has_labels,
-    is_below_an_expectation,
+    is_ignored,
     is_listed,
     lay_over,
+    required_members,
     waiver_for,
     with_places,
 )
@@ -65,7 +68,10 @@ def row_of(path, target, observed, rules):
         found = "out_of_tolerance", None, None, None
     entry = next(iter(best_first(rules.get("tolerances", []), path)), {})
     expectation = next(iter(entries := expectations(path, rules)), None)
-    has_row = found or any(one["field"] in expected_paths(rules) for one in entries)
+    parent = path.rpartition("/")[0]
+    has_parent = not parent or isinstance(observed.get(parent), dict | list)
+    required = {*expected_paths(rules), *(required_members(rules) if has_parent else ())}
+    has_row = found or any(one["field"] in required for one in entries)
     if met := has_row and expectation and meet(expectation, *values, path, rules):
         if is_reordered(path, target, observed, rules):
             met = "out_of_tolerance", None
@@ -75,11 +81,11 @@ def row_of(path, target, observed, rules):
     if not found:
         return None
     status, delta, allowed, rule = found
-    is_closed = is_listed("forbid_unexpected", path, rules) or is_below_an_expectation(path, rules)
+    is_closed = is_listed("forbid_unexpected", path, rules) or expectations_above(path, rules)
     excused = (
         status == "unexpected_in_observed"
         and not (met or is_closed)
-        and rules.get("allow_unexpected")
+        and (is_listed("allowed", path, rules) or rules.get("allow_unexpected"))
     )
     if excused == "members":
         excused = not is_in_an_extra_element(path, target, observed)
@@ -95,10 +101,12 @@ def row_of(path, target, observed, rules):
 
 def compare(record, rules=None, labels=None):
     """The rows of one parsed record, by path."""
-    file_rules, labels = with_places(rules or {}, ""), labels or {}
+    file_rules, labels = with_places(as_read(rules or {}), ""), labels or {}
     for index, override in enumerate(file_rules.get("overrides", [])):
         if has_labels(override["when"], labels):
-            file_rules = lay_over(file_rules, with_places(override, f"overrides[{index}]."))
+            file_rules = lay_over(
+                file_rules, with_places(as_read(override), f"overrides[{index}].")
+            )
         elif has_labels({k: v for k, v in override["when"].items() if labels.get(k)}, labels):
             secrets = {"secret_fields": override.get("secret_fields", [])}
             named = [one["field"] for one in rules["overrides"] for one in one.get("arrays", [])]
@@ -109,7 +117,7 @@ def compare(record, rules=None, labels=None):
         a["field"] for one in policies for a in one.get("arrays", []) if "lone" in a
     }
     file_rules["keys"] = keys_in(rules or {})
-    rules, sides = lay_over(file_rules, record), (record["target"], record["observed"])
+    rules, sides = lay_over(file_rules, as_read(record)), (record["target"], record["observed"])
     target, observed, sources = reshaped(sides, rules, file_rules)
     paths, rows = {}, {}
     for path in [*target, *observed]:
@@ -121,7 +129,7 @@ def compare(record, rules=None, labels=None):
     for path in paths.values():
         in_force = file_rules if is_guarded(path, file_rules) else rules
         row = row_of(path, target, observed, in_force)
-        if row and not is_listed("ignore_fields", path, in_force):
+        if row and not is_ignored(path, in_force):
             rows[path] = row
             if row["deviates"]:
                 waiver = waiver_for(path, record.get("doc_id"), labels, rules)

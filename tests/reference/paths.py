@@ -10,11 +10,12 @@ from tests.reference.rules import (
     as_path,
     best_first,
     expectations,
+    expectations_above,
     expected_paths,
     first_use,
     folds,
-    is_below_an_expectation,
     is_listed,
+    keys_required_in,
     kind_at,
     matches,
     normal,
@@ -53,7 +54,7 @@ def is_guarded(path, rules):
         or is_listed("critical_fields", path, rules)
         or is_listed("forbid_unexpected", path, rules)
         or is_secret(path, rules)
-        or is_below_an_expectation(path, rules)
+        or expectations_above(path, rules)
     )
 
 
@@ -77,7 +78,15 @@ def naming_at(path, rules):
 
 
 def demanded_paths(rules, sides):
-    """Those of the expectations with no wildcard. `sides` have their values by path."""
+    """Those that expectations require. `sides` have their values by path, the observed last."""
+    for parent, value in [(as_path(""), {}), *sides[-1].items()]:
+        for key in keys_required_in(parent, value, rules):
+            if not (isinstance(value, list) and (naming := naming_at(parent, rules))):
+                yield parent.child(key)
+                continue
+            is_there = any(f"{parent}/{key}" in side for side in sides)
+            name = key if is_there else name_meant(key, naming[1], rules)
+            yield element_at(parent, name, naming[1], rules, [first_use(key)])
     for written in expected_paths(rules).values():
         path, array = as_path(""), None
         for segment in written.split("/")[1:]:

@@ -7,7 +7,15 @@ from typing import NamedTuple
 from tests.reference import row_of
 from tests.reference.meanings import Exact
 from tests.reference.paths import demanded_paths
-from tests.reference.rules import as_number, best_first, is_listed, normal, respelled
+from tests.reference.rules import (
+    as_number,
+    as_read,
+    best_first,
+    is_ignored,
+    is_listed,
+    normal,
+    respelled,
+)
 from tests.reference.shapes import keys_in, reshaped
 from tests.reference.values import text_of, type_of
 from tests.reference.verdicts import judge
@@ -86,12 +94,13 @@ def peer_paths(agreed, rules):
     return {
         path: (one.kind, text_of(one.target) if one.kind == "value" else None, one.agreeing, one[3])
         for path, one in agreed.items()
-        if one.distinct_values and not is_listed("ignore_fields", path, rules)
+        if one.distinct_values and not is_ignored(path, as_read(rules))
     }
 
 
 def rows_of(observed, agreed, rules):
     """`observed` has one device's values by path."""
+    rules = as_read(rules)
     target = {
         path: one.target for path, one in agreed.items() if one.kind in ("value", "container")
     }
@@ -109,7 +118,7 @@ def rows_of(observed, agreed, rules):
         if path in unsettled and not (row and row["expected"]):
             is_lacking = agreed[path].kind == "present" and path not in observed
             row = lacking(path, rules) if is_lacking else None
-        if row and not is_listed("ignore_fields", path, rules):
+        if row and not is_ignored(path, rules):
             rows[path] = row | {"target_source": None if row["target_value"] is None else "peers"}
     return rows
 

@@ -100,7 +100,21 @@ def expectations(path, rules):
 
 def listings(option, path, rules):
     uses = [path, first_use(path)] if option in ("critical_fields", "forbid_unexpected") else [path]
+    if option in ("critical_fields", "minor_fields", "forbid_unexpected", "allowed"):
+        uses += [container for use in uses for container in above(use)]
     return [one for one in rules.get(option, []) if any(matches(one, use) for use in uses)]
+
+
+def is_ignored(path, rules):
+    watching = [
+        *(entry["field"] for entry in expectations(path, rules)),
+        *expectations_above(path, rules),
+        *listings("critical_fields", path, rules),
+    ]
+    return any(
+        rank(ignore)[1] or all(rank(other)[0] <= rank(ignore)[0] for other in watching)
+        for ignore in listings("ignore_fields", path, rules)
+    )
 
 
 def is_listed(option, path, rules):
@@ -117,10 +131,32 @@ def expected_paths(rules):
     return {f: f.replace("~2", "*") for f in fields if f[0] == "/" and "*" not in f.split("/")}
 
 
-def is_below_an_expectation(path, rules):
-    fields = {entry["field"] for entry in rules.get("expect", [])} - set(expected_paths(rules))
+def requires_a_member(entry):
+    field = entry["field"]
+    has_a_wildcard = field not in expected_paths({"expect": [entry]})
+    return entry.get("present") and has_a_wildcard and field[0] != "^" and not field.endswith("/*")
+
+
+def required_members(rules):
+    """The fields of the entries in force that say `present: true` of a key under a wildcard."""
+    last = {entry["field"]: entry for entry in rules.get("expect", [])}
+    return [field for field, entry in last.items() if requires_a_member(entry)]
+
+
+def keys_required_in(path, value, rules):
+    parts = (field.rpartition("/") for field in required_members(rules))
+    return [
+        key.replace("~2", "*")
+        for parent, _, key in (parts if isinstance(value, dict | list) else ())
+        if parent == "**" or any(matches(parent, use, False) for use in (path, first_use(path)))
+    ]
+
+
+def expectations_above(path, rules):
+    fields = {entry["field"] for entry in rules.get("expect", [])}
+    fields -= {*expected_paths(rules), *required_members(rules)}
     containers = [*above(path), *above(first_use(path))]
-    return any(matches(field, one) for field in fields for one in containers)
+    return [field for field in fields if any(matches(field, one) for one in containers)]
 
 
 def folds(path, rules):
@@ -160,7 +196,23 @@ def respelled(values, path, rules):
     return values if None in meanings else meanings
 
 
+def as_read(options):
+    """One file's or override's entries of one field are one. `allowed` has the listed extras."""
+    entries = options.get("expect", [])
+    joined = [
+        {k: v for other in entries if other["field"] == entry["field"] for k, v in other.items()}
+        for entry in entries
+    ]
+    options = options | ({"expect": joined} if joined else {})
+    if isinstance(listed := options.get("allow_unexpected"), list):
+        del options["allow_unexpected"]
+        options["allowed"] = [one for one in listed if one != "members"]
+        options |= {"allow_unexpected": "members"} if "members" in listed else {}
+    return options
+
+
 def lay_over(below, above):
+    below = below | ({"allowed": []} if "allow_unexpected" in above else {})
     lists = {k: below.get(k, []) + v for k, v in above.items() if isinstance(v, list)}
     return below | above | lists
 

@@ -3,7 +3,7 @@
 from itertools import chain
 
 from tests.reference.paths import children, entry_at, is_guarded, name_of, prepared, rules_at, walk
-from tests.reference.rules import above, as_path, first_use, folds, is_listed
+from tests.reference.rules import above, as_path, first_use, folds, is_listed, keys_required_in
 from tests.reference.secrets import is_secret
 from tests.reference.values import GAP, Array, parse
 
@@ -104,7 +104,12 @@ def reshaped(sides, rules, file_rules):
     while True:
         sources, before = {}, repr(list(sides))
         of_the_file = settled(sides, file_rules, file_rules)
-        guarded = (path for side in of_the_file for path in side if is_guarded(path, file_rules))
+        guarded = (
+            path
+            for side in of_the_file
+            for path, value in side.items()
+            if is_guarded(path, file_rules) or keys_required_in(path, value, file_rules)
+        )
         held = {one for path in guarded for one in [path, *above(path)]}
         if may_dodge_a_guard(rules, file_rules):
             sides = [opened(side, "", file_rules, file_rules, ()) for side in sides]

@@ -223,19 +223,21 @@ def test_waivers_go_by_the_run_date_and_give_notice(run):
             {"expect": [{"field": "/x/*", "max": 1}]},
             "the pattern /x/* of the rules matched no path",
         ),
-        ({"critical_fields": ["/box"]}, "matched no path; did you mean /box/*?"),
+        ({"numeric_strings": ["/box"]}, "matched no path; did you mean /box/*?"),
+        ({"critical_fields": ["/box"], "ignore_fields": ["/box"]}, "did you mean /box/*?"),
+        ({"allow_unexpected": ["/box", "/box.n"]}, "/box.n of the rules matched no path; did you"),
         ({"minor_fields": ["/**/n"]}, "matched no path; did you mean **/n?"),
         ({"secret_fields": ["^/x"]}, "the pattern ^/x of the rules matched no path"),
         (waive(fields=["/x"]), "the pattern /x of the rules matched no path"),
         (waive(ids=["other"]), "waivers[0] (why) matched no document"),
-        ({"expect": [{"field": "/v", "max": 1}, {"field": "/v", "min": 0}]}, "a later one with"),
         (expect(max="target"), "for /v never applied: the target has no number there"),
         (expect(max=1) | {"ignore_fields": ["/v"]}, "for /v never applied: its paths"),
         ({"expect": [{"field": "**/box", "max": 1}]}, "its paths hold containers"),
         (
-            {"expect": [{"field": "**/n", "present": True}]},
+            {"expect": [{"field": "/box/*", "present": True}]},
             "cannot see a path that both sides lack",
         ),
+        ({"expect": [{"field": "/bx/*/n", "present": True}]}, "/bx/*/n of the rules matched no"),
     ],
 )
 def test_policy_that_does_nothing_says_so(run, rules, warning):
@@ -245,7 +247,9 @@ def test_policy_that_does_nothing_says_so(run, rules, warning):
 
 
 def test_policy_that_acts_through_a_container_is_not_idle(run):
-    rules = {"secret_fields": ["/box"], "expect": [{"field": "**/box", "present": False}]}
+    lists = "secret_fields", "critical_fields", "minor_fields", "forbid_unexpected"
+    rules = {name: ["/box"] for name in (*lists, "allow_unexpected")}
+    rules["expect"] = [{"field": "**/box", "present": False}]
     assert run([pair("d", {"v": 1}, {"v": 1, "box": {"n": 1}})], rules=rules).warnings == []
 
 

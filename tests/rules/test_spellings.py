@@ -175,7 +175,7 @@ def test_a_secret_string_stays_secret_as_an_array_of_one(diff, is_own):
 
 
 def test_a_pattern_that_an_opened_string_has_left_behind_is_named(diff):
-    rules = {"json_strings": ["/p"], "critical_fields": ["/p"]}
+    rules = {"json_strings": ["/p"], "numeric_strings": ["/p"]}
     assert "matched no path; did you mean /p/*?" in diff({"p": "[1]"}, {"p": "[2]"}, rules).err
 
 

@@ -139,9 +139,14 @@ def _with_guards(first: Numbered, templates: Templates, rules: BatchRules) -> No
     nodes, paths, sources = first.nodes, first.paths, first.namer.sources
     ruleset = rules.of_pair.take(templates.pair_of_document).take(nodes.document)
     path = np.where(paths.of_node == TOO_LONG, _ROOT, paths.of_node)
-    is_guarded = path != _ROOT
-    places = first.namer.places(np.flatnonzero(is_guarded), path[is_guarded])
-    is_guarded[is_guarded] = rules.ask(Ruleset.guards, ruleset[is_guarded], places, paths.text)
+    is_below_root, is_guarded = path != _ROOT, np.zeros(len(path), np.bool_)
+    places = first.namer.places(np.flatnonzero(is_below_root), path[is_below_root])
+    asked = ruleset[is_below_root], places, paths.text
+    is_guarded[is_below_root] = rules.ask(Ruleset.guards, *asked)
+    if rules.book.parents.patterns:
+        # A required member that is absent has no node, so its parent stands in for it.
+        is_parent = rules.ask(lambda ruleset, found: bool(ruleset.required_keys(found)), *asked)
+        is_guarded[is_below_root] |= (is_parent != 0) & nodes.is_container[is_below_root]
     place, _, _ = encode_together(nodes.document % templates.count, path)
     is_held = np.isin(place, place[_with_containers(nodes, is_guarded)])
     # Dropping the null that names an element would rename it.

@@ -1,23 +1,34 @@
-"""The paths at which an expectation with no wildcard demands a row, as the documents spell them.
+"""The paths at which an expectation demands a row, as the documents spell them.
 
-Mostly that is the pattern itself. But where case folding names the elements of `/services`,
-`/services/Telnet` demands `/services/telnet`, unless a pair has an object there, whose keys stay
-exact. And `/users/root/ssh` demands `/users/root~#2/ssh` too, of a pair that has a second root.
-So a demand may depend on what a pair has at another path, its `anchor`.
+With no wildcard, that is mostly the pattern itself. But where case folding names the elements of
+`/services`, `/services/Telnet` demands `/services/telnet`, unless a pair has an object there, whose
+keys stay exact. And `/users/root/ssh` demands `/users/root~#2/ssh` too, of a pair that has a second
+root. So a demand may depend on what a pair has at another path, its `anchor`.
+
+`present: true` at `/disks/*/serial` demands `serial` in each observed container at `/disks/*`.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Ints, encode_objects
+from pipeline.base.arrays.codes import Ints, encode_arrow, encode_objects, encode_rows
 from pipeline.base.patterns import Place, first_use
 from pipeline.base.pointers import ancestors
+from pipeline.base.vocabulary import JsonType
 from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_size import MOST_ROWS, require_room
+from pipeline.engine.explode.documents import Mark
+from pipeline.engine.explode.passes import Numbered
+from pipeline.engine.explode.paths import TOO_LONG
+from pipeline.engine.explode.templates import Templates
+from pipeline.engine.frames import copy_groups, gathered
+from pipeline.rules.ruleset import Ruleset
 
 
 class _Demand(NamedTuple):
@@ -40,15 +51,90 @@ _SCHEMA = {
 
 
 class Required(NamedTuple):
-    code_of_ruleset: Ints
+    group: Ints
+    code: Ints
+    """Beside each `group`, which may stand there several times: a list of demands on it."""
     demands: pl.DataFrame
-    """Sorted by `code`, which the rulesets with the same demands share."""
+    """Sorted by `code`."""
 
 
-def required_paths(rules: BatchRules, paths: pa.Array) -> Required | None:
-    """`paths` are those that the batch's documents have."""
-    if not any(ruleset.required_paths for ruleset in rules.rulesets):
+class _Lists(NamedTuple):
+    """The same, before it is a frame."""
+
+    group: Ints
+    code: Ints
+    demands: list[list[_Demand]]
+
+
+def required_paths(rules: BatchRules, numbered: Numbered, templates: Templates) -> Required | None:
+    if not (rules.book.parents.patterns or rules.required_rows()):
         return None
+    members = _in_parents(rules, numbered, templates)
+    literal = _without_wildcards(rules, numbered.paths.text, templates)
+    code = np.concatenate([members.code, literal.code + len(members.demands)])
+    lists = members.demands + literal.demands
+    require_room(np.take(list(map(len, lists)), code).sum(), MOST_ROWS, len(rules.of_pair))
+    rows = [
+        (number, *demand.place[:3], *demand[1:])
+        for number, demands in enumerate(lists)
+        for demand in demands
+    ]
+    group = np.concatenate([members.group, literal.group])
+    return Required(group, code, pl.DataFrame(rows, _SCHEMA, orient="row")) if rows else None
+
+
+def _in_parents(rules: BatchRules, numbered: Numbered, templates: Templates) -> _Lists:
+    """Returns a list for each distinct observed container that needs members."""
+    nodes, paths, namer = numbered
+    none = _Lists(np.empty(0, np.int32), np.empty(0, np.int32), [])
+    if not rules.book.parents.patterns:
+        return none
+    is_observed = (nodes.document >= templates.count) & ~nodes.are_marked(Mark.GAP)
+    is_parent = is_observed & nodes.is_container & (nodes.depth > 0) & (paths.of_node != TOO_LONG)
+    node = np.flatnonzero(is_parent)
+    _, template, ruleset = rules.groups(templates.of_pair)
+    parents = namer.places(node, paths.of_node[node]).with_columns(
+        template=nodes.document[node] - templates.count,
+        is_array=nodes.type[node] == JsonType.ARRAY.value,
+    )
+    group, parents = copy_groups(parents, "template", template)
+    if parents.is_empty():
+        return none
+    ruleset = ruleset.take(group)
+    answer, keys = rules.answers(Ruleset.required_keys, ruleset, parents, paths.text)
+    row = np.flatnonzero(np.array(list(map(bool, keys))).take(answer))
+    if not len(row):
+        return none
+    columns = (encode_arrow(column.to_arrow())[0] for column in gathered(parents, row))
+    code, example = encode_rows(ruleset[row], *columns)
+    example = row.take(example)
+    numbers, parents = ruleset[example].tolist(), gathered(parents, example)
+    places = rules.places_of(numbers, parents, paths.text)
+    cases = zip(numbers, places, parents["is_array"], answer[example], strict=True)
+    demands = [
+        [demand for key in keys[found] for demand in _member(rules, number, place, is_array, key)]
+        for number, place, is_array, found in cases
+    ]
+    return _Lists(group.take(row), code, demands)
+
+
+def _member(
+    rules: BatchRules, ruleset: int, parent: Place, is_array: bool, key: str
+) -> Iterator[_Demand]:
+    written = parent.below(key)
+    if not (is_array and (naming := rules.naming(ruleset, parent, is_guarded=True))):
+        yield _Demand(written)
+        return
+    element = parent.element(naming.respelled(key), naming.folds)
+    if element.path == written.path:
+        yield _Demand(element)
+    else:
+        yield _Demand(element, unless=written.path)
+        yield _Demand(element._replace(path=written.path), written.path, "there")
+
+
+def _without_wildcards(rules: BatchRules, paths: pa.Array, templates: Templates) -> _Lists:
+    """Returns a list for each distinct ruleset. `paths` are those that the documents have."""
     rulesets = [ruleset.of_the_file for ruleset in rules.rulesets]
     keys = [(ruleset.required_paths, ruleset.naming_options()) for ruleset in rulesets]
     code_of_ruleset, distinct = encode_objects(keys)
@@ -57,13 +143,16 @@ def required_paths(rules: BatchRules, paths: pa.Array) -> Required | None:
     for element in paths.filter(pc.match_substring(paths, "~#")).to_pylist():
         if first_use(element) != element:
             later_uses[first_use(element)].append(element)
-    rows = [
-        (code, *demand.place[:3], *demand[1:])
-        for code, key in enumerate(distinct)
-        for path in sorted(examples[key].required_paths)
-        for demand in _demands(path, rules.book.place(examples[key], path), later_uses)
+    demands = [
+        [
+            demand
+            for path in sorted(examples[key].required_paths)
+            for demand in _demands(path, rules.book.place(examples[key], path), later_uses)
+        ]
+        for key in distinct
     ]
-    return Required(code_of_ruleset, pl.DataFrame(rows, _SCHEMA, orient="row"))
+    _, _, ruleset = rules.groups(templates.of_pair)
+    return _Lists(np.arange(len(ruleset), dtype=np.int32), code_of_ruleset.take(ruleset), demands)
 
 
 def _demands(

@@ -103,7 +103,7 @@ def explode(documents: Documents, rules: BatchRules, demands: Demands = NO_DEMAN
     nodes, paths, namer = numbered
     if demands.more_paths is not None:
         paths = _with_more(paths, demands.more_paths)
-    if required := required_paths(rules, paths.text):
+    if required := required_paths(rules, numbered._replace(paths=paths), templates):
         paths = _with_more(paths, required.demands["path"])
     target, observed = _frames(numbered._replace(paths=paths), templates.count, limits, demands)
     has_secret_names = bool(rules.book.secrecy and len(namer.elements))

@@ -31,27 +31,26 @@ _ANCHOR_FITS = (
 )
 
 
-def with_required_rows(
-    rows: pl.DataFrame, table: LongTable, template: Ints, ruleset: Ints
-) -> pl.DataFrame:
+def with_required_rows(rows: pl.DataFrame, table: LongTable, template: Ints) -> pl.DataFrame:
     """Adds the paths that an expectation names and the join left out: absent ones, and containers.
 
-    `template` and `ruleset` are those of each `group`.
+    `template` is that of each `group`.
     """
     if table.required is None:
         return rows
     words = rows["path"].dtype
-    demands = table.required.demands.with_columns(
+    lacking = table.required.demands.with_columns(
         pl.col("path", "anchor", "unless").cast(words, strict=False)
     )
-    group, lacking = copy_groups(demands, "code", table.required.code_of_ruleset.take(ruleset))
+    position, lacking = copy_groups(lacking, "code", table.required.code)
+    group = table.required.group.take(position)
     lacking = lacking.with_columns(group=group, template=template.astype(np.int32).take(group))
     lacking = lacking.join(rows, ["group", "path"], "anti", maintain_order="left")
     if (lacking["anchor_is"] != "anything").any():
         lacking = _with_types(lacking, table, "anchor").filter(_ANCHOR_FITS).select(lacking.columns)
         is_spared = pl.any_horizontal(_TYPES.is_not_null())
         lacking = _with_types(lacking, table, "unless").filter(~is_spared).select(lacking.columns)
-        lacking = lacking.unique(["group", "path"], keep="first", maintain_order=True)
+    lacking = lacking.unique(["group", "path"], keep="first", maintain_order=True)
     if lacking.is_empty():
         return rows
     lacking = _with_types(lacking, table, "path")

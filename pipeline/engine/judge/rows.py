@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from pipeline.base.arrays.codes import Flags, Ints, encode_together
+from pipeline.base.arrays.codes import Flags, Ints
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
@@ -64,11 +64,11 @@ class Rows:
 
 
 def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> Rows:
-    group_of_pair, template, ruleset = encode_together(table.template_of_pair, batch.of_pair)
+    group_of_pair, template, ruleset = batch.groups(table.template_of_pair)
     _require_room(joined["template"], template)
     group, rows = copy_groups(joined, "template", template)
     rows = altered(rows, group=group, template=template.astype(np.int32).take(group))
-    rows = _with_marks(expectations.with_required_rows(rows, table, template, ruleset), table)
+    rows = _with_marks(expectations.with_required_rows(rows, table, template), table)
     rule_id, rules = batch.assign(ruleset.take(rows["group"].to_numpy()), rows, table.paths)
     rows = altered(rows, without=[*MARKS, WRITTEN], rule_id=rule_id)
     rows = filtered(rows, ~by_rule((rule.ignored for rule in rules), rows))
