@@ -13,7 +13,7 @@ import polars as pl
 
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
-from pipeline.base.patterns import PatternSet
+from pipeline.base.patterns import LONGEST_PATTERN, PatternSet
 from pipeline.base.pointers import ancestors
 from pipeline.base.secrecy import Secrecy
 from pipeline.base.storage import Location
@@ -23,10 +23,9 @@ from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import masked_tables
 from pipeline.rules.values import FILE_ENTRIES
 from pipeline.suggest.arrays import namings
-from pipeline.suggest.extras import extras
+from pipeline.suggest.extras import closing_opened_strings, extras
 from pipeline.suggest.proposals import (
     FEWEST_DEVICES,
-    LONGEST_PATTERN,
     Group,
     Proposal,
     as_regex,
@@ -108,16 +107,10 @@ def _entries(survey: Survey) -> list[Proposal]:
     )
     to_try = _largest(_loadable(found, survey), _MOST_ENTRIES)
     entries = [*arrays, *tried(to_try, survey)]
+    entries += _largest(_loadable(extras(survey, entries), survey), _MOST_ENTRIES)
     active = [entry for entry in entries if not entry.doubt]
     doubtful = _largest((entry for entry in entries if entry.doubt), _MOST_DOUBTS)
-    allowing = list(extras(survey, active))
-    if any(not entry.doubt for entry in allowing) or any(
-        policy.allow_unexpected for policy in survey.policies
-    ):
-        opened = (entry.value for entry in active if entry.option == "json_strings")
-        evidence = "An extra member in this string is a deviation, as it was before it was opened."
-        allowing += (Proposal("forbid_unexpected", f"{family}/*", evidence) for family in opened)
-    return [*active, *doubtful, *allowing]
+    return [*active, *doubtful, *closing_opened_strings(survey, active)]
 
 
 def _loadable(entries: Iterable[Proposal], survey: Survey) -> Iterator[Proposal]:

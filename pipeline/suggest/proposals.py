@@ -18,7 +18,6 @@ FEWEST_DEVICES = 10
 """Fewer are no evidence of how a fleet behaves."""
 A_FEW, A_THIRD, MOST, NEARLY_ALL = 0.1, 1 / 3, 0.5, 0.8
 """Shares of the devices. What only a few have is taken for a fault, however harmless it looks."""
-LONGEST_PATTERN = 400
 NEEDS_TWO_DATES = "it takes two dates to tell this from a fault; suggest again after the next run"
 
 _ORDER = (
@@ -28,7 +27,7 @@ _ORDER = (
 )
 _ALIKE = 1 / 3
 """Two tolerances within this share of one another are as good as one."""
-_PLAIN = re.compile(r"/[A-Za-z0-9_/*.~-]*|members")
+_PLAIN = re.compile(r"/[A-Za-z0-9_/*.~-]*")
 _LONGEST_COMMENT = 2000
 
 
@@ -58,7 +57,7 @@ class Group:
 class Proposal:
     option: str
     value: str
-    """A pattern, or the value of an option that is no list."""
+    """A pattern."""
     evidence: str
     members: Mapping[str, object] = field(default_factory=dict)
     """Those beside `field`, if the option lists objects."""
@@ -156,12 +155,7 @@ def as_yaml(notes: Sequence[str], entries: Sequence[Proposal]) -> str:
 
 
 def _section(option: str, entries: list[Proposal]) -> Iterator[str]:
-    heading = f"# {option}:" if all(entry.doubt for entry in entries) else f"{option}:"
-    if option == "allow_unexpected":
-        yield from _comment(_reasons(entries[0]), "")
-        yield f"{heading} {_scalar(entries[0].value)}"
-        return
-    yield heading
+    yield f"# {option}:" if all(entry.doubt for entry in entries) else f"{option}:"
     for entry in sorted(entries, key=lambda one: (bool(one.doubt), -one.removes, one.value)):
         yield from _comment(_reasons(entry), "  ")
         members = (

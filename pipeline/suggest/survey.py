@@ -43,7 +43,8 @@ class Survey:
         self.options = _rules_in_force(manifest)
         self.policies = [policy for _, policy in load_rules(self.options, None).policies()]
         expected = (entry.field for rules in manifest.rule_layers() for entry in rules.expect)
-        self.guards = PatternSet([*self.listed("critical_fields"), *expected])
+        self._critical = PatternSet(self.listed("critical_fields"))
+        self.guards = PatternSet([*self._critical.patterns, *expected])
         self.closed = PatternSet(self.listed("forbid_unexpected"))
         self.named = PatternSet((array.field for array in manifest.named_arrays()), subtrees=False)
 
@@ -71,6 +72,10 @@ class Survey:
         """Returns the items of one of the lists in force, those of the overrides too."""
         return [item for policy in self.policies for item in getattr(policy, option)]
 
+    def is_guarded(self, path: str) -> bool:
+        """Whether a path is critical or has an expectation."""
+        return bool(self.guards.matching(path) or self._critical.matching_above(path))
+
     def rows_query(self, wanted: str, wanted_before: str) -> str:
         query = Template(sql_file("suggest/rows"))
         return query.substitute(wanted=wanted, wanted_before=wanted_before)
@@ -89,7 +94,7 @@ class Survey:
             rows = rows.with_columns(**columns)
         are_alike = pl.col("target_kind") == pl.col("observed_kind")
         difference = pl.when(are_alike).then(pl.col("observed_number") - pl.col("target_number"))
-        guarded = filter(self.guards.matching, rows["path"].unique())
+        guarded = filter(self.is_guarded, rows["path"].unique())
         return rows.with_columns(
             distance=pl.coalesce("delta", difference),
             is_guarded=pl.col("path").is_in(list(guarded) if self.guards.patterns else []),

@@ -177,7 +177,7 @@ class Values:
             (self._is_new, _IS_NEW),
             (is_a_step, "most devices changed in one way, as in a rollout"),
             (
-                self._is_extra and self._survey.closed.matching(group.pattern),
+                self._is_extra and self._survey.closed.covering(group.pattern),
                 "extras are forbidden",
             ),
         )

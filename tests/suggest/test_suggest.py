@@ -67,7 +67,7 @@ def but_for(count, records, **members):
 
 def promised(text):
     """The count of each active entry, and whether it is exact."""
-    comments = re.findall(r"((?: *#.*\n)+) *(?:- |allow_)", text)
+    comments = re.findall(r"((?: *#.*\n)+) *- ", text)
     counts = (re.findall(r"Removes (up to )?([0-9,]+)", prose(one))[-1:] for one in comments)
     return [(int(count.replace(",", "")), not bound) for one in counts for bound, count in one]
 
@@ -148,7 +148,7 @@ def test_an_extra_port_or_user_stays_a_deviation(two_nights, usual, extra):
         4, but_for(8, records, users=extra["users"]), **usual | {"ports": extra["ports"]}
     )
     text, left = two_nights(lambda _: records)
-    assert parsed(text)["allow_unexpected"] == "members"
+    assert "/serial" in parsed(text)["allow_unexpected"]
     for path, faulty in (("/ports", range(4)), ("/users", range(4, 8))):
         assert set(faulty) <= {doc_id for doc_id, one in left if one.startswith(path)}
     assert "/serial" not in {path for _, path in left}
@@ -256,29 +256,18 @@ def session(rng, _):
     return {"v": 1, "id": f"s{rng.getrandbits(40)}"} if rng.random() < 0.97 else {"v": 1}
 
 
-def stray(rng, _):
-    return {"v": 1, "usual": 1} | ({"x": rng.choice(["", "on"])} if rng.random() < 0.08 else {})
-
-
 @pytest.mark.parametrize(
     ("target", "observed", "rules", "own", "doubt"),
     [
         ({"v": 1}, session, {"forbid_unexpected": ["/*"]}, {}, "extras are forbidden"),
         ({"v": 1, "id": ""}, session, {}, {"ignore_fields": ["/a"]}, "records' own options"),
-        ({"v": 1}, stray, {"empty_equals_absent": ["/x"]}, {}, "could make new deviations"),
+        ({"v": 1, "log": [1]}, lambda *_: {"v": 1, "log": [1, 2]}, {}, {}, "an extra element"),
         (
             {"v": 1},
-            lambda rng, _: {"v": 1, "usual": 1} | ({"x": 1} if rng.random() < 0.05 else {}),
-            {},
-            {"allow_unexpected": False},
-            "could make new",
-        ),
-        (
-            {"v": 1},
-            lambda rng, _: {"v": 1, "usual": 1, "".join(rng.choices("klmnopqr", k=2)): 1},
+            lambda rng, _: {"v": 1, "agent": 7 if rng.random() < 0.98 else {"root": True}},
             {},
             {},
-            "too many other members",
+            "some devices have more below it",
         ),
         (
             {"v": 1, "m": {"mode": "a"}},
@@ -294,17 +283,8 @@ def stray(rng, _):
             {},
             "also matches paths of another kind",
         ),
-        (
-            {"v": 1},
-            lambda rng, _: (
-                {"v": 1, "usual": 1} | ({f"k{rng.random()}": 1} if rng.random() < 0.3 else {})
-            ),
-            {},
-            {},
-            "would also hide what only some devices report",
-        ),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_an_entry_that_would_undo_the_rules_or_reach_too_far(
     run, draft, target, observed, rules, own, doubt
@@ -570,7 +550,7 @@ def test_one_critical_element_is_left_out_of_its_family(draft):
     )
     rules = parsed(draft(records, rules={"critical_fields": ["/v/1"]}))
     assert [one["field"] for one in rules["tolerances"]] == ["/v/0"]
-    assert (rules["allow_unexpected"], rules["forbid_unexpected"]) == ("members", ["/v/1"])
+    assert rules["allow_unexpected"] == ["/x"]
 
 
 def test_an_array_is_not_renamed_under_a_pattern_that_counts_on_positions(draft):
@@ -724,5 +704,57 @@ def test_extreme_numbers_give_a_valid_draft(two_nights):
 def test_an_extra_that_all_report_and_a_few_differ_in_is_explained(draft):
     observed = [{"v": 1, "up": n, "role": "core" if n < 3 else "edge"} for n in range(60)]
     text = draft([pair(n, {"v": 1}, state) for n, state in enumerate(observed)])
-    assert parsed(text)["forbid_unexpected"] == ["/role"]
-    assert "Most devices report this, a few with a rare value" in text
+    assert parsed(text) == {"allow_unexpected": ["/up"]}
+    assert "a few devices have a rare value here" in prose(text)
+
+
+def test_only_the_extras_of_nearly_all_devices_are_allowed(two_nights):
+    def records_of(day):
+        def observed(number):
+            extras = {"all": {"a/b": 1}} | {f"on{n}": 1 for n in (37, 38) if number < n}
+            return {"v": 1} | extras | ({"all": {"a/b": 1, "new": 1}} if day > 2 else {})
+
+        return [pair(number, {"v": 1}, observed(number)) for number in range(40)]
+
+    text, left = two_nights(records_of)
+    assert parsed(text) == {"allow_unexpected": ["/all/a~1b", "/on38"]}
+    assert promised(text) == [(40, False), (38, False)]
+    assert {path for _, path in left} == {"/on37", "/all/new"}
+
+
+def test_an_extra_member_of_every_element_is_one_entry_and_hides_no_element(two_nights):
+    def records_of(day):
+        def record(number, names):
+            extra = ["rogue"] * (day > 2 and number == 0)
+            observed = [{"id": name, "up": True} for name in [*names, *extra]]
+            return pair(number, {"ports": [{"id": name} for name in names]}, {"ports": observed})
+
+        return [record(number, "abc"[: 1 + number % 3]) for number in range(30)]
+
+    text, left = two_nights(records_of)
+    assert parsed(text) == {"allow_unexpected": ["/ports/*/up"]}
+    assert left == [(0, "/ports/1/id")]
+
+
+@pytest.mark.parametrize(
+    ("rules", "allowed"),
+    [
+        ({"allow_unexpected": ["/net"]}, ["/agent"]),
+        ({"forbid_unexpected": ["/net"]}, ["/agent"]),
+        ({"critical_fields": ["/net"]}, ["/agent"]),
+        ({"allow_unexpected": "members"}, None),
+    ],
+)
+def test_no_extra_is_listed_that_the_rules_have_decided(draft, rules, allowed):
+    records = devices({"v": 1}, lambda *_: {"v": 1, "agent": 7, "net": {"mtu": 1}}, 20)
+    assert parsed(draft(records, rules=rules)).get("allow_unexpected") == allowed
+
+
+def test_an_extra_that_is_always_empty_stays_closed_to_content(two_nights):
+    def records_of(day):
+        records = devices({"v": 1}, lambda *_: {"v": 1, "admins": []}, 20)
+        return but_for(day // 3, records, admins=["eve"])
+
+    text, left = two_nights(records_of)
+    assert parsed(text) == {"empty_equals_absent": ["/admins"]}
+    assert left == [(0, "/admins/0")]
