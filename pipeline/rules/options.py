@@ -162,7 +162,8 @@ class Options(_CheckOptions):
         return given
 
     def pattern_lists(self) -> Mapping[Listed, list[str]]:
-        lists = {name: getattr(self, name) for name in Listed if name in type(self).model_fields}
+        options = vars(self)
+        lists = {name: options[name] for name in Listed if name in options}
         allowed = self.allow_unexpected if isinstance(self.allow_unexpected, list) else []
         return lists | {Listed.ALLOWED: [pattern for pattern in allowed if pattern != MEMBERS]}
 

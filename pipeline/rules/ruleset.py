@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from pipeline.base.patterns import ANY_PARENT, Patterns, specificity
+from pipeline.base.patterns import ANY_DEPTH, ANY_PARENT, Patterns, literal_path, specificity
 from pipeline.base.secrecy import Cover
 from pipeline.base.vocabulary import MASK, Severity
 from pipeline.rules.checks import CHECKS
@@ -31,6 +31,7 @@ class Found(NamedTuple):
     above: Patterns = ()
     """Those that match a container in which it lies, if they can bear on what is in one."""
     above_as_first: Patterns = ()
+    """If it lies in `NAME~#2`: the same for `NAME`."""
     as_parent: Patterns = ()
     """The patterns of parents in which `present: true` requires a member."""
     secrets: Cover = Cover()
@@ -139,20 +140,26 @@ class Ruleset:
     def required_paths(self) -> frozenset[str]:
         """Those of the expectations with no wildcard, and the members that the root needs."""
         each = [layer.required for layer in self._expecting]
-        if in_root := self.required_keys(Found(as_parent=(ANY_PARENT,))):
-            each.append(frozenset(f"/{key}" for key in in_root))
+        # `**/id` also requires `/id`, as the root is always there.
+        fields = (entry.field for entry in self._requiring((ANY_PARENT,)))
+        paths = (literal_path(field.removeprefix(ANY_DEPTH)) for field in fields)
+        if in_root := frozenset(filter(None, paths)):
+            each.append(in_root)
         return each[0] if len(each) == 1 else frozenset().union(*each)
 
     def required_keys(self, found: Found) -> tuple[str, ...]:
         """Returns those that `present: true` under a wildcard requires in a container."""
+        members = (entry.required_member for entry in self._requiring(found.as_parent))
+        return tuple(key for _, key in filter(None, members))
+
+    def _requiring(self, parents: Patterns) -> Iterator[Expectation]:
         fields = (
             field
             for layer in self._expecting
-            for parent in found.as_parent
+            for parent in parents
             for field in layer.required_members.get(parent, ())
         )
-        members = (entry.required_member for entry in in_force(self._expecting, fields))
-        return tuple(key for _, key in filter(None, members))
+        return (entry for entry in in_force(self._expecting, fields) if entry.required_member)
 
     def requires_a_path_below(self, path: str) -> bool:
         return any(path in layer.above_required for layer in self._guarding)
@@ -367,7 +374,7 @@ def _expected(found: Found, layers: Sequence[Layer]) -> Iterator[str]:
 
 
 def _expected_around(found: Found, layers: Sequence[Layer]) -> Iterator[str]:
-    """Yields those that match a container above it and give that no row, so that it has to tell."""
+    """Yields those that match a container above it. That has no row, so its leaves stand for it."""
     return (entry.field for entry in in_force(layers, found.around) if not entry.is_required)
 
 

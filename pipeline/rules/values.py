@@ -51,8 +51,7 @@ class Listed(StrEnum):
 
 
 COVERING = frozenset({Listed.ALLOWED, Listed.CLOSED, Listed.CRITICAL, Listed.MINOR})
-"""The lists in which a pattern that matches a container covers all below it. `Secrecy`
-does the same for secrets."""
+"""The lists in which a pattern that matches a container covers all below it, secrets aside."""
 
 
 class WrittenInt(int):

@@ -214,7 +214,9 @@ expectations = st.one_of(
     entry(before=times),
     entry(after=st.just("2026-03-01"), before=st.just("+30d")),
     entry(present=st.booleans()),
-    entry(present=yes, field=st.sampled_from(["/*/a", "/*/*/id", "/*/A", "**/a/b", "**/0"])),
+    entry(
+        present=yes, field=st.sampled_from(["/*/a", "/*/*/id", "/*/A", "**/a/b", "**/*/a", "**/0"])
+    ),
 )
 
 

@@ -191,6 +191,7 @@ def test_peers_vote_on_what_an_override_takes_out_of_an_ignore(run):
         ("/*/*/0", {"d": {"a": [], "b": [1]}}, ["/d/a/0"]),
         ("**/nic/mac", {"nic": {"mac": 1}, "vm": [{"nic": {"ip": 1}}]}, ["/vm/0/nic/mac"]),
         ("**/id", {"a": {"id": 1, "b": {}}}, ["/a/b/id", "/id"]),
+        ("**/*/id", {"a": 1}, []),
         ("/d/*/~2", {"d": [{"*": 1}, {"x": 1}]}, ["/d/1/*"]),
     ],
 )
