@@ -104,6 +104,8 @@ def _with_both(one: Expectation, other: Expectation) -> Expectation:
 def record_options(text: bytes) -> RecordOptions:
     try:
         options = _EXACT_JSON.decode(text.decode())
+        if policy := [name for name in options if name not in RecordOptions.model_fields]:
+            raise RecordError("invalid_rules", f"only a rules file may set {', '.join(policy)}")
         if not regexes.fit_together(_regexes_in(options)):
             raise RecordError("too_large", _TOO_COSTLY)
         return RecordOptions.model_validate(options)

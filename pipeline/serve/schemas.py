@@ -81,6 +81,7 @@ def openapi(layout: Layout, *, is_paid: bool) -> Schema:
             "warnings": {"type": "array", "items": text},
         }
     )
+    answer["properties"]["not_judged"] = text | {"description": "Why there was nothing to judge."}
     responses = {200: _json("The verdict, whether the pair conforms or not.", answer)}
     responses |= {status: _json(meaning, error) for status, meaning in _REFUSALS.items()}
     if is_paid:

@@ -24,7 +24,7 @@ from tests.support import Report, lines, pair
 pytestmark = pytest.mark.without_history
 
 seeds = st.integers(0, 2**32)
-ANCHOR = pair("anchor", {"sure": "there"}, {"sure": "there"})
+ANCHOR = pair("anchor", {"sure": "there"}, {"sure": "there"}, model="of no override")
 
 
 def run_and_check(folder, file, records, rules):
@@ -46,14 +46,23 @@ def run_and_check(folder, file, records, rules):
     }
     assert report.rejects() == []
     reference.assert_agrees(report.leaves(), expected)
-    documents = [document_of(doc_id, rows.values()) for doc_id, rows in expected.items()]
+    presence = dict(report.rows("documents", "doc_id, presence"))
+    for record in records:
+        if presence[record["doc_id"]] == "untargeted":
+            assert all(row["target_value"] is None for row in expected[record["doc_id"]].values())
+        else:
+            assert presence[record["doc_id"]] == ("compared" if record["observed"] else "silent")
+    documents = [
+        document_of(name, presence[name], rows.values()) for name, rows in expected.items()
+    ]
     assert report.rows("documents", "doc_id, conforms, severity, waived") == sorted(documents)
 
 
-def document_of(doc_id, rows):
+def document_of(doc_id, presence, rows):
     severities = {row["severity"] for row in rows if row["deviates"]}
     worst = next((one for one in ("critical", "major", "minor") if one in severities), None)
-    return doc_id, not severities, worst, sum(row["waiver"] is not None for row in rows)
+    conforms = presence == "compared" and not severities
+    return doc_id, conforms, worst, sum(row["waiver"] is not None for row in rows)
 
 
 def plain_json(value):

@@ -251,7 +251,7 @@ def test_rejected_and_untargeted_devices_are_said(run, show):
     run(fleet(12) + unjudged, rules={"allow_unexpected": True})
     page = show()
     notice = page.locator("#notices li")
-    expect(notice).to_have_text("8 of 20 devices were not judged: 4 rejected, 4 untargeted.")
+    expect(notice).to_have_text("Not judged: 4 rejected, 4 untargeted.")
     expect(notice).to_be_in_viewport()
     assert "Every" not in page.inner_text("main")
     page.click("text=4 untargeted")
@@ -499,7 +499,7 @@ def test_every_difference_shows_and_no_figure_misleads(run, show):
     }
     run([pair("odd", target, observed), pair("odd2", {"v": 1}, {}), *fleet(19_998)], rules=PRESSURE)
     page = show()
-    assert tile(page, "Conforming").locator("b").inner_text() == "99.99%"
+    assert tile(page, "Conforming").locator("small").inner_text().startswith("99.99% of")
     find(page, "odd", "4 deviating leaves")
     assert page.locator("mark").all_text_contents() == ["A", "B", " ", r"\xa0"]
     assert column(page, "Delta")[:2] == ["+12,100 bar", "+0.10001 bar"]

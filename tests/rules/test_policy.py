@@ -151,9 +151,9 @@ def test_a_device_cannot_excuse_itself(run):
         "allow_unexpected": True,
         "null_is_absent": True,
         "arrays": [{"field": "/valves", "key": "id"}, {"field": "/dns", "unordered": True}],
-        "waivers": [WAIVER | {"ids": ["d"]}],
     }
-    report = run([pair("d", target, observed, **own)], rules=rules)
+    waiving = pair("e", target, observed, waivers=[WAIVER | {"ids": ["e"]}])
+    report = run([pair("d", target, observed, **own), waiving], rules=rules)
     assert report.rows("leaves", "path, deviates") == [
         ("/dns/1", False),
         ("/dns/2", False),
@@ -163,13 +163,13 @@ def test_a_device_cannot_excuse_itself(run):
         ("/valves/0/id", False),
         ("/valves/0/open", True),
     ]
-    assert report.warnings == ["fields of the records were passed over: waivers"]
+    assert report.rejects() == [(2, "e", "invalid_rules")]
 
 
 def test_diff_says_where_policy_belongs(cli):
     outcome = cli("diff", write_lines("r.json", [pair("d", {}, {}, secret_fields=["/a"])]))
     assert outcome.code == 2
-    assert "secret_fields (only a rules file may set it)" in outcome.err
+    assert "invalid_rules: only a rules file may set secret_fields" in outcome.err
 
 
 def test_no_policy_makes_a_silent_device_look_well(run):
@@ -188,8 +188,8 @@ def test_no_policy_makes_a_silent_device_look_well(run):
         ("b", "/tags", "missing_in_observed", None),
     ]
     assert report.rows("documents", "presence, conforms, severity, waived") == [
-        ("compared", True, None, 1),
         ("silent", False, "critical", 0),
+        ("silent", False, None, 1),
     ]
     assert report.counts["waived"] == 1
 

@@ -110,9 +110,10 @@ def test_groups_and_dollars_in_a_rewrite(diff):
 
 def test_a_record_cannot_bring_them(run):
     own = {"compare_as": [{"field": "/*", "as": "boolean"}], "json_strings": ["/*"]}
-    report = run([pair("a", {"on": True}, {"on": "yes"}, **own)])
-    assert report.statuses() == [("a", "/on", "type_mismatch")]
-    assert "compare_as" in report.warnings[0]
+    report = run([pair("a", {"on": True}, {"on": "yes"}, **own), pair("b", {"v": 1}, {"v": 1})])
+    assert report.rows("rejects", "doc_id, reason, message") == [
+        ("a", "invalid_rules", "only a rules file may set compare_as, json_strings")
+    ]
 
 
 def test_a_record_cannot_wrap_a_guarded_path_away(diff):

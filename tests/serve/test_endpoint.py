@@ -186,7 +186,8 @@ def test_a_costly_request_is_stopped_and_holds_up_no_other(server):
     with ThreadPoolExecutor() as pool:
         helpers = set(server.helpers)
         before = {one: one.cpu_times().user for one in helpers}
-        costly = pool.submit(server.post, with_costly_patterns(200))
+        slow = ["^(?i)" + r"\p{Any}" * 50 + str(number) for number in range(200)]
+        costly = pool.submit(server.post, EXAMPLE | {"ignore_fields": slow})
         wait_until(lambda: any(one.cpu_times().user > before[one] + 1 for one in helpers))
         assert server.client.get("/health").json() == {"status": "ok"}
         assert server.post(EXAMPLE).status_code == 200
@@ -194,6 +195,19 @@ def test_a_costly_request_is_stopped_and_holds_up_no_other(server):
     assert reason_of(costly.result()) == (400, "too_large")
     assert len(set(server.helpers) - helpers) == 1
     assert server.post(EXAMPLE).status_code == 200
+
+
+def test_patterns_that_are_too_large_together_are_refused(server):
+    response = server.post(with_costly_patterns(200))
+    assert (reason_of(response), "40 MiB" in response.text) == ((400, "too_large"), True)
+
+
+def test_a_pair_with_nothing_to_judge_does_not_conform(server):
+    answer = server.post({"target": {}, "observed": {"v": 1}, "allow_unexpected": True}).json()
+    assert (answer["conforms"], answer["not_judged"]) == (
+        False,
+        "the target has no leaf left to judge",
+    )
 
 
 def test_a_process_that_has_grown_is_replaced(server):
