@@ -46,11 +46,8 @@ def diff(
     warn_of_all(found.warnings)
     if as_json:
         why = {"not_judged": found.not_judged} if found.not_judged else {}
-        print(
-            to_json(
-                {"conforms": found.conforms, **why, "counts": found.counts, "leaves": found.leaves}
-            )
-        )
+        answer = {"conforms": found.conforms, **why, "counts": found.counts, "leaves": found.leaves}
+        print(to_json(answer))
     else:
         columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
         more = [
@@ -62,12 +59,8 @@ def diff(
             columns + more, (_row(leaf) + [leaf[name] for name in more] for leaf in found.leaves)
         )
         counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
-        if found.not_judged:
-            print(f"\nNot judged: {found.not_judged}")
-        else:
-            print(
-                f"\n{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}"
-            )
+        verdict = f"{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}"
+        print(f"\nNot judged: {found.not_judged}" if found.not_judged else f"\n{verdict}")
     raise typer.Exit(Exit.DONE if found.conforms else Exit.DOES_NOT_CONFORM)
 
 

@@ -109,19 +109,20 @@ FROM changes
 
 UNION ALL BY NAME
 
--- Those rows go on as they were.
+-- Those rows go on as they were, unless their device has left the fleet.
 SELECT
-    * EXCLUDE (presence, was_gone),
+    * EXCLUDE (presence, was_gone, has_left)
+        REPLACE (deviates AND NOT has_left AS deviates, if(has_left, NULL, waiver) AS waiver),
     presence = 'compared' AS is_undecided,
     if(deviates AND presence <> 'gone', 'unknown', NULL) AS change,
-    status AS previous_status,
+    if(deviates, status, NULL) AS previous_status,
     severity AS previous_severity,
     target_value AS previous_target_value,
     observed_value AS previous_observed_value,
     size AS previous_size,
     false AS has_target_moved,
     if(was_gone, NULL, problem_id) AS previous_problem_id
-FROM passed_over
+FROM (SELECT *, $has_inventory AND presence = 'gone' AS has_left FROM passed_over)
 
 -- In this order the rows of a finding lie together, and can be grouped in little memory.
 ORDER BY path

@@ -22,6 +22,7 @@ paired AS (
         coalesce(tonight.presence, if(is_expected, 'absent', 'gone')) AS found,
         found IN ('compared', 'untargeted') AS is_seen,
         found = 'compared' AS is_compared,
+        found = 'gone' AND $has_inventory AS has_left,
         coalesce(earlier.known_labels, earlier.labels, MAP {}) AS labels_so_far,
         if(
             map_keys(labels_so_far) = map_keys(tonight.labels),
@@ -53,7 +54,9 @@ SELECT
     ) AS has_same_rules,
     if(is_compared, $run_date, earlier.last_seen) AS last_seen,
     if(is_compared, tonight.labels, earlier.seen_labels) AS seen_labels,
-    if(is_compared, $rules_hash, earlier.rules_hash) AS rules_hash,
+    -- The drift of a device that has left is dropped, so on its return no cause can be told.
+    CASE WHEN is_compared THEN $rules_hash WHEN NOT has_left THEN earlier.rules_hash END AS rules_hash,
     if(is_compared, tonight.own_rules, earlier.own_rules) AS own_rules,
-    if(is_compared, tonight.deviations, coalesce(earlier.deviations, 0)) AS deviations
+    CASE WHEN is_compared THEN tonight.deviations WHEN has_left THEN 0 ELSE coalesce(earlier.deviations, 0) END
+        AS deviations
 FROM paired

@@ -5,5 +5,5 @@ WHERE closed >= date_trunc('month', $run_date)
 UNION ALL BY NAME
 SELECT doc_id, path, since, $run_date AS closed, runs, may_be_older, problem_id
 FROM drift
-WHERE change IS NOT NULL AND deviates IS NOT TRUE
+WHERE previous_status IS NOT NULL AND deviates IS NOT TRUE
 ORDER BY doc_id

@@ -45,7 +45,8 @@ def as_first_released(report):
         pq.write_table(pq.read_table(file, columns=columns, partitioning=None), file)
     first = json.loads((FIRST_RELEASE / "manifest.json").read_text())
     manifest = {name: report.manifest[name] for name in first} | {"tool_version": "0.1.0"}
-    manifest["counts"] = {name: report.counts[name] for name in first["counts"]}
+    counts = report.counts | {"nothing_to_judge": report.counts["untargeted"]}
+    manifest["counts"] = {name: counts[name] for name in first["counts"]}
     manifest["files"] = [name for name in manifest["files"] if (report.folder / name).exists()]
     (report.folder / "manifest.json").write_text(json.dumps(manifest))
 

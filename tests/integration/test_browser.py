@@ -499,7 +499,7 @@ def test_every_difference_shows_and_no_figure_misleads(run, show):
     }
     run([pair("odd", target, observed), pair("odd2", {"v": 1}, {}), *fleet(19_998)], rules=PRESSURE)
     page = show()
-    assert tile(page, "Conforming").locator("small").inner_text().startswith("99.99% of")
+    assert tile(page, "Conforming").locator("small").inner_text() == "99.995% of the 19,999 judged"
     find(page, "odd", "4 deviating leaves")
     assert page.locator("mark").all_text_contents() == ["A", "B", " ", r"\xa0"]
     assert column(page, "Delta")[:2] == ["+12,100 bar", "+0.10001 bar"]

@@ -21,7 +21,8 @@ def test_one_large_jsonl_file_spreads_and_survives_a_lost_worker(run, cluster, l
     expected = digest(run(inputs=large, out="local"))
     whole = run(inputs=large, scheduler=address, out="whole")
     assert digest(whole) == expected
-    assert whole.rejects() == [(30_001, None, "invalid_json"), (30_002, "d0", "duplicate_id")]
+    assert whole.rejects() == [(30_001, None, "invalid_json")]
+    assert whole.counts["superseded"] == 1
 
     process = start(
         "run", large, "--out", "report", "--run-date", "2026-03-01", "--scheduler", address

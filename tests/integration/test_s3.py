@@ -106,6 +106,15 @@ def test_many_threads_read_one_object(cli, s3, root, large):
         assert cli("query", f"{root}/report", query, "--format", "json").json == [{"n": 3_000_000}]
 
 
+def test_a_rerun_that_lacks_devices_leaves_the_published_run(cli, s3, root):
+    report = f"{root}/report"
+    for count, flags, code in [(9, [], 0), (1, [], 1), (1, ["--dry-run"], 0)]:
+        s3.pipe_file(f"{root}/fleet.jsonl", lines(fleet(count)))
+        assert cli("run", f"{root}/fleet.jsonl", "--out", report, *flags).code == code
+        assert totals(cli, report) == [(str(today()), "1", 9)]
+    assert_holds_only_published_files(s3, report)
+
+
 def test_run_rerun_query_check_html_and_prune(cli, s3, root):
     report, old, new = f"{root}/report", str(today() - timedelta(9)), str(today())
     s3.pipe_file(f"{root}/in/a [1].jsonl", lines(fleet(3, observed=2)))
@@ -120,7 +129,7 @@ def test_run_rerun_query_check_html_and_prune(cli, s3, root):
         == 0
     )
     assert totals(cli, report) == [(old, "2", 3), (new, "1.5", 2)]
-    assert (cli("check", report).code, cli("check", report, "--max-absent", "0").code) == (0, 3)
+    assert (cli("check", report).code, cli("check", report, "--max-absent", "1").code) == (3, 0)
     assert cli("html", report, "--out", f"{root}/page.html").code == 0
     page = s3.cat_file(f"{root}/page.html").decode()
     assert "Fixed <b>0</b>" in page

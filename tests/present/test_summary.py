@@ -109,7 +109,7 @@ def test_where_says_that_no_device_has_a_label(cli, run):
         (["--severity", "major", "--max-absent", 2], 20),
         (["--severity", "minor", "--max-absent", 2], 21),
         (["--severity", "major", "--where", "site=Lyon"], 1 + 1),
-        (["--where", "site=Lyon", "--max-absent", 1], 3),
+        (["--where", "site=Lyon", "--max-absent", 1], 2),
     ],
 )
 def test_the_gate_by_severity_and_by_owner(cli, nights, flags, count):

@@ -164,10 +164,12 @@ def test_a_device_that_the_inventory_drops_has_left(run, gate, way):
     assert query("FROM open_drift") == query("FROM drift_changes WHERE change = 'fixed'") == []
     ((state, title),) = query("SELECT state, title FROM problems WHERE run_date = '2026-03-03'")
     assert (state, "repaired" in title) == ("closed", False)
+    assert query("SELECT doc_id, day(opened), day(closed) FROM episodes") == [("b", 1, 3)]
     run([pair("a", RIGHT, RIGHT)], day=4)
     assert gate().code == 0
     night(5, "a", {"a": RIGHT, "b": WRONG})
     assert gate().code == 3
+    assert query("SELECT doc_id, day(since), cause FROM open_drift") == [("b", 5, None)]
 
 
 def test_a_date_whose_records_have_no_ids_stands_alone(cli, run):

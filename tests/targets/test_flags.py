@@ -46,7 +46,7 @@ def test_it_is_refused_with_the_way_out(cli, flags, message):
 @pytest.mark.parametrize("ids", [None, "d1"], ids=["no devices", "a clash"])
 def test_several_target_files_point_at_layers(cli, ids):
     for name in ("base.json", "site.json") if ids else ():
-        write(name, f'{{"doc_id": "{ids}", "v": 1}}')
+        write(name, f'{{"doc_id": "{ids}", "v": "{name}"}}')
     targets = "--target", "base.json", "--target", "site.json"
     assert "--layer base.yaml" in cli("run", *targets, *OBSERVED.split(), "--out", "report").err
 

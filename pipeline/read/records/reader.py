@@ -177,8 +177,9 @@ class RecordReader:
             if twin is None and record.doc_id is None:
                 record.doc_id = self._id_in(members)
             if at.latest_by is not None:
-                record.rank = self._rank(raw.at(members, at.latest_by))
-                self._note("--latest-by", members, is_found=record.rank != NO_RANK)
+                time = raw.at(members, at.latest_by)
+                self._note("--latest-by", members, is_found=not raw.is_absent(time))
+                record.rank = self._rank(time)
             if len(record.labels) < len(at.labels):
                 self._sample(members)
                 for name, value in labels:
