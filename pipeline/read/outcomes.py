@@ -34,7 +34,7 @@ class Outcome(StrEnum):
     TIED = auto()
     UNORDERED = auto()
     TOO_OLD = auto()
-    LEFT_BEHIND = auto()
+    FAR_BEHIND = auto()
     NO_TARGET = auto()
     NO_KEY = auto()
 
@@ -52,7 +52,7 @@ REJECTIONS = {
     Outcome.TOO_OLD: RecordError(
         "stale", "the latest record of this id is older than --not-before"
     ),
-    Outcome.LEFT_BEHIND: RecordError(
+    Outcome.FAR_BEHIND: RecordError(
         "stale",
         f"the latest record of this id is over {DAYS_TO_GO_STALE} days older than the median"
         " device's; --not-before sets another limit",

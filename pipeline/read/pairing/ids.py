@@ -64,7 +64,7 @@ SELECT feed, file, row, doc_id, target_id, size,
         WHEN is_rival THEN if(rank = '', 'conflicting', 'tied')
         WHEN NOT is_head THEN 'superseded'
         WHEN feed <> 'target' AND rank < $oldest THEN 'too_old'
-        WHEN rank LIKE 't%' AND rank < $oldest_time THEN 'left_behind'
+        WHEN rank LIKE 't%' AND rank < $oldest_time THEN 'far_behind'
         ELSE 'compared'
     END AS outcome
 FROM keys
