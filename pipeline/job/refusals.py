@@ -85,7 +85,10 @@ def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:
                 if pointer is None
                 else f"nothing was found at {pointer}{_nearest(pointer, tally.all_feeds())}"
             )
-            raise UsageError(f"{user} goes by the label {name}, which no device has: {cause}")
+            raise UsageError(
+                f"{user} goes by the label {name}, which no device has: {cause}."
+                " Mend the label, or take out what goes by it"
+            )
 
 
 def _nearest(pointer: str, feed: FeedTally) -> str:

@@ -223,11 +223,11 @@ def _absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
         WHERE last_reported IS NOT NULL""",
         has_inventory=reader.manifest.inventory is not None,
     )
-    standing = reader.standing
-    missed = replace(standing, absent=standing.absent + more["gone"], rejected=more["rejected"])
-    count = missed.silent + missed.absent + missed.rejected
-    result = _at_most(limit, count, known + more["gone"], "devices were missed")
-    detail = f": {missed.reasons('silent', 'absent', 'rejected')}" if count else ""
+    missed, gone = replace(reader.standing, rejected=more["rejected"]), more["gone"]
+    count = missed.silent + missed.absent + missed.rejected + gone
+    result = _at_most(limit, count, known + gone, "devices were missed")
+    parts = [missed.reasons("silent", "absent", "rejected"), gone and f"{gone:,} long absent"]
+    detail = f": {', '.join(filter(None, parts))}" if count else ""
     return replace(result, text=result.text + detail)
 
 

@@ -84,11 +84,12 @@ def test_untargeted_devices_have_a_limit_of_their_own(run, gate):
     assert [gate(*limit) for limit in limits] == [3, 0, 3, 0, 3]
 
 
-def test_a_device_of_the_previous_run_is_absent_however_long_ago_that_was(run, gate):
+def test_a_device_of_the_previous_run_is_absent_however_long_ago_that_was(cli, run, gate):
     run([device("a", "Oslo"), device("b", "Oslo")], labels=LABELS, run_date=date(2025, 3, 1))
     run([device("a", "Oslo")], labels=LABELS)
     for where in ([], ["--where", "site=Oslo"]):
         assert [gate(*where, "--max-absent", limit) for limit in ("49%", "50%")] == [3, 0]
+    assert ": 1 long absent" in cli("check", "report", "--run-date=latest", "--max-absent=0").out
 
 
 def test_a_share_of_the_records_is_the_same_for_a_where_that_matches_all(run, gate):

@@ -66,7 +66,8 @@ def test_two_entries_that_could_not_be_one_are_refused(cli, entries, reason, pre
     outcome = cli("explain", write("rules.json", json.dumps(rules)), "/v")
     assert outcome.code == 2
     assert (
-        f"{prefix}expect[0] and {prefix}expect[1] cannot both hold at /v ({reason}" in outcome.err
+        f"{prefix}expect[0] and {prefix}expect[1] cannot be one entry for /v ({reason}"
+        in outcome.err
     )
     assert "a later file or an override" in outcome.err
     assert "CANARY" not in outcome.err
