@@ -72,8 +72,8 @@ def join_expectations(rules: Rules, origin: str) -> Rules:
                 by_field[entry.field] = _with_both(by_field.get(entry.field, entry), entry)
             except ValueError as error:
                 faults.append(
-                    f"{prefix}expect[{first[entry.field]}] and {prefix}expect[{index}] cannot be one"
-                    f" entry for {entry.field} ({error}); keep one, or put the one that should"
+                    f"{prefix}expect[{first[entry.field]}] and {prefix}expect[{index}] cannot be"
+                    f" one entry for {entry.field} ({error}); keep one, or put the one that should"
                     " replace the other in a later file or an override"
                 )
         entries = [by_field[entry.field] for entry in policy.expect]
