@@ -185,6 +185,7 @@ def test_any_mix_of_options(cli, seed):
         return ask("query", "out/report", query, "--format", "json").json
 
     Path("out").mkdir()
+    seen_before = set()
     for day, night in zip(DAYS, draw(rng, FORMS[seed % len(FORMS)]), strict=True):
         to = "--out", "out/report", "--run-date", day, "--metrics", "out/metrics.prom"
         tried = ask("run", *night.arguments, *to, "--dry-run", "--json").json
@@ -216,9 +217,15 @@ def test_any_mix_of_options(cli, seed):
         assert list(map(int, re.findall(r" <b[^>]*>(\d+)</b>", page)[:3])) == counts
 
         is_fine = counts[1:] == [0, 0] and not summary["rejects"]
-        assert (
-            checked.code == gate(*STRICT) == gate("--where", "fleet=all") == (0 if is_fine else 3)
+        assert checked.code == gate("--where", "fleet=all") == (0 if is_fine else 3)
+        # After the long gap, `--max-absent` also counts the devices that are no longer known.
+        has_lost_some = (
+            day == DAYS[1] and "--inventory" not in night.arguments and seen_before - found.keys()
         )
+        # And `--max-untargeted` counts those with drift on which their peers no longer agree.
+        undecided = rows("FROM open_drift WHERE undecided")
+        assert gate(*STRICT) == (3 if has_lost_some or undecided else checked.code)
+        seen_before = {doc_id for doc_id in found if found[doc_id] in ("compared", "untargeted")}
         assert is_fine or {gate("--where", f"site={site}") for site in SITES} != {0}
     limits = [limit.replace("0", rng.choice(["1", "15%", "20%", "40%"])) for limit in STRICT]
     limits += [
