@@ -73,11 +73,14 @@ def _require_ids_to_join_on(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]
 
 def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:
     """With a label that no device has, an override or a layer would hold none of them."""
+    if not tally.pairs.documents:
+        # `require_something_compared` has the better message for that.
+        return
     overrides = enumerate(checked.rules.overrides)
     users = {name: f"overrides[{index}]" for index, override in overrides for name in override.when}
     for layer in checked.layers:
         users |= dict.fromkeys(layer.template.labels, f"the layer {layer.template.shown}")
-    for name, user in users.items() if tally.pairs.documents else ():
+    for name, user in users.items():
         if name not in tally.pairs.labels:
             pointer = checked.job.layout.labels.get(name)
             cause = (
@@ -94,11 +97,13 @@ def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:
 def _nearest(pointer: str, feed: FeedTally) -> str:
     """A field's own name counts most: `/serial` is nearer to `/meta/Serial` than to `/site`."""
 
+    def ratio(one: str, other: str) -> float:
+        return difflib.SequenceMatcher(None, one.casefold(), other.casefold()).ratio()
+
     def likeness(field: str) -> float:
-        whole = field.casefold(), pointer.casefold()
-        names = (text.rpartition("/")[2] for text in whole)
-        ratios = (difflib.SequenceMatcher(None, *pair).ratio() for pair in (names, whole))
-        return 2 * next(ratios) + next(ratios)
+        return 2 * ratio(field.rpartition("/")[2], pointer.rpartition("/")[2]) + ratio(
+            field, pointer
+        )
 
     nearest = max((field for field in feed.scalars if field != pointer), key=likeness, default=None)
     return "" if nearest is None else f"; the nearest field is {spelled(nearest)}"

@@ -53,10 +53,6 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
     targets = read_pieces(shard.pieces) if shard.pieces else None
     listed = shard.outcomes.cast({"outcome": pl.String}).join(_REJECTIONS, "outcome", "left")
     for first_row, records in _records(shard):
-        if shard.file.feed == "target":
-            # A target is compared in its own shard only if no observed record has its id.
-            records = records.drop_columns("is_silent")
-            records = records.append_column("is_silent", pa.repeat(True, len(records)))
         outcomes = _outcomes(listed, first_row, records)
         if shard.file.listed_labels is not None:
             above = _listed_labels(shard.file, first_row, len(records))
@@ -75,6 +71,10 @@ def open_shard(shard: Shard, tally: FeedTally) -> Iterator[tuple[pa.Table, pa.Ta
             rejects = rejects.append_column(name, outcomes[name].filter(is_reject).to_arrow())
         is_pair = outcome == Outcome.COMPARED
         pairs = records if is_pair.all() else records.filter(is_pair.to_arrow())
+        if shard.file.feed == "target":
+            # A target is compared in its own shard only if no observed record has its id.
+            pairs = pairs.drop_columns("is_silent")
+            pairs = pairs.append_column("is_silent", pa.repeat(True, len(pairs)))
         if targets is None:
             yield pairs.append_column("has_both", pa.repeat(False, len(pairs))), rejects
             continue

@@ -11,7 +11,7 @@ from msgspec import Raw
 from pipeline.base.errors import RecordError
 from pipeline.base.json_text import WHOLE, encode, too_deep, validated
 from pipeline.base.pointers import Pointer
-from pipeline.base.vocabulary import MAX_NAME_BYTES
+from pipeline.base.vocabulary import EMPTY_DOCUMENT, MAX_NAME_BYTES
 
 
 class Text(bytes):
@@ -31,7 +31,7 @@ QUOTE, _BRACE, _BRACKET = b'"{['
 _STRING = msgspec.json.Decoder(str)
 MEMBERS: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
-_EMPTY = re.compile(rb"\{\s*\}")
+_EMPTY = re.compile(EMPTY_DOCUMENT.encode())
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
@@ -60,7 +60,7 @@ def is_absent(value: Value | None) -> bool:
 
 
 def is_empty(an_object: Raw) -> bool:
-    return bool(_EMPTY.fullmatch(memoryview(an_object)))
+    return bool(_EMPTY.match(memoryview(an_object)))
 
 
 def scalar_text(value: Value) -> str:
