@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted, some_of
-from pipeline.base.vocabulary import MASK, SIDES, Reason
-from pipeline.history.masking import newest_date_that_holds
+from pipeline.base.vocabulary import SIDES, Reason
 from pipeline.job.counts import RunTally
-from pipeline.job.preflight import CheckedJob, newest_manifest
+from pipeline.job.preflight import CheckedJob
+from pipeline.job.secret_warnings import about_the_secrets
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import sample_paths
 from pipeline.read.files.formats import FORMAT_FLAG
@@ -79,7 +79,7 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
         *_about_the_documents(checked, tally),
         *_about_the_targets(checked, tally),
         *_about_the_inventory(tally),
-        *_about_the_secrets(checked, tally),
+        *about_the_secrets(checked, tally),
         *idle_rules(
             checked.rules, tally.pairs.usage, lambda: sample_paths(draft), checked.run_date
         ),
@@ -222,28 +222,6 @@ def _about_the_inventory(tally: RunTally) -> Iterator[str]:
         f"devices that the inventory does not list ({match.unlisted:,}),"
         f" such as {some_of(match.unlisted_ids)}{fix}"
     )
-
-
-def _about_the_secrets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
-    secrets = checked.redactor.secrets(tally.pairs.secret_labels)
-    for name in secrets.labels:
-        yield f"the label {name} may hold a value of secret_fields, so it is shown as {MASK}"
-    newest = newest_manifest(checked.report)
-    masked_so_far = newest.secrets.fields if newest else {}
-    if dropped := [pattern for pattern in masked_so_far if pattern not in secrets.fields]:
-        yield (
-            f"the newest run masked {some_of(dropped)}, which these rules no longer list under"
-            " secret_fields, so such values may be stored in clear; if that is a mistake, restore"
-            " the entry and run this date again"
-        )
-    if secrets.fields and (
-        day := newest_date_that_holds(secrets, checked.report, checked.run_date)
-    ):
-        yield (
-            f"older dates still hold values that are secret now, most lately {day}; html, summary,"
-            " problems and show mask them, but a query does not: run those dates again, or prune"
-            " them"
-        )
 
 
 def likely_flags(layout: Layout, read: FeedTally, feed: Feed) -> str:
