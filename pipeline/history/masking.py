@@ -15,7 +15,6 @@ from pipeline.base.errors import TwindiffError, UsageError
 from pipeline.base.patterns import PatternSet, Place, first_use
 from pipeline.base.pointers import ancestors, escape, unescape
 from pipeline.base.report_format import Manifest, Secrets
-from pipeline.base.secrecy import MAY_BE_JSON, Secrecy
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, PEER_PATHS
@@ -28,6 +27,7 @@ from pipeline.history.database import (
     run_rows,
 )
 from pipeline.history.snapshot import Run, Snapshot
+from pipeline.secrets.secrecy import MAY_BE_JSON, Secrecy
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -12,7 +12,6 @@ from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.patterns import Place, literal_path
 from pipeline.base.report_format import Secrets
-from pipeline.base.secrecy import Secrecy
 from pipeline.base.vocabulary import MASK
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.records.addresses import Addresses
@@ -22,6 +21,7 @@ from pipeline.rules.files import rules_in_force
 from pipeline.rules.options import Override, Rules
 from pipeline.rules.selectors import as_set
 from pipeline.rules.usage import Usage
+from pipeline.secrets.secrecy import Secrecy
 
 When = dict[str, list[str]]
 

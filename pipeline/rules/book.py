@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from pipeline.base.patterns import REGEX, Patterns, PatternSet, Place, first_use, keys_of
 from pipeline.base.pointers import escape, unescape
-from pipeline.base.secrecy import Secrecy
 from pipeline.rules.checks.strings import folds_case
 from pipeline.rules.layers import Layer, PolicyLayer
 from pipeline.rules.options import ArrayNaming, Options, Rules
@@ -17,6 +16,7 @@ from pipeline.rules.spellings import AS_WRITTEN, Spelling, name_of
 from pipeline.rules.validation import record_options
 from pipeline.rules.values import Labels, Listed
 from pipeline.rules.waivers import Waivers
+from pipeline.secrets.secrecy import Secrecy
 
 _REMEMBERED = 1 << 14
 _LONGEST_REMEMBERED_PATH = 256

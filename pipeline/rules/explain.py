@@ -7,7 +7,6 @@ from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import some_of
 from pipeline.base.options import RulesSource
-from pipeline.base.secrecy import Secrecy
 from pipeline.base.vocabulary import MASK
 from pipeline.rules.book import Rulebook
 from pipeline.rules.conditions.one_of import OneOf
@@ -18,6 +17,7 @@ from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
 from pipeline.rules.values import MEMBERS, Listed, as_json, meets
+from pipeline.secrets.secrecy import Secrecy
 
 _IDS_SHOWN = 5
 

@@ -6,10 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.base.patterns import Patterns, literal_path, specificity
 from pipeline.base.pointers import ancestors
-from pipeline.base.secrecy import Secrecy
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import Listed
+from pipeline.secrets.secrecy import Secrecy
 
 Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming, Rewrite, CompareAs, Default)
 

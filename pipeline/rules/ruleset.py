@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pipeline.base.patterns import ANY_DEPTH, ANY_PARENT, Patterns, literal_path, specificity
-from pipeline.base.secrecy import Cover
 from pipeline.base.vocabulary import MASK, Severity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
@@ -15,6 +14,7 @@ from pipeline.rules.layers import Layer, Match, best_first, in_force, winner
 from pipeline.rules.options import SCALARS, ArrayNaming, Expectation, Tolerance
 from pipeline.rules.spellings import AS_WRITTEN, CompareAs, Default, Rewrite, Spelling
 from pipeline.rules.values import COVERING, Listed, Unexpected
+from pipeline.secrets.secrecy import Cover
 
 _ALL_LISTS = frozenset(Listed)
 _GUARDING = frozenset({Listed.CRITICAL, Listed.CLOSED})

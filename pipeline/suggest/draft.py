@@ -15,13 +15,13 @@ from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
 from pipeline.base.patterns import LONGEST_PATTERN, PatternSet
 from pipeline.base.pointers import ancestors
-from pipeline.base.secrecy import Secrecy
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, explaining_failures, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import masked_tables
 from pipeline.rules.values import FILE_ENTRIES
+from pipeline.secrets.secrecy import Secrecy
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras
 from pipeline.suggest.proposals import (

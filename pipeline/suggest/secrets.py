@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from pipeline.base.patterns import Place
-from pipeline.base.secrecy import Secrecy
 from pipeline.base.sql_text import sql_file
 from pipeline.history.database import Database
+from pipeline.secrets.secrecy import Secrecy
 from pipeline.suggest.proposals import Proposal
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")

@@ -7,12 +7,12 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Ints
-from pipeline.base.secrecy import MAY_BE_JSON
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import for_every_pair
 from pipeline.rules.ruleset import Hides, Rule, Ruleset
+from pipeline.secrets.secrecy import MAY_BE_JSON
 
 _NUMBERED = "/~#([0-9]{1,18})$"
 
