@@ -4,6 +4,7 @@ import difflib
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -32,6 +33,7 @@ from pipeline.rules.advice import idle_rules
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import RecordOptions
+from pipeline.rules.usage import Usage
 
 _WHY_NOT_JUDGED = {
     "silent": "the observed document is empty, so there is nothing to judge",
@@ -57,17 +59,30 @@ def diff(
     objects = [_object_in(file, Yaml(layout.yaml, tally)) for file in files]
     with _faults_of(*files):
         record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
-        found = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
-    return msgspec.structs.replace(found, warnings=[*about_yaml(tally), *found.warnings])
+        found, usage = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
+    paths = [leaf["path"] for leaf in found.leaves]
+    idle = idle_rules(book.rules, usage, lambda: paths, run_date, of_a_fleet=False)
+    return msgspec.structs.replace(found, warnings=[*about_yaml(tally), *idle])
 
 
-def diff_request(text: bytes, book: Rulebook, layout: Layout, run_date: date) -> Difference:
-    """Takes a request in JSON. Raises `RecordError` for one that a run would reject."""
+def diff_request(
+    text: bytes, book: Rulebook, layout: Layout, run_date: date
+) -> tuple[Difference, list[str]]:
+    """Takes a request in JSON. Raises `RecordError` for one that a run would reject.
+
+    The warnings about the rules come apart from the answer. They get none of the request's paths,
+    and one pair of types for a tolerance, so the rules alone limit what they can say.
+    """
     record = _request(_json_object(text, "only JSON in UTF-8 is read"), layout)
-    return _difference(record, "request", book, run_date)
+    found, usage = _difference(record, "request", book, run_date)
+    one_each = {met[0]: met for met in sorted(usage.types_met)}
+    usage = replace(usage, types_met=set(one_each.values()))
+    return found, idle_rules(book.rules, usage, list, run_date, of_a_fleet=False)
 
 
-def _difference(record: Record, name: str, book: Rulebook, run_date: date) -> Difference:
+def _difference(
+    record: Record, name: str, book: Rulebook, run_date: date
+) -> tuple[Difference, Usage]:
     (comparison,) = compare(batch_of_one(record, name), book, run_date)
     for fault in comparison.faults.values():
         raise fault.bare()
@@ -76,16 +91,14 @@ def _difference(record: Record, name: str, book: Rulebook, run_date: date) -> Di
     named = {"doc_id": comparison.pairs["doc_id"][0].as_py()}
     leaves = [named | row for row in rows.iter_rows(named=True)]
     leaves.sort(key=lambda leaf: pointers.reading_order(leaf["path"]))
-    paths = [leaf["path"] for leaf in leaves]
-    warnings = idle_rules(book.rules, comparison.usage, lambda: paths, run_date, of_a_fleet=False)
     not_judged = _WHY_NOT_JUDGED.get(comparison.presence[0])
     return Difference(
         conforms=not (not_judged or rows["deviates"].any()),
         not_judged=not_judged,
         counts={name: sum(leaf["status"] == name for leaf in leaves) for name in STATUS_NAMES},
         leaves=leaves,
-        warnings=list(warnings),
-    )
+        warnings=[],
+    ), comparison.usage
 
 
 def _request(members: raw.Members, layout: Layout) -> Record:

@@ -7,8 +7,10 @@ bring 600 such patterns. A thread could not be stopped, nor made to give its mem
 import asyncio
 import gc
 import itertools
+import logging
 import resource
 import signal
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache
 from queue import SimpleQueue
@@ -16,6 +18,7 @@ from typing import NamedTuple, Self
 
 from pipeline.base import patterns, regexes
 from pipeline.base.errors import RecordError, TwindiffError, where_it_arose
+from pipeline.base.escaping import visible
 from pipeline.base.json_text import to_json
 from pipeline.base.report_format import today
 from pipeline.job.diff import diff_request
@@ -32,6 +35,8 @@ _MOST_GROWTH = 2
 """A process is replaced once it has needed so many times the memory that it started with."""
 _NOTHING_TO_COMPARE = b'{"target": {}, "observed": {}}'
 
+_log = logging.getLogger(__name__)
+
 
 class Settings(NamedTuple):
     rules: str
@@ -47,6 +52,7 @@ class _Process(NamedTuple):
 
 class _Reply(NamedTuple):
     outcome: str | Exception
+    about_the_rules: Sequence[str] = ()
     has_grown: bool = False
 
 
@@ -58,6 +64,8 @@ class Comparers:
         self._numbers = itertools.count()
         self._idle: asyncio.PriorityQueue[_Process] = asyncio.PriorityQueue()
         """The oldest goes first: it is warm, while a new one may still be at its imports."""
+        self._logged: set[str] = set()
+        """It stays small, as `diff_request` has only a few warnings for each entry of the rules."""
 
     async def __aenter__(self) -> Self:
         for _ in range(self._count):
@@ -71,7 +79,11 @@ class Comparers:
 
     async def answer(self, request: bytes) -> str:
         """Returns JSON. Raises `RecordError` for a bad request, and `TransientError` for a loss."""
-        outcome, _ = await self._reply(request)
+        outcome, about_the_rules, _ = await self._reply(request)
+        for warning in about_the_rules:
+            if warning not in self._logged:
+                self._logged.add(warning)
+                _log.warning("in a request, %s", visible(warning))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -105,16 +117,16 @@ def _compared(task: tuple[bytes, Settings]) -> _Reply:
     book, memory = rulebook_of(settings.rules), _first_peak()
     # SIGPROF has no handler, so it ends the process, also in the midst of native code.
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-    outcome: str | Exception
     try:
-        outcome = to_json(diff_request(request, book, settings.layout, today()))
+        answer, about_the_rules = diff_request(request, book, settings.layout, today())
+        reply = _Reply(to_json(answer), about_the_rules)
     except RecordError as fault:
-        outcome = fault.bare()
+        reply = _Reply(fault.bare())
     except Exception as error:
-        outcome = TwindiffError(where_it_arose(error))
+        reply = _Reply(TwindiffError(where_it_arose(error)))
     signal.setitimer(signal.ITIMER_PROF, 0)
     _forget_the_request()
-    return _Reply(outcome, has_grown=_peak() > _MOST_GROWTH * memory)
+    return reply._replace(has_grown=_peak() > _MOST_GROWTH * memory)
 
 
 def _forget_the_request() -> None:

@@ -45,7 +45,9 @@ def flags(tmp_path_factory):
 def server(flags):
     with endpoint(*flags) as server:
         yield server
-        assert server.log == f"Serving {server.url} for free\n"
+        first, *others = server.log.splitlines()
+        assert first == f"Serving {server.url} for free"
+        assert [line for line in others if " WARNING in a request, " not in line] == []
 
 
 def reason_of(response):
@@ -69,7 +71,27 @@ def test_the_example(server):
     deviations = [leaf["path"] for leaf in answer["leaves"] if leaf["deviates"]]
     assert deviations == ["/firmware", "/site/radius_km"]
     assert answer["conforms"] is False
-    assert answer["warnings"][0] == "the pattern /nowhere of the rules matched no path"
+
+
+def test_warnings_about_the_rules_go_to_the_log_once_with_nothing_of_a_request(cli):
+    rules = {
+        "minor_fields": ["/nowhere", "/mode"],
+        "arrays": [{"field": "/ports", "key": "name"}],
+        "tolerances": [{"field": "/v/*", "tolerance_abs": 1}],
+        "waivers": [{"fields": ["/v"], "until": "2020-01-01", "reason": "old\npumps"}],
+    }
+    flags = "--rules", write("rules.json", json.dumps(rules))
+    with endpoint(*flags) as server:
+        assert "WARNING" not in server.log
+        for number, other in enumerate([None, [], False] * 2):
+            side = {"MODE": 1, "ports": [{f"{SECRET}\x1b{number}": 1}], "v": ["x", other]}
+            assert server.post(pair("a", side, side)).json()["warnings"] == []
+        log = server.log
+    for warning in ("/nowhere of", "no element of /ports", "/v/* never", r"(old\npumps) ended"):
+        assert log.count(warning) == 1
+    assert [text for text in (SECRET, "MODE", "\x1b") if text in log] == []
+    printed = cli("diff", write("request.json", json.dumps(pair("a", side, side))), *flags)
+    assert "did you mean /MODE?" in printed.err
 
 
 def test_the_first_call_in_the_manual(server):
@@ -77,15 +99,14 @@ def test_the_first_call_in_the_manual(server):
     (shown,) = map(json.loads, blocks("endpoint.md", "json"))
     answer = server.post(shlex.split(command)[-1]).json()
     leaves = [{name: leaf[name] for name in shown["leaves"][0]} for leaf in answer["leaves"]]
-    assert answer | {"leaves": leaves, "warnings": []} == shown
+    assert answer | {"leaves": leaves} == shown
 
 
 def test_every_worked_example_gets_the_answer_of_diff(server, flags, cli):
     for case in (*CASES, *POLICIES):
         printed = cli("diff", write("request.json", case["record"]), *flags, "--json")
-        warnings = [line.removeprefix("warning: ") for line in printed.err.splitlines()]
         answer = server.post(case["record"]).json()
-        assert answer == printed.json | {"warnings": warnings}
+        assert answer == printed.json | {"warnings": []}
 
 
 def test_numbers_are_not_rounded_on_the_way(server):
