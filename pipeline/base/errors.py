@@ -41,6 +41,11 @@ class RecordError(Exception):
         return RecordError(self.reason, self.cause, self.detail)
 
 
+def type_of(error: BaseException) -> str:
+    """Stands for a library's message, which may quote the input. Raise `from` the error."""
+    return f"{type(error).__name__} (for its message, see __cause__ or set TWINDIFF_DEBUG=1)"
+
+
 def where_it_arose(error: BaseException) -> str:
     """A library's own words may quote the input, and so a secret."""
     last = traceback.extract_tb(error.__traceback__)[-1]

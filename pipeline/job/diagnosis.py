@@ -17,6 +17,7 @@ from pipeline.read.files.mistaken import mistaken_format
 from pipeline.read.files.units import InputFile
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
+from pipeline.read.records.headers import OBSERVED_WORDS, TARGET_WORDS, some_names
 from pipeline.read.records.nesting import USUAL_SEPARATORS
 from pipeline.read.records.presets import PRESETS
 from pipeline.rules.advice import idle_rules
@@ -30,10 +31,8 @@ TARGETS_AS_LAYERS = (
 )
 _FILES_LOOKED_AT = 20
 _LIKELY_FIELDS = {
-    "--target-at": re.compile(
-        r"target|desired|expected|golden|intended|wanted|spec", re.IGNORECASE
-    ),
-    "--observed-at": re.compile(r"observed|reported|actual|measured|current", re.IGNORECASE),
+    "--target-at": re.compile(TARGET_WORDS, re.IGNORECASE),
+    "--observed-at": re.compile(OBSERVED_WORDS, re.IGNORECASE),
     "--id-at": re.compile(
         r"^(id|name|serial|uuid|asset|device)$|^(doc|device|thing|asset|host|serial).?(id|name|number)$",
         re.IGNORECASE,
@@ -110,11 +109,11 @@ def _fix_for_rejects(
             filter(None, map(mistaken_format, checked.files[feed][:_FILES_LOOKED_AT])), None
         )
     if reason == "unknown_target" and (fields := tally.feeds["target"].fields_found):
-        return f"the targets have the fields {some_of(fields)}; try --target-id-at POINTER"
+        return f"the targets have the fields {some_names(fields)}; try --target-id-at POINTER"
     lack_a_side = reason == "invalid_record" and 2 * read.without_a_side >= read.rejects[reason]
     if lack_a_side and (fields := read.fields_found):
         flags = likely_flags(checked.job.layout, read, feed)
-        fix = f"the fields found are {some_of(fields)}; try {flags}"
+        fix = f"the fields found are {some_names(fields)}; try {flags}"
         if feed == "pairs" and not re.search("--target-at /", flags):
             fix += f". If the export has no targets, give it as --observed, with {WAYS_TO_A_TARGET}"
         return fix
@@ -156,7 +155,7 @@ def about_yaml(read: FeedTally) -> Iterator[str]:
 def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds, pairs = tally.all_feeds(), tally.pairs
     if pairs.documents and feeds.fields_passed_over:
-        yield f"fields of the records were passed over: {some_of(feeds.fields_passed_over)}"
+        yield f"fields of the records were passed over: {some_names(feeds.fields_passed_over)}"
     if pairs.numbered:
         feed: Feed = "pairs" if "pairs" in tally.feeds else "observed"
         yield (

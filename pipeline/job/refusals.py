@@ -9,6 +9,7 @@ from pipeline.base.figures import counted, spelled
 from pipeline.base.report_format import DamagedDateError, is_published
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS
+from pipeline.base.vocabulary import MASK
 from pipeline.history.database import (
     ReportFiles,
     explaining_failures,
@@ -23,6 +24,7 @@ from pipeline.job.preflight import CheckedJob
 from pipeline.publish.draft import Draft
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally
+from pipeline.read.records.headers import about_the_masked
 
 _FEWEST_LOST, _MOST_LOST_SHARE = 5, 0.1
 """A rerun may lack a few devices, as an export that is taken later does."""
@@ -105,8 +107,9 @@ def _nearest(pointer: str, feed: FeedTally) -> str:
             field, pointer
         )
 
-    nearest = max((field for field in feed.scalars if field != pointer), key=likeness, default=None)
-    return "" if nearest is None else f"; the nearest field is {spelled(nearest)}"
+    fields = [field for field in feed.scalars if field not in (pointer, MASK)]
+    hint = f"; the nearest field is {spelled(max(fields, key=likeness))}" if fields else ""
+    return hint + about_the_masked(feed.scalars)
 
 
 def require_no_loss(report: Location, draft: Draft, files: Sequence[str]) -> None:

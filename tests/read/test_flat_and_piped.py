@@ -133,10 +133,10 @@ def test_a_csv_file_as_one_document(run):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("doc_id,a.b,a\n1,2,\n", "both a value and an object ('a.b' and 'a')"),
-        ("doc_id,a,a.b.c\n1,,2\n", "both a value and an object ('a' and 'a.b.c')"),
+        ("doc_id,a.b,a\n1,2,\n", "both a value and an object (column 2 and column 3)"),
+        ("doc_id,a,a.b.c\n1,,2\n", "both a value and an object (column 2 and column 3)"),
         (f"doc_id,{'a.' * 40}\n1,2\n", "over 32 parts"),
-        ("doc_id,a,a\n1,2,3\n", "two columns are named 'a'"),
+        ("doc_id,a,a\n1,2,3\n", "columns 2 and 3 have the same name"),
         ('doc_id,a\n1,"open\n2,b\n', "a quote from line 2 on"),
         ("doc_id,a\n1,4,15\n", "line 2 has a cell in a column"),
         (CLEAN.encode("cp1252"), "CSV UTF-8"),

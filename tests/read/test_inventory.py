@@ -57,9 +57,9 @@ def test_it_is_read_as_people_save_it(run, name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "id\na\n\nb\na\n", "the id a stands on line 2 and on line 5"),
-        ("a.csv", "id,site\n,Oslo\n", "line 2 has no id in the column 'id'"),
-        ("a.csv", "id,site,site\na,1,2\n", "two columns are named 'site'"),
+        ("a.csv", "id\na\n\nb\na\n", "lines 2 and 5 have the same id"),
+        ("a.csv", "id,site\n,Oslo\n", "line 2 has no id in its first column"),
+        ("a.csv", "id,site,site\na,1,2\n", "columns 2 and 3 have the same name"),
         ("a.csv", "Our fleet\nid;site\na;Oslo\n", "any title above the names"),
         ("a.csv", "Our fleet,\nid,site\na,Oslo\n", "any title above the names"),
         ("a.csv", "id,site\na,Oslo, Kai\n", "line 2 has a cell in a column"),
@@ -93,7 +93,7 @@ def test_the_id_may_be_in_another_column(run):
     assert run(RECORDS, inventory=inventory, inventory_id="serial").warnings == []
     with pytest.raises(pipeline.UsageError, match="their ids are in its column 'serial'"):
         run(RECORDS, inventory=inventory)
-    with pytest.raises(pipeline.UsageError, match="no column 'id', only site, serial"):
+    with pytest.raises(pipeline.UsageError, match=r"no column 'id', only \*\*\*, serial"):
         run(RECORDS, inventory=inventory, inventory_id="id")
 
 

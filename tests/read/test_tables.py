@@ -84,7 +84,7 @@ def test_a_stream_that_raises_publishes_nothing(run):
         yield from table.to_batches()
         raise ConnectionError("postgresql://me:hunter2@db/fleet has gone away")
 
-    with pytest.raises(pipeline.TransientError, match=r"BatchReader: .*has gone away$") as lost:
+    with pytest.raises(pipeline.TransientError, match=r"Reader past row .*: ConnectionE") as lost:
         run(inputs=pa.RecordBatchReader.from_batches(table.schema, batches()))
     assert "hunter2" not in str(lost.value)
     assert [file.name for file in Path("report").rglob("*")] == [".runs", ".lock"]
@@ -166,7 +166,7 @@ def test_a_delta_table_that_is_written_to_meanwhile_is_read_as_one_version():
     assert summary.documents == 4
 
 
-def test_a_delta_table_that_has_lost_a_file_or_is_given_in_part(cli):
+def test_a_delta_table_that_has_lost_a_file_or_is_given_in_part(cli, run):
     assert cli("run", FAULTS / "delta", "--out", "report", "--json").json["records"] == 3
     part = cli("run", FAULTS / "delta/*.parquet", "--out", "other")
     assert (part.code, "give the table's own folder" in part.err) == (2, True)
@@ -174,8 +174,8 @@ def test_a_delta_table_that_has_lost_a_file_or_is_given_in_part(cli):
         write_deltalake("twins", pa.Table.from_pylist(fleet(3)), mode="append")
     assert cli("run", "twins", "--id-from-path", "--out", "other").code == 2
     next(Path("twins").glob("*.parquet")).unlink()
-    lost = cli("run", "twins", "--out", "other")
-    assert (lost.code, "cannot read twins" in lost.err) == (1, True)
+    with pytest.raises(pipeline.TransientError, match="cannot read twins"):
+        run(inputs="twins", out="other")
 
 
 def as_variants(records):

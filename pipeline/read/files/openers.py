@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.arrays.columns import TEXT
-from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.errors import TransientError, UsageError, type_of
 from pipeline.base.options import ArrowStream
 from pipeline.base.storage import Location, redact
 from pipeline.read.files.formats import DEFAULT_FORMAT
@@ -97,7 +97,9 @@ def delta_table(folder: Location) -> InputFile | None:
         return None
     except (exceptions.DeltaError, OSError) as error:
         kind = UsageError if isinstance(error, exceptions.DeltaProtocolError) else TransientError
-        raise kind(redact(f"cannot read the Delta table {folder}: {error}")) from None
+        # What it says of a damaged log quotes the log, which holds values.
+        cause = error if kind is UsageError or isinstance(error, OSError) else type_of(error)
+        raise kind(redact(f"cannot read the Delta table {folder}: {cause}")) from error
     file = _no_file(folder, folder.shown.rstrip("/").rpartition("/")[2], Stream(table.scan))
     size = pc.sum(files["size_bytes"], min_count=0).as_py()
     return replace(file, size=size, version=table.version())

@@ -1,15 +1,13 @@
 """Streams of Arrow batches: the one way by which rows come in, from a file, a table or a frame."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.errors import TransientError, UsageError
+from pipeline.base.errors import TransientError, UsageError, type_of
 from pipeline.base.options import ArrowStream
-from pipeline.base.storage import redact
 from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk, Format, Slice, evenly
 from pipeline.read.records.addresses import Wanted
@@ -105,26 +103,27 @@ def _pieces(
     opener: Callable[[], ArrowStream], as_read: Mend, source: str
 ) -> Iterator[pa.RecordBatch]:
     """A frame comes as one batch, however large. So it is cut before anything is copied."""
-    reader = None
+    reader, rows = None, 0
     try:
-        with pa.RecordBatchReader.from_stream(opener()) as reader:
+        # Through Arrow's C interface, a reader's error would lose its type.
+        given, kind = opener(), pa.RecordBatchReader
+        with given if isinstance(given, kind) else kind.from_stream(given) as reader:
             kept = [index for index, field in enumerate(reader.schema) if not _is_row_number(field)]
             schema = pa.schema(as_read(reader.schema[index]) for index in kept)
             for batch in reader:
                 for start in range(0, len(batch), _ROWS_A_PIECE):
                     yield batch.select(kept).slice(start, _ROWS_A_PIECE).cast(schema)
+                rows += len(batch)
     except UsageError:
         raise
     except Exception as error:
         if reader is None and isinstance(error, _UNFIT):
-            # Such a message quotes the value that it could not convert.
             raise UsageError(
                 f"cannot read {source} as a table in Arrow ({type(error).__name__}); give any"
                 " column of dicts, of mixed types or of other Python objects as text"
-            ) from None
-        # Arrow puts the traceback of a Python generator into its message.
-        cause = re.split(r"\n|\. Detail: ", str(error).strip())[0] or type(error).__name__
-        raise TransientError(redact(f"cannot read {source}: {cause}")) from error
+            ) from error
+        place = f" past row {rows:,}" if rows else ""
+        raise TransientError(f"cannot read {source}{place}: {type_of(error)}") from error
 
 
 def _is_row_number(field: pa.Field) -> bool:

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.base.figures import some_of
 from pipeline.base.vocabulary import MAX_NAME_BYTES
 from pipeline.read.files.formats.csv import Csv, csv_rows
 from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, reading
 from pipeline.read.pairing.batch import LABELS
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.headers import masked_unless_a_name, some_names
 
 Row = tuple[int, dict[str, str]]
 """A line's number, and its cells by their column."""
@@ -29,6 +29,8 @@ class DeviceReader:
 
     def __init__(self, file: InputFile, id_column: str | None) -> None:
         self._file, self.id_column = file, id_column
+        self.id_place = f"its column {id_column!r}" if id_column else "its first column"
+        """For messages. If a CSV file has no header, what stands above that column is a value."""
         self.labels: set[str] = set()
         """The names of the other columns, in the rows so far."""
 
@@ -40,15 +42,18 @@ class DeviceReader:
     def _device(self, line: int, cells: dict[str, str]) -> tuple[int, str, list[tuple[str, str]]]:
         self.id_column = self.id_column or next(iter(cells))
         if self.id_column not in cells:
+            names = list(cells)
+            if isinstance(self._file.format, Csv):
+                names = [masked_unless_a_name(name, self.id_column) for name in names]
             raise UsageError(
                 f"line {line} has no column {self.id_column!r}, only"
-                f" {some_of(cells)}; name the ids' with --inventory-id"
+                f" {some_names(names)}; name the ids' with --inventory-id"
             )
         if not (doc_id := cells.pop(self.id_column)):
-            raise UsageError(f"line {line} has no id in the column {self.id_column!r}")
+            raise UsageError(f"line {line} has no id in {self.id_place}")
         if _ROUNDED.fullmatch(doc_id):
             raise UsageError(
-                f"a spreadsheet has rounded the id on line {line} to {doc_id};"
+                f"a spreadsheet has rounded the id on line {line}, as in 3.52E+14;"
                 " format the column as text, and fill it in again"
             )
         if not all(map(raw.is_short, (doc_id, *cells.values()))):

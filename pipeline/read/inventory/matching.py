@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _NAMES_SHOWN = 5
 _REPEATED = """
-SELECT doc_id, min(line), max(line) FROM listed
+SELECT min(line), max(line) FROM listed
 SEMI JOIN (SELECT doc_id FROM listed GROUP BY doc_id HAVING count(*) > 1 LIMIT 1) USING (doc_id)
 GROUP BY doc_id
 """
@@ -71,10 +71,10 @@ class Inventory:
                 raise UsageError("it lists no device below the names of its columns")
             if repeated := db.execute(_REPEATED).fetchone():
                 raise UsageError(
-                    "the id {} stands on line {} and on line {}".format(*repeated)
-                    + f"; if {reader.id_column!r} is not the ids' column, give --inventory-id"
+                    "lines {} and {} have the same id".format(*repeated)
+                    + f"; if {reader.id_place} is not the ids' column, give --inventory-id"
                 )
-        self._id_column = str(reader.id_column)
+        self._id_column, self._id_place = str(reader.id_column), reader.id_place
         self.labels = frozenset(reader.labels)
 
     def match(
@@ -108,7 +108,7 @@ class Inventory:
         if found := self._db.execute(_COLUMN_OF_IDS).fetchall():
             return f"their ids are in its column {found[0][0]!r}, so name that with --inventory-id"
         return coverage.spelling or (
-            f"no id such as {coverage.unlisted_ids[0]!r} is in its column {self._id_column!r}"
+            f"no id such as {coverage.unlisted_ids[0]!r} is in {self._id_place}"
             " or in any other, so check --inventory-id and --id-at"
         )
 

@@ -5,7 +5,7 @@
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 
 import pyarrow as pa
@@ -26,8 +26,10 @@ _MOST_PARTS = 32
 """Arrow cannot store structs much deeper."""
 
 
-def tree_of(names: Iterable[str], separator: str) -> Tree:
-    """Raises a `RecordError` whose detail has the names at fault."""
+def tree_of(
+    names: Iterable[str], separator: str, show: Callable[[str], str] = lambda name: repr(name[:200])
+) -> Tree:
+    """Raises a `RecordError` whose detail has the names at fault, as `show` gives them."""
     root: Tree = {}
     for name in names:
         *above, last = name.split(separator, _MOST_PARTS)
@@ -41,7 +43,7 @@ def tree_of(names: Iterable[str], separator: str) -> Tree:
             while isinstance(other, dict):
                 other = next(iter(other.values()))
             cause = "under --nest, one name would be both a value and an object"
-            raise RecordError("invalid_record", cause, f"{other[:200]!r} and {name[:200]!r}")
+            raise RecordError("invalid_record", cause, f"{show(other)} and {show(name)}")
     return root
 
 

@@ -1,7 +1,7 @@
 """Picks the id, the sides, the options and the labels out of a record."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any
@@ -17,6 +17,7 @@ from pipeline.read.layout import KINDS, NO_RANK, Feed, Layout, Rank, oldest_allo
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records import bulk, raw
 from pipeline.read.records.addresses import Addresses
+from pipeline.read.records.headers import masked_unless_a_name
 from pipeline.read.records.nesting import nested_entries, starts_of_flat_names
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Preset, Refusals, Twin
@@ -48,7 +49,10 @@ class RecordReader:
     def __init__(self, layout: Layout, feed: Feed, tally: FeedTally) -> None:
         self._tally, self._at = tally, Addresses(layout, feed)
         self._preset = PRESETS[layout.preset] if layout.preset else None
-        self._oldest, self._has_only_strings = oldest_allowed(layout), layout.format == "csv"
+        self._oldest, self._is_csv = oldest_allowed(layout), layout.format == "csv"
+        given = (layout.id_at, layout.target_id_at, layout.target_at, layout.observed_at)
+        given_too = (layout.target_key, layout.latest_by, *layout.labels.values())
+        self._given = " ".join(filter(None, given + given_too))
         self.wanted = wanted = self._at.wanted
         self._known = None if wanted.others is None else wanted.others.union(wanted.sides)
 
@@ -149,7 +153,14 @@ class RecordReader:
 
     def _note_fields(self, fields: Collection[str]) -> None:
         if self._known is not None and not self._known.issuperset(fields):
-            self._tally.fields_passed_over += (key for key in fields if key not in self._known)
+            others = (key for key in fields if key not in self._known)
+            self._tally.fields_passed_over += self._quotable(others, fields)
+
+    def _quotable(self, names: Iterable[str], fields: Collection[str]) -> Iterable[str]:
+        """Takes names or pointers from a record with these `fields`, for messages."""
+        if not self._is_csv or (self._at.id and self._at.id[0] in fields):
+            return names
+        return dict.fromkeys(masked_unless_a_name(name, self._given) for name in names)
 
     def _count_page(self, record: Members, preset: Preset) -> None:
         if preset.page in record:
@@ -202,7 +213,7 @@ class RecordReader:
         except RecordError as fault:
             record.fault = fault.bare()
         if record.fault or record.doc_id is None:
-            self._tally.fields_found += members
+            self._tally.fields_found += self._quotable(members, members)
         return record
 
     def _id_in(self, members: Members) -> str | None:
@@ -217,7 +228,7 @@ class RecordReader:
 
     def _sample(self, members: Members) -> None:
         if not self._tally.scalars:
-            self._tally.scalars += _scalars_in(members)
+            self._tally.scalars += self._quotable(_scalars_in(members), members)
 
     def _side(self, side: str, pointer: Pointer | None, members: Members, twin: Twin | None) -> Raw:
         if pointer is not None:
@@ -230,8 +241,9 @@ class RecordReader:
             return EMPTY_OBJECT
         if value is None:
             if not self._tally.without_a_side:
-                self._tally.inner_fields += _inner_objects(members)
-                self._tally.name_starts += dict.fromkeys(starts_of_flat_names(members))
+                self._tally.inner_fields += self._quotable(_inner_objects(members), members)
+                starts = dict.fromkeys(starts_of_flat_names(members))
+                self._tally.name_starts += self._quotable(starts, members)
             self._tally.without_a_side += 1
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
@@ -243,7 +255,7 @@ class RecordReader:
             return NO_RANK
         text = raw.scalar_text(value)
         rank = rank_of(text, is_number=raw.first_byte(value) != raw.QUOTE)
-        if rank is None and self._has_only_strings:
+        if rank is None and self._is_csv:
             rank = rank_of(text, is_number=True)
         if rank is None:
             found = "neither a number nor a timestamp"

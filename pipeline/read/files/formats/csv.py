@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, compress, islice, repeat
 
@@ -19,6 +18,7 @@ from pipeline.read.files.units import Chunk, Format, InputFile, Slice
 from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.nesting import tree_of
 
 Row = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
@@ -52,15 +52,16 @@ class Csv(Format):
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
         overfull: set[int] = set()
         file, before = slice_.file, 0
-        for chunk in chunks_of(self._pieces(file, overfull.add), wanted, file.location.shown):
+        pieces = self._pieces(file, csv_rows(file, overfull.add, wanted.nest))
+        for chunk in chunks_of(pieces, wanted, file.location.shown):
             entries = [
                 (n, _OVERFULL if before + n in overfull else entry) for n, entry in chunk.entries
             ]
             yield chunk._replace(entries=entries)
             before += chunk.length
 
-    def _pieces(self, file: InputFile, on_overfull: OnOverfull) -> Iterator[pa.RecordBatch]:
-        rows = (cells for _, cells in csv_rows(file, on_overfull))
+    def _pieces(self, file: InputFile, numbered: Iterator[Row]) -> Iterator[pa.RecordBatch]:
+        rows = (cells for _, cells in numbered)
         try:
             names = last = next(rows)
             while some := list(islice(rows, _ROWS_A_PIECE)):
@@ -73,7 +74,9 @@ class Csv(Format):
             self._tally.files_with_totals += [file.location.shown]
 
 
-def csv_rows(file: InputFile, on_overfull: OnOverfull | None = None) -> Iterator[Row]:
+def csv_rows(
+    file: InputFile, on_overfull: OnOverfull | None = None, nest: str | None = None
+) -> Iterator[Row]:
     """Yields the names, then each row that is not blank. The errors do not name the file."""
     if kind := binary_kind(next(read_blocks(Slice(file)), b"")):
         raise UsageError(f"it looks like {kind.looks_like}: {kind.fix}")
@@ -81,17 +84,31 @@ def csv_rows(file: InputFile, on_overfull: OnOverfull | None = None) -> Iterator
         with file.location.open() as stream:
             content = pa.CompressedInputStream(stream, file.codec) if file.codec else stream
             with io.TextIOWrapper(content, "utf-8-sig", newline="") as text:
-                yield from _named(_rows(text, is_piped=file.is_piped), on_overfull)
+                yield from _named(_rows(text, is_piped=file.is_piped), on_overfull, nest)
     except UnicodeDecodeError:
         raise UsageError(_NOT_UTF_8) from None
 
 
-def _named(rows: Iterator[Row], on_overfull: OnOverfull | None) -> Iterator[Row]:
+def _require_distinct(names: list[str], line: int, nest: str | None) -> None:
+    """Its errors give the columns' numbers, as a file with no header has values for names."""
+    numbers: dict[str, int] = {}
+    for number, name in enumerate(names, start=1):
+        if name and numbers.setdefault(name, number) != number:
+            raise UsageError(
+                f"columns {numbers[name]} and {number} have the same name; is line {line} a header?"
+            )
+    try:
+        if nest:
+            tree_of(numbers, nest, lambda name: f"column {numbers[name]}")
+    except RecordError as fault:
+        raise UsageError(f"{fault.message}; is line {line} a header?") from None
+
+
+def _named(rows: Iterator[Row], on_overfull: OnOverfull | None, nest: str | None) -> Iterator[Row]:
     """Keeps the columns that have a name. The others have to be empty."""
     header_line, header = next(rows, (0, []))
     names = [name.strip() for name in header]
-    if repeated := [name for name, uses in Counter(filter(None, names)).items() if uses > 1]:
-        raise UsageError(f"two columns are named {repeated[0]!r}")
+    _require_distinct(names, header_line, nest)
     yield header_line, list(filter(None, names))
     unnamed = [not name for name in names]
     # Files that were put end to end have the header again.
