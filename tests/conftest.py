@@ -99,7 +99,7 @@ def cli(capsys, monkeypatch):
         with pytest.raises(SystemExit) as stopped:
             main()
         outcome = Outcome(stopped.value.code, *capsys.readouterr())
-        assert "TWINDIFF_DEBUG" not in outcome.err
+        assert "for its message and traceback" not in outcome.err
         return outcome
 
     return invoke

@@ -10,6 +10,5 @@ arrays:
 expect:
   - {field: /pump/motor_c, max: 80, unit: °C}
 critical_fields: [/pump/pressure_bar, /pump/motor_c]
-secret_fields: [/network/psk]
 waivers:
   - {ids: [pump-12], fields: [/network/port], until: 2026-03-10, reason: the old gateway quotes its port}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.base import regexes
 from pipeline.base.canonical import canonical_string
-from pipeline.base.pointers import ancestors
+from pipeline.base.pointers import ancestors, from_dots
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -254,6 +254,25 @@ def parent_and_key(pattern: str) -> tuple[str, str] | None:
     if pattern.startswith(REGEX) or key == "*":
         return None
     return ANY_PARENT if parent == ANY_DEPTH else parent, key.replace("~2", "*")
+
+
+def likely_mends(pattern: str, ends: Sequence[str]) -> list[str]:
+    """Returns what a pattern that matches nothing may have been meant to be.
+
+    >>> likely_mends("/pump.rpm", ends=[""]), likely_mends("/**/etag", ends=[""])
+    (['/pump/rpm'], ['**/etag'])
+    """
+    if pattern.startswith(REGEX):
+        return []
+    bare = pattern.strip().removesuffix("*").removesuffix("/")
+    stems = [bare]
+    if bare.startswith(f"/{ANY_DEPTH}/"):
+        stems.append(bare.removeprefix("/"))
+    elif bare:
+        anywhere = ANY_DEPTH if bare.startswith(ANY_DEPTH) else ""
+        stems.append(anywhere + from_dots(bare.removeprefix(ANY_DEPTH)))
+    mends = dict.fromkeys(stem + end for stem in stems for end in ends if stem != ANY_DEPTH)
+    return [mend for mend in mends if mend and mend != pattern]
 
 
 def literal_path(pattern: str) -> str | None:

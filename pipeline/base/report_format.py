@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any
@@ -53,25 +54,25 @@ class Counts(msgspec.Struct, frozen=True):
 
 
 class Secrets(msgspec.Struct, frozen=True):
-    """What a run kept out of the report. Readers hide the same in dates that still have it."""
+    """What a run kept out of the report, beside what is secret by default."""
 
     fields: dict[str, list[dict[str, list[str]]]] = {}
-    """Each pattern of `secret_fields`, with the `when` under which it holds: `{}` for always."""
-    labels: list[str] = []
+    """The patterns of `secret_fields`. Before 0.11 each held only under the `when`s beside it."""
+    not_secret: list[str] | None = None
+    """None on a date from before 0.11, when nothing was secret by default."""
     arrays: list[str] | None = None
-    """The patterns of the arrays whose elements had names. None on a date whose release hid only
-    what the patterns matched as they stood, and not documents of other shapes.
-    """
+    """The patterns of the arrays whose elements have names, which `fields` may spell."""
+    labels: list[str] = []
+    """Those that were masked in some document."""
 
-    def fields_open_in(self, other: "Secrets") -> list[str]:
-        """Returns the patterns that another run did not hide, or not for all the same devices."""
-        return [
-            pattern
-            for pattern, whens in self.fields.items()
-            if {} not in (theirs := other.fields.get(pattern, []))
-            and whens != theirs
-            and any(when not in theirs for when in whens)
-        ]
+    @classmethod
+    def of(
+        cls, fields: Iterable[str], not_secret: Iterable[str], arrays: Iterable[str] = ()
+    ) -> "Secrets":
+        """Gives equal secrets one spelling."""
+        patterns = sorted(set(fields))
+        named = sorted(set(arrays)) if patterns else []
+        return cls({pattern: [{}] for pattern in patterns}, sorted(set(not_secret)), named)
 
 
 class ArrayNames(msgspec.Struct, frozen=True):

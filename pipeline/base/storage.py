@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
@@ -192,6 +193,11 @@ class Location:
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
+
+    def copy_to(self, target: "Location") -> "Location":
+        with self.open() as source, target.create(durable=True) as copy:
+            shutil.copyfileobj(source, copy)
+        return target
 
     def move_to(self, target: "Location") -> None:
         """Moves a local file into a bucket, or within its disk. It appears whole or not at all."""

@@ -29,6 +29,7 @@ for command in (
     *(run.run, diff.diff, serve.serve),
     *(summaries.summary, summaries.problems, summaries.show, summaries.html),
     *(reports.query, reports.views, reports.check, reports.refresh, reports.prune),
+    reports.scrub,
     *(rules.suggest, rules.explain, rules.schema),
 ):
     app.command()(command)

@@ -1,6 +1,7 @@
 """The commands that query, gate and keep up a published report."""
 
 import sys
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -166,6 +167,29 @@ def prune(
     pruned = remove_old(Location.of(report), keep_days, warn)
     dates = ", ".join(map(str, pruned.dates)) or "none"
     say(f"Dates removed: {dates}. Dead runs removed: {pruned.dead_runs}.")
+
+
+def scrub(
+    report: Report,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
+) -> None:
+    """Write the dates again, masked, whose files hold values that are secret now.
+
+    \b
+    Example:
+      twindiff scrub report
+    """
+    from pipeline.job.scrub import scrub as write_masked
+
+    dates = []
+
+    def tell(run_date: date, tables: list[str]) -> None:
+        dates.append(run_date)
+        print(f"{run_date}: {'would mask' if dry_run else 'masked'} secrets in {', '.join(tables)}")
+
+    write_masked(Location.of(report), tell, dry_run=dry_run)
+    done = "Would scrub" if dry_run else "Scrubbed"
+    print(f"{done} {counted(len(dates), 'date')}." if dates else "No date holds a secret.")
 
 
 def _sql_in(file: str) -> str:

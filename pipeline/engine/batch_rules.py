@@ -42,6 +42,7 @@ from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
 from pipeline.rules.usage import Usage
 from pipeline.rules.values import RECORD_ENTRIES
+from pipeline.secrets.secrecy import Cover
 
 Answer = TypeVar("Answer", bound=Hashable)
 
@@ -69,7 +70,7 @@ def merged_marks(places: pl.DataFrame) -> pl.DataFrame:
 def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
     """They are looked up once for each distinct set of labels."""
     if not book.rules.overrides:
-        return repeat(Overrides(), len(pairs))
+        return repeat(0, len(pairs))
     return map(cache(book.overrides_for), map(tuple, pairs["labels"].to_pylist()))
 
 
@@ -106,7 +107,7 @@ class BatchRules:
         self._own = Matcher(owns)
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        self.usage = Usage(overrides={n for stack, _, _ in stacks for n in members(stack.applying)})
+        self.usage = Usage(overrides={n for stack, _, _ in stacks for n in members(stack)})
         self.has_lone_arrays = bool(book.matcher.lone.patterns or self._own.lone.patterns)
         self.written: list[Written] = [()]
         self._code_of_written: dict[Written, int] = {}
@@ -116,7 +117,7 @@ class BatchRules:
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
         """The same options for every pair."""
-        return cls.of_overrides(Rulebook(load_rules(options, ())), [Overrides()] * pairs)
+        return cls.of_overrides(Rulebook(load_rules(options, ())), [0] * pairs)
 
     @classmethod
     def of_overrides(cls, book: Rulebook, overrides: Iterable[Overrides]) -> Self:
@@ -154,7 +155,8 @@ class BatchRules:
 
     def is_lone(self, number: int, place: Place, is_guarded: bool) -> bool:
         ruleset, patterns = self._at_an_array(number, place, is_guarded)
-        if ruleset.has_own_options and ruleset.hides(self.book.find(place)):
+        cover = self.book.find(place).secrets if ruleset.has_own_options else Cover()
+        if cover.any_value or cover.strings:
             ruleset = ruleset.of_the_file
         return bool((entry := ruleset.array_entry(patterns)) and entry.lone)
 
@@ -234,8 +236,8 @@ class BatchRules:
         match, matches = self._match(ruleset, places, paths)
         for found in matches:
             self.usage.path_patterns |= self.book.patterns.intersection(found.here)
-            covering = chain(found.around, *found.secrets)
-            self.usage.container_patterns |= self.book.patterns.intersection(covering)
+            self.usage.container_patterns |= self.book.patterns.intersection(found.around)
+            self.usage.container_patterns.update(found.secrets.any_value)
         answers = self._answers(rule_of, ruleset, match, matches)
         self.usage.secret_patterns &= self.book.patterns
         return answers
@@ -312,9 +314,8 @@ class BatchRules:
         for others in (self._own.rows, self.book.parents):
             if others.patterns:
                 may_match = pc.or_(may_match, others.may_cover(paths))
-        if self.book.secrecy_if_named:
-            may_match = pc.or_(may_match, pc.match_substring_regex(paths, "/[0-9]"))
-        return np.flatnonzero(np.asarray(may_match) | is_folded)
+        may_hide = self.book.secrecy.may_hide(pl.Series(paths)).fill_null(False).to_numpy()
+        return np.flatnonzero(np.asarray(may_match) | may_hide | is_folded)
 
     def _with_own(self, place: Place) -> Found:
         paths, containers = (place.path, *place.also), self._own.containers

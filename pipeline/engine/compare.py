@@ -1,7 +1,7 @@
 """Compares one batch of pairs: explode, join, judge. Every caller comes through here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 from itertools import repeat
@@ -25,7 +25,7 @@ from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.conformance import Context, decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.engine.judge.secret_rows import without_secrets
-from pipeline.rules.book import Overrides, Rulebook
+from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
 
 
@@ -90,21 +90,12 @@ def exploded(
     pairs: pa.Table, book: Rulebook, extra: Demands | Agreement = NO_DEMANDS
 ) -> tuple[BatchRules, LongTable]:
     """Call it through `in_parts`, as the pairs may be too many at once."""
+    demands = extra.demands(pairs) if isinstance(extra, Agreement) else extra
     overrides = overrides_of(pairs, book)
-    if not isinstance(extra, Agreement):
-        return _exploded(pairs, book, overrides, extra)
-    if book.rules.overrides:
-        overrides = extra.with_secrets(pairs, overrides)
-    rules, table = _exploded(pairs, book, overrides, extra.demands(pairs))
-    return rules, extra.laid_into(table, pairs)
-
-
-def _exploded(
-    pairs: pa.Table, book: Rulebook, overrides: Iterable[Overrides], demands: Demands
-) -> tuple[BatchRules, LongTable]:
     is_silent = pairs["is_silent"].to_pylist() if book.treats_silence_apart else repeat(False)
     rules = BatchRules(book, zip(overrides, pairs["options"].to_pylist(), is_silent, strict=False))
     require_room(rules.required_rows(), MOST_ROWS, len(pairs))
     sides = (pairs[side] for side in SIDES)
     whole = (side.chunk(0) if side.num_chunks == 1 else side.combine_chunks() for side in sides)
-    return rules, explode(cut_documents(*whole), rules, demands)
+    table = explode(cut_documents(*whole), rules, demands)
+    return rules, extra.laid_into(table, pairs) if isinstance(extra, Agreement) else table

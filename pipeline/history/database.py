@@ -187,11 +187,11 @@ def schema_option(columns: Columns) -> str:
 
 
 def run_rows(run: Run, table: Table) -> str:
-    return table_rows(run.folder, run.files, table)
+    return scan(map(run.file, run.files_of(table.name)), table.sql_types)
 
 
 def table_rows(folder: Location, files: Iterable[str], table: Table) -> str:
-    """Takes the files of a date or a draft, as a manifest lists them."""
+    """Takes the files of a draft, as a manifest would list them."""
     names = (name for name in files if name.startswith(f"{table.name}/"))
     return scan((folder / name for name in names), table.sql_types)
 

@@ -5,14 +5,11 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-import msgspec
-
 from pipeline.base.report_format import Counts, DamagedDateError, Manifest
 from pipeline.base.sql_text import sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, explaining_failures, no_rows, run_rows, scan
-from pipeline.history.masking import Exposure, masked
 from pipeline.history.peers import AGREEMENTS, agreements, splits
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.tables import SPLITS
@@ -30,9 +27,7 @@ _UNSETTLED = "('present', 'nothing')"
 _VALUES = "doc_id, path, status, target_type, target_value, observed_type, observed_value"
 
 
-def look_back(
-    db: Database, tonight: Manifest, snapshot: Snapshot, so_far: Exposure, scratch: Location
-) -> list[str]:
+def look_back(db: Database, snapshot: Snapshot, scratch: Location) -> list[str]:
     """Fills `earlier_values`: what each new deviation was when its device was last seen.
 
     The state has no rows in tolerance, so these come from that date's leaves. If it is pruned or
@@ -52,8 +47,6 @@ def look_back(
             new = f"(FROM new_deviations WHERE seen_before = '{run.run_date}')"
             rows = f"""SELECT {_VALUES} FROM ({sifted(db, run, new, scratch)})
                 SEMI JOIN {new} USING (doc_id, path) WHERE NOT deviates"""
-            exposure = msgspec.structs.replace(so_far, hidden=manifest.secrets)
-            rows = masked(db, rows, exposure, tonight.secrets, f"FROM {new}")
             db.execute(f"INSERT INTO earlier_values {rows}")
             if manifest.peers:
                 rows = f"FROM ({agreements(run, manifest, new)}) WHERE agreed IN {_UNSETTLED}"
@@ -138,7 +131,7 @@ def _picked(run: Run, keep: "pl.Expr", columns: "pl.Expr", scratch: Location) ->
     import polars as pl
 
     if run.report.is_local:
-        files = [(run.folder / name).path for name in run.files_of(LEAVES.name)]
+        files = [run.file(name).path for name in run.files_of(LEAVES.name)]
         picked = scratch / f"{uuid4().hex}.parquet"
         with suppress(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             rows = pl.scan_parquet(files, glob=False, hive_partitioning=False).filter(keep)

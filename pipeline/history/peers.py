@@ -38,8 +38,7 @@ def agreements(run: Run, manifest: Manifest, wanted: str) -> str:
         wanted=wanted,
         by=list_literal(_labels_of(manifest)),
         documents=run_rows(run, DOCUMENTS),
-        agreed_paths=_agreed_paths(run, manifest),
-        has_secrets=str(bool(manifest.secrets.fields)),
+        agreed_paths=_agreed_paths(run),
     )
 
 
@@ -50,8 +49,8 @@ def splits(run: Run, manifest: Manifest, before: Run) -> str | None:
         return None
     return _query(
         "splits",
-        tonight=_agreed_paths(run, manifest),
-        earlier=_agreed_paths(before, earlier),
+        tonight=_agreed_paths(run),
+        earlier=_agreed_paths(before),
         has_same_rules=str(manifest.rules_hash == earlier.rules_hash),
     )
 
@@ -60,9 +59,8 @@ def _labels_of(manifest: Manifest) -> list[str]:
     return manifest.peers.by if manifest.peers else []
 
 
-def _agreed_paths(run: Run, manifest: Manifest) -> str:
-    has_secrets = str(bool(manifest.secrets.fields))
-    return _query("agreed_paths", peer_paths=run_rows(run, PEER_PATHS), has_secrets=has_secrets)
+def _agreed_paths(run: Run) -> str:
+    return _query("agreed_paths", peer_paths=run_rows(run, PEER_PATHS))
 
 
 def _query(name: str, **terms: str) -> str:

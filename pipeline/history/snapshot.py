@@ -1,13 +1,17 @@
-"""A report at one moment: one run for each date, as its manifest describes it, and its history."""
+"""A report at one moment: one run for each date, as its manifest describes it, and its history.
+
+`Run.file` is the door by which a date's rows reach every reader, and the history. It shows them
+under the report's newest secrets.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, partial
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from pipeline.base.errors import TransientError, TwindiffError, UsageError
 from pipeline.base.report_format import (
@@ -24,6 +28,10 @@ from pipeline.base.report_format import (
     require_report,
 )
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location
+from pipeline.secrets.remembered import fingerprint, have_grown, secrets_of_report
+
+if TYPE_CHECKING:
+    from pipeline.history.masked_files import MaskedDate
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,6 +49,10 @@ class Run:
     """The MD5 of the manifest's text, which tells this run from any other."""
     fault: str = ""
     """If there is no manifest, the whole message that says why."""
+    secrets: Secrets = field(default_factory=Secrets)
+    """The report's."""
+    verdict: bool | None = None
+    """Whether it `is_exposed`, if the history has a note of that."""
 
     @cached_property
     def folder(self) -> Location:
@@ -63,6 +75,31 @@ class Run:
 
     def files_of(self, table: str) -> list[str]:
         return [name for name in self.files if name.startswith(f"{table}/")]
+
+    def file(self, name: str) -> Location:
+        """Returns the stored file or, if that holds what has become secret since, a masked copy."""
+        return (self.masked.copy_of(name) if self.may_be_exposed else None) or self.folder / name
+
+    @cached_property
+    def may_be_exposed(self) -> bool:
+        """This is known without opening a file."""
+        is_behind = self.manifest is not None and have_grown(self.secrets, self.manifest.secrets)
+        return is_behind and self.verdict is not False
+
+    @cached_property
+    def is_exposed(self) -> bool | None:
+        """Whether its files hold a secret. None if it is too damaged to tell."""
+        with suppress(DamagedDateError):
+            if self.manifest:
+                return self.may_be_exposed and (self.verdict or self.masked.differs())
+        return None
+
+    @cached_property
+    def masked(self) -> "MaskedDate":
+        from pipeline.history.masked_files import MaskedDate
+
+        # A copy of the run, as a cycle would keep the scratch files until garbage is collected.
+        return MaskedDate(self.folder, self.secrets, self.require_whole(), replace(self).damage)
 
     def require_whole(self) -> Manifest:
         """Returns the manifest, if the files are all there and end as Parquet files do."""
@@ -92,9 +129,9 @@ class Snapshot:
     report: Location
     runs: tuple[Run, ...]
     """Oldest first."""
-    history_files: tuple[str, ...]
+    history_files: frozenset[str]
     secrets: Secrets
-    """Those of the report's newest date, wherever the snapshot is made to end."""
+    """The report's newest, wherever the snapshot is made to end."""
     version: int
     """Changes with any date or any file of the history."""
 
@@ -105,10 +142,32 @@ class Snapshot:
         if not runs:
             raise UsageError(f"there is no report at {report}: it has no published date")
         # In this order: `prune` stores what it keeps of a date before it removes that date.
-        files = tuple((report / HISTORY).names())
-        secrets = (run.manifest.secrets for run in reversed(runs) if run.manifest)
+        files = frozenset((report / HISTORY).names())
+        secrets = secrets_of_report(run.manifest for run in runs if run.manifest)
         version = hash((files, *((run.run_date, run.digest) for run in runs)))
-        return cls(report, runs, files, next(secrets, Secrets()), version)
+        return cls(report, runs, files, secrets, version).under(secrets)
+
+    def under(self, secrets: Secrets) -> Self:
+        shown = replace(self, secrets=secrets)
+        runs = (
+            replace(run, secrets=secrets, verdict=shown.verdict_on(run.digest)) for run in self.runs
+        )
+        return replace(shown, runs=tuple(runs))
+
+    def verdict_on(self, digest: str) -> bool | None:
+        """Whether a run, or what `prune` kept, was found to hold a secret. None if unknown."""
+        noted = (
+            found for found in (True, False) if self.note_of(digest, found) in self.history_files
+        )
+        return next(noted, None)
+
+    def note_of(self, digest: str, is_exposed: bool) -> str:
+        """Returns the name of the empty file in the history that says so."""
+        return f"{'exposed' if is_exposed else 'clean'}.{digest}.{self.fingerprint}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.secrets)
 
     def until(self, run_date: date | None) -> Self:
         """Ends the snapshot with this date, which has to be there. None is the newest."""
@@ -122,7 +181,7 @@ class Snapshot:
     def after(self, run_date: date) -> Self:
         """Returns the report as if it had begun after this date."""
         runs = tuple(run for run in self.runs if run.run_date > run_date)
-        return replace(self, runs=runs, history_files=())
+        return replace(self, runs=runs, history_files=frozenset())
 
     def is_outdated(self) -> bool:
         return Snapshot.of(self.report).version != self.version

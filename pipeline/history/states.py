@@ -3,6 +3,9 @@
 A state is named after the runs that went into it, so a rerun or a backfill changes the names of all
 later states. No file is ever changed, and none can be stale: it is either the wanted one or unused.
 So writers need no lock, and one that is killed leaves nothing that could mislead.
+
+A state that took in a masked date is named after the secrets too, so when those grow it is worked
+out again. Whether a date holds any is looked into once, and noted in an empty file.
 """
 
 import hashlib
@@ -14,7 +17,7 @@ import time
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -32,13 +35,14 @@ Progress = Callable[[int, int], None]
 """Is called before each step with the steps done and those to do in all."""
 
 _FILE = re.compile(
-    r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f]+)\.([0-9a-f]+)\.([a-z_]+)\.[0-9a-f]{8}"
-    r"\.parquet"
+    r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f]+)-?([0-9a-f]*)\.([0-9a-f]+)"
+    r"\.([a-z_]+)\.[0-9a-f]{8}\.parquet"
 )
+_NOTE = re.compile(r"(clean|exposed)\.[0-9a-f]+\.[0-9a-f]+")
 
 
 class Name(NamedTuple):
-    """A state's name. Its files are `KIND.DATE.PARENT.KEY.TABLE.CHECKSUM.parquet`."""
+    """A state's name. Its files are `KIND.DATE.PARENT[-SECRETS].KEY.TABLE.CHECKSUM.parquet`."""
 
     kind: str
     """`step`, or `pruned` for what is kept of the last pruned date."""
@@ -47,6 +51,17 @@ class Name(NamedTuple):
     """The key of the state before. A pruned state has the time of writing: the latest counts."""
     key: int
     """The XOR of a hash of each run that went into it, which a stock DuckDB can work out too."""
+    secrets: str = ""
+    """The fingerprint of those under which something that went into it had to be masked."""
+
+    @property
+    def prefix(self) -> str:
+        secrets = self.secrets and f"-{self.secrets}"
+        return f"{self.kind}.{self.run_date}.{self.parent:015x}{secrets}.{self.key:015x}"
+
+    @property
+    def digest(self) -> str:
+        return hashlib.md5(self.prefix.encode(), usedforsecurity=False).hexdigest()
 
 
 class History:
@@ -68,7 +83,8 @@ class History:
         if folder not in (None, snapshot.report / HISTORY):
             self._add(folder, folder.names())
         self.runs = {run.run_date: run for run in snapshot.runs}
-        self.pruned = self._latest_pruned()
+        self._stored_pruned = self._latest_pruned()
+        self.pruned = self._stored_pruned and self._without_secrets(self._stored_pruned)
         self.steps = self._names()
         self.worked_out: list[date] = []
 
@@ -108,37 +124,55 @@ class History:
             self._pruned_state(self.pruned)
 
     def carry_into(self, first_kept: date) -> None:
-        """Stores what this date takes over from those before it, so that they can be pruned.
-
-        If they are pruned already, it is stored again only to hide more secrets.
-        """
+        """Stores what this date takes over from those before it, so that they can be pruned."""
         last = self.last_before(first_kept)
         later = (day for day in self.runs if day >= first_kept and not self.is_pruned(day))
         run = next((self.runs[day] for day in later if self.runs[day].manifest), None)
-        if last is None or run is None or run.manifest is None:
+        if last is None or last == self.pruned or run is None or run.manifest is None:
             return
-        if last == self.pruned:
-            notes = self._notes_in(self.file(last, "notes"))
-            if notes.masked_for == run.digest or not run.manifest.secrets.fields:
-                return
         state = self._stored(last) or self._work_out(last)
-        written = max(time.time_ns() // 1000, self.pruned.parent + 1 if self.pruned else 0)
         files = pruned_state(state, run, run.manifest, self.snapshot, self._scratch)
-        self._keep(last._replace(kind="pruned", parent=written), files)
+        name = last._replace(kind="pruned", parent=_later_than(self.pruned))
+        self._note(name.digest, is_exposed=False)
+        self._keep(name, files)
+
+    def take_over(self, earlier: "History", same_rows: Container[str]) -> None:
+        """Copies the states of runs that `scrub` has replaced by others with the `same_rows`.
+
+        Working them out again would give the same, except where that needs a date which is pruned.
+        """
+        if (self.pruned, list(self.runs)) != (earlier.pruned, list(earlier.runs)):
+            return
+        for day, step in self.steps.items():
+            run = self.runs[day]
+            is_scrubbed = run.manifest is not None and run.manifest.run_id in same_rows
+            if run.digest != earlier.runs[day].digest and not is_scrubbed:
+                return
+            if step != earlier.steps[day] and (state := earlier._stored(earlier.steps[day])):
+                self._keep(
+                    step,
+                    {table: file.copy_to(self._scratch / table) for table, file in state.items()},
+                )
+
+    def note_secrets(self) -> None:
+        """Notes which dates hold secrets, so that nobody has to read them for that again."""
+        for run in self.runs.values():
+            if run.may_be_exposed and run.is_exposed is not None:
+                self._note(run.digest, run.is_exposed)
 
     def in_use(self) -> set[Location]:
         """Returns the files that count, or that may soon: `prune` may be writing a newer state."""
         wanted, used = set(self.steps.values()), set[Location]()
         for (name, table), files in self._files.items():
-            if name in wanted or (name.kind == "pruned" and name >= (self.pruned or name)):
+            if name in wanted or (name.kind == "pruned" and name >= (self._stored_pruned or name)):
                 # Two runs at once may both have stored a state. Both keep the same copy.
                 used.update(files if len(files) < 2 else filter(None, [self._find(name, table)]))
         return used
 
     def _add(self, folder: Location, names: Iterable[str]) -> None:
         for match in filter(None, map(_FILE.fullmatch, names)):
-            kind, day, parent, key, table = match.groups()
-            name = Name(kind, date.fromisoformat(day), int(parent, 16), int(key, 16))
+            kind, day, parent, secrets, key, table = match.groups()
+            name = Name(kind, date.fromisoformat(day), int(parent, 16), int(key, 16), secrets)
             self._files[name, table].append(folder / match[0])
 
     def _latest_pruned(self) -> Name | None:
@@ -150,14 +184,44 @@ class History:
 
     def _names(self) -> dict[date, Name]:
         stored = {name[:3]: name for name, _ in self._files}
-        steps, key = {}, self.pruned.key if self.pruned else 0
+        steps, last = {}, self.pruned
         for day, run in self.runs.items():
-            parent = 0 if self.stands_alone(day) else key
-            step = Name("step", day, parent, parent ^ _hash_of(run))
+            parent, secrets = (
+                (last.key, last.secrets) if last and not self.stands_alone(day) else (0, "")
+            )
+            step = Name("step", day, parent, parent ^ _hash_of(run), secrets)
             # A run whose manifest is damaged is taken to be the one that the history went by.
-            steps[day] = step if run.manifest else stored.get(step[:3], step)
-            key = key if self.stands_alone(day) else steps[day].key
+            step = step if run.manifest else stored.get(step[:3], step)
+            # Of a damaged date, the stored state has to tell whether it held a secret.
+            if self._masked(step, lacks_rows=False) if run.is_exposed is None else run.is_exposed:
+                step = step._replace(secrets=self.snapshot.fingerprint)
+            steps[day], last = step, last if self.stands_alone(day) else step
         return steps
+
+    def _without_secrets(self, pruned: Name) -> Name:
+        """What `prune` kept cannot be worked out again, so it is masked as it is."""
+        if self.snapshot.verdict_on(pruned.digest) is False or not self._stored(pruned):
+            return pruned
+        if files := self._masked(pruned, lacks_rows=True):
+            pruned = pruned._replace(parent=_later_than(pruned), secrets=self.snapshot.fingerprint)
+            self._keep(pruned, files)
+        self._note(pruned.digest, is_exposed=False)
+        return pruned
+
+    def _masked(self, name: Name, *, lacks_rows: bool) -> State | None:
+        """Returns a masked copy of a stored state, unless it holds no secret."""
+        from pipeline.history.masked_files import masked_state
+
+        manifests = [run.manifest for run in self.snapshot.runs if run.manifest]
+        if not (manifests and (state := self._stored(name))):
+            return None
+        return masked_state(state, self.snapshot.secrets, manifests, self._scratch, lacks_rows)
+
+    def _note(self, digest: str, is_exposed: bool) -> None:
+        name = self.snapshot.note_of(digest, is_exposed)
+        if self._folder and name not in self.snapshot.history_files:
+            (note := self._scratch / name).fs.touch(note.path)
+            note.move_to(self._folder / name)
 
     def _find(self, name: Name, table: str) -> Location | None:
         for file in self._files[name, table]:
@@ -208,9 +272,8 @@ class History:
 
     def _keep(self, name: Name, files: State) -> State:
         folder, kept = self._folder or self._scratch, {}
-        prefix = f"{name.kind}.{name.run_date}.{name.parent:015x}.{name.key:015x}"
         for table, file in files.items():
-            kept[table] = folder / f"{prefix}.{table}.{_checksum(file)}.parquet"
+            kept[table] = folder / f"{name.prefix}.{table}.{_checksum(file)}.parquet"
             file.move_to(kept[table])
             self._files[name, table].append(kept[table])
             self._intact.add(kept[table])
@@ -228,8 +291,15 @@ def sweep(report: Location) -> None:
     """Removes the states that reruns, backfills and `prune` have left unused."""
     folder = report / HISTORY
     # In this order: whatever a run has stored by now, the snapshot has that run or a later one.
-    names = filter(_FILE.fullmatch, folder.names())
-    remove({folder / name for name in names} - History(Snapshot.of(report)).in_use())
+    names = [name for name in folder.names() if _FILE.fullmatch(name) or _NOTE.fullmatch(name)]
+    history = History(snapshot := Snapshot.of(report))
+    digests = [each.digest for each in (*snapshot.runs, history.pruned) if each]
+    notes = {snapshot.note_of(digest, found) for digest in digests for found in (True, False)}
+    remove({folder / name for name in names if name not in notes} - history.in_use())
+
+
+def _later_than(pruned: Name | None) -> int:
+    return max(time.time_ns() // 1000, pruned.parent + 1 if pruned else 0)
 
 
 def _hash_of(run: Run) -> int:

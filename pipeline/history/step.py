@@ -7,15 +7,12 @@ from functools import partial
 from string import Template
 from tempfile import TemporaryDirectory
 
-import msgspec
-
-from pipeline.base.report_format import Manifest, Secrets
+from pipeline.base.report_format import Manifest
 from pipeline.base.sql_text import list_literal, literal, sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import (
     NO_HIVE,
-    Columns,
     Database,
     OutOfMemoryError,
     ReportFiles,
@@ -28,7 +25,6 @@ from pipeline.history.database import (
     scan,
 )
 from pipeline.history.leaves import find_followers, find_splits, look_back, sifted
-from pipeline.history.masking import Exposure, masked
 from pipeline.history.peers import find_agreements
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
@@ -78,7 +74,7 @@ def _step(
         query = partial(step_query, run.run_date, manifest)
         files = {"devices": _write(db, "devices", query("devices"), folder)}
         find_agreements(db, run, manifest)
-        with_every_leaf = look_back(db, manifest, snapshot, notes.exposure, scratch)
+        with_every_leaf = look_back(db, snapshot, scratch)
         changes = partial(query, "changes", dates_with_every_leaf=list_literal(with_every_leaf))
         shares = [changes(is_in_share=share) for share in _shares(db, manifest)]
         db.execute(f"CREATE VIEW changes AS {_numbered(db, shares, scratch)}")
@@ -91,7 +87,7 @@ def _step(
         if manifest.peers:
             find_splits(db, snapshot, run, manifest)
             files["splits"] = _write(db, "splits", "FROM found_splits", folder)
-        notes = notes.then(run, manifest, notes.exposure.then(db, run, manifest))
+        notes = notes.then(run, manifest)
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
 
 
@@ -110,12 +106,11 @@ def step_query(run_date: date, manifest: Manifest, table: str, **more: str) -> s
 def pruned_state(
     state: State, run: Run, manifest: Manifest, snapshot: Snapshot, folder: Location
 ) -> State:
-    """Keeps of a state only what the next run carries forward, less that run's secrets."""
+    """Keeps of a state only what the next run carries forward."""
     with _carrying(state, run, manifest, snapshot, _MOST_MEMORY) as (db, notes):
-        exposure = msgspec.structs.replace(notes.exposure, hidden=manifest.secrets)
         queries = {table: f"FROM earlier_{table}" for table in COLUMNS} | {
             "episodes": no_rows(COLUMNS["episodes"]),
-            "notes": notes._replace(exposure=exposure, masked_for=run.digest).query(),
+            "notes": notes.query(),
         }
         return {table: _write(db, table, query, folder) for table, query in queries.items()}
 
@@ -132,40 +127,13 @@ def _carrying(
         db.execute("SET preserve_insertion_order = false")
         fit_threads(db, snapshot.report, manifest.counts)
         db.execute(f"CREATE VIEW documents AS {run_rows(run, DOCUMENTS)}")
-        notes = Notes.read(db, state["notes"]) if state else Notes(run.run_date, "", Exposure(), "")
-
-        def earlier(table: str, columns: Columns, condition: str = "true") -> str:
+        notes = Notes.read(db, state["notes"]) if state else Notes(run.run_date, "")
+        for table in ("devices", "drift", "episodes", "problems", "former", "followers"):
             files = [state[table]] if state and table in state else []
-            rows = f"FROM ({scan(files, columns)}) WHERE {condition}"
-            return masked(db, rows, notes.exposure, manifest.secrets)
-
-        for table in ("devices", "problems", "followers"):
-            db.execute(f"CREATE VIEW earlier_{table} AS {earlier(table, COLUMNS[table])}")
-        carried = {
-            "drift": earlier("drift", CARRIED, "deviates OR waiver IS NOT NULL"),
-            **{table: earlier(table, COLUMNS[table]) for table in ("episodes", "former")},
-        }
-        if _find_relabelled(db, manifest.secrets):
-            exposure = notes.exposure.in_clear()
-            for table, rows in carried.items():
-                theirs = f"FROM ({rows}) SEMI JOIN relabelled USING (doc_id)"
-                carried[table] = f"""FROM ({rows}) ANTI JOIN relabelled USING (doc_id)
-                    UNION ALL {masked(db, theirs, exposure, manifest.secrets, paths=rows)}"""
-        for table, rows in carried.items():
-            db.execute(f"CREATE VIEW earlier_{table} AS {rows}")
+            rows = scan(files, CARRIED if table == "drift" else COLUMNS[table])
+            is_open = "deviates OR waiver IS NOT NULL" if table == "drift" else "true"
+            db.execute(f"CREATE VIEW earlier_{table} AS FROM ({rows}) WHERE {is_open}")
         yield db, notes
-
-
-def _find_relabelled(db: Database, secrets: Secrets) -> bool:
-    """Under unchanged rules, new labels may bring a device under an override with secrets.
-
-    Fills `relabelled` with such devices, and returns whether there are any.
-    """
-    if not (whens := [when for whens in secrets.fields.values() for when in whens if when]):
-        return False
-    query = f"CREATE TABLE relabelled AS {sql_file('history/relabelled')}"
-    db.execute(query, {"whens": msgspec.json.encode(whens).decode()})
-    return len(db.table("relabelled")) > 0
 
 
 def _shares(db: Database, tonight: Manifest) -> list[str]:

@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from datetime import date
 from typing import NamedTuple
 
-import msgspec
-
 from pipeline.base.report_format import Manifest
 from pipeline.base.sql_text import literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, scan
-from pipeline.history.masking import Exposure
 from pipeline.history.snapshot import Run
 
 State = Mapping[str, Location]
@@ -55,7 +52,7 @@ COLUMNS = {
     "followers": {"problem_id": "VARCHAR", "doc_id": "VARCHAR"},
     "notes": {
         "start": "DATE",
-        **dict.fromkeys(("rules_hash", "exposure", "masked_for"), "VARCHAR"),
+        "rules_hash": "VARCHAR",
         "only_deviations": "BOOLEAN",
         "last_thinned": "DATE",
         "version": "BIGINT",
@@ -73,9 +70,6 @@ class Notes(NamedTuple):
     start: date
     """The first date that went into it."""
     rules_hash: str
-    exposure: Exposure
-    masked_for: str
-    """The digest of the run whose secrets it hides."""
     only_deviations: bool = False
     last_thinned: date | None = None
     """The last date that kept only deviations or came after one, and may have missed a move."""
@@ -85,13 +79,11 @@ class Notes(NamedTuple):
     def tables(self) -> list[str]:
         return [table for table in COLUMNS if _ADDED_IN.get(table, 0) <= self.version]
 
-    def then(self, run: Run, manifest: Manifest, exposure: Exposure) -> "Notes":
+    def then(self, run: Run, manifest: Manifest) -> "Notes":
         may_miss_a_move = self.only_deviations or manifest.only_deviations
         return Notes(
             start=self.start,
             rules_hash=manifest.rules_hash,
-            exposure=exposure,
-            masked_for=run.digest,
             only_deviations=manifest.only_deviations,
             last_thinned=run.run_date if may_miss_a_move else self.last_thinned,
         )
@@ -100,13 +92,11 @@ class Notes(NamedTuple):
     def read(cls, db: Database, file: Location) -> "Notes":
         (row,) = db.execute(scan([file], COLUMNS["notes"])).fetchall()
         stored = dict(zip(COLUMNS["notes"], row, strict=True))
-        stored["exposure"] = msgspec.json.decode(stored["exposure"], type=Exposure)
         stored["version"] = stored["version"] or 0
         return cls(**stored)
 
     def query(self) -> str:
-        exposure = msgspec.json.encode(self.exposure, order="sorted").decode()
-        values = self._asdict() | {"exposure": exposure, "version": VERSION}
+        values = self._asdict() | {"version": VERSION}
         texts = {name: "NULL" if v is None else literal(str(v)) for name, v in values.items()}
         columns = (f"{texts[name]}::{type_} AS {name}" for name, type_ in COLUMNS["notes"].items())
         return f"SELECT {', '.join(columns)}"

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted, some_of
-from pipeline.base.vocabulary import SIDES, Reason
+from pipeline.base.vocabulary import MASK, SIDES, Reason
 from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
-from pipeline.job.secret_warnings import about_the_secrets
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import sample_paths
 from pipeline.read.files.formats import FORMAT_FLAG
@@ -78,7 +77,6 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
         *_about_the_documents(checked, tally),
         *_about_the_targets(checked, tally),
         *_about_the_inventory(tally),
-        *about_the_secrets(checked, tally),
         *idle_rules(
             checked.rules, tally.pairs.usage, lambda: sample_paths(draft), checked.run_date
         ),
@@ -181,6 +179,8 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     for name, pointer in checked.job.layout.labels.items():
         if name not in pairs.labels:
             yield f"no document has the label {name}: nothing was found at {pointer}"
+    for name in sorted(pairs.secret_labels):
+        yield f"the label {name} may hold a secret, so it is shown as {MASK}"
 
 
 def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:

@@ -29,7 +29,7 @@ from pipeline.read.pairing.batch import batch_of_one
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.reader import Record, RecordReader
-from pipeline.rules.advice import idle_rules
+from pipeline.rules.advice import idle_rules, require_secrets_found
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import RecordOptions
@@ -60,6 +60,7 @@ def diff(
     with _faults_of(*files):
         record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
         found, usage = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
+    require_secrets_found(book.rules, usage)
     paths = [leaf["path"] for leaf in found.leaves]
     idle = idle_rules(book.rules, usage, lambda: paths, run_date, of_a_fleet=False)
     return msgspec.structs.replace(found, warnings=[*about_yaml(tally), *idle])

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipeline.base.report_format import DamagedDateError, Manifest, Secrets, published_dates
+from pipeline.base.report_format import DamagedDateError, Manifest, published_dates
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.history.database import ReportFiles, open_database, scan, table_rows
@@ -13,15 +13,15 @@ from pipeline.history.tables import COLUMNS
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_drift
-from pipeline.report.connection import MEMORY, masked_tables
+from pipeline.report.connection import MEMORY, last_date
 from pipeline.report.standing import standing_in
 
-# An element whose name is secret has a number instead, and each run gives out its own. So where
-# there are secrets, a numbered deviation that goes is set off against a like one that comes.
+# An element whose name is secret has a number instead, and each run gives out its own. So a
+# numbered deviation that goes is set off against a like one that comes.
 _CHANGES = """
 WITH unmatched AS (
     SELECT doc_id, path, drafted.doc_id IS NULL AS goes,
-        if($has_secrets, regexp_replace(path, '/~#[0-9]+', '/~#', 'g'), path) AS unnumbered
+        regexp_replace(path, '/~#[0-9]+', '/~#', 'g') AS unnumbered
     FROM ({published}) published
     FULL JOIN ({drafted}) drafted USING (doc_id, path)
     WHERE published.doc_id IS NULL OR drafted.doc_id IS NULL
@@ -56,10 +56,8 @@ def against_the_published(
         is_published = any(run.run_date == draft.run_date for run in snapshot.runs)
         snapshot = snapshot.until(draft.run_date if is_published else None)
         # A published path may hold a name that only the new rules call secret.
-        fields = snapshot.secrets.fields | manifest.secrets.fields
-        with masked_tables(snapshot, Secrets(fields, arrays=manifest.secrets.arrays)) as db:
-            query = _CHANGES.format(published=published, drafted=drafted)
-            rows = db.execute(query, {"has_secrets": bool(fields)}).fetchall()
+        with last_date(snapshot.under(manifest.secrets)) as db:
+            rows = db.execute(_CHANGES.format(published=published, drafted=drafted)).fetchall()
         return DryRunSummary(
             **vars(counted),
             compared_with=snapshot.runs[-1].run_date,

@@ -31,7 +31,7 @@ from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import NO_ID, Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
-from pipeline.rules.advice import idle_rules
+from pipeline.rules.advice import idle_rules, require_secrets_found
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import FILE_FIELDS
@@ -126,6 +126,7 @@ def compare_pairs(
             usage += comparison.usage
             untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()
+    require_secrets_found(book.rules, usage)
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
     found = _nothing_to_judge(untargeted, rows.count)
     found += idle_rules(book.rules, usage, lambda: result["path"].unique(), day, of_a_fleet=False)

@@ -1,6 +1,5 @@
 """The manifest, and the summary that is cut from the same figures."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,14 +19,16 @@ from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
+from pipeline.job.secrets import suspect_patterns
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_drift
 from pipeline.read.files.finding import FeedFiles
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
-from pipeline.rules.files import rules_to_json
+from pipeline.rules.files import rules_hash, rules_in_force
 from pipeline.rules.usage import Usage
+from pipeline.secrets.rules import masked_rules
 
 _WORST_PATHS = 5
 _OF_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
@@ -90,8 +91,8 @@ def manifest_of(
     checked: CheckedJob, summary: Summary, tally: RunTally, files: list[str], watch: Stopwatch
 ) -> Manifest:
     layout, feeds, inventory = checked.job.layout, tally.all_feeds(), tally.inventory
-    secrets = checked.redactor.secrets(tally.pairs.secret_labels)
-    rules = checked.redactor.rules_to_show(checked.rules, secrets, tally.pairs.usage)
+    rules = msgspec.Raw(_ENCODER.encode(rules_in_force(checked.rules)))
+    suspects = suspect_patterns(checked.rules, tally.pairs.usage)
     return Manifest(
         tool_version=VERSION,
         name=checked.job.name,
@@ -106,9 +107,9 @@ def manifest_of(
         else None,
         only_deviations=checked.job.only_deviations,
         numbered_ids=tally.pairs.numbered > 0,
-        rules=msgspec.Raw(_ENCODER.encode(rules)),
-        rules_hash=hashlib.sha256(rules_to_json(checked.rules).encode()).hexdigest(),
-        secrets=secrets,
+        rules=masked_rules(rules, checked.labels, suspects),
+        rules_hash=rules_hash(checked.rules),
+        secrets=msgspec.structs.replace(checked.secrets, labels=sorted(tally.pairs.secret_labels)),
         own_arrays=_own_arrays(tally.pairs.usage),
         counts=Counts(
             records=summary.records,

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from functools import cached_property
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
@@ -13,6 +12,7 @@ from pipeline.base.options import STANDARD_INPUT, ArrowStream, Input, Path
 from pipeline.base.report_format import (
     DamagedDateError,
     Manifest,
+    Secrets,
     folder_dates,
     plain_date,
     read_manifest,
@@ -20,7 +20,7 @@ from pipeline.base.report_format import (
     today,
 )
 from pipeline.base.storage import Location
-from pipeline.job.redaction import Redactor, with_preset_secrets
+from pipeline.job.secrets import require_open_ids, secrets_of_run
 from pipeline.job.settings import Job, checked_feeds, listed, peers_of
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files
 from pipeline.read.files.openers import saved
@@ -31,6 +31,7 @@ from pipeline.read.records.presets import PRESETS
 from pipeline.rules.files import load_rules, rules_files
 from pipeline.rules.options import Rules
 from pipeline.rules.validation import require_labels
+from pipeline.secrets.labels import LabelSecrecy
 from pipeline.targets.layers.templates import Listing, Template, list_layer
 from pipeline.targets.settings import Peers, require_defined
 
@@ -42,6 +43,8 @@ class CheckedJob:
     run_date: date
     report: Location
     rules: Rules
+    secrets: Secrets
+    labels: LabelSecrecy
     feeds: dict[Feed, FeedFiles]
     inventory: FeedFiles | None
     layers: list[Listing]
@@ -50,14 +53,6 @@ class CheckedJob:
     @property
     def files(self) -> dict[Feed, list[InputFile]]:
         return {feed: found.files for feed, found in self.feeds.items()}
-
-    @property
-    def rules_at_work(self) -> Rules:
-        return with_preset_secrets(self.rules, self.job.layout)
-
-    @cached_property
-    def redactor(self) -> Redactor:
-        return Redactor(self.rules_at_work, self.job.layout, list(self.feeds))
 
     @property
     def weight(self) -> int:
@@ -89,17 +84,17 @@ def preflight(job: Job) -> CheckedJob:
     defaults = PRESETS[layout.preset].rules if layout.preset else {}
     # An inventory's labels are known, and the rules held to them, once it has been read.
     rules = load_rules(job.rules, layout.labels if job.inventory is None else None, defaults)
-    redactor = Redactor(with_preset_secrets(rules, layout), layout, list(inputs))
-    redactor.require_open_ids()
     report.require_bucket()
     require_same_fleet(report, job.name)
+    secrets = secrets_of_run(rules, report)
+    labels = LabelSecrecy(secrets, vars(layout), has_feeds="pairs" not in inputs)
+    require_open_ids(labels, layout, inputs)
     settings = [*rules_files(job.rules), *map(Location.of, filter(None, [job.file, job.inventory]))]
     own = OwnFiles(report.real_path(), frozenset(file.real_path() for file in settings))
     templates = [Template.of(given, run_date) for given in listed(job.layers)]
     if job.inventory is None:
         require_defined(templates, peers, layout.labels)
-    secret_labels = redactor.secrets(set()).labels
-    layers = [list_layer(template, secret_labels, own.hold) for template in templates]
+    layers = [list_layer(template, labels.hides, own.hold) for template in templates]
     layer_files = (file.location.real_path() for layer in layers for file in layer.files)
     own = own._replace(settings=own.settings.union(layer_files))
     feeds = {
@@ -108,7 +103,9 @@ def preflight(job: Job) -> CheckedJob:
     }
     _require_two_sides(layout, inputs, feeds)
     inventory = None if job.inventory is None else _find_inventory(job.inventory, own)
-    return CheckedJob(job, started, run_date, report, rules, feeds, inventory, layers, peers)
+    return CheckedJob(
+        job, started, run_date, report, rules, secrets, labels, feeds, inventory, layers, peers
+    )
 
 
 def require_likely_date(job: Job) -> None:

@@ -74,7 +74,7 @@ def store_history(summary: Summary, store: Store, progress: Progress | None) -> 
 
     The date is published by now, so no failure here fails the run.
     """
-    from pipeline.job.upkeep import refresh
+    from pipeline.job.upkeep import need_to_scrub, refresh
     from pipeline.report.date_reader import ask
 
     def catching_up(done: int, steps: int) -> None:
@@ -92,6 +92,7 @@ def store_history(summary: Summary, store: Store, progress: Progress | None) -> 
         failure = f"the date is published, but its history was not stored ({error})"
         way_out = f"readers work it out until twindiff refresh {report} succeeds"
         return replace(summary, warnings=[*warnings, redact(f"{failure}; {way_out}")])
+    warnings += need_to_scrub(history.snapshot)
     if history.pruned and history.is_pruned(day):
         warnings.append(
             f"the report is pruned up to {history.pruned.run_date}, so this date stands alone:"

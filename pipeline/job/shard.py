@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from pipeline.base.tables import DOCUMENTS, REJECTS, TABLES, Table
 from pipeline.job.counts import PairTally
-from pipeline.job.redaction import Redactor
 from pipeline.publish.draft import Draft
 from pipeline.publish.rows import tables_of, without_empty_labels
 from pipeline.publish.writer import TableWriter
-from pipeline.read.layout import Feed, Layout
+from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.rules.files import rulebook_of
+from pipeline.secrets.labels import LabelSecrecy
 from pipeline.targets.source import TargetSource
 
 
@@ -39,8 +39,9 @@ class ShardResult(NamedTuple):
 
 def compare_shard(task: ShardTask) -> ShardResult:
     draft, book, records, pairs = task.draft, rulebook_of(task.rules), FeedTally(), PairTally()
-    feeds: list[Feed] = ["pairs"] if task.shard.file.feed == "pairs" else ["target", "observed"]
-    redactor = Redactor(book.rules, task.layout, feeds)
+    labels = LabelSecrecy(
+        book.secrets, vars(task.layout), has_feeds=task.shard.file.feed != "pairs"
+    )
     with ExitStack() as stack:
         writers = {
             table: stack.enter_context(
@@ -50,7 +51,7 @@ def compare_shard(task: ShardTask) -> ShardResult:
         }
 
         def reject(rows: pa.Table) -> None:
-            shown = redactor.masked_labels(rows, pairs.secret_labels, are_bad=True)
+            shown = labels.mask(rows, pairs.secret_labels, are_bad=True)
             writers[REJECTS].write(without_empty_labels(shown))
             records.count_rejects(rows)
             pairs.note_labels(rows)
@@ -59,7 +60,7 @@ def compare_shard(task: ShardTask) -> ShardResult:
             reject(rejects)
             task.targets.note_unseen(rejects, pairs.targets)
             for comparison in task.targets.compare(batch, book, draft.run_date, pairs.targets):
-                shown = redactor.masked_labels(comparison.pairs, pairs.secret_labels)
+                shown = labels.mask(comparison.pairs, pairs.secret_labels)
                 tables = tables_of(
                     replace(comparison, pairs=shown), only_deviations=task.only_deviations
                 )

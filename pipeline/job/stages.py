@@ -26,6 +26,7 @@ from pipeline.read.pairing.ids import settle_ids
 from pipeline.read.pairing.shard import Shard
 from pipeline.read.pairing.shuffle import make_shards
 from pipeline.read.pairing.spill import SpillFile
+from pipeline.rules.advice import require_secrets_found
 from pipeline.rules.files import rules_to_json
 from pipeline.targets.layers.files import read_layers
 from pipeline.targets.layers.targets import LayeredTargets
@@ -73,7 +74,8 @@ def write_tables(
         outcomes = settle_ids(spilled, job.layout, draft.scratch)
         shards = make_shards(spilled, outcomes, draft.scratch, workers)
 
-    rules, tally = rules_to_json(checked.rules_at_work), RunTally(feeds, inventory, layers)
+    rules = rules_to_json(checked.rules, checked.secrets)
+    tally = RunTally(feeds, inventory, layers)
     with watch.timing("targets"):
         sources = target_sources(checked, draft, shards, rules, workers, tally)
 
@@ -88,6 +90,7 @@ def write_tables(
         for shard, result in zip(shards, results, strict=True):
             tally.feeds[shard.file.feed] += result.records
             tally.pairs += result.pairs
+    require_secrets_found(checked.rules, tally.pairs.usage)
 
     with watch.timing("finish"):
         # What is not of any shard is written as one more.
@@ -127,7 +130,7 @@ def target_sources(
     with TableWriter(PEER_PATHS, draft.shard_file(PEER_PATHS, len(shards))) as writer:
 
         def publish(rows: pa.Table) -> None:
-            writer.write(checked.redactor.masked_labels(rows, tally.pairs.secret_labels))
+            writer.write(checked.labels.mask(rows, tally.pairs.secret_labels))
 
         writer.open()
         return [*find_majorities(checked.peers, shards, rules, draft.scratch, workers, publish)]
@@ -142,7 +145,7 @@ def write_silent_devices(
     with TableWriter(DOCUMENTS, draft.shard_file(DOCUMENTS, number)) as writer:
         for devices in read_batches(draft.scratch / _SILENT):
             sources[0].note_unseen(pa.table(devices), tally.pairs.targets)
-            shown = checked.redactor.masked_labels(pa.table(devices), tally.pairs.secret_labels)
+            shown = checked.labels.mask(pa.table(devices), tally.pairs.secret_labels)
             writer.write(documents_without_records(shown))
             tally.pairs.note_labels(shown)
     tally.pairs.documents += tally.without_record

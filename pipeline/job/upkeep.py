@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
 from typing import NamedTuple
 
 from pipeline.base.errors import TwindiffError
+from pipeline.base.figures import counted
 from pipeline.base.report_format import HISTORY, DamagedDateError, published_dates, today
 from pipeline.base.storage import Location, redact, remove, s3_errors
 from pipeline.history.snapshot import Snapshot, read_report
@@ -26,11 +28,11 @@ def refresh(store: Store, *, check_files: bool = True, progress: Progress | None
     """Stores the history that a report lacks. Unless `check_files`, it goes by their names."""
 
     def complete(history: History) -> None:
+        history.note_secrets()
         history.complete(check_files=check_files)
-        history.carry_into(date.min)
 
     try:
-        return _writing_history(store, complete, progress)
+        return writing_history(store, complete, progress)
     finally:
         with store.tidying("they are never read, but take up space and may hold secrets"):
             sweep(store.report)
@@ -90,10 +92,24 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
             run.require_whole()
     except DamagedDateError as error:
         warn(f"a stock DuckDB may fail to load these views, or miss rows, as {error}")
-    return stock_sql(History(Snapshot.of(report), folder=cache))
+    snapshot = Snapshot.of(report)
+    for warning in need_to_scrub(snapshot):
+        warn(warning)
+    return stock_sql(History(snapshot, folder=cache))
 
 
-def _writing_history(
+def need_to_scrub(snapshot: Snapshot) -> list[str]:
+    """Returns a warning if there is."""
+    if not (dates := [run.run_date for run in snapshot.runs if run.is_exposed]):
+        return []
+    return [
+        f"the files of {counted(len(dates), 'date')}, up to {dates[-1]}, hold values that are"
+        " secret now. twindiff shows them masked, but other tools do not until you run"
+        f" twindiff scrub {shlex.quote(str(snapshot.report))}"
+    ]
+
+
+def writing_history(
     store: Store, write: Callable[[History], None], progress: Progress | None = None
 ) -> History:
     def write_to(snapshot: Snapshot) -> History:
@@ -111,7 +127,7 @@ def _carry_forward(store: Store, old: set[date], first_kept: date) -> None:
     """A damaged date that the history has not yet taken in is removed first, and so left out."""
     while True:
         try:
-            _writing_history(store, lambda history: history.carry_into(first_kept))
+            writing_history(store, lambda history: history.carry_into(first_kept))
             return
         except DamagedDateError as error:
             if error.run_date not in old.intersection(published_dates(store.report)):

@@ -23,8 +23,11 @@ class Draft:
     scratch: Location
 
     def file(self, table: Table, number: int) -> str:
+        return self.file_named(table.name, number)
+
+    def file_named(self, table: str, number: int) -> str:
         """Its name below the date's folder. The run's id in it keeps two runs from ever mixing."""
-        return f"{table.name}/{self.run_id}-{number:05}.parquet"
+        return f"{table}/{self.run_id}-{number:05}.parquet"
 
     def shard_file(self, table: Table, number: int) -> Location:
         """Of a table that is added up later, a shard writes its share to a scratch file."""

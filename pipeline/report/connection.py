@@ -13,7 +13,7 @@ import duckdb
 import msgspec
 
 from pipeline.base.errors import UsageError
-from pipeline.base.report_format import MANIFEST, Secrets
+from pipeline.base.report_format import MANIFEST
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location, s3_errors
 from pipeline.base.tables import TABLES
@@ -29,7 +29,6 @@ from pipeline.history.database import (
     run_rows,
     schema_option,
 )
-from pipeline.history.masking import Exposure, masked
 from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History, Name
 from pipeline.history.tables import COLUMNS
@@ -97,16 +96,13 @@ def table_of(result: Database) -> Table:
 
 
 @contextmanager
-def masked_tables(snapshot: Snapshot, secrets: Secrets) -> Iterator[Database]:
-    """Opens just the tables of the snapshot's last date, with these secrets hidden in them."""
+def last_date(snapshot: Snapshot) -> Iterator[Database]:
+    """Opens just the tables of the snapshot's last date."""
     run = snapshot.runs[-1]
-    manifest = run.require_whole()
-    tables = {table.name: run_rows(run, table) for table in TABLES}
+    run.require_whole()
     with open_database(ReportFiles(run.report), MEMORY) as db, explaining_failures(db, snapshot):
-        exposure = Exposure().then(db, run, manifest)
-        for name, rows in tables.items():
-            shown = masked(db, rows, exposure, secrets, tables["paths"])
-            db.execute(f"CREATE VIEW {name} AS {shown}")
+        for table in TABLES:
+            db.execute(f"CREATE VIEW {table.name} AS {run_rows(run, table)}")
         yield db
 
 
@@ -180,13 +176,18 @@ class Reader:
 
     def _table(self, table: str, columns: Columns, runs: Sequence[Run]) -> str:
         files = [
-            self._files.add(run.run_date, partial(_fail, run, name))
-            if name in run.gone or run.manifest is None
-            else address(run.folder / name)
+            self._address(run, name)
             for run in runs
             for name in (run.files_of(table) if run.manifest else [MANIFEST])
         ]
         return self._scan(files, columns)
+
+    def _address(self, run: Run, name: str) -> str:
+        if name in run.gone or run.manifest is None:
+            return self._files.add(run.run_date, partial(_fail, run, name))
+        if run.may_be_exposed:
+            return self._files.add(run.run_date, partial(run.file, name))
+        return address(run.folder / name)
 
     def _scan(self, files: list[str], columns: Columns) -> str:
         if not files:

@@ -1,4 +1,4 @@
-"""Opens one date for `summary`, `show`, the page and the gate: cut at damage, and masked."""
+"""Opens one date for `summary`, `show`, the page and the gate, cut at any damage."""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
@@ -11,7 +11,6 @@ from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.database import fit_threads, scan
-from pipeline.history.masking import Exposure, Gap, masked
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.tables import COLUMNS, SPLITS, Notes
 from pipeline.report.connection import Reader, Table, Warn, table_of
@@ -66,7 +65,7 @@ class DateReader(Reader):
         """Returns how many paths lost a majority of peers, and those that did in most groups."""
         if not self.manifest.peers:
             return 0, []
-        rows = self._masked(scan([self.history.file(self.steps[-1], "splits")], SPLITS))
+        rows = scan([self.history.file(self.steps[-1], "splits")], SPLITS)
         if self.where:
             by = list_literal(self.manifest.peers.by)
             group = f"[labels[name] FOR name IN {by}::VARCHAR[]]"
@@ -89,14 +88,13 @@ class DateReader(Reader):
         if self.where:
             # A record that is known to be of no other device may be of a chosen one.
             labels = "map_concat(coalesce(rejects.labels, MAP {}), coalesce(known_labels, MAP {}))"
-            rejects = f"""SELECT rejects.* FROM ({self._masked(rejects)}) rejects
+            rejects = f"""SELECT rejects.* FROM ({rejects}) rejects
                 LEFT JOIN ({self._devices}) USING (doc_id) WHERE {self._matches(labels, "true")}"""
         documents = self._table("documents", DOCUMENTS.sql_types, runs)
         return {"documents": documents, "rejects": rejects}
 
     def _states(self) -> Mapping[str, str]:
         rows = {table: self.state_rows(table, self.steps[-1:]) for table in COLUMNS}
-        rows |= {"devices": self._devices, "drift": self._masked(rows["drift"])}
         if self.where:
             self._require_a_match()
             is_chosen = self._matches("known_labels", "presence = 'rejected'")
@@ -109,12 +107,7 @@ class DateReader(Reader):
 
     @cached_property
     def _devices(self) -> str:
-        return self._masked(self.state_rows("devices", self.steps[-1:]))
-
-    def _masked(self, rows: str) -> str:
-        secrets = self.snapshot.secrets
-        is_open = Gap(Exposure(self.manifest.secrets), secrets)
-        return masked(self.db, rows, self.notes.exposure, secrets) if is_open else rows
+        return self.state_rows("devices", self.steps[-1:])
 
     def _matches(self, labels: str, if_unknown: str) -> str:
         """Returns the condition of `where` on a map. Without a label, `if_unknown` decides."""

@@ -7,7 +7,6 @@ from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.base.sql_text import literal
-from pipeline.history.masking import masked
 from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
 from pipeline.report.standing import Standing
@@ -223,9 +222,6 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
     presence = "if(presence = 'gone', 'absent', presence) AS presence"
     if not (found := rows(f"{presence}, labels, last_seen", "_history.latest_devices")):
         raise UsageError(f"no date from {notes.start} on has a device with the id {doc_id}")
-    # Episodes may be from before any of the secrets, whatever this date hides.
-    episodes = f"FROM episodes WHERE doc_id = {literal(doc_id)} AND closed IS NOT NULL"
-    episodes = masked(reader.db, episodes, notes.exposure.in_clear(), reader.snapshot.secrets)
     return Device(
         doc_id=doc_id,
         run_date=reader.run_date,
@@ -234,6 +230,6 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
         **found[0],
         deviations=rows(f"{_LEAF}, since, runs, may_be_older, {_PROBLEM}", drift, "deviates"),
         waived=rows(f"{_LEAF}, waiver", drift, "waiver IS NOT NULL"),
-        episodes=rows("* EXCLUDE (doc_id)", f"({episodes})", order="closed DESC, path"),
+        episodes=rows("* EXCLUDE (doc_id)", "episodes", "closed IS NOT NULL", "closed DESC, path"),
         rejects=rows("source, record, reason, message", "rejects"),
     )

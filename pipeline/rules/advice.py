@@ -7,7 +7,8 @@ from functools import cache
 from typing import TypeVar
 
 from pipeline.base import pointers
-from pipeline.base.patterns import ANY_DEPTH, REGEX, PatternSet
+from pipeline.base.errors import UsageError
+from pipeline.base.patterns import PatternSet, likely_mends
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
@@ -15,6 +16,7 @@ from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.usage import EntryCheck, Usage
 from pipeline.rules.values import as_leaf
+from pipeline.secrets.secrecy import Secrecy
 
 Thing = TypeVar("Thing")
 
@@ -77,12 +79,21 @@ def idle_rules(
     ]
 
 
+def require_secrets_found(rules: Rules, usage: Usage) -> None:
+    """A misspelt pattern hides nothing, and a warning would come after the secret was shown."""
+    for mend, pattern in Secrecy(rules.secrets()).mends.items():
+        if mend in usage.container_patterns and pattern not in usage.container_patterns:
+            raise UsageError(
+                f"the pattern {pattern} of secret_fields matches no path; did you mean {mend}?"
+            )
+
+
 def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> Iterator[str]:
     if not idle:
         return
     # An array has no row of its own, so a guess at one is tried on the rows below it.
     below = "/*" if what == "array" else ""
-    guesses = {pattern: _guesses(pattern, is_array=bool(below)) for pattern in idle}
+    guesses = {pattern: likely_mends(pattern, [""] if below else ["", "/*"]) for pattern in idle}
     candidates = PatternSet(guess + below for found in guesses.values() for guess in found)
     hits = {hit for path in paths() for hit in candidates.matching(path)}
     spellings = {path.casefold(): path for path in paths()}
@@ -91,19 +102,6 @@ def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> It
         fix = fix or (None if below else spellings.get(pattern.casefold()))
         hint = f"; did you mean {fix}?" if fix and fix != pattern else ""
         yield f"the pattern {pattern} of the rules matched no {what}{hint}"
-
-
-def _guesses(pattern: str, *, is_array: bool) -> list[str]:
-    if pattern.startswith(REGEX):
-        return []
-    bare = pattern.strip().removesuffix("*").removesuffix("/")
-    stems = [bare]
-    if bare.startswith(f"/{ANY_DEPTH}/"):
-        stems.append(bare.removeprefix("/"))
-    elif not bare.startswith(ANY_DEPTH):
-        stems.append(pointers.from_dots(bare))
-    guesses = stems if is_array else [f"{stem}{end}" for stem in stems for end in ("", "/*")]
-    return [guess for guess in _distinct(guesses) if guess and guess != pattern]
 
 
 def _idle_tolerances(rules: Rules, usage: Usage) -> Iterator[str]:
@@ -175,6 +173,8 @@ def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
     keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN) if not name.isdigit())
     key = " and ".join(map(repr, naming.members))
     idle = f"no element of {naming.field} has a scalar at its key {key}"
+    if not paths:
+        return idle
     return f"{idle}; " + (
         f"its members are {keys}" if keys else "for arrays as for scalars, use unordered: true"
     )

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from pipeline.base.patterns import REGEX, Patterns, PatternSet, Place, first_use, keys_of
 from pipeline.base.pointers import escape, unescape
+from pipeline.base.report_format import Secrets
 from pipeline.rules.checks.strings import folds_case
 from pipeline.rules.layers import Layer, PolicyLayer
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.ruleset import Found, Ruleset
-from pipeline.rules.selectors import Selectors, as_set, members
+from pipeline.rules.selectors import Selectors, members
 from pipeline.rules.spellings import AS_WRITTEN, Spelling, name_of
 from pipeline.rules.validation import record_options
 from pipeline.rules.values import Labels, Listed
@@ -23,15 +24,8 @@ _LONGEST_REMEMBERED_PATH = 256
 _NAMINGS_REMEMBERED = 256
 
 
-class Overrides(NamedTuple):
-    """Two sets of them, as `selectors` has sets."""
-
-    applying: int = 0
-    possible: int = 0
-    """Those that bear on secrets, and would apply but for labels that the device lacks."""
-
-    def with_secrets_of(self, group: "Overrides") -> "Overrides":
-        return Overrides(self.applying, (self.possible | group.possible) & ~self.applying)
+Overrides = int
+"""Those that apply to a document: a set as `selectors` has them."""
 
 
 class Part(NamedTuple):
@@ -87,19 +81,12 @@ class Matcher:
 
 
 class Rulebook:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, secrets: Secrets | None = None) -> None:
+        """`secrets` are those of the rules, unless a report remembers more."""
         self.rules = rules
         policies = [policy for _, policy in rules.policies()]
-        secrets = [pattern for policy in policies for pattern in policy.secret_fields]
-        self.secrecy = Secrecy(secrets)
-        named_for_some = [
-            naming.field
-            for override in rules.overrides
-            for naming in override.arrays
-            if naming.gives_names
-        ]
-        self.secrecy_if_named = Secrecy(secrets if named_for_some else (), named_for_some)
-        """For a device that may have missed the override which names an array's elements."""
+        self.secrets = secrets or rules.secrets()
+        self.secrecy = Secrecy(self.secrets)
         self.layers = [
             PolicyLayer(policy, level, self.secrecy) for level, policy in enumerate(policies)
         ]
@@ -118,11 +105,6 @@ class Rulebook:
             (parent for layer in self.layers for parent in layer.required_members), subtrees=False
         )
         self._overrides = Selectors([[override.when] for override in rules.overrides])
-        self._bearing_on_secrets = as_set(
-            number
-            for number, override in enumerate(rules.overrides)
-            if override.secret_fields or (secrets and override.arrays)
-        )
         self._remembered = lru_cache(_REMEMBERED)(self._find)
 
     def own_layer(self, options: bytes) -> Layer:
@@ -130,23 +112,12 @@ class Rulebook:
         return Layer(record_options(options), len(self.layers))
 
     def overrides_for(self, labels: Labels) -> Overrides:
-        by_name = dict(labels)
-        applying = self._overrides.matching(by_name)
-        if not self._bearing_on_secrets:
-            return Overrides(applying)
-        possible = self._overrides.possible(by_name) & self._bearing_on_secrets
-        return Overrides(applying, possible & ~applying)
-
-    def common_to(self, one: Overrides, other: Overrides) -> Overrides:
-        """Returns those of a group: what applies to all its devices, and the secrets of any."""
-        applying = one.applying & other.applying
-        of_any = one.applying | one.possible | other.applying | other.possible
-        return Overrides(applying, of_any & self._bearing_on_secrets & ~applying)
+        return self._overrides.matching(dict(labels))
 
     def ruleset(self, overrides: Overrides, *, is_silent: bool = False) -> Ruleset:
         """Returns the file's own options, with some overrides over them."""
-        applying, possible = ([self.layers[n + 1] for n in members(bits)] for bits in overrides)
-        return Ruleset((self.layers[0], *applying), possible, is_silent=is_silent)
+        applying = (self.layers[number + 1] for number in members(overrides))
+        return Ruleset((self.layers[0], *applying), is_silent=is_silent)
 
     def find(self, place: Place) -> Found:
         """Returns the file's patterns that bear on a row's place."""
@@ -164,7 +135,6 @@ class Rulebook:
             above=containers.matching_above(path, folded),
             as_parent=self.parents.matching(path, folded) if self.parents.patterns else (),
             secrets=self.secrecy.cover(place),
-            secrets_if_named=self.secrecy_if_named.cover(place),
         )
         if (first := first_use(path)) != path:
             found = found._replace(
@@ -173,10 +143,9 @@ class Rulebook:
                 as_parent=found.as_parent + self.parents.matching(first, folded),
             )
         array = place._replace(path=path.rpartition("/")[0])
-        if self.secrecy and self.matcher.lone.patterns and self.matcher.lone.matching_at(array):
+        if self.matcher.lone.patterns and self.matcher.lone.matching_at(array):
             # A string that is secret where an array should be stays so as that array's element.
-            cover = self.secrecy.cover(array)
-            return found.joined(Found(secrets=cover, secrets_if_named=cover))
+            return found.joined(Found(secrets=self.secrecy.cover(array)))
         return found
 
     def naming(self, ruleset: Ruleset, array: Place, patterns: Patterns) -> Naming | None:
@@ -212,7 +181,7 @@ class Rulebook:
     def _keys_by_name_under(self, naming: Naming) -> dict[str, list[str]]:
         patterns = (
             pattern
-            for pattern in self.patterns | self.matcher.arrays.patterns
+            for pattern in self.patterns | self.matcher.arrays.patterns | self.secrecy.patterns
             if pattern[0] != REGEX
         )
         keys = defaultdict(list)

@@ -7,11 +7,12 @@ from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import some_of
 from pipeline.base.options import RulesSource
+from pipeline.base.patterns import Place
 from pipeline.base.vocabulary import MASK
 from pipeline.rules.book import Rulebook
 from pipeline.rules.conditions.one_of import OneOf
 from pipeline.rules.files import load_rules
-from pipeline.rules.layers import Match
+from pipeline.rules.layers import Layer, Match
 from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset
@@ -40,9 +41,10 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
         *(
             ("listed", listing)
             for name in Listed
-            if name != Listed.IGNORED
+            if name not in (Listed.IGNORED, Listed.SECRET)
             for listing in _listings(name, found, ruleset)
         ),
+        *(("secret", why) for why in _why_secret(place, found, book)),
         *([] if rule.ignored else _spellings(found, ruleset, rule, book.secrecy)),
         *_contest(expectations),
         *_tolerances(ruleset.tolerances(found.here), rule),
@@ -52,7 +54,9 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
 
 def _ignored(found: Found, ruleset: Ruleset) -> str:
     if holding := ruleset.ignoring(found):
-        return f"yes, by {', '.join(_placed(Listed.IGNORED, holding, ruleset))}; it gets no row"
+        return (
+            f"yes, by {', '.join(_placed(Listed.IGNORED, holding, ruleset.layers))}; it gets no row"
+        )
     if yielding := ", ".join(_listings(Listed.IGNORED, found, ruleset)):
         return f"no: {yielding} yields to a more literal expectation or critical field"
     return "no"
@@ -60,12 +64,20 @@ def _ignored(found: Found, ruleset: Ruleset) -> str:
 
 def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
     patterns = [listing for listed, listing in ruleset.listings(found) if listed == name]
-    return _placed(name, found.secrets.any_value if name == Listed.SECRET else patterns, ruleset)
+    return _placed(name, patterns, ruleset.layers)
 
 
-def _placed(name: Listed, listed: Sequence[str], ruleset: Ruleset) -> Iterator[str]:
+def _why_secret(place: Place, found: Found, book: Rulebook) -> Iterator[str]:
+    yield from _placed(Listed.SECRET, found.secrets.any_value, book.layers)
+    for key in found.secrets.names:
+        yield f"{key} is named like a secret; to show its values, list the path in not_secret"
+    if book.secrecy.shows(place.path) and not found.secrets.any_value:
+        yield "no, by not_secret"
+
+
+def _placed(name: Listed, listed: Sequence[str], layers: Sequence[Layer]) -> Iterator[str]:
     patterns = dict.fromkeys(listed)
-    for layer in ruleset.layers:
+    for layer in layers:
         in_layer = (pattern for pattern in patterns if name in layer.lists.get(pattern, ()))
         yield from (f"{_layer(layer.level)}{name} {pattern}" for pattern in in_layer)
 
@@ -99,13 +111,16 @@ def _spellings(
     if rule.condition and not (rule.otherwise or isinstance(rule.condition, OneOf)):
         spelling = rule.spelling
     for match in ruleset.rewrites(found.here) if spelling.rewrites else ():
-        how = MASK if rule.hides else f"{match.entry.match} becomes {match.entry.to}"
+        is_secret = rule.hides or secrecy.tells(
+            match.entry.field, [match.entry.match, match.entry.to]
+        )
+        how = MASK if is_secret else f"{match.entry.match} becomes {match.entry.to}"
         yield "rewrite", f"{_place('rewrites', match)}: {how}"
     for best in ruleset.readings(found.here)[:1] if spelling.reading else ():
         example = KINDS[best.entry.kind].example
         yield "read as", f"{best.entry.kind} ({example}), by {_place('compare_as', best)}"
     for default in ruleset.defaults(found.here)[:1] if (rule.otherwise or rule).default else ():
-        is_secret = rule.hides or secrecy.within(default.entry.field, str(default.entry.value))
+        is_secret = rule.hides or secrecy.tells(default.entry.field, [str(default.entry.value)])
         value = MASK if is_secret else as_json(default.entry.value)
         yield "default", f"{value} for a side that lacks it, by {_place('defaults', default)}"
 

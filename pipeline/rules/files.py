@@ -1,5 +1,6 @@
 """Loads rules from files and mappings, and writes them in one spelling."""
 
+import hashlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from pipeline.base.options import RulesSource
+from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.rules.book import Rulebook
 from pipeline.rules.options import Rules
@@ -46,23 +48,27 @@ def rules_in_force(rules: Rules) -> dict[str, Any]:
     return Rules().model_dump() | _given(rules)
 
 
-def rules_to_json(rules: Rules) -> str:
+def rules_hash(rules: Rules) -> str:
+    """`not_secret` changes what is shown, and no verdict."""
+    judging = rules.model_copy(update={"not_secret": []})
+    return hashlib.sha256(rules_to_json(judging).encode()).hexdigest()
+
+
+def rules_to_json(rules: Rules, secrets: Secrets | None = None) -> str:
     """One spelling for rules that mean the same. Options added later will not change it."""
     defaults = Rules().model_dump()
     changed = {
         name: value for name, value in rules_in_force(rules).items() if value != defaults[name]
     }
-    return _CANONICAL.encode(changed).decode()
-
-
-def rules_from_json(text: str) -> Rules:
-    return Rules.model_validate(parse_json(text))
+    return _CANONICAL.encode(changed | ({"secrets": secrets} if secrets else {})).decode()
 
 
 @lru_cache(maxsize=1)
 def rulebook_of(text: str) -> Rulebook:
     """Takes what `rules_to_json` gave. By that text a worker knows rules that it has built."""
-    return Rulebook(rules_from_json(text))
+    options: Any = parse_json(text)
+    secrets = msgspec.convert(options.pop("secrets", None), Secrets | None)
+    return Rulebook(Rules.model_validate(options), secrets)
 
 
 def _laid_over(earlier: Any, later: Any) -> Any:

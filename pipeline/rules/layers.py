@@ -9,6 +9,7 @@ from pipeline.base.pointers import ancestors
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import Listed
+from pipeline.secrets.defaults import is_secret_text
 from pipeline.secrets.secrecy import Secrecy
 
 Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming, Rewrite, CompareAs, Default)
@@ -42,7 +43,8 @@ class Layer:
     waiving: frozenset[str] = frozenset()
     has_guards = False
     """Whether there are paths at which a record's own options have no effect, secrets aside."""
-    secrets: frozenset[str] = frozenset()
+    has_secret_fields = False
+    """Whether the fleet has any, whichever layer names them."""
     secret_conditions: frozenset[str] = frozenset()
     """The patterns of the expectations that have a secret within their own text."""
 
@@ -90,11 +92,14 @@ class PolicyLayer(Layer):
             field for waiver in policy.waivers for field in waiver.fields or ()
         )
         self.has_guards = bool(policy.expect or policy.critical_fields or policy.forbid_unexpected)
-        self.secrets = frozenset(policy.secret_fields)
+        self.has_secret_fields = bool(secrecy.patterns)
         self.secret_conditions = frozenset(
             entry.field
-            for entry in (policy.expect if secrecy else ())
-            if any(secrecy.within(entry.field, text) for text in entry.strings())
+            for entry in policy.expect
+            if any(
+                is_secret_text(text) or secrecy.is_within(entry.field, text)
+                for text in entry.strings()
+            )
         )
 
 

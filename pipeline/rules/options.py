@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from pipeline.base.patterns import literal_path, parent_and_key
+from pipeline.base.report_format import Secrets
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions import CONDITIONS
 from pipeline.rules.conditions.condition import Condition
@@ -237,6 +238,7 @@ class Rules(Policy):
     """A twindiff rules file."""
 
     overrides: list[Override] = _entries(FILE_ENTRIES, "Laid over the file's options, in order.")
+    not_secret: list[Pattern] = _entries(FILE_ENTRIES, "Shown, though secret by default.")
     json_schema: str | None = Field(
         default=None, alias="$schema", exclude=True, description="For editors."
     )
@@ -247,6 +249,13 @@ class Rules(Policy):
         yield from (
             (f"overrides[{index}].", override) for index, override in enumerate(self.overrides)
         )
+
+    def secrets(self) -> Secrets:
+        """They hold for the whole fleet, whichever override names them."""
+        policies = [policy for _, policy in self.policies()]
+        fields = (pattern for policy in policies for pattern in policy.secret_fields)
+        named = (entry.field for policy in policies for entry in policy.arrays if entry.gives_names)
+        return Secrets.of(fields, self.not_secret, named)
 
     def all_waivers(self) -> Iterator[PlacedWaiver]:
         for prefix, policy in self.policies():

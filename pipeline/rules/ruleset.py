@@ -1,7 +1,6 @@
 """Options laid over one another, and the rule that they give a path."""
 
-from collections.abc import Collection, Container, Hashable, Iterator, Sequence
-from enum import IntEnum
+from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from pipeline.rules.layers import Layer, Match, best_first, in_force, winner
 from pipeline.rules.options import SCALARS, ArrayNaming, Expectation, Tolerance
 from pipeline.rules.spellings import AS_WRITTEN, CompareAs, Default, Rewrite, Spelling
 from pipeline.rules.values import COVERING, Listed, Unexpected
-from pipeline.secrets.secrecy import Cover
+from pipeline.secrets.secrecy import Cover, Hides
 
 _ALL_LISTS = frozenset(Listed)
 _GUARDING = frozenset({Listed.CRITICAL, Listed.CLOSED})
@@ -35,8 +34,6 @@ class Found(NamedTuple):
     as_parent: Patterns = ()
     """The patterns of parents in which `present: true` requires a member."""
     secrets: Cover = Cover()
-    secrets_if_named: Cover = Cover()
-    """The same if an override had named the elements that go by index here."""
 
     @property
     def at(self) -> Patterns:
@@ -57,20 +54,11 @@ class Found(NamedTuple):
             _united(self.above_as_first, other.above_as_first),
             _united(self.as_parent, other.as_parent),
             Cover(*map(_united, self.secrets, other.secrets)),
-            Cover(*map(_united, self.secrets_if_named, other.secrets_if_named)),
         )
 
 
 def _united(one: Patterns, other: Patterns) -> Patterns:
     return tuple(dict.fromkeys(one + other))
-
-
-class Hides(IntEnum):
-    """What is secret at a path. At any, so is a string that has a secret in its JSON text."""
-
-    NOTHING = 0
-    STRINGS = 1
-    ALL = 2
 
 
 class Rule(NamedTuple):
@@ -108,15 +96,9 @@ class Ruleset:
     allow_unexpected: Unexpected
     max_fields: int
 
-    def __init__(
-        self, layers: tuple[Layer, ...], possible: Sequence[Layer], *, is_silent: bool
-    ) -> None:
-        """Of the overrides that are `possible`, only the secrets hold.
-
-        Nothing was observed of a silent document, so it meets no condition, is not empty, and
-        takes no default.
-        """
-        self.layers, self._possible, self.is_silent = layers, possible, is_silent
+    def __init__(self, layers: tuple[Layer, ...], *, is_silent: bool) -> None:
+        """A silent document meets no condition, is not empty, and takes no default."""
+        self.layers, self.is_silent = layers, is_silent
         vars(self).update(SCALARS)
         for layer in layers:
             vars(self).update(layer.scalars)
@@ -132,7 +114,7 @@ class Ruleset:
         self._rules: dict[Found, Rule] = {}
 
     def under(self, own: Layer) -> "Ruleset":
-        ruleset = Ruleset((*self.layers, own), self._possible, is_silent=self.is_silent)
+        ruleset = Ruleset((*self.layers, own), is_silent=self.is_silent)
         ruleset.of_the_file = self
         return ruleset
 
@@ -167,9 +149,8 @@ class Ruleset:
     @property
     def guards_against_own_paths(self) -> bool:
         """Whether the record's own options could move or drop a path that the file guards."""
-        of_the_file = self.of_the_file
-        has_guards = bool(self._guarding or of_the_file._secrets)
-        return has_guards and self.naming_options() != of_the_file.naming_options()
+        has_guards = bool(self._guarding or self.layers[0].has_secret_fields)
+        return has_guards and self.naming_options() != self.of_the_file.naming_options()
 
     def path_options(self) -> Hashable:
         """The options that decide which paths a document has, if any."""
@@ -187,35 +168,13 @@ class Ruleset:
     def guards(self, found: Found) -> bool:
         """Whether a record's own options have no effect at a path."""
         return (
-            self.hides(found) == Hides.ALL
+            bool(found.secrets.any_value)
             or any(name in _GUARDING for name, _ in self.listings(found))
             or any(_expected(found, self._guarding))
         )
 
-    def hides(self, found: Found) -> Hides:
-        if not (any(found.secrets) or any(found.secrets_if_named)):
-            return Hides.NOTHING
-        cover = found.secrets_if_named if self.of_the_file._may_miss_a_naming else found.secrets
-        if self.keeps_any(cover.any_value):
-            return Hides.ALL
-        return Hides.STRINGS if self.keeps_any(cover.strings) else Hides.NOTHING
-
-    def keeps_any(self, secrets: Collection[str]) -> bool:
-        """Whether any of these patterns of `secret_fields` holds for the document."""
-        return any(not kept.isdisjoint(secrets) for kept in self.of_the_file._secrets)
-
-    @cached_property
-    def _secrets(self) -> list[frozenset[str]]:
-        """The file's own may be many, so they are not copied into each ruleset."""
-        file, *overrides = (layer.secrets for layer in (*self.layers, *self._possible))
-        return list(filter(None, [file, frozenset[str]().union(*overrides)]))
-
-    @cached_property
-    def _may_miss_a_naming(self) -> bool:
-        return any(layer.arrays for layer in self._possible)
-
     def lists(self, found: Found) -> set[Listed]:
-        """Returns the lists of patterns that a path is on. For secrets, ask `hides`."""
+        """Returns the lists of patterns that a path is on."""
         lists = {name for name, _ in self.listings(found)}
         if self.is_silent:
             lists.discard(Listed.MAY_BE_EMPTY)
@@ -345,7 +304,7 @@ class Ruleset:
             allow_unexpected=not is_closed and (Listed.ALLOWED in lists or self.allow_unexpected),
             checks=tuple(filter(None, [kind.chosen(entries, self, lists) for kind in CHECKS])),
             severity=_severity(lists),
-            hides=self.hides(found),
+            hides=found.secrets.hides,
             waived_by=frozenset(
                 [
                     pattern

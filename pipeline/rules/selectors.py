@@ -3,8 +3,8 @@
 A set of them is an integer, with a bit for each. A label's value then rules out thousands at once.
 
 >>> selectors = Selectors([[{"site": ["Oslo"]}], [{"site": ["Oslo"]}, {"model": ["AP"]}], []])
->>> members(selectors.matching({"site": "Oslo"})), members(selectors.possible({"site": "Oslo"}))
-([0, 2], [0, 1, 2])
+>>> members(selectors.matching({"site": "Oslo"}))
+[0, 2]
 """
 
 from collections import defaultdict
@@ -47,18 +47,9 @@ class Selectors:
         return bool(self._indifferent)
 
     def matching(self, labels: Mapping[str, str]) -> int:
-        found = self.possible(labels)
-        for name, indifferent in self._indifferent.items():
-            if name not in labels:
-                found &= indifferent
-        return found
-
-    def possible(self, labels: Mapping[str, str]) -> int:
-        """Returns those that none of the labels rules out. They may ask for others too."""
         found = self._all
-        for name, value in labels.items():
-            if name in self._indifferent:
-                found &= self._accepting(name, value)
+        for name, indifferent in self._indifferent.items():
+            found &= self._accepting(name, labels[name]) if name in labels else indifferent
         return found
 
     def _accept(self, name: str, value: str) -> int:

@@ -28,7 +28,7 @@ class Usage(Tally):
     path_patterns: set[str] = field(default_factory=set)
     """The patterns that matched a row's path."""
     container_patterns: set[str] = field(default_factory=set)
-    """Those that bore on a row from a container above it, or as a secret."""
+    """Those that bore on a row from a container above it, or as secrets or their mends."""
     secret_patterns: set[str] = field(default_factory=set)
     """Those that matched a secret path."""
     expectations_chosen: set[str] = field(default_factory=set)

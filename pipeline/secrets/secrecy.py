@@ -1,43 +1,82 @@
-"""What is secret. The engine, the labels, the manifest and the history all ask here.
+"""Whether the value at a place is secret, by a pattern or by default.
 
-A secret holds also where a document is not shaped as its pattern expects:
+A pattern holds in any case, and also where a document is not shaped as it expects:
 
->>> secrecy = Secrecy(["/wifi/psk"])
->>> [secrecy.hides(Place(path)) for path in ("/wifi/psk/0", "/wifi/0/psk", "/wifi/0/ssid")]
+>>> secrecy = Secrecy(Secrets.of(["/lock/door"], not_secret=["/bgp/community"]))
+>>> [secrecy.hides(Place(path)) for path in ("/lock/Door/0", "/lock/0/door", "/lock/0/colour")]
 [True, True, False]
->>> secrecy.hides(Place("/wifi"), "psk=hunter2"), secrecy.hides(Place("/wifi/ssid"), "plant")
+>>> secrecy.hides(Place("/lock"), "door 4711"), secrecy.hides(Place("/lock/colour"), "red")
 (True, False)
->>> Secrecy(["**/password"]).hides(Place("/applied"), '{"db": {"password": "hunter2"}}')
+>>> secrecy.hides(Place("/snmp/community")), secrecy.hides(Place("/bgp/community"))
+(True, False)
+>>> Secrecy(Secrets.of(["**/door"], [])).hides(Place("/applied"), '{"lock": {"door": 4711}}')
 True
 """
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from enum import Enum, auto
-from functools import lru_cache
-from typing import NamedTuple
+from enum import Enum, IntEnum, auto
+from functools import cached_property, lru_cache
+from itertools import zip_longest
+from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.base.patterns import REGEX, Branch, Patterns, PatternSet, Place, first_use
-from pipeline.base.pointers import escape
+from pipeline.base.patterns import (
+    ANY_DEPTH,
+    REGEX,
+    Branch,
+    Patterns,
+    PatternSet,
+    Place,
+    first_use,
+    keys_of,
+    likely_mends,
+)
+from pipeline.base.pointers import ancestors, escape
+from pipeline.base.report_format import Secrets
 from pipeline.base.vocabulary import MAX_DEPTH
+from pipeline.secrets.defaults import MAY_BE_NAMED, is_secret_name, is_secret_text
+
+if TYPE_CHECKING:
+    import polars as pl
 
 MAY_BE_JSON = r'^\s*[\[{"]'
-"""Only a string that starts like this can have a secret within it."""
+"""Only in a string that starts like this can a pattern match."""
 
 _WORD = re.compile(r"""[^\s"'\\:=,{}\[\]]+""")
 _REMEMBERED = 1 << 12
 _DEEPEST = 3 * MAX_DEPTH
 """JSON text that goes deeper than this is taken for a secret, unread."""
+_ANY_CASE = -1
+"""As `Place.folded`: every segment."""
+
+
+class Hides(IntEnum):
+    """What is secret at a path. At any, so is a string whose own text holds a secret."""
+
+    NOTHING = 0
+    STRINGS = 1
+    STRINGS_AND_NUMBERS = 2
+    ALL = 3
 
 
 class Cover(NamedTuple):
-    """The patterns that make the value at one place secret."""
+    """What makes the value at one place secret."""
 
     any_value: Patterns = ()
+    """The patterns that match at or above it."""
     strings: Patterns = ()
     """Those that spell out the place on their way down. A string there may hold their secret."""
+    names: tuple[str, ...] = ()
+    """The keys in its path that are named like secrets."""
+
+    @property
+    def hides(self) -> Hides:
+        if self.any_value:
+            return Hides.ALL
+        if self.names:
+            return Hides.STRINGS_AND_NUMBERS
+        return Hides.STRINGS if self.strings else Hides.NOTHING
 
 
 class _Via(Enum):
@@ -48,6 +87,8 @@ class _Via(Enum):
     ELEMENT = auto()
     """The same, and then it has gone into an element for which they have no segment."""
     STAR = auto()
+    NO_SEGMENT = auto()
+    """A star has stood for none, as where a converter has made a list of one an object."""
     GUESS = auto()
     """It has an index where they have a name. That counts once a later key bears it out."""
 
@@ -56,53 +97,75 @@ _Reached = tuple[Branch, _Via]
 
 
 class Secrecy:
-    """Answers with patterns, as each may hold for only some devices."""
-
-    def __init__(self, patterns: Iterable[str], named_elsewhere: Iterable[str] = ()) -> None:
-        """`named_elsewhere` are patterns of `arrays` that go by index here, and by name on another
-        date or device. Such an element could have any name.
-        """
-        self.patterns = PatternSet(patterns)
-        self._regexes = PatternSet(
-            pattern for pattern in self.patterns.patterns if pattern.startswith(REGEX)
-        )
-        self._named_elsewhere = PatternSet(named_elsewhere, subtrees=False)
-        self.has_arrays = bool(self._named_elsewhere.patterns)
-        self._by_last_key = defaultdict[str, list[str]](list)
-        for pattern in self.patterns.patterns:
-            self._by_last_key[pattern.rstrip("/*$").rpartition("/")[2]].append(pattern)
-        self._telltales = _telltales(self.patterns.patterns)
+    def __init__(self, secrets: Secrets) -> None:
+        self.patterns = frozenset(secrets.fields)
+        self.mends = {
+            mend: pattern
+            for pattern in sorted(self.patterns)
+            # A final `/*` makes no difference to a secret.
+            for mend in likely_mends(pattern.removesuffix("/*"), ends=[""])
+            if mend not in self.patterns
+        }
+        """What a pattern such as `/lock.door` was probably meant to be. That is hidden too."""
+        self._all = PatternSet([*self.patterns, *self.mends])
+        self._regexes = PatternSet(pattern for pattern in self.patterns if pattern[0] == REGEX)
+        self._not_secret = PatternSet(secrets.not_secret or ())
+        self._named_arrays = PatternSet(secrets.arrays or (), subtrees=False)
+        self._last_keys = {
+            pattern.rstrip("/*$").rpartition("/")[2].casefold() for pattern in self._all.patterns
+        }
         self._followed = lru_cache(_REMEMBERED)(self._follow)
-        self._covered = lru_cache(_REMEMBERED)(self._cover)
-
-    def __bool__(self) -> bool:
-        return bool(self.patterns.patterns)
+        self.cover = lru_cache(_REMEMBERED)(self._cover)
 
     def hides(self, place: Place, string: str | None = None) -> bool:
-        """Whether any of the patterns hides the value at a place; if it is one, this `string`."""
-        cover = self.cover(place)
+        """Whether the value at a place is secret: this `string`, or else a number."""
+        hides = self.cover(place).hides
         if string is None:
-            return bool(cover.any_value)
-        return any(cover) or bool(self.within(place.path, string))
+            return hides >= Hides.STRINGS_AND_NUMBERS
+        if hides or (is_secret_text(string) and not self.shows(place.path)):
+            return True
+        return self.is_within(place.path, string)
 
-    def cover(self, place: Place) -> Cover:
-        return self._covered(place) if self else Cover()
+    def shows(self, path: str) -> bool:
+        """Whether `not_secret` takes a path out of what is secret by default."""
+        patterns = self._not_secret
+        paths = (path, *ancestors(path)) if patterns.patterns else ()
+        return any(patterns.matching(one, _ANY_CASE) for one in paths)
 
-    def _cover(self, place: Place) -> Cover:
-        reached, found = self._followed(place)
-        strings = set[str]().union(
-            *(branch.deeper for branch, via in reached if via == _Via.KEY),
-            *(branch.deeper_by_a_key for branch, via in reached if via == _Via.ELEMENT),
-        )
-        return Cover(tuple(sorted(found)), tuple(sorted(strings)))
+    def tells(self, pattern: str, strings: Iterable[str]) -> bool:
+        """Whether an entry of the rules gives a secret away, going by its pattern and its text."""
+        path = pattern.removeprefix(ANY_DEPTH).strip(f"{REGEX}$").replace("/*", "/0")
+        is_covered = bool(self.cover(Place.of_any_shape(path)).any_value)
+        return is_covered or any(self.hides(Place(path), text) for text in ("", *strings))
 
-    def within(self, path: str, string: str) -> set[str]:
-        """Returns the patterns that would match in a string's JSON text, if it were opened."""
-        found: set[str] = set()
-        keys = None if "\\u" in string else self._telltales
-        if keys is not None and keys.isdisjoint(_WORD.findall(string)):
+    def may_hide(self, paths: "pl.Series") -> "pl.Series":
+        """Rules out most paths at once, so that Python need not ask about each."""
+        found = paths.str.contains(MAY_BE_NAMED)
+        if not self.patterns:
             return found
-        waiting: list[tuple[Place, object]] = [(Place.of_any_shape(path), string)]
+        if self._keys is None:
+            return found | True
+        # Other scripts have their own ways to fold case.
+        has_a_key = paths.str.contains_any(self._keys, ascii_case_insensitive=True)
+        return found | has_a_key | paths.str.contains(r"[^\x00-\x7f]")
+
+    def goes_by_names(self, elements: "pl.Series") -> bool:
+        """Takes the paths of named elements. Says if it can matter that their names are no keys."""
+        return (
+            bool(self.patterns) or elements.str.extract("([^/]*)$").str.contains(MAY_BE_NAMED).any()
+        )
+
+    def may_be_within(self, string: str) -> bool:
+        """Whether a string has the words that a pattern needs to match in it."""
+        if self._telltales is None or (self.patterns and "\\u" in string):
+            return True
+        return not self._telltales.isdisjoint(_WORD.findall(string.casefold()))
+
+    def is_within(self, path: str, string: str) -> bool:
+        """Whether a pattern would match in a string's JSON text, if that were opened."""
+        waiting: list[tuple[Place, object]] = []
+        if self.patterns and self.may_be_within(string):
+            waiting.append((Place.of_any_shape(path), string))
         while waiting:
             place, value = waiting.pop()
             if not self._could_match_below(place):
@@ -112,55 +175,78 @@ class Secrecy:
                     waiting.append((place, _opened(value)))
                 except (ValueError, RecursionError):
                     # Text that is cut short has no paths, but still has the keys.
-                    found.update(
-                        *(self._by_last_key.get(word, ()) for word in _WORD.findall(value))
-                    )
+                    if not self._last_keys.isdisjoint(_WORD.findall(value.casefold())):
+                        return True
             for key, child in _children(value):
-                below = Place(f"{place.path}/{key}", place.names, place.folded)
+                below = Place(f"{place.path}/{key}", place.names)
                 cover = self.cover(below)
-                found.update(cover.any_value, cover.strings if isinstance(child, str) else ())
+                if cover.any_value or (cover.strings and isinstance(child, str)):
+                    return True
                 waiting += [(below, child)] if isinstance(child, str | list) else []
-        return found
+        return False
+
+    @cached_property
+    def _keys(self) -> list[str] | None:
+        """A path that a pattern bears on has one of these in it. None if there is no telling."""
+        keys = [keys_of(pattern) for pattern in self._all.patterns]
+        if self._regexes.patterns or not all(keys):
+            return None
+        return list({f"/{key.casefold()}" for some in keys for key in some})
+
+    @cached_property
+    def _telltales(self) -> set[str] | None:
+        return _telltales(self._all.patterns)
+
+    def _cover(self, place: Place) -> Cover:
+        names = () if self.shows(place.path) else tuple(_secret_keys(place))
+        if not self.patterns:
+            return Cover(names=names)
+        reached, found = self._followed(place)
+        strings = self.patterns & set[str]().union(
+            *(branch.deeper for branch, via in reached if via == _Via.KEY),
+            *(branch.deeper_by_a_key for branch, via in reached if via == _Via.ELEMENT),
+        )
+        return Cover(tuple(sorted(found)), tuple(sorted(strings)), names)
 
     def _could_match_below(self, place: Place) -> bool:
-        anywhere = self.patterns.starts_again or self._regexes.patterns
+        anywhere = self._all.starts_again or self._regexes.patterns
         return place.path.count("/") <= _DEEPEST and bool(anywhere or self._followed(place)[0])
 
     def _follow(self, place: Place) -> tuple[frozenset[_Reached], frozenset[str]]:
         """Follows all patterns down a path at once. Returns where they stand, and the matches."""
-        if not place.path:
-            return frozenset({(self.patterns.top, _Via.KEY)}), frozenset()
         if place.path.count("/") > _DEEPEST:
-            return frozenset(), self.patterns.patterns
-        above, found = self._followed(place._replace(path=place.path.rpartition("/")[0]))
-        above |= {(branch, _Via.STAR) for branch in self.patterns.starts_again}
-        reached = frozenset(self._step(above, place))
-        return reached, found.union(
-            self._by_regexes(place),
-            *(branch.below for branch, via in above if via != _Via.GUESS),
-            *(branch.here for branch, via in reached if via != _Via.GUESS),
-        )
+            return frozenset(), self.patterns
+        if place.path:
+            above, found = self._followed(place._replace(path=place.path.rpartition("/")[0]))
+            anew = _with_empty_stars((branch, _Via.NO_SEGMENT) for branch in self._all.starts_again)
+            reached = _with_empty_stars(self._step(above | anew, place))
+            found = found.union(self._by_regexes(place), *(branch.below for branch, _ in anew))
+        else:
+            reached, found = _with_empty_stars([(self._all.top, _Via.KEY)]), frozenset()
+        matches = (branch.here + branch.below for branch, via in reached if via != _Via.GUESS)
+        return reached, found.union(*matches)
 
     def _step(self, reached: Iterable[_Reached], place: Place) -> Iterator[_Reached]:
         """Takes the last segment of a path."""
-        above, _, segment = place.path.rpartition("/")
-        depth = above.count("/")
+        array, _, segment = place.path.rpartition("/")
+        depth = array.count("/")
         is_element = place.is_element(depth, segment)
         is_index = is_element and segment.isdigit() and not place.names >> depth & 1
-        has_any_name = is_index and self._named_elsewhere.matching(above, place.folded)
+        has_any_name = is_index and self._named_arrays.matching(array, place.folded)
         for branch, via in reached:
             for spelling in {segment, first_use(segment)}:
-                children = branch.children(spelling, in_any_case=bool(place.folded >> depth & 1))
+                children = branch.children(spelling, in_any_case=True)
                 yield from ((child, _Via.KEY) for child in children)
             if branch.any:
                 yield branch.any, _Via.GUESS if via == _Via.GUESS else _Via.STAR
             if is_element:
                 # `/wifi/psk` covers `/wifi/0/psk`.
                 yield branch, _Via.ELEMENT if via == _Via.KEY else via
-            if has_any_name:
+            if has_any_name and via != _Via.NO_SEGMENT:
+                # Another device or date has names here, so this element could have any.
                 yield from ((child, _Via.STAR) for child in branch.literal.values())
             elif is_index:
-                # So does `/wifi/main/psk`.
+                # `/wifi/main/psk` covers `/wifi/0/psk` too.
                 yield from ((child, _Via.GUESS) for child in branch.keys_on_the_way)
 
     def _by_regexes(self, place: Place) -> Iterator[str]:
@@ -171,7 +257,24 @@ class Secrecy:
             f"/{step}" for depth, step in steps if not place.is_element(depth, step)
         )
         for path in {place.path, first_use(place.path), keys_alone}:
-            yield from self._regexes.matching(path, place.folded)
+            yield from self._regexes.matching(path, _ANY_CASE)
+
+
+def _with_empty_stars(reached: Iterable[_Reached]) -> frozenset[_Reached]:
+    found = set(reached)
+    for branch, via in list(found):
+        while branch.any:
+            branch = branch.any
+            found.add((branch, _Via.GUESS if via == _Via.GUESS else _Via.NO_SEGMENT))
+    return frozenset(found)
+
+
+def _secret_keys(place: Place) -> Iterator[str]:
+    """An element's name is no key, but `/env/DB_PASSWORD/value` is the value beside that name."""
+    segments = first_use(place.path).split("/")[1:]
+    for depth, (segment, below) in enumerate(zip_longest(segments, segments[1:], fillvalue="")):
+        if is_secret_name(segment) and (not place.names >> depth & 1 or below.lower() == "value"):
+            yield segment
 
 
 def _telltales(patterns: Iterable[str]) -> set[str] | None:
@@ -189,7 +292,7 @@ def _telltales(patterns: Iterable[str]) -> set[str] | None:
         are_words = "~" not in pattern and all(map(_WORD.fullmatch, keys))
         if pattern.startswith(REGEX) or not (ends_in_a_key and are_words):
             return None
-        found.update(keys)
+        found.update(map(str.casefold, keys))
     return found
 
 

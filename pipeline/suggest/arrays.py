@@ -20,7 +20,6 @@ from pipeline.suggest.proposals import (
     are_too_few,
     first_that_holds,
 )
-from pipeline.suggest.secrets import secret_name_in
 from pipeline.suggest.survey import Survey
 
 _MEMBERS_TRIED, _MEMBERS_COMBINED = 12, 5
@@ -61,8 +60,7 @@ def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
     members = sides[0].filter(_INNER.str.count_matches("/") == 1).group_by(_INNER)
     common = members.agg(pl.len(), pl.col("value").n_unique())
     common = common.filter(pl.col("len") >= MOST * pl.col("len").max()).sort("value", "inner")
-    names = [name for name in common["inner"].reverse() if not secret_name_in(name)]
-    names = names[:_MEMBERS_TRIED]
+    names = common["inner"].reverse()[:_MEMBERS_TRIED].to_list()
     for keys in (combinations(names, 1), combinations(sorted(names[:_MEMBERS_COMBINED]), 2), [()]):
         if found := [trial for key in keys if (trial := _trial(key, *sides))]:
             return max(

@@ -1,4 +1,4 @@
-"""Puts a draft together: arrays first, then the values outside them, extras and secrets."""
+"""Puts a draft together: arrays first, then the values outside them, and extras."""
 
 import json
 from collections import Counter
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from itertools import islice
 from typing import NamedTuple
 
 import polars as pl
@@ -19,9 +18,8 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
 from pipeline.history.database import Database, explaining_failures, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.report.connection import masked_tables
+from pipeline.report.connection import last_date
 from pipeline.rules.values import FILE_ENTRIES
-from pipeline.secrets.secrecy import Secrecy
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras
 from pipeline.suggest.proposals import (
@@ -31,7 +29,6 @@ from pipeline.suggest.proposals import (
     as_regex,
     as_yaml,
 )
-from pipeline.suggest.secrets import secret_name_in, secrets
 from pipeline.suggest.spellings import spellings, with_spellings
 from pipeline.suggest.survey import Survey
 from pipeline.suggest.trial import tried
@@ -58,11 +55,9 @@ def suggest(report: Location, wanted: date | None) -> DraftRules:
 
 def _draft(snapshot: Snapshot) -> DraftRules:
     run = snapshot.runs[-1]
-    with masked_tables(snapshot, snapshot.secrets) as db:
+    with last_date(snapshot) as db:
         survey = Survey(db, run.require_whole(), run.run_date, _earlier_leaves(db, snapshot))
         entries = _entries(survey) if survey.sampled else []
-        hidden = Secrecy(survey.manifest.secrets.fields)
-        entries += islice(secrets(db, survey.families, hidden), _MOST_ENTRIES)
     entries = list(_loadable(entries, survey))
     deviations = counted(int(survey.paths["deviations"].sum()), "deviation")
     against = f", set against {snapshot.runs[-2].run_date}" if survey.has_two_dates else ""
@@ -83,7 +78,7 @@ def _draft(snapshot: Snapshot) -> DraftRules:
 
 
 def _earlier_leaves(db: Database, snapshot: Snapshot) -> str | None:
-    """Its values are only compared, so its secrets need no mask. A damaged date is as none."""
+    """A damaged date is as none."""
     for run in snapshot.runs[-2:-1]:
         with suppress(UsageError), explaining_failures(db, snapshot):
             run.require_whole()
@@ -149,8 +144,7 @@ def _for_a_group(group: Group, survey: Survey) -> list[Proposal]:
         False, *(rows for proposal, rows in spelled.items() if not proposal.doubt)
     )
     entry = by_values(replace(group, rows=group.rows.filter(~quieted)), survey)
-    # A tolerance or a bound would tell something of a secret.
-    if not entry or (entry.members and secret_name_in(group.pattern)):
+    if not entry:
         return list(spelled)
     return [entry] if entry.option == "ignore_fields" and not entry.doubt else [*spelled, entry]
 

@@ -23,7 +23,7 @@ NEEDS_TWO_DATES = "it takes two dates to tell this from a fault; suggest again a
 _ORDER = (
     *("arrays", "json_strings", "ignore_fields", "tolerances", "expect", "compare_as"),
     *("numeric_strings", "case_insensitive_fields", "empty_equals_absent"),
-    *("allow_unexpected", "forbid_unexpected", "secret_fields"),
+    *("allow_unexpected", "forbid_unexpected"),
 )
 _ALIKE = 1 / 3
 """Two tolerances within this share of one another are as good as one."""

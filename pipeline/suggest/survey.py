@@ -21,7 +21,6 @@ from pipeline.rules.checks.timestamps import nanoseconds_of
 from pipeline.rules.files import load_rules
 from pipeline.rules.parsing import parse_json
 from pipeline.suggest.proposals import A_FEW, Group
-from pipeline.suggest.secrets import secret_name_in
 
 _SAMPLED_ROWS, _MOST_ROWS, _SAMPLED_DEVICES = 120_000, 1_000_000, 1000
 """So many devices are sampled even if their rows are more than usual, unless far too many."""
@@ -61,11 +60,7 @@ class Survey:
         rows = self._frame(self.rows_query(in_sample, in_sample))
         self.rows = self.described(rows).sort("doc_id", "path")
         labels = self._frame("SELECT doc_id, unnest(map_entries(labels)) AS entry FROM sampled")
-        labels, pointers = labels.unnest("entry"), manifest.layout.get("labels", {})
-        secret = [
-            name for name in set(labels["key"]) if secret_name_in(f"{pointers.get(name)}/{name}")
-        ]
-        labels = labels.filter(~pl.col("key").is_in(secret))
+        labels = labels.unnest("entry")
         self.labels = labels.select("doc_id", "key", label=pl.format("{} {}", "key", "value"))
 
     def listed(self, option: str) -> list[Any]:
@@ -144,22 +139,14 @@ class Survey:
                 family=family + "/" + folded,
                 is_element=pl.col("is_element") | in_array,
             ).drop("is_rare")
-        paths = pl.concat(done)
-        # An element's name may be a secret that no rule hides yet, so such a path is never spelled.
-        keyed = (
-            array
-            for array in self.manifest.named_arrays()
-            if any(map(secret_name_in, array.members))
-        )
-        by_a_secret = PatternSet((array.field for array in keyed), subtrees=False)
-        names = paths["family"].unique()
-        secret = [
-            name for name in names if secret_name_in(name) or by_a_secret.matching_above(name)
-        ]
         # Twice, as two stars in a row share a slash.
         star = r"/\*(/|$)", "/~2$1"
         own = pl.col("path").str.replace_all(*star).str.replace_all(*star)
-        return paths.with_columns(pattern=pl.when(family.is_in(secret)).then(family).otherwise(own))
+        # The number in place of a secret name is in the report alone, so no pattern can match it.
+        is_numbered = pl.col("path").str.contains("/~#", literal=True)
+        return pl.concat(done).with_columns(
+            pattern=pl.when(is_numbered).then(family).otherwise(own)
+        )
 
     def _frame(self, query: str) -> pl.DataFrame:
         return pl.DataFrame(self.db.sql(query).to_arrow_table())

@@ -13,7 +13,7 @@ CREATE MACRO lacks_what_most_have(leaf) AS
 -- The row of an `ordered` array has no values, so it does not tell which side has moved.
 CREATE MACRO is_reordered(leaf) AS
     leaf.target_type = 'array' AND leaf.observed_type = 'array' AND leaf.target_value IS NULL AND leaf.expected IS NULL;
-CREATE MACRO unnumbered(path, has_secrets) AS if(has_secrets, regexp_replace(path, '/~#[0-9]+', '/~#', 'g'), path);
+CREATE MACRO unnumbered(path) AS regexp_replace(path, '/~#[0-9]+', '/~#', 'g');
 
 -- A number within the bounds of an expectation has no delta.
 CREATE MACRO distance_of(leaf) AS abs(coalesce(leaf.delta, if(
@@ -21,8 +21,6 @@ CREATE MACRO distance_of(leaf) AS abs(coalesce(leaf.delta, if(
     try_cast(leaf.observed_value AS DECIMAL(37, 20)) - try_cast(leaf.target_value AS DECIMAL(37, 20)),
     NULL
 )::DOUBLE));
-
-CREATE MACRO masked_if(is_secret, value) AS if(is_secret AND value NOT IN ('{}', '[]'), '***', value);
 
 -- How far off a reading is, in allowances. A bound has none, so a twentieth of it stands in:
 -- 9.5 against at most 4.5 has the size 1 + 5 / 0.225. What is no reading has no size.

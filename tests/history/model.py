@@ -10,7 +10,6 @@ class Night(NamedTuple):
     """The rows that one run wrote."""
 
     rules_hash: str
-    secrets: list
     documents: list
     rejects: list
     leaves: list
@@ -21,14 +20,18 @@ class Night(NamedTuple):
             return [row for (row,) in report.rows(table, "struct_pack(*COLUMNS(*))")]
 
         manifest = json.loads((report.folder / "manifest.json").read_text())
-        secrets = list(manifest.get("secrets", {}).get("fields", ()))
-        return cls(manifest["rules_hash"], secrets, *map(rows, cls._fields[2:]))
+        return cls(manifest["rules_hash"], *map(rows, cls._fields[1:]))
+
+
+def masked(row):
+    values = {name: "***" for name in ("target_value", "observed_value") if row[name] is not None}
+    return row | values | {"delta": None, "allowed": None}
 
 
 class Model:
-    """Takes the nights by their dates, with those that were pruned."""
+    """Takes the nights by their dates, the pruned ones too, and the paths that are secret."""
 
-    def __init__(self, nights):
+    def __init__(self, nights, secrets=()):
         self.runs, self.dates = nights, sorted(nights)
         self.documents, self.rejected, self.leaves = {}, {}, defaultdict(dict)
         for day, night in nights.items():
@@ -37,7 +40,8 @@ class Model:
             for row in night.rejects:
                 self.rejected.setdefault((day, row["doc_id"]), row.get("labels") or {})
             for row in night.leaves:
-                self.leaves[day, row["doc_id"]][row["path"]] = {"expected": None} | row
+                shown = masked(row) if row["path"] in secrets else row
+                self.leaves[day, row["doc_id"]][row["path"]] = {"expected": None} | shown
         self.ids = {doc_id for _, doc_id in [*self.documents, *self.rejected]}
 
     def sightings(self):
@@ -67,14 +71,6 @@ class Model:
                 if is_silent or (not document and (before, doc_id) in self.documents):
                     labels = (document or self.documents[before, doc_id])["labels"]
                     yield day, doc_id, before, labels.get("site")
-
-    def carried_value(self, last, day, doc_id, path):
-        """What was observed on one date, as a later one may show it."""
-        value = self.leaves[last, doc_id][path]["observed_value"]
-        return "***" if value is not None and self.is_secret_after(last, day, path) else value
-
-    def is_secret_after(self, last, day, path):
-        return any(path in self.runs[d].secrets for d in self.dates if last < d <= day)
 
     def is_seen(self, day, doc_id):
         return self.documents.get((day, doc_id), {"presence": "silent"})["presence"] != "silent"
@@ -156,5 +152,5 @@ class Model:
                     since,
                     runs,
                     last,
-                    self.carried_value(last, latest, doc_id, path),
+                    self.leaves[last, doc_id][path]["observed_value"],
                 )

@@ -94,6 +94,7 @@ class Fleet:
             rules = rng.choice(OLD_RULES + POLICIES) if rng.random() < 0.5 else rules
             self.truth[day], self.rules[day] = devices, rules
         self.nights, self.alone, self.pruned = {}, {}, date.min
+        self.secrets = set()
 
     def publish(self, day):
         """Runs a date in one of three ways, and returns whether its history is stored."""
@@ -113,6 +114,7 @@ class Fleet:
             is_first = self.rules[day] in OLD_RULES and self.rng.random() < 0.5
             (as_first_released if is_first else as_def4c54)(report)
         (self.nights if day > self.pruned else self.alone)[day] = Night.of(report)
+        self.secrets.update(self.rules[day].get("secret_fields", ()))
         return way == "whole"
 
     def prune(self):
@@ -145,7 +147,7 @@ def assert_views_are_the_models(db, fleet):
     def rows(query):
         return Counter(db.execute(query).fetchall())
 
-    model = Model(fleet.nights)
+    model = Model(fleet.nights, fleet.secrets)
     alone = [Model({day: night}) for day, night in fleet.alone.items()]
 
     def by_date(rows_of):
@@ -173,10 +175,8 @@ def assert_views_are_the_models(db, fleet):
         both = [model.leaves[date_, doc_id].get(path) for date_ in (day, last)]
         # The first release did not mark silent documents, whose values are not the device's.
         is_real = all("waived" in model.documents[date_, doc_id] for date_ in (day, last))
-        is_known = (
-            all(row and "***" not in row.values() for row in both)
-            and not model.is_secret_after(last, day, path)
-            and (last > fleet.pruned or (change == "fixed" and path != "/b"))
+        is_known = all(row and "***" not in row.values() for row in both) and (
+            last > fleet.pruned or (change == "fixed" and path != "/b")
         )
         if is_real and (cause or is_known):
             now, before = fleet.truth[day][doc_id], fleet.truth[last][doc_id]
@@ -186,7 +186,7 @@ def assert_views_are_the_models(db, fleet):
 def assert_problems_hold(db, fleet):
     """Each open deviation is in one problem, whose rows tell one story under one id."""
     changes = "SELECT run_date, doc_id, path, problem_id, change, last_seen FROM drift_changes"
-    model, members = Model(fleet.nights), defaultdict(lambda: defaultdict(set))
+    model, members = Model(fleet.nights, fleet.secrets), defaultdict(lambda: defaultdict(set))
     for day, doc_id, path, problem_id, _, last_seen in db.execute(changes).fetchall():
         assert problem_id is not None
         judged_on = day if model.is_compared(day, doc_id) else last_seen
@@ -264,16 +264,15 @@ def test_the_history(cli, run, caplog, seed):
         )
     kept = [day for day in sorted(fleet.nights) if day > fleet.pruned]
     states = len(kept) + len(fleet.alone) + (fleet.pruned > date.min)
-    assert len(list(Path("report/_history").iterdir())) == len(COLUMNS) * states
+    assert len(list(Path("report/_history").glob("*.parquet"))) == len(COLUMNS) * states
 
     if fleet.pruned == date.min:
         shutil.rmtree("report/_history")
         assert cli("refresh", "report").code == 0
         assert problems_now(fleet) == problems
 
-    model = Model(fleet.nights)
-    # The newest date's secrets are masked in older ones, which the views do not do.
-    for day in kept[-1:] if fleet.nights[kept[-1]].secrets else kept[::2]:
+    model = Model(fleet.nights, fleet.secrets)
+    for day in kept[::2]:
         outcome = cli("summary", "report", "--run-date", day, "--format", "json")
         assert outcome.err == ""
         counts = Counter(change for date_, _, _, change in model.changes() if date_ == day)

@@ -16,7 +16,8 @@ from pipeline.base.storage import Location
 from pipeline.history.tables import COLUMNS
 from pipeline.publish.stores import objects
 from tests.integration.conftest import KEY, SECRET, free_ports
-from tests.support import FAULTS, SAMPLES, fleet, lines, start, wait_until, write_lines
+from tests.job.test_secrets import assert_no_secret_in, everything_in
+from tests.support import FAULTS, SAMPLES, fleet, lines, pair, start, wait_until, write, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 TOTALS = "SELECT run_date, observed_value, count(*) AS n FROM leaves GROUP BY ALL ORDER BY ALL"
@@ -40,7 +41,7 @@ def assert_holds_only_published_files(s3, report, step_tables=COLUMNS):
     assert sorted(s3.find(report)) == sorted([*expected, *history])
     steps = [name for name in history if "/step." in name]
     assert len(steps) == len(step_tables) * len(s3.glob(f"{report}/run_date=*/manifest.json"))
-    assert len(history) - len(steps) in (0, len(COLUMNS))
+    assert len([name for name in history if "/pruned." in name]) in (0, len(COLUMNS))
 
 
 def open_since(cli, report):
@@ -292,3 +293,35 @@ def test_targets_from_layers_and_peers(cli, s3, request, source, on_a_cluster):
     assert cli("summary", report).code == 0
     step_tables = [*COLUMNS, "splits"] if source == "peers" else COLUMNS
     assert_holds_only_published_files(s3, report, step_tables)
+
+
+@pytest.mark.parametrize("moment", ["a file is copied", "a manifest is written"])
+def test_a_scrub_that_is_killed(cli, s3, monkeypatch, moment):
+    report = f"s3://fleet/scrub-{len(moment)}/report"
+    write_lines("f.jsonl", [pair("a", {"door": "S3CR-1"}, {"door": "S3CR-2"})])
+    for day in range(1, 5):
+        cli(*night(report, day))
+    outcome = cli(*night(report, 5), "--rules", write("rules.yaml", "secret_fields: [/door]"))
+    assert "twindiff scrub" in outcome.err
+    expected = [(f"2026-03-0{day}", "***", 1) for day in range(1, 6)]
+    assert totals(cli, report) == expected
+
+    def state():
+        folder = f"{report}/run_date=2026-03-02"
+        return s3.find(folder) if "file" in moment else s3.cat_file(f"{folder}/manifest.json")
+
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
+    before, process = state(), start("scrub", report)
+    wait_until(lambda: state() != before)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert totals(cli, report) == expected
+    assert open_since(cli, report)[0] == [("2026-03-01", 5)]
+
+    monkeypatch.setattr(objects, "DEAD_AFTER", timedelta(0))
+    assert "2026-03-04: masked" in cli("scrub", report).out
+    assert totals(cli, report) == expected
+    assert open_since(cli, report) == ([("2026-03-01", 5)], True)
+    assert_holds_only_published_files(s3, report)
+    s3.get(report, "copy", recursive=True)
+    assert_no_secret_in(everything_in("copy"))

@@ -96,8 +96,9 @@ def test_numeric_is_a_number_and_a_query_that_fails_halfway_fails_the_run(run, d
         cursor.execute(
             "SELECT n AS doc_id, 1 / (n - 900000) AS v FROM generate_series(1, 1000000) n"
         )
-        with pytest.raises(pipeline.TransientError, match="division by zero"):
+        with pytest.raises(pipeline.TransientError, match="OSError") as failed:
             run(observed=cursor.fetch_record_batch(), peers=True, out="failed")
+    assert "division by zero" in str(failed.value.__cause__)
     assert list(Path("failed").glob("run_date=*")) == []
 
 

@@ -33,6 +33,13 @@ LISTED = {"vpn": [{"id": "main", "key": "S3CR", "host": "open"}]}
         ("**/key", {}, {"a": '{"b": {"key": "S3CR"}, "b": 1}', "b": "open key"}),
         ("**/key", {}, {"a": '{"b": {"key": "S3CR', "b": "[open"}),
         ("**/key", {}, {"a": "[" * 300 + '{"key": "S3CR"}' + "]" * 300, "b": "open"}),
+        ("/VPN/Key", {}, LISTED),
+        ("^/VPN/.*/Key", {}, LISTED),
+        ("/straße/key", {}, {"STRASSE": {"key": "S3CR", "host": "open"}}),
+        ("/vpn/*/key", {}, {"vpn": {"key": "S3CR", "host": "open"}}),
+        ("/*/*/key", {}, {"key": "S3CR", "host": "open"}),
+        ("/keys/*", {}, {"keys": "S3CR", "host": "open"}),
+        ("**/key", {}, {"a": '{"KEY": "S3CR"}', "b": "open"}),
         ("**/key", UNORDERED, {"vpn": ['{"key": "S3CR"}', "open"]}),
     ],
 )
@@ -43,18 +50,15 @@ def test_a_secret_in_another_shape_is_hidden_and_its_neighbour_is_not(pattern, r
     assert leaves["observed_value"].str.contains("open").any()
 
 
-@pytest.mark.parametrize(
-    ("labels", "is_hidden"),
-    [({}, True), ({"model": "AP"}, True), ({"site": "Bergen"}, False), ({"model": "X"}, False)],
-)
-def test_an_overrides_secrets_hold_unless_a_label_rules_it_out(run, labels, is_hidden):
+@pytest.mark.parametrize("labels", [{}, {"model": "AP"}, {"site": "Bergen"}, {"model": "X"}])
+def test_an_overrides_secrets_hold_for_the_whole_fleet(run, labels):
     override = {"when": {"model": "AP", "site": "Oslo"}, "secret_fields": ["/vpn/main"], **KEYED}
     report = run(
         [pair("d", LISTED, {}, **labels), pair("other", {"v": 1}, {}, model="X", site="Bergen")],
         rules={"overrides": [override | {"allow_unexpected": True}]},
         labels={"model": "/model", "site": "/site"},
     )
-    assert report.rows("leaves", "target_value = '***'", "path = '/vpn/0/key'") == [(is_hidden,)]
+    assert report.rows("leaves", "target_value", "path = '/vpn/0/key'") == [("***",)]
 
 
 def test_conditions_labels_and_rejects_of_another_shape(run):
@@ -89,18 +93,19 @@ def test_conditions_labels_and_rejects_of_another_shape(run):
     ],
 )
 @pytest.mark.sample(2)
-def test_an_older_date_of_another_shape_is_named_and_masked(cli, run, then, own, now, document):
+def test_an_older_date_of_another_shape_is_masked(cli, run, then, own, now, document):
     run([pair("d", document, {}, **own)], rules=then)
-    warnings = run([pair("other", {"v": 1}, {"v": 1})], rules=now, day=2).warnings
-    assert "older dates still hold" in " ".join(warnings)
+    run([pair("other", {"v": 1}, {"v": 1})], rules=now, day=2)
     cli("html", "report", "--run-date", "2026-03-01", "--out", "page.html")
     shown = [
         cli("show", "report", "d", "--json"),
         cli("summary", "report", "--run-date", "2026-03-01", "--format", "json"),
         cli("query", "report", "FROM open_drift"),
+        cli("query", "report", "FROM leaves UNION ALL BY NAME FROM paths"),
+        cli("scrub", "report"),
     ]
-    assert [outcome.code for outcome in shown] == [0, 0, 0]
-    assert_no_secret_in(everything_in("page.html") + "".join(one.out for one in shown))
+    assert [outcome.code for outcome in shown] == [0] * 5
+    assert_no_secret_in(everything_in("page.html", "report") + "".join(one.out for one in shown))
 
 
 def test_a_crash_does_not_quote_the_library():

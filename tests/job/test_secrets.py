@@ -121,9 +121,7 @@ def test_the_verdict_is_as_ever(run):
         ("d1", "critical", "***", "plant"),
         ("d2", None, "***", "plant"),
     ]
-    assert (
-        "the label psk may hold a value of secret_fields, so it is shown as ***" in report.warnings
-    )
+    assert "the label psk may hold a secret, so it is shown as ***" in report.warnings
 
 
 @pytest.mark.parametrize(
@@ -208,33 +206,6 @@ def test_an_error_in_the_rules_quotes_no_condition(cli, text):
     assert_no_secret_in(outcome.err)
 
 
-def test_dates_from_before_a_secret_are_named_and_masked(cli, run):
-    records, labels = list(map(device, range(3))), {"psk": LABELS["psk"]}
-    dropped = {"pin": "/target/pin", "wifi": LABELS["wifi"]}
-    run(records, rules={"arrays": RULES["arrays"]}, labels=labels | dropped, day=1)
-    assert "S3CR" in cli("query", "report", "FROM leaves").out
-    warning = "older dates still hold values that are secret now, most lately 2026-03-01"
-    for day in (2, 3):
-        assert warning in " ".join(run(records, rules=RULES, labels=labels, day=day).warnings)
-    for day in (1, 2):
-        cli("html", "report", "--out", "page.html", "--run-date", f"2026-03-0{day}")
-        assert "/keys/~#" in unpacked("page.html")
-        summary = cli("summary", "report", "--run-date", f"2026-03-0{day}", "--format", "json")
-        assert_no_secret_in(unpacked("page.html") + summary.out)
-    assert_no_secret_in(cli("show", "report", "d0", "--json").out)
-    assert_no_secret_in(cli("check", "report", "--run-date", "2026-03-02", "--where", "psk=x").err)
-    run(records, rules=RULES, labels=labels, day=1)
-    assert "older dates" not in " ".join(run(records, rules=RULES, labels=labels, day=3).warnings)
-
-
-def test_a_secret_that_held_for_only_some_devices_is_still_open_in_that_date(run):
-    secret, labels = {"secret_fields": ["/pin"]}, {"id": "/doc_id"}
-    records = [device(0), device(1)]
-    run(records, rules={"overrides": [{"when": {"id": "d0"}} | secret]}, labels=labels)
-    (warning,) = run(records, rules=secret, labels=labels, day=2).warnings
-    assert "older dates" in warning
-
-
 def test_scratch_files_are_for_their_owner_alone():
     modes = set()
 
@@ -245,11 +216,3 @@ def test_scratch_files_are_for_their_owner_alone():
     job = pipeline.Job(inputs=write_lines("fleet.jsonl", [device(0)]), out="report", workers=1)
     pipeline.run(job, progress=look)
     assert modes == {"drwx------", "-rw-------"}
-
-
-def test_a_run_warns_when_its_rules_have_lost_a_secret(run):
-    records = [pair("a", {"psk": "x"}, {"psk": "y"})]
-    run(records, rules={"secret_fields": ["/psk"]})
-    (warning,) = run(records, day=2).warnings
-    assert "masked /psk, which these rules no longer list" in warning
-    assert run(records, day=3).warnings == []

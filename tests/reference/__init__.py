@@ -107,12 +107,12 @@ def compare(record, rules=None, labels=None):
             file_rules = lay_over(
                 file_rules, with_places(as_read(override), f"overrides[{index}].")
             )
-        elif has_labels({k: v for k, v in override["when"].items() if labels.get(k)}, labels):
-            secrets = {"secret_fields": override.get("secret_fields", [])}
-            named = [one["field"] for one in rules["overrides"] for one in one.get("arrays", [])]
-            file_rules = lay_over(file_rules, secrets)
-            file_rules |= {"named_elsewhere": named} if override.get("arrays") else {}
     policies = [rules or {}, *(rules or {}).get("overrides", [])]
+    file_rules["secret_fields"] = [
+        one for each in policies for one in each.get("secret_fields", [])
+    ]
+    arrays = (array for one in policies for array in one.get("arrays", []))
+    file_rules["named_elsewhere"] = [a["field"] for a in arrays if "key" in a or "unordered" in a]
     file_rules["lone"] = {
         a["field"] for one in policies for a in one.get("arrays", []) if "lone" in a
     }

@@ -208,7 +208,8 @@ def without_secrets(rows, sources, rules):
         strings = [row[f"{side}_value"] for side in sides if row[f"{side}_type"] == "string"]
         for side in sides if any(is_secret(path, rules, one) for one in [None, *strings]) else ():
             row["delta"] = row["allowed"] = None
-            if row[f"{side}_type"] not in (None, "object", "array"):
+            kinds = ("string", "number", *("boolean", "null") * is_secret(path, rules))
+            if row[f"{side}_type"] in kinds:
                 row[f"{side}_value"] = "***"
     numbers = Counter()
     for element in {one for path in rows for one in [path, *above(path)]}:

@@ -41,6 +41,10 @@ def inner(value, path):
         yield from inner(child, at)
 
 
+def in_any_case(path):
+    return as_path(path).marked(path, folded=range(1, path.count("/") + 1))
+
+
 def is_element(path, depth, key):
     return depth in path.names or (depth > 1 and (key.isdigit() or key.startswith("~#")))
 
@@ -50,11 +54,13 @@ def ways(pattern, path, named):
     if pattern.startswith("^"):
         keys = (key for depth, key in path.segments() if not is_element(path, depth, key))
         for spelling in (path, first_use(path), path.marked("".join(f"/{key}" for key in keys))):
-            if any(matches(pattern, one) for one in [spelling, *above(spelling)]):
+            if any(matches(pattern, in_any_case(one)) for one in [spelling, *above(spelling)]):
                 yield "covers"
         return
 
-    def follow(wanted, steps, is_spelled):
+    def follow(wanted, steps, is_spelled, is_skipped=False):
+        if wanted and wanted[0] == "*":
+            yield from follow(wanted[1:], steps, False, is_skipped=True)
         if not wanted:
             yield "covers"
         elif not steps:
@@ -63,15 +69,15 @@ def ways(pattern, path, named):
             (want, *rest), ((depth, key), *later) = wanted, steps
             if want == "*":
                 yield from follow(rest, later, False)
-            elif any(path.is_at(depth, one, want) for one in (key, first_use(key))):
+            elif any(in_any_case(path).is_at(depth, one, want) for one in (key, first_use(key))):
                 yield from follow(rest, later, True)
             if is_element(path, depth, key):
-                yield from follow(wanted, later, is_spelled and want != "*")
+                yield from follow(wanted, later, is_spelled and want != "*", is_skipped)
             if want != "*" and depth > 1 and key.isdigit() and depth not in path.names:
                 is_named = any(matches(one, above(path)[depth - 2], False) for one in named)
-                if is_named or (set(rest) - {"*"} and not want.isdigit()):
+                if (is_named and not is_skipped) or (set(rest) - {"*"} and not want.isdigit()):
                     yield from follow(rest, later, False)
 
     steps = path.segments()
     for start in range(len(steps) if pattern.startswith("**") else 1):
-        yield from follow(pattern.split("/")[1:], steps[start:], False)
+        yield from follow(pattern.split("/")[1:], steps[start:], False, pattern.startswith("**"))

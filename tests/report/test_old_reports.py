@@ -8,6 +8,7 @@ import pytest
 
 import pipeline
 from pipeline.report.views import meanings
+from tests.job.test_secrets import everything_in
 from tests.support import IS_THOROUGH, ROOT, fleet, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"
@@ -138,8 +139,9 @@ def test_a_silent_document_that_was_stored_as_conforming_passes_no_gate(cli):
 @pytest.mark.usefixtures("_of_1f8fed4")
 def test_what_an_earlier_release_kept_of_pruned_dates_is_carried_on(cli, run):
     assert "S3CR" not in cli("show", "report", "list").out
-    warnings = run(fleet(1), rules={"secret_fields": ["/wifi/psk"]}, day=3).warnings
-    assert "older dates still hold" in " ".join(warnings)
+    run(fleet(1), day=3)
+    assert "2026-03-02: masked secrets in leaves" in cli("scrub", "report").out
+    assert "S3CR" not in everything_in("report")
     problems = cli("problems", "report", "--format", "json").json
     assert sum(problem["devices"] for problem in problems) == 3
     assert query(

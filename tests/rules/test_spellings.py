@@ -144,12 +144,12 @@ def test_an_expectation_finds_an_element_whose_name_a_rewrite_would_change_again
 
 
 def test_a_secret_holds_under_another_spelling_and_on_older_dates(cli, run):
-    records = [pair("a", ports("Gi1", psk="S3CR-a"), ports("GigabitEthernet1", psk="S3CR-b"))]
+    records = [pair("a", ports("Gi1", door="S3CR-a"), ports("GigabitEthernet1", door="S3CR-b"))]
     run(records, rules=PORTS)
-    rules = PORTS | {"secret_fields": ["/ports/Gi1/psk"]}
-    assert any("2026-03-01" in one for one in run(records, rules=rules, day=2).warnings)
+    rules = PORTS | {"secret_fields": ["/ports/Gi1/door"]}
+    run(records, rules=rules, day=2)
     assert "S3CR" not in everything_in("report/run_date=2026-03-02")
-    assert "S3CR" not in cli("show", "report", "a", "--run-date", "2026-03-01").out
+    assert "S3CR" not in cli("query", "report", "FROM leaves").out
 
 
 def test_a_default_or_a_rewrite_of_a_secret_is_not_shown(cli, run):

@@ -438,23 +438,6 @@ def test_a_long_key_gives_a_draft_that_loads(two_nights, key):
     assert (0, "/extra") not in left
 
 
-def test_what_is_only_about_a_secret_is_none(draft):
-    target = {
-        "Accounts": [{"Password": None, "RequireChangePassword": False, "SnmpAuthKey": "SECRET"}],
-        "Policy": {"Password": {"MinLength": 8, "Reuse": "Disabled"}},
-        "Actions": {"#Bios.ChangePassword": {"target": "/redfish/v1/Bios/Actions/ChangePassword"}},
-        "credentials": {"db": "SECRET"},
-        "led": {"pin": 17},
-        "sim": {"pin": 4711},
-    }
-    assert sorted(parsed(draft(devices(target, lambda *_: target, 20)))["secret_fields"]) == [
-        "**/SnmpAuthKey",
-        "**/credentials",
-        "/Accounts/*/Password",
-        "/sim/pin",
-    ]
-
-
 @pytest.mark.parametrize(
     ("target", "same", "wrong", "entry"),
     [
@@ -541,7 +524,7 @@ def test_policy_is_never_quieted(run, draft, rules):
     assert {"ignore_fields", "tolerances", "arrays"} <= set(
         parsed(draft(records, day=2, labels=LABELS))
     )
-    assert set(parsed(draft(records, rules=rules, day=2, labels=LABELS))) == {"secret_fields"}
+    assert set(parsed(draft(records, rules=rules, day=2, labels=LABELS))) == set()
 
 
 def test_one_critical_element_is_left_out_of_its_family(draft):
@@ -636,9 +619,7 @@ def test_no_secret_is_quoted(draft):
         target, lambda *_: target | {"apiKey": "SECRET-old", "pin": 9876, "tokens": []}
     )
     text = draft(records, rules={"arrays": [{"field": "/tokens", "unordered": True}]})
-    assert sorted(parsed(text)["secret_fields"]) == ["**/apiKey", "**/pin", "**/tokens"]
     assert not re.search("SECRET|1234|9876", text)
-    assert "secret_fields" not in parsed(draft(records, rules=write("draft.yaml", text)))
 
 
 def test_no_secret_shows_as_a_name_or_a_label(draft):

@@ -335,9 +335,11 @@ def test_where_counts_the_splits_of_its_own_groups(cli, night):
     }
 
 
-def test_a_later_secret_names_the_date_that_holds_it(night):
-    states = [{"psk": "S3CR", "keys": [f"S3CR-{n}"], "v": 1} for n in range(5)]
+def test_a_later_secret_is_masked_in_what_the_peers_agreed_on(cli, night):
+    states = [{"door": "S3CR", "keys": ["S3CR-all", f"S3CR-{n}"], "v": 1} for n in range(5)]
     rules = {"arrays": [{"field": "/keys", "unordered": True}]}
     night(devices(states), rules=rules, only_deviations=True)
-    report = night(devices(states), rules=rules | {"secret_fields": ["/psk"]}, day=2)
-    assert "2026-03-01" in report.warnings[-1]
+    night(devices(states), rules=rules | {"secret_fields": ["/door", "/keys"]}, day=2)
+    for table in ("peer_paths", "paths", "leaves"):
+        assert "S3CR" not in cli("query", "report", f"FROM {table}").out
+    assert "2026-03-01: would mask" in cli("scrub", "report", "--dry-run").out

@@ -4,7 +4,6 @@ Peers decide each path by itself, so no document need have just the paths that t
 batch is exploded with empty targets, and each template then gets the rows of its group.
 """
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNDECIDED
 from pipeline.engine.explode.table import Demands, LongTable
 from pipeline.engine.frames import TYPE, copy_groups
-from pipeline.rules.book import Overrides
 
 GROUP = "peer_group"
 """The column of a batch that has each pair's group, as a position in `Agreement.groups`."""
@@ -34,8 +32,6 @@ _SLOT = (
 
 
 class GroupTerms(NamedTuple):
-    overrides: Overrides
-    """A secret of one of its devices holds for all."""
     has_target: bool = False
     needs_all: bool = False
     """Whether most means all. No path is absent then, and those with no row are `nothing`."""
@@ -51,10 +47,6 @@ class Agreement:
     order of the groups: `agreed`, `type`, `value`, the `MARKS`, `is_secret` and `has_secret_name`.
     """
 
-    def with_secrets(self, pairs: pa.Table, own: Iterable[Overrides]) -> Iterator[Overrides]:
-        shared = (self.groups[code].overrides for code in pairs[GROUP].to_pylist())
-        return map(Overrides.with_secrets_of, own, shared)
-
     def demands(self, pairs: pa.Table) -> Demands:
         paths = None if self.rows is None else _targets(self.rows, pairs)["path"]
         return Demands(kept_apart=pairs[GROUP].to_numpy(), more_paths=paths)
@@ -68,7 +60,7 @@ class Agreement:
         if self.rows is None:
             return table
         group_of_pair, words = pairs[GROUP].to_numpy(), table.observed["path"].dtype
-        group = of_templates(table, group_of_pair)
+        group = table.of_templates(group_of_pair)
         targets = _targets(self.rows, pairs).cast({"path": words, "type": TYPE})
         sizes = np.bincount(targets["group"], minlength=len(self.groups))
         require_room(sizes.take(group).sum(), MOST_ROWS, len(pairs))
@@ -106,13 +98,6 @@ class Agreement:
 def _targets(rows: pl.DataFrame, pairs: pa.Table) -> pl.DataFrame:
     is_wanted = pl.col("group").is_in(pl.Series(pairs[GROUP]).unique().implode())
     return rows.filter(is_wanted, _AGREED != "nothing")
-
-
-def of_templates(table: LongTable, of_pair: Ints) -> Ints:
-    """Takes a number for each pair, and returns that of some pair of each template."""
-    found = np.zeros(table.template_of_pair.max() + 1, np.int32)
-    found[table.template_of_pair] = of_pair
-    return found
 
 
 def _with_marks(marks: pl.DataFrame | None, rows: pl.DataFrame) -> pl.DataFrame | None:

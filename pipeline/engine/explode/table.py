@@ -58,7 +58,7 @@ class LongTable:
     paths: pa.Array
     """The words of the enum `path`: those of the documents, and those that expectations demand."""
     names: pl.DataFrame | None
-    """If there are secrets: the `path` of each element with a name, and each `source` of it."""
+    """The `path` of each element with a name, and each `source` of it."""
     marks: pl.DataFrame | None
     """If they can matter: the `MARKS` of each `template` and `path` that has a name in it."""
     required: Required | None
@@ -69,6 +69,12 @@ class LongTable:
     """The pairs that are over a limit. Their templates have no rows."""
     secret_elements: pl.DataFrame | None = None
     """Each `template` and `path` of a target's element whose name is known to be secret."""
+
+    def of_templates(self, of_pair: Ints) -> Ints:
+        """Takes a number for each pair, and returns that of some pair of each template."""
+        found = np.zeros(self.template_of_pair.max() + 1, np.int32)
+        found[self.template_of_pair] = of_pair
+        return found
 
     def with_values(self, side: str, doc_ids: pl.Series) -> pl.DataFrame:
         """Returns `(doc_id, path, value, type)` for every leaf on one side of every pair."""
@@ -106,13 +112,15 @@ def explode(documents: Documents, rules: BatchRules, demands: Demands = NO_DEMAN
     if required := required_paths(rules, numbered._replace(paths=paths), templates):
         paths = _with_more(paths, required.demands["path"])
     target, observed = _frames(numbered._replace(paths=paths), templates.count, limits, demands)
-    has_secret_names = bool(rules.book.secrecy and len(namer.elements))
-    has_marks = has_secret_names or namer.folded.any() or namer.written.any()
+    names = _names(nodes, paths, namer, templates) if len(namer.elements) else None
+    has_marks = bool(namer.folded.any() or namer.written.any())
+    if names is not None and not has_marks:
+        has_marks = rules.book.secrecy.goes_by_names(pl.Series(paths.text)[names["path"].unique()])
     return LongTable(
         target=target,
         observed=observed,
         paths=paths.text,
-        names=_names(nodes, paths, namer, templates) if has_secret_names else None,
+        names=names,
         marks=_marks(nodes, paths, namer, templates, target["path"].dtype) if has_marks else None,
         required=required,
         template_of_pair=templates.of_pair,

@@ -4,6 +4,7 @@
 folder cannot. A run is live while it holds a lock, which the kernel frees however the run ends.
 """
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -20,6 +21,7 @@ from pipeline.base.tables import TABLES
 from pipeline.publish.draft import SCRATCH, Draft, is_run_id, new_run_id
 from pipeline.publish.stores.store import Store
 
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _NOT_SUPPORTED = (
     errno.ENOTSUP,
     errno.ENOSYS,
@@ -60,7 +62,7 @@ class DiskStore(Store):
             Path(folder.path, SCRATCH).mkdir(mode=0o700)
             yield Draft(run_id, run_date, folder, (folder / SCRATCH).private())
 
-    def publish(self, draft: Draft, manifest: Manifest) -> Manifest:
+    def publish(self, draft: Draft, manifest: Manifest, instead_of: str | None = None) -> Manifest:
         folder = Path(draft.folder.path)
         shutil.rmtree(draft.scratch.path)
         for left_by_a_lost_worker in folder.glob("*/.*.partial"):
@@ -69,11 +71,15 @@ class DiskStore(Store):
             _sync(folder / table.name)
         link = self._link_to(draft.run_id)
         with self._alone():
-            manifest = self._write_manifest(draft.folder, draft.run_date, manifest)
+            manifest = self._write_manifest(draft.folder, draft.run_date, manifest, instead_of)
             _sync(folder)
             _sync(self._runs)
-            self._set_aside_if_copied(draft.run_date)
-            link.replace(date_folder(self.report, draft.run_date).path)
+            final = Path(date_folder(self.report, draft.run_date).path)
+            if _is_copied(final) and _exchanged(link, final):
+                link.rename(self._runs / new_run_id())
+            else:
+                self._set_aside_if_copied(draft.run_date)
+                link.replace(final)
         _sync(Path(self.report.path))
         return manifest
 
@@ -91,7 +97,7 @@ class DiskStore(Store):
             published = {link.readlink().name for link in links}
             found = [path for path in self._runs.iterdir() if is_run_id(path.stem)]
             dead = [p for p in found if p.name not in published and not self._is_live(p.stem)]
-        folders = [path for path in dead if not path.suffix]
+        folders = [path for path in dead if not path.suffix or _is_copied(path)]
         for path in dead:
             if path in folders:
                 # Another run may be sweeping the same folder.
@@ -129,10 +135,20 @@ class DiskStore(Store):
         return False
 
     def _set_aside_if_copied(self, run_date: date) -> None:
-        """In a report that was copied without its links, a date is a real folder."""
-        folder = Path(date_folder(self.report, run_date).path)
-        if folder.is_dir() and not folder.is_symlink():
+        if _is_copied(folder := Path(date_folder(self.report, run_date).path)):
             folder.rename(self._runs / new_run_id())
+
+
+def _is_copied(date: Path) -> bool:
+    """In a report that was copied without its links, a date is a real folder."""
+    return date.is_dir() and not date.is_symlink()
+
+
+def _exchanged(link: Path, folder: Path) -> bool:
+    """Linux can put a link in a folder's place in one step. Python has no name for that call."""
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = _AT_FDCWD, bytes(link), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE
+    return exchange is not None and exchange(*arguments) == 0
 
 
 @contextmanager

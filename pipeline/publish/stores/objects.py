@@ -45,7 +45,7 @@ class ObjectStore(Store):
                 )
             yield Draft(run_id, run_date, folder, scratch.private())
 
-    def publish(self, draft: Draft, manifest: Manifest) -> Manifest:
+    def publish(self, draft: Draft, manifest: Manifest, instead_of: str | None = None) -> Manifest:
         final = date_folder(self.report, draft.run_date)
 
         def copy(name: str) -> None:
@@ -53,7 +53,7 @@ class ObjectStore(Store):
 
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             list(pool.map(copy, manifest.files))
-        return self._write_manifest(final, draft.run_date, manifest)
+        return self._write_manifest(final, draft.run_date, manifest, instead_of)
 
     def withdraw(self, run_date: date) -> None:
         remove([date_folder(self.report, run_date) / MANIFEST])

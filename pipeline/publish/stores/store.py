@@ -7,6 +7,7 @@ from datetime import date
 
 import msgspec
 
+from pipeline.base.errors import TransientError
 from pipeline.base.report_format import (
     MANIFEST,
     DamagedDateError,
@@ -34,12 +35,18 @@ class Store(ABC):
             )
             self.warnings = self.warnings or [warning]
 
-    def _write_manifest(self, folder: Location, run_date: date, manifest: Manifest) -> Manifest:
+    def _write_manifest(
+        self, folder: Location, run_date: date, manifest: Manifest, instead_of: str | None
+    ) -> Manifest:
         """Adds the runs that it replaces. This is done last, as another may just have ended."""
+        earlier = None
         with suppress(DamagedDateError):
-            if earlier := read_manifest(self.report, run_date):
-                replaces = [*earlier.replaces, ReplacedRun(earlier.run_id, earlier.started_at)]
-                manifest = msgspec.structs.replace(manifest, replaces=replaces)
+            earlier = read_manifest(self.report, run_date)
+        if instead_of and not (earlier and earlier.run_id == instead_of):
+            raise TransientError(f"{run_date} was run again or removed meanwhile; try again")
+        if earlier:
+            replaces = [*earlier.replaces, ReplacedRun(earlier.run_id, earlier.started_at)]
+            manifest = msgspec.structs.replace(manifest, replaces=replaces)
         with (folder / MANIFEST).create(durable=True) as stream:
             stream.write(manifest.to_json())
         return manifest
@@ -52,8 +59,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def publish(self, draft: Draft, manifest: Manifest) -> Manifest:
-        """Makes the draft its date's one run, in a single step. Returns the manifest as written."""
+    def publish(self, draft: Draft, manifest: Manifest, instead_of: str | None = None) -> Manifest:
+        """Makes the draft its date's one run, in a single step. Returns the manifest as written.
+
+        With `instead_of`, it does so only while the date's run still has that id.
+        """
 
     @abstractmethod
     def withdraw(self, run_date: date) -> None:

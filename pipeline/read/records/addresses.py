@@ -8,11 +8,10 @@ from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import SIDES
 from pipeline.read.layout import Feed, Layout, goes_by_path
 from pipeline.read.records import raw
-from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members
 from pipeline.rules.options import Policy
 
-_OPTIONS = frozenset(Policy.model_fields) | {"overrides"}
+_OPTIONS = frozenset(Policy.model_fields) | {"overrides", "not_secret"}
 """What is read of a record as its options. One that only a rules file may have then rejects it."""
 
 _FEEDS: tuple[Feed, ...] = ("target", "observed")
@@ -61,8 +60,7 @@ class Addresses:
         data = {at[0] for at in pointed_at if at}
         self.options = _OPTIONS - data if feed == "pairs" else frozenset()
         """A field that a pointer leads into is data, as with `--target-at /defaults`."""
-        self._preset = PRESETS[layout.preset] if layout.preset else None
-        self.is_document = not self._preset and None in self.sides.values()
+        self.is_document = not layout.preset and None in self.sides.values()
         """Whether a record is itself the document."""
         wanted = Wanted((), None) if layout.preset else self._wanted()
         self.wanted = wanted._replace(nest=layout.nest)
@@ -75,15 +73,6 @@ class Addresses:
             value = raw.at(members, pointer)
             if value is not None and not raw.is_absent(value):
                 yield name, raw.scalar_text(value)
-
-    def paths_at(self, pointer: str) -> Iterator[str]:
-        """Yields the paths of the documents that a pointer into a record may stand for."""
-        if self._preset:
-            yield from self._preset.paths_at(pointer)
-        for side in self.sides.values():
-            prefix = pointers.show(side or ())
-            if (side is not None or self.is_document) and f"{pointer}/".startswith(f"{prefix}/"):
-                yield pointer.removeprefix(prefix)
 
     def _wanted(self) -> Wanted:
         sides = [at for at in self.sides.values() if at]

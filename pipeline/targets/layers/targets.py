@@ -61,7 +61,7 @@ class LayeredTargets(TargetSource):
     ) -> Iterator[ComparedBatch]:
         layers = _opened(self)
         files = layers.files_of(batch, tally)
-        overrides = overrides_of(batch, book) if book.merges_arrays else [Overrides()] * len(batch)
+        overrides = overrides_of(batch, book) if book.merges_arrays else [0] * len(batch)
         records = batch["target"].cast(pa.large_binary()).to_pylist()
         of_pair, recipes = encode_objects(map(Recipe, files, overrides, records))
         # Targets may be far larger than the devices' records, so only some are made at a time.

@@ -11,7 +11,7 @@ finds nothing, and never reaches the file system.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -125,7 +125,7 @@ class Listing(NamedTuple):
 
 
 def list_layer(
-    template: Template, secret_labels: Collection[str], is_left_out: Callable[[str], bool]
+    template: Template, is_secret: Callable[[str], bool], is_left_out: Callable[[str], bool]
 ) -> Listing:
     """`is_left_out` takes the real path of a file or a folder."""
     try:
@@ -136,7 +136,7 @@ def list_layer(
     except OSError as error:
         cause = f"cannot list {error.filename or template.folder}: {error.strerror or error}"
         raise TransientError(redact(cause)) from None
-    listing = Listing(template, [], [])
+    listing, secret_labels = Listing(template, [], []), set(filter(is_secret, template.labels))
     for on_disk, info in found:
         name = normalize("NFC", on_disk)
         if (values := template.values_in(name)) is None:
@@ -157,7 +157,8 @@ def unchanged(listings: Sequence[Listing]) -> Iterator[None]:
         yield
     finally:
         for template, files, _ in listings:
-            now = {file.name: file.info for file in list_layer(template, (), lambda _: False).files}
+            listing = list_layer(template, is_secret=lambda _: False, is_left_out=lambda _: False)
+            now = {file.name: file.info for file in listing.files}
             for file in (file for file in files if now.get(file.name) != file.info):
                 raise TransientError(
                     f"the layer {file.shown} was changed or replaced while the layers were read"

@@ -13,7 +13,7 @@ from pipeline.base.arrays.codes import Ints, encode_objects
 from pipeline.engine.batch_rules import overrides_of
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shard import Shard, open_shard
-from pipeline.rules.book import Overrides, Rulebook
+from pipeline.rules.book import Overrides
 from pipeline.rules.files import rulebook_of
 from pipeline.workers.pools import Workers
 
@@ -28,10 +28,10 @@ class Group(NamedTuple):
     devices: int
     """Those that reported. The engine may yet reject some."""
     overrides: Overrides
-    """Those that apply to all of its devices, by which it votes, and the secrets of any."""
+    """Those that apply to all of its devices, by which it votes."""
 
 
-NO_GROUP = Group(-1, 0, Overrides())
+NO_GROUP = Group(-1, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ def find_groups(
 ) -> tuple[list[Key], list[Groups]]:
     """Returns the key of each group by its number, and the groups of each shard."""
     found = workers.map("finding peers", _find, [_Task(shard, labels, rules) for shard in shards])
-    book, everywhere = rulebook_of(rules), dict[Key, _Members]()
+    everywhere = dict[Key, _Members]()
     for key, members in chain.from_iterable(of_shard.items() for of_shard in found):
-        _add(everywhere, key, members, book)
+        _add(everywhere, key, members)
     keys = sorted(everywhere)
     groups = {key: Group(number, *everywhere[key]) for number, key in enumerate(keys)}
     return keys, [Groups(labels, {key: groups[key] for key in of_shard}) for of_shard in found]
@@ -73,13 +73,13 @@ def _find(task: _Task) -> dict[Key, _Members]:
         alike = Counter(zip(_keys(batch, task.labels), overrides_of(batch, book), strict=True))
         for (key, overrides), devices in alike.items():
             if key is not None:
-                _add(groups, key, (devices, overrides), book)
+                _add(groups, key, (devices, overrides))
     return groups
 
 
-def _add(groups: dict[Key, _Members], key: Key, more: _Members, book: Rulebook) -> None:
+def _add(groups: dict[Key, _Members], key: Key, more: _Members) -> None:
     devices, overrides = groups.get(key, (0, more[1]))
-    groups[key] = devices + more[0], book.common_to(overrides, more[1])
+    groups[key] = devices + more[0], overrides & more[1]
 
 
 def label_of(batch: pa.Table, name: str) -> pa.ChunkedArray:

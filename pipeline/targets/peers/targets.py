@@ -58,8 +58,8 @@ class PeerTargets(TargetSource):
     def _agreement(self, groups: list[Group]) -> Agreement:
         """A shard may have far more groups than one of its batches, so only those are kept."""
         terms = [
-            GroupTerms(overrides, number in self.needs_all, self.needs_all.get(number, False))
-            for number, _, overrides in groups
+            GroupTerms(number in self.needs_all, self.needs_all.get(number, False))
+            for number, _, _ in groups
         ]
         numbers = pa.array([group.number for group in groups], pa.int32())
         parts = (

@@ -17,18 +17,19 @@ from pipeline.base.storage import Location
 from pipeline.engine.batch_rules import MARKS, BatchRules
 from pipeline.engine.batch_size import in_parts
 from pipeline.engine.compare import exploded
-from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms, of_templates
+from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import by_rule, codes_of, for_every_pair
 from pipeline.engine.judge.checking import meanings_of
-from pipeline.engine.judge.secret_rows import are_secret, secret_elements
+from pipeline.engine.judge.secret_rows import hides_of, secret_elements, secret_values
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shard import Shard, open_shard
-from pipeline.rules.book import Rulebook
+from pipeline.rules.book import Overrides, Rulebook
 from pipeline.rules.checks.numbers import Numbers
 from pipeline.rules.files import rulebook_of
-from pipeline.rules.ruleset import Hides, Rule, Ruleset
+from pipeline.rules.ruleset import Rule
+from pipeline.secrets.masking import are_among, are_secret
 from pipeline.targets.peers.groups import Groups
 from pipeline.targets.peers.parts import Part, PartWriter
 from pipeline.targets.settings import FEWEST_PEERS
@@ -93,7 +94,7 @@ class _Votes(NamedTuple):
 def count_votes(task: VoteTask) -> Turnout:
     book, voters, out_of_range = rulebook_of(task.rules), Counter[int](), list[str]()
     # The numbers for an array's secret names are given out together, so its paths stay together.
-    by_first_key = bool(book.secrecy and book.namings)
+    by_first_key = bool(book.namings)
     with (
         PartWriter(task.out.suffixed("-paths"), PATH_VOTES) as paths,
         PartWriter(task.out.suffixed("-values"), VALUE_VOTES) as values,
@@ -104,8 +105,8 @@ def count_votes(task: VoteTask) -> Turnout:
             batch = batch.append_column(GROUP, pa.array(codes))
             has_enough = np.array([group.devices >= FEWEST_PEERS for group in groups], np.bool_)
             batch = batch.filter(has_enough.take(codes))
-            agreement = Agreement([GroupTerms(group.overrides) for group in groups])
-            for votes in in_parts(batch, partial(_votes, agreement=agreement, book=book)):
+            overrides = [group.overrides for group in groups]
+            for votes in in_parts(batch, partial(_votes, overrides=overrides, book=book)):
                 share_of_path = _hashes(votes.words, by_first_key=by_first_key)
                 for writer, rows in ((paths, votes.paths), (values, votes.values)):
                     group_id = numbers.take(rows["group"].to_numpy())
@@ -122,10 +123,10 @@ def _hashes(paths: pa.Array, *, by_first_key: bool) -> Ints:
     return np.fromiter(map(zlib.crc32, keys.cast(pa.large_binary()).to_pylist()), np.int64)
 
 
-def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
+def _votes(pairs: pa.Table, overrides: Sequence[Overrides], book: Rulebook) -> _Votes:
     """Each device's own rules name its paths. Those of its group say what is ignored, or equal."""
-    own_rules, table = exploded(pairs, book, agreement)
-    of_groups = BatchRules.of_overrides(book, (group.overrides for group in agreement.groups))
+    own_rules, table = exploded(pairs, book, Agreement([GroupTerms()] * len(overrides)))
+    of_groups = BatchRules.of_overrides(book, overrides)
     of_groups.written = own_rules.written
     group_of_pair = pairs[GROUP].to_numpy()
     nodes, rules = _nodes(table, group_of_pair, of_groups)
@@ -143,11 +144,16 @@ def _votes(pairs: pa.Table, agreement: Agreement, book: Rulebook) -> _Votes:
     devices = np.bincount(table.template_of_pair, is_voter).astype(np.uint32)
     nodes = nodes.with_columns(devices=devices.take(nodes["template"].to_numpy()))
     paths = _by_path(nodes, values, rules)
-    if book.secrecy:
-        paths = _with_secrets(paths, values, rules, of_groups)
-        if book.respells:
-            paths = _with_own_secrets(paths, nodes, table, own_rules)
-        paths = _with_secret_names(paths, secret_elements(table, own_rules), group_of_pair)
+    secret = values.filter(are_secret([values], hides_of(values, rules), book.secrecy))
+    paths = _flagged(paths, secret, "is_secret")
+    if book.respells:
+        paths = _flagged(paths, _secret_by_own_rules(nodes, table, own_rules), "is_secret")
+    named = secret_values(table, own_rules)
+    elements = secret_elements(table, own_rules, named)
+    for found, flag in ((named, "is_secret"), (elements, "has_secret_name")):
+        if found is not None:
+            group = group_of_pair.take(found["pair"].to_numpy())
+            paths = _flagged(paths, found.select(group=group, path=pl.last()), flag)
     ids = pairs["doc_id"].take(beyond.to_arrow()).to_pylist()
     return _Votes(paths, values, table.paths, group_of_pair[is_voter], ids)
 
@@ -160,7 +166,7 @@ def _nodes(
     An ignored container stays, as what lies in it need not be ignored.
     """
     nodes = table.observed
-    group = of_templates(table, group_of_pair).take(nodes["template"].to_numpy())
+    group = table.of_templates(group_of_pair).take(nodes["template"].to_numpy())
     if table.marks is not None:
         nodes = nodes.join(table.marks, ["template", "path"], "left", maintain_order="left")
         nodes = nodes.with_columns(
@@ -221,26 +227,17 @@ def _by_path(nodes: pl.DataFrame, values: pl.DataFrame, rules: Sequence[Rule]) -
     return paths.with_columns(is_secret=False, has_secret_name=False)
 
 
-def _with_secrets(
-    paths: pl.DataFrame, values: pl.DataFrame, rules: Sequence[Rule], of_groups: BatchRules
-) -> pl.DataFrame:
-    hides = np.array([rule.hides for rule in rules], np.int8).take(values["rule_id"].to_numpy())
-    secret = values.filter(are_secret(values.rename({"group": "pair"}), hides, of_groups))
-    return paths.update(secret[_PLACE_KEY].unique().with_columns(is_secret=True), _PLACE_KEY)
-
-
-def _with_own_secrets(
-    paths: pl.DataFrame, nodes: pl.DataFrame, table: LongTable, own_rules: BatchRules
+def _secret_by_own_rules(
+    nodes: pl.DataFrame, table: LongTable, own_rules: BatchRules
 ) -> pl.DataFrame:
     """A device's own overrides may respell a name, and only they know what a pattern calls it."""
-    ruleset = of_templates(table, own_rules.of_pair).take(nodes["template"].to_numpy())
-    hides = pl.Series(own_rules.ask(Ruleset.hides, ruleset, nodes, table.paths))
-    is_secret = (hides == Hides.ALL) | ((hides == Hides.STRINGS) & (pl.col("type") == "string"))
-    secret = nodes.filter(_IS_LEAF, is_secret)[_PLACE_KEY].unique()
-    return paths.update(secret.with_columns(is_secret=True), _PLACE_KEY)
+    ruleset = table.of_templates(own_rules.of_pair).take(nodes["template"].to_numpy())
+    hides = pl.Series(
+        own_rules.ask(lambda _, found: found.secrets.hides, ruleset, nodes, table.paths)
+    )
+    values = nodes.with_columns(value=pl.lit(""))
+    return nodes.filter(_IS_LEAF, are_secret([values], hides, own_rules.book.secrecy))
 
 
-def _with_secret_names(paths: pl.DataFrame, elements: pl.DataFrame, group: Ints) -> pl.DataFrame:
-    path = pl.col("element").cast(paths["path"].dtype)
-    secret = elements.select(group=group.take(elements["pair"].to_numpy()), path=path)
-    return paths.update(secret.unique().with_columns(has_secret_name=True), _PLACE_KEY)
+def _flagged(paths: pl.DataFrame, places: pl.DataFrame, flag: str) -> pl.DataFrame:
+    return paths.with_columns((pl.col(flag) | are_among(paths, places[_PLACE_KEY])).alias(flag))

@@ -4,7 +4,7 @@
 SELECT
     map_values(labels) AS peer_group,
     any_value(labels) AS labels,
-    unnumbered(path, $has_secrets) AS path,
+    unnumbered(path) AS path,
     arg_max(agreed, coalesce(list_position(['present', 'nothing'], agreed), 0)) AS agreed,
     if(count(*) = 1, min(devices), NULL) AS peers,
     if(count(*) = 1, min(agreeing), NULL) AS agreeing

@@ -8,4 +8,4 @@ JOIN (
 ) AS members USING (doc_id)
 JOIN ($agreed_paths) AS agreed_paths
     ON agreed_paths.peer_group = members.peer_group
-    AND agreed_paths.path = unnumbered(wanted.path, $has_secrets)
+    AND agreed_paths.path = unnumbered(wanted.path)

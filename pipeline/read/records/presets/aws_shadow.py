@@ -1,7 +1,5 @@
 """AWS IoT: shadows, the messages of `/update/documents`, and things from `search-index`."""
 
-import re
-
 from pipeline.base.errors import RecordError
 from pipeline.base.json_text import encode
 from pipeline.base.vocabulary import MAX_DEPTH
@@ -64,14 +62,9 @@ def _without_deleted(members: Members, depth: int) -> Members:
     return kept
 
 
-def _paths_at(pointer: str) -> list[str]:
-    return re.findall(r"(?=/(?:desired|reported|delta)(/.*))", pointer, re.DOTALL)
-
-
 PRESET = Preset(
     name_of=_name,
     twins_of=_twins,
-    paths_at=_paths_at,
     max_fields=10_000,
     bodies=(*_BODIES, "shadow", "current"),
     ids=("thingName",),

@@ -84,21 +84,13 @@ def _cleaned(members: Members, at: Pointer, refusals: list[tuple[str, int]]) -> 
     return encode(kept)
 
 
-def _paths_at(pointer: str) -> list[str]:
-    """A `value` on the way may be an acknowledgement's, which is no part of the path."""
-    paths = re.findall(r"^/properties/(?:desired|reported)(/.*)", pointer, re.DOTALL)
-    return [*paths, *(re.sub(r"/value(?=/)", "", path) for path in paths)]
-
-
 PRESET = Preset(
     name_of=_name,
     twins_of=_twins,
-    paths_at=_paths_at,
     max_fields=40_000,
     bodies=("properties",),
     ids=("deviceId", "id", "moduleId"),
     details=("authentication", "tags", "etag", "eTag", "twinETag", "status", "connectionState"),
     telltales=("properties",),
     secret="authentication",
-    secret_fields=("**/registryCredentials/*/password",),
 )

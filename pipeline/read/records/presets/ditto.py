@@ -1,7 +1,5 @@
 """Eclipse Ditto: things, alone or from a search."""
 
-import re
-
 from pipeline.base.json_text import encode
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.raw import Members, Value, id_text, members_of
@@ -25,15 +23,9 @@ def _side(features: dict[str, Members], member: str) -> Value:
     return encode({name: encode(found) for name, found in properties.items() if found})
 
 
-def _paths_at(pointer: str) -> list[str]:
-    found = re.findall(r"^/features(/[^/]*)/(?:desiredP|p)roperties(/.*)", pointer, re.DOTALL)
-    return [feature + below for feature, below in found]
-
-
 PRESET = Preset(
     name_of=_name,
     twins_of=_twins,
-    paths_at=_paths_at,
     max_fields=60_000,
     bodies=("features",),
     ids=("thingId",),

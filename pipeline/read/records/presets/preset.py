@@ -24,8 +24,6 @@ class Twin(NamedTuple):
 class Preset:
     name_of: Callable[[Members], str | None]
     twins_of: Callable[[Members], list[Twin]]
-    paths_at: Callable[[str], list[str]]
-    """The paths of a document that a JSON Pointer into a thing may stand for."""
     max_fields: int
     """Enough for the platform's largest document, at two bytes a leaf."""
     bodies: tuple[str, ...]
@@ -41,7 +39,6 @@ class Preset:
     """The members that every page but the last has one of."""
     secret: str | None = None
     """A member that is dropped before any pointer can reach it."""
-    secret_fields: tuple[str, ...] = ()
     named_after_file: bool = False
 
     @property

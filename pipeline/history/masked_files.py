@@ -1,0 +1,173 @@
+"""Masked copies, in scratch space, of stored files that hold what has become secret since."""
+
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from uuid import uuid4
+
+import msgspec
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.base.patterns import PatternSet
+from pipeline.base.report_format import Manifest, Secrets
+from pipeline.base.storage import Location
+from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
+from pipeline.base.vocabulary import STATUS_NAMES
+from pipeline.secrets.labels import LabelSecrecy
+from pipeline.secrets.rules import masked_rules, patterns_with_values
+from pipeline.secrets.stored import StoredSecrecy
+
+_GROUP_ROWS = 80_000
+
+
+class MaskedDate:
+    """A date's files. Each is read once, when it is first asked for."""
+
+    def __init__(
+        self,
+        folder: Location,
+        secrets: Secrets,
+        manifest: Manifest,
+        damage: Callable[[str], Exception],
+    ) -> None:
+        """`damage` gives the error for a file that cannot be read."""
+        self._folder, self._secrets, self._manifest, self._damage = (
+            folder,
+            secrets,
+            manifest,
+            damage,
+        )
+        self._labels = LabelSecrecy.of_date(secrets, manifest)
+        lacks_names = manifest.only_deviations and manifest.secrets.not_secret is None
+        self._rows = StoredSecrecy(self._labels.secrecy, manifest.named_arrays(), lacks_names)
+        self._lock, self._copies = threading.RLock(), dict[str, Location | None]()
+        self._masked_labels: set[str] = set()
+        self._with_values = PatternSet(patterns_with_values(manifest.rules))
+        self._suspects: set[str] = set()
+        """Those of the rules' patterns that match a leaf which has been masked."""
+        self._moves: list[pl.DataFrame] = []
+        """What the leaves with a new path add to `paths`, and take from it."""
+
+    def copy_of(self, name: str) -> Location | None:
+        """Returns None for a file that holds no secret. DuckDB asks from several threads."""
+        with self._lock:
+            if name not in self._copies:
+                stored = self._read(name)
+                shown = self._labels.mask(self._masked(name, stored), self._masked_labels)
+                self._copies[name] = None if shown is stored else _write(shown, self._scratch)
+            return self._copies[name]
+
+    def differs(self) -> bool:
+        """Looks at the small files first, and stops at the first secret."""
+        names = sorted(self._manifest.files, key=lambda name: name.startswith(LEAVES.name))
+        return self._rules() is not self._manifest.rules or any(map(self.copy_of, names))
+
+    def manifest(self) -> Manifest:
+        for name in self._manifest.files:
+            self.copy_of(name)
+        labels = sorted({*self._manifest.secrets.labels, *self._masked_labels})
+        secrets = msgspec.structs.replace(self._secrets, labels=labels)
+        return msgspec.structs.replace(self._manifest, rules=self._rules(), secrets=secrets)
+
+    def _rules(self) -> msgspec.Raw:
+        return masked_rules(self._manifest.rules, self._labels, self._suspects)
+
+    def _masked(self, name: str, stored: pa.Table) -> pa.Table:
+        if name.startswith(f"{PATHS.name}/"):
+            return self._masked_paths(stored)
+        shown = self._rows.mask(stored)
+        if name.startswith(f"{LEAVES.name}/") and shown is not stored:
+            self._note_changes(pl.DataFrame(stored), pl.DataFrame(shown))
+        return shown
+
+    def _note_changes(self, stored: pl.DataFrame, shown: pl.DataFrame) -> None:
+        has_changed = pl.any_horizontal(
+            stored[name].ne_missing(shown[name]) for name in stored.columns
+        )
+        for path in (
+            stored.filter(has_changed)["path"].unique() if self._with_values.patterns else ()
+        ):
+            self._suspects.update(self._with_values.matching(path))
+        if (has_moved := stored["path"] != shown["path"]).any():
+            is_drift = pl.col("deviates") & ~pl.col("doc_id").is_in(self._not_judged)
+            counts = {name: pl.col("status") == name for name in STATUS_NAMES}
+            counts |= {"deviations": pl.col("deviates"), "drift": is_drift}
+            for rows, sign in ((stored, -1), (shown, 1)):
+                sums = {name: sign * flag.sum().cast(pl.Int64) for name, flag in counts.items()}
+                self._moves.append(rows.filter(has_moved).group_by("path").agg(**sums))
+
+    def _masked_paths(self, stored: pa.Table) -> pa.Table:
+        """Each document numbers its own elements, so their counts follow the leaves."""
+        if self._manifest.own_arrays is None or self._manifest.named_arrays():
+            for name in self._files_of(LEAVES.name):
+                self.copy_of(name)
+        if not self._moves:
+            return self._rows.mask(stored)
+        parts = [pl.DataFrame(stored), *(moves[stored.column_names] for moves in self._moves)]
+        sums = pl.concat(parts, how="vertical_relaxed").group_by("path", maintain_order=True).sum()
+        counted = sums.filter(pl.sum_horizontal(STATUS_NAMES) > 0)
+        return self._rows.mask(counted.to_arrow().cast(stored.schema))
+
+    @cached_property
+    def _not_judged(self) -> list[str]:
+        tables = (pl.DataFrame(self._read(name)) for name in self._files_of(DOCUMENTS.name))
+        return [
+            doc_id
+            for rows in tables
+            if "presence" in rows
+            for doc_id in rows.filter(pl.col("presence") != "compared")["doc_id"]
+        ]
+
+    def _files_of(self, table: str) -> Iterator[str]:
+        return (name for name in self._manifest.files if name.startswith(f"{table}/"))
+
+    def _read(self, name: str) -> pa.Table:
+        try:
+            with (self._folder / name).open() as stream:
+                content = stream.read()
+        except FileNotFoundError:
+            raise self._damage(name) from None
+        try:
+            return _table_in(content)
+        except (pa.ArrowException, OSError):
+            raise self._damage(name) from None
+
+    @cached_property
+    def _scratch(self) -> Location:
+        path = tempfile.mkdtemp(prefix="twindiff-")
+        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return Location.of(path)
+
+
+def masked_state(
+    state: Mapping[str, Location],
+    secrets: Secrets,
+    manifests: Sequence[Manifest],
+    folder: Location,
+    lacks_rows: bool,
+) -> dict[str, Location] | None:
+    """Copies a state of the history, if it holds a secret. `manifests` are the nearest to it."""
+    labels = LabelSecrecy.of_date(secrets, manifests[0])
+    arrays = (array for manifest in manifests for array in manifest.named_arrays())
+    rows, shown, differs = StoredSecrecy(labels.secrecy, arrays, lacks_rows), {}, False
+    for table, file in state.items():
+        with file.open() as stream:
+            stored = _table_in(stream.read())
+        shown[table] = labels.mask(rows.mask(stored), set())
+        differs |= shown[table] is not stored
+    return {table: _write(shown[table], folder) for table in state} if differs else None
+
+
+def _table_in(content: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content)).read()
+
+
+def _write(table: pa.Table, folder: Location) -> Location:
+    file = folder / f"{uuid4().hex}.parquet"
+    pq.write_table(table, file.path, _GROUP_ROWS, compression="zstd", store_schema=False)
+    return file

@@ -1,0 +1,71 @@
+"""The secrets of one run: those of its rules, and those that its report remembers."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from pipeline.base import pointers
+from pipeline.base.errors import UsageError
+from pipeline.base.patterns import Place, literal_path
+from pipeline.base.report_format import Secrets, folder_dates
+from pipeline.base.storage import Location
+from pipeline.history.snapshot import Snapshot
+from pipeline.read.layout import Feed, Layout
+from pipeline.read.records.addresses import Addresses
+from pipeline.rules.book import Rulebook
+from pipeline.rules.options import Rules
+from pipeline.rules.selectors import as_set
+from pipeline.rules.usage import Usage
+from pipeline.secrets.labels import LabelSecrecy
+from pipeline.secrets.remembered import carried_on
+
+
+def secrets_of_run(rules: Rules, report: Location) -> Secrets:
+    own = rules.secrets()
+    if own.arrays and any(policy.rewrites or policy.compare_as for _, policy in rules.policies()):
+        own = Secrets.of([*own.fields, *_respelled(rules)], rules.not_secret, own.arrays)
+    if folder_dates(report):
+        # The folder may have only what a killed run has left.
+        with suppress(UsageError):
+            return carried_on(Snapshot.of(report).secrets, own)
+    return own
+
+
+def _respelled(rules: Rules) -> Iterator[str]:
+    """Readers know nothing of `rewrites`, so they also get the names as paths have them."""
+    book = Rulebook(rules)
+    for level, (_, policy) in enumerate(rules.policies()):
+        ruleset = book.ruleset(as_set([level - 1] if level else []))
+        patterns = (pattern for pattern in policy.secret_fields if pattern.startswith("/"))
+        yield from (book.place(ruleset, pattern).path for pattern in patterns)
+
+
+def require_open_ids(labels: LabelSecrecy, layout: Layout, feeds: Iterable[Feed]) -> None:
+    """A record that is the document loses its id, which a final `/*` therefore leaves open."""
+    for at in (Addresses(layout, feed) for feed in feeds):
+        pointer = pointers.show(at.id or ())
+        paths = list(labels.paths_at(pointer)) if pointer else []
+        covers = [labels.secrecy.cover(Place(path)) for path in paths]
+        patterns = (pattern for cover in covers for pattern in cover.any_value)
+        if any(not (at.is_document and pattern.endswith("/*")) for pattern in patterns):
+            raise UsageError(
+                f"the id at {pointer} is one of secret_fields, and the report cannot hide ids;"
+                " take the id from elsewhere, or narrow the pattern"
+            )
+        for path in paths or [pointer]:
+            if labels.secrecy.cover(Place(path)).names:
+                raise UsageError(
+                    f"the id at {pointer} is named like a secret, and the report cannot hide ids;"
+                    f" take the id from elsewhere, or if it is none, give not_secret: [{path}]"
+                )
+
+
+def suspect_patterns(rules: Rules, usage: Usage) -> set[str]:
+    """Returns the patterns that have met a secret, and the idle wildcards that might have."""
+    wildcards = (
+        pattern
+        for _, policy in rules.policies()
+        for pattern in policy.path_patterns()
+        if not literal_path(pattern)
+    )
+    idle = set(wildcards) - usage.path_patterns if rules.secrets().fields else set()
+    return usage.secret_patterns | idle

@@ -1,0 +1,94 @@
+"""Which labels are secret. A label is read from a record, so it may point into a document."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from pipeline.base.patterns import Place
+from pipeline.base.pointers import escape
+from pipeline.base.report_format import Manifest, Secrets
+from pipeline.base.vocabulary import MASK, SIDES
+from pipeline.secrets.defaults import SECRET_TEXT
+from pipeline.secrets.masking import ask
+from pipeline.secrets.secrecy import MAY_BE_JSON, Secrecy
+
+_IN_A_THING = {
+    "aws-shadow": r"(?=/(?:desired|reported|delta)(/.*))",
+    "azure-twin": r"^/properties/(?:desired|reported)(/.*)",
+    "ditto": r"^/features(/[^/]*)/(?:desiredP|p)roperties(/.*)",
+}
+"""For each preset: the groups of a match in a pointer make a path of the document."""
+
+
+class LabelSecrecy:
+    """`layout` is as in a manifest. A label that it lacks is a column of the inventory."""
+
+    def __init__(self, secrets: Secrets, layout: Mapping[str, Any], *, has_feeds: bool) -> None:
+        self.secrecy = Secrecy(secrets)
+        self._outside = Secrecy(Secrets(not_secret=secrets.not_secret))
+        """Patterns are about the documents. The defaults hold for the rest of a record too."""
+        self._pointers: Mapping[str, str] = layout.get("labels", {})
+        self._preset = layout.get("preset")
+        self._sides = [
+            pointer if pointer is not None else "" if has_feeds else f"/{side}"
+            for side in SIDES
+            if (pointer := layout.get(f"{side}_at")) is not None or not self._preset
+        ]
+
+    @classmethod
+    def of_date(cls, secrets: Secrets, manifest: Manifest) -> "LabelSecrecy":
+        has_feeds = any(given.get("feed", "pairs") != "pairs" for given in manifest.inputs)
+        return cls(secrets, manifest.layout, has_feeds=has_feeds)
+
+    def hides(self, name: str, text: str = "") -> bool:
+        """With no text: whether it hides the label whatever that holds."""
+        pointer = self._pointers.get(name, f"/{escape(name)}")
+        if name in self._pointers and (paths := list(self.paths_at(pointer))):
+            return any(self.secrecy.hides(Place(path), text) for path in paths)
+        may_hold_a_document = text.startswith("{") and self.secrecy.may_be_within(text)
+        return may_hold_a_document or self._outside.hides(Place(pointer), text)
+
+    def paths_at(self, pointer: str) -> Iterator[str]:
+        """Yields the paths of the documents that a pointer into a record may stand for."""
+        for match in re.finditer(_IN_A_THING[self._preset], pointer, re.S) if self._preset else ():
+            path = "".join(match.groups())
+            # A `value` on the way may be an acknowledgement's, which is no part of the path.
+            yield from {path, re.sub(r"/value(?=/)", "", path)}
+        for side in self._sides:
+            if f"{pointer}/".startswith(f"{side}/"):
+                yield pointer.removeprefix(side)
+
+    def mask(self, rows: pa.Table, found: set[str], *, are_bad: bool = False) -> pa.Table:
+        """Masks each column of labels, and adds the names of the secret ones to `found`.
+
+        Where records `are_bad`, nothing says that what the patterns mean lies where they look.
+        """
+        for index, field in enumerate(rows.schema):
+            if field.name.endswith("labels") and len(rows):
+                labels = pa.concat_arrays(rows[index].chunks)
+                if (
+                    len(labels.keys)
+                    and (masked := self._masked(labels, found, are_bad)) is not labels
+                ):
+                    rows = rows.set_column(index, field, masked)
+        return rows
+
+    def _masked(self, labels: pa.MapArray, found: set[str], are_bad: bool) -> pa.MapArray:
+        name, text = pl.col("name"), pl.col("text")
+        entries = pl.DataFrame({"name": labels.keys, "text": labels.items})
+        # Few texts can make a difference, so most labels are asked about once.
+        may_matter = text.str.contains(SECRET_TEXT) | text.str.contains(MAY_BE_JSON)
+        questions = entries.select(name, text=pl.when(may_matter).then(text).otherwise(pl.lit("")))
+        is_secret = ask(self.hides, questions) & entries["text"].ne_missing(MASK)
+        found.update(entries["name"].filter(is_secret).unique())
+        if are_bad and self.secrecy.patterns:
+            is_secret |= entries["text"].str.contains(MAY_BE_JSON)
+        if not is_secret.any():
+            return labels
+        texts = entries["text"].scatter(is_secret.arg_true(), MASK).to_arrow().cast(pa.string())
+        return pa.MapArray.from_arrays(
+            labels.offsets, labels.keys, texts, labels.type, mask=labels.is_null()
+        )

@@ -1,0 +1,51 @@
+"""A report's secrets. Each run hands on those of the runs before it, so they only grow.
+
+>>> named = Secrets.of(["/door"], not_secret=[])
+>>> list(carried_on(named, Secrets.of([], not_secret=[])).fields)
+['/door']
+>>> list(carried_on(named, Secrets.of([], not_secret=["/door"])).fields)
+[]
+"""
+
+import hashlib
+from collections.abc import Iterable
+from functools import reduce
+
+import msgspec
+
+from pipeline.base.report_format import Manifest, Secrets
+
+
+def carried_on(earlier: Secrets, later: Secrets) -> Secrets:
+    """Returns the later secrets, and the earlier patterns that `not_secret` does not name."""
+    released = {pattern.casefold() for pattern in later.not_secret or ()}
+    dropped = [
+        pattern
+        for pattern in earlier.fields
+        if pattern not in later.fields and pattern.casefold() not in released
+    ]
+    # Rules that have lost a pattern may also have lost the `arrays` whose names it spells.
+    arrays = [*(later.arrays or ()), *((earlier.arrays or ()) if dropped else ())]
+    return Secrets.of([*later.fields, *dropped], later.not_secret or (), arrays)
+
+
+def secrets_of_report(manifests: Iterable[Manifest]) -> Secrets:
+    """Goes by when the runs started, as a backfill or a rerun may be what names a secret."""
+    in_order = sorted(
+        manifests, key=lambda one: one.started_at.timestamp() if one.started_at else 0
+    )
+    return reduce(carried_on, (manifest.secrets for manifest in in_order), Secrets.of([], []))
+
+
+def have_grown(now: Secrets, since: Secrets) -> bool:
+    """Whether what was masked under some secrets may hold a value that is secret now."""
+    return (
+        since.not_secret is None
+        or not now.fields.keys() <= since.fields.keys()
+        or not set(now.arrays or ()) <= set(since.arrays or ())
+        or not set(now.not_secret or ()) >= set(since.not_secret)
+    )
+
+
+def fingerprint(secrets: Secrets) -> str:
+    return hashlib.sha256(msgspec.json.encode(secrets)).hexdigest()[:12]
