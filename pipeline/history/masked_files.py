@@ -11,6 +11,7 @@ from uuid import uuid4
 import msgspec
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.patterns import PatternSet
@@ -19,6 +20,8 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.secrets.labels import LabelSecrecy
+from pipeline.secrets.masking import VALUES
+from pipeline.secrets.remembered import have_defaults_grown
 from pipeline.secrets.rules import masked_rules, patterns_with_values
 from pipeline.secrets.stored import StoredSecrecy
 
@@ -43,7 +46,7 @@ class MaskedDate:
             damage,
         )
         self._labels = LabelSecrecy.of_date(secrets, manifest)
-        lacks_names = manifest.only_deviations and manifest.secrets.not_secret is None
+        lacks_names = manifest.only_deviations and have_defaults_grown(secrets, manifest.secrets)
         self._rows = StoredSecrecy(self._labels.secrecy, manifest.named_arrays(), lacks_names)
         self._lock, self._copies = threading.RLock(), dict[str, Location | None]()
         self._masked_labels: set[str] = set()
@@ -82,24 +85,28 @@ class MaskedDate:
             return self._masked_paths(stored)
         shown = self._rows.mask(stored)
         if name.startswith(f"{LEAVES.name}/") and shown is not stored:
-            self._note_changes(pl.DataFrame(stored), pl.DataFrame(shown))
+            self._note_suspects(stored, shown)
+            self._note_moves(stored, shown)
         return shown
 
-    def _note_changes(self, stored: pl.DataFrame, shown: pl.DataFrame) -> None:
-        has_changed = pl.any_horizontal(
-            stored[name].ne_missing(shown[name]) for name in stored.columns
-        )
-        for path in (
-            stored.filter(has_changed)["path"].unique() if self._with_values.patterns else ()
-        ):
-            self._suspects.update(self._with_values.matching(path))
-        if (has_moved := stored["path"] != shown["path"]).any():
+    def _note_suspects(self, stored: pa.Table, shown: pa.Table) -> None:
+        for name in {*VALUES, "expected"}.intersection(stored.column_names):
+            if self._with_values.patterns:
+                changed = stored["path"].filter(pc.not_equal(stored[name], shown[name]))
+                self._suspects.update(
+                    *map(self._with_values.matching, changed.unique().to_pylist())
+                )
+
+    def _note_moves(self, stored: pa.Table, shown: pa.Table) -> None:
+        if pc.any(has_moved := pc.not_equal(stored["path"], shown["path"])).as_py():
             is_drift = pl.col("deviates") & ~pl.col("doc_id").is_in(self._not_judged)
             counts = {name: pl.col("status") == name for name in STATUS_NAMES}
             counts |= {"deviations": pl.col("deviates"), "drift": is_drift}
             for rows, sign in ((stored, -1), (shown, 1)):
                 sums = {name: sign * flag.sum().cast(pl.Int64) for name, flag in counts.items()}
-                self._moves.append(rows.filter(has_moved).group_by("path").agg(**sums))
+                self._moves.append(
+                    pl.DataFrame(rows.filter(has_moved)).group_by("path").agg(**sums)
+                )
 
     def _masked_paths(self, stored: pa.Table) -> pa.Table:
         """Each document numbers its own elements, so their counts follow the leaves."""
@@ -149,12 +156,12 @@ def masked_state(
     secrets: Secrets,
     manifests: Sequence[Manifest],
     folder: Location,
-    lacks_rows: bool,
 ) -> dict[str, Location] | None:
     """Copies a state of the history, if it holds a secret. `manifests` are the nearest to it."""
     labels = LabelSecrecy.of_date(secrets, manifests[0])
     arrays = (array for manifest in manifests for array in manifest.named_arrays())
-    rows, shown, differs = StoredSecrecy(labels.secrecy, arrays, lacks_rows), {}, False
+    lacks_names = any(have_defaults_grown(secrets, manifest.secrets) for manifest in manifests)
+    rows, shown, differs = StoredSecrecy(labels.secrecy, arrays, lacks_names), {}, False
     for table, file in state.items():
         with file.open() as stream:
             stored = _table_in(stream.read())

@@ -186,14 +186,13 @@ class History:
         stored = {name[:3]: name for name, _ in self._files}
         steps, last = {}, self.pruned
         for day, run in self.runs.items():
-            parent, secrets = (
-                (last.key, last.secrets) if last and not self.stands_alone(day) else (0, "")
-            )
+            before = None if self.stands_alone(day) else last
+            parent, secrets = (before.key, before.secrets) if before else (0, "")
             step = Name("step", day, parent, parent ^ _hash_of(run), secrets)
             # A run whose manifest is damaged is taken to be the one that the history went by.
             step = step if run.manifest else stored.get(step[:3], step)
             # Of a damaged date, the stored state has to tell whether it held a secret.
-            if self._masked(step, lacks_rows=False) if run.is_exposed is None else run.is_exposed:
+            if run.is_exposed or (run.is_exposed is None and self._masked(step)):
                 step = step._replace(secrets=self.snapshot.fingerprint)
             steps[day], last = step, last if self.stands_alone(day) else step
         return steps
@@ -202,20 +201,20 @@ class History:
         """What `prune` kept cannot be worked out again, so it is masked as it is."""
         if self.snapshot.verdict_on(pruned.digest) is False or not self._stored(pruned):
             return pruned
-        if files := self._masked(pruned, lacks_rows=True):
+        if files := self._masked(pruned):
             pruned = pruned._replace(parent=_later_than(pruned), secrets=self.snapshot.fingerprint)
             self._keep(pruned, files)
         self._note(pruned.digest, is_exposed=False)
         return pruned
 
-    def _masked(self, name: Name, *, lacks_rows: bool) -> State | None:
+    def _masked(self, name: Name) -> State | None:
         """Returns a masked copy of a stored state, unless it holds no secret."""
         from pipeline.history.masked_files import masked_state
 
         manifests = [run.manifest for run in self.snapshot.runs if run.manifest]
         if not (manifests and (state := self._stored(name))):
             return None
-        return masked_state(state, self.snapshot.secrets, manifests, self._scratch, lacks_rows)
+        return masked_state(state, self.snapshot.secrets, manifests, self._scratch)
 
     def _note(self, digest: str, is_exposed: bool) -> None:
         name = self.snapshot.note_of(digest, is_exposed)

@@ -11,24 +11,24 @@ r"""What is secret with no rules at all: what is named like a secret, and text t
 """
 
 import re
-from functools import cache, lru_cache
+from functools import cache
 
 from pipeline.base import regexes
 
 _KINDS_OF_KEY = (
-    "access|account|activation|admin|aes|api|app|apps|auth|authentication|client|decryption|deploy"
+    "access|account|activation|admin|aes|api|app|apps|auth|authentication|authorization|client|decryption|deploy"
     "|device|encryption|hmac|licen[cs]e|master|network|nwk|nwks|primary|priv|private|root|sas"
     "|secondary|secret|server|session|shared|signing|ssh|ssl|subscription|symmetric|tls|wep|wifi"
     "|wlan|wpa"
 )
 _KINDS_OF_PASS = (
-    "admin|auth|db|ftp|key|ldap|login|mail|mqtt|mysql|redis|require|root|smtp|ssh|store|user|vpn"
-    "|wifi|wlan"
+    "admin|ap|auth|become|bind|broker|db|default|ftp|key|login|mail|mongo|mqtt|postgres|redis"
+    "|require|root|sim|smtp|sql|ssh|store|user|vpn|wifi|wlan"
 )
 _ENDINGS = (
     "(?:pass_(?:word|wd|phrase|code)|pwd|secret|token|credential|cred|psk|jwt|authorization"
-    f"|pin_code|sim_pin|community|connection_string|(?:{_KINDS_OF_KEY})_key"
-    f"|(?:{_KINDS_OF_PASS})_(?:pass|pw))s?"
+    f"|pin_code|community|connection_string|dockerconfigjson|(?:{_KINDS_OF_KEY})_key"
+    f"|(?:{_KINDS_OF_PASS})_(?:pass|pw|pin))s?"
 )
 _WHOLE_NAMES = "(?:pass|pin|pw)"
 """After another word these are mostly something else, as in `low_pass` and `relay_pin`."""
@@ -47,8 +47,11 @@ def _name(start: str, gap: str) -> str:
 MAY_BE_NAMED = f"(?i){_name('(?:^|/)', '[^a-z/]*')}(?:/|$)"
 """Matches every name of a secret, every path with one in it, and little else."""
 
+MAY_BE_A_VARIABLE = r"(?i)/[^/]*(?:env|header|param|var)[^/]*/[0-9]+/value$"
+"""Where the name beside a `value` is not at hand, one at such a path is taken for a secret."""
+
 _QUOTE = r"""\\*["']"""
-_IN_TEXT = _name(r"(?:^|--|[\s\"';,?&])", "[-_. 0-9]*")
+_IN_TEXT = _name(r"(?:^|--|[\s\"';,?&<])", "[-_. 0-9]*")
 SECRET_TEXT = "(?i)" + "|".join(
     (
         "-----BEGIN [a-z0-9 ]*PRIVATE KEY",
@@ -57,6 +60,9 @@ SECRET_TEXT = "(?i)" + "|".join(
         # The connection strings of MySQL for Go and of Oracle, and all that are made of name=value.
         r"^[^\s:]+:\S+@(?:tcp|unix)\(|jdbc:oracle:\w+:[^\s/@]+/\S+@",
         rf"(?:{_IN_TEXT}|[;?&]\s*(?:key|sig))\s*=\s*[^\s;&]",
+        # A command's argument, a header, an element of XML, and a line of YAML among others.
+        rf"--[a-z-]*{_ENDINGS.replace('_', '-?')} [^\s-]|authorization: \S|^bearer [^\s]+$",
+        rf"{_IN_TEXT}(?:>[^<\s]|: \S.*\n)|\n[ \w.-]*{_IN_TEXT}: \S",
         # JSON, also if it is cut short or lies in another string of JSON.
         rf"{_IN_TEXT}{_QUOTE}\s*:",
         rf"""["'](?:name|key){_QUOTE}\s*:\s*(?:{_QUOTE}[^"']*)?{_IN_TEXT}{_QUOTE}""",
@@ -64,7 +70,6 @@ SECRET_TEXT = "(?i)" + "|".join(
 )
 
 
-@lru_cache(maxsize=1 << 14)
 def is_secret_name(key: str) -> bool:
     """Goes by how a name ends, as a setting about a secret is none."""
     return _matcher(MAY_BE_NAMED)(key.replace("/", " ")) and not _SETTING.match(key)

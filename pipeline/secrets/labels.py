@@ -11,7 +11,7 @@ from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
 from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.vocabulary import MASK, SIDES
-from pipeline.secrets.defaults import SECRET_TEXT
+from pipeline.secrets.defaults import MAY_BE_A_VARIABLE, SECRET_TEXT
 from pipeline.secrets.masking import ask
 from pipeline.secrets.secrecy import MAY_BE_JSON, Secrecy
 
@@ -47,7 +47,11 @@ class LabelSecrecy:
         """With no text: whether it hides the label whatever that holds."""
         pointer = self._pointers.get(name, f"/{escape(name)}")
         if name in self._pointers and (paths := list(self.paths_at(pointer))):
-            return any(self.secrecy.hides(Place(path), text) for path in paths)
+            return any(
+                self.secrecy.hides(Place(path), text)
+                or (re.search(MAY_BE_A_VARIABLE, path) and not self.secrecy.shows(path))
+                for path in paths
+            )
         may_hold_a_document = text.startswith("{") and self.secrecy.may_be_within(text)
         return may_hold_a_document or self._outside.hides(Place(pointer), text)
 

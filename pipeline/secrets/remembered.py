@@ -30,21 +30,22 @@ def carried_on(earlier: Secrets, later: Secrets) -> Secrets:
 
 
 def secrets_of_report(manifests: Iterable[Manifest]) -> Secrets:
-    """Goes by when the runs started, as a backfill or a rerun may be what names a secret."""
-    in_order = sorted(
-        manifests, key=lambda one: one.started_at.timestamp() if one.started_at else 0
-    )
-    return reduce(carried_on, (manifest.secrets for manifest in in_order), Secrets.of([], []))
+    """Takes them oldest first. So a backfill can name a secret for all dates, but show none."""
+    return reduce(carried_on, (manifest.secrets for manifest in manifests), Secrets.of([], []))
 
 
 def have_grown(now: Secrets, since: Secrets) -> bool:
     """Whether what was masked under some secrets may hold a value that is secret now."""
     return (
-        since.not_secret is None
+        have_defaults_grown(now, since)
         or not now.fields.keys() <= since.fields.keys()
         or not set(now.arrays or ()) <= set(since.arrays or ())
-        or not set(now.not_secret or ()) >= set(since.not_secret)
     )
+
+
+def have_defaults_grown(now: Secrets, since: Secrets) -> bool:
+    """Whether there were no defaults then, or `not_secret` had a pattern that it has lost."""
+    return since.not_secret is None or not set(since.not_secret) <= set(now.not_secret or ())
 
 
 def fingerprint(secrets: Secrets) -> str:

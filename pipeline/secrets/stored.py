@@ -10,7 +10,7 @@ import pyarrow as pa
 from pipeline.base.patterns import PatternSet, Place, first_use
 from pipeline.base.pointers import escape, unescape
 from pipeline.base.report_format import ArrayNames
-from pipeline.secrets.defaults import SECRET_TEXT
+from pipeline.secrets.defaults import MAY_BE_A_VARIABLE, SECRET_TEXT
 from pipeline.secrets.masking import (
     FIGURES,
     VALUES,
@@ -27,19 +27,17 @@ from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
 _MAY_CHANGE = ["path", *VALUES, *FIGURES, "expected"]
 _READ = ["doc_id", "target_type", "observed_type", *_MAY_CHANGE]
 _OWNER = "owner"
-_IN_AN_ENVIRONMENT = r"(?i)/env[a-z_]*/[0-9]+/value$"
 _SHORTEST_NAME = 4
 """A shorter value may equal its index by chance."""
 
 
 class StoredSecrecy:
-    def __init__(self, secrecy: Secrecy, arrays: Iterable[ArrayNames], lacks_rows: bool) -> None:
+    def __init__(self, secrecy: Secrecy, arrays: Iterable[ArrayNames], lacks_names: bool) -> None:
         """`arrays` are the entries that named elements when the tables were written.
 
-        A table that `lacks_rows` may have a value without the name beside it. If that is of an
-        environment variable, it is taken for a secret.
+        A table that `lacks_names` may have a value without the name beside it.
         """
-        self._secrecy, self._lacks_rows = secrecy, lacks_rows
+        self._secrecy, self._lacks_names = secrecy, lacks_names
         self._sources = defaultdict[str, set[str]](set)
         """For each pattern of `arrays`: the paths, from an element, of the values that name it."""
         for array in arrays:
@@ -80,9 +78,9 @@ class StoredSecrecy:
         named, path = named_values(paths, self._secrecy), pl.col("path")
         names = pl.concat(side.filter(path.is_in(named["name"].implode())) for side in sides)
         found = beside_secret_names(names, named, _OWNER)
-        if not self._lacks_rows:
+        if not self._lacks_names:
             return found
-        variables = sides[0].select(_OWNER, "path").filter(path.str.contains(_IN_AN_ENVIRONMENT))
+        variables = sides[0].select(_OWNER, "path").filter(path.str.contains(MAY_BE_A_VARIABLE))
         with_a_name = names.select(_OWNER, name=path).join(named, "name").drop("name")
         nameless = variables.filter(~are_among(variables, with_a_name))
         return pl.concat([found, nameless.filter(~ask(self._secrecy.shows, nameless[["path"]]))])

@@ -15,6 +15,7 @@ BASELINE = os.environ.get("BASELINE", "2fbbf7f")
 """The commit to compare with: the first release, unless told."""
 WITHOUT_HISTORY = "def4c54"
 """The last release that stored no history."""
+BEFORE_DEFAULTS = "2c91998"
 NIGHT = ("run", "summary", "html")
 USUAL_FLAGS = ("--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}")
 TODAY = [sys.executable, "-m", "pipeline"]
@@ -130,6 +131,18 @@ def spellings(rounds):
         ),
     }
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
+
+
+def secrets(rounds):
+    """A secret on every device, against a commit that masks none by default."""
+    for change in (inputs.with_a_password, inputs.with_a_variable, inputs.with_a_url):
+        source = inputs.respelled(change.__name__, PAIRS, change)
+        now = twindiff(source)
+        commands = {
+            BEFORE_DEFAULTS: [*inputs.released(BEFORE_DEFAULTS), *now[len(TODAY) :]],
+            "now": now,
+        }
+        table(f"{PAIRS:,} uniform pairs {change.__name__.replace('_', ' ')}", commands, rounds)
 
 
 def selectors(rounds):
@@ -333,7 +346,7 @@ def drifted(rounds):
 
 USUAL = (
     *(speed, baseline, options, streams, spellings, selectors, yaml, layers, peers, scale, others),
-    *(suggest, history, night, drifted, endpoint),
+    *(secrets, suggest, history, night, drifted, endpoint),
 )
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 

@@ -192,6 +192,19 @@ def two_spellings(target, observed, number, rng):
         document["as"] = {kind: both[side] for kind, both in spellings.items()}
 
 
+def with_a_password(target, observed, number, rng):
+    target["wifi"] = observed["wifi"] = {"password": f"{rng.getrandbits(64):x}"}
+
+
+def with_a_variable(target, observed, number, rng):
+    variable = {"name": "DB_PASSWORD", "value": f"{rng.getrandbits(64):x}"}
+    target["env"] = observed["env"] = [{"name": "TZ", "value": "UTC"}, variable]
+
+
+def with_a_url(target, observed, number, rng):
+    target["hub"] = observed["hub"] = f"mqtts://pump:{rng.getrandbits(64):x}@hub.example"
+
+
 def one_spelling(target, observed, number, rng):
     two_spellings(target, observed, number, rng)
     observed["as"] = target["as"]

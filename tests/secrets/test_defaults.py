@@ -32,6 +32,12 @@ SECRET_TEXTS = [
     *("jdbc:oracle:thin:scott/S3CR@db:1521", "serve --api-token=S3CR", "Endpoint=a;Key=S3CR"),
     *('{"db": {"Password" : "S3CR"}}', '{"pass":"S3CR', json.dumps(json.dumps({"psk": "S3CR"}))),
     '[{"value": "S3CR", "name": "DB_PASSWORD"}]',
+    *("db:\n  password: S3CR", "token: S3CR\nttl: 1", "Bearer S3CR", "Authorization: Basic S3CR"),
+    *(
+        "redis-server --requirepass S3CR",
+        "<db><password>S3CR</password></db>",
+        "POSTGRES_PASS=S3CR",
+    ),
 ]
 OTHER_TEXTS = [
     *(
@@ -40,6 +46,11 @@ OTHER_TEXTS = [
         "mqtts://hub.example:8883",
     ),
     *("ssh://git@host/repo", "https://social.example:8443/@user", "Server=db;Uid=sa", "key=value"),
+    *(
+        "docker://registry:5000/app@sha256:abc",
+        "token: expired",
+        "login --password-stdin --ask-pass",
+    ),
     *('{"token_ttl": 60, "key": "a"}', '["password", "publickey"]', "wrong password", "low_pass=3"),
 ]
 
@@ -162,10 +173,12 @@ def test_what_the_rules_say_of_a_default_secret(cli, run):
 
 
 def test_labels(run):
-    record = pair("a", {"v": 1}, {"v": 1, "psk": "S3CR"}, site="Oslo", community="North")
+    record = pair(
+        "a", {"v": 1}, {"psk": "S3CR", "env": ENVIRONMENT}, site="Oslo", community="North"
+    )
     record |= {"meta": {"token": "S3CR"}, "hub": "tcp://a:S3CR@b"}
     labels = {name: f"/{name}" for name in ("site", "community", "meta", "hub")}
-    labels |= {"net": "/observed/psk", "auth": "/meta/token"}
+    labels |= {"net": "/observed/psk", "auth": "/meta/token", "var": "/observed/env/0/value"}
     inventory = write("list.csv", "id,Password,room\na,S3CR,7\nsilent,S3CR,8\n")
     report = run([record], labels=labels, inventory=inventory, rules={"not_secret": ["/community"]})
     ((found,),) = report.rows("documents", "labels", "doc_id = 'a'")

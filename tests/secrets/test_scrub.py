@@ -207,6 +207,14 @@ def test_a_backfill_names_a_secret_for_the_later_dates(cli, run):
     assert cli("scrub", "report").out.startswith("2026-03-02: masked secrets in leaves\n")
 
 
+def test_a_backfill_does_not_change_what_the_newest_date_shows(cli, run):
+    records = [pair("a", {"pin": 1, "door": "S3CR"}, {"pin": 17, "door": "S3CR"})]
+    run(records, rules=DOOR | {"not_secret": ["/pin"]}, day=2)
+    run(records, rules={"not_secret": ["/door"]}, day=1)
+    shown = query("SELECT observed_value FROM leaves")
+    assert sorted(shown) == [("***",), ("***",), ("***",), ("17",)]
+
+
 def test_what_is_not_scrubbed_is_shown_again_when_it_is_no_secret_after_all(run):
     run(locks(1))
     run(locks(1), rules=DOOR, day=2)
@@ -277,7 +285,8 @@ main()
 
 
 @pytest.mark.parametrize("keeps_links", [True, False], ids=["as written", "copied"])
-def test_a_kill_at_any_change_to_a_file_leaves_every_date_whole(cli, run, keeps_links):
+def test_a_kill_at_any_change_to_a_file_leaves_every_date_whole(cli, run, monkeypatch, keeps_links):
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
     for day, rules in enumerate([{}, DOOR], start=1):
         run(locks(), rules=rules, day=day, out="first")
     rows = "SELECT run_date, doc_id, path, observed_value FROM leaves ORDER BY ALL"
