@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from functools import partial
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any
 
 import duckdb
@@ -49,6 +49,8 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
         self.failure: TwindiffError | None = None
         self._finders: dict[str, Callable[[], Location]] = {}
         self._sizes: dict[str, int] = {}
+        self._one_at_a_time = Lock()
+        """DuckDB asks from several threads, and to find a file may be to mask it or work it out."""
 
     def add(self, run_date: date, find: Callable[[], Location]) -> str:
         """Returns an address whose file is looked for only if a query needs that date."""
@@ -75,7 +77,8 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
     def _find(self, address: str) -> Location:
         path = self._strip_protocol(address)
         try:
-            return self._finders.get(path, lambda: replace(self.report, path=path))()
+            with self._one_at_a_time:
+                return self._finders.get(path, lambda: replace(self.report, path=path))()
         except TwindiffError as error:
             self.failure = error
             raise

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -39,16 +38,12 @@ class MaskedDate:
         damage: Callable[[str], Exception],
     ) -> None:
         """`damage` gives the error for a file that cannot be read."""
-        self._folder, self._secrets, self._manifest, self._damage = (
-            folder,
-            secrets,
-            manifest,
-            damage,
-        )
+        self._folder, self._damage = folder, damage
+        self._secrets, self._manifest = secrets, manifest
         self._labels = LabelSecrecy.of_date(secrets, manifest)
         lacks_names = manifest.only_deviations and have_defaults_grown(secrets, manifest.secrets)
         self._rows = StoredSecrecy(self._labels.secrecy, manifest.named_arrays(), lacks_names)
-        self._lock, self._copies = threading.RLock(), dict[str, Location | None]()
+        self._copies: dict[str, Location | None] = {}
         self._masked_labels: set[str] = set()
         self._with_values = PatternSet(patterns_with_values(manifest.rules))
         self._suspects: set[str] = set()
@@ -57,13 +52,12 @@ class MaskedDate:
         """What the leaves with a new path add to `paths`, and take from it."""
 
     def copy_of(self, name: str) -> Location | None:
-        """Returns None for a file that holds no secret. DuckDB asks from several threads."""
-        with self._lock:
-            if name not in self._copies:
-                stored = self._read(name)
-                shown = self._labels.mask(self._masked(name, stored), self._masked_labels)
-                self._copies[name] = None if shown is stored else _write(shown, self._scratch)
-            return self._copies[name]
+        """Returns None for a file that holds no secret."""
+        if name not in self._copies:
+            stored = self._read(name)
+            shown = self._labels.mask(self._masked(name, stored), self._masked_labels)
+            self._copies[name] = None if shown is stored else _write(shown, self._scratch)
+        return self._copies[name]
 
     def differs(self) -> bool:
         """Looks at the small files first, and stops at the first secret."""
@@ -90,12 +84,11 @@ class MaskedDate:
         return shown
 
     def _note_suspects(self, stored: pa.Table, shown: pa.Table) -> None:
+        if not self._with_values.patterns:
+            return
         for name in {*VALUES, "expected"}.intersection(stored.column_names):
-            if self._with_values.patterns:
-                changed = stored["path"].filter(pc.not_equal(stored[name], shown[name]))
-                self._suspects.update(
-                    *map(self._with_values.matching, changed.unique().to_pylist())
-                )
+            changed = stored["path"].filter(pc.not_equal(stored[name], shown[name]))
+            self._suspects.update(*map(self._with_values.matching, changed.unique().to_pylist()))
 
     def _note_moves(self, stored: pa.Table, shown: pa.Table) -> None:
         if pc.any(has_moved := pc.not_equal(stored["path"], shown["path"])).as_py():
@@ -104,9 +97,8 @@ class MaskedDate:
             counts |= {"deviations": pl.col("deviates"), "drift": is_drift}
             for rows, sign in ((stored, -1), (shown, 1)):
                 sums = {name: sign * flag.sum().cast(pl.Int64) for name, flag in counts.items()}
-                self._moves.append(
-                    pl.DataFrame(rows.filter(has_moved)).group_by("path").agg(**sums)
-                )
+                moved = pl.DataFrame(rows.filter(has_moved))
+                self._moves.append(moved.group_by("path").agg(**sums))
 
     def _masked_paths(self, stored: pa.Table) -> pa.Table:
         """Each document numbers its own elements, so their counts follow the leaves."""

@@ -89,8 +89,8 @@ class Run:
     @cached_property
     def is_exposed(self) -> bool | None:
         """Whether its files hold a secret. None if it is too damaged to tell."""
-        with suppress(DamagedDateError):
-            if self.manifest:
+        if self.manifest is not None:
+            with suppress(DamagedDateError):
                 return self.may_be_exposed and (self.verdict or self.masked.differs())
         return None
 
@@ -98,8 +98,10 @@ class Run:
     def masked(self) -> "MaskedDate":
         from pipeline.history.masked_files import MaskedDate
 
+        if self.manifest is None:
+            raise self.damage(MANIFEST)
         # A copy of the run, as a cycle would keep the scratch files until garbage is collected.
-        return MaskedDate(self.folder, self.secrets, self.require_whole(), replace(self).damage)
+        return MaskedDate(self.folder, self.secrets, self.manifest, replace(self).damage)
 
     def require_whole(self) -> Manifest:
         """Returns the manifest, if the files are all there and end as Parquet files do."""
@@ -156,10 +158,10 @@ class Snapshot:
 
     def verdict_on(self, digest: str) -> bool | None:
         """Whether a run, or what `prune` kept, was found to hold a secret. None if unknown."""
-        noted = (
-            found for found in (True, False) if self.note_of(digest, found) in self.history_files
-        )
-        return next(noted, None)
+        for is_exposed in (True, False):
+            if self.note_of(digest, is_exposed) in self.history_files:
+                return is_exposed
+        return None
 
     def note_of(self, digest: str, is_exposed: bool) -> str:
         """Returns the name of the empty file in the history that says so."""

@@ -12,7 +12,6 @@ import hashlib
 import re
 import shutil
 import tempfile
-import threading
 import time
 import weakref
 import zlib
@@ -76,7 +75,7 @@ class History:
         progress: Progress | None = None,
     ) -> None:
         self.snapshot, self._folder, self._given_scratch = snapshot, folder, scratch
-        self._progress, self._lock = progress or (lambda *_: None), threading.RLock()
+        self._progress = progress or (lambda *_: None)
         self._intact: set[Location] = set()
         self._files = defaultdict[tuple[Name, str], list[Location]](list)
         self._add(snapshot.report / HISTORY, snapshot.history_files)
@@ -109,9 +108,8 @@ class History:
         return max((self.steps[day] for day in earlier), default=self.pruned)
 
     def file(self, name: Name, table: str) -> Location:
-        """Returns a file that has been held to its checksum. DuckDB asks from several threads."""
-        with self._lock:
-            return self._find(name, table) or self._work_out(name)[table]
+        """Returns a file that has been held to its checksum."""
+        return self._find(name, table) or self._work_out(name)[table]
 
     def complete(self, *, check_files: bool) -> None:
         """Works out every step that has a file missing or, if asked, damaged."""
@@ -149,10 +147,8 @@ class History:
             if run.digest != earlier.runs[day].digest and not is_scrubbed:
                 return
             if step != earlier.steps[day] and (state := earlier._stored(earlier.steps[day])):
-                self._keep(
-                    step,
-                    {table: file.copy_to(self._scratch / table) for table, file in state.items()},
-                )
+                copies = {table: state[table].copy_to(self._scratch / table) for table in state}
+                self._keep(step, copies)
 
     def note_secrets(self) -> None:
         """Notes which dates hold secrets, so that nobody has to read them for that again."""

@@ -151,9 +151,8 @@ class Secrecy:
 
     def goes_by_names(self, elements: "pl.Series") -> bool:
         """Takes the paths of named elements. Says if it can matter that their names are no keys."""
-        return (
-            bool(self.patterns) or elements.str.extract("([^/]*)$").str.contains(MAY_BE_NAMED).any()
-        )
+        names = elements.str.extract("([^/]*)$")
+        return bool(self.patterns) or names.str.contains(MAY_BE_NAMED).any()
 
     def may_be_within(self, string: str) -> bool:
         """Whether a string has the words that a pattern needs to match in it."""

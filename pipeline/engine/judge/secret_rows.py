@@ -31,9 +31,7 @@ def without_secrets(
     if "is_secret" in rows:
         # What is secret for one of the peers is so in the target of all.
         of_peers = rows.filter("is_secret").select("pair", pl.col("path").cast(pl.String))
-        values = (
-            of_peers if values is None else pl.concat([values, of_peers], how="vertical_relaxed")
-        )
+        values = of_peers if values is None else pl.concat([values, of_peers])
     shown = mask(rows, batch.book.secrecy, Known("pair", hides_of(rows, rules), values, elements))
     if elements is None:
         return shown, table.paths
@@ -75,11 +73,9 @@ def secret_elements(
     if table.secret_elements is not None and len(table.secret_elements):
         known = for_every_pair(table.secret_elements, "template", table.template_of_pair)
         found.append(known.select("pair", pl.col("path").to_physical()))
-    if table.names is not None and len(
-        named := _named_by_secrets(table.names, table, batch, values)
-    ):
-        found.append(named)
-    if not found:
+    if table.names is not None:
+        found.append(_named_by_secrets(table.names, table, batch, values))
+    if not any(map(len, found)):
         return None
     names = pl.concat(found, how="vertical_relaxed").unique(keep="first", maintain_order=True)
     return names.select("pair", element=pl.Series(table.paths)[names["path"]])
@@ -95,10 +91,7 @@ def _named_by_secrets(
     paths = pl.Series(table.paths)[names["source"]]
     is_secret = are_secret([sources.with_columns(path=paths)], pl.Series(hides), batch.book.secrecy)
     names = names.select("template", element="path", path=paths, is_secret=is_secret)
-    may_be_secret = (
-        is_secret if values is None else is_secret | paths.is_in(values["path"].implode())
-    )
+    may_be_secret = is_secret | paths.is_in([] if values is None else values["path"].implode())
     names = for_every_pair(names.filter(may_be_secret), "template", table.template_of_pair)
-    return names.filter(names["is_secret"] | are_among(names, values)).select(
-        "pair", path="element"
-    )
+    secret = names.filter(names["is_secret"] | are_among(names, values))
+    return secret.select("pair", path="element")
