@@ -248,7 +248,7 @@ idle_waivers = st.sampled_from(
 )
 LISTS = (
     *("numeric_strings", "case_insensitive_fields", "empty_equals_absent", "forbid_unexpected"),
-    *("critical_fields", "minor_fields", "secret_fields", "json_strings"),
+    *("critical_fields", "minor_fields", "json_strings"),
 )
 REWRITES = [("^a", "b"), ("^a$", "aa"), (r"^([0-9]+)m$", "$1s"), ("b|1", ""), ("^$", "0")]
 POLICY = OPTIONS | {
@@ -269,6 +269,8 @@ POLICY = OPTIONS | {
     ),
     "defaults": st.lists(st.fixed_dictionaries({"field": patterns, "value": listed}), max_size=2),
     **{name: st.lists(patterns, max_size=2) for name in LISTS},
+    # A secret pattern with an empty key is taken for a typo, which the plain model does not know.
+    "secret_fields": st.lists(patterns.filter(lambda one: "//" not in f"{one}/"), max_size=2),
 }
 policies = st.fixed_dictionaries({}, optional=POLICY)
 overrides = st.lists(st.fixed_dictionaries({"when": when}, optional=POLICY), max_size=2)
