@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -209,6 +211,13 @@ class Location:
         else:
             target.fs.put_file(self.path, target.path)
             os.unlink(self.path)
+
+
+def scratch_folder_of(owner: object, within: Location | None = None) -> Location:
+    """Makes a private folder on a disk, which is removed when its owner is."""
+    path = tempfile.mkdtemp(prefix="twindiff-", dir=within.path if within else None)
+    weakref.finalize(owner, shutil.rmtree, path, ignore_errors=True)
+    return Location.of(path)
 
 
 def remove(files: Iterable[Location]) -> None:

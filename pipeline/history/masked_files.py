@@ -1,8 +1,5 @@
 """Masked copies, in scratch space, of stored files that hold what has become secret since."""
 
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from uuid import uuid4
@@ -15,7 +12,7 @@ import pyarrow.parquet as pq
 
 from pipeline.base.patterns import PatternSet
 from pipeline.base.report_format import Manifest, Secrets
-from pipeline.base.storage import Location
+from pipeline.base.storage import Location, scratch_folder_of
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.secrets.labels import LabelSecrecy
@@ -138,9 +135,7 @@ class MaskedDate:
 
     @cached_property
     def _scratch(self) -> Location:
-        path = tempfile.mkdtemp(prefix="twindiff-")
-        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
-        return Location.of(path)
+        return scratch_folder_of(self)
 
 
 def masked_state(

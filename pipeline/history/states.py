@@ -10,10 +10,7 @@ out again. Whether a date holds any is looked into once, and noted in an empty f
 
 import hashlib
 import re
-import shutil
-import tempfile
 import time
-import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
@@ -24,7 +21,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
-from pipeline.base.storage import Location, remove
+from pipeline.base.storage import Location, remove, scratch_folder_of
 from pipeline.history.database import ReportFiles, open_database
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.step import next_state, pruned_state
@@ -276,10 +273,7 @@ class History:
 
     @cached_property
     def _scratch(self) -> Location:
-        within = self._given_scratch.path if self._given_scratch else None
-        path = tempfile.mkdtemp(prefix="twindiff-", dir=within)
-        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
-        return Location.of(path)
+        return scratch_folder_of(self, within=self._given_scratch)
 
 
 def sweep(report: Location) -> None:

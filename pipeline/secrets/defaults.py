@@ -16,10 +16,10 @@ from functools import cache
 from pipeline.base import regexes
 
 _KINDS_OF_KEY = (
-    "access|account|activation|admin|aes|api|app|apps|auth|authentication|authorization|client|decryption|deploy"
-    "|device|encryption|hmac|licen[cs]e|master|network|nwk|nwks|primary|priv|private|root|sas"
-    "|secondary|secret|server|session|shared|signing|ssh|ssl|subscription|symmetric|tls|wep|wifi"
-    "|wlan|wpa"
+    "access|account|activation|admin|aes|api|app|apps|auth|authentication|authorization|client"
+    "|decryption|deploy|device|encryption|hmac|licen[cs]e|master|network|nwk|nwks|primary|priv"
+    "|private|root|sas|secondary|secret|server|session|shared|signing|ssh|ssl|subscription"
+    "|symmetric|tls|wep|wifi|wlan|wpa"
 )
 _KINDS_OF_PASS = (
     "admin|ap|auth|become|bind|broker|db|default|ftp|key|login|mail|mongo|mqtt|postgres|redis"

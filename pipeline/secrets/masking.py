@@ -45,13 +45,13 @@ def mask(rows: pl.DataFrame, secrecy: Secrecy, known: Known) -> pl.DataFrame:
     sides = {name: side_of(rows, name) for name in VALUES if name in rows}
     is_secret = are_among(rows, known.values) | are_secret(sides.values(), known.hides, secrecy)
     if is_secret.any():
-        hides_all = known.hides == Hides.ALL
+        row = is_secret.arg_true()
+        hides_all = known.hides[row] == Hides.ALL
         for name, values in sides.items():
-            row = is_secret.arg_true()
             types = values["type"][row]
-            is_other_scalar = hides_all[row] & types.is_in(["boolean", "null"])
-            row = row.filter(types.is_in(["string", "number"]) | is_other_scalar)
-            rows = rows.with_columns(rows[name].clone().scatter(row, MASK))
+            is_other_scalar = hides_all & types.is_in(["boolean", "null"])
+            hidden = row.filter(types.is_in(["string", "number"]) | is_other_scalar)
+            rows = rows.with_columns(rows[name].clone().scatter(hidden, MASK))
         rows = rows.with_columns(pl.when(~is_secret).then(name) for name in FIGURES if name in rows)
     if "expected" in rows and rows["expected"].count():
         rows = _without_conditions(rows, is_secret | (known.hides != Hides.NOTHING))

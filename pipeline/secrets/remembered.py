@@ -1,4 +1,4 @@
-"""A report's secrets. Each run hands on those of the runs before it, so they only grow.
+"""A report's secrets. Each run hands on the earlier patterns, until `not_secret` names one.
 
 >>> named = Secrets.of(["/door"], not_secret=[])
 >>> list(carried_on(named, Secrets.of([], not_secret=[])).fields)
