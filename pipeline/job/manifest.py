@@ -92,7 +92,7 @@ def manifest_of(
 ) -> Manifest:
     layout, feeds, inventory = checked.job.layout, tally.all_feeds(), tally.inventory
     rules = msgspec.Raw(_ENCODER.encode(rules_in_force(checked.rules)))
-    suspects = suspect_patterns(checked.rules, tally.pairs.usage)
+    suspects = suspect_patterns(checked.rules, checked.secrets, tally.pairs.usage)
     return Manifest(
         tool_version=VERSION,
         name=checked.job.name,

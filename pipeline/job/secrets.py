@@ -59,7 +59,7 @@ def require_open_ids(labels: LabelSecrecy, layout: Layout, feeds: Iterable[Feed]
                 )
 
 
-def suspect_patterns(rules: Rules, usage: Usage) -> set[str]:
+def suspect_patterns(rules: Rules, secrets: Secrets, usage: Usage) -> set[str]:
     """Returns the patterns that have met a secret, and the idle wildcards that might have."""
     wildcards = (
         pattern
@@ -67,5 +67,5 @@ def suspect_patterns(rules: Rules, usage: Usage) -> set[str]:
         for pattern in policy.path_patterns()
         if not literal_path(pattern)
     )
-    idle = set(wildcards) - usage.path_patterns if rules.secrets().fields else set()
+    idle = set(wildcards) - usage.path_patterns if secrets.fields else set()
     return usage.secret_patterns | idle

@@ -200,6 +200,12 @@ def test_a_pattern_holds_when_the_arrays_that_it_goes_by_are_lost_with_it(run):
     assert_no_secret_in(everything_in("report"))
 
 
+def test_a_remembered_pattern_keeps_an_idle_condition_out_of_the_manifest(run):
+    run(locks(), rules={"secret_fields": ["/lock/door", "/door"]})
+    run(locks(), rules={"expect": [{"field": "/*/door", "one_of": ["S3CR"]}]}, day=2)
+    assert_no_secret_in(everything_in("report"))
+
+
 def test_a_backfill_names_a_secret_for_the_later_dates(cli, run):
     run(locks(), day=2)
     run(locks(), rules=DOOR, day=1)
