@@ -253,8 +253,7 @@ def read_manifest(report: Location, run_date: date) -> Manifest | None:
 
 def manifest_text(report: Location, run_date: date) -> bytes | None:
     try:
-        with (date_folder(report, run_date) / MANIFEST).open() as stream:
-            return stream.read()
+        return (date_folder(report, run_date) / MANIFEST).read()
     except (FileNotFoundError, NotADirectoryError):
         return None
 

@@ -163,7 +163,12 @@ class Location:
         below = self.path.rstrip("/") + "/"
         return [path.removeprefix(below) for path in paths if path.startswith(below)]
 
+    def read(self) -> bytes:
+        """Returns the whole file: the old or the new, if another run replaces it meanwhile."""
+        return Path(self.path).read_bytes() if self.is_local else bytes(self.fs.cat_file(self.path))
+
     def open(self, *, read_ahead: bool = True) -> BinaryIO:
+        """In a bucket, reading fails with an `OSError` once the file is replaced or removed."""
         if self.is_local:
             return open(self.path, "rb")
         cache = "readahead" if read_ahead else "none"

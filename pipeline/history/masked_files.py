@@ -124,8 +124,7 @@ class MaskedDate:
 
     def _read(self, name: str) -> pa.Table:
         try:
-            with (self._folder / name).open() as stream:
-                content = stream.read()
+            content = (self._folder / name).read()
         except FileNotFoundError:
             raise self._damage(name) from None
         try:
@@ -150,8 +149,7 @@ def masked_state(
     lacks_names = any(have_defaults_grown(secrets, manifest.secrets) for manifest in manifests)
     rows, shown, differs = StoredSecrecy(labels.secrecy, arrays, lacks_names), {}, False
     for table, file in state.items():
-        with file.open() as stream:
-            stored = _table_in(stream.read())
+        stored = _table_in(file.read())
         shown[table] = labels.mask(rows.mask(stored), set())
         differs |= shown[table] is not stored
     return {table: _write(shown[table], folder) for table in state} if differs else None

@@ -17,7 +17,7 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
@@ -34,6 +34,7 @@ _FILE = re.compile(
     r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f]+)-?([0-9a-f]*)\.([0-9a-f]+)"
     r"\.([a-z_]+)\.[0-9a-f]{8}\.parquet"
 )
+_BLOCK = 8 << 20
 _NOTE = re.compile(r"(clean|exposed)\.[0-9a-f]+\.[0-9a-f]+")
 
 
@@ -297,8 +298,9 @@ def _hash_of(run: Run) -> int:
 
 
 def _checksum(file: Location) -> str:
-    checksum = 0
-    with file.open(read_ahead=False) as stream:
-        for block in iter(partial(stream.read, 8 << 20), b""):
-            checksum = zlib.crc32(block, checksum)
+    """The file is not opened, as another run may store it again or remove it meanwhile."""
+    checksum, size = 0, file.fs.size(file.path)
+    for start in range(0, size, _BLOCK):
+        block = file.fs.cat_file(file.path, start=start, end=min(start + _BLOCK, size))
+        checksum = zlib.crc32(block, checksum)
     return f"{checksum:08x}"

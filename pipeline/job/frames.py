@@ -13,7 +13,6 @@ from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
 from pipeline.base.escaping import visible
 from pipeline.base.options import ArrowStream, RulesSource
 from pipeline.base.report_format import plain_date
-from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.engine import compare as engine
 from pipeline.engine.batch_size import in_parts
@@ -73,7 +72,9 @@ def compare(
         tally, files = write_tables(checked, draft, workers, Stopwatch(checked.started))
         leaves, documents, rejects = (
             pl.concat(
-                _frame_in(draft.folder / file) for file in files if file.startswith(table.name)
+                pl.read_parquet((draft.folder / file).read())
+                for file in files
+                if file.startswith(table.name)
             )
             for table in (LEAVES, DOCUMENTS, REJECTS)
         )
@@ -92,11 +93,6 @@ def _nothing_to_judge(count: int, documents: int) -> list[str]:
     return (
         [f"{count:,} of {documents:,} documents have no target leaf left to judge"] if count else []
     )
-
-
-def _frame_in(file: Location) -> pl.DataFrame:
-    with file.open() as stream:
-        return pl.read_parquet(stream.read())
 
 
 def compare_pairs(

@@ -1,12 +1,14 @@
 """Every command against a real S3 server."""
 
+import itertools
 import json
 import signal
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import botocore.session
 import duckdb
 import pytest
 
@@ -14,6 +16,7 @@ import pipeline
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
 from pipeline.history.tables import COLUMNS
+from pipeline.publish.draft import new_run_id
 from pipeline.publish.stores import objects
 from tests.integration.conftest import KEY, SECRET, free_ports
 from tests.job.test_secrets import assert_no_secret_in, everything_in
@@ -94,9 +97,75 @@ def test_two_runs_at_once_leave_the_history_whole(cli, s3, root, days):
     for day in (1, 4):
         cli(*night(report, day))
     runs = [start(*night(report, day)) for day in days]
-    assert ["warning" in process.communicate()[1] for process in runs] == [False, False]
+    for said in [process.communicate()[1] for process in runs]:
+        assert "warning" not in said
     assert open_since(cli, report) == ([("2026-03-01", len({1, 4, *days}))], True)
     assert cli("refresh", report).err == "Nothing was behind.\n"
+
+
+@pytest.fixture
+def before_each_download(s3, monkeypatch):
+    """Takes a function, which gets the file's name between this process's HEAD and its GET."""
+
+    def interrupt(cut_in):
+        async def request(fs, method, *arguments, **options):
+            if method == "get_object":
+                cut_in(f"{options['Bucket']}/{options['Key']}")
+            return await original(fs, method, *arguments, **options)
+
+        original = type(s3)._call_s3
+        monkeypatch.setattr(type(s3), "_call_s3", request)
+
+    return interrupt
+
+
+def test_a_date_is_rerun_while_another_run_reads_its_manifest(cli, root, before_each_download):
+    report, reads = f"{root}/report", []
+    write_lines("f.jsonl", fleet(3, observed=2))
+    cli(*night(report, 1))
+
+    def rerun(file):
+        if file.endswith("run_date=2026-03-01/manifest.json"):
+            reads.append(file)
+            if len(reads) == moment:
+                assert "warning" not in start(*night(report, 1)).communicate()[1]
+
+    before_each_download(rerun)
+    for moment in itertools.count(1):
+        reads.clear()
+        outcome = cli(*night(report, 2))
+        assert (outcome.code, "warning" in outcome.err) == (0, False), outcome.err
+        if len(reads) < moment:
+            break
+    assert moment > 3
+    assert open_since(cli, report) == ([("2026-03-01", 2)], True)
+
+
+@pytest.mark.parametrize("written_again", ["heartbeat", "_history"])
+def test_a_file_is_written_again_as_it_is_read(cli, s3, root, before_each_download, written_again):
+    """Under KMS, the same bytes get a new ETag. Here an upload in parts gives them one."""
+    report, written = f"{root}/report".replace("[", "").replace("]", ""), set()
+    write_lines("f.jsonl", fleet(3, observed=2))
+    cli(*night(report, 1))
+    live = f"{report}/.runs/{new_run_id()}/heartbeat"
+    s3.pipe_file(live, datetime.now(UTC).isoformat().encode())
+    client = botocore.session.Session().create_client("s3")
+
+    def write_again(file):
+        if f"/{written_again}" in file and file not in written:
+            written.add(file)
+            where = {"Bucket": "fleet", "Key": file.removeprefix("fleet/")}
+            body = client.get_object(**where)["Body"].read()
+            where["UploadId"] = client.create_multipart_upload(**where)["UploadId"]
+            etag = client.upload_part(**where, PartNumber=1, Body=body)["ETag"]
+            parts = {"Parts": [{"PartNumber": 1, "ETag": etag}]}
+            client.complete_multipart_upload(**where, MultipartUpload=parts)
+
+    before_each_download(write_again)
+    outcome = cli("prune", report, "--keep-days", 100_000)
+    assert (outcome.code, "warning" in outcome.err) == (0, False), outcome.err
+    assert written
+    assert s3.exists(live)
 
 
 def test_many_threads_read_one_object(cli, s3, root, large):

@@ -90,11 +90,10 @@ class ObjectStore(Store):
         if not is_run_id(run_id):
             return False
         try:
-            with (self.report / RUNS / run_id / HEARTBEAT).open() as stream:
-                last_beat = datetime.fromisoformat(stream.read().decode())
+            last_beat = (self.report / RUNS / run_id / HEARTBEAT).read().decode()
         except FileNotFoundError:
             return True
-        return datetime.now(UTC) - last_beat >= DEAD_AFTER
+        return datetime.now(UTC) - datetime.fromisoformat(last_beat) >= DEAD_AFTER
 
 
 @contextmanager
