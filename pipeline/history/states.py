@@ -11,54 +11,25 @@ out again. Whether a date holds any is looked into once, and noted in an empty f
 import hashlib
 import re
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
-from typing import NamedTuple
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove, scratch_folder_of
 from pipeline.history.database import ReportFiles, open_database
 from pipeline.history.snapshot import Run, Snapshot
+from pipeline.history.state_files import STATE_FILE, Name, checksum_of
 from pipeline.history.step import next_state, pruned_state
 from pipeline.history.tables import COLUMNS, VERSION, Notes, State
 
 Progress = Callable[[int, int], None]
 """Is called before each step with the steps done and those to do in all."""
 
-_FILE = re.compile(
-    r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f]+)-?([0-9a-f]*)\.([0-9a-f]+)"
-    r"\.([a-z_]+)\.[0-9a-f]{8}\.parquet"
-)
-_BLOCK = 8 << 20
 _NOTE = re.compile(r"(clean|exposed)\.[0-9a-f]+\.[0-9a-f]+")
-
-
-class Name(NamedTuple):
-    """A state's name. Its files are `KIND.DATE.PARENT[-SECRETS].KEY.TABLE.CHECKSUM.parquet`."""
-
-    kind: str
-    """`step`, or `pruned` for what is kept of the last pruned date."""
-    run_date: date
-    parent: int
-    """The key of the state before. A pruned state has the time of writing: the latest counts."""
-    key: int
-    """The XOR of a hash of each run that went into it, which a stock DuckDB can work out too."""
-    secrets: str = ""
-    """The fingerprint of those under which something that went into it had to be masked."""
-
-    @property
-    def prefix(self) -> str:
-        secrets = self.secrets and f"-{self.secrets}"
-        return f"{self.kind}.{self.run_date}.{self.parent:015x}{secrets}.{self.key:015x}"
-
-    @property
-    def digest(self) -> str:
-        return hashlib.md5(self.prefix.encode(), usedforsecurity=False).hexdigest()
 
 
 class History:
@@ -164,7 +135,7 @@ class History:
         return used
 
     def _add(self, folder: Location, names: Iterable[str]) -> None:
-        for match in filter(None, map(_FILE.fullmatch, names)):
+        for match in filter(None, map(STATE_FILE.fullmatch, names)):
             kind, day, parent, secrets, key, table = match.groups()
             name = Name(kind, date.fromisoformat(day), int(parent, 16), int(key, 16), secrets)
             self._files[name, table].append(folder / match[0])
@@ -219,7 +190,7 @@ class History:
     def _find(self, name: Name, table: str) -> Location | None:
         for file in self._files[name, table]:
             with suppress(FileNotFoundError):
-                if file in self._intact or _checksum(file) == file.path.split(".")[-2]:
+                if file in self._intact or checksum_of(file) == file.path.split(".")[-2]:
                     self._intact.add(file)
                     return file
         return None
@@ -266,7 +237,7 @@ class History:
     def _keep(self, name: Name, files: State) -> State:
         folder, kept = self._folder or self._scratch, {}
         for table, file in files.items():
-            kept[table] = folder / f"{name.prefix}.{table}.{_checksum(file)}.parquet"
+            kept[table] = folder / f"{name.prefix}.{table}.{checksum_of(file)}.parquet"
             file.move_to(kept[table])
             self._files[name, table].append(kept[table])
             self._intact.add(kept[table])
@@ -281,7 +252,7 @@ def sweep(report: Location) -> None:
     """Removes the states that reruns, backfills and `prune` have left unused."""
     folder = report / HISTORY
     # In this order: whatever a run has stored by now, the snapshot has that run or a later one.
-    names = [name for name in folder.names() if _FILE.fullmatch(name) or _NOTE.fullmatch(name)]
+    names = [name for name in folder.names() if STATE_FILE.fullmatch(name) or _NOTE.fullmatch(name)]
     history = History(snapshot := Snapshot.of(report))
     digests = [each.digest for each in (*snapshot.runs, history.pruned) if each]
     notes = {snapshot.note_of(digest, found) for digest in digests for found in (True, False)}
@@ -295,12 +266,3 @@ def _later_than(pruned: Name | None) -> int:
 def _hash_of(run: Run) -> int:
     text = f"{VERSION} {run.run_date} {run.digest}"
     return int(hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:15], 16)
-
-
-def _checksum(file: Location) -> str:
-    """The file is not opened, as another run may store it again or remove it meanwhile."""
-    checksum, size = 0, file.fs.size(file.path)
-    for start in range(0, size, _BLOCK):
-        block = file.fs.cat_file(file.path, start=start, end=min(start + _BLOCK, size))
-        checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"

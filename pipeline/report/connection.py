@@ -30,7 +30,8 @@ from pipeline.history.database import (
     schema_option,
 )
 from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.states import History, Name
+from pipeline.history.state_files import Name
+from pipeline.history.states import History
 from pipeline.history.tables import COLUMNS
 from pipeline.report.views import (
     MANIFEST_COLUMNS,
