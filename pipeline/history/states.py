@@ -11,9 +11,7 @@ out again. Whether a date holds any is looked into once, and noted in an empty f
 import hashlib
 import re
 import time
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -22,7 +20,7 @@ from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove, scratch_folder_of
 from pipeline.history.database import ReportFiles, open_database
 from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.state_files import STATE_FILE, Name, checksum_of
+from pipeline.history.state_files import STATE_FILE, Name, StateFiles
 from pipeline.history.step import next_state, pruned_state
 from pipeline.history.tables import COLUMNS, VERSION, Notes, State
 
@@ -45,11 +43,10 @@ class History:
     ) -> None:
         self.snapshot, self._folder, self._given_scratch = snapshot, folder, scratch
         self._progress = progress or (lambda *_: None)
-        self._intact: set[Location] = set()
-        self._files = defaultdict[tuple[Name, str], list[Location]](list)
-        self._add(snapshot.report / HISTORY, snapshot.history_files)
+        self._files = StateFiles()
+        self._files.add(snapshot.report / HISTORY, snapshot.history_files)
         if folder not in (None, snapshot.report / HISTORY):
-            self._add(folder, folder.names())
+            self._files.add(folder, folder.names())
         self.runs = {run.run_date: run for run in snapshot.runs}
         self._stored_pruned = self._latest_pruned()
         self.pruned = self._stored_pruned and self._without_secrets(self._stored_pruned)
@@ -78,13 +75,13 @@ class History:
 
     def file(self, name: Name, table: str) -> Location:
         """Returns a file that has been held to its checksum."""
-        return self._find(name, table) or self._work_out(name)[table]
+        return self._files.find(name, table) or self._work_out(name)[table]
 
     def complete(self, *, check_files: bool) -> None:
         """Works out every step that has a file missing or, if asked, damaged."""
         # The newest comes first, so that those before it are worked out on the way.
         for step in reversed(self.steps.values()):
-            is_listed = all(self._files[step, table] for table in self._tables_of(step))
+            is_listed = all((step, table) in self._files.listed for table in self._tables_of(step))
             if not (self._stored(step) if check_files else is_listed):
                 self._work_out(step)
         if self.pruned and check_files:
@@ -127,28 +124,19 @@ class History:
 
     def in_use(self) -> set[Location]:
         """Returns the files that count, or that may soon: `prune` may be writing a newer state."""
-        wanted, used = set(self.steps.values()), set[Location]()
-        for (name, table), files in self._files.items():
-            if name in wanted or (name.kind == "pruned" and name >= (self._stored_pruned or name)):
-                # Two runs at once may both have stored a state. Both keep the same copy.
-                used.update(files if len(files) < 2 else filter(None, [self._find(name, table)]))
-        return used
-
-    def _add(self, folder: Location, names: Iterable[str]) -> None:
-        for match in filter(None, map(STATE_FILE.fullmatch, names)):
-            kind, day, parent, secrets, key, table = match.groups()
-            name = Name(kind, date.fromisoformat(day), int(parent, 16), int(key, 16), secrets)
-            self._files[name, table].append(folder / match[0])
+        pruned = {name for name, _ in self._files.listed if name.kind == "pruned"}
+        latest = {name for name in pruned if name >= (self._stored_pruned or name)}
+        return self._files.of_states({*self.steps.values(), *latest})
 
     def _latest_pruned(self) -> Name | None:
         """`notes` is written last, so a state without it is unfinished: unless its date is gone."""
-        files = [(name, table) for name, table in self._files if name.kind == "pruned"]
+        files = [(name, table) for name, table in self._files.listed if name.kind == "pruned"]
         finished = [name for name, table in files if table == "notes"]
         damaged = [name for name, _ in files if all(day > name.run_date for day in self.runs)]
         return max(finished or damaged, default=None)
 
     def _names(self) -> dict[date, Name]:
-        stored = {name[:3]: name for name, _ in self._files}
+        stored = {name[:3]: name for name, _ in self._files.listed}
         steps, last = {}, self.pruned
         for day, run in self.runs.items():
             before = None if self.stands_alone(day) else last
@@ -187,17 +175,9 @@ class History:
             (note := self._scratch / name).fs.touch(note.path)
             note.move_to(self._folder / name)
 
-    def _find(self, name: Name, table: str) -> Location | None:
-        for file in self._files[name, table]:
-            with suppress(FileNotFoundError):
-                if file in self._intact or checksum_of(file) == file.path.split(".")[-2]:
-                    self._intact.add(file)
-                    return file
-        return None
-
     def _stored(self, name: Name) -> State | None:
         tables = self._tables_of(name)
-        files = {table: file for table in tables if (file := self._find(name, table))}
+        files = {table: file for table in tables if (file := self._files.find(name, table))}
         may_be_older = name.kind == "pruned" and "notes" in files and len(files) < len(tables)
         wanted = self._notes_in(files["notes"]).tables if may_be_older else tables
         return files if all(table in files for table in wanted) else None
@@ -235,13 +215,7 @@ class History:
         return state or {}
 
     def _keep(self, name: Name, files: State) -> State:
-        folder, kept = self._folder or self._scratch, {}
-        for table, file in files.items():
-            kept[table] = folder / f"{name.prefix}.{table}.{checksum_of(file)}.parquet"
-            file.move_to(kept[table])
-            self._files[name, table].append(kept[table])
-            self._intact.add(kept[table])
-        return kept
+        return self._files.keep(name, files, self._folder or self._scratch)
 
     @cached_property
     def _scratch(self) -> Location:
