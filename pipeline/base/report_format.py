@@ -89,8 +89,8 @@ class ArrayTerms(ArrayNames, frozen=True):
 
 
 class WaiverTerms(msgspec.Struct, frozen=True):
-    until: date
     reason: str
+    until: date | None = None
 
 
 class FieldOnly(msgspec.Struct, frozen=True):

@@ -175,6 +175,13 @@ class Location:
         stream: BinaryIO = self.fs.open(self.path, "rb", block_size=_READ_AHEAD, cache_type=cache)
         return stream
 
+    def ready_to_write(self) -> "Location":
+        """For a file that a user has named: makes its folder, and follows a symbolic link."""
+        if not self.is_local:
+            return self
+        os.makedirs(os.path.dirname(path := self.real_path()), exist_ok=True)
+        return replace(self, path=path)
+
     @contextmanager
     def create(self, *, durable: bool = False) -> Iterator[BinaryIO]:
         """The file appears whole or not at all, so a task may safely run twice at once."""

@@ -30,7 +30,7 @@ for command in (
     *(summaries.summary, summaries.problems, summaries.show, summaries.html),
     *(reports.query, reports.views, reports.check, reports.refresh, reports.prune),
     reports.scrub,
-    *(rules.suggest, rules.explain, rules.schema),
+    *(rules.suggest, rules.accept, rules.explain, rules.schema),
 ):
     app.command()(command)
 

@@ -38,11 +38,11 @@ Labels = Annotated[
 ]
 
 
-def parse_date(text: str) -> date:
+def parse_date(text: str, flag: str = "--run-date") -> date:
     if re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text):
         with suppress(ValueError):
             return date.fromisoformat(text)
-    raise UsageError(f"--run-date takes a date as YYYY-MM-DD, not {text!r}")
+    raise UsageError(f"{flag} takes a date as YYYY-MM-DD, not {text!r}")
 
 
 def parse_date_or_latest(text: str) -> date | None:

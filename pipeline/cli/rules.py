@@ -6,9 +6,19 @@ from typing import Annotated
 import typer
 
 from pipeline.base.escaping import visible
+from pipeline.base.figures import counted
 from pipeline.base.storage import Location
-from pipeline.cli.arguments import Report, RunDate, option, parse_date_or_latest, parse_labels
-from pipeline.cli.terminal import warn_of_all
+from pipeline.cli.arguments import (
+    Chosen,
+    Report,
+    RunDate,
+    option,
+    parse_date,
+    parse_date_or_latest,
+    parse_labels,
+    parse_where,
+)
+from pipeline.cli.terminal import say, warn, warn_of_all
 
 
 def suggest(report: Report, run_date: RunDate = "latest") -> None:
@@ -23,6 +33,49 @@ def suggest(report: Report, run_date: RunDate = "latest") -> None:
     draft = draft_rules(Location.of(report), parse_date_or_latest(run_date))
     warn_of_all(draft.warnings)
     print(draft.text)
+
+
+def accept(
+    report: Report,
+    problems: Annotated[
+        list[str], typer.Argument(metavar="PROBLEM_ID...", help="As twindiff problems lists them.")
+    ],
+    reason: Annotated[str, option("TEXT", "Why they are fine. The report shows it.")],
+    until: Annotated[
+        str | None, option("YYYY-MM-DD", "Their last date. A secret needs one.")
+    ] = None,
+    to: Annotated[
+        str | None, option("FILE", "Write this YAML file, or add to one that accept wrote.")
+    ] = None,
+    run_date: RunDate = "latest",
+    where: Chosen = None,
+) -> None:
+    """Print waivers that accept problems as they stand. Any other value will deviate again.
+
+    \b
+    Example:
+      twindiff accept report P260305-f219 --reason 'replaced under warranty' --to accepted.yaml
+    """
+    from pipeline.job.accept import accept as accept_problems
+
+    file = None if to is None else Location.of(to)
+    accepted = accept_problems(
+        Location.of(report),
+        problems,
+        reason=reason,
+        until=None if until is None else parse_date(until, "--until"),
+        to=file,
+        run_date=parse_date_or_latest(run_date),
+        where=parse_where(where),
+        warn=warn,
+    )
+    if file is None:
+        print(accepted.text, end="")
+    say(
+        f"Accepted {counted(accepted.deviations, 'deviation')} on"
+        f" {counted(accepted.devices, 'device')}. The next run closes them, if"
+        f" {file or 'this file'} is among its rules."
+    )
 
 
 def explain(

@@ -22,9 +22,10 @@ from pipeline.engine.explode.documents import Documents
 from pipeline.engine.explode.table import NO_DEMANDS, Demands, LongTable, explode
 from pipeline.engine.join import join
 from pipeline.engine.judge.checking import check_values
-from pipeline.engine.judge.conformance import Context, decide, presence_of
+from pipeline.engine.judge.conformance import decide, presence_of
 from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.engine.judge.secret_rows import without_secrets
+from pipeline.engine.judge.waiving import waive
 from pipeline.rules.book import Rulebook
 from pipeline.rules.usage import Usage
 
@@ -64,14 +65,14 @@ def _compare(
     checked = check_values(rows, rules.usage, run_date)
     faults = checked.faults | table.faults | rules.faults
     sound = checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
-    decided = decide(sound, rows.rules, Context(pairs, run_date, book.waivers, rules.usage))
+    decided = decide(sound, rows.rules, pairs)
     shown, paths = without_secrets(decided.frame, rows.rules, table, rules)
     is_targeted = rows.is_targeted
     if isinstance(extra, Agreement):
         is_targeted = is_targeted & extra.have_targets(pairs)
     return ComparedBatch(
         pairs=pairs,
-        rows=shown,
+        rows=waive(shown, rows.rules, pairs, rules, run_date),
         paths=paths,
         is_targeted=is_targeted,
         presence=presence_of(pairs, is_targeted, _observe_nothing(table.documents)),

@@ -25,7 +25,7 @@ _LEAF = (
 @dataclass(frozen=True)
 class Waiver:
     reason: str
-    until: date
+    until: date | None
     place: str
     """Where it stands in the rules, as `overrides[2].waivers[0]`."""
     ends_soon: bool
@@ -157,13 +157,13 @@ def waivers_of(reader: DateReader) -> list[Waiver]:
     }
     waivers = []
     for place, terms in in_rules:
-        days_left = (terms.until - reader.run_date).days
+        days_left = ((terms.until or date.max) - reader.run_date).days
         ends_soon = days_left <= DAYS_OF_NOTICE
         # On a date from before `waiver_place`, the waivers with one reason share their count.
         found = counts.get((place, terms.reason)) or counts.get((None, terms.reason))
         if days_left >= 0 and (found or (ends_soon and not reader.where)):
             waivers.append(Waiver(terms.reason, terms.until, place, ends_soon, **found or {}))
-    return sorted(waivers, key=lambda waiver: (waiver.until, waiver.reason))
+    return sorted(waivers, key=lambda waiver: (waiver.until or date.max, waiver.reason))
 
 
 def _warnings(reader: DateReader) -> list[str]:
@@ -182,13 +182,20 @@ def problems_of(reader: DateReader, columns: str) -> Table:
     return reader.table(f"SELECT {columns} FROM problems ORDER BY urgency")
 
 
-def deviations_of(reader: DateReader, columns: str, problem_id: str) -> Table:
-    """A problem that has closed within the last week is still known, and has none."""
-    if not reader.rows("FROM _history.all_problems WHERE problem_id = $id", id=problem_id):
+def require_problem(reader: DateReader, *problem_ids: str) -> None:
+    """A problem that has closed within the last week is still known."""
+    known = {
+        row["problem_id"] for row in reader.rows("SELECT problem_id FROM _history.all_problems")
+    }
+    for problem_id in (one for one in problem_ids if one not in known):
         raise UsageError(
             f"no problem has the id {problem_id} on {reader.run_date};"
             " for one that closed long before, give its --run-date"
         )
+
+
+def deviations_of(reader: DateReader, columns: str, problem_id: str) -> Table:
+    require_problem(reader, problem_id)
     rows = f"FROM open_drift AS leaf WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
     return reader.table(f"SELECT {columns} {rows}")
 

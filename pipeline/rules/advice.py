@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
-from pipeline.base.patterns import PatternSet, likely_mends
+from pipeline.base.figures import counted
+from pipeline.base.patterns import PatternSet, Place, likely_mends
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
@@ -16,6 +17,7 @@ from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.usage import EntryCheck, Usage
 from pipeline.rules.values import as_leaf
+from pipeline.rules.waivers import Waiver
 from pipeline.secrets.secrecy import Secrecy
 
 Thing = TypeVar("Thing")
@@ -155,15 +157,33 @@ def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
 def _about_waivers(
     rules: Rules, usage: Usage, run_date: date, *, of_a_fleet: bool
 ) -> Iterator[str]:
+    """`accept` may write thousands with one reason, so those that are alike share a warning."""
+    places = defaultdict[str, list[str]](list)
+    secrecy = Secrecy(rules.secrets())
     for number, (place, waiver, _) in enumerate(rules.all_waivers()):
-        name, days_left = f"{place} ({waiver.reason})", (waiver.until - run_date).days
-        if days_left < 0:
-            yield f"{name} ended on {waiver.until}"
-            continue
-        if days_left <= DAYS_OF_NOTICE:
-            yield f"{name} ends on {waiver.until}"
-        if of_a_fleet and number not in usage.waivers:
-            yield f"{name} matched no document"
+        for remark in _remarks(
+            waiver, secrecy, run_date, not of_a_fleet or number in usage.waivers
+        ):
+            places[f"({waiver.reason}) {remark}"].append(place)
+    for text, (first, *others) in places.items():
+        yield f"{first} {text}" + (f", like {counted(len(others), 'other')}" if others else "")
+
+
+def _remarks(waiver: Waiver, secrecy: Secrecy, run_date: date, has_matched: bool) -> Iterator[str]:
+    days_left = ((waiver.until or date.max) - run_date).days
+    if days_left < 0:
+        yield f"ended on {waiver.until}"
+        return
+    if days_left <= DAYS_OF_NOTICE:
+        yield f"ends on {waiver.until}"
+    if not has_matched:
+        yield "matched no document"
+    for path, (type_, text) in waiver.pins():
+        if type_ in ("string", "number") and secrecy.hides(
+            Place(path), text if type_ == "string" else None
+        ):
+            yield "cannot be pinned to a secret; for that, write a waiver with fields and until"
+            return
 
 
 def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:

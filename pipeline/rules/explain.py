@@ -48,7 +48,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
         *([] if rule.ignored else _spellings(found, ruleset, rule, book.secrecy)),
         *_contest(expectations),
         *_tolerances(ruleset.tolerances(found.here), rule),
-        *([] if rule.ignored else [*_effect(rule), *_waivers(book, found, labels)]),
+        *([] if rule.ignored else [*_effect(rule), *_waivers(book, path, found, labels)]),
     ]
 
 
@@ -181,13 +181,20 @@ def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
         yield "severity", rule.severity
 
 
-def _waivers(book: Rulebook, found: Found, labels: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    for number in members(book.waivers.of_path(found.here)):
+def _waivers(
+    book: Rulebook, path: str, found: Found, labels: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    for number in members(book.waivers.of_path(found.here) | book.waivers.pinned_at(path)):
         place, waiver, whens = book.waivers.placed[number]
         if all(meets(labels, when) for when in whens):
-            whom = f" for {some_of(waiver.ids, _IDS_SHOWN)}" if waiver.ids else ""
-            start = f" from {waiver.start}" if waiver.start else ""
-            yield "waiver", f"{place}{whom}{start} until {waiver.until}: {waiver.reason}"
+            terms = {
+                "for": some_of(waiver.ids or (), _IDS_SHOWN),
+                "from": waiver.start,
+                "until": waiver.until,
+                "while it is": "as pinned" if waiver.is_pinned else None,
+            }
+            given = "".join(f" {word} {term}" for word, term in terms.items() if term)
+            yield "waiver", f"{place}{given}: {waiver.reason}"
 
 
 def _layer(level: int) -> str:

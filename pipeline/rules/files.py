@@ -44,8 +44,12 @@ def rules_files(source: RulesSource) -> list[Location]:
 
 
 def rules_in_force(rules: Rules) -> dict[str, Any]:
-    """Every option with its value. In an override only those given, as a default counts there."""
-    return Rules().model_dump() | _given(rules)
+    """Every option with its value. In an override only those given, as a default counts there.
+
+    The paths and values that waivers are pinned to are left out, as any of them may be secret.
+    """
+    pins = {"waivers": {"__all__": {"observed", "absent"}}}
+    return Rules().model_dump() | _given(rules, exclude=pins | {"overrides": {"__all__": pins}})
 
 
 def rules_hash(rules: Rules) -> str:
@@ -57,9 +61,7 @@ def rules_hash(rules: Rules) -> str:
 def rules_to_json(rules: Rules, secrets: Secrets | None = None) -> str:
     """One spelling for rules that mean the same. Options added later will not change it."""
     defaults = Rules().model_dump()
-    changed = {
-        name: value for name, value in rules_in_force(rules).items() if value != defaults[name]
-    }
+    changed = {name: value for name, value in _given(rules).items() if value != defaults[name]}
     return _CANONICAL.encode(changed | ({"secrets": secrets} if secrets else {})).decode()
 
 
@@ -84,8 +86,8 @@ def _laid_over(earlier: Any, later: Any) -> Any:
     return [earlier, *later] if earlier == MEMBERS else earlier + later
 
 
-def _given(rules: Rules) -> dict[str, Any]:
-    return rules.model_dump(exclude_unset=True, exclude_none=True, by_alias=True)
+def _given(rules: Rules, exclude: Any = None) -> dict[str, Any]:
+    return rules.model_dump(exclude_unset=True, exclude_none=True, by_alias=True, exclude=exclude)
 
 
 def _listed(source: RulesSource) -> Sequence[_OneSource]:

@@ -204,7 +204,7 @@ class Policy(Options):
     """What a rules file and an override may hold. A record may not, or it could excuse itself."""
 
     expect: list[Expectation] = _entries(FILE_ENTRIES, "The most specific entry wins.")
-    waivers: list[Waiver] = _entries(FILE_ENTRIES, "Deviations that are accepted until a date.")
+    waivers: list[Waiver] = _entries(FILE_ENTRIES, "Deviations that are accepted, with a reason.")
     numeric_strings: list[Pattern] = _entries(FILE_ENTRIES, "Numbers in quotes are numbers.")
     case_insensitive_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their case is folded.")
     empty_equals_absent: list[Pattern] = _entries(FILE_ENTRIES, 'Absent, null, "", [], {} agree.')

@@ -17,12 +17,20 @@ _MAX_BYTES = 16 << 20
 
 def parse_file(file: Location, what: str) -> object:
     """`what` is its name in messages, as "rules file"."""
-    language, parser = _PARSERS.get(PurePosixPath(file.path).suffix.lower(), _PARSERS[".json"])
+    return parse_content(read_content(file, what), file, what)
+
+
+def read_content(file: Location, what: str) -> bytes:
+    """Of a file that is too large, it reads only enough to tell."""
     try:
         with s3_errors(), file.open() as stream:
-            content = stream.read(_MAX_BYTES + 1)
+            return stream.read(_MAX_BYTES + 1)
     except (FileNotFoundError, IsADirectoryError):
         raise UsageError(f"there is no {what} {file}") from None
+
+
+def parse_content(content: bytes, file: Location, what: str) -> object:
+    language, parser = _PARSERS.get(PurePosixPath(file.path).suffix.lower(), _PARSERS[".json"])
     if len(content) > _MAX_BYTES:
         raise UsageError(f"the {what} {file} is larger than {_MAX_BYTES >> 20} MiB")
     if not content.strip():

@@ -82,6 +82,8 @@ class Rule(NamedTuple):
     """Whether the path has a row even where the comparison would give it none."""
     otherwise: "Rule | None" = None
     """The rule for the rows whose target cannot give the condition its bound."""
+    compared: "Rule | None" = None
+    """Beside a condition: the rule that the path would have without it."""
 
 
 class Ruleset:
@@ -282,6 +284,7 @@ class Ruleset:
                 spelling=condition.respelled_by(compared.spelling),
                 default=None,
                 condition=condition,
+                compared=compared,
                 expected=MASK if is_secret and condition.tells_values else condition.words,
                 is_required=any(one.is_required for one in in_force(self._expecting, found.at)),
             )

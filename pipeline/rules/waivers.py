@@ -1,15 +1,24 @@
-"""Waivers: deviations that are accepted for a reason, until a date."""
+"""Waivers: deviations that are accepted for a reason, until a date or while a value stays."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date
-from functools import cache, reduce
+from decimal import Decimal
+from functools import cache, lru_cache, reduce
 from operator import or_
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
-from pipeline.rules.selectors import Selectors, as_set
+from pipeline.base import pointers
+from pipeline.rules.selectors import Selectors, as_set, members
 from pipeline.rules.values import (
     FILE_ENTRIES,
     Day,
@@ -17,11 +26,24 @@ from pipeline.rules.values import (
     Pattern,
     Strict,
     When,
+    as_leaf,
     as_written,
+    exact,
     not_null,
 )
 
-_MOST_IDS = 100_000
+Leaf = tuple[str | None, str | None]
+"""A type and a value, as one side of a row has them. A path that is absent has neither."""
+
+MOST_IDS = 100_000
+_PATHS_REMEMBERED = 1 << 12
+_CONTAINERS: list[tuple[object, Leaf]] = [
+    ({}, ("object", "{}")),
+    ([], ("array", "[]")),
+    ({"...": None}, ("object", None)),
+    (["..."], ("array", None)),
+]
+"""YAML writes the last two `{...}` and `[...]`. Their content has rows, and pins, of its own."""
 
 
 def _id(value: object) -> str:
@@ -36,6 +58,26 @@ def _reason(value: object) -> object:
     return as_written(value) if type(value) is not bool and isinstance(value, int) else value
 
 
+def _path(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"a path starts with /; did you mean {pointers.from_dots(text)}?")
+    return text
+
+
+def _pinned(value: object) -> object:
+    if isinstance(value, str | bool | None) or any(value == known for known, _ in _CONTAINERS):
+        return value
+    if not isinstance(value, int | float | Decimal):
+        raise ValueError("expected one value; give what lies in an object or array by its own path")
+    return exact(value) if Decimal(value).is_finite() else Decimal(value)
+
+
+def _as_leaf(pinned: Any) -> Leaf:
+    if isinstance(pinned, dict | list):
+        return next(leaf for container, leaf in _CONTAINERS if pinned == container)
+    return as_leaf(pinned)
+
+
 _Id = Annotated[str, BeforeValidator(_id), WithJsonSchema({"type": ["string", "integer"]})]
 _Reason = Annotated[
     str,
@@ -43,30 +85,53 @@ _Reason = Annotated[
     BeforeValidator(_reason),
     WithJsonSchema({"type": ["string", "integer"], "minLength": 1, "maxLength": 1000}),
 ]
+_Path = Annotated[str, AfterValidator(_path)]
 
 
 class Waiver(Strict):
     """Rows that would deviate do not, if all that is given here matches."""
 
     fields: list[Pattern] | None = Field(default=None, min_length=1, max_length=FILE_ENTRIES)
+    observed: dict[_Path, Annotated[Any, BeforeValidator(_pinned)]] | None = Field(
+        default=None, min_length=1, description="Paths that are waived while they have this value."
+    )
+    absent: list[_Path] | None = Field(
+        default=None, min_length=1, description="Paths that are waived while they are missing."
+    )
     when: When | None = None
-    ids: list[_Id] | None = Field(default=None, min_length=1, max_length=_MOST_IDS)
+    ids: list[_Id] | None = Field(default=None, min_length=1, max_length=MOST_IDS)
     start: Day | None = Field(default=None, alias="from", description="Its first run date.")
-    until: Day = Field(description="Its last run date.")
+    until: Day | None = Field(default=None, description="Its last run date.")
     reason: _Reason = Field(description="Shown in the report.")
 
-    _is_not_null = field_validator("fields", "when", "ids", mode="before")(not_null)
+    _is_not_null = field_validator(
+        "fields", "observed", "absent", "when", "ids", "until", mode="before"
+    )(not_null)
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
-        if not (self.fields or self.when or self.ids):
+        if self.is_pinned:
+            if self.fields:
+                raise ValueError("observed and absent name their own paths, so give no fields")
+        elif not (self.fields or self.when or self.ids):
             raise ValueError("give at least one of fields, when and ids")
-        if self.start and self.start > self.until:
+        elif not self.until:
+            raise ValueError("give until, or pin the waiver with observed or absent")
+        if self.start and self.until and self.start > self.until:
             raise ValueError("from is later than until")
         return self
 
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.observed or self.absent)
+
     def is_in_force(self, run_date: date) -> bool:
-        return (self.start or run_date) <= run_date <= self.until
+        return (self.start or run_date) <= run_date <= (self.until or run_date)
+
+    def pins(self) -> Iterator[tuple[str, Leaf]]:
+        """Yields each path with what is accepted there."""
+        yield from ((path, _as_leaf(value)) for path, value in (self.observed or {}).items())
+        yield from ((path, (None, None)) for path in self.absent or ())
 
 
 class PlacedWaiver(NamedTuple):
@@ -85,14 +150,19 @@ class Waivers:
         self._selectors = Selectors([entry.whens for entry in placed])
         self.need_labels = self._selectors.need_labels
         self._by_id, self._by_field = defaultdict[str, list[int]](list), defaultdict[str, int](int)
+        self.pinned: dict[str, dict[int, list[Leaf]]] = {}
+        """What is accepted at each path, by the number of the waiver."""
         for number, (_, waiver, _) in enumerate(placed):
             for doc_id in waiver.ids or ():
                 self._by_id[doc_id].append(number)
             for pattern in waiver.fields or ():
                 self._by_field[pattern] |= 1 << number
+            for path, leaf in waiver.pins():
+                self.pinned.setdefault(path, {}).setdefault(number, []).append(leaf)
         self._for_any_id = self._those(lambda waiver: not waiver.ids)
-        self._for_any_field = self._those(lambda waiver: not waiver.fields)
+        self._for_any_field = self._those(lambda waiver: not (waiver.fields or waiver.is_pinned))
         self.in_force = cache(lambda day: self._those(lambda waiver: waiver.is_in_force(day)))
+        self.pinned_at = lru_cache(_PATHS_REMEMBERED)(lambda at: as_set(self.pinned.get(at, ())))
 
     def lists(self, doc_id: str) -> bool:
         return doc_id in self._by_id
@@ -103,13 +173,15 @@ class Waivers:
         return (self._for_any_id | by_id) & self._selectors.matching(dict(labels))
 
     def of_path(self, patterns: Iterable[str]) -> int:
-        """Those that cover a path which these patterns match."""
+        """Those that cover any value at a path which these patterns match."""
         return reduce(
             or_, (self._by_field.get(pattern, 0) for pattern in patterns), self._for_any_field
         )
 
-    def last(self, waivers: int) -> PlacedWaiver | None:
-        return self.placed[waivers.bit_length() - 1] if waivers else None
+    def pins_at(self, path: str, among: int) -> Iterator[tuple[int, Leaf]]:
+        """Yields what some waivers accept at a path, each with the number of its waiver."""
+        for number in members(among & self.pinned_at(path)):
+            yield from ((number, leaf) for leaf in self.pinned[path][number])
 
     def _those(self, test: Callable[[Waiver], bool]) -> int:
         return as_set(number for number, entry in enumerate(self.placed) if test(entry.waiver))

@@ -59,6 +59,21 @@ def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
     return checked
 
 
+def are_alike(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
+    """Whether the two sides of each row agree under its `rule_id`, which has no condition.
+
+    A side may be absent, or a container with content, which is like any other of its type.
+    """
+    types = pl.col("target_type", "observed_type").cast(TYPE)
+    rows = rows.select(types, TARGET, OBSERVED, "rule_id").with_row_index("pair")
+    has_one_type = pl.col("target_type").eq_missing(pl.col("observed_type"))
+    alike = rows.select(has_one_type & TARGET.eq_missing(OBSERVED)).to_series()
+    if len(others := rows.filter(~alike).with_columns(status=STATUS_BY_TYPES)):
+        checked = _checked(Rows(others, list(rules), np.empty(0, np.bool_)), Usage(), date.min)
+        alike.scatter(others["pair"], checked.frame["status"] == "in_tolerance")
+    return alike
+
+
 def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: date) -> Checked:
     """Checks some rows again, with a default for the absent side. Only agreeing changes them."""
     frame, is_open = checked.frame.drop("takes_default"), pl.col("status") != "in_tolerance"

@@ -1,4 +1,4 @@
-"""The very last step: tells `secrets.masking` what it knows of the judged rows, to mask them."""
+"""Tells `secrets.masking` what it knows of the judged rows, to mask them."""
 
 from collections.abc import Sequence
 from typing import cast

@@ -61,9 +61,7 @@ def write_page(
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder, and has to be a file")
     run_date, page = ask(report, wanted, where, partial(_page, top=top), warn)
-    if out.is_local:
-        out.fs.makedirs(out.path.rpartition("/")[0] or "/", exist_ok=True)
-    with out.create() as stream:
+    with out.ready_to_write().create() as stream:
         stream.write(page)
     return run_date
 
@@ -91,6 +89,7 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
         "run": reader.manifest,
         "damage": reader.damage,
         "report": shlex.quote(str(reader.snapshot.report)),
+        "where": [f"{name}={value}" for name, values in reader.where.items() for value in values],
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "style": Markup((folder / "page.css").read_text("utf-8")),
@@ -116,6 +115,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {
         "text": figures.spelled,
+        "quoted": shlex.quote,
         "count": "{:,}".format,
         "counted": figures.counted,
         "percent": figures.percent,
