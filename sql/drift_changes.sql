@@ -19,7 +19,7 @@ SELECT
     problem_id,
     if(is_judged, target_source, NULL) AS target_source
 FROM (
-    SELECT *, presence = 'compared' AND is_undecided IS NOT TRUE AS is_judged
+    SELECT *, presence = 'compared' AND (deviates AND change = 'unknown') IS NOT TRUE AS is_judged
     FROM _history.all_drift
     JOIN _history.all_devices USING (run_date, doc_id)
 )

@@ -10,7 +10,7 @@ drift AS NOT MATERIALIZED (
     SELECT *, abs(delta) / nullif(allowed, 0) AS allowance_used
     FROM _history.all_drift
     JOIN devices USING (run_date, doc_id)
-    WHERE deviates AND is_undecided IS NOT TRUE
+    WHERE deviates AND change <> 'unknown'
 ),
 
 -- Secrets all read the same, and are not known to be.

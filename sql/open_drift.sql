@@ -25,7 +25,7 @@ SELECT
     target_source,
     peers,
     agreeing,
-    coalesce(is_undecided, false) AS undecided
+    last_agreed
 FROM _history.latest_drift
 JOIN _history.latest_devices USING (run_date, doc_id)
 WHERE deviates AND presence <> 'gone'

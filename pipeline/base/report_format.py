@@ -107,9 +107,11 @@ class RulesInForce(msgspec.Struct, frozen=True):
     overrides: "list[RulesInForce]" = []
 
 
-class PeerTerms(msgspec.Struct, frozen=True):
+class PeerTerms(msgspec.Struct, frozen=True, omit_defaults=True):
     by: list[str]
     agreement: float
+    remembered: date | None = None
+    """The earlier date that the run read."""
 
 
 class ReplacedRun(msgspec.Struct, frozen=True):

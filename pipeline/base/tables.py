@@ -20,6 +20,7 @@ class Type(Enum):
     FLAG = "true or false", "BOOLEAN"
     COUNT = "a whole number", "BIGINT"
     DOUBLE = "a measure", "DOUBLE"
+    DAY = "a date", "DATE"
     LABELS = "names with their values", "MAP(VARCHAR, VARCHAR)"
 
     @property
@@ -95,11 +96,14 @@ REJECTS = Table(
 )
 PEER_PATHS = Table(
     "peer_paths",
-    "One row is a date, a group of peers and a path, with what most of them have there.",
+    "One row is a date, a group of peers and a path, with their target there.",
     (
         Column("labels", Type.LABELS),
         *_columns(Type.TEXT, "path", "agreed", "target_value"),
         *_columns(Type.COUNT, "devices", "agreeing", "distinct_values"),
+        Column("target_type", Type.TEXT),
+        *_columns(Type.DAY, "held_since", "last_agreed"),
+        *_columns(Type.TEXT, "change", "waiver"),
     ),
 )
 

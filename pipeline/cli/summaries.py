@@ -31,7 +31,7 @@ _DEVIATION_TABLE = (
     "doc_id, path, coalesce(expected, target_value) AS wanted, observed_value AS observed,"
     " since, last_seen, labels"
 )
-_SOURCE = ", _history.source_of(leaf, undecided) AS source"
+_SOURCE = ", _history.source_of(leaf) AS source"
 
 
 def summary(

@@ -52,6 +52,11 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
         self._one_at_a_time = Lock()
         """DuckDB asks from several threads, and to find a file may be to mask it or work it out."""
 
+    def register_with(self, db: Database) -> None:
+        db.register_filesystem(self)
+        if not self.report.is_local:
+            db.register_filesystem(self.report.fs)
+
     def add(self, run_date: date, find: Callable[[], Location]) -> str:
         """Returns an address whose file is looked for only if a query needs that date."""
         path = f"{len(self._finders)}/run_date={run_date}/file"
@@ -105,9 +110,7 @@ def open_database(files: ReportFiles, default_memory: str | None) -> Database:
     spill = os.path.join(tempfile.gettempdir(), f"twindiff-{os.urandom(8).hex()}")
     db = duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False})
     db.execute("SET enable_progress_bar = false")
-    db.register_filesystem(files)
-    if not files.report.is_local:
-        db.register_filesystem(files.report.fs)
+    files.register_with(db)
     if limit := os.environ.get(MEMORY_SETTING) or default_memory:
         try:
             ((size, threads),) = db.execute(

@@ -8,11 +8,9 @@ from uuid import uuid4
 from pipeline.base.report_format import Counts, DamagedDateError, Manifest
 from pipeline.base.sql_text import sql_file
 from pipeline.base.storage import Location
-from pipeline.base.tables import LEAVES
+from pipeline.base.tables import LEAVES, PEER_PATHS
 from pipeline.history.database import Database, explaining_failures, no_rows, run_rows, scan
-from pipeline.history.peers import AGREEMENTS, agreements, splits
 from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.tables import SPLITS
 
 if TYPE_CHECKING:
     import polars as pl
@@ -23,7 +21,12 @@ _ROW_GROUP = 16_384
 """DuckDB holds a whole row group at once, and values may be long."""
 _FEW = 100
 """The range of so few ids may rule out whole row groups. Else testing it only costs time."""
-_UNSETTLED = "('present', 'nothing')"
+_PEER_TARGETS = {
+    **dict.fromkeys(("doc_id", "path", "agreed", "target_change", "accepted"), "VARCHAR"),
+    **dict.fromkeys(("peers", "agreeing"), "BIGINT"),
+    "last_agreed": "DATE",
+    "held_nothing": "BOOLEAN",
+}
 _VALUES = "doc_id, path, status, target_type, target_value, observed_type, observed_value"
 
 
@@ -32,11 +35,9 @@ def look_back(db: Database, snapshot: Snapshot, scratch: Location) -> list[str]:
 
     The state has no rows in tolerance, so these come from that date's leaves. If it is pruned or
     damaged, the deviation has no cause. Returns the dates read that left out no leaf.
-    `earlier_agreements` gets those at whose path the peers gave no value then.
     """
     db.execute(f"CREATE TABLE new_deviations AS {sql_file('history/new_deviations')}")
     db.execute(f"CREATE TABLE earlier_values AS SELECT {_VALUES} FROM leaves LIMIT 0")
-    db.execute(f"CREATE TABLE earlier_agreements AS {no_rows(AGREEMENTS)}")
     wanted = {
         day for (day,) in db.sql("SELECT DISTINCT seen_before FROM new_deviations").fetchall()
     }
@@ -48,9 +49,6 @@ def look_back(db: Database, snapshot: Snapshot, scratch: Location) -> list[str]:
             rows = f"""SELECT {_VALUES} FROM ({sifted(db, run, new, scratch)})
                 SEMI JOIN {new} USING (doc_id, path) WHERE NOT deviates"""
             db.execute(f"INSERT INTO earlier_values {rows}")
-            if manifest.peers:
-                rows = f"FROM ({agreements(run, manifest, new)}) WHERE agreed IN {_UNSETTLED}"
-                db.execute(f"INSERT INTO earlier_agreements {rows}")
             with_every_leaf += [] if manifest.only_deviations else [str(run.run_date)]
     return with_every_leaf
 
@@ -75,13 +73,14 @@ def find_followers(db: Database, snapshot: Snapshot, run: Run, scratch: Location
         db.execute(f"INSERT INTO followed_at_once {query}", [before[-1].run_date])
 
 
-def find_splits(db: Database, snapshot: Snapshot, run: Run, manifest: Manifest) -> None:
-    """Fills `found_splits`: the paths that peers agreed on the date before, and now do not."""
-    db.execute(f"CREATE TABLE found_splits AS {no_rows(SPLITS)}")
-    for before in [earlier for earlier in snapshot.runs if earlier.run_date < run.run_date][-1:]:
-        with _unless_damaged(db, snapshot):
-            if rows := splits(run, manifest, before):
-                db.execute(f"INSERT INTO found_splits {rows}")
+def find_peer_targets(db: Database, run: Run, manifest: Manifest) -> None:
+    """Makes `peer_targets`: what `leaves` does not say of a target that came from peers."""
+    if manifest.peers:
+        db.execute(f"CREATE VIEW peer_paths AS {run_rows(run, PEER_PATHS)}")
+        query = sql_file("history/peer_targets")
+        db.execute(f"CREATE TABLE peer_targets AS {query}", [manifest.peers.by])
+    else:
+        db.execute(f"CREATE VIEW peer_targets AS {no_rows(_PEER_TARGETS)}")
 
 
 @contextmanager

@@ -81,7 +81,7 @@ class History:
         """Works out every step that has a file missing or, if asked, damaged."""
         # The newest comes first, so that those before it are worked out on the way.
         for step in reversed(self.steps.values()):
-            is_listed = all((step, table) in self._files.listed for table in self._tables_of(step))
+            is_listed = all((step, table) in self._files.listed for table in COLUMNS)
             if not (self._stored(step) if check_files else is_listed):
                 self._work_out(step)
         if self.pruned and check_files:
@@ -176,15 +176,10 @@ class History:
             note.move_to(self._folder / name)
 
     def _stored(self, name: Name) -> State | None:
-        tables = self._tables_of(name)
-        files = {table: file for table in tables if (file := self._files.find(name, table))}
-        may_be_older = name.kind == "pruned" and "notes" in files and len(files) < len(tables)
-        wanted = self._notes_in(files["notes"]).tables if may_be_older else tables
+        files = {table: file for table in COLUMNS if (file := self._files.find(name, table))}
+        may_be_older = name.kind == "pruned" and "notes" in files and len(files) < len(COLUMNS)
+        wanted = self._notes_in(files["notes"]).tables if may_be_older else list(COLUMNS)
         return files if all(table in files for table in wanted) else None
-
-    def _tables_of(self, name: Name) -> list[str]:
-        manifest = self.runs[name.run_date].manifest if name.kind == "step" else None
-        return [*COLUMNS, "splits"] if manifest and manifest.peers else list(COLUMNS)
 
     def _notes_in(self, file: Location) -> Notes:
         with open_database(ReportFiles(self.snapshot.report), None) as db:

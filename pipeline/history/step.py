@@ -24,8 +24,7 @@ from pipeline.history.database import (
     run_rows,
     scan,
 )
-from pipeline.history.leaves import find_followers, find_splits, look_back, sifted
-from pipeline.history.peers import find_agreements
+from pipeline.history.leaves import find_followers, find_peer_targets, look_back, sifted
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
 
@@ -73,7 +72,7 @@ def _step(
         db.execute(sql_file("history/macros"))
         query = partial(step_query, run.run_date, manifest)
         files = {"devices": _write(db, "devices", query("devices"), folder)}
-        find_agreements(db, run, manifest)
+        find_peer_targets(db, run, manifest)
         with_every_leaf = look_back(db, snapshot, scratch)
         changes = partial(query, "changes", dates_with_every_leaf=list_literal(with_every_leaf))
         shares = [changes(is_in_share=share) for share in _shares(db, manifest)]
@@ -84,9 +83,6 @@ def _step(
             files[table] = _write(db, table, query(table), folder)
         find_followers(db, snapshot, run, scratch)
         files["followers"] = _write(db, "followers", query("followers"), folder)
-        if manifest.peers:
-            find_splits(db, snapshot, run, manifest)
-            files["splits"] = _write(db, "splits", "FROM found_splits", folder)
         notes = notes.then(run, manifest)
         return files | {"notes": _write(db, "notes", notes.query(), folder)}
 

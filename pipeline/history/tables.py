@@ -18,7 +18,7 @@ VERSION = 3
 
 _EPISODE = {"since": "DATE", "runs": "BIGINT", "may_be_older": "BOOLEAN", "problem_id": "VARCHAR"}
 _LABELS = "MAP(VARCHAR, VARCHAR)"
-_OF_PEERS = {"peers": "BIGINT", "agreeing": "BIGINT"}
+_OF_PEERS = {"peers": "BIGINT", "agreeing": "BIGINT", "last_agreed": "DATE"}
 CARRIED = LEAVES.sql_types | _EPISODE | _OF_PEERS | {"opened_by": "VARCHAR", "size": "DOUBLE"}
 
 COLUMNS = {
@@ -33,9 +33,8 @@ COLUMNS = {
         **CARRIED,
         **dict.fromkeys(("change", "cause", "previous_status", "previous_severity"), "VARCHAR"),
         **dict.fromkeys(("previous_target_value", "previous_observed_value"), "VARCHAR"),
-        **dict.fromkeys(("previous_problem_id", "ending"), "VARCHAR"),
+        **dict.fromkeys(("previous_problem_id", "ending", "accepted"), "VARCHAR"),
         "previous_size": "DOUBLE",
-        "is_undecided": "BOOLEAN",
     },
     "episodes": {"doc_id": "VARCHAR", "path": "VARCHAR", "closed": "DATE", **_EPISODE},
     "problems": {
@@ -58,8 +57,6 @@ COLUMNS = {
         "version": "BIGINT",
     },
 }
-SPLITS = {"labels": _LABELS, "path": "VARCHAR"}
-"""The table `splits`, which only the step of a run with peers has. It is not carried forward."""
 _ADDED_IN = {"problems": 3, "former": 3, "followers": 3}
 """The `VERSION` that brought a table. What an earlier one kept of pruned dates lacks it."""
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import date
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -74,6 +75,8 @@ class RunTally:
     inventory: Coverage | None
     layers: ReadLayers | None
     pairs: PairTally = field(default_factory=PairTally)
+    remembered: date | None = None
+    """The earlier date whose targets peers could hold."""
 
     @property
     def without_record(self) -> int:

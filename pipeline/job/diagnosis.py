@@ -41,9 +41,11 @@ _LIKELY_FIELDS = {
 
 def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
     misread = [name for name, feed in tally.feeds.items() if _is_all_misread(feed)]
-    if tally.pairs.targeted and not misread:
+    # The next date needs this one's, to judge a small group of peers.
+    has_targets = tally.pairs.targeted or tally.pairs.targets.in_new_small_groups
+    if has_targets and not misread:
         return
-    if tally.pairs.targeted:
+    if has_targets:
         problem = f"no record of the {misread[0]} feed could be read"
     elif tally.pairs.documents and (checked.layers or checked.peers):
         problem = f"no device has a target from its {'peers' if checked.peers else 'layers'}"
@@ -187,8 +189,6 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     yield from about_layers(checked.layers, tally.pairs.targets)
     if checked.peers:
         yield from about_peers(checked.peers, tally.pairs.targets)
-        if tally.pairs.targeted and not tally.pairs.statuses["in_tolerance"]:
-            yield "peers agree on no value, so it was only checked which paths the devices have"
     yield from dict.fromkeys(_about_the_arrays(checked, tally.pairs.usage))
     if len(checked.files.get("target", ())) > 1:
         clash = tally.feeds["target"].rejects["duplicate_id"]
@@ -204,8 +204,6 @@ def _about_the_arrays(checked: CheckedJob, usage: Usage) -> Iterator[str]:
     for entry in (naming for _, policy in checked.rules.policies() for naming in policy.arrays):
         if entry.merge and not checked.layers:
             yield f"merge: true does nothing at {entry.field}, as this run has no --layer"
-        if entry.ordered and checked.peers:
-            yield f"ordered: true does nothing at {entry.field}, as peers agree on no order"
         if entry in usage.namings_pairing and checked.peers:
             yield (
                 f"peers compare the objects and arrays in {entry.field} by position, though it is"

@@ -102,7 +102,7 @@ def manifest_of(
         inputs=[_inputs(feed, found) for feed, found in checked.feeds.items()],
         layout=vars(layout) | {"labels": dict(layout.labels)},
         layers=msgspec.Raw(_ENCODER.encode(_layers(checked, tally))),
-        peers=PeerTerms(list(peers.by), float(peers.agreement))
+        peers=PeerTerms(list(peers.by), float(peers.agreement), tally.remembered)
         if (peers := checked.peers)
         else None,
         only_deviations=checked.job.only_deviations,

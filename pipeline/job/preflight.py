@@ -84,6 +84,8 @@ def preflight(job: Job) -> CheckedJob:
     defaults = PRESETS[layout.preset].rules if layout.preset else {}
     # An inventory's labels are known, and the rules held to them, once it has been read.
     rules = load_rules(job.rules, layout.labels if job.inventory is None else None, defaults)
+    if peers:
+        _require_no_order(rules)
     report.require_bucket()
     require_same_fleet(report, job.name)
     secrets = secrets_of_run(rules, report)
@@ -115,6 +117,14 @@ def require_likely_date(job: Job) -> None:
         raise UsageError(
             f"--run-date {day} is more than a year ahead; mend the date, or to see how the rules"
             " would judge then, add --dry-run"
+        )
+
+
+def _require_no_order(rules: Rules) -> None:
+    for entry in (one for _, policy in rules.policies() for one in policy.arrays if one.ordered):
+        raise UsageError(
+            f"ordered: true at {entry.field} needs a target array, and peers agree on no order;"
+            " take it out, or take out the whole entry so that the elements vote by position"
         )
 
 

@@ -27,10 +27,9 @@ from pipeline.read.pairing.shard import Shard
 from pipeline.read.pairing.shuffle import make_shards
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.rules.advice import require_secrets_found
-from pipeline.rules.files import rules_to_json
+from pipeline.rules.files import rules_in_force, rules_to_json
 from pipeline.targets.layers.files import read_layers
 from pipeline.targets.layers.targets import LayeredTargets
-from pipeline.targets.peers.majority import find_majorities
 from pipeline.targets.source import TargetSource
 from pipeline.workers.pools import Workers
 
@@ -127,13 +126,28 @@ def target_sources(
         return [LayeredTargets(templates, draft.scratch / _LAYERS)] * len(shards)
     if not checked.peers:
         return [TargetSource()] * len(shards)
+    # They load DuckDB, which the workers of other runs do without.
+    from pipeline.targets.peers.majority import find_majorities
+    from pipeline.targets.peers.memory import Tonight
+
     with TableWriter(PEER_PATHS, draft.shard_file(PEER_PATHS, len(shards))) as writer:
 
         def publish(rows: pa.Table) -> None:
             writer.write(checked.labels.mask(rows, tally.pairs.secret_labels))
 
         writer.open()
-        return [*find_majorities(checked.peers, shards, rules, draft.scratch, workers, publish)]
+        tonight = Tonight(
+            checked.report,
+            checked.run_date,
+            checked.peers.by,
+            vars(checked.job.layout),
+            checked.secrets,
+            rules_in_force(checked.rules),
+        )
+        targets, tally.remembered = find_majorities(
+            checked.peers, tonight, shards, rules, draft.scratch, workers, publish
+        )
+        return [*targets]
 
 
 def write_silent_devices(

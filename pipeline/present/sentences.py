@@ -17,8 +17,8 @@ class Quoted(str):
 Sentence = list[str]
 
 _WAIVERS_SHOWN = 3
+_MOVES_SHOWN = 5
 _LONGEST_NAME = 200
-_NOT_JUDGED = {"missed": "not seen", "undecided": "whose peers no longer agree"}
 _NO_IDS = "The records have no ids, so this date is compared with no other."
 
 
@@ -67,8 +67,8 @@ def headlines(digest: Digest) -> Iterator[Sentence]:
     if digest.fixed_by_target:
         leaves += f" ({digest.fixed_by_target:,} only by moving the target)"
     yield [leaves + "".join(f", {count:,} {kind}" for kind, count in others.items() if count) + "."]
-    if digest.split_paths:
-        yield splits(digest)
+    if digest.moved_paths:
+        yield moves(digest)
     if digest.rules_changed:
         yield [f"The rules have changed since {digest.previous_run_date}."]
 
@@ -80,13 +80,13 @@ def device_notes(digest: Digest) -> Iterator[str]:
         yield f"Of those not judged, {digest.missed_with_drift:,} had drift when last seen."
 
 
-def splits(digest: Digest) -> Sentence:
-    count = counted(digest.split_paths, "path")
-    paths = [part for path in digest.split_examples for part in (", ", name(path))]
+def moves(digest: Digest) -> Sentence:
+    paths = [part for path in digest.moved_paths[:_MOVES_SHOWN] for part in (", ", name(path))]
+    more = len(digest.moved_paths) - _MOVES_SHOWN
     return [
-        f"Peers no longer agree on {count}, as when a fault spreads: ",
+        "Most peers changed at once, and their target followed, at ",
         *paths[1:],
-        " and more." if digest.split_paths > len(digest.split_examples) else ".",
+        f" and {counted(more, 'more path')}." if more > 0 else ".",
     ]
 
 
@@ -156,7 +156,7 @@ def news_of(problem: Row) -> list[str]:
         return ["closed" if problem["state"] == "closed" else "closed here"]
     words = {"opened": ["new"], "reopened": ["reopened"]}.get(problem["state"], [])
     counted_columns = {} if words else {"joined": "joined", "recovered": "no longer affected"}
-    for column, word in (counted_columns | _NOT_JUDGED).items():
+    for column, word in (counted_columns | {"missed": "not seen"}).items():
         words += [f"{problem[column]:,} {word}"] if problem[column] else []
     return words if problem["followed"] is None else ["rollout", *words]
 

@@ -26,6 +26,7 @@ _ARROW_TYPES = {
     Type.FLAG: pa.bool_(),
     Type.COUNT: pa.int64(),
     Type.DOUBLE: pa.float64(),
+    Type.DAY: pa.date32(),
     Type.LABELS: pa.map_(pa.string(), pa.string()),
 }
 _ROWS_AT_ONCE = 8192

@@ -9,10 +9,10 @@ from pipeline.base.errors import UsageError
 from pipeline.base.report_format import DamagedDateError
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.database import fit_threads, scan
+from pipeline.base.tables import DOCUMENTS, PEER_PATHS, REJECTS
+from pipeline.history.database import fit_threads, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.history.tables import COLUMNS, SPLITS, Notes
+from pipeline.history.tables import COLUMNS, Notes
 from pipeline.report.connection import Reader, Table, Warn, table_of
 from pipeline.report.standing import Standing, standing_in
 
@@ -61,21 +61,14 @@ class DateReader(Reader):
         last = self.notes.last_thinned
         return last is not None and (self.run_date - last).days < days
 
-    def split_paths(self, examples: int = 1) -> tuple[int, list[str]]:
-        """Returns how many paths lost a majority of peers, and those that did in most groups."""
-        if not self.manifest.peers:
-            return 0, []
-        rows = scan([self.history.file(self.steps[-1], "splits")], SPLITS)
-        if self.where:
-            by = list_literal(self.manifest.peers.by)
-            group = f"[labels[name] FOR name IN {by}::VARCHAR[]]"
-            rows = f"""FROM ({rows})
-                WHERE map_values(labels) IN (SELECT {group} FROM _history.latest_devices)"""
-        found = self.rows(
-            f"""SELECT path, count(*) OVER () AS paths FROM ({rows})
-            GROUP BY path ORDER BY count(*) DESC, path LIMIT {examples}"""
-        )
-        return found[0]["paths"] if found else 0, [row["path"] for row in found]
+    def moves(self) -> str:
+        """Returns a query for each path at which a target has followed most of a group of peers."""
+        rows = f"FROM ({run_rows(self.snapshot.runs[-1], PEER_PATHS)}) WHERE change = 'moved'"
+        if self.where and self.manifest.peers:
+            group = f"[labels[name] FOR name IN {list_literal(self.manifest.peers.by)}::VARCHAR[]]"
+            rows += f" AND map_values(labels) IN (SELECT {group} FROM _history.latest_devices)"
+        return f"""SELECT path, count(*) AS groups, sum(agreeing)::BIGINT AS devices
+            FROM ({rows}) GROUP BY path"""
 
     def chosen(self, rows: str) -> str:
         """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""

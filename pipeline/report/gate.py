@@ -8,7 +8,7 @@ from datetime import date
 from fractions import Fraction
 
 from pipeline.base.errors import UsageError
-from pipeline.base.figures import counted, percent
+from pipeline.base.figures import percent
 from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
@@ -61,7 +61,6 @@ class LimitResult:
 
 _NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no device was judged")
 """No flag sets this limit, so it is listed only where it fails."""
-_UNDECIDED = "have open drift on which their peers no longer agree"
 _UNDER_ONLY_DEVIATIONS = (
     "under --only-deviations a moved target cannot always be seen, so some get no --grace"
 )
@@ -117,15 +116,8 @@ def _results(reader: DateReader, limits: Limits, warn: Warn) -> Iterator[LimitRe
         yield _at_least(limits.min_documents, standing)
     if limits.max_absent is not None:
         yield _absent(reader, limits.max_absent, known)
-    undecided = _undecided(reader)
     if limit := limits.max_untargeted:
-        what = "devices had nothing to judge" + (f", or {_UNDECIDED}" if undecided else "")
-        yield _at_most(limit, standing.untargeted + undecided, known, what)
-    elif undecided:
-        warn(f"documents {_UNDECIDED} ({undecided:,}); only --max-untargeted counts them")
-    splits, _ = reader.split_paths()
-    if splits:
-        warn(f"peers no longer agree on {counted(splits, 'path')}, which summary names")
+        yield _at_most(limit, standing.untargeted, known, "devices had nothing to judge")
     if not standing.judged:
         yield _NOTHING_COMPARED
 
@@ -138,18 +130,6 @@ def _grace(reader: DateReader, days: int | None, warn: Warn) -> int | None:
     if days and reader.may_miss_moved_targets(days):
         warn(_UNDER_ONLY_DEVIATIONS)
     return days
-
-
-def _undecided(reader: DateReader) -> int:
-    """Such a device may conform, but only because its fault has spread."""
-    if not reader.manifest.peers:
-        return 0
-    (row,) = reader.rows(
-        """SELECT count(DISTINCT doc_id) AS devices
-        FROM _history.latest_drift SEMI JOIN _history.latest_devices USING (doc_id)
-        WHERE is_undecided"""
-    )
-    return int(row["devices"])
 
 
 def _nonconforming(reader: DateReader, limits: Limits, grace: int | None) -> LimitResult:

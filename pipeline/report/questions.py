@@ -12,13 +12,11 @@ from pipeline.report.date_reader import DateReader, Row, Where
 from pipeline.report.standing import Standing
 
 _MOST_FINDINGS = 1000
-_SPLITS_SHOWN = 3
 _PROBLEM = "problem_id, opened_by AS cause"
 _LEAF = (
     "path, status, target_type, target_value, observed_type, observed_value,"
     " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity,"
-    " target_source, peers, agreeing, coalesce(is_undecided, false) AS undecided,"
-    " _history.source_of(leaf, is_undecided) AS source"
+    " target_source, peers, agreeing, last_agreed, _history.source_of(leaf) AS source"
 )
 
 
@@ -64,10 +62,8 @@ class Digest(Standing):
 
     rejects: int
     """Records. Under `where`, those that may be of the chosen devices."""
-    split_paths: int
-    """Those on which some group of peers agreed on the date before, and no longer does."""
-    split_examples: list[str]
-    """The first few of them, those of the most groups first."""
+    moved_paths: list[str]
+    """Where most of a group of peers has moved at once. Those of the most devices come first."""
     open_problems: int
     new_problems: int
     reopened_problems: int
@@ -111,7 +107,7 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
     )
     for name in tally:
         counts[name] = max((problem.pop(name) for problem in problems), default=0)
-    split_paths, split_examples = reader.split_paths(_SPLITS_SHOWN)
+    moves = reader.rows(f"{reader.moves()} ORDER BY devices DESC, path")
     return Digest(
         run_date=reader.run_date,
         where=reader.where,
@@ -122,8 +118,7 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         problems=problems[:top],
         waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
-        split_paths=split_paths,
-        split_examples=split_examples,
+        moved_paths=[row["path"] for row in moves],
         **vars(reader.standing),
         **counts,
     )

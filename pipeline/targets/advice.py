@@ -29,9 +29,13 @@ def about_peers(peers: Peers, tally: TargetTally) -> Iterator[str]:
     for label in peers.by:
         if count := tally.lacking[label]:
             yield f"there are no peers for {counted(count, 'device')} with no label {label}"
-    if count := tally.in_small_groups:
+    if count := tally.alone:
         fix = "; a wider label would give larger groups" if peers.by else ""
+        yield f"there are no peers for {counted(count, 'device')}, as no other reported{fix}"
+    if count := tally.in_new_small_groups:
         yield (
-            f"there are too few peers for {counted(count, 'device')}, as a group needs"
-            f" {FEWEST_PEERS} that reported{fix}"
+            f"a group of under {FEWEST_PEERS} is judged from its second date on, so this one"
+            f" leaves {counted(count, 'device')} untargeted"
         )
+    if count := tally.with_no_agreed_value:
+        yield f"the peers of {counted(count, 'device')} agree on no value; try a narrower label"

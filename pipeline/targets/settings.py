@@ -10,7 +10,8 @@ from pipeline.base.errors import UsageError
 from pipeline.targets.layers.templates import Template
 
 FEWEST_PEERS = 5
-"""In a smaller group, four fifths are all of it, and so no device could stand out."""
+"""In a smaller group, four fifths are all of it. So a device can stand out only from its past."""
+FEWEST_VOTERS = 2
 DEFAULT_AGREEMENT = "80%"
 
 WAYS_TO_A_TARGET = (

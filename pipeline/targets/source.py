@@ -19,8 +19,10 @@ class TargetTally(Tally):
     unfit: Counter[str] = field(default_factory=Counter)
     """For each label in a layer's template: the devices whose value no file's name can hold."""
     files_used: set[int] = field(default_factory=set)
-    in_small_groups: int = 0
-    """The devices that have too few peers."""
+    # These count the devices to which their peers give no target.
+    alone: int = 0
+    in_new_small_groups: int = 0
+    with_no_agreed_value: int = 0
 
 
 class TargetSource:

@@ -9,8 +9,17 @@ unseen AS (
     SELECT doc_id, presence, was_gone FROM devices WHERE presence <> 'compared'
 ),
 
+-- A date from before 0.11 has no verdict where the peers had lost their majority.
+unjudged AS (
+    SELECT doc_id, path
+    FROM carried
+    JOIN (SELECT doc_id, path, agreed FROM peer_targets WHERE held_nothing) USING (doc_id, path)
+    ANTI JOIN leaves USING (doc_id, path)
+    WHERE deviates AND is_unasked(agreed, carried)
+),
+
 earlier AS (
-    FROM carried ANTI JOIN unseen USING (doc_id) ANTI JOIN undecided USING (doc_id, path)
+    FROM carried ANTI JOIN unseen USING (doc_id) ANTI JOIN unjudged USING (doc_id, path)
     UNION ALL BY NAME
     FROM earlier_values WHERE $is_in_share
 ),
@@ -27,13 +36,13 @@ changes AS (
         paired.*,
         seen_before,
         was_gone,
-        agreements.peers,
-        agreements.agreeing,
+        peer_targets.* EXCLUDE (doc_id, path),
         '***' IN [tonight.target_value, tonight.observed_value] AS is_secret,
         CASE
             WHEN tonight.deviates THEN if(earlier.deviates, 'persisting', 'new')
             WHEN earlier.deviates IS NOT TRUE THEN NULL
-            WHEN tonight.status <> 'in_tolerance' THEN 'excused'
+            WHEN tonight.status <> 'in_tolerance' OR accepted IS NOT NULL THEN 'excused'
+            WHEN tonight.status IS NULL AND is_unasked(agreed, earlier) THEN 'unknown'
             WHEN has_same_rules THEN 'fixed'
             WHEN tonight.status IS NULL THEN 'unknown'
             WHEN target_of(tonight) = observed_of(tonight) AND NOT is_secret THEN 'fixed'
@@ -47,16 +56,16 @@ changes AS (
         END AS change,
         -- Where peers ask only that a path is there, no row says that it is.
         observed_of(tonight) IS DISTINCT FROM observed_of(earlier)
-            OR (tonight.status IS NULL AND agreements.agreed IS NOT DISTINCT FROM 'present')
-            OR (earlier.status IS NULL AND before.agreed IS NOT DISTINCT FROM 'present') AS has_device_changed,
+            OR (agreed IS NOT DISTINCT FROM 'present'
+                AND (tonight.status IS NULL OR (earlier.status IS NULL AND target_change IS NULL))) AS has_device_changed,
         -- Any other path with no row was on neither side, unless it was left out, ignored or a container.
         CASE
             WHEN is_secret OR '***' IN [earlier.target_value, earlier.observed_value] THEN false
             WHEN is_reordered(tonight) OR is_reordered(earlier) THEN false
             WHEN tonight.status IS NULL
                 THEN NOT $only_deviations AND coalesce(earlier.target_value, '') NOT IN ('{}', '[]')
-            WHEN earlier.status IS NULL AND before.agreed IS NOT NULL
-                THEN before.agreed = 'present' AND tonight.observed_type IS NULL
+            WHEN earlier.status IS NULL AND target_change = 'new' THEN false
+            WHEN earlier.status IS NULL AND lacks_what_most_have(tonight) THEN true
             WHEN earlier.status IS NULL
                 THEN has_same_rules
                 AND seen_before IN $dates_with_every_leaf::DATE[]
@@ -65,21 +74,22 @@ changes AS (
         END AS are_values_known
     FROM paired
     JOIN devices USING (doc_id)
-    LEFT JOIN agreements USING (doc_id, path)
-    LEFT JOIN earlier_agreements AS before USING (doc_id, path)
+    LEFT JOIN peer_targets USING (doc_id, path)
 ),
 
--- A date says nothing of a device that it does not compare, nor of a path with no majority.
+-- A date says nothing of a device that it does not compare.
 passed_over AS (
     SELECT carried.*, presence, was_gone FROM carried JOIN unseen USING (doc_id)
     UNION ALL
-    SELECT carried.*, 'compared', was_gone FROM carried JOIN undecided USING (doc_id, path)
+    SELECT carried.*, 'compared', was_gone FROM carried JOIN unjudged USING (doc_id, path) JOIN devices USING (doc_id)
 )
 
 SELECT
     unnest(struct_update(tonight, doc_id := doc_id, path := path)),
-    if(tonight.expected IS NULL AND tonight.status <> 'in_tolerance', peers, NULL) AS peers,
-    if(tonight.expected IS NULL AND tonight.status <> 'in_tolerance', agreeing, NULL) AS agreeing,
+    unnest(if(
+        tonight.expected IS NULL AND tonight.status <> 'in_tolerance', struct_pack(peers, agreeing, last_agreed), NULL
+    )),
+    if(change = 'excused', coalesce(tonight.waiver, accepted), NULL) AS accepted,
     change,
     CASE
         WHEN change IS NULL OR change NOT IN ('new', 'fixed') OR NOT are_values_known THEN NULL
@@ -93,7 +103,6 @@ SELECT
     earlier.severity AS previous_severity,
     earlier.target_value AS previous_target_value,
     earlier.observed_value AS previous_observed_value,
-    false AS is_undecided,
     if(change = 'new', $run_date, earlier.since) AS since,
     if(change = 'new', 1, earlier.runs + (change = 'persisting')::INT) AS runs,
     if(change = 'new', seen_before IS NULL, earlier.may_be_older) AS may_be_older,
@@ -112,7 +121,6 @@ UNION ALL BY NAME
 SELECT
     * EXCLUDE (presence, was_gone, has_left)
         REPLACE (deviates AND NOT has_left AS deviates, if(has_left, NULL, waiver) AS waiver),
-    presence = 'compared' AS is_undecided,
     if(deviates AND presence <> 'gone', 'unknown', NULL) AS change,
     if(deviates, status, NULL) AS previous_status,
     severity AS previous_severity,

@@ -10,6 +10,9 @@ CREATE MACRO observed_of(leaf) AS spelled(leaf.observed_type, leaf.observed_valu
 -- Only peers ask for a path without giving it a value or a condition.
 CREATE MACRO lacks_what_most_have(leaf) AS
     coalesce(leaf.status = 'missing_in_observed', false) AND coalesce(leaf.target_type, leaf.expected) IS NULL;
+-- Whether peers ask nothing of a path that could tell if an earlier deviation there was repaired.
+CREATE MACRO is_unasked(agreed, earlier) AS earlier.expected IS NULL
+    AND (agreed = 'nothing' OR (agreed = 'present' AND NOT lacks_what_most_have(earlier)));
 -- The row of an `ordered` array has no values, so it does not tell which side has moved.
 CREATE MACRO is_reordered(leaf) AS
     leaf.target_type = 'array' AND leaf.observed_type = 'array' AND leaf.target_value IS NULL AND leaf.expected IS NULL;

@@ -1,47 +1,36 @@
--- One row is a place, and what its group agrees on there. The first line that fits holds.
-WITH winners AS MATERIALIZED (
-    SELECT place, meaning, alike
-    FROM (SELECT place, meaning, alike FROM modes UNION ALL FROM near_medians)
-    JOIN (SELECT place, most FROM places) USING (place)
-    WHERE alike >= most
-),
-
--- Of 4 and 4.0, the target is the spelling that more devices have.
-spellings AS (
-    SELECT place, unnest(arg_min(struct_pack(type, value), (-devices, value, type)))
-    FROM (
-        SELECT place, type, value, sum(devices) AS devices
-        FROM ballots SEMI JOIN winners USING (place, meaning)
-        GROUP BY ALL
-    )
-    GROUP BY place
+-- One row is a group that votes and a path, with its target: tonight's vote, or the one that is held.
+-- The report does not keep a secret, so the commonest value is held in its place.
+WITH joined AS (
+    SELECT
+        *,
+        outcome IS NOT DISTINCT FROM 'held' AS is_held,
+        if(earlier_value = '***', commonest, {type: earlier_type, value: earlier_value}) AS held
+    FROM (SELECT * RENAME (names AS voted_names, folded AS voted_folded) FROM voted)
+    FULL JOIN (SELECT * EXCLUDE (agreed, type, value) FROM outcomes) USING (group_id, path)
 )
 
 SELECT
     group_id,
     path,
+    numbered_path,
     CASE
-        WHEN devices - holders >= most THEN 'absent'
-        WHEN alike IS NOT NULL THEN 'value'
-        WHEN greatest(objects, arrays) >= most THEN 'container'
-        WHEN leaves >= most THEN 'present'
-        ELSE 'nothing'
+        WHEN NOT is_held THEN coalesce(agreed, 'absent')
+        WHEN held IS NULL THEN 'present'
+        ELSE earlier_agreed
     END AS agreed,
-    CASE agreed
-        WHEN 'absent' THEN devices - holders
-        WHEN 'value' THEN alike
-        WHEN 'container' THEN greatest(objects, arrays)
-        WHEN 'present' THEN leaves
-    END AS agreeing,
-    if(agreed = 'container', if(objects > arrays, 'object', 'array'), spellings.type) AS type,
-    value,
+    if(is_held, held.type, type) AS type,
+    if(is_held, held.value, value) AS value,
+    if(is_held, NULL, coalesce(agreeing, if(agreed IS NULL, devices, NULL))) AS agreeing,
+    if(is_held, coalesce(held_since, tonight()), NULL) AS held_since,
+    if(is_held, last_agreed, tonight()) AS last_agreed,
+    if(is_held, NULL, outcome) AS change,
+    waiver,
     distinct_values,
     most = devices AS needs_all,
-    names,
-    folded,
-    is_secret,
-    has_secret_name
-FROM places
-LEFT JOIN (SELECT place, distinct_values FROM modes) USING (place)
-LEFT JOIN winners USING (place)
-LEFT JOIN spellings USING (place)
+    coalesce(voted_names, names) AS names,
+    coalesce(voted_folded, folded) AS folded,
+    coalesce(is_secret, false) AS is_secret,
+    coalesce(has_secret_name, false) AS has_secret_name
+FROM joined
+JOIN groups USING (group_id)
+WHERE agreed IS NOT NULL OR outcome IN ('held', 'moved', 'accepted')

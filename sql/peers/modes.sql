@@ -3,6 +3,6 @@ SELECT
     place,
     count(*) AS distinct_values,
     max(devices) AS alike,
-    arg_max(meaning, devices) AS meaning
+    arg_min(meaning, (-devices, meaning)) AS meaning
 FROM (SELECT place, meaning, sum(devices)::INT AS devices FROM ballots GROUP BY place, meaning)
 GROUP BY place

@@ -1,45 +1,35 @@
--- One row is one of the report's table: a group and a path that is a leaf somewhere, less secrets.
-WITH elements AS (
-    SELECT group_id, path AS element, regexp_replace(path, '/[^/]*$', '') AS array_path, has_secret_name
-    FROM decided
-    WHERE has_secret_name OR regexp_matches(path, '/~#[0-9]+$')
-),
-
--- An element that a secret names gets a number, after those of its array that have no name.
-numbered AS MATERIALIZED (
-    SELECT
-        group_id,
-        element,
-        '~#' || row_number() OVER (
-            PARTITION BY group_id, array_path ORDER BY has_secret_name, element
-        ) AS number
-    FROM elements
-    QUALIFY has_secret_name
-),
-
-segments AS (
-    SELECT *, array_to_string(parts[:depth], '/') AS element
-    FROM (
-        SELECT group_id, path, string_split(path, '/') AS parts, generate_subscripts(parts, 1) AS depth
-        FROM (FROM decided WHERE names <> 0) SEMI JOIN numbered USING (group_id)
-    )
-),
-
-renamed AS (
-    SELECT group_id, path, string_agg(coalesce(number, parts[depth]), '/' ORDER BY depth) AS shown
-    FROM segments LEFT JOIN numbered USING (group_id, element)
-    GROUP BY group_id, path
-)
-
+-- One row is one of the report's table, less secrets: a group and a path that is a leaf on one of its
+-- devices, or whose target is held or has changed.
 SELECT
     labels,
-    coalesce(shown, path) AS path,
+    coalesce(numbered_path, path) AS path,
     agreed,
     if(is_secret AND type NOT IN ('object', 'array'), '***', value) AS target_value,
     devices,
     agreeing,
-    distinct_values
+    coalesce(distinct_values, 0) AS distinct_values,
+    type AS target_type,
+    held_since,
+    last_agreed,
+    change,
+    waiver
 FROM decided
 JOIN groups USING (group_id)
-LEFT JOIN renamed USING (group_id, path)
-WHERE distinct_values IS NOT NULL
+WHERE distinct_values IS NOT NULL OR held_since IS NOT NULL OR change IN ('moved', 'accepted')
+
+UNION ALL BY NAME
+
+-- A group that has no vote tonight keeps what it had, for a year.
+SELECT
+    labels,
+    path,
+    agreed,
+    value AS target_value,
+    0 AS devices,
+    0 AS distinct_values,
+    coalesce(type, if(agreed = 'value', likely_type(value, NULL), NULL)) AS target_type,
+    coalesce(held_since, tonight()) AS held_since,
+    last_agreed
+FROM earlier_paths
+ANTI JOIN groups USING (group_key)
+QUALIFY tonight() - max(last_agreed) OVER (PARTITION BY group_key) <= 365

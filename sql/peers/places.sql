@@ -1,4 +1,4 @@
--- One row is a place: a group that is large enough, and a path that it has.
+-- One row is a place: a group that votes, and a path that it has.
 SELECT
     row_number() OVER () AS place,
     *

@@ -35,20 +35,29 @@ CREATE OR REPLACE MACRO _history.excerpt(type, value, start) AS CASE
     )
 END;
 
--- What the peers of a device have where it deviates: "23 of its 24 peers have 4.5". `peers` is some
--- words for them, and `shown` the target's value as the sentence is to have it.
-CREATE OR REPLACE MACRO _history.majority(leaf, peers, shown) AS
-    format('{:,} of ', leaf.agreeing) || peers || CASE
+CREATE OR REPLACE MACRO _history.day(day, run_date) AS
+    if(year(day) = year(run_date), strftime(day, '%m-%d'), day::VARCHAR);
+
+-- What the peers of a device have where it deviates: "23 of its 24 peers have 4.5" or, if the target
+-- is held, "its peers had 4.5 until 03-01". `whose` has `{}` where the word for them goes, and
+-- `shown` is the target's value as the sentence is to have it. NULL if the target is not from peers.
+CREATE OR REPLACE MACRO _history.majority(leaf, run_date, whose, shown) AS coalesce(
+    replace(whose, '{}', 'peers') || CASE
+        WHEN leaf.target_type IS NULL THEN if(leaf.observed_type IS NULL, ' had it', ' lacked it')
+        WHEN leaf.target_value = '***' THEN if(leaf.observed_type IS NULL, ' had it', ' agreed')
+        ELSE ' had ' || if(leaf.allowed > 0, 'about ', '') || shown
+    END || ' until ' || _history.day(leaf.last_agreed, run_date),
+    format('{:,} of ', leaf.agreeing) || replace(whose, '{}', format('{:,} peers', leaf.peers)) || CASE
         WHEN leaf.target_type IS NULL THEN if(leaf.observed_type IS NULL, ' have it', ' lack it')
         WHEN leaf.target_value = '***' THEN if(leaf.observed_type IS NULL, ' have it', ' share another')
         ELSE ' have ' || if(leaf.allowed > 0, 'about ', '') || shown
-    END;
+    END
+);
 
 -- Where the target of a row of the drift came from, for a table. NULL without layers or peers.
-CREATE OR REPLACE MACRO _history.source_of(leaf, is_undecided) AS CASE
-    WHEN is_undecided THEN 'its peers no longer agree'
-    WHEN leaf.agreeing IS NULL THEN leaf.target_source
-    ELSE _history.majority(
-        leaf, format('its {:,} peers', leaf.peers), _history.excerpt(nullif(leaf.target_type, 'string'), leaf.target_value, 1)
-    )
-END;
+CREATE OR REPLACE MACRO _history.source_of(leaf) AS coalesce(
+    _history.majority(
+        leaf, leaf.run_date, 'its {}', _history.excerpt(nullif(leaf.target_type, 'string'), leaf.target_value, 1)
+    ),
+    leaf.target_source
+);

@@ -5,8 +5,6 @@ SELECT
     doc_id,
     bool_or(is_open) AS is_open,
     bool_or(was_open) AS was_open,
-    bool_or(is_missed) AS is_missed,
-    bool_and(is_undecided) AS is_undecided,
     bool_and(ending = 'device') AS is_repaired,
     max(severity_rank) FILTER (is_open) AS severity_rank
 FROM _history.problem_deviations

@@ -6,8 +6,7 @@ WITH counts AS (
         count(*) FILTER (is_open) AS devices,
         count(*) FILTER (is_open AND NOT was_open) AS joined,
         count(*) FILTER (was_open AND NOT is_open) AS recovered,
-        count(*) FILTER (is_open AND is_missed) AS missed,
-        count(*) FILTER (is_undecided) AS undecided,
+        count(*) FILTER (is_open AND presence <> 'compared') AS missed,
         count(*) FILTER (NOT is_repaired) AS unrepaired,
         {
             critical: count(*) FILTER (severity_rank = 3),
@@ -15,6 +14,7 @@ WITH counts AS (
             minor: count(*) FILTER (severity_rank = 1)
         } AS severities
     FROM _history.problem_devices
+    JOIN (SELECT run_date, doc_id, presence FROM _history.all_devices) USING (run_date, doc_id)
     GROUP BY run_date, problem_id
 ),
 

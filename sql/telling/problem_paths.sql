@@ -13,11 +13,13 @@ WITH by_path AS (
         count(target_value) = count(*) AND min(target_value) = max(target_value) AS has_one_target,
         count(observed_value) = count(*) AND min(observed_value) = max(observed_value) AS has_one_value,
         min(target_source) = max(target_source) AS has_one_source,
-        min(peers) = max(peers) AND min(agreeing) = max(agreeing) AS has_one_majority,
+        (min(peers) = max(peers) AND min(agreeing) = max(agreeing) AND count(last_agreed) = 0)
+            OR (min(last_agreed) = max(last_agreed) AND count(agreeing) = 0) AS has_one_majority,
+        if(count(accepted) = count(*), min(accepted), NULL) AS accepted,
         arg_min(
             struct_pack(
                 doc_id, target_type, target_value, observed_type, observed_value,
-                delta, allowed, unit, expected, target_source, peers, agreeing
+                delta, allowed, unit, expected, target_source, peers, agreeing, last_agreed
             ),
             (-coalesce(rows.size, 0), -coalesce(abs(delta), 0), doc_id)
         ) AS worst
@@ -34,6 +36,7 @@ SELECT
     max(severity_rank) AS severity_rank,
     max(size) AS size,
     min(first_sighting) AS first_sighting,
+    if(count(accepted) = count(*), min(accepted), NULL) AS accepted,
     arg_min(
         struct_pack(
             path, devices, status, has_one_target, has_one_value, has_one_source, has_one_majority, worst

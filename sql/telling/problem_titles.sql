@@ -7,7 +7,7 @@ WITH pieces AS (
         if(told = 1, 's', '') AS s,
         if(told = 1, ' has ', ' have ') AS has,
         lead.devices = told AND lead.status IS NOT NULL AS is_alike,
-        if(year(opened) = year(run_date), strftime(opened, '%m-%d'), opened::VARCHAR) AS day,
+        _history.day(opened, run_date) AS day,
         _history.counted(path_count - 1, 'more path') AS more_paths,
         -- Long values are shown from a little before the first 40 characters in which they differ.
         CASE WHEN greatest(length(worst.target_value), length(worst.observed_value)) > 80 THEN greatest(
@@ -35,18 +35,19 @@ clauses AS (
                 if(len(label_values) <= 6, '{2} {3},', 'one of ' || len(label_values) || ' values of {2},')
             )
         END AS who,
+        _history.majority(worst, run_date, CASE
+            WHEN told = 1 THEN 'its {}'
+            WHEN is_alike AND lead.has_one_majority AND (lead.has_one_target OR worst.target_type IS NULL)
+                THEN 'their {}'
+            ELSE 'the {} of {0}'
+        END, '{5}') AS of_peers,
         coalesce(' (' || CASE
-            WHEN worst.expected IS NOT NULL OR undecided > 0 THEN NULL
-            WHEN worst.agreeing IS NOT NULL THEN _history.majority(worst, CASE
-                WHEN told = 1 THEN format('its {:,} peers', worst.peers)
-                WHEN is_alike AND lead.has_one_majority AND (lead.has_one_target OR worst.target_type IS NULL)
-                    THEN format('their {:,} peers', worst.peers)
-                ELSE format('the {:,} peers of ', worst.peers) || '{0}'
-            END, '{5}')
+            WHEN worst.expected IS NOT NULL THEN NULL
             WHEN worst.target_source <> 'peers'
                 THEN 'set by {8}' || if(lead.has_one_source, '', ' and other layers')
+            ELSE of_peers
         END || ')', '') AS origin,
-        worst.agreeing IS NOT NULL AND origin <> '' AS tells_target,
+        of_peers IS NOT NULL AS tells_target,
         CASE
             WHEN lead.status = 'missing_in_observed' THEN ' lack' || s || ' {1}'
             WHEN worst.target_type = 'array' AND worst.observed_type = 'array' AND worst.expected IS NULL
@@ -95,7 +96,7 @@ worded AS (
     SELECT
         *,
         CASE
-            WHEN is_rollout THEN concat(
+            WHEN is_rollout AND accepted IS NULL THEN concat(
                 'The target of {1} moved', if(lead.has_one_target, ' to {5}', ''), origin, ' on ', day,
                 if(path_count > 1, ', with ' || more_paths, ''), ': ',
                 CASE
@@ -110,7 +111,8 @@ worded AS (
             )
             WHEN devices = 0 THEN concat(
                 'The drift of ', who, ' at {1}', and_more, ', ', since, ', ',
-                CASE ended_by
+                CASE if(accepted IS NULL, ended_by, 'waiver')
+                    WHEN 'waiver' THEN 'was accepted: {9}'
                     WHEN 'device' THEN if(by_device = endings, 'was repaired', 'was mostly repaired')
                     WHEN 'target' THEN 'ended as the target moved to meet it'
                     WHEN 'rules' THEN 'was ended by the rules'
@@ -132,7 +134,8 @@ worded AS (
             _history.excerpt(if(is_rollout, NULL, worst.target_type), worst.target_value, start),
             coalesce(worst.expected, ''),
             coalesce(worst.unit, ''),
-            coalesce(if(worst.target_source = 'target', '--target', worst.target_source), '')
+            coalesce(if(worst.target_source = 'target', '--target', worst.target_source), ''),
+            coalesce(accepted, '')
         ] AS terms
     FROM clauses
 )
@@ -154,12 +157,12 @@ SELECT
     label,
     label_values,
     format(
-        wording, terms[1], terms[2], terms[3], terms[4], terms[5], terms[6], terms[7], terms[8], terms[9]
+        wording, terms[1], terms[2], terms[3], terms[4], terms[5], terms[6], terms[7], terms[8], terms[9],
+        terms[10]
     ) AS title,
     missed,
     followed,
     severities,
-    undecided,
     wording,
     terms
 FROM worded

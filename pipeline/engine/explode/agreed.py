@@ -14,7 +14,7 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Flags, Ints, starts_of
 from pipeline.engine.batch_rules import MARKS, merged_marks
 from pipeline.engine.batch_size import MOST_ROWS, require_room
-from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNDECIDED
+from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNASKED
 from pipeline.engine.explode.table import Demands, LongTable
 from pipeline.engine.frames import TYPE, copy_groups
 
@@ -34,7 +34,7 @@ _SLOT = (
 class GroupTerms(NamedTuple):
     has_target: bool = False
     needs_all: bool = False
-    """Whether most means all. No path is absent then, and those with no row are `nothing`."""
+    """Whether most means all. A path with no row is then `nothing`, and not `absent`."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Agreement:
         values = targets["value"].fill_null("").to_arrow()
         targets = targets.with_columns(slot=_SLOT).drop("agreed", "value")
         template, rows = copy_groups(targets, "group", group)
-        parts = [rows.with_columns(template=template), self._undecided(self.rows, table, group)]
+        parts = [rows.with_columns(template=template), self._unasked(self.rows, table, group)]
         rows = pl.concat(parts, how="diagonal_relaxed")
         elements = rows.filter("has_secret_name").select("template", "path")
         return replace(
@@ -79,7 +79,7 @@ class Agreement:
             secret_elements=elements.sort("template", pl.col("path").cast(pl.String)),
         )
 
-    def _undecided(self, rows: pl.DataFrame, table: LongTable, group: Ints) -> pl.DataFrame:
+    def _unasked(self, rows: pl.DataFrame, table: LongTable, group: Ints) -> pl.DataFrame:
         """Returns a row for each observed path on which its group says nothing."""
         unanimous = [code for code, group in enumerate(self.groups) if group.needs_all]
         needs_all = pl.col("group").is_in(unanimous)
@@ -91,13 +91,13 @@ class Agreement:
             observed.with_columns(group=group.take(observed["template"].to_numpy()))
             .join(listed, ["group", "path"], "left", maintain_order="left")
             .filter((_AGREED == "nothing").fill_null(needs_all))
-            .with_columns(slot=UNDECIDED)
+            .with_columns(slot=UNASKED)
         )
 
 
 def _targets(rows: pl.DataFrame, pairs: pa.Table) -> pl.DataFrame:
     is_wanted = pl.col("group").is_in(pl.Series(pairs[GROUP]).unique().implode())
-    return rows.filter(is_wanted, _AGREED != "nothing")
+    return rows.filter(is_wanted, ~_AGREED.is_in(["nothing", "absent"]))
 
 
 def _with_marks(marks: pl.DataFrame | None, rows: pl.DataFrame) -> pl.DataFrame | None:

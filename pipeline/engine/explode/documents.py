@@ -34,7 +34,7 @@ LETTERS = b"nsbz{["
 EMPTY_CONTAINERS = (b"{}", b"[]")
 EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = -1, -2, -3
 """The slots of what is no scalar. A container with content has `NO_VALUE`."""
-ANY_LEAF, UNDECIDED = -4, -5
+ANY_LEAF, UNASKED = -4, -5
 """Those of a target from peers, where it asks only that a path is there, or says nothing."""
 REORDERED = -6
 """That of an `ordered` array, on both sides, if its elements stand in another order."""

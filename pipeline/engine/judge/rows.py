@@ -14,7 +14,7 @@ from pipeline.base.arrays.codes import Flags, Ints
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
-from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNDECIDED
+from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNASKED
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import (
     STATUS,
@@ -43,8 +43,8 @@ STATUS_BY_TYPES = (
 # An empty container that meets one with content has no row: the content tells the story.
 _FILLED_ON_ONE_SIDE = (TARGET_IS_LEAF != OBSERVED_IS_LEAF) & _TARGET_TYPE.eq_missing(_OBSERVED_TYPE)
 _IS_COMPARED = IS_JOINED & ~_FILLED_ON_ONE_SIDE
-_IS_UNDECIDED = pl.col("target_slot") == UNDECIDED
-_HAS_NO_VALUE = pl.col("target_slot").is_in([ANY_LEAF, UNDECIDED])
+_IS_UNASKED = pl.col("target_slot") == UNASKED
+_HAS_NO_VALUE = pl.col("target_slot").is_in([ANY_LEAF, UNASKED])
 _IS_REORDERED = pl.col("target_slot") == REORDERED
 _PLACE = ["template", "path"]
 
@@ -78,7 +78,7 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     if has_conditions := any(rule.condition for rule in rules):
         has_row = _IS_COMPARED
     if has_special_slots := (rows["target_slot"].to_numpy() < NO_VALUE).any():
-        has_row, counts = _where_peers_differ(has_row, rules, rows), counts & ~_IS_UNDECIDED
+        has_row, counts = _where_peers_differ(has_row, rules, rows), counts & ~_IS_UNASKED
     if has_conditions:
         has_row |= pl.Series(by_rule((rule.is_required for rule in rules), rows))
         stands_alone = by_rule(((rule.otherwise or rule).condition for rule in rules), rows)

@@ -1,12 +1,12 @@
 // Unpacks the devices and rows that `pack.py` put into the page.
 const page = document.getElementById("packs").dataset;
-const OPEN = ["new", "persisting", "unseen", "undecided"];
+const OPEN = ["new", "persisting", "unseen"];
 const SEVERITY_RANK = { critical: 2, major: 1, minor: 0 };
 
 // What can be chosen, each value with its words. Any other kind's values are shown as they are.
 const WORDS = {
   state: {
-    new: "new", persisting: "old", unseen: "not seen", undecided: "its peers no longer agree", gone: "long absent",
+    new: "new", persisting: "old", unseen: "not seen", gone: "long absent",
     waived: "waived", fixed: "fixed", retargeted: "met by a moved target", excused: "ended by the rules", unknown: "not known to be fixed",
   },
   status: {
@@ -39,7 +39,6 @@ async function load() {
     presence: columns.presence[n],
     lastSeen: columns.lastSeen[n],
     deviations: columns.deviations[n],
-    undecided: 0,
   }));
   let number = 0;
   const rows = packed.kind.map((kind, n) => {
@@ -52,7 +51,6 @@ async function load() {
       problem, ofItsProblem, state, path, status, unit, reason, waiver, since, cause, source, wanted, observed, delta, allowed,
     };
   });
-  for (const row of rows) row.device.undecided += row.state === "undecided";
   rows.sort(
     (a, b) =>
       (SEVERITY_RANK[b.severity] ?? 0) - (SEVERITY_RANK[a.severity] ?? 0) ||

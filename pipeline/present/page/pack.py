@@ -30,12 +30,11 @@ ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
 
 _ROWS = f"""
 WITH drift AS (
-    SELECT *, presence = 'compared' AS compared, _history.source_of(leaf, false) AS source
+    SELECT *, presence = 'compared' AS compared, _history.source_of(leaf) AS source
     FROM _history.latest_drift AS leaf JOIN _history.latest_devices USING (doc_id)
 ),
 found AS (
-    SELECT *, true AS is_open, CASE WHEN is_undecided THEN 'undecided'
-        WHEN compared THEN change ELSE 'unseen' END AS state
+    SELECT *, true AS is_open, if(change <> 'unknown', change, 'unseen') AS state
     FROM drift WHERE deviates
     UNION ALL BY NAME
     SELECT * EXCLUDE (problem_id, since, opened_by), false AS is_open, 'waived' AS state
@@ -46,8 +45,7 @@ found AS (
 )
 SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver_place, expected,
     if(is_open AND presence = 'gone', 'gone', state) AS state, since, may_be_older, opened_by,
-    target_type, target_value, observed_type, observed_value, delta, allowed, size,
-    if(is_undecided, NULL, source) AS source,
+    target_type, target_value, observed_type, observed_value, delta, allowed, size, source,
     concat(if(is_open, problem_id, state), if(is_open AND presence = 'gone', ' gone', '')) AS lot
 FROM found
 """

@@ -82,6 +82,7 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
         "digest": digest,
         "not_judged": section(_NOT_JUDGED, "deviations DESC, last_seen DESC, doc_id"),
         "waivers": Section(waivers[:_WAIVERS_SHOWN], len(waivers)),
+        "moves": section(reader.moves(), "devices DESC, path", 50),
         "ended": section(_ENDED, "devices DESC, path, state"),
         "labels": section(_FAILING_LABELS, "excess DESC, label, value"),
         "rejects": section("FROM rejects", "source, record", 20),
@@ -123,7 +124,7 @@ def _environment() -> jinja2.Environment:
         "severity": sentences.severity_of,
         "news": sentences.news_of,
         "title": sentences.title,
-        "splits": sentences.splits,
+        "moves": sentences.moves,
         "device_notes": sentences.device_notes,
         "history_note": sentences.history_note,
     }

@@ -48,7 +48,7 @@ function rowTable(rows, filter, data) {
     const scale = row.used < 10 ? 10 : 1;
     const times = Math.floor(row.used * scale + 1e-9) / scale;
     const isUnseen = ["unseen", "gone"].includes(row.state);
-    const state = isUnseen ? `not seen since ${row.device.lastSeen}` : WORDS.state[row.state];
+    const state = isUnseen && row.device.lastSeen ? `not seen since ${row.device.lastSeen}` : WORDS.state[row.state];
     const cause = OPEN.includes(row.state) || isUnseen ? (CAUSES[row.cause] ?? "cause not known") : "";
     return {
       Device: deviceLink(row.device),
@@ -68,7 +68,6 @@ function rowTable(rows, filter, data) {
 
 function standing(device) {
   const drift = counted(device.deviations, "deviating leaf", "deviating leaves");
-  if (device.undecided) return `${drift}, and ${count(device.undecided)} on which its peers no longer agree`;
   if (device.presence === "compared") return device.deviations ? drift : "conforms";
   const [presence, verb] = { untargeted: ["seen with nothing to judge", "compared"], gone: ["absent", "seen"] }[device.presence] ?? [device.presence, "seen"];
   return `${presence}, ${device.lastSeen ? `last ${verb} on ${device.lastSeen} with ${drift}` : `not ${verb} since the history starts`}`;
@@ -107,7 +106,7 @@ function aboutOneDevice(device, { terms }, data) {
     element("p", "", tags(device, { terms: [] }, data)),
     titlesOf(open),
     rowTable([...open, ...own.filter((row) => !open.includes(row))], { terms: [] }, data),
-    open.length < device.deviations + device.undecided ? onlyAPart(`Only ${count(open.length)} of them fit on this page.`) : "",
+    open.length < device.deviations ? onlyAPart(`Only ${count(open.length)} of them fit on this page.`) : "",
     element("p", "muted", "All of it, and its history: ", command("show", device.id)),
   ];
 }
@@ -142,7 +141,7 @@ function aboutTheirDevices(filter, found, data) {
   const devices = found.devices.filter((device) => filter.text || valuesOf(filter.terms, "device").length || device.presence !== "gone");
   if (!isAboutDevices || !devices.length) return [];
   const unjudged = devices.filter((device) => device.presence !== "compared");
-  const drifting = devices.filter((device) => device.presence === "compared" && device.deviations + device.undecided).length;
+  const drifting = devices.filter((device) => device.presence === "compared" && device.deviations).length;
   const presences = valuesOf(filter.terms, "presence");
   const inAll = presences.reduce((sum, presence) => sum + (data.totals.presence[presence] ?? 0), 0);
   const isWhole = data.hasAllDevices || (presences.length === filter.terms.length && devices.length === inAll);

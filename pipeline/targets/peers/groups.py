@@ -1,6 +1,7 @@
 """Finds the groups of peers, and the rules that hold for each as a whole."""
 
-from collections import Counter
+import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -11,7 +12,9 @@ import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import Ints, encode_objects
 from pipeline.engine.batch_rules import overrides_of
+from pipeline.engine.explode.cutting import count_leaves
 from pipeline.read.outcomes import FeedTally
+from pipeline.read.pairing.batch import as_json
 from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.rules.book import Overrides
 from pipeline.rules.files import rulebook_of
@@ -19,19 +22,30 @@ from pipeline.workers.pools import Workers
 
 Key = tuple[str, ...]
 """The values of the labels that make a group."""
-_Members = tuple[int, Overrides]
-"""How many devices of a group have been found, and the overrides that they have in common."""
+_Members = tuple[list[int], Overrides]
+"""The leaves of each device that has been found of a group, and the overrides that all have."""
 
 
 class Group(NamedTuple):
     number: int
-    devices: int
-    """Those that reported. The engine may yet reject some."""
+    voters: int
+    """The engine may yet reject some."""
+    stubs: int
+    """The devices with too few leaves to vote, as where an export only says "unreachable"."""
+    fewest_leaves: int
     overrides: Overrides
     """Those that apply to all of its devices, by which it votes."""
 
+    @classmethod
+    def of(cls, number: int, leaves: Sequence[int], overrides: Overrides) -> "Group":
+        """A stub has under half the median's leaves. Of two devices, neither is taken for one."""
+        leaves = [count for count in leaves if count]
+        fewest = math.ceil(statistics.median(leaves) / 2) if len(leaves) > 2 else 1
+        voters = sum(count >= fewest for count in leaves)
+        return cls(number, voters, len(leaves) - voters, fewest, overrides)
 
-NO_GROUP = Group(-1, 0, 0)
+
+NO_GROUP = Group(-1, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -47,39 +61,63 @@ class Groups:
         return codes, [NO_GROUP if key is None else self.by_key[key] for key in keys]
 
 
+class AllGroups(NamedTuple):
+    by_key: dict[Key, Group]
+    """In the order of their numbers."""
+    of_shards: list[Groups]
+    key_of_device: dict[str, Key]
+    """For the devices that were asked about."""
+
+
 @dataclass(frozen=True)
 class _Task:
     shard: Shard
     labels: tuple[str, ...]
     rules: str
+    devices: frozenset[str]
 
 
 def find_groups(
-    shards: Sequence[Shard], labels: tuple[str, ...], rules: str, workers: Workers
-) -> tuple[list[Key], list[Groups]]:
-    """Returns the key of each group by its number, and the groups of each shard."""
-    found = workers.map("finding peers", _find, [_Task(shard, labels, rules) for shard in shards])
+    shards: Sequence[Shard],
+    labels: tuple[str, ...],
+    rules: str,
+    devices: frozenset[str],
+    workers: Workers,
+) -> AllGroups:
+    """Also finds the groups of some `devices`."""
+    tasks = [_Task(shard, labels, rules, devices) for shard in shards]
+    found = workers.map("finding peers", _find, tasks)
     everywhere = dict[Key, _Members]()
-    for key, members in chain.from_iterable(of_shard.items() for of_shard in found):
+    for key, members in chain.from_iterable(of_shard.items() for of_shard, _ in found):
         _add(everywhere, key, members)
-    keys = sorted(everywhere)
-    groups = {key: Group(number, *everywhere[key]) for number, key in enumerate(keys)}
-    return keys, [Groups(labels, {key: groups[key] for key in of_shard}) for of_shard in found]
+    groups = {key: Group.of(n, *everywhere[key]) for n, key in enumerate(sorted(everywhere))}
+    return AllGroups(
+        groups,
+        [Groups(labels, {key: groups[key] for key in of_shard}) for of_shard, _ in found],
+        dict(chain.from_iterable(keys.items() for _, keys in found)),
+    )
 
 
-def _find(task: _Task) -> dict[Key, _Members]:
-    book, groups = rulebook_of(task.rules), dict[Key, _Members]()
+def _find(task: _Task) -> tuple[dict[Key, _Members], dict[str, Key]]:
+    book, groups, key_of_device = rulebook_of(task.rules), dict[Key, _Members](), dict[str, Key]()
     for batch, _ in open_shard(task.shard, FeedTally()):
-        alike = Counter(zip(_keys(batch, task.labels), overrides_of(batch, book), strict=True))
-        for (key, overrides), devices in alike.items():
+        columns = batch["doc_id"].to_pylist(), leaves_of(batch).tolist(), overrides_of(batch, book)
+        for key, doc_id, leaves, overrides in zip(_keys(batch, task.labels), *columns, strict=True):
             if key is not None:
-                _add(groups, key, (devices, overrides))
-    return groups
+                _add(groups, key, ([leaves], overrides))
+                if doc_id in task.devices:
+                    key_of_device[doc_id] = key
+    return groups, key_of_device
 
 
 def _add(groups: dict[Key, _Members], key: Key, more: _Members) -> None:
-    devices, overrides = groups.get(key, (0, more[1]))
-    groups[key] = devices + more[0], overrides & more[1]
+    leaves, overrides = groups.get(key, ([], more[1]))
+    leaves += more[0]
+    groups[key] = leaves, overrides & more[1]
+
+
+def leaves_of(batch: pa.Table) -> Ints:
+    return count_leaves(as_json(batch["observed"]))
 
 
 def label_of(batch: pa.Table, name: str) -> pa.ChunkedArray:

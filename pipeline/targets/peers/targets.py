@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,8 +14,11 @@ import pyarrow.compute as pc
 from pipeline.engine.batch_rules import MARKS
 from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
+from pipeline.read.outcomes import FeedTally
+from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.rules.book import Rulebook
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
+from pipeline.rules.files import rulebook_of
 from pipeline.targets.peers.groups import NO_GROUP, Group, Groups, label_of
 from pipeline.targets.peers.parts import Part
 from pipeline.targets.source import TargetSource, TargetTally
@@ -31,11 +35,29 @@ AGREED = pa.schema(
 )
 
 
+_WAIVED = pl.Schema(
+    {
+        "group_id": pl.Int32(),
+        **dict.fromkeys(("path", "observed_type", "observed_value", "waiver"), pl.String()),
+    }
+)
+
+
+class Terms(NamedTuple):
+    """How a group stands tonight. The defaults are for one that has no vote."""
+
+    needs_all: bool = False
+    """Whether most of it means all."""
+    is_too_new: bool = False
+    """Whether it is small, and has no earlier date to be held to."""
+    has_a_value: bool = False
+
+
 @dataclass(frozen=True)
 class PeerTargets(TargetSource):
     groups: Groups
-    needs_all: dict[int, bool]
-    """By the number of each group that is large enough: whether most of it means all."""
+    terms: dict[int, Terms]
+    """By the number of each group that has a vote."""
     agreed: Part | None
     """Its rows of `sql/peers/for_shards.sql`, if it has any."""
     out_of_range: frozenset[str]
@@ -48,7 +70,7 @@ class PeerTargets(TargetSource):
         batch = batch.append_column(GROUP, pa.array(codes))
         for comparison in compare(batch, book, run_date, agreement):
             comparison = self._with_rejects(comparison)
-            self._count_the_alone(comparison, groups, agreement, tally)
+            self._count_the_untargeted(comparison, groups, tally)
             rows = comparison.rows
             source = pl.when(rows["target_value"].is_not_null()).then(
                 pl.lit(PEERS, pl.Enum([PEERS]))
@@ -58,8 +80,8 @@ class PeerTargets(TargetSource):
     def _agreement(self, groups: list[Group]) -> Agreement:
         """A shard may have far more groups than one of its batches, so only those are kept."""
         terms = [
-            GroupTerms(number in self.needs_all, self.needs_all.get(number, False))
-            for number, _, _ in groups
+            GroupTerms(one.has_a_value and not one.is_too_new, one.needs_all)
+            for one in (self.terms.get(group.number, Terms()) for group in groups)
         ]
         numbers = pa.array([group.number for group in groups], pa.int32())
         parts = (
@@ -79,17 +101,47 @@ class PeerTargets(TargetSource):
         rows = comparison.rows.filter(~pl.col("pair").is_in(list(faults)))
         return replace(comparison, rows=rows, faults=faults)
 
-    def _count_the_alone(
-        self,
-        comparison: ComparedBatch,
-        groups: list[Group],
-        agreement: Agreement,
-        tally: TargetTally,
+    def _count_the_untargeted(
+        self, comparison: ComparedBatch, groups: list[Group], tally: TargetTally
     ) -> None:
         pairs = comparison.pairs
         is_seen = ~pairs["is_silent"].to_numpy()
         is_seen[list(comparison.faults)] = False
         for name in self.groups.labels:
             tally.lacking[name] += int((is_seen & label_of(pairs, name).is_null().to_numpy()).sum())
-        has_group = np.take([group != NO_GROUP for group in groups], pairs[GROUP])
-        tally.in_small_groups += int((is_seen & has_group & ~agreement.have_targets(pairs)).sum())
+        sizes = np.bincount(pairs[GROUP].to_numpy()[is_seen], minlength=len(groups)).tolist()
+        for group, devices in zip(groups, sizes, strict=True):
+            if (terms := self.terms.get(group.number)) is None:
+                tally.alone += devices * (group != NO_GROUP)
+            elif terms.is_too_new:
+                tally.in_new_small_groups += devices
+            elif not terms.has_a_value:
+                tally.with_no_agreed_value += devices
+
+
+class WaivedTask(NamedTuple):
+    shard: Shard
+    targets: PeerTargets
+    rules: str
+    run_date: date
+    places: pl.DataFrame
+    """Each `group_id` and `path` that is asked about."""
+
+
+def count_waived(task: WaivedTask) -> pl.DataFrame:
+    """Counts the `devices` that are waived at some places, by their value and their `waiver`."""
+    book, found = rulebook_of(task.rules), [_WAIVED.to_frame()]
+
+    def groups_of(pairs: pa.Table) -> pl.Series:
+        codes, groups = task.targets.groups.of(pairs)
+        return pl.Series([group.number for group in groups], dtype=pl.Int32)[codes]
+
+    for batch, _ in open_shard(task.shard, FeedTally()):
+        wanted = batch.filter(groups_of(batch).is_in(task.places["group_id"].implode()).to_arrow())
+        for comparison in task.targets.compare(wanted, book, task.run_date, TargetTally()):
+            rows = comparison.rows.drop_nulls("waiver")
+            rows = rows.filter((comparison.presence == "compared")[rows["pair"]])
+            rows = rows.with_columns(group_id=groups_of(comparison.pairs)[rows["pair"]])
+            rows = rows[_WAIVED.names()].cast(_WAIVED)
+            found.append(rows.join(task.places, task.places.columns, "semi"))
+    return pl.concat(found).group_by(_WAIVED.names()).len("devices")

@@ -30,9 +30,9 @@ from pipeline.rules.checks.numbers import Numbers
 from pipeline.rules.files import rulebook_of
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import are_among, are_secret
-from pipeline.targets.peers.groups import Groups
+from pipeline.targets.peers.groups import Groups, leaves_of
 from pipeline.targets.peers.parts import Part, PartWriter
-from pipeline.targets.settings import FEWEST_PEERS
+from pipeline.targets.settings import FEWEST_VOTERS
 
 _PLACE = pa.schema({"group_id": pa.int32(), "path": pa.large_string()})
 PATH_VOTES = pa.schema(
@@ -103,8 +103,9 @@ def count_votes(task: VoteTask) -> Turnout:
             codes, groups = task.groups.of(batch)
             numbers = np.array([group.number for group in groups], np.int32)
             batch = batch.append_column(GROUP, pa.array(codes))
-            has_enough = np.array([group.devices >= FEWEST_PEERS for group in groups], np.bool_)
-            batch = batch.filter(has_enough.take(codes))
+            has_enough = np.array([group.voters >= FEWEST_VOTERS for group in groups], np.bool_)
+            fewest_leaves = np.array([group.fewest_leaves for group in groups]).take(codes)
+            batch = batch.filter(has_enough.take(codes) & (leaves_of(batch) >= fewest_leaves))
             overrides = [group.overrides for group in groups]
             for votes in in_parts(batch, partial(_votes, overrides=overrides, book=book)):
                 share_of_path = _hashes(votes.words, by_first_key=by_first_key)

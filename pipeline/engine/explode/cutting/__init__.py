@@ -1,6 +1,6 @@
 """Cuts documents into shapes and values, and shapes into tokens.
 
-This is the engine's only work on single bytes and bits. The rest needs just the two functions here.
+This is the engine's only work on single bytes and bits. The rest needs just the functions here.
 """
 
 from dataclasses import replace
@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from pipeline.base.arrays.codes import encode
 from pipeline.engine.explode.cutting.structs import cut_structs
-from pipeline.engine.explode.cutting.text import cut_text
+from pipeline.engine.explode.cutting.text import count_leaves, cut_text
 from pipeline.engine.explode.cutting.tokens import CLOSING_BRACKET, cut_shapes
 from pipeline.engine.explode.documents import Documents
 
-__all__ = ["CLOSING_BRACKET", "cut_documents", "cut_shapes"]
+__all__ = ["CLOSING_BRACKET", "count_leaves", "cut_documents", "cut_shapes"]
 
 
 def cut_documents(target: pa.Array, observed: pa.Array) -> Documents:

@@ -17,9 +17,20 @@ numbers stay as they were written. The gaps, joined by one letter for each scala
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.arrays import lexer
-from pipeline.base.arrays.codes import Bytes, Ints, encode_arrow, pieces, ranges, take, unpack
+from pipeline.base.arrays.codes import (
+    Bytes,
+    Flags,
+    Ints,
+    encode_arrow,
+    pieces,
+    ranges,
+    take,
+    unpack,
+)
+from pipeline.base.vocabulary import EMPTY_DOCUMENT
 from pipeline.engine.explode.documents import EMPTY_CONTAINERS, Documents
 
 _LETTER_BY_FIRST_BYTE = bytes(
@@ -61,6 +72,24 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
     return Documents(shape, shapes, pieces(text, cuts), gap_pieces + 1, first_scalar)
 
 
+def count_leaves(documents: pa.Array) -> Ints:
+    """Between any two leaves stands one comma. A document with no members counts as none.
+
+    >>> count_leaves(pa.array([b'{"a": "x,y", "b": [[], 1]}', b"{}"], pa.large_binary())).tolist()
+    [3, 0]
+    """
+    text, cuts = _end_to_end(documents)
+    quotes, backslash, comma = lexer.masks(text, lexer.is_quote, lexer.is_backslash, _is_comma)
+    commas = lexer.positions(comma & ~lexer.strings(quotes, lexer.positions(backslash)))
+    has_members = ~np.asarray(pc.match_substring_regex(documents, EMPTY_DOCUMENT))
+    leaves: Ints = np.diff(np.searchsorted(commas, cuts)) + has_members
+    return leaves
+
+
+def _is_comma(text: Bytes) -> Flags:
+    return np.equal(text, ord(","))
+
+
 def _end_to_end(*sides: pa.Array) -> tuple[Bytes, Ints]:
     """Returns a copy of all the text, after `_HEAD`, and the cuts between its documents."""
     texts, cuts = zip(*map(unpack, sides), strict=True)
@@ -81,7 +110,7 @@ def _find_scalars(text: Bytes) -> tuple[Ints, Ints]:
         lambda part: part == ord(":"),
         lambda part: part <= ord(" "),
         lexer.is_bracket,
-        lambda part: part == ord(","),
+        _is_comma,
     )
     backslashes = lexer.positions(backslash)
     outside_strings = ~lexer.strings(quotes, backslashes)

@@ -1,0 +1,75 @@
+-- One row is a group and a path where tonight's vote is not written as the earlier target `was`.
+-- Each date gives its own numbers to the elements that secrets name, so those cannot be matched.
+WITH secret_paths AS MATERIALIZED (
+    SELECT DISTINCT group_id, unnumbered(numbered_path) AS path FROM voted WHERE numbered_path IS NOT NULL
+),
+
+by_path AS (
+    FROM (
+        FROM voted ANTI JOIN secret_paths AS secret
+            ON (secret.group_id, secret.path) = (voted.group_id, unnumbered(coalesce(numbered_path, voted.path)))
+    )
+    FULL JOIN (
+        FROM earlier_targets AS earlier ANTI JOIN secret_paths AS secret
+            ON (secret.group_id, secret.path) = (earlier.group_id, unnumbered(earlier.path))
+    ) USING (group_id, path)
+),
+
+-- So an element that has lost its majority is wanted if over half of the devices have it.
+by_array AS (
+    SELECT voted.*, if(is_common OR was.agreed = 'nothing', was, struct_update(was, agreed := 'absent')) AS was
+    FROM voted
+    LEFT JOIN (
+        SELECT
+            group_id,
+            unnumbered(path) AS path,
+            arg_max(
+                struct_update(was, value := '***'),
+                (list_position(['absent', 'container', 'value', 'present', 'nothing'], was.agreed), path)
+            ) AS was
+        FROM earlier_targets
+        WHERE contains(path, '/~#')
+        GROUP BY ALL
+    ) AS earlier ON (earlier.group_id, earlier.path) = (voted.group_id, unnumbered(numbered_path))
+    WHERE numbered_path IS NOT NULL AND agreed IN ('present', 'nothing')
+),
+
+-- A path that is not listed was absent, unless it is a container: those are listed by their content.
+paired AS (
+    SELECT
+        group_id,
+        path,
+        coalesce(agreed, 'absent') AS agreed,
+        type,
+        value,
+        coalesce(was.agreed, if(last_vote IS NULL OR has_content, NULL, 'absent')) AS earlier_agreed,
+        CASE earlier_agreed
+            WHEN 'container' THEN coalesce(was.type, container_type)
+            WHEN 'value' THEN coalesce(was.type, likely_type(was.value, commonest.type))
+        END AS earlier_type,
+        if(earlier_agreed = 'value', was.value, NULL) AS earlier_value,
+        was.held_since,
+        coalesce(was.last_agreed, last_vote) AS last_agreed,
+        names,
+        folded
+    FROM (FROM by_path UNION ALL BY NAME FROM by_array)
+    JOIN groups USING (group_id)
+),
+
+contested AS (
+    FROM paired
+    WHERE earlier_agreed IS NOT NULL
+        AND (agreed, type, value) IS DISTINCT FROM (earlier_agreed, earlier_type, earlier_value)
+),
+
+-- While a target is held, the values that are waived there cannot move it either.
+deviating AS (
+    SELECT group_id, path, list(DISTINCT struct_pack(observed_type, observed_value)) AS deviating
+    FROM earlier_drift
+    JOIN groups USING (group_key)
+    JOIN (SELECT group_id, path, held_since FROM contested) USING (group_id, path)
+    WHERE deviates OR held_since IS NOT NULL
+    GROUP BY group_id, path
+)
+
+FROM contested LEFT JOIN deviating USING (group_id, path)
