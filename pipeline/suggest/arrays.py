@@ -10,22 +10,15 @@ import polars as pl
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors, unescape
 from pipeline.base.vocabulary import SIDES
-from pipeline.suggest.proposals import (
-    A_FEW,
-    A_THIRD,
-    MOST,
-    NEARLY_ALL,
-    Proposal,
-    about,
-    are_too_few,
-    first_that_holds,
-)
+from pipeline.suggest.groups import A_FEW, A_THIRD, FEWEST_DEVICES, MOST, NEARLY_ALL
+from pipeline.suggest.proposals import Proposal, about, first_that_holds
 from pipeline.suggest.survey import Survey
 
 _MEMBERS_TRIED, _MEMBERS_COMBINED = 12, 5
-_ARRAY = ["doc_id", "array"]
+_ARRAY = ["device", "array"]
 _ELEMENT = [*_ARRAY, "index"]
 _INNER = pl.col("inner")
+_VALUES = [pl.coalesce(pl.col(f"{side}_number").cast(pl.String), f"{side}_value") for side in SIDES]
 
 
 class _Trial(NamedTuple):
@@ -40,12 +33,24 @@ class _Trial(NamedTuple):
 def namings(survey: Survey) -> Iterator[Proposal]:
     """Outer arrays come first. Those within one that gets a key wait for the next draft."""
     renamed: set[str] = set()
-    for array in sorted(survey.arrays):
+    for array in sorted(survey.arrays & _with_moved_values(survey.rows)):
         if not survey.named.matching(array) and renamed.isdisjoint(ancestors(array)):
             rows = survey.rows.filter(pl.col("family").str.starts_with(f"{array}/"))
-            if not are_too_few(rows.filter("deviates")) and (trial := _best(rows, array)):
+            if not _are_too_few(rows.filter("deviates")) and (trial := _best(rows, array)):
                 yield (entry := _entry(array, trial, rows, survey))
                 renamed.update([] if entry.doubt else [array])
+
+
+def _with_moved_values(rows: pl.DataFrame) -> set[str]:
+    """Returns the containers in which a device has a value that its target has elsewhere."""
+    target, observed = (rows.select("device", "family", "path", value=value) for value in _VALUES)
+    differing = observed.join(target, target.columns, "anti")
+    moved = differing.join(target, ["device", "family", "value"], "semi")
+    return {above for family in moved["family"].unique() for above in ancestors(family)}
+
+
+def _are_too_few(rows: pl.DataFrame) -> bool:
+    return rows["device"].n_unique() < FEWEST_DEVICES
 
 
 def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
@@ -53,10 +58,7 @@ def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
     steps = f"(?s)^(?<array>(?:/[^/]*){{{array.count('/')}}})/(?<index>[^/]*)(?<inner>.*)"
     rows = rows.filter(~pl.col("is_masked"))
     rows = rows.with_columns(pl.col("path").str.extract_groups(steps).struct.unnest())
-    values = (
-        pl.coalesce(pl.col(f"{side}_number").cast(pl.String), f"{side}_value") for side in SIDES
-    )
-    sides = [rows.select(*_ELEMENT, _INNER, value=value).drop_nulls() for value in values]
+    sides = [rows.select(*_ELEMENT, _INNER, value=value).drop_nulls() for value in _VALUES]
     members = sides[0].filter(_INNER.str.count_matches("/") == 1).group_by(_INNER)
     common = members.agg(pl.len(), pl.col("value").n_unique())
     common = common.filter(pl.col("len") >= MOST * pl.col("len").max()).sort("value", "inner")
@@ -78,7 +80,7 @@ def _trial(key: tuple[str, ...], target: pl.DataFrame, observed: pl.DataFrame) -
         return None
     displaced = wanted.join(found, _ELEMENT, "semi").join(found, [*_ELEMENT, "name"], "anti")
     moves = displaced.join(found.group_by(*_ARRAY, "name").min(), [*_ARRAY, "name"])
-    if len(moves) < MOST * len(displaced) or are_too_few(moves):
+    if len(moves) < MOST * len(displaced) or _are_too_few(moves):
         return None
     by_position = target.join(moves, _ELEMENT)
     by_name = by_position.with_columns(index="index_right")
@@ -90,9 +92,11 @@ def _trial(key: tuple[str, ...], target: pl.DataFrame, observed: pl.DataFrame) -
 
 
 def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Proposal:
-    among = survey.sampled if survey.only_deviations else rows["doc_id"].n_unique()
-    share = trial.moves["doc_id"].n_unique() / among
-    label = share < NEARLY_ALL and survey.confining(trial.moves, rows)
+    among = survey.sampled if survey.only_deviations else rows["device"].n_unique()
+    share = trial.moves["device"].n_unique() / among
+    label = share < NEARLY_ALL and survey.confining(
+        trial.moves["device"].to_numpy(), rows["device"].to_numpy()
+    )
     positional = next(_counting_on_positions(array, survey), None)
     doubt = first_that_holds(
         (rows["is_guarded"].any(), "it has fields that are critical or have an expectation"),

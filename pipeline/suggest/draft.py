@@ -1,13 +1,16 @@
 """Puts a draft together: arrays first, then the values outside them, and extras."""
 
 import json
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from pipeline.base.errors import UsageError
@@ -22,17 +25,12 @@ from pipeline.report.connection import last_date
 from pipeline.rules.values import FILE_ENTRIES
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras
-from pipeline.suggest.proposals import (
-    FEWEST_DEVICES,
-    Group,
-    Proposal,
-    as_regex,
-    as_yaml,
-)
-from pipeline.suggest.spellings import spellings, with_spellings
+from pipeline.suggest.groups import FEWEST_DEVICES, Group
+from pipeline.suggest.proposals import Proposal, as_regex, as_yaml
+from pipeline.suggest.spellings import SPELLING_FIELDS, spellings, with_spellings
 from pipeline.suggest.survey import Survey
 from pipeline.suggest.trial import tried
-from pipeline.suggest.values import by_values
+from pipeline.suggest.values import VALUE_FIELDS, by_values
 
 _MOST_ENTRIES, _MOST_DOUBTS = 500, 12
 _ROWS_OF_A_MEMBER = 40
@@ -92,14 +90,7 @@ def _entries(survey: Survey) -> list[Proposal]:
     arrays = list(namings(survey))
     # By position, the values in such an array were compared with the wrong partners.
     renamed = {array.value for array in arrays if not array.doubt}
-    rows = with_spellings(survey.rows.filter(pl.col("deviates").any().over("family")))
-    rows = rows.with_columns(total=pl.col("observed_number").sum().over("doc_id", "family"))
-    found = (
-        _with_its_pattern(entry, survey)
-        for family in survey.groups(rows, "family")
-        if renamed.isdisjoint(ancestors(family.pattern))
-        for entry in _for_a_family(family, survey)
-    )
+    found = (_with_its_pattern(entry, survey) for entry in _for_values(survey, renamed))
     to_try = _largest(_loadable(found, survey), _MOST_ENTRIES)
     entries = [*arrays, *tried(to_try, survey)]
     entries += _largest(_loadable(extras(survey, entries), survey), _MOST_ENTRIES)
@@ -124,13 +115,23 @@ def _largest(entries: Iterable[Proposal], count: int) -> list[Proposal]:
     return sorted(entries, key=lambda entry: (bool(entry.doubt), -entry.removes))[:count]
 
 
-def _for_a_family(family: Group, survey: Survey) -> list[Proposal]:
-    """Returns entries for all of its paths or, where they need different ones, for each."""
-    is_a_member = pl.len().over("pattern") >= _ROWS_OF_A_MEMBER
-    rows = family.rows.filter(
-        is_a_member, ~pl.col("is_guarded"), pl.col("pattern") != family.pattern
-    )
-    each = [_for_a_group(member, survey) for member in survey.groups(rows, "pattern")]
+def _for_values(survey: Survey, renamed: set[str]) -> Iterator[Proposal]:
+    """Yields entries for all paths of a family or, where they need different ones, for each."""
+    rows = with_spellings(survey.rows.filter(pl.col("deviates").any().over("family")))
+    fields = (*SPELLING_FIELDS, *VALUE_FIELDS)
+    rows = rows.with_columns(total=pl.col("observed_number").sum().over("device", "family"))
+    is_a_member = (pl.len().over("pattern") >= _ROWS_OF_A_MEMBER) & ~pl.col("is_guarded")
+    of_members = rows.filter(is_a_member, pl.col("pattern") != pl.col("family"))
+    members = defaultdict[str, list[Group]](list)
+    for member in survey.groups(of_members, "pattern", *fields):
+        members[member.family].append(member)
+    for family in survey.groups(rows, "family", *fields):
+        if renamed.isdisjoint(ancestors(family.pattern)):
+            yield from _for_a_family(family, members[family.pattern], survey)
+
+
+def _for_a_family(family: Group, members: list[Group], survey: Survey) -> list[Proposal]:
+    each = [_for_a_group(member, survey) for member in members]
     if not family.rows["is_guarded"].any():
         whole = _for_a_group(family, survey)
         if all(len(own) == len(whole) and all(map(Proposal.is_like, own, whole)) for own in each):
@@ -140,10 +141,9 @@ def _for_a_family(family: Group, survey: Survey) -> list[Proposal]:
 
 def _for_a_group(group: Group, survey: Survey) -> list[Proposal]:
     spelled = dict(spellings(group, survey))
-    quieted = pl.any_horizontal(
-        False, *(rows for proposal, rows in spelled.items() if not proposal.doubt)
-    )
-    entry = by_values(replace(group, rows=group.rows.filter(~quieted)), survey)
+    if quieted := [rows for proposal, rows in spelled.items() if not proposal.doubt]:
+        group = replace(group, rows=group.rows[~np.any(quieted, axis=0)])
+    entry = by_values(group, survey)
     if not entry:
         return list(spelled)
     return [entry] if entry.option == "ignore_fields" and not entry.doubt else [*spelled, entry]
@@ -154,9 +154,9 @@ def _with_its_pattern(entry: Proposal, survey: Survey) -> Proposal:
     is_expectation, start = entry.option == "expect", entry.value.partition("/*")[0]
     if start == entry.value and not is_expectation:
         return entry
-    others = [
-        family for family in survey.families if family != entry.family and family.startswith(start)
-    ]
+    later = survey.families[bisect_left(survey.families, start) :]
+    alike = takewhile(lambda family: family.startswith(start), later)
+    others = [family for family in alike if family != entry.family]
 
     def reaches_others(pattern: str) -> bool:
         patterns = PatternSet([pattern])

@@ -7,7 +7,8 @@ import polars as pl
 from pipeline.base.patterns import PatternSet
 from pipeline.base.pointers import ancestors
 from pipeline.base.sql_text import sql_file
-from pipeline.suggest.proposals import A_FEW, FEWEST_DEVICES, Proposal, about, first_that_holds
+from pipeline.suggest.groups import A_FEW, FEWEST_DEVICES
+from pipeline.suggest.proposals import Proposal, about, first_that_holds
 from pipeline.suggest.survey import Survey
 
 _USUAL_PERCENT = 95

@@ -5,19 +5,16 @@ import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Self
 
-import polars as pl
-
 from pipeline.base.figures import counted, spelled
+from pipeline.suggest.groups import Flags, Group, Records
 
-FEWEST_DEVICES = 10
-"""Fewer are no evidence of how a fleet behaves."""
-A_FEW, A_THIRD, MOST, NEARLY_ALL = 0.1, 1 / 3, 0.5, 0.8
-"""Shares of the devices. What only a few have is taken for a fault, however harmless it looks."""
+Members = Mapping[str, object]
+
 NEEDS_TWO_DATES = "it takes two dates to tell this from a fault; suggest again after the next run"
 
 _ORDER = (
@@ -31,35 +28,13 @@ _PLAIN = re.compile(r"/[A-Za-z0-9_/*.~-]*")
 _LONGEST_COMMENT = 2000
 
 
-@dataclass(frozen=True)
-class Group:
-    """A family of paths, or one of them. Its counts are of all the devices that were compared."""
-
-    pattern: str
-    rows: pl.DataFrame
-    """Those in the sample that are not waived."""
-    scale: float
-    total: int
-    passing: int
-    deviations: int
-
-    def share(self, rows: pl.DataFrame) -> float:
-        """It goes by the counts, as a report need not hold the rows that are in tolerance."""
-        return min(len(rows) * self.scale / self.total, 1)
-
-    def proposal(
-        self, option: str, evidence: str, members: Mapping[str, object], doubt: str | None = None
-    ) -> "Proposal":
-        return Proposal(option, self.pattern, evidence, members, doubt, self.deviations, self)
-
-
 @dataclass(frozen=True, eq=False)
 class Proposal:
     option: str
     value: str
     """A pattern."""
     evidence: str
-    members: Mapping[str, object] = field(default_factory=dict)
+    members: Members = field(default_factory=dict)
     """Those beside `field`, if the option lists objects."""
     doubt: str | None = None
     """Why the owner has to decide. Such an entry is written as a comment."""
@@ -70,14 +45,20 @@ class Proposal:
     """Stands in for `value`, where that would mean too much."""
     is_quoted: bool = False
     """Whether it needs `numeric_strings` beside it."""
-    is_apart: pl.Expr | None = None
-    """The rows that it must not hide."""
+    is_apart: Callable[[Records], Flags] | None = None
+    """Finds the rows that it must not hide."""
     chance: float | None = None
     """If it allows any value: how likely one is to be the same on two dates by chance."""
 
+    @classmethod
+    def of(
+        cls, group: Group, option: str, evidence: str, members: Members, doubt: str | None = None
+    ) -> Self:
+        return cls(option, group.pattern, evidence, members, doubt, group.deviations, group)
+
     @property
     def family(self) -> str:
-        return str(self.group.rows["family"][0]) if self.group else self.value
+        return self.group.family if self.group else self.value
 
     @property
     def pattern(self) -> str:
@@ -97,10 +78,6 @@ class Proposal:
 
 def first_that_holds(*doubts: tuple[object, str]) -> str | None:
     return next((reason for holds, reason in doubts if holds), None)
-
-
-def are_too_few(rows: pl.DataFrame) -> bool:
-    return rows["doc_id"].n_unique() < FEWEST_DEVICES
 
 
 def as_regex(pattern: str) -> str:

@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
+import numpy as np
 import polars as pl
 
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.meanings import KINDS
-from pipeline.suggest.proposals import A_FEW, Group, Proposal, about, are_too_few, first_that_holds
+from pipeline.suggest.groups import A_FEW, ARE_NUMERALS, Fields, Flags, Group, are_too_few
+from pipeline.suggest.proposals import Proposal, about, first_that_holds
 from pipeline.suggest.survey import Survey
 from pipeline.suggest.trial import judged
 
@@ -25,16 +27,18 @@ _READINGS = {
 }
 """Of those that quiet as many rows, the first is taken."""
 _EVIDENCE = _READINGS | {_EMPTIES: "say nothing, as their target does, but in another way"}
-_ARE_NUMERALS = pl.all_horizontal(
-    pl.col("^.*_kind$").eq_missing("number"), pl.col("status") == "out_of_tolerance"
+SPELLING_FIELDS: Fields = (
+    *_EVIDENCE,
+    pl.sum_horizontal(pl.col("^.*_value$").str.count_matches(",", literal=True)).alias("commas"),
 )
-"""The version "2.1" is not "2.10". Only a real number on the other side shows that it is none."""
+"""What `spellings` reads of a record."""
 
 
 def with_spellings(rows: pl.DataFrame) -> pl.DataFrame:
     """Adds a column for each option or kind, which says whether it would quiet the row."""
-    rows = rows.with_row_index("row")
-    some = rows.filter("deviates", ~_ARE_NUMERALS, ~pl.col("is_masked"))
+    some = rows.filter("deviates", ~ARE_NUMERALS, ~pl.col("is_masked"))
+    # These rules treat all paths alike, so one path spares matching thousands.
+    some = some.with_columns(path=pl.lit("/value"))
     for name in _EVIDENCE:
         if name == _JSON:
             found = map(_same_json, some["target_value"], some["observed_value"])
@@ -50,24 +54,23 @@ def with_spellings(rows: pl.DataFrame) -> pl.DataFrame:
     return rows
 
 
-def spellings(group: Group, survey: Survey) -> Iterator[tuple[Proposal, pl.Expr]]:
+def spellings(group: Group, survey: Survey) -> Iterator[tuple[Proposal, Flags]]:
     """Yields each entry with the rows that it quiets."""
-    for name in (max(_READINGS, key=lambda one: group.rows[one].sum()), _EMPTIES):
-        if len(rows := group.rows.filter(name)):
+    for name in (max(_READINGS, key=lambda one: np.count_nonzero(group.rows[one])), _EMPTIES):
+        if len(rows := group.rows[group.rows[name]]):
             doubt = first_that_holds(
                 (group.share(rows) < A_FEW or are_too_few(rows), "only a few devices do so"),
                 (name == _JSON and _may_be_too_large(group, survey), "it may exceed max_fields"),
             )
             option, members = ("compare_as", {"as": name}) if name in KINDS else (name, {})
             evidence = f"{about(group.share(rows))} of the values {_EVIDENCE[name]}."
-            entry = group.proposal(option, evidence, members, doubt)
-            yield replace(entry, is_apart=_ARE_NUMERALS), pl.col(name)
+            entry = Proposal.of(group, option, evidence, members, doubt)
+            yield replace(entry, is_apart=lambda rows: rows["are_numerals"]), group.rows[name]
 
 
 def _may_be_too_large(group: Group, survey: Survey) -> bool:
     """A device outside the sample may have twice the leaves of any within it."""
-    commas = pl.sum_horizontal(pl.col("^.*_value$").str.count_matches(",")).sum().over("doc_id")
-    leaves = group.rows.select(commas.max()).item() + 2 * max(survey.rows["doc_id"].unique_counts())
+    leaves = np.bincount(group.rows["device"], group.rows["commas"]).max() + 2 * survey.most_rows
     return bool(2 * leaves > survey.policies[0].max_fields)
 
 

@@ -9,14 +9,11 @@ measured by itself, and the quieter one counts. Below, a third of the devices ar
 """
 
 from decimal import ROUND_CEILING, Context, Decimal
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import polars as pl
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Size = TypeVar("Size", Floats, pl.Expr)
+from pipeline.suggest.groups import Floats
 
 _TWO_DIGITS_UP = Context(prec=2, rounding=ROUND_CEILING)
 _LESSER_SIDE = 0.2
@@ -32,7 +29,7 @@ class Spread(NamedTuple):
     def members(self) -> dict[str, Decimal]:
         return {"tolerance_ratio": self.ratio} if self.ratio else {"tolerance_abs": self.floor}
 
-    def allowed(self, size: Size) -> Size:
+    def allowed(self, size: Floats) -> Floats:
         """It has a floor or a ratio, and never both."""
         return size * float(self.ratio) + float(self.floor)
 
@@ -42,7 +39,7 @@ def spread_of(distance: Floats, size: Floats) -> Spread:
     limit, is_two_sided = _limit(distance)
     is_whole = (distance == distance.round()).all()
     absolute = Spread(_rounded(np.floor(limit) if is_whole else limit), Decimal(0), is_two_sided)
-    small, large = np.quantile(size, [0.1, 0.9])
+    small, large = quantiles(size, 0.1, 0.9)
     # Among numbers of one size, a ratio says nothing that an amount does not.
     if not (is_two_sided and size.all() and large > 1.5 * small):
         return absolute
@@ -60,6 +57,21 @@ def spread_of(distance: Floats, size: Floats) -> Spread:
     return relative if gain > 0.01 or (is_tighter and gain > -0.01) else absolute
 
 
+def quantiles(values: Floats, *shares: float) -> list[float]:
+    """As `np.quantile`, which takes ten times as long over a few dozen values.
+
+    >>> quantiles(np.array([4.0, 1.0, 2.0]), 0.25, 0.5, 1)
+    [1.5, 2.0, 4.0]
+    """
+    ordered, last = np.sort(values), len(values) - 1
+    found = []
+    for share in shares:
+        index, part = divmod(share * last, 1)
+        below, above = ordered.item(int(index)), ordered.item(min(int(index) + 1, last))
+        found.append(below + (above - below) * part)
+    return found
+
+
 def _limit(distance: Floats) -> tuple[float, bool]:
     """Returns how far the noise reaches, and whether it does so on both sides."""
     sides = [side for side in (distance[distance > 0], -distance[distance < 0]) if len(side) >= 3]
@@ -74,11 +86,11 @@ def _limit(distance: Floats) -> tuple[float, bool]:
 
 def _reach(side: Floats) -> float:
     """Clips the outliers, and goes some way beyond what is left: 3.8 sigma of normal noise."""
-    limit = 7 * float(np.median(side))
+    limit = 7 * quantiles(side, 0.5)[0]
     for _ in range(3):
-        most, nearly_all = np.quantile(side[side <= limit], [0.9, 0.995])
+        most, nearly_all = quantiles(side[side <= limit], 0.9, 0.995)
         limit = min(2.3 * most, 1.5 * nearly_all)
-    return float(limit)
+    return limit
 
 
 def _rounded(limit: float) -> Decimal:

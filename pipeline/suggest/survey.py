@@ -9,6 +9,7 @@ from datetime import date
 from string import Template
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from pipeline.base.patterns import PatternSet
@@ -20,7 +21,7 @@ from pipeline.rules.checks.numeric_strings import is_numeric
 from pipeline.rules.checks.timestamps import nanoseconds_of
 from pipeline.rules.files import load_rules
 from pipeline.rules.parsing import parse_json
-from pipeline.suggest.proposals import A_FEW, Group
+from pipeline.suggest.groups import A_FEW, Devices, Group, Labels, as_records
 
 _SAMPLED_ROWS, _MOST_ROWS, _SAMPLED_DEVICES = 120_000, 1_000_000, 1000
 """So many devices are sampled even if their rows are more than usual, unless far too many."""
@@ -30,7 +31,8 @@ _MADE_UP = "[0-9]|^[a-fA-F:-]{6,}$"
 _TABLES = """
 CREATE VIEW earlier AS {earlier};
 CREATE VIEW compared AS FROM documents WHERE coalesce(presence, 'compared') = 'compared';
-CREATE TABLE sampled AS SELECT doc_id, labels FROM compared ORDER BY hash(doc_id), 1 LIMIT {count}
+CREATE TABLE sampled AS SELECT *, row_number() OVER (ORDER BY doc_id) - 1 AS device
+FROM (SELECT doc_id, labels FROM compared ORDER BY hash(doc_id), 1 LIMIT {count})
 """
 
 
@@ -45,6 +47,7 @@ class Survey:
         self._critical = PatternSet(self.listed("critical_fields"))
         self.guards = PatternSet([*self._critical.patterns, *expected])
         self.closed = PatternSet(self.listed("forbid_unexpected"))
+        self.tolerated = PatternSet(entry.field for entry in self.listed("tolerances"))
         self.named = PatternSet((array.field for array in manifest.named_arrays()), subtrees=False)
 
         earlier = earlier or "FROM leaves LIMIT 0"
@@ -58,10 +61,11 @@ class Survey:
 
         in_sample = "doc_id IN (SELECT doc_id FROM sampled)"
         rows = self._frame(self.rows_query(in_sample, in_sample))
-        self.rows = self.described(rows).sort("doc_id", "path")
-        labels = self._frame("SELECT doc_id, unnest(map_entries(labels)) AS entry FROM sampled")
-        labels = labels.unnest("entry")
-        self.labels = labels.select("doc_id", "key", label=pl.format("{} {}", "key", "value"))
+        rows = rows.join(self._frame("SELECT doc_id, device FROM sampled"), "doc_id")
+        self.rows = self.described(rows).sort("device", "path").with_row_index("row")
+        self.most_rows: int = self.rows.select(pl.len().over("device").max()).item() or 0
+        labels = self._frame("SELECT device, unnest(map_entries(labels)) AS entry FROM sampled")
+        self.labels = Labels(labels.unnest("entry"), self.sampled)
 
     def listed(self, option: str) -> list[Any]:
         """Returns the items of one of the lists in force, those of the overrides too."""
@@ -96,25 +100,22 @@ class Survey:
             is_masked=pl.any_horizontal(pl.col("^.*_value$").eq_missing(MASK)),
         )
 
-    def groups(self, rows: pl.DataFrame, by: str) -> Iterator[Group]:
-        """`by` is `family` or `pattern`."""
-        parts = rows.partition_by(by, as_dict=True)
-        sums = pl.col("rows", "passing", "deviations").sum()
-        counts = self.paths.join(rows, by, "semi").group_by(by).agg(sums).sort(by)
-        for pattern, *figures in counts.iter_rows():
-            yield Group(pattern, parts[pattern,], self.fleet / self.sampled, *figures)
+    def groups(self, rows: pl.DataFrame, by: str, *fields: str | pl.Expr) -> Iterator[Group]:
+        """`by` is `family` or `pattern`. Each record has the `fields` too."""
+        rows = rows.sort(by, "row")
+        records = as_records(rows, "row", "device", "deviates", "is_guarded", *fields)
+        sizes = rows.group_by(name=by).agg(pl.col("family").first(), pl.len())
+        counts = self.paths.group_by(name=by).agg(pl.col("rows", "passing", "deviations").sum())
+        scale, start = self.fleet / self.sampled, 0
+        for name, family, size, *figures in sizes.join(counts, "name").sort("name").iter_rows():
+            yield Group(name, family, records[start : start + size], scale, *figures)
+            start += size
 
-    def confining(self, some: pl.DataFrame, among: pl.DataFrame) -> str | None:
-        """If a label spares a quarter of the devices, names its value that spares the fewest."""
-        labels = self.labels if self.only_deviations else self.labels.join(among, "doc_id", "semi")
-        hit, devices = pl.col("hit"), pl.col("len")
-        is_hit = pl.col("doc_id").is_in(some["doc_id"].implode())
-        values = labels.group_by("key", "label").agg(pl.len(), hit=is_hit.sum())
-        by_chance = devices * hit.sum() / devices.sum()
-        # Where chance would hit only a handful, it may as well hit none.
-        is_spared = (by_chance >= 5) & (hit <= A_FEW * by_chance)
-        found = values.filter((4 * (devices * is_spared).sum() >= devices.sum()).over("key"))
-        return str(found.sort("hit", "label")["label"][-1]) if len(found) else None
+    def confining(self, some: Devices, among: Devices) -> str | None:
+        """Names a label to which `some` of the devices that have a path are confined."""
+        return self.labels.confining(
+            some, np.arange(self.sampled) if self.only_deviations else among
+        )
 
     def _folded(self, paths: pl.DataFrame) -> pl.DataFrame:
         """Gives each path its own `pattern` and its `family`, one level at a time."""

@@ -16,7 +16,7 @@ import polars as pl
 
 from pipeline.base.arrays.codes import encode_arrow
 from pipeline.base.figures import counted
-from pipeline.base.patterns import PatternSet, specificity
+from pipeline.base.patterns import specificity
 from pipeline.base.sql_text import list_literal
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.frames import TYPE, by_rule
@@ -25,6 +25,7 @@ from pipeline.engine.judge.expectations import status_under_conditions
 from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
+from pipeline.suggest.groups import Records, as_records
 from pipeline.suggest.proposals import Proposal, as_rules, first_that_holds
 from pipeline.suggest.survey import Survey
 
@@ -74,9 +75,8 @@ def tried(entries: Sequence[Proposal], survey: Survey) -> list[Proposal]:
         for step, book in filter(lambda both: both[0], zip(steps, books, strict=True)):
             rows = rows.with_columns(has_gone=_PASSES & pl.col("is_known"))
             rows = rows.with_columns(judged(rows, book, survey.run_date))
-            parts = rows.partition_by("family", as_dict=True)
-            for entry in (proposal for proposal in step if (proposal.family,) in parts):
-                tallies[entry].update(_tally(entry, parts[entry.family,], of_overrides))
+            for entry, own in _rows_of_each(step, rows, of_overrides):
+                tallies[entry].update(_tally(entry, own))
     read = {entry.family for entry in steps[0]}
     found = (
         _with_outcome(entry, tallies[entry], survey, read) if entry in tallies else entry
@@ -94,28 +94,51 @@ def _rows_of(entries: Sequence[Proposal], survey: Survey) -> Iterator[pl.DataFra
     return (survey.described(pl.DataFrame(batch)) for batch in batches if len(batch))
 
 
-def _tally(entry: Proposal, rows: pl.DataFrame, of_overrides: list[str]) -> dict[str, int]:
-    rows = rows if entry.value == entry.family else rows.filter(pattern=entry.value)
-    is_known, rivals = pl.col("is_known"), set(rows["rule"].drop_nulls())
+def _rows_of_each(
+    entries: Sequence[Proposal], rows: pl.DataFrame, of_overrides: list[str]
+) -> Iterator[tuple[Proposal, Records]]:
+    """Yields each entry that has any of the rows, with those."""
+    numbers = {entry.value: number for number, entry in enumerate(entries)}
+    entry = pl.col("pattern", "family").replace_strict(numbers, default=None)
+    rows = rows.with_columns(entry=pl.coalesce(entry)).drop_nulls("entry").sort("entry")
+    ranks = {rule: _rank(rule) for rule in rows["rule"].drop_nulls().unique()}
+    records = as_records(
+        rows,
+        *("deviates", "passes", "has_gone", "is_known", "is_refused", "is_guarded", "own_rules"),
+        _PASSED.alias("passed"),
+        pl.col("has_moved").not_().alias("stood_still"),
+        pl.col("rule").is_in(of_overrides).alias("is_overridden"),
+        pl.col("rule").replace_strict(ranks, default=-1, return_dtype=pl.Int64).alias("rank"),
+    )
+    found, starts = np.unique(rows["entry"], return_index=True)
+    return zip((entries[number] for number in found), np.split(records, starts[1:]), strict=False)
+
+
+def _rank(pattern: str) -> int:
+    """Returns a pattern's specificity as one number."""
+    segments, ends_in_a_key = specificity(pattern)
+    return 2 * segments + ends_in_a_key
+
+
+def _tally(entry: Proposal, rows: Records) -> dict[str, int]:
+    is_known, passes, passed = rows["is_known"], rows["passes"], rows["passed"]
     # A record's own tolerance wins if its pattern is as good.
-    better = [rival for rival in rivals if specificity(rival) >= specificity(entry.pattern)]
-    applies = is_known | pl.col("rule").is_in(better).not_().fill_null(True)
-    applies |= entry.option != "tolerances"
-    may_go = pl.col("deviates") & ~pl.col("has_gone") & applies
+    applies = is_known | (rows["rank"] < _rank(entry.pattern)) | (entry.option != "tolerances")
+    may_go = rows["deviates"] & ~rows["has_gone"] & applies
     # The other options can only make more values agree.
     may_break = entry.option in ("tolerances", "expect", "compare_as")
-    is_hidden = may_go & _PASSES
+    is_hidden = may_go & passes
     counts = {
-        "goes": may_go & (_PASSES | ~is_known),
-        "unsure": may_go & (~is_known | pl.col("own_rules")),
-        "comes": (_PASSED & ~_PASSES & applies & may_break) | pl.col("is_refused"),
-        "passed": _PASSED,
-        "guarded": pl.col("is_guarded"),
-        "apart": is_hidden & (False if entry.is_apart is None else entry.is_apart),
-        "stuck": is_hidden & ~pl.col("has_moved") & (entry.chance is not None),
-        "overridden": is_hidden & pl.col("rule").is_in(of_overrides),
+        "goes": may_go & (passes | ~is_known),
+        "unsure": may_go & (~is_known | rows["own_rules"]),
+        "comes": (passed & ~passes & applies & may_break) | rows["is_refused"],
+        "passed": passed,
+        "guarded": rows["is_guarded"],
+        "apart": is_hidden & (entry.is_apart(rows) if entry.is_apart else False),
+        "stuck": is_hidden & rows["stood_still"] & (entry.chance is not None),
+        "overridden": is_hidden & rows["is_overridden"],
     }
-    return rows.select(**{name: count.sum() for name, count in counts.items()}).row(0, named=True)
+    return {name: int(np.count_nonzero(count)) for name, count in counts.items()}
 
 
 def _with_outcome(entry: Proposal, tally: Counter[str], survey: Survey, read: set[str]) -> Proposal:
@@ -123,7 +146,7 @@ def _with_outcome(entry: Proposal, tally: Counter[str], survey: Survey, read: se
     has_allowances = (
         survey.has_own_rules
         or any(vars(policy)["default_tolerance_ratio"] for policy in survey.policies)
-        or PatternSet(entry.field for entry in survey.listed("tolerances")).matching(entry.value)
+        or survey.tolerated.matching(entry.value)
     )
     is_expectation = entry.option == "expect"
     replaces_a_check = is_expectation or (entry.option == "tolerances" and has_allowances)
