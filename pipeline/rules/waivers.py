@@ -8,6 +8,7 @@ from functools import cache, lru_cache, reduce
 from operator import or_
 from typing import Annotated, Any, NamedTuple, Self
 
+from msgspec import Raw
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -65,17 +66,19 @@ def _path(text: str) -> str:
 
 
 def _pinned(value: object) -> object:
-    if isinstance(value, str | bool | None) or any(value == known for known, _ in _CONTAINERS):
+    """NaN and the infinities are kept as text, since the rules go to the workers as JSON."""
+    is_container = any(value == known for known, _ in _CONTAINERS)
+    if is_container or isinstance(value, str | bool | Raw | None):
         return value
     if not isinstance(value, int | float | Decimal):
         raise ValueError("expected one value; give what lies in an object or array by its own path")
-    return exact(value) if Decimal(value).is_finite() else Decimal(value)
+    return exact(value) if Decimal(value).is_finite() else Raw(str(Decimal(value)))
 
 
 def _as_leaf(pinned: Any) -> Leaf:
     if isinstance(pinned, dict | list):
         return next(leaf for container, leaf in _CONTAINERS if pinned == container)
-    return as_leaf(pinned)
+    return ("number", bytes(pinned).decode()) if isinstance(pinned, Raw) else as_leaf(pinned)
 
 
 _Id = Annotated[str, BeforeValidator(_id), WithJsonSchema({"type": ["string", "integer"]})]

@@ -34,7 +34,15 @@ by_array AS (
     WHERE numbered_path IS NOT NULL AND agreed IN ('present', 'nothing')
 ),
 
--- A path that is not listed was absent, unless it is a container: those are listed by their content.
+-- Containers are listed by their content. These are now leaves on some devices, but had none before.
+new_containers AS (
+    SELECT group_id, path, true AS is_new
+    FROM (FROM by_path WHERE was IS NULL AND has_content AND commonest IS NOT NULL AND agreed <> 'absent') AS mixed
+    ANTI JOIN earlier_targets AS earlier
+        ON earlier.group_id = mixed.group_id AND starts_with(earlier.path, mixed.path || '/')
+),
+
+-- Any other path that is not listed was absent.
 paired AS (
     SELECT
         group_id,
@@ -42,7 +50,7 @@ paired AS (
         coalesce(agreed, 'absent') AS agreed,
         type,
         value,
-        coalesce(was.agreed, if(last_vote IS NULL OR has_content, NULL, 'absent')) AS earlier_agreed,
+        coalesce(was.agreed, if(last_vote IS NULL OR (has_content AND is_new IS NULL), NULL, 'absent')) AS earlier_agreed,
         CASE earlier_agreed
             WHEN 'container' THEN coalesce(was.type, container_type)
             WHEN 'value' THEN coalesce(was.type, likely_type(was.value, commonest.type))
@@ -54,6 +62,7 @@ paired AS (
         folded
     FROM (FROM by_path UNION ALL BY NAME FROM by_array)
     JOIN groups USING (group_id)
+    LEFT JOIN new_containers USING (group_id, path)
 ),
 
 contested AS (

@@ -26,7 +26,7 @@ SELECT
     if(is_held, NULL, outcome) AS change,
     waiver,
     distinct_values,
-    most = devices AS needs_all,
+    needs_all,
     coalesce(voted_names, names) AS names,
     coalesce(voted_folded, folded) AS folded,
     coalesce(is_secret, false) AS is_secret,

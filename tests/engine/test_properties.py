@@ -93,6 +93,32 @@ def test_guards(records, rules, seed):
     test_jsonl.hypothesis.inner_test(records, rules, seed)
 
 
+def pinned_to(record, rules, rng):
+    """A waiver for some of what one record has. Other records have other values there."""
+    observed, absent = {}, ["/of no record"]
+    for path, row in reference.compare(record, rules, {"model": record["model"]}).items():
+        type_, text = row["observed_type"], row["observed_value"]
+        if rng.random() < 0.3 or text == "***":
+            continue
+        if type_ is None:
+            absent.append(path)
+        elif text is None:
+            observed[path] = {"object": {"...": None}, "array": ["..."]}[type_]
+        else:
+            observed[path] = text if type_ == "string" else reference.parse(text)
+    whom = rng.choice([{}, {"ids": ["0", "2", "3"]}, {"when": {"model": "p1"}}])
+    pins = {"absent": absent} | ({"observed": observed} if observed else {})
+    return pins | whom | {"reason": f"as on {record['doc_id']}"}
+
+
+@given(strategies.fleets(), strategies.rules | strategies.spelling_rules, seeds)
+def test_pinned_waivers(records, rules, seed):
+    rng = random.Random(seed)
+    waivers = [*rules.get("waivers", []), *(pinned_to(one, rules, rng) for one in records[1::2])]
+    rng.shuffle(waivers)
+    test_jsonl.hypothesis.inner_test(records, rules | {"waivers": waivers}, seed)
+
+
 @given(strategies.fleets(), strategies.rules, seeds)
 def test_parquet_with_json_text(records, rules, seed):
     names = ("doc_id", "model", "target", "observed")

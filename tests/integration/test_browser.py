@@ -2,6 +2,7 @@
 
 import csv
 import random
+import shlex
 import shutil
 import uuid
 from datetime import date, timedelta
@@ -516,7 +517,7 @@ def test_a_row_names_its_layer(run, show):
     assert download(page)[0]["source"] == "<b>base.yaml"
 
 
-def test_a_row_says_how_many_peers_agree_or_that_they_no_longer_do(run, show):
+def test_a_row_says_how_many_peers_agree_or_until_when_they_did(run, show):
     for day, values in enumerate(["baaaa", "bbaaa"], start=1):
         devices = (
             {"doc_id": f"d{n}", "v": v, "up": 1} | ({"serial": n} if n else {})
@@ -530,9 +531,26 @@ def test_a_row_says_how_many_peers_agree_or_that_they_no_longer_do(run, show):
         '"a" 4 of its 5 peers have a',
     ]
     page = show()
-    expect(page.locator("body")).to_contain_text("Peers no longer agree on 1 path")
-    find(page, "d0", "1 deviating leaf, and 1 on which its peers no longer agree")
-    expect(page.locator("#results tbody")).to_contain_text("its peers no longer agree")
+    find(page, "d1", "1 deviating leaf")
+    assert column(page, "Wanted") == ['"a" its peers had a until 03-01']
+
+
+def test_the_paths_at_which_peers_moved_are_listed(run, show):
+    for day in (1, 2):
+        devices = ({"doc_id": n, "<b>": day, "up": 1} for n in range(5))
+        run(observed=write_lines("o.jsonl", devices), peers=True, day=day)
+    expect(show().locator("#moves tbody")).to_have_text("/<b>15")
+
+
+def test_the_command_beside_a_problem_accepts_it(cli, run, show):
+    run(fleet(2, observed=2))
+    page = show()
+    page.locator(".problem summary").click()
+    expect(page.locator(".problem .accept")).to_be_visible()
+    _, *arguments = shlex.split(page.locator(".problem .accept code").inner_text())
+    assert cli(*arguments).code == 0
+    assert run(fleet(2, observed=2), rules="accepted.yaml", day=2).counts["conforming"] == 2
+    expect(show().locator("#waivers")).to_contain_text("when the value changes")
 
 
 def test_light_and_dark(run, show):

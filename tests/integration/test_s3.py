@@ -35,7 +35,7 @@ def totals(cli, report):
     return [tuple(row.values()) for row in cli("query", report, TOTALS, "--format", "json").json]
 
 
-def assert_holds_only_published_files(s3, report, step_tables=COLUMNS):
+def assert_holds_only_published_files(s3, report):
     expected = []
     for manifest in s3.glob(f"{report}/run_date=*/manifest.json"):
         names = [*json.loads(s3.cat_file(manifest))["files"], "manifest.json"]
@@ -43,7 +43,7 @@ def assert_holds_only_published_files(s3, report, step_tables=COLUMNS):
     history = s3.find(f"{report}/_history")
     assert sorted(s3.find(report)) == sorted([*expected, *history])
     steps = [name for name in history if "/step." in name]
-    assert len(steps) == len(step_tables) * len(s3.glob(f"{report}/run_date=*/manifest.json"))
+    assert len(steps) == len(COLUMNS) * len(s3.glob(f"{report}/run_date=*/manifest.json"))
     assert len([name for name in history if "/pruned." in name]) in (0, len(COLUMNS))
 
 
@@ -360,8 +360,7 @@ def test_targets_from_layers_and_peers(cli, s3, request, source, on_a_cluster):
     origin = "peers" if source == "peers" else f"{root}/intent/s1/all.yaml"
     assert tuple(found.values()) == ("d7", "1", origin, 2)
     assert cli("summary", report).code == 0
-    step_tables = [*COLUMNS, "splits"] if source == "peers" else COLUMNS
-    assert_holds_only_published_files(s3, report, step_tables)
+    assert_holds_only_published_files(s3, report)
 
 
 @pytest.mark.parametrize("moment", ["a file is copied", "a manifest is written"])

@@ -80,15 +80,16 @@ def some(rng, things, chance=0.4):
     return [thing for thing in things if rng.random() < chance]
 
 
-def draw_rules(rng):
-    rules = dict(some(rng, (OPTIONS | POLICY).items())) | {"arrays": some(rng, ARRAYS)}
+def draw_rules(rng, form):
+    arrays = [entry | {"ordered": False} for entry in ARRAYS] if form == "peers" else ARRAYS
+    rules = dict(some(rng, (OPTIONS | POLICY).items())) | {"arrays": some(rng, arrays)}
     if rules.get("expect"):
         rules["expect"] = [
             rules["expect"][0] | {"field": "/wifi/*/psk"},
             *some(rng, rules["expect"][1:]),
         ]
     for_all = some(rng, SECRETS, 0.6)
-    override = {"when": {"model": "AP"}, "arrays": some(rng, ARRAYS, 0.2)}
+    override = {"when": {"model": "AP"}, "arrays": some(rng, arrays, 0.2)}
     override["secret_fields"] = [pattern for pattern in SECRETS if pattern not in for_all]
     return rules | {"secret_fields": for_all, "overrides": [override]}
 
@@ -117,7 +118,7 @@ def draw(rng, form):
     labels = {one: {"site": SITES[n % 2], "fleet": "all"} for n, one in enumerate(ids)}
     has_inventory = rng.random() < 0.4
     flags = [f"--label={name}=/tags/{name}" for name in ("site", "fleet", "model")]
-    flags += ["--rules", write("in/rules.json", json.dumps(draw_rules(rng)))]
+    flags += ["--rules", write("in/rules.json", json.dumps(draw_rules(rng, form)))]
     flags += some(rng, ["--only-deviations"])
     side = {"pairs": "/observed", "preset": "/state/reported"}.get(form, "/state")
     flags += some(rng, [f"--label=wifi={side}/wifi", f"--label=state={side}"])
@@ -222,9 +223,7 @@ def test_any_mix_of_options(cli, seed):
         has_lost_some = (
             day == DAYS[1] and "--inventory" not in night.arguments and seen_before - found.keys()
         )
-        # And `--max-untargeted` counts those with drift on which their peers no longer agree.
-        undecided = rows("FROM open_drift WHERE undecided")
-        assert gate(*STRICT) == (3 if has_lost_some or undecided else checked.code)
+        assert gate(*STRICT) == (3 if has_lost_some else checked.code)
         seen_before = {doc_id for doc_id in found if found[doc_id] in ("compared", "untargeted")}
         assert is_fine or {gate("--where", f"site={site}") for site in SITES} != {0}
     limits = [limit.replace("0", rng.choice(["1", "15%", "20%", "40%"])) for limit in STRICT]

@@ -99,6 +99,30 @@ def row_of(path, target, observed, rules):
     return row | figures | {"severity": severity, "waiver": None, "expected": bool(met)}
 
 
+def are_alike(one, other, path, rules):
+    """Two containers with content are alike if they have one type."""
+    if ABSENT in (one, other) and one is other:
+        return True
+    found = compared(one, other, path, rules)
+    if found is None:
+        return ABSENT not in (one, other) and (text_of(one) is None) == (text_of(other) is None)
+    return found[0] == "in_tolerance"
+
+
+def waive(row, path, shown_path, value, whose, rules):
+    """`value` is the observed one, and `whose` has the device's id and labels."""
+
+    def is_pinned_to(waiver):
+        pins = [pin for at, pin in waiver.get("observed", {}).items() if at == shown_path]
+        pins += [ABSENT] * (shown_path in waiver.get("absent", []))
+        is_shown = row["observed_value"] != "***"
+        return is_shown and any(are_alike(pin, value, path, rules) for pin in pins)
+
+    if row["deviates"]:
+        row["waiver"], row["waiver_place"] = waiver_for(path, *whose, rules, is_pinned_to)
+        row["deviates"] = row["waiver"] is None
+
+
 def compare(record, rules=None, labels=None):
     """The rows of one parsed record, by path."""
     file_rules, labels = with_places(as_read(rules or {}), ""), labels or {}
@@ -131,11 +155,12 @@ def compare(record, rules=None, labels=None):
         row = row_of(path, target, observed, in_force)
         if row and not is_ignored(path, in_force):
             rows[path] = row
-            if row["deviates"]:
-                waiver = waiver_for(path, record.get("doc_id"), labels, rules)
-                row["waiver"], row["waiver_place"] = waiver
-                row["deviates"] = row["waiver"] is None
-    return without_secrets(rows, sources, rules)
+    shown = without_secrets(rows, sources, rules)
+    for (path, row), shown_path in zip(rows.items(), shown, strict=True):
+        in_force = file_rules if is_guarded(path, file_rules) else rules
+        whose = record.get("doc_id"), labels
+        waive(row, path, shown_path, observed.get(path, ABSENT), whose, in_force)
+    return shown
 
 
 def assert_agrees(leaves, expected):
@@ -145,7 +170,7 @@ def assert_agrees(leaves, expected):
         (doc_id, path): row for doc_id, rows in expected.items() for path, row in rows.items()
     }
     assert len(found) == len(leaves)
-    assert found.keys() == wanted.keys()
+    assert found.keys() == wanted.keys(), (found.keys() - wanted, wanted.keys() - found)
     for place, row in wanted.items():
         for column, value in row.items():
             got = found[place][column]

@@ -1,10 +1,11 @@
-"""What one group of peers agrees on, path by path, and the rows that its devices get."""
+"""What one group of peers agrees on, night by night, and the rows that its devices get."""
 
 from collections import Counter, defaultdict
 from decimal import Decimal
+from statistics import median
 from typing import NamedTuple
 
-from tests.reference import row_of
+from tests.reference import are_alike, row_of, waive
 from tests.reference.meanings import Exact
 from tests.reference.paths import demanded_paths
 from tests.reference.rules import (
@@ -15,9 +16,10 @@ from tests.reference.rules import (
     is_listed,
     normal,
     respelled,
+    with_places,
 )
 from tests.reference.shapes import keys_in, reshaped
-from tests.reference.values import text_of, type_of
+from tests.reference.values import ABSENT, text_of, type_of
 from tests.reference.verdicts import judge
 
 SOME_CONTENT = {dict: {"some": "content"}, list: ["some content"]}
@@ -28,6 +30,102 @@ class Agreed(NamedTuple):
     agreeing: int | None = None
     target: object = None
     distinct_values: int = 0
+    held_since: int | None = None
+    has_moved: bool = False
+
+    def is_met_by(self, value, path, rules):
+        if self.kind == "present":
+            return value is not ABSENT
+        return are_alike(self.value, value, path, rules)
+
+    def held(self, day):
+        return self._replace(held_since=self.held_since or day, has_moved=False)
+
+    @property
+    def value(self):
+        return ABSENT if self.kind == "absent" else self.target
+
+
+class Group:
+    """Remembers its targets, and the values that were in dispute at each path."""
+
+    def __init__(self, share):
+        self.share, self.targets, self.disputed = share, None, {}
+
+    def night(self, day, documents, rules):
+        """Returns the rows of each device, or None if the group is untargeted."""
+        values = {doc_id: values_of(one, rules) for doc_id, one in documents.items()}
+        voters = [values[doc_id] for doc_id in without_stubs(documents)]
+        if len(voters) < 2:
+            for path, one in (self.targets or {}).items():
+                self.targets[path] = one if one.kind == "absent" else one.held(day)
+            return None
+        share = self.share if len(documents) >= 5 else 1
+        is_first, earlier = self.targets is None, self.targets
+        self.targets = agreements(voters, share, rules)
+        if not is_first:
+            self.targets, outvoted = self.decided(day, earlier, voters, share, rules)
+            rows = self.rows(values, rules)
+            for path, vote in outvoted.items():
+                waived = [one for one in rows if rows[one].get(path, {}).get("waiver")]
+                at_the_vote = [
+                    vote.is_met_by(values[one].get(path, ABSENT), path, rules) for one in waived
+                ]
+                if sum(at_the_vote) >= share * len(voters):
+                    self.targets[path] = vote
+        has_a_value = any(one.kind == "value" for one in self.targets.values())
+        if not has_a_value or (is_first and len(documents) < 5):
+            return None
+        rows = self.rows(values, rules)
+        for doc_id, own in rows.items():
+            self.disputed[doc_id] = {
+                path: (values[doc_id].get(path, ABSENT), row["deviates"])
+                for path, row in own.items()
+                if row["deviates"] or row["waiver"]
+            }
+        return rows
+
+    def decided(self, day, earlier, voters, share, rules):
+        """Returns tonight's targets, and the votes that a held target has overruled."""
+        targets, outvoted = {}, {}
+        for path in dict.fromkeys([*agreements(voters, share, rules), *earlier]):
+            vote, was = agreement(path, voters, share, rules), earlier.get(path, Agreed("absent"))
+            disputed = [
+                own[path][0]
+                for own in self.disputed.values()
+                if path in own and (own[path][1] or was.held_since)
+            ]
+            asks_for_more = was.kind == "present" and vote.kind not in ("absent", "nothing")
+            if was.kind == "nothing" or asks_for_more:
+                targets[path] = vote
+            elif vote.kind == "nothing" or (vote.kind == "present" and was.kind != "absent"):
+                targets[path] = was.held(day)
+            elif was.kind != "present" and vote.is_met_by(was.value, path, rules):
+                targets[path] = vote
+            elif any(vote.is_met_by(value, path, rules) for value in disputed):
+                targets[path], outvoted[path] = was.held(day), vote
+            else:
+                targets[path] = vote._replace(has_moved="container" not in (vote.kind, was.kind))
+        return targets, outvoted
+
+    def rows(self, values, rules):
+        rows = {doc_id: rows_of(one, self.targets, rules) for doc_id, one in values.items()}
+        for doc_id, own in rows.items():
+            for path, row in own.items():
+                value = values[doc_id].get(path, ABSENT)
+                waive(row, path, path, value, (doc_id, {}), with_places(as_read(rules), ""))
+        return rows
+
+
+def count_leaves(value):
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(map(count_leaves, inner)) or 1
+
+
+def without_stubs(documents):
+    leaves = {doc_id: count_leaves(one) for doc_id, one in documents.items()}
+    fewest = median(leaves.values()) / 2 if len(leaves) > 2 else 0
+    return [doc_id for doc_id, count in leaves.items() if count >= fewest]
 
 
 def values_of(document, rules):
@@ -67,14 +165,14 @@ def agreement(path, devices, share, rules):
     lines = [("absent", len(devices) - len(found), None)]
     lines += [("value", len(same), commonest(same)) for same in alike.values()]
     if numbers:
-        median = commonest(alike[numbers[(len(numbers) - 1) // 2]])
+        middle = commonest(alike[numbers[(len(numbers) - 1) // 2]])
         entries = best_first(rules.get("tolerances", []), path)
         near = [
-            judge(number_in(median, path, rules), number, path, entries, rules)[0]
+            judge(number_in(middle, path, rules), number, path, entries, rules)[0]
             for leaf in leaves
             if (number := number_in(leaf, path, rules))
         ]
-        lines.append(("value", sum(near), median))
+        lines.append(("value", sum(near), middle))
     for type_, content in SOME_CONTENT.items():
         lines.append(("container", sum(isinstance(one, type_) for one in found), content))
     lines.append(("present", len(leaves), None))
@@ -107,7 +205,7 @@ def rows_of(observed, agreed, rules):
     unsettled = {path for path, one in agreed.items() if one.kind in ("present", "nothing")}
     rows = {}
     for path in dict.fromkeys(
-        [*agreed, *demanded_paths(rules | {"keys": keys_in(rules)}, (observed,))]
+        [*agreed, *observed, *demanded_paths(rules | {"keys": keys_in(rules)}, (observed,))]
     ):
         row = row_of(
             path,

@@ -226,14 +226,18 @@ def with_places(rules, prefix):
     return rules | {"waivers": [one | {"place": f"{prefix}waivers[{n}]"} for n, one in waivers]}
 
 
-def waiver_for(path, doc_id, labels, rules):
+def waiver_for(path, doc_id, labels, rules, is_pinned_to):
     """Returns the reason and the place of the last waiver that matches."""
     for waiver in reversed(rules.get("waivers", [])):
+        if waiver.keys() & {"observed", "absent"}:
+            covers = is_pinned_to(waiver)
+        else:
+            covers = any(matches(pattern, path) for pattern in waiver.get("fields", ["/*"]))
         if (
-            waiver.get("from", "") <= str(RUN_DATE) <= waiver["until"]
+            covers
+            and waiver.get("from", "") <= str(RUN_DATE) <= waiver.get("until", "9999")
             and doc_id in waiver.get("ids", [doc_id])
             and has_labels(waiver.get("when", {}), labels)
-            and any(matches(pattern, path) for pattern in waiver.get("fields", ["/*"]))
         ):
             return waiver["reason"], waiver["place"]
     return None, None

@@ -87,8 +87,33 @@ def test_the_history_that_afa9d8f_stored_gives_its_answers(cli, name):
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
         assert outcome.err == ""
-        assert as_released(outcome.json, asked["answer"]) == asked["answer"], asked["command"]
+        answer = without_undecided(asked["answer"])
+        assert as_released(outcome.json, answer) == answer, asked["command"]
     assert cli("refresh", "report").err == "Nothing was behind.\n"
+
+
+def without_undecided(answer):
+    """That column is gone, and with it the titles that left out what the peers last had."""
+    if isinstance(answer, list):
+        return list(map(without_undecided, answer))
+    if not isinstance(answer, dict):
+        return answer
+    gone = ("undecided", "title") if answer.get("undecided") else ("undecided",)
+    return {name: without_undecided(one) for name, one in answer.items() if name not in gone}
+
+
+@pytest.mark.parametrize("is_stored", [True, False], ids=["stored", "worked out again"])
+def test_drift_that_afa9d8f_left_undecided_is_open_until_a_run_judges_it(cli, run, is_stored):
+    shutil.copytree(REPORTS / "afa9d8f-peers", "report")
+    for file in [] if is_stored else Path("report/_history").glob("step.*"):
+        file.unlink()
+    ticket = "SELECT doc_id, since::TEXT, problem_id FROM open_drift WHERE path = '/tls'"
+    assert query(ticket) == [("s1", "2026-03-01", "P260301-423e")]
+    devices = [{"doc_id": f"s{n}", "model": "a", "tls": False, "ram_gb": 64} for n in range(1, 11)]
+    observed, labels = write_lines("o.jsonl", devices), {"model": "/model"}
+    run(observed=observed, labels=labels, peers_by="model", day=5)
+    assert query(ticket)[0] == ("s1", "2026-03-01", "P260301-423e")
+    assert len(query(ticket)) == 10
 
 
 @pytest.mark.parametrize(("name", "counts"), OF_AFA9D8F.items())

@@ -71,7 +71,11 @@ def test_what_a_failing_row_shows(run, condition, value, expected, delta):
         ({"ignore_fields": ["^/a(?!b)"]}, "ignore_fields[0]: bad regular expression: look-around"),
         ({"secret_fields": ["**"]}, "secret_fields[0]: a pattern starts with /, **/ or ^"),
         ({"arrays": [{"field": "/a", "key": []}]}, "arrays[0].key: expected a member's name"),
-        ({"waivers": [{"ids": ["a"], "reason": "why"}]}, "waivers[0].until: this is required"),
+        ({"waivers": [{"ids": ["a"], "reason": "why"}]}, "waivers[0]: give until, or pin"),
+        (waive(fields=["/a"], absent=["/a"]), "waivers[0]: observed and absent name their own"),
+        (waive(observed={"a.b": 1}), "a path starts with /; did you mean /a/b?"),
+        (waive(observed={"/a": {"b": 1}}), "give what lies in an object or array by its own path"),
+        (waive(observed={}), "waivers[0].observed: dictionary should have at least 1 item"),
         (
             {"waivers": [{"ids": ["a"], "until": "2027-01-01"}]},
             "waivers[0].reason: this is required",

@@ -269,23 +269,19 @@ def test_a_moved_rule_is_one_ticket(cli, run):
 def test_peers_vote_on_meanings_and_say_what_they_cannot_do(run):
     ttls = ["1h", "60m", "PT1H", 3600, "3600s", "1h", "2h"]
     devices = [
-        {"doc_id": n, "ttl": ttl, "p": json.dumps({"a": 1}, indent=n), "r": [{}], "acl": [{"n": 1}]}
+        {"doc_id": n, "ttl": ttl, "p": json.dumps({"a": 1}, indent=n), "r": [{}]}
         for n, ttl in enumerate(ttls)
     ]
     rules = {
         "compare_as": [{"field": "/ttl", "as": "duration"}],
         "json_strings": ["/p"],
-        "arrays": [
-            {"field": "/r", "unordered": True},
-            {"field": "/acl", "key": "n", "ordered": True},
-        ],
+        "arrays": [{"field": "/r", "unordered": True}],
     }
     report = run(observed=write_lines("o.jsonl", devices), peers=True, rules=rules)
     assert report.rows("leaves", "doc_id, target_value, delta", "deviates") == [("6", "1h", 3600)]
     assert ("/p/a", "value") in report.rows("peer_paths", "path, agreed")
     assert [one.split(",")[0] for one in report.warnings] == [
-        "peers compare the objects and arrays in /r by position",
-        "ordered: true does nothing at /acl",
+        "peers compare the objects and arrays in /r by position"
     ]
 
 

@@ -30,7 +30,7 @@ def _export():
         (f"{OBSERVED} --peers --target-key /model", "this run has no --target"),
         (f"{OBSERVED} --peers-by model", "as with --label model=/model"),
         (f"{OBSERVED} --peers-by /model", "as with --label model=/model"),
-        (f"{OBSERVED} --peers-by id --label id=/doc_id", "too few peers for 5 devices"),
+        (f"{OBSERVED} --peers-by id --label id=/doc_id", "no peers for 5 devices"),
         (f"{OBSERVED} --layer base.json --agreement 90%", "--agreement needs --peers"),
         (f"{OBSERVED} --peers --agreement 50%", "above 50% and up to 100%"),
         (f"{OBSERVED} --peers --agreement 101", "above 50% and up to 100%"),

@@ -1,15 +1,12 @@
-"""Targets from what most devices have: one night of them, and then their history."""
-
-from pathlib import Path
+"""Targets from what most devices have on one night."""
 
 import pytest
 
 from pipeline.targets.peers import majority
 from tests.job.test_secrets import everything_in
-from tests.support import query, write, write_lines
+from tests.support import write, write_lines
 
 AGREED = "path, agreed, target_value, agreeing, distinct_values"
-CHANGES = "SELECT doc_id, change, cause FROM drift_changes WHERE run_date = '2026-03-0{}'"
 
 
 def devices(states, model="A", **more):
@@ -26,15 +23,6 @@ def having(values, **more):
 
 def deviations(report):
     return report.rows("leaves", "doc_id, path, status, target_value", "deviates")
-
-
-@pytest.fixture
-def night(run):
-    def run_peers(records, **settings):
-        usual = {"observed_at": "/state", "labels": {"model": "/model"}, "peers_by": "model"}
-        return run(**usual | {"observed": write_lines("export.jsonl", records)} | settings)
-
-    return run_peers
 
 
 @pytest.mark.without_history
@@ -88,17 +76,40 @@ def test_the_median_is_exact_where_doubles_tie(night):
     assert [doc_id for doc_id, *_ in deviations(report)] == ["2"]
 
 
-def test_a_device_with_too_few_peers_is_untargeted_and_passes_no_gate(cli, night):
+def test_a_device_with_nothing_to_be_held_to_is_untargeted_and_passes_no_gate(cli, night):
     records = having("aaaaa") + having("aaaa", model="B") + having("a", model=None)
+    records += having("a", model="C") + devices(({"v": n} for n in range(6)), model="D")
     report = night(records, rules={"allow_unexpected": True})
-    assert report.counts["untargeted"] == 5
-    assert report.rows("peer_paths", "DISTINCT labels") == [({"model": "A"},)]
-    assert report.warnings[-2:] == [
+    assert report.counts["untargeted"] == 12
+    assert report.warnings[-4:] == [
         "there are no peers for 1 device with no label model",
-        "there are too few peers for 4 devices, as a group needs 5 that reported;"
+        "there are no peers for 1 device, as no other reported;"
         " a wider label would give larger groups",
+        "a group of under 5 is judged from its second date on, so this one leaves 4 devices"
+        " untargeted",
+        "the peers of 6 devices agree on no value; try a narrower label",
     ]
-    assert cli("check", "report", "--run-date=latest", "--max-untargeted=4").code == 3
+    assert cli("check", "report", "--run-date=latest", "--max-untargeted=11").code == 3
+
+
+@pytest.mark.parametrize("agreement", ["80%", "100%"])
+@pytest.mark.without_history
+def test_a_stub_has_no_vote_and_is_compared(night, agreement):
+    facts = dict.fromkeys("abcde", 1)
+    report = night(devices([facts] * 6 + [{"a": 1, "unreachable": True}] * 4), agreement=agreement)
+    assert report.rows("peer_paths", "DISTINCT agreed, devices") == [("value", 6)]
+    assert report.rows("leaves", "path, count(*)", "deviates GROUP BY path") == [
+        (path, 4) for path in ("/b", "/c", "/d", "/e", "/unreachable")
+    ]
+
+
+@pytest.mark.without_history
+def test_peers_agree_on_no_order(cli):
+    write_lines("export.jsonl", having("aaaaa"))
+    write("rules.yaml", "arrays: [{field: /ports, key: name, ordered: true}]")
+    outcome = cli("run", "--observed=export.jsonl", "--peers", "--rules=rules.yaml", "--out=report")
+    assert outcome.code == 2
+    assert "ordered: true at /ports needs a target array" in outcome.err
 
 
 @pytest.mark.without_history
@@ -215,124 +226,9 @@ def test_a_dry_run_shows_what_another_share_would_find(cli, night):
     assert found["revealed"] == {"/v": 3}
 
 
-@pytest.mark.parametrize("only_deviations", [False, True])
-@pytest.mark.parametrize("spread", ["bbbaaaaaaa", "bbb---aaaa"], ids=["present", "nothing"])
-@pytest.mark.sample(1)
-def test_a_spreading_fault_is_never_fixed(cli, night, spread, only_deviations):
-    for day, values in enumerate(["baaaaaaaaa", spread, spread], start=1):
-        night(having(values), day=day, only_deviations=only_deviations)
-    assert query(CHANGES.format(2)) == query(CHANGES.format(3)) == [("A0", "unknown", None)]
-    held = "SELECT doc_id, since::VARCHAR, undecided FROM open_drift"
-    assert query(held) == [("A0", "2026-03-01", True)]
-    assert query("SELECT state, undecided FROM problems WHERE run_date = '2026-03-03'") == [
-        ("ongoing", 1)
-    ]
-    assert "its peers no longer agree" in cli("show", "report", "A0").out
-    on = [cli("summary", "report", f"--run-date=2026-03-0{day}").out for day in (2, 3)]
-    assert "Peers no longer agree on 1 path, as when a fault spreads: /v." in on[0]
-    assert "no longer agree on" not in on[1]
-    assert "[major, 1 whose peers no longer agree]" in on[1]
-
-    night(having("bbaaaaaaaa"), day=4, only_deviations=only_deviations)
-    assert query(held) == [("A0", "2026-03-01", False), ("A1", "2026-03-04", False)]
-    night(having(spread), day=5, only_deviations=only_deviations)
-    night(having("aaaaaaaaaa"), day=6, only_deviations=only_deviations)
-    assert [change for _, change, _ in query(CHANGES.format(6))] == ["fixed", "fixed"]
-
-
-def test_a_strict_gate_does_not_pass_because_a_fault_has_spread(cli, night):
-    night(having("baaaa") + having("aaaaa", model="B"))
-    night(having("bbaaa") + having("aaaaa", model="B"), day=2)
-    gate = "check", "report", "--run-date=latest"
-    assert "only --max-untargeted counts them" in cli(*gate).err
-    strict = cli(*gate, "--max-untargeted=0")
-    assert strict.code == 3
-    assert "1 of 10 devices had nothing to judge, or have open drift on which" in strict.out
-    assert cli(*gate, "--max-untargeted=0", "--where=model=A").code == 3
-    assert cli(*gate, "--max-untargeted=0", "--where=model=B").code == 0
-
-
-def test_the_gate_warns_of_a_fault_that_came_to_many_at_once(cli, night):
-    night(having("aaaaa") + having("aaaaa", model="B"))
-    night(having("bbaaa") + having("aaaaa", model="B"), day=2)
-    gate = "check", "report", "--run-date=latest"
-    assert "peers no longer agree on 1 path" in cli(*gate).err
-    assert cli(*gate, "--where=model=B").err == ""
-
-
 def test_a_missing_secret_is_told_as_missing(cli, night):
     night(having("-aaaa"), rules={"secret_fields": ["/v"]})
     assert "4 of its 5 peers have it" in cli("summary", "report").out
-
-
-@pytest.mark.without_history
-def test_a_warning_says_when_no_value_was_compared(run):
-    observed = write_lines("o.jsonl", ({"doc_id": n, "v": n} for n in range(5)))
-    (warning,) = run(observed=observed, peers=True).warnings
-    assert warning.startswith("peers agree on no value")
-
-
-def test_a_majority_that_moved_gives_no_grace(cli, night):
-    night(having("aaaaa"))
-    night(having("bbbba"), day=2)
-    outcome = cli("check", "report", "--run-date=latest", "--grace=3")
-    assert outcome.code == 3
-    assert "no device gets --grace" in outcome.err
-
-
-def test_held_drift_outlasts_silence_prune_and_a_refresh(cli, night):
-    for day, values in enumerate(["baaaaaaaaa", "bbbaaaaaaa"], start=1):
-        night(having(values), day=day)
-    night(having("bbbbaaaaaa")[1:], day=3)
-    assert cli("prune", "report", "--keep-days=1").code == 0
-    night(having("bbbaaaaaaa"), day=4)
-    for file in Path("report/_history").glob("step.*"):
-        file.unlink()
-    assert cli("refresh", "report").code == 0
-    assert query("SELECT doc_id, since::VARCHAR, undecided FROM open_drift") == [
-        ("A0", "2026-03-01", True)
-    ]
-
-
-def test_a_serial_number_that_comes_back_is_a_repair(night):
-    for day, values in enumerate(["abcde", "-bcde", "abcde"], start=1):
-        night(having(values), day=day)
-    assert query(CHANGES.format(2)) == [("A0", "new", "device")]
-    assert query(CHANGES.format(3)) == [("A0", "fixed", "device")]
-
-
-def test_a_majority_that_moves_is_no_rollout(cli, night):
-    night(having("aaaaaaaaab"))
-    night(having("acbbbbbbbb"), day=2)
-    assert query(CHANGES.format(2)) == [
-        ("A0", "new", "target"),
-        ("A1", "new", "device"),
-        ("A9", "fixed", "target"),
-    ]
-    assert query("SELECT count(followed) FROM problems") == [(0,)]
-    summary = cli("summary", "report").out
-    assert "rollout" not in summary
-    assert "moved target" not in summary.partition("\n\n")[0]
-
-
-def test_a_group_that_shrinks_fixes_nothing(night):
-    night(having("baaaa") + having("aaaaa", model="B"))
-    night(having("baaa") + having("aaaaa", model="B"), day=2)
-    assert query(CHANGES.format(2)) == [("A0", "unknown", None)]
-    assert query("SELECT doc_id FROM open_drift") == [("A0",)]
-
-
-def test_where_counts_the_splits_of_its_own_groups(cli, night):
-    night(having("aaaaa") + having("aaaaa", model="B"))
-    night(having("aaabb") + having("aaaaa", model="B"), day=2)
-    splits = {
-        model: cli("summary", "report", "--format=json", f"--where=model={model}").json
-        for model in "AB"
-    }
-    assert {model: found["split_examples"] for model, found in splits.items()} == {
-        "A": ["/v"],
-        "B": [],
-    }
 
 
 def test_a_later_secret_is_masked_in_what_the_peers_agreed_on(cli, night):

@@ -14,10 +14,8 @@ from tests.engine import strategies
 from tests.engine.strategies import drift, respell
 from tests.engine.test_properties import plain_json
 from tests.reference import layers, peers
-from tests.reference.values import Number
-from tests.support import Report, lines, write
-
-pytestmark = pytest.mark.without_history
+from tests.reference.values import ABSENT, Number
+from tests.support import Report, lines, query, write
 
 SURE = {"sure": "there"}
 UNRELATED = ("waivers", "secret_fields")
@@ -27,10 +25,11 @@ ARRAYS = st.lists(
     st.builds(dict.__or__, strategies.namings, st.fixed_dictionaries({"merge": st.booleans()})),
     max_size=4,
 )
+shares = st.sampled_from(["51%", "60%", "80%", "100%"])
 randoms = st.randoms(use_true_random=True)
 
 
-def run_job(folder, rules, devices, **settings):
+def run_job(folder, rules, devices, day=1, **settings):
     records = (plain_json(one) for one in devices)
     job = pipeline.Job(
         observed=write(f"{folder}/observed.jsonl", lines(records)),
@@ -39,7 +38,7 @@ def run_job(folder, rules, devices, **settings):
         ),
         rules=write(f"{folder}/rules.json", plain_json(rules)),
         out=Path(folder, "out"),
-        run_date=reference.RUN_DATE,
+        run_date=reference.RUN_DATE.replace(day=day),
         **settings,
     )
     report = Report(pipeline.run(job).report)
@@ -55,6 +54,7 @@ def run_job(folder, rules, devices, **settings):
     ),
     randoms,
 )
+@pytest.mark.without_history
 def test_layers(base, rules, rng):
     def patch():
         return {key: drift(value, rng) for key, value in base.items() if rng.random() < 0.7}
@@ -97,6 +97,10 @@ def test_layers(base, rules, rng):
         reference.assert_agrees(report.leaves(), expected)
 
 
+def without_order(rules):
+    return rules | {"arrays": [one for one in rules.get("arrays", []) if not one.get("ordered")]}
+
+
 def near(value, rng):
     """The same shape, with readings that scatter."""
     if isinstance(value, dict):
@@ -109,10 +113,11 @@ def near(value, rng):
 
 @given(
     strategies.documents,
-    st.fixed_dictionaries({}, optional=POLICY),
-    st.sampled_from(["51%", "60%", "80%", "100%"]),
+    st.fixed_dictionaries({}, optional=POLICY).map(without_order),
+    shares,
     randoms,
 )
+@pytest.mark.without_history
 def test_peers(usual, rules, share, rng):
     kinds = [
         lambda: usual,
@@ -131,12 +136,11 @@ def test_peers(usual, rules, share, rng):
         for doc_id, state in group.items()
     ]
     rows, table = {}, []
-    for model, group in groups.items():
-        values = {doc_id: peers.values_of(state, rules) for doc_id, state in group.items()}
-        agreed = peers.agreements(list(values.values()), Fraction(share[:-1]) / 100, rules)
-        rows |= {doc_id: peers.rows_of(one, agreed, rules) for doc_id, one in values.items()}
-        paths = peers.peer_paths(agreed, rules).items()
-        table += [(model, path, len(group), *row) for path, row in paths]
+    for model, documents in groups.items():
+        group, voters = peers.Group(Fraction(share[:-1]) / 100), peers.without_stubs(documents)
+        rows |= group.night(1, documents, rules)
+        paths = peers.peer_paths(group.targets, rules).items()
+        table += [(model, path, len(voters), *row) for path, row in paths]
     with tempfile.TemporaryDirectory() as folder:
         report = run_job(
             folder, rules, rng.sample(devices, len(devices)), peers_by="model", agreement=share
@@ -144,3 +148,94 @@ def test_peers(usual, rules, share, rng):
         columns = "labels.model, path, devices, agreed, target_value, agreeing, distinct_values"
         assert set(report.rows("peer_paths", columns)) == set(table)
         reference.assert_agrees(report.leaves(), rows)
+
+
+SETTINGS = {
+    "tls": [True, False, None, "on"],
+    "bar": [Number(text) for text in ("4", "4.0", "4.1", "5", "9")],
+    "mode": ["auto", "Auto", "eco", "4"],
+    "ntp": [{"host": "a"}, {"host": "b"}, {"host": "a", "port": Number("1")}],
+    "disks": [["a", "b"], ["a"], ["b", "a", "c"]],
+    "serial": list("abcdefghijklmnop"),
+}
+CONTAINERS = ("/ntp", "/disks")
+"""`peer_paths` lists them by their content."""
+LOOSE = {
+    "tolerances": [{"field": "/bar", "tolerance_abs": Number("0.2")}],
+    "case_insensitive_strings": True,
+}
+
+
+def change(states, rng):
+    """A change comes to some devices. Often it is one that a device has already, and so spreads."""
+    name, model = rng.choice(list(SETTINGS)), rng.choice(list(states.values()))
+    value = rng.choice([*SETTINGS[name], ABSENT] if rng.random() < 0.5 else [model[name]])
+    share = rng.choice([0.1, 0.1, 0.3, 0.5, 0.85, 1])
+    for state in states.values():
+        if rng.random() < share:
+            state[name] = rng.choice(SETTINGS[name]) if rng.random() < 0.05 else value
+
+
+def export_of(states, rng):
+    """A whole group may be missed, or one device. One that is unreachable gives a stub."""
+    chance = rng.choice([0, 1, 1, 1, 0.9, 0.9])
+    return {
+        doc_id: {"unreachable": True}
+        if rng.random() < 0.05
+        else {name: value for name, value in state.items() if value is not ABSENT} | SURE
+        for doc_id, state in states.items()
+        if rng.random() < chance
+    }
+
+
+def accepting(group, rng):
+    """A waiver for what one device has at a path, for it alone or for all of its group."""
+    disputes = [(doc_id, *one) for doc_id, own in group.disputed.items() for one in own.items()]
+    for doc_id, path, (value, _) in rng.sample(disputes, min(len(disputes), 2)):
+        pin = {"absent": [path]} if value is ABSENT else {"observed": {path: value}}
+        ids = rng.choice([[doc_id], list(group.disputed), list(group.disputed)])
+        yield pin | {"ids": ids, "reason": "accepted"}
+
+
+@given(st.sampled_from([{}, LOOSE]), shares, randoms)
+def test_peers_over_several_nights(rules, share, rng):
+    fleet, groups, waivers, open_drift = {}, {}, [], {}
+    for number, size in enumerate([1, 2, 3, 4, 5, 5, 6, 8, 10, 10, 12, 20]):
+        model, usual = f"m{number}", {name: rng.choice(some) for name, some in SETTINGS.items()}
+        groups[model] = peers.Group(Fraction(share[:-1]) / 100)
+        fleet[model] = {
+            f"{model}-{n}": usual | {"serial": rng.choice(SETTINGS["serial"])} for n in range(size)
+        }
+    with tempfile.TemporaryDirectory() as folder:
+        for day in range(1, 6):
+            devices, rows, held, moved = [], {}, set(), set()
+            tonight = rules | {"waivers": list(waivers)}
+            for model, group in groups.items():
+                for _ in range(rng.randrange(4)):
+                    change(fleet[model], rng)
+                export = export_of(fleet[model], rng)
+                devices += [{"doc_id": k, "model": model, "state": v} for k, v in export.items()]
+                if judged := group.night(day, export, tonight):
+                    rows |= judged
+                    targets = [one for one in group.targets.items() if one[0] not in CONTAINERS]
+                    held |= {(model, at, one.held_since) for at, one in targets if one.held_since}
+                    moved |= {(model, at) for at, one in targets if one.has_moved}
+                waivers += accepting(group, rng) if rng.random() < 0.4 else []
+
+            report = run_job(folder, tonight, devices, day, peers_by="model", agreement=share)
+            compared = {
+                one for (one,) in report.rows("documents", "doc_id", "presence = 'compared'")
+            }
+            assert compared == rows.keys()
+            reference.assert_agrees([one for one in report.leaves() if one["doc_id"] in rows], rows)
+            models = {doc_id.partition("-")[0] for doc_id in rows}
+            found = report.rows("peer_paths", "labels.model, path, day(held_since), change")
+            found = [one for one in found if one[0] in models and one[1] not in CONTAINERS]
+            assert {one[:3] for one in found if one[2]} == held
+            assert {one[:2] for one in found if one[3] == "moved"} == moved
+            for doc_id, own in rows.items():
+                before = open_drift.get(doc_id, {})
+                open_drift[doc_id] = {at: before.get(at, day) for at in own if own[at]["deviates"]}
+            assert query(
+                "SELECT doc_id, path, day(since) FROM open_drift", f"{folder}/out"
+            ) == sorted((doc_id, *one) for doc_id, own in open_drift.items() for one in own.items())

@@ -82,7 +82,7 @@ class Holding:
 
         `waived` counts the `devices` by place, observed value and `waiver`. The commonest is kept.
         """
-        rows = self._at_the_vote(outvoted.join(waived, PLACE))
+        rows = self._at_the_vote(outvoted.drop("waiver").join(waived, PLACE))
         rows = rows.filter(pl.col("devices").sum().over(PLACE) >= pl.col("most"))
         by_reason = rows.group_by(*PLACE, "waiver").agg(pl.col("devices").sum())
         return by_reason.sort("devices", "waiver").unique(PLACE, keep="last").drop("devices")

@@ -49,12 +49,13 @@ _ROWS_AT_ONCE = 1 << 16
 _OF_SECRET_GROUPS = "SELECT doc_id FROM earlier_drift WHERE list_contains(group_key, '***')"
 _REGROUP = """UPDATE earlier_drift SET group_key = regrouped.group_key
     FROM regrouped WHERE regrouped.doc_id = earlier_drift.doc_id"""
-_WITH_LAST_VOTES = """CREATE TABLE groups AS FROM voting LEFT JOIN (
+_WITH_LAST_VOTES = """CREATE TABLE groups AS
+SELECT *, most = devices + stubs AS needs_all FROM voting LEFT JOIN (
     SELECT group_key, max(last_agreed) AS last_vote FROM earlier_paths GROUP BY ALL
 ) USING (group_key)"""
 _TERMS = f"""SELECT
     group_id,
-    most = devices,
+    needs_all,
     devices + stubs < {FEWEST_PEERS} AND last_vote IS NULL,
     group_id IN (SELECT group_id FROM decided WHERE agreed = 'value')
 FROM groups"""
