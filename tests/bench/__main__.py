@@ -16,6 +16,7 @@ BASELINE = os.environ.get("BASELINE", "2fbbf7f")
 WITHOUT_HISTORY = "def4c54"
 """The last release that stored no history."""
 BEFORE_DEFAULTS = "2c91998"
+BEFORE_HOLDING = "08d65e3"
 NIGHT = ("run", "summary", "html")
 USUAL_FLAGS = ("--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}")
 TODAY = [sys.executable, "-m", "pipeline"]
@@ -227,6 +228,27 @@ def peers(rounds):
     table("--peers, run once", commands, 1)
 
 
+def holding(rounds):
+    """A second night of other devices under the same ids, against a commit that held no target."""
+    sources = [f"--observed={inputs.observed(PAIRS, seed)}" for seed in (1, 2)]
+    flags = ["--rules", inputs.RULES, "--label=model=/model", "--peers-by=model"]
+    by_host = ["--label=host=/network/host", "--peers-by=host"]
+    releases = {BEFORE_HOLDING: inputs.released(BEFORE_HOLDING), "now": TODAY}
+    for groups, more in {8: [], 3200: by_host}.items():
+        commands = {
+            name: after_a_first_night(release, sources, flags + more, inputs.FOLDER / f"of-{name}")
+            for name, release in releases.items()
+        }
+        table(f"A second night of {PAIRS:,} uniform devices in {groups:,} groups", commands, rounds)
+
+
+def pinned(rounds):
+    for pairs in (PAIRS // 10, PAIRS):
+        plain = twindiff(inputs.fleet("uniform", pairs))
+        commands = {"no waiver": plain, "10,000 pinned": [*plain, "--rules", inputs.pins(pairs)]}
+        table(f"{pairs:,} uniform pairs", commands, rounds)
+
+
 def large(rounds):
     """Each runs once, and only if named. It needs 60 GB of disk, and removes its inputs."""
 
@@ -346,7 +368,7 @@ def drifted(rounds):
 
 USUAL = (
     *(speed, baseline, options, streams, spellings, selectors, yaml, layers, peers, scale, others),
-    *(secrets, suggest, history, night, drifted, endpoint),
+    *(holding, pinned, secrets, suggest, history, night, drifted, endpoint),
 )
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import pipeline
+from pipeline.base.vocabulary import SIDES
 from tests.bench import make_fleet
 
 HERE = Path(__file__).parent
@@ -135,11 +136,11 @@ def feed(side, pairs):
     return kept(f"{side}-{pairs}.jsonl", make)
 
 
-def observed(devices):
+def observed(devices, seed=1):
     """The observed side of the uniform fleet."""
 
     def make(path):
-        rng = random.Random(1)
+        rng = random.Random(seed)
         with path.open("w", encoding="utf-8") as file:
             for number in range(devices):
                 target = make_fleet.target_state(rng, rng.randint(1, 8), ragged=False)
@@ -149,7 +150,7 @@ def observed(devices):
                     file=file,
                 )
 
-    return kept(f"uniform-observed-{devices}.jsonl", make)
+    return kept(f"uniform-observed-{devices}-{seed}.jsonl", make)
 
 
 def with_own_rules(pairs):
@@ -229,6 +230,23 @@ def rules_with(name, **more):
     rules = json.loads(RULES.read_text())
     rules |= {option: rules.get(option, []) + entries for option, entries in more.items()}
     return kept(f"{name}.json", lambda path: path.write_text(json.dumps(rules)))
+
+
+def pins(pairs):
+    """As `accept` writes them: 10,000 devices have a waiver each, and first those that drift."""
+
+    def make(path):
+        def waiver(record):
+            target, observed = (record[side]["pump"]["pressure_bar"] for side in SIDES)
+            pin = f"observed: {{/pump/pressure_bar: {observed}}}"
+            return -abs(
+                observed - target
+            ), f'  - {{ids: ["{record["doc_id"]}"], {pin}, reason: "ok"}}'
+
+        waivers = sorted(map(waiver, records(pairs)))[:10_000]
+        path.write_text("\n".join(["waivers:", *(line for _, line in waivers)]))
+
+    return kept(f"pins-{pairs}.yaml", make)
 
 
 def many_rules():
