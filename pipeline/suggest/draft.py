@@ -27,10 +27,10 @@ from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras
 from pipeline.suggest.groups import FEWEST_DEVICES, Group
 from pipeline.suggest.proposals import Proposal, as_regex, as_yaml
-from pipeline.suggest.spellings import SPELLING_FIELDS, spellings, with_spellings
+from pipeline.suggest.spellings import spellings, with_spellings
 from pipeline.suggest.survey import Survey
 from pipeline.suggest.trial import tried
-from pipeline.suggest.values import VALUE_FIELDS, by_values
+from pipeline.suggest.values import by_values, with_value_facts
 
 _MOST_ENTRIES, _MOST_DOUBTS = 500, 12
 _ROWS_OF_A_MEMBER = 40
@@ -117,15 +117,14 @@ def _largest(entries: Iterable[Proposal], count: int) -> list[Proposal]:
 
 def _for_values(survey: Survey, renamed: set[str]) -> Iterator[Proposal]:
     """Yields entries for all paths of a family or, where they need different ones, for each."""
-    rows = with_spellings(survey.rows.filter(pl.col("deviates").any().over("family")))
-    fields = (*SPELLING_FIELDS, *VALUE_FIELDS)
-    rows = rows.with_columns(total=pl.col("observed_number").sum().over("device", "family"))
+    rows = survey.rows.filter(pl.col("deviates").any().over("family"))
+    rows = with_value_facts(with_spellings(rows))
     is_a_member = (pl.len().over("pattern") >= _ROWS_OF_A_MEMBER) & ~pl.col("is_guarded")
     of_members = rows.filter(is_a_member, pl.col("pattern") != pl.col("family"))
     members = defaultdict[str, list[Group]](list)
-    for member in survey.groups(of_members, "pattern", *fields):
+    for member in survey.groups(of_members, "pattern"):
         members[member.family].append(member)
-    for family in survey.groups(rows, "family", *fields):
+    for family in survey.groups(rows, "family"):
         if renamed.isdisjoint(ancestors(family.pattern)):
             yield from _for_a_family(family, members[family.pattern], survey)
 

@@ -12,7 +12,7 @@ import polars as pl
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.meanings import KINDS
-from pipeline.suggest.groups import A_FEW, ARE_NUMERALS, Fields, Flags, Group, are_too_few
+from pipeline.suggest.groups import A_FEW, ARE_NUMERALS, Flags, Group, are_too_few
 from pipeline.suggest.proposals import Proposal, about, first_that_holds
 from pipeline.suggest.survey import Survey
 from pipeline.suggest.trial import judged
@@ -27,11 +27,6 @@ _READINGS = {
 }
 """Of those that quiet as many rows, the first is taken."""
 _EVIDENCE = _READINGS | {_EMPTIES: "say nothing, as their target does, but in another way"}
-SPELLING_FIELDS: Fields = (
-    *_EVIDENCE,
-    pl.sum_horizontal(pl.col("^.*_value$").str.count_matches(",", literal=True)).alias("commas"),
-)
-"""What `spellings` reads of a record."""
 
 
 def with_spellings(rows: pl.DataFrame) -> pl.DataFrame:
@@ -51,7 +46,8 @@ def with_spellings(rows: pl.DataFrame) -> pl.DataFrame:
         rows = rows.with_columns(
             **{name: pl.col("row").is_in(some["row"].filter(passes).implode())}
         )
-    return rows
+    commas = pl.col("^.*_value$").str.count_matches(",", literal=True)
+    return rows.with_columns(commas=pl.sum_horizontal(commas))
 
 
 def spellings(group: Group, survey: Survey) -> Iterator[tuple[Proposal, Flags]]:

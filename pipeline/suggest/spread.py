@@ -58,18 +58,9 @@ def spread_of(distance: Floats, size: Floats) -> Spread:
 
 
 def quantiles(values: Floats, *shares: float) -> list[float]:
-    """As `np.quantile`, which takes ten times as long over a few dozen values.
-
-    >>> quantiles(np.array([4.0, 1.0, 2.0]), 0.25, 0.5, 1)
-    [1.5, 2.0, 4.0]
-    """
-    ordered, last = np.sort(values), len(values) - 1
-    found = []
-    for share in shares:
-        index, part = divmod(share * last, 1)
-        below, above = ordered.item(int(index)), ordered.item(min(int(index) + 1, last))
-        found.append(below + (above - below) * part)
-    return found
+    """As `np.quantile`, which takes ten times as long over a few dozen values."""
+    positions = np.multiply(shares, len(values) - 1)
+    return list(np.interp(positions, np.arange(len(values)), np.sort(values)).tolist())
 
 
 def _limit(distance: Floats) -> tuple[float, bool]:

@@ -100,10 +100,10 @@ class Survey:
             is_masked=pl.any_horizontal(pl.col("^.*_value$").eq_missing(MASK)),
         )
 
-    def groups(self, rows: pl.DataFrame, by: str, *fields: str | pl.Expr) -> Iterator[Group]:
-        """`by` is `family` or `pattern`. Each record has the `fields` too."""
+    def groups(self, rows: pl.DataFrame, by: str) -> Iterator[Group]:
+        """`by` is `family` or `pattern`."""
         rows = rows.sort(by, "row")
-        records = as_records(rows, "row", "device", "deviates", "is_guarded", *fields)
+        records = as_records(rows)
         sizes = rows.group_by(name=by).agg(pl.col("family").first(), pl.len())
         counts = self.paths.group_by(name=by).agg(pl.col("rows", "passing", "deviations").sum())
         scale, start = self.fleet / self.sampled, 0

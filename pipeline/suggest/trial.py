@@ -102,16 +102,15 @@ def _rows_of_each(
     entry = pl.col("pattern", "family").replace_strict(numbers, default=None)
     rows = rows.with_columns(entry=pl.coalesce(entry)).drop_nulls("entry").sort("entry")
     ranks = {rule: _rank(rule) for rule in rows["rule"].drop_nulls().unique()}
-    records = as_records(
-        rows,
-        *("deviates", "passes", "has_gone", "is_known", "is_refused", "is_guarded", "own_rules"),
-        _PASSED.alias("passed"),
-        pl.col("has_moved").not_().alias("stood_still"),
-        pl.col("rule").is_in(of_overrides).alias("is_overridden"),
-        pl.col("rule").replace_strict(ranks, default=-1, return_dtype=pl.Int64).alias("rank"),
+    rows = rows.with_columns(
+        passed=_PASSED,
+        stood_still=~pl.col("has_moved"),
+        is_overridden=pl.col("rule").is_in(of_overrides),
+        rank=pl.col("rule").replace_strict(ranks, default=-1, return_dtype=pl.Int64),
     )
     found, starts = np.unique(rows["entry"], return_index=True)
-    return zip((entries[number] for number in found), np.split(records, starts[1:]), strict=False)
+    slices = np.split(as_records(rows), starts[1:])
+    return zip((entries[number] for number in found), slices, strict=False)
 
 
 def _rank(pattern: str) -> int:

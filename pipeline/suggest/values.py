@@ -19,10 +19,8 @@ from pipeline.suggest.groups import (
     A_FEW,
     A_THIRD,
     FEWEST_DEVICES,
-    KINDS,
     MOST,
     NEARLY_ALL,
-    Fields,
     Flags,
     Floats,
     Group,
@@ -35,6 +33,7 @@ from pipeline.suggest.spread import Spread, quantiles, spread_of
 from pipeline.suggest.survey import Survey
 
 _IS_NEW = "most devices were right here on the date before"
+_STILL_REQUIRED = "A device that lacks it still deviates"
 _SLIGHT = 0.15
 """A tolerance of up to this share of the target cannot take one setting for another."""
 _LONGEST_SKEW = 900
@@ -48,21 +47,20 @@ _DAY = 86_400
 _MOST_DAYS = 999_999
 """An offset from the run date has up to six digits."""
 
-_NUMBER, _TARGET, _DISTANCE = pl.col("observed_number"), pl.col("target_number"), pl.col("distance")
-_STEP = pl.coalesce(_DISTANCE.cast(pl.String), "observed_value")
-VALUE_FIELDS: Fields = (
-    *("distance", "target_number", "has_moved", "was_off"),
-    (pl.col("deviates") | (_DISTANCE != 0)).alias("differs"),
-    pl.max_horizontal(_TARGET.abs(), _NUMBER.abs()).fill_null(0).alias("size"),
-    (_NUMBER.cast(pl.Float32) == _TARGET.cast(pl.Float32)).alias("is_rounded"),
-    pl.col("observed_value").hash().alias("value"),
-    pl.struct("path", _STEP).hash().alias("step"),
-    pl.col("has_moved").is_not_null().alias("has_a_past"),
-    (pl.col("total") > pl.col("total_before")).alias("has_risen"),
-    pl.col("delta").is_not_null().alias("has_delta"),
-    pl.col("unit").is_not_null().alias("has_unit"),
-)
-"""What `by_values` reads of a record. `value` and `step` are hashes, to be counted."""
+
+def with_value_facts(rows: pl.DataFrame) -> pl.DataFrame:
+    """Adds what `by_values` reads of a row. `value` and `step` are hashes, to be counted."""
+    number, target = pl.col("observed_number"), pl.col("target_number")
+    step = pl.coalesce(pl.col("distance").cast(pl.String), "observed_value")
+    return rows.with_columns(
+        size=pl.max_horizontal(target.abs(), number.abs()).fill_null(0),
+        is_rounded=number.cast(pl.Float32) == target.cast(pl.Float32),
+        differs=pl.col("deviates") | (pl.col("distance") != 0),
+        value=pl.col("observed_value").hash(),
+        step=pl.struct("path", step).hash(),
+        has_a_past=pl.col("has_moved").is_not_null(),
+        has_risen=number.sum().over("device", "family") > pl.col("total_before"),
+    )
 
 
 class Values:
@@ -70,11 +68,8 @@ class Values:
 
     def __init__(self, group: Group, rows: Records, survey: Survey) -> None:
         self._group, self._survey = group, survey
-        ways = Counter(
-            zip(*(rows[name].tolist() for name in ("is_extra", "type", "kind")), strict=True)
-        )
-        self._way = max(ways, key=lambda way: (ways[way], way))
-        self._is_extra, self._type, self._kind = self._way[0], *(KINDS[n] for n in self._way[1:])
+        ways = Counter(rows[["is_extra", "observed_type", "observed_kind"]].tolist())
+        self._is_extra, self._type, self._kind = max(ways, key=lambda way: (ways[way], way))
         self._rows = rows = rows[self._is_alike(rows)]
         # What no target has is measured against the whole fleet.
         devices = count_distinct(rows["device"])
@@ -90,11 +85,8 @@ class Values:
             return self._any_value()
         distance, spread = rows["distance"], _spread(rows)
         if self._kind == "time":
-            return (
-                self._tolerance(rows, spread)
-                if spread.floor <= _LONGEST_SKEW
-                else self._any_value()
-            )
+            is_skew = spread.floor <= _LONGEST_SKEW
+            return self._tolerance(rows, spread) if is_skew else self._any_value()
         are_whole = not (distance % 1).any()
         if not are_whole and _share(rows["is_rounded"]) > NEARLY_ALL:
             evidence = f"{about(self._share)} differ from their target as a 32-bit float would."
@@ -111,19 +103,17 @@ class Values:
         return self._any_value() if is_a_count else self._tolerance(rows, spread)
 
     def _is_alike(self, rows: Records) -> Flags:
-        is_extra, type_, kind = self._way
         # Among hashes, one may look like a number.
-        is_of_the_kind = (rows["kind"] == kind) | (self._kind == "string")
-        is_alike: Flags = (rows["is_extra"] == is_extra) & (rows["type"] == type_) & is_of_the_kind
+        is_alike: Flags = (rows["observed_kind"] == self._kind) | (self._kind == "string")
+        is_alike &= (rows["is_extra"] == self._is_extra) & (rows["observed_type"] == self._type)
         return is_alike
 
     def _tolerance(self, rows: Records, spread: Spread) -> Proposal | None:
         group, survey, aside = self._group, self._survey, ""
         # One tolerance for a noisy site and a quiet one would hide the quiet one's outliers.
         if (noisier := self._noisier_label(rows, spread)) is not None:
-            spread = _spread(
-                rows[(survey.labels.of_devices[rows["device"]] != noisier).all(axis=1)]
-            )
+            has_it = (survey.labels.of_devices[rows["device"]] == noisier).any(axis=1)
+            spread = _spread(rows[~has_it])
             label = survey.labels.names[noisier]
             aside = f" The devices with {label} differ more, and were not measured."
         distance, allowed = rows["distance"], spread.allowed(rows["size"])
@@ -132,7 +122,7 @@ class Values:
         if are_too_few(quieted) or group.share(quieted) < A_FEW:
             return None
         are_times = self._kind == "time"
-        is_quoted = not (are_times or quieted["has_delta"].all())
+        is_quoted = not are_times and bool(np.isnan(quieted["delta"]).any())
         is_slight = _share(allowed > _SLIGHT * abs(rows["target_number"])) < MOST
         # Ports, VLANs and versions are numbers too.
         are_readings = are_times or ((distance % 1).any() and not is_quoted)
@@ -156,8 +146,8 @@ class Values:
         members: dict[str, object] = (
             {"tolerance_seconds": spread.floor} if are_times else {**spread.members}
         )
-        if len(with_unit := rows["row"][rows["has_unit"]]):
-            members["unit"] = survey.rows["unit"][int(with_unit[0])]
+        if unit := survey.rows["unit"].gather(rows["row"]).drop_nulls().first():
+            members["unit"] = unit
         middle = figure(float(f"{quantiles(abs(distance), 0.5)[0]:.2g}"))
         evidence = (
             f"{about(self._share)} differ from their target, half of them by {middle} or less"
@@ -240,7 +230,8 @@ class Values:
 
     def _bounds(self, moved: Records) -> tuple[float, float] | None:
         """Clocks lie close together, give or take two days. Counters lie anywhere above 0."""
-        if not len(usable := moved["number"][abs(moved["number"]) < _USABLE[1]]):
+        numbers = moved["observed_number"]
+        if not len(usable := numbers[abs(numbers) < _USABLE[1]]):
             return None
         first, third = quantiles(usable, 0.25, 0.75)
         margin = max(_FAR * (third - first), 2 * _DAY if self._kind == "time" else 0)
@@ -251,7 +242,7 @@ class Values:
     def _outside(self, bounds: tuple[float, float] | None) -> Callable[[Records], Flags]:
         """Returns what finds the values beyond the bounds or, with none, those of an odd form."""
         if bounds:
-            return lambda rows: ~_is_between(rows["number"], *bounds)
+            return lambda rows: ~_is_between(rows["observed_number"], *bounds)
         forms = Counter(self._rows["form"].tolist())
         usual = [form for form, count in forms.items() if count > A_FEW * len(self._rows)]
         has_a_form = sum(forms[form] for form in usual) > NEARLY_ALL * len(self._rows)
@@ -262,11 +253,7 @@ class Values:
     ) -> tuple[str, dict[str, object], str]:
         """Returns an option, its members and what it hides, for any value like the usual ones."""
         if not bounds:
-            return (
-                "expect",
-                {"matches": "(?s).+"},
-                "any text. A device that lacks it still deviates",
-            )
+            return "expect", {"matches": "(?s).+"}, f"any text. {_STILL_REQUIRED}"
         if self._kind == "time":
             today = (self._survey.run_date - date(1970, 1, 1)).days
             days = np.clip(np.round(np.divide(bounds, _DAY)) - today, -_MOST_DAYS, _MOST_DAYS)
@@ -275,11 +262,7 @@ class Values:
         if has_outliers or self._is_extra:
             least = Context(prec=6, rounding=ROUND_FLOOR).create_decimal(bounds[0])
             return "expect", {"min": least}, "any number from there up"
-        return (
-            "tolerances",
-            {"tolerance_ratio": 1},
-            "any number. A device that lacks it still deviates",
-        )
+        return "tolerances", {"tolerance_ratio": 1}, f"any number. {_STILL_REQUIRED}"
 
 
 def by_values(group: Group, survey: Survey) -> Proposal | None:
