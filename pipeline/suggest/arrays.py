@@ -1,9 +1,9 @@
 """Finds the arrays whose order is noise, and what tells their elements apart."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import combinations
-from typing import NamedTuple
 
 import polars as pl
 
@@ -21,98 +21,160 @@ _INNER = pl.col("inner")
 _VALUES = [pl.coalesce(pl.col(f"{side}_number").cast(pl.String), f"{side}_value") for side in SIDES]
 
 
-class _Trial(NamedTuple):
-    gain: int
-    """How many more leaves agree than by position."""
-    key: tuple[str, ...]
-    """The members that name an element. With none, its whole content does."""
-    moves: pl.DataFrame
-    """The `index` of each element of the target that stands at another, `index_right`."""
+class Matching:
+    """Pairs the elements of an array by the members of a `key` or, with none, by their content.
+
+    One row of `target` or `observed` is the `value` at a path `inner` of an element.
+    """
+
+    def __init__(self, key: tuple[str, ...], target: pl.DataFrame, observed: pl.DataFrame) -> None:
+        self.key, self.target, self._observed = key, target, observed
+        name = pl.format("{}={}", "inner", "value").sort().str.join()
+        sources = (side.filter(_INNER.is_in(key)) if key else side for side in (target, observed))
+        self.wanted, self._found = (side.group_by(_ELEMENT).agg(name=name) for side in sources)
+
+    @property
+    def is_distinct(self) -> bool:
+        return self.wanted.select(*_ARRAY, "name").is_duplicated().sum() <= A_FEW * len(self.wanted)
+
+    @property
+    def has_scalars_only(self) -> bool:
+        return (self.target["inner"] == "").all()
+
+    @cached_property
+    def moves(self) -> pl.DataFrame:
+        """The `index` of each element of the target that stands at another, `index_right`."""
+        displaced = self.wanted.join(self._found, [*_ELEMENT, "name"], "anti")
+        return displaced.join(self._found.group_by(*_ARRAY, "name").min(), [*_ARRAY, "name"])
+
+    @property
+    def finds_most(self) -> bool:
+        """Whether most of the elements that have another in their place are found elsewhere."""
+        both = self.wanted.join(self._found, _ELEMENT)
+        return len(self.moves) >= MOST * len(both.filter(pl.col("name") != pl.col("name_right")))
+
+    @cached_property
+    def gain(self) -> int:
+        """How many more leaves agree than by position."""
+        by_position = self.target.join(self.moves, _ELEMENT)
+        now, then = (
+            len(elements.join(self._observed, self._observed.columns, "semi"))
+            for elements in (by_position, by_position.with_columns(index="index_right"))
+        )
+        return then - now
+
+    def uneven_devices(self) -> int:
+        """Counts the devices that have elements, but more or fewer than their target."""
+        wanted, found = (side.group_by(_ARRAY).len() for side in (self.wanted, self._found))
+        both = wanted.join(found, _ARRAY)
+        return both.filter(pl.col("len") != pl.col("len_right"))["device"].n_unique()
+
+    def reordered_devices(self) -> int:
+        """Counts those on which two elements have changed places, and have not just moved up."""
+        index = pl.col("index").cast(pl.Int64, strict=False)
+        wanted, found = (
+            side.group_by(*_ARRAY, "name").agg(index.min()) for side in (self.wanted, self._found)
+        )
+        both = wanted.join(found, [*_ARRAY, "name"]).sort("index")
+        return both.filter(pl.col("index_right").diff().over(_ARRAY) < 0)["device"].n_unique()
 
 
 def namings(survey: Survey) -> Iterator[Proposal]:
     """Outer arrays come first. Those within one that gets a key wait for the next draft."""
     renamed: set[str] = set()
-    for array in sorted(survey.arrays & _with_moved_values(survey.rows)):
+    for array in sorted(survey.arrays & with_moved_values(survey.rows)):
         if not survey.named.matching(array) and renamed.isdisjoint(ancestors(array)):
             rows = survey.rows.filter(pl.col("family").str.starts_with(f"{array}/"))
-            if not _are_too_few(rows.filter("deviates")) and (trial := _best(rows, array)):
-                yield (entry := _entry(array, trial, rows, survey))
+            if not _are_too_few(rows.filter("deviates")) and (best := _best(rows, array)):
+                yield (entry := _entry(array, best, rows, survey))
                 renamed.update([] if entry.doubt else [array])
 
 
-def _with_moved_values(rows: pl.DataFrame) -> set[str]:
+def containers_of(families: Iterable[str]) -> set[str]:
+    return {above for family in families for above in ancestors(family)}
+
+
+def with_moved_values(rows: pl.DataFrame) -> set[str]:
     """Returns the containers in which a device has a value that its target has elsewhere."""
     target, observed = (rows.select("device", "family", "path", value=value) for value in _VALUES)
     differing = observed.join(target, target.columns, "anti")
     moved = differing.join(target, ["device", "family", "value"], "semi")
-    return {above for family in moved["family"].unique() for above in ancestors(family)}
+    return containers_of(moved["family"].unique())
 
 
 def _are_too_few(rows: pl.DataFrame) -> bool:
     return rows["device"].n_unique() < FEWEST_DEVICES
 
 
-def _best(rows: pl.DataFrame, array: str) -> _Trial | None:
-    """Tries single members, then pairs of them, then whole elements."""
+def matchings(rows: pl.DataFrame, array: str) -> Iterator[list[Matching]]:
+    """Yields those that tell the elements apart: by single members, by pairs, and by content."""
     steps = f"(?s)^(?<array>(?:/[^/]*){{{array.count('/')}}})/(?<index>[^/]*)(?<inner>.*)"
-    rows = rows.filter(~pl.col("is_masked"))
     rows = rows.with_columns(pl.col("path").str.extract_groups(steps).struct.unnest())
+    rows = rows.filter(~pl.col("is_masked").any().over(_INNER))
     sides = [rows.select(*_ELEMENT, _INNER, value=value).drop_nulls() for value in _VALUES]
     members = sides[0].filter(_INNER.str.count_matches("/") == 1).group_by(_INNER)
     common = members.agg(pl.len(), pl.col("value").n_unique())
     common = common.filter(pl.col("len") >= MOST * pl.col("len").max()).sort("value", "inner")
     names = common["inner"].reverse()[:_MEMBERS_TRIED].to_list()
     for keys in (combinations(names, 1), combinations(sorted(names[:_MEMBERS_COMBINED]), 2), [()]):
-        if found := [trial for key in keys if (trial := _trial(key, *sides))]:
+        yield [one for key in keys if (one := Matching(key, *sides)).is_distinct]
+
+
+def _best(rows: pl.DataFrame, array: str) -> Matching | None:
+    for alike in matchings(rows, array):
+        likely = (one for one in alike if one.finds_most and not _are_too_few(one.moves))
+        if found := [one for one in likely if one.gain > 0]:
             return max(
                 found, key=lambda one: (one.gain, one.key == ("/id",), one.key == ("/name",))
             )
     return None
 
 
-def _trial(key: tuple[str, ...], target: pl.DataFrame, observed: pl.DataFrame) -> _Trial | None:
-    """Returns None unless the names are distinct, and most that are out of place are elsewhere."""
-    name = pl.format("{}={}", "inner", "value").sort().str.join()
-    sources = (side.filter(_INNER.is_in(key)) if key else side for side in (target, observed))
-    wanted, found = (side.group_by(_ELEMENT).agg(name=name) for side in sources)
-    if wanted.select(*_ARRAY, "name").is_duplicated().sum() > A_FEW * len(wanted):
-        return None
-    displaced = wanted.join(found, _ELEMENT, "semi").join(found, [*_ELEMENT, "name"], "anti")
-    moves = displaced.join(found.group_by(*_ARRAY, "name").min(), [*_ARRAY, "name"])
-    if len(moves) < MOST * len(displaced) or _are_too_few(moves):
-        return None
-    by_position = target.join(moves, _ELEMENT)
-    by_name = by_position.with_columns(index="index_right")
-    now, then = (
-        len(elements.join(observed, observed.columns, "semi"))
-        for elements in (by_position, by_name)
-    )
-    return _Trial(then - now, key, moves) if then > now else None
-
-
-def _entry(array: str, trial: _Trial, rows: pl.DataFrame, survey: Survey) -> Proposal:
+def _entry(array: str, matching: Matching, rows: pl.DataFrame, survey: Survey) -> Proposal:
     among = survey.sampled if survey.only_deviations else rows["device"].n_unique()
-    share = trial.moves["device"].n_unique() / among
+    share = matching.moves["device"].n_unique() / among
     label = share < NEARLY_ALL and survey.confining(
-        trial.moves["device"].to_numpy(), rows["device"].to_numpy()
+        matching.moves["device"].to_numpy(), rows["device"].to_numpy()
     )
-    positional = next(_counting_on_positions(array, survey), None)
     doubt = first_that_holds(
-        (rows["is_guarded"].any(), "it has fields that are critical or have an expectation"),
-        (positional, f"the rules' pattern {positional} counts on positions"),
         (label, f"only some devices differ, such as those with {label}"),
         (share < A_THIRD, "only a minority differs"),
     )
-    key = [unescape(member[1:]) for member in trial.key]
     evidence = (
         f"On {about(share)} of the devices the elements come in another order than in the target."
-        f" This matches them by {' and '.join(key) or 'value'}, and so hides any change of order."
+    )
+    return array_entry(array, matching.key, evidence, doubt, rows, survey)
+
+
+def array_entry(
+    array: str,
+    key: tuple[str, ...],
+    evidence: str,
+    doubt: str | None,
+    rows: pl.DataFrame,
+    survey: Survey,
+) -> Proposal:
+    """Adds the doubts and the words that hold for any entry of `arrays`."""
+    positional = next(_counting_on_positions(array, survey), None)
+    by_the_rules = first_that_holds(
+        (rows["is_guarded"].any(), "it has fields that are critical or have an expectation"),
+        (positional, f"the rules' pattern {positional} counts on positions"),
+    )
+    names = [unescape(member[1:]) for member in key]
+    evidence += (
+        f" This matches them by {' and '.join(names) or 'value'}, and so hides any change of order."
         " An element with no partner will deviate as a whole."
     )
-    members = {"key": key[0] if len(key) == 1 else key} if key else {"unordered": True}
+    members: dict[str, object] = {"unordered": True}
+    if names:
+        members = {"key": names[0] if len(names) == 1 else names}
+    # This entry replaces one in force, so it has to repeat what that one says.
+    for entry in survey.policies[0].arrays:
+        if PatternSet([entry.field], subtrees=False).matching(array):
+            members |= {name: True for name in ("lone", "merge") if getattr(entry, name)}
     below = survey.paths.filter(pl.col("family").str.starts_with(f"{array}/"))
-    return Proposal("arrays", array, evidence, members, doubt, int(below["deviations"].sum()))
+    removes = int(below["deviations"].sum())
+    return Proposal("arrays", array, evidence, members, by_the_rules or doubt, removes)
 
 
 def _counting_on_positions(array: str, survey: Survey) -> Iterator[str]:

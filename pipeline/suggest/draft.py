@@ -26,6 +26,7 @@ from pipeline.rules.values import FILE_ENTRIES
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras
 from pipeline.suggest.groups import FEWEST_DEVICES, Group
+from pipeline.suggest.peer_arrays import peer_namings
 from pipeline.suggest.proposals import Proposal, as_regex, as_yaml
 from pipeline.suggest.spellings import spellings, with_spellings
 from pipeline.suggest.survey import Survey
@@ -37,7 +38,7 @@ _ROWS_OF_A_MEMBER = 40
 """With fewer in the sample, one path of a family cannot be judged by itself."""
 _ONLY_DEVIATIONS = (
     "this date was written with --only-deviations, so no tolerance in force is widened,"
-    " and an array's key rests on fewer leaves; for a full draft, run it with --every-leaf"
+    " and an array's key may rest on fewer leaves; for a full draft, run it with --every-leaf"
 )
 
 
@@ -87,7 +88,8 @@ def _earlier_leaves(db: Database, snapshot: Snapshot) -> str | None:
 
 
 def _entries(survey: Survey) -> list[Proposal]:
-    arrays = list(namings(survey))
+    peers = survey.manifest.peers
+    arrays = list(peer_namings(survey, peers.by) if peers else namings(survey))
     # By position, the values in such an array were compared with the wrong partners.
     renamed = {array.value for array in arrays if not array.doubt}
     found = (_with_its_pattern(entry, survey) for entry in _for_values(survey, renamed))

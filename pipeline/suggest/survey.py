@@ -55,16 +55,16 @@ class Survey:
         self.fleet, self.sampled = len(db.table("compared")), len(db.table("sampled"))
         self.has_own_rules = bool(len(db.sql("FROM compared WHERE own_rules LIMIT 1")))
         self.arrays: set[str] = set()
-        self.paths = self._folded(self._frame(sql_file("suggest/counts")).fill_null(0))
+        self.paths = self._folded(self.frame(sql_file("suggest/counts")).fill_null(0))
         db.register("folded", self.paths["path", "pattern", "family", "is_element"].to_arrow())
         self.families = self.paths.filter(pl.col("rows") > 0)["family"].unique().sort().to_list()
 
         in_sample = "doc_id IN (SELECT doc_id FROM sampled)"
-        rows = self._frame(self.rows_query(in_sample, in_sample))
-        rows = rows.join(self._frame("SELECT doc_id, device FROM sampled"), "doc_id")
+        rows = self.frame(self.rows_query(in_sample, in_sample))
+        rows = rows.join(self.frame("SELECT doc_id, device FROM sampled"), "doc_id")
         self.rows = self.described(rows).sort("device", "path").with_row_index("row")
         self.most_rows: int = self.rows.select(pl.len().over("device").max()).item() or 0
-        labels = self._frame("SELECT device, unnest(map_entries(labels)) AS entry FROM sampled")
+        labels = self.frame("SELECT device, unnest(map_entries(labels)) AS entry FROM sampled")
         self.labels = Labels(labels.unnest("entry"), self.sampled)
 
     def listed(self, option: str) -> list[Any]:
@@ -74,6 +74,9 @@ class Survey:
     def is_guarded(self, path: str) -> bool:
         """Whether a path is critical or has an expectation."""
         return bool(self.guards.matching(path) or self._critical.matching_above(path))
+
+    def frame(self, query: str, **parameters: object) -> pl.DataFrame:
+        return pl.DataFrame(self.db.sql(query, params=parameters or None).to_arrow_table())
 
     def rows_query(self, wanted: str, wanted_before: str) -> str:
         query = Template(sql_file("suggest/rows"))
@@ -123,7 +126,7 @@ class Survey:
         is_rare = pl.col("rows").max().over("family", "key") <= max(A_FEW * self.fleet, 1)
         is_generated = pl.col("is_rare") & key.str.contains(_MADE_UP)
         has_many = key.filter(is_generated).n_unique().over("family") >= _MANY_KEYS
-        is_index = key.str.contains("^[0-9]+$") | (pl.col("rows") == 0)
+        is_index = key.str.contains("^[0-9]+$") | ((pl.col("rows") == 0) & ~pl.col("is_undecided"))
         paths = paths.with_columns(family=pl.lit(""), is_element=False)
         while len(paths) or not done:
             step = pl.col("path").str.extract(f"^(?:/[^/]*){{{depth}}}/([^/]*)").replace("*", "~2")
@@ -148,9 +151,6 @@ class Survey:
         return pl.concat(done).with_columns(
             pattern=pl.when(is_numbered).then(family).otherwise(own)
         )
-
-    def _frame(self, query: str) -> pl.DataFrame:
-        return pl.DataFrame(self.db.sql(query).to_arrow_table())
 
 
 def _rules_in_force(manifest: Manifest) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 -- One row is a path of this date or the one before, with its rows on the devices that were compared.
+-- Where peers agree on no value in an array, the path may have no rows, and is undecided.
 WITH others AS (
     SELECT
         path,
@@ -8,6 +9,12 @@ WITH others AS (
         count(*) FILTER (deviates) AS deviations
     FROM leaves SEMI JOIN (FROM documents WHERE presence <> 'compared') USING (doc_id)
     GROUP BY path
+),
+
+undecided AS (
+    SELECT DISTINCT path, true AS is_undecided
+    FROM peer_paths
+    WHERE agreed IN ('present', 'nothing') AND regexp_matches(path, '/[0-9]+(/|$)')
 )
 
 SELECT
@@ -16,5 +23,9 @@ SELECT
         - coalesce(others.rows, 0) AS rows,
     in_tolerance - coalesce(others.passing, 0) AS passing,
     unexpected_in_observed - coalesce(others.unexpected, 0) AS unexpected,
-    paths.deviations - coalesce(others.deviations, 0) AS deviations
-FROM paths LEFT JOIN others USING (path) FULL JOIN (SELECT DISTINCT path FROM earlier) USING (path)
+    paths.deviations - coalesce(others.deviations, 0) AS deviations,
+    is_undecided IS NOT NULL AS is_undecided
+FROM paths
+LEFT JOIN others USING (path)
+FULL JOIN (SELECT DISTINCT path FROM earlier) USING (path)
+FULL JOIN undecided USING (path)
