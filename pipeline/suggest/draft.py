@@ -25,7 +25,7 @@ from pipeline.report.connection import last_date
 from pipeline.rules.values import FILE_ENTRIES
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras
-from pipeline.suggest.groups import FEWEST_DEVICES, Group
+from pipeline.suggest.groups import A_THIRD, FEWEST_DEVICES, Group
 from pipeline.suggest.peer_arrays import peer_namings
 from pipeline.suggest.proposals import Proposal, as_regex, as_yaml
 from pipeline.suggest.spellings import spellings, with_spellings
@@ -56,8 +56,7 @@ def _draft(snapshot: Snapshot) -> DraftRules:
     run = snapshot.runs[-1]
     with last_date(snapshot) as db:
         survey = Survey(db, run.require_whole(), run.run_date, _earlier_leaves(db, snapshot))
-        entries = _entries(survey) if survey.sampled else []
-    entries = list(_loadable(entries, survey))
+        entries = list(_loadable(_entries(survey), survey)) if survey.sampled else []
     deviations = counted(int(survey.paths["deviations"].sum()), "deviation")
     against = f", set against {snapshot.runs[-2].run_date}" if survey.has_two_dates else ""
     heading = (
@@ -65,15 +64,48 @@ def _draft(snapshot: Snapshot) -> DraftRules:
         f" with {deviations}{against}. It adds to those rules, so keep it in a file of its"
         " own. Read it, and try it with twindiff run --dry-run."
     )
-    notes, warnings = [heading] if entries else [], []
-    if survey.fleet < FEWEST_DEVICES:
-        warnings.append(f"it takes {FEWEST_DEVICES} devices or more to tell noise from drift")
+    notes, warnings = [heading], []
+    if not entries:
+        reason = f"nothing to propose for {run.run_date}, as {_why_nothing(survey)}"
+        notes, warnings = [f"There is {reason}."], [f"there is {reason}"]
+    elif all(entry.doubt for entry in entries):
+        first = entries[0]
+        warnings.append(f"every entry is commented out; that for {first.value} as {first.doubt}")
     if survey.only_deviations:
         warnings.append(_ONLY_DEVIATIONS)
         notes.append(f"{_ONLY_DEVIATIONS.capitalize()}.")
     if any(entry.option in ("arrays", "json_strings") and not entry.doubt for entry in entries):
         notes.append("Run with it and suggest again, for the values in what it names or opens.")
     return DraftRules(as_yaml(notes, entries), warnings)
+
+
+def _why_nothing(survey: Survey) -> str:
+    deviating = survey.paths.filter(pl.col("deviations") > 0)
+    guarded = list(filter(survey.is_guarded, deviating["path"]))
+    open_to_rules = deviating.filter(~pl.col("path").is_in(guarded))
+    most = open_to_rules.select(pl.col("deviations").max()).item()
+    if not survey.fleet:
+        is_new = survey.manifest.peers and not survey.has_two_dates
+        return "no device was compared" + ("; small groups need a second date" if is_new else "")
+    if deviating.is_empty():
+        return "no device deviates"
+    if open_to_rules.is_empty():
+        return "every deviation is at a path that is critical or has an expectation"
+    if survey.fleet < FEWEST_DEVICES:
+        return (
+            f"it takes {FEWEST_DEVICES} devices or more to tell noise from drift,"
+            f" and this date compared {survey.fleet}"
+        )
+    if most < FEWEST_DEVICES or most < A_THIRD * survey.fleet:
+        return (
+            f"the deviations look like faults: no path deviates on more than {most:,} of the"
+            f" {survey.fleet:,} devices"
+        )
+    if survey.rows.filter("deviates")["is_masked"].all():
+        return "the values that deviate are secret, and the report does not hold them"
+    if not survey.has_two_dates:
+        return "nothing looks like noise on one date; suggest again after the next run"
+    return "the values that deviate behave like no noise, counter or other spelling"
 
 
 def _earlier_leaves(db: Database, snapshot: Snapshot) -> str | None:

@@ -653,11 +653,47 @@ def test_text_from_devices_stays_text(two_nights):
     assert {path for _, path in left} == {"/v"}
 
 
-def test_a_quiet_or_a_tiny_fleet_gets_an_empty_draft(cli, draft):
-    assert draft(fleet(50)) == "{}\n"
-    assert draft(fleet(3, observed=2), day=2) == "{}\n"
-    assert "10 devices or more" in cli("suggest", "report").err
-    assert cli("suggest", "report", "--run-date", "2026-03-01").err == ""
+def differing(count, among, name="v"):
+    return [pair(n, {name: "a"}, {name: f"b{n}" if n < count else "a"}) for n in range(among)]
+
+
+@pytest.mark.parametrize(
+    ("records", "rules", "dates", "reason"),
+    [
+        (differing(0, 3), {}, 1, "no device deviates"),
+        (differing(3, 3), {}, 1, "it takes 10 devices or more .* this date compared 3"),
+        (differing(2, 50), {}, 1, "look like faults: no path deviates on more than 2 of the 50"),
+        (differing(50, 50), {"critical_fields": ["/v"]}, 1, "critical or has an expectation"),
+        (differing(50, 50, "password"), {}, 1, "the values that deviate are secret"),
+        (differing(20, 50), {}, 1, "suggest again after the next run"),
+        (differing(20, 50), {}, 2, "behave like no noise"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_an_empty_draft_says_why_and_loads(cli, run, records, rules, dates, reason):
+    for day in range(dates):
+        run(records, rules=rules, day=day + 1)
+    outcome = cli("suggest", "report")
+    assert parsed(outcome.out) == {}
+    assert re.search(reason, prose(outcome.out))
+    assert re.search(reason, outcome.err)
+    run(records, rules=write("draft.yaml", outcome.out), out="again")
+
+
+def test_a_small_group_of_peers_needs_a_second_date(cli, run):
+    run(observed=write_lines("o.jsonl", [{"doc_id": n, "v": 1} for n in range(3)]), peers=True)
+    assert "small groups need a second date" in cli("suggest", "report").err
+
+
+def test_a_draft_with_no_active_entry_says_why(cli, run):
+    run(differing(50, 50))
+    assert re.search("commented out.*/v as it takes two dates", cli("suggest", "report").err)
+
+
+def test_an_earlier_date_can_be_asked_for(cli, run):
+    run(fleet(50))
+    run(fleet(3, observed=2), day=2)
+    assert "no device deviates" in cli("suggest", "report", "--run-date", "2026-03-01").err
     assert cli("suggest", "report", "--run-date", "2026-03-09").code == 2
 
 
