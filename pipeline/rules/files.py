@@ -34,7 +34,9 @@ def load_rules(
         return each[0]
     options = dict(defaults or {})
     for rules in each:
-        for name, value in _given(rules).items():
+        # Waivers may be thousands. As models, they are not checked again.
+        waivers = {"waivers": rules.waivers} if rules.waivers else {}
+        for name, value in (_given(rules, exclude=set(waivers)) | waivers).items():
             options[name] = _laid_over(options.get(name), value)
     return file_rules(options, "the sum of the rules files")
 

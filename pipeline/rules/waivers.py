@@ -67,12 +67,11 @@ def _path(text: str) -> str:
 
 def _pinned(value: object) -> object:
     """NaN and the infinities are kept as text, since the rules go to the workers as JSON."""
-    is_container = any(value == known for known, _ in _CONTAINERS)
-    if is_container or isinstance(value, str | bool | Raw | None):
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        return exact(value) if Decimal(value).is_finite() else Raw(str(Decimal(value)))
+    if isinstance(value, str | bool | Raw | None) or any(value == one for one, _ in _CONTAINERS):
         return value
-    if not isinstance(value, int | float | Decimal):
-        raise ValueError("expected one value; give what lies in an object or array by its own path")
-    return exact(value) if Decimal(value).is_finite() else Raw(str(Decimal(value)))
+    raise ValueError("expected one value; give what lies in an object or array by its own path")
 
 
 def _as_leaf(pinned: Any) -> Leaf:

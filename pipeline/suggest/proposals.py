@@ -1,6 +1,5 @@
 """An entry of a draft, and a draft as the text of a rules file."""
 
-import json
 import math
 import re
 import textwrap
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Self
 
+from pipeline.base.escaping import yaml_scalar
 from pipeline.base.figures import counted, spelled
 from pipeline.suggest.groups import Flags, Group, Records
 
@@ -24,7 +24,6 @@ _ORDER = (
 )
 _ALIKE = 1 / 3
 """Two tolerances within this share of one another are as good as one."""
-_PLAIN = re.compile(r"/[A-Za-z0-9_/*.~-]*")
 _LONGEST_COMMENT = 2000
 
 
@@ -136,9 +135,9 @@ def _section(option: str, entries: list[Proposal]) -> Iterator[str]:
     for entry in sorted(entries, key=lambda one: (bool(one.doubt), -one.removes, one.value)):
         yield from _comment(_reasons(entry), "  ")
         members = (
-            f"{k}: {_scalar(v)}" for k, v in {"field": entry.pattern, **entry.members}.items()
+            f"{k}: {yaml_scalar(v)}" for k, v in {"field": entry.pattern, **entry.members}.items()
         )
-        item = f"{{{', '.join(members)}}}" if entry.members else _scalar(entry.pattern)
+        item = f"{{{', '.join(members)}}}" if entry.members else yaml_scalar(entry.pattern)
         yield f"  # - {item}" if entry.doubt else f"  - {item}"
 
 
@@ -154,17 +153,3 @@ def _comment(text: str, indent: str) -> list[str]:
         spelled(text, _LONGEST_COMMENT), 94, break_long_words=False, break_on_hyphens=False
     )
     return [f"{indent}# {line}" for line in lines]
-
-
-def _scalar(value: object) -> str:
-    r"""JSON is YAML too, but for characters that YAML does not allow or takes for line breaks.
-
-    >>> [_scalar(one) for one in ("/a/*", "**/psk", Decimal("1E-7"), ["é", "\u2028"])]
-    ['/a/*', '"**/psk"', '0.0000001', '["é", "\\U00002028"]']
-    """
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    if isinstance(value, str) and _PLAIN.fullmatch(value):
-        return value
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
