@@ -23,8 +23,8 @@ from pipeline.targets.source import TargetSource
 class ShardTask:
     shard: Shard
     draft: Draft
-    rules: str
-    """In JSON, by which a worker knows the rules that it has compiled already."""
+    rules: bytes
+    """As `pack_rules` gives them."""
     layout: Layout
     only_deviations: bool
     targets: TargetSource

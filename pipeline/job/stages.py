@@ -27,7 +27,7 @@ from pipeline.read.pairing.shard import Shard
 from pipeline.read.pairing.shuffle import make_shards
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.rules.advice import require_secrets_found
-from pipeline.rules.files import rules_in_force, rules_to_json
+from pipeline.rules.files import pack_rules, rules_in_force
 from pipeline.targets.layers.files import read_layers
 from pipeline.targets.layers.targets import LayeredTargets
 from pipeline.targets.source import TargetSource
@@ -73,7 +73,7 @@ def write_tables(
         outcomes = settle_ids(spilled, job.layout, draft.scratch)
         shards = make_shards(spilled, outcomes, draft.scratch, workers)
 
-    rules = rules_to_json(checked.rules, checked.secrets)
+    rules = pack_rules(checked.rules, checked.secrets)
     tally = RunTally(feeds, inventory, layers)
     with watch.timing("targets"):
         sources = target_sources(checked, draft, shards, rules, workers, tally)
@@ -116,7 +116,7 @@ def target_sources(
     checked: CheckedJob,
     draft: Draft,
     shards: list[Shard],
-    rules: str,
+    rules: bytes,
     workers: Workers,
     tally: RunTally,
 ) -> list[TargetSource]:

@@ -1,7 +1,8 @@
-"""Loads rules from files and mappings, and writes them in one spelling."""
+"""Loads rules from files and mappings, and passes them on to manifests and workers."""
 
 import hashlib
 import os
+import pickle
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, cast
@@ -13,7 +14,7 @@ from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.rules.book import Rulebook
 from pipeline.rules.options import Rules
-from pipeline.rules.parsing import parse_file, parse_json
+from pipeline.rules.parsing import parse_file
 from pipeline.rules.validation import file_rules, join_expectations, require_labels
 from pipeline.rules.values import MEMBERS
 
@@ -55,24 +56,22 @@ def rules_in_force(rules: Rules) -> dict[str, Any]:
 
 
 def rules_hash(rules: Rules) -> str:
-    """`not_secret` changes what is shown, and no verdict."""
-    judging = rules.model_copy(update={"not_secret": []})
-    return hashlib.sha256(rules_to_json(judging).encode()).hexdigest()
-
-
-def rules_to_json(rules: Rules, secrets: Secrets | None = None) -> str:
-    """One spelling for rules that mean the same. Options added later will not change it."""
+    """One for all rules that judge alike. Options that are added later will not change it."""
     defaults = Rules().model_dump()
-    changed = {name: value for name, value in _given(rules).items() if value != defaults[name]}
-    return _CANONICAL.encode(changed | ({"secrets": secrets} if secrets else {})).decode()
+    # `not_secret` changes what is shown, and no verdict.
+    given = _given(rules, exclude={"not_secret"})
+    changed = {name: value for name, value in given.items() if value != defaults[name]}
+    return hashlib.sha256(_CANONICAL.encode(changed)).hexdigest()
+
+
+def pack_rules(rules: Rules, secrets: Secrets | None = None) -> bytes:
+    """For a task. By these bytes a worker knows the rules that it has built already."""
+    return pickle.dumps((rules, secrets))
 
 
 @lru_cache(maxsize=1)
-def rulebook_of(text: str) -> Rulebook:
-    """Takes what `rules_to_json` gave. By that text a worker knows rules that it has built."""
-    options: Any = parse_json(text)
-    secrets = msgspec.convert(options.pop("secrets", None), Secrets | None)
-    return Rulebook(Rules.model_validate(options), secrets)
+def rulebook_of(packed: bytes) -> Rulebook:
+    return Rulebook(*pickle.loads(packed))
 
 
 def _laid_over(earlier: Any, later: Any) -> Any:

@@ -66,7 +66,7 @@ def _path(text: str) -> str:
 
 
 def _pinned(value: object) -> object:
-    """NaN and the infinities are kept as text, since the rules go to the workers as JSON."""
+    """NaN and the infinities are kept as text, since the rules' hash is taken of JSON."""
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         return exact(value) if Decimal(value).is_finite() else Raw(str(Decimal(value)))
     if isinstance(value, str | bool | Raw | None) or any(value == one for one, _ in _CONTAINERS):

@@ -39,8 +39,8 @@ _log = logging.getLogger(__name__)
 
 
 class Settings(NamedTuple):
-    rules: str
-    """As `rules_to_json` gives them."""
+    rules: bytes
+    """As `pack_rules` gives them."""
     layout: Layout
 
 

@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from pipeline.base.errors import UsageError
 from pipeline.base.options import RulesSource
 from pipeline.read.layout import Layout, check_layout
-from pipeline.rules.files import load_rules, rules_to_json
+from pipeline.rules.files import load_rules, pack_rules
 from pipeline.serve.app import app_of
 from pipeline.serve.comparers import Comparers, Settings
 from pipeline.serve.payment import Offer, Seller
@@ -33,7 +33,7 @@ def serve(
 ) -> None:
     """`announce` gets the endpoint's URL once it answers. Requests in flight are finished."""
     check_layout(layout, has_feeds=False)
-    settings = Settings(rules_to_json(load_rules(rules, layout.labels)), layout)
+    settings = Settings(pack_rules(load_rules(rules, layout.labels)), layout)
     seller = Seller(offer, request_schema(layout)) if offer else None
 
     async def run() -> None:

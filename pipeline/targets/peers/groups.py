@@ -73,14 +73,14 @@ class AllGroups(NamedTuple):
 class _Task:
     shard: Shard
     labels: tuple[str, ...]
-    rules: str
+    rules: bytes
     devices: frozenset[str]
 
 
 def find_groups(
     shards: Sequence[Shard],
     labels: tuple[str, ...],
-    rules: str,
+    rules: bytes,
     devices: frozenset[str],
     workers: Workers,
 ) -> AllGroups:

@@ -75,7 +75,7 @@ def find_majorities(
     peers: Peers,
     tonight: Tonight,
     shards: Sequence[Shard],
-    rules: str,
+    rules: bytes,
     scratch: Location,
     workers: Workers,
     publish: Callable[[pa.Table], None],
@@ -113,7 +113,7 @@ def find_majorities(
 
 
 def _find_groups(
-    db: Database, shards: Sequence[Shard], peers: Peers, rules: str, workers: Workers
+    db: Database, shards: Sequence[Shard], peers: Peers, rules: bytes, workers: Workers
 ) -> AllGroups:
     """Where the report has masked a deviation's group, it is of the group that its device is in."""
     devices = frozenset(doc_id for (doc_id,) in db.sql(_OF_SECRET_GROUPS).fetchall())
@@ -130,7 +130,7 @@ def _vote(
     shards: Sequence[Shard],
     groups: AllGroups,
     peers: Peers,
-    rules: str,
+    rules: bytes,
     scratch: Location,
     workers: Workers,
 ) -> list[Turnout]:

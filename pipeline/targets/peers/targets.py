@@ -122,7 +122,7 @@ class PeerTargets(TargetSource):
 class WaivedTask(NamedTuple):
     shard: Shard
     targets: PeerTargets
-    rules: str
+    rules: bytes
     run_date: date
     places: pl.DataFrame
     """Each `group_id` and `path` that is asked about."""

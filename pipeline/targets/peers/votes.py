@@ -66,7 +66,7 @@ _IS_LEAF = pl.col("slot") != NO_VALUE
 class VoteTask:
     shard: Shard
     groups: Groups
-    rules: str
+    rules: bytes
     shares: int
     """Into how many parts the votes go, by their group and path, each added up by itself."""
     out: Location
