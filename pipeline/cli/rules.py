@@ -38,7 +38,7 @@ def suggest(report: Report, run_date: RunDate = "latest") -> None:
 def accept(
     report: Report,
     problems: Annotated[
-        list[str], typer.Argument(metavar="PROBLEM_ID...", help="As twindiff problems lists them.")
+        list[str], typer.Argument(metavar="PROBLEM_ID", help="As twindiff problems lists them.")
     ],
     reason: Annotated[str, option("TEXT", "Why they are fine. The report shows it.")],
     until: Annotated[
