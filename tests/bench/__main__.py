@@ -352,12 +352,17 @@ def night(rounds):
 def suggest(rounds):
     """Against the run with no rules, whose report it reads."""
     out = inputs.FOLDER / "out/report"
-    for kind in ("uniform", "ragged"):
+    fleets = {
+        f"{PAIRS:,} {kind} pairs": inputs.fleet(kind, PAIRS) for kind in ("uniform", "ragged")
+    }
+    for name, source in (
+        fleets | {"30 pairs of 3,000 readings": inputs.readings(30, 3000)}
+    ).items():
         commands = {
-            "run": [*TODAY, "run", inputs.fleet(kind, PAIRS), "--out", out],
+            "run": [*TODAY, "run", source, "--out", out, "--replace"],
             "suggest": [*TODAY, "suggest", out],
         }
-        table(f"{PAIRS:,} {kind} pairs with no rules", commands, rounds)
+        table(f"{name} with no rules", commands, rounds)
 
 
 def drifted(rounds):

@@ -153,6 +153,21 @@ def observed(devices, seed=1):
     return kept(f"uniform-observed-{devices}-{seed}.jsonl", make)
 
 
+def readings(pairs, paths):
+    """Every path is noisy, and has a name with no digit, so that none is like another."""
+
+    def make(path):
+        rng = random.Random(1)
+        names = ["".join(rng.choices("ghijklmnopqrstuvwxyz", k=8)) for _ in range(paths)]
+        with path.open("w") as file:
+            for number in range(pairs):
+                observed = {name: round(rng.gauss(50, 0.5), 2) for name in names}
+                sides = {"target": dict.fromkeys(names, 50), "observed": observed}
+                print(json.dumps({"doc_id": number, "max_fields": 2 * paths} | sides), file=file)
+
+    return kept(f"readings-{pairs}-{paths}.jsonl", make)
+
+
 def with_own_rules(pairs):
     def make(path):
         with path.open("w", encoding="utf-8") as file:
