@@ -39,7 +39,7 @@ class _Votes(NamedTuple):
     """Whether this holds of a family in any group. `sql/suggest/peer_votes.sql` has the terms."""
 
     is_per_device: bool = False
-    is_undecided: bool = False
+    has_no_majority: bool = False
     has_repeats: bool = False
     is_held: bool = False
 
@@ -50,14 +50,14 @@ def peer_namings(survey: Survey, by: list[str]) -> Iterator[Proposal]:
     votes = defaultdict(_Votes, {family: _Votes(*flags) for family, *flags in found})
     held = containers_of(family for family in votes if votes[family].is_held)
     waived = containers_of(survey.frame(_WAIVED)["family"])
-    undecided = _undecided_names(votes, survey)
+    likely_keys = _in_any_order(votes, survey)
     rows = survey.described(
         survey.frame(sql_file("suggest/peer_rows"), by=by, count=survey.sampled)
     )
     is_uneven = pl.col("target_value").is_null() != pl.col("observed_value").is_null()
     uneven = containers_of(rows.filter(is_uneven)["family"].unique())
     renamed: set[str] = set()
-    for array in sorted(survey.arrays & {*with_moved_values(rows), *uneven, *undecided}):
+    for array in sorted(survey.arrays & {*with_moved_values(rows), *uneven, *likely_keys}):
         if survey.named.matching(array) or not renamed.isdisjoint(ancestors(array)):
             continue
         own = rows.filter(pl.col("family").str.starts_with(f"{array}/"))
@@ -74,18 +74,18 @@ def peer_namings(survey: Survey, by: list[str]) -> Iterator[Proposal]:
             entry = array_entry(array, best.key, _evidence(best), doubt, own, survey)
             renamed.update([] if entry.doubt else [array])
             yield entry
-        elif array in undecided:
+        elif array in likely_keys:
             evidence = "The peers agree on no order, so a fault in an element may go unreported."
             doubt = "the report lacks the values that would confirm this key"
-            yield array_entry(array, (undecided[array],), evidence, doubt, own, survey)
+            yield array_entry(array, (likely_keys[array],), evidence, doubt, own, survey)
 
 
-def _undecided_names(votes: dict[str, _Votes], survey: Survey) -> dict[str, str]:
+def _in_any_order(votes: dict[str, _Votes], survey: Survey) -> dict[str, str]:
     """Returns the arrays that peers seem to list in any order, each with its likely key."""
     secrets, found = PatternSet(survey.manifest.secrets.fields), dict[str, str]()
     for family in sorted(votes, key=_likeness_to_a_name):
         array, _, member = family.rpartition("/*")
-        is_likely = votes[family].is_undecided and not votes[family].is_per_device
+        is_likely = votes[family].has_no_majority and not votes[family].is_per_device
         is_secret = secrets.covering(family) or any(map(is_secret_name, family.split("/")))
         if is_likely and member[1:].lower() in _NAMES and not is_secret:
             found[array] = member

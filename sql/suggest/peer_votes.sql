@@ -5,7 +5,7 @@ WITH votes AS (
     SELECT
         family,
         count(*) AS positions,
-        count(*) FILTER (agreed = 'present') AS undecided,
+        count(*) FILTER (agreed = 'present') AS without_majority,
         max(distinct_values) FILTER (agreed <> 'value') AS most_values,
         most_values > least(positions, greatest(max(devices) / 2, 2)) AS is_per_device,
         count(target_value) > count(DISTINCT target_value) AS has_repeats,
@@ -18,7 +18,7 @@ WITH votes AS (
 SELECT
     family,
     bool_or(is_per_device IS TRUE) AS is_per_device,
-    bool_or(undecided >= 2) AS is_undecided,
+    bool_or(without_majority >= 2) AS has_no_majority,
     bool_or(has_repeats) AS has_repeats,
     bool_or(is_held) AS is_held
 FROM votes

@@ -352,6 +352,7 @@ def night(rounds):
 def suggest(rounds):
     """Against the run with no rules, whose report it reads."""
     out = inputs.FOLDER / "out/report"
+    room = inputs.kept("room.yaml", lambda path: path.write_text("max_fields: 10000"))
     fleets = {
         f"{PAIRS:,} {kind} pairs": inputs.fleet(kind, PAIRS) for kind in ("uniform", "ragged")
     }
@@ -359,7 +360,7 @@ def suggest(rounds):
         fleets | {"30 pairs of 3,000 readings": inputs.readings(30, 3000)}
     ).items():
         commands = {
-            "run": [*TODAY, "run", source, "--out", out, "--replace"],
+            "run": [*TODAY, "run", source, "--rules", room, "--out", out, "--replace"],
             "suggest": [*TODAY, "suggest", out],
         }
         table(f"{name} with no rules", commands, rounds)

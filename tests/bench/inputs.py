@@ -163,7 +163,7 @@ def readings(pairs, paths):
             for number in range(pairs):
                 observed = {name: round(rng.gauss(50, 0.5), 2) for name in names}
                 sides = {"target": dict.fromkeys(names, 50), "observed": observed}
-                print(json.dumps({"doc_id": number, "max_fields": 2 * paths} | sides), file=file)
+                print(json.dumps({"doc_id": number} | sides), file=file)
 
     return kept(f"readings-{pairs}-{paths}.jsonl", make)
 
