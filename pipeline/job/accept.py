@@ -96,6 +96,8 @@ def accept(
     warn: Warn,
 ) -> Accepted:
     """Also writes the file `to`, if given. A `run_date` of None is the newest."""
+    if not reason.strip():
+        raise UsageError("--reason has to say why the problems are accepted")
     earlier = _earlier_text(to) if to else None
     groups = ask(report, run_date, where, lambda reader: _open_in(reader, problems, until), warn)
     present = set((earlier or "").splitlines())

@@ -161,6 +161,8 @@ class Waivers:
                 self._by_field[pattern] |= 1 << number
             for path, leaf in waiver.pins():
                 self.pinned.setdefault(path, {}).setdefault(number, []).append(leaf)
+        self.with_no_end = [place for place, waiver, _ in placed if not waiver.until]
+        """Their places. Only these can move a target, as that would outlast any other."""
         self._for_any_id = self._those(lambda waiver: not waiver.ids)
         self._for_any_field = self._those(lambda waiver: not (waiver.fields or waiver.is_pinned))
         self.in_force = cache(lambda day: self._those(lambda waiver: waiver.is_in_force(day)))

@@ -67,7 +67,7 @@ def peer_namings(survey: Survey, by: list[str]) -> Iterator[Proposal]:
             doubt = first_that_holds(
                 (_is_per_device(best, array, votes), "some peers each have their own values here"),
                 (reordered, f"it would hide the changed order on {counted(reordered, 'device')}"),
-                (array in held, "the targets that are held here would be lost"),
+                (array in held, "its peers would vote afresh; settle its open problems first"),
                 (array in waived, "a waiver here may count on positions"),
                 (_may_be_chance(best), "this key may tell the elements apart only by chance"),
             )

@@ -79,6 +79,18 @@ deviating AS (
     JOIN (SELECT group_id, path, held_since FROM contested) USING (group_id, path)
     WHERE deviates OR held_since IS NOT NULL
     GROUP BY group_id, path
+),
+
+-- When most of a group are stubs, its median cannot tell. So these are the groups that have lost
+-- over half of their settings at once, and at least five.
+collapsed AS (
+    SELECT group_id
+    FROM (SELECT group_id, count(*) AS had FROM earlier_targets WHERE was.agreed IN ('value', 'present') GROUP BY ALL)
+    LEFT JOIN (
+        SELECT group_id, count(*) AS has FROM voted WHERE agreed <> 'absent' AND commonest IS NOT NULL GROUP BY ALL
+    ) USING (group_id)
+    WHERE had - coalesce(has, 0) >= greatest(had // 2 + 1, 5)
 )
 
+SELECT *, group_id IN (FROM collapsed) AS has_collapsed
 FROM contested LEFT JOIN deviating USING (group_id, path)

@@ -67,7 +67,7 @@ class Group:
             self.targets, outvoted = self.decided(day, earlier, voters, share, rules)
             rows = self.rows(values, rules)
             for path, vote in outvoted.items():
-                waived = [one for one in rows if rows[one].get(path, {}).get("waiver")]
+                waived = [one for one in rows if is_waived_for_good(rows[one].get(path), rules)]
                 at_the_vote = [
                     vote.is_met_by(values[one].get(path, ABSENT), path, rules) for one in waived
                 ]
@@ -87,8 +87,11 @@ class Group:
 
     def decided(self, day, earlier, voters, share, rules):
         """Returns tonight's targets, and the votes that a held target has overruled."""
-        targets, outvoted = {}, {}
-        for path in dict.fromkeys([*agreements(voters, share, rules), *earlier]):
+        targets, outvoted, votes = {}, {}, agreements(voters, share, rules)
+        had = sum(one.kind in ("value", "present") for one in earlier.values())
+        lost = had - sum(one.kind != "absent" and one.distinct_values > 0 for one in votes.values())
+        has_collapsed = lost > had / 2 and lost >= 5
+        for path in dict.fromkeys([*votes, *earlier]):
             vote, was = agreement(path, voters, share, rules), earlier.get(path, Agreed("absent"))
             disputed = [
                 own[path][0]
@@ -102,7 +105,7 @@ class Group:
                 targets[path] = was.held(day)
             elif was.kind != "present" and vote.is_met_by(was.value, path, rules):
                 targets[path] = vote
-            elif any(vote.is_met_by(value, path, rules) for value in disputed):
+            elif has_collapsed or any(vote.is_met_by(value, path, rules) for value in disputed):
                 targets[path], outvoted[path] = was.held(day), vote
             else:
                 targets[path] = vote._replace(has_moved="container" not in (vote.kind, was.kind))
@@ -115,6 +118,12 @@ class Group:
                 value = values[doc_id].get(path, ABSENT)
                 waive(row, path, path, value, (doc_id, {}), with_places(as_read(rules), ""))
         return rows
+
+
+def is_waived_for_good(row, rules):
+    waivers = with_places(rules, "")["waivers"]
+    lasting = [waiver["place"] for waiver in waivers if "until" not in waiver]
+    return row and row.get("waiver_place") in lasting
 
 
 def count_leaves(value):

@@ -180,7 +180,7 @@ def test_a_key_that_may_do_harm_is_left_to_the_owner(draft, devices, rules, doub
 def test_a_held_target_is_not_given_up_for_a_key(draft):
     draft(group(DIMMS))
     text, left = draft(group(DIMMS, *[DIMMS[1:]] * 5), day=2)
-    assert "held here would be lost" in prose(text)
+    assert "settle its open problems first" in prose(text)
     assert left
     assert draft(group(DIMMS, *[DIMMS[1:]] * 5), day=2, rules=BY_SLOT)[1] == []
 

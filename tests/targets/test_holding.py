@@ -262,6 +262,33 @@ def test_a_held_target_gives_way_to_a_majority_that_is_accepted(cli, night):
     assert deviations(night(having("bbbbbbbbbb"), day=4)) == []
 
 
+def test_a_waiver_that_ends_moves_no_target(cli, night):
+    for day, values in enumerate(["bbaaaaaaaa", "bbbbbbbbbb"], start=1):
+        night(having(values), day=day)
+    accept_all(cli, "--until=2026-03-03")
+    assert deviations(night(having("bbbbbbbbbb"), rules="accepted.yaml", day=3)) == []
+    assert len(deviations(night(having("bbbbbbbbbb"), rules="accepted.yaml", day=4))) == 10
+
+
+@pytest.mark.parametrize("stubs", [8, 10])
+def test_an_outage_of_most_of_a_group_moves_no_target_and_repairs_nothing(cli, night, stubs):
+    states = [dict.fromkeys("abcdef", 1) | {"tls": n > 0} for n in range(10)]
+    night(devices(states))
+    report = night(devices([{"unreachable": True}] * stubs + states[stubs:]), day=2)
+    assert report.counts["conforming"] == 10 - stubs
+    assert "fixed" not in [change for _, change, _ in changes(2)]
+    night(devices(states), day=3)
+    assert query(OPEN) == [("A0", 1)]
+
+
+def test_a_group_that_has_lost_most_of_its_settings_for_good_can_be_accepted(cli, night):
+    night(devices([dict.fromkeys("abcdefg", 1)] * 5))
+    night(devices([{"a": 1}] * 5), day=2)
+    accept_all(cli)
+    night(devices([{"a": 1}] * 5), rules="accepted.yaml", day=3)
+    assert night(devices([{"a": 1}] * 5), day=4).counts["conforming"] == 5
+
+
 def test_a_minority_that_is_accepted_moves_no_target(cli, night):
     for day, values in enumerate(["aaaaaaaaaa", "bbbbaaaaaa"], start=1):
         night(having(values), day=day)

@@ -178,10 +178,10 @@ def change(states, rng):
 
 def export_of(states, rng):
     """A whole group may be missed, or one device. One that is unreachable gives a stub."""
-    chance = rng.choice([0, 1, 1, 1, 0.9, 0.9])
+    chance, stubs = rng.choice([0, 1, 1, 1, 0.9, 0.9]), 0.9 if rng.random() < 0.05 else 0.05
     return {
         doc_id: {"unreachable": True}
-        if rng.random() < 0.05
+        if rng.random() < stubs
         else {name: value for name, value in state.items() if value is not ABSENT} | SURE
         for doc_id, state in states.items()
         if rng.random() < chance
@@ -194,7 +194,9 @@ def accepting(group, rng):
     for doc_id, path, (value, _) in rng.sample(disputes, min(len(disputes), 2)):
         pin = {"absent": [path]} if value is ABSENT else {"observed": {path: value}}
         ids = rng.choice([[doc_id], list(group.disputed), list(group.disputed)])
-        yield pin | {"ids": ids, "reason": "accepted"}
+        yield (
+            pin | {"ids": ids, "reason": "accepted"} | rng.choice([{}, {}, {"until": "2027-01-01"}])
+        )
 
 
 @given(st.sampled_from([{}, LOOSE]), shares, randoms)

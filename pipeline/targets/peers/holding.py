@@ -3,7 +3,7 @@
 Say that 20 devices had TLS on. Tonight it is off on
 
     5     there is no majority, so `true` is held
-    20    and was an open deviation on 2: `true` is held, until most devices are waived at `false`
+    20    and was an open deviation on 2: `true` is held, until `false` is accepted for good
     20    and was on everywhere the night before: the group has moved, and `false` is the target
 """
 
@@ -34,7 +34,7 @@ _OUTCOME = (
     .then(pl.lit("held"))
     .when("is_unchanged")
     .then(None)
-    .when("was_deviating")
+    .when(pl.col("was_deviating") | pl.col("has_collapsed"))
     .then(pl.lit("held"))
     # The paths within a container tell how it has moved.
     .when((_VOTE == "container") | (_EARLIER == "container"))

@@ -97,7 +97,7 @@ def find_majorities(
 
         # Only a comparison with the held targets tells which devices are waived, and at what.
         outvoted = pl.DataFrame(db.sql(_OUTVOTED).to_arrow_table())
-        if len(outvoted) and holding.book.waivers.in_force(tonight.run_date):
+        if len(outvoted) and holding.book.waivers.with_no_end:
             tasks = [
                 WaivedTask(shard, source, rules, tonight.run_date, outvoted[PLACE])
                 for shard, source in zip(shards, targets, strict=True)

@@ -129,7 +129,7 @@ class WaivedTask(NamedTuple):
 
 
 def count_waived(task: WaivedTask) -> pl.DataFrame:
-    """Counts the `devices` that are waived at some places, by their value and their `waiver`."""
+    """Counts the `devices` that are waived for good at some places, by value and `waiver`."""
     book, found = rulebook_of(task.rules), [_WAIVED.to_frame()]
 
     def groups_of(pairs: pa.Table) -> pl.Series:
@@ -139,7 +139,8 @@ def count_waived(task: WaivedTask) -> pl.DataFrame:
     for batch, _ in open_shard(task.shard, FeedTally()):
         wanted = batch.filter(groups_of(batch).is_in(task.places["group_id"].implode()).to_arrow())
         for comparison in task.targets.compare(wanted, book, task.run_date, TargetTally()):
-            rows = comparison.rows.drop_nulls("waiver")
+            is_lasting = pl.col("waiver_place").cast(pl.String).is_in(book.waivers.with_no_end)
+            rows = comparison.rows.filter(is_lasting)
             rows = rows.filter((comparison.presence == "compared")[rows["pair"]])
             rows = rows.with_columns(group_id=groups_of(comparison.pairs)[rows["pair"]])
             rows = rows[_WAIVED.names()].cast(_WAIVED)
