@@ -35,8 +35,9 @@ CREATE OR REPLACE MACRO _history.excerpt(type, value, start) AS CASE
     )
 END;
 
+-- DuckDB 1.1 checks a macro with NULLs for its arguments, so it needs the casts.
 CREATE OR REPLACE MACRO _history.day(day, run_date) AS
-    if(year(day) = year(run_date), strftime(day, '%m-%d'), day::VARCHAR);
+    if(year(day::DATE) = year(run_date::DATE), strftime(day::DATE, '%m-%d'), day::VARCHAR);
 
 -- What the peers of a device have where it deviates: "23 of its 24 peers have 4.5" or, if the target
 -- is held, "its peers had 4.5 until 03-01". `whose` has `{}` where the word for them goes, and

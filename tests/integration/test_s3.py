@@ -306,7 +306,8 @@ def test_a_killed_run_leaves_the_earlier_report_whole(cli, s3, root, large, monk
     cli("run", "small.jsonl", "--out", report)
     monkeypatch.setenv("TMPDIR", str(Path.cwd()))
     process = start("run", large, "--out", report)
-    (written, *_) = wait_until(lambda: s3.glob(f"{report}/.runs/*/leaves/*"))
+    # `glob` would ask about the folder first, and fails if it empties between two requests.
+    (written, *_) = wait_until(lambda: [n for n in s3.find(f"{report}/.runs") if "/leaves/" in n])
     process.send_signal(signal.SIGKILL)
     process.communicate()
     # As if it had got as far as copying its first file into place.
