@@ -9,8 +9,8 @@ from pipeline.base.report_format import Counts, DamagedDateError, Manifest
 from pipeline.base.sql_text import sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES, PEER_PATHS
-from pipeline.history.database import Database, explaining_failures, no_rows, run_rows, scan
 from pipeline.history.snapshot import Run, Snapshot
+from pipeline.report.database import Database, explaining_failures, no_rows, run_rows, scan
 
 if TYPE_CHECKING:
     import polars as pl

@@ -18,11 +18,11 @@ from functools import cached_property
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove, scratch_folder_of
-from pipeline.history.database import ReportFiles, open_database
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.state_files import STATE_FILE, Name, StateFiles
 from pipeline.history.step import next_state, pruned_state
 from pipeline.history.tables import COLUMNS, VERSION, Notes, State
+from pipeline.report.database import ReportFiles, open_database
 
 Progress = Callable[[int, int], None]
 """Is called before each step with the steps done and those to do in all."""

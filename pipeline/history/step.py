@@ -11,7 +11,10 @@ from pipeline.base.report_format import Manifest
 from pipeline.base.sql_text import list_literal, literal, sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.database import (
+from pipeline.history.leaves import find_followers, find_peer_targets, look_back, sifted
+from pipeline.history.snapshot import Run, Snapshot
+from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
+from pipeline.report.database import (
     NO_HIVE,
     Database,
     OutOfMemoryError,
@@ -24,9 +27,6 @@ from pipeline.history.database import (
     run_rows,
     scan,
 )
-from pipeline.history.leaves import find_followers, find_peer_targets, look_back, sifted
-from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
 
 ROWS_A_SHARE = 1_250_000
 _MOST_SHARES = 32

@@ -8,8 +8,8 @@ from pipeline.base.report_format import Manifest
 from pipeline.base.sql_text import literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import Database, scan
 from pipeline.history.snapshot import Run
+from pipeline.report.database import Database, scan
 
 State = Mapping[str, Location]
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pipeline.base.report_format import DamagedDateError, Manifest, published_dates
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
-from pipeline.history.database import ReportFiles, open_database, scan, table_rows
 from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.history.standing import standing_in
 from pipeline.history.states import History
 from pipeline.history.step import step_query
 from pipeline.history.tables import COLUMNS
@@ -14,7 +14,7 @@ from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_drift
 from pipeline.report.connection import MEMORY, last_date
-from pipeline.report.standing import standing_in
+from pipeline.report.database import ReportFiles, open_database, scan, table_rows
 
 # An element whose name is secret has a number instead, and each run gives out its own. So a
 # numbered deviation that goes is set off against a like one that comes.

@@ -10,13 +10,6 @@ from pipeline.base.report_format import DamagedDateError, is_published
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS
 from pipeline.base.vocabulary import MASK
-from pipeline.history.database import (
-    ReportFiles,
-    explaining_failures,
-    open_database,
-    run_rows,
-    table_rows,
-)
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import TARGETS_AS_LAYERS, likely_id_flag
@@ -25,6 +18,13 @@ from pipeline.publish.draft import Draft
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records.headers import about_the_masked
+from pipeline.report.database import (
+    ReportFiles,
+    explaining_failures,
+    open_database,
+    run_rows,
+    table_rows,
+)
 
 _FEWEST_LOST, _MOST_LOST_SHARE = 5, 0.1
 """A rerun may lack a few devices, as an export that is taken later does."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
-from pipeline.report.standing import Standing
+from pipeline.history.standing import Standing
 
 
 @dataclass(frozen=True)

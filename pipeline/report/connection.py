@@ -17,7 +17,11 @@ from pipeline.base.report_format import MANIFEST
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location, s3_errors
 from pipeline.base.tables import TABLES
-from pipeline.history.database import (
+from pipeline.history.snapshot import Run, Snapshot, read_report
+from pipeline.history.state_files import Name
+from pipeline.history.states import History
+from pipeline.history.tables import COLUMNS
+from pipeline.report.database import (
     NO_HIVE,
     Columns,
     Database,
@@ -29,10 +33,6 @@ from pipeline.history.database import (
     run_rows,
     schema_option,
 )
-from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.state_files import Name
-from pipeline.history.states import History
-from pipeline.history.tables import COLUMNS
 from pipeline.report.views import (
     MANIFEST_COLUMNS,
     RUN_DATE,

@@ -10,11 +10,11 @@ from pipeline.base.report_format import DamagedDateError
 from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, PEER_PATHS, REJECTS
-from pipeline.history.database import fit_threads, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.history.standing import Standing, standing_in
 from pipeline.history.tables import COLUMNS, Notes
 from pipeline.report.connection import Reader, Table, Warn, table_of
-from pipeline.report.standing import Standing, standing_in
+from pipeline.report.database import fit_threads, run_rows
 
 Result = TypeVar("Result")
 Row = dict[str, Any]

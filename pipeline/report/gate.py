@@ -13,9 +13,9 @@ from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
 from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.history.standing import Standing
 from pipeline.report.connection import Warn
 from pipeline.report.date_reader import DateReader, Where
-from pipeline.report.standing import Standing
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from pipeline.base.errors import UsageError
 from pipeline.base.figures import counted
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.base.sql_text import literal
+from pipeline.history.standing import Standing
 from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
-from pipeline.report.standing import Standing
 
 _MOST_FINDINGS = 1000
 _PROBLEM = "problem_id, opened_by AS cause"

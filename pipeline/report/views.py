@@ -8,11 +8,11 @@ from pipeline.base.sql_text import identifier, list_literal, literal, sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import TABLES
 from pipeline.base.vocabulary import STATUS_NAMES
-from pipeline.history.database import address, can_glob, no_rows
 from pipeline.history.snapshot import Snapshot
+from pipeline.history.standing import standings
 from pipeline.history.states import History
 from pipeline.history.tables import COLUMNS, VERSION
-from pipeline.report.standing import standings
+from pipeline.report.database import address, can_glob, no_rows
 
 VIEWS = (
     *("runs", "previous_runs", "deviations", "near_limit", "path_summary", "label_summary"),

@@ -19,9 +19,9 @@ from pipeline.base.patterns import LONGEST_PATTERN, PatternSet
 from pipeline.base.pointers import ancestors
 from pipeline.base.storage import Location
 from pipeline.base.tables import LEAVES
-from pipeline.history.database import Database, explaining_failures, run_rows
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.report.connection import last_date
+from pipeline.report.database import Database, explaining_failures, run_rows
 from pipeline.rules.values import FILE_ENTRIES
 from pipeline.suggest.arrays import namings
 from pipeline.suggest.extras import closing_opened_strings, extras

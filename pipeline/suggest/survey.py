@@ -16,7 +16,7 @@ from pipeline.base.patterns import PatternSet
 from pipeline.base.report_format import Manifest
 from pipeline.base.sql_text import sql_file
 from pipeline.base.vocabulary import MASK, SIDES, STATUS_NAMES
-from pipeline.history.database import Database
+from pipeline.report.database import Database
 from pipeline.rules.checks.numeric_strings import is_numeric
 from pipeline.rules.checks.timestamps import nanoseconds_of
 from pipeline.rules.files import load_rules

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from pipeline.history.standing import standings
 from pipeline.report.date_reader import DateReader, Row
-from pipeline.report.standing import standings
 
 _DATES = 90
 _DATE_TICKS = 6

@@ -18,9 +18,9 @@ import pyarrow as pa
 from pipeline.base.scratch_db import load, scratch_db
 from pipeline.base.sql_text import sql_file
 from pipeline.base.storage import Location
-from pipeline.history.database import Database
 from pipeline.read.pairing.batch import LABELS
 from pipeline.read.pairing.shard import Shard
+from pipeline.report.database import Database
 from pipeline.rules.checks.numbers import Numbers
 from pipeline.rules.files import rulebook_of
 from pipeline.targets.peers.groups import AllGroups, Groups, find_groups

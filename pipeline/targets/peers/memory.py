@@ -19,7 +19,10 @@ from pipeline.base.report_format import (
 from pipeline.base.sql_text import sql_file
 from pipeline.base.storage import Location
 from pipeline.base.tables import PEER_PATHS
-from pipeline.history.database import (
+from pipeline.history.snapshot import Snapshot, read_report
+from pipeline.history.states import History
+from pipeline.history.tables import COLUMNS
+from pipeline.report.database import (
     Database,
     ReportFiles,
     explaining_failures,
@@ -27,9 +30,6 @@ from pipeline.history.database import (
     run_rows,
     scan,
 )
-from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.history.states import History
-from pipeline.history.tables import COLUMNS
 
 _SHAPES_A_DOCUMENT = ("observed_at", "preset", "nest")
 """The members of a layout that decide what all the paths are."""
