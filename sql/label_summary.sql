@@ -2,10 +2,11 @@
 WITH labelled AS (
     SELECT
         run_date,
-        conforms AND coalesce(presence, 'compared') = 'compared' AS conforms,
-        unnest(map_keys(labels)) AS label,
-        unnest(map_values(labels)) AS value
-    FROM documents
+        conforms AND presence = 'compared' AS conforms,
+        unnest(map_keys(coalesce(silent_labels, labels))) AS label,
+        unnest(map_values(coalesce(silent_labels, labels))) AS value
+    FROM _history.all_devices
+    WHERE seen OR presence = 'silent'
 )
 
 SELECT

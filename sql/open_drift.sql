@@ -18,7 +18,7 @@ SELECT
     runs,
     expected,
     coalesce(severity, 'major') AS severity,
-    last_seen,
+    coalesce(last_deviated, last_seen) AS last_seen,
     may_be_older,
     problem_id,
     opened_by AS cause,

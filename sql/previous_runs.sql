@@ -1,10 +1,10 @@
 -- One row is a date, with the date of the run before it and whether their rules differ.
 WITH in_order AS (
-    SELECT run_date, rules_hash FROM _history.pruned_notes
+    SELECT run_date, rules_hash FROM _history.pruned_totals
     UNION ALL
     SELECT run_date, rules_hash
     FROM manifests
-    WHERE run_date > ALL (SELECT run_date FROM _history.pruned_notes) AND numbered_ids IS NOT TRUE
+    WHERE run_date > ALL (SELECT run_date FROM _history.pruned_totals) AND numbered_ids IS NOT TRUE
 ),
 
 neighbours AS (

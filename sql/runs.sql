@@ -22,4 +22,7 @@ SELECT
     judged,
     not_judged
 FROM manifests
-LEFT JOIN _history.standings USING (run_date)
+LEFT JOIN (
+    SELECT run_date, conforming, drifting, judged, not_judged, seen, seen_conforming_share
+    FROM _history.all_totals
+) USING (run_date)

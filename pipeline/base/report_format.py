@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime
@@ -12,6 +13,7 @@ import msgspec
 from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
 from pipeline.base.tables import TABLES
+from pipeline.base.vocabulary import MASK
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -90,7 +92,15 @@ class ArrayTerms(ArrayNames, frozen=True):
 
 class WaiverTerms(msgspec.Struct, frozen=True):
     reason: str
+    start: date | None = msgspec.field(default=None, name="from")
     until: date | None = None
+    fields: tuple[str, ...] | None = None
+    ids: list[str] | None = None
+    when: dict[str, list[str]] | None = None
+
+
+class LayerTerms(msgspec.Struct, frozen=True):
+    template: str
 
 
 class FieldOnly(msgspec.Struct, frozen=True):
@@ -103,7 +113,9 @@ class RulesInForce(msgspec.Struct, frozen=True):
     waivers: list[WaiverTerms] = []
     arrays: list[ArrayTerms] = []
     expect: list[FieldOnly] = []
+    ignore_fields: list[str] = []
     critical_fields: list[str] = []
+    when: dict[str, list[str]] = {}
     overrides: "list[RulesInForce]" = []
 
 
@@ -141,6 +153,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     rules: msgspec.Raw = msgspec.Raw(b"{}")
     """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""
     rules_hash: str
+    pins: msgspec.Raw = msgspec.Raw(b"{}")
+    """For the place of each pinned waiver: `pin_of` each of its values, with spaces between."""
     secrets: Secrets = Secrets()
     own_arrays: list[ArrayNames] | None = None
     """The records' own entries of `arrays` that named elements. None if they are not known."""
@@ -169,13 +183,23 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             *(self.own_arrays or ()),
         ]
 
-    def waivers(self) -> list[tuple[str, WaiverTerms]]:
-        """Returns each with its place, as `leaves.waiver_place` has it."""
+    def waivers(self) -> list[tuple[str, WaiverTerms, dict[str, list[str]]]]:
+        """Returns each with its `leaves.waiver_place`, and with the `when` of its override."""
         return [
-            (f"{f'overrides[{layer - 1}].' if layer else ''}waivers[{index}]", waiver)
+            (f"{f'overrides[{layer - 1}].' if layer else ''}waivers[{index}]", waiver, rules.when)
             for layer, rules in enumerate(self.rule_layers())
             for index, waiver in enumerate(rules.waivers)
         ]
+
+    def pins_by_place(self) -> dict[str, list[str]]:
+        pins = msgspec.json.decode(self.pins, type=dict[str, str])
+        return {place: text.split() for place, text in pins.items()}
+
+    def layer_labels(self) -> list[str]:
+        """Returns what stands in braces in the templates. Doubled ones are only text."""
+        layers = msgspec.json.decode(self.layers, type=list[LayerTerms] | None) or ()
+        found = (re.findall(r"\{\{|\{([^{}/]+)\}", layer.template) for layer in layers)
+        return [name.strip() for names in found for name in names if name]
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -196,6 +220,18 @@ class DamagedDateError(UsageError):
     def of(cls, report: Location, run_date: date, fault: str) -> "DamagedDateError":
         way_out = f"run that date again, or restore or remove {date_folder(report, run_date)}"
         return cls(run_date, f"the run of {run_date} in {report} is damaged: {fault}; {way_out}")
+
+
+def pin_of(path: str, type_: str | None, value: str | None) -> str:
+    """Returns a checksum by which the history knows a value that a waiver is pinned to.
+
+    >>> pin_of("/c", "number", "95") == pin_of("/c", "number", "9.50e1")
+    True
+    """
+    text = repr(
+        (path, type_, float(value) if type_ == "number" and value != MASK and value else value)
+    )
+    return f"{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
 
 
 def today() -> date:

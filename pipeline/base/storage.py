@@ -163,6 +163,21 @@ class Location:
         below = self.path.rstrip("/") + "/"
         return [path.removeprefix(below) for path in paths if path.startswith(below)]
 
+    def files_below(self) -> list[str]:
+        """As `walk`, for a folder that may not be there, or that others are changing."""
+        if not self.is_local:
+            return self.walk()
+        below = len(self.path) + 1
+        levels = os.walk(self.path)
+        return [f"{folder}/{name}"[below:] for folder, _, names in levels for name in names]
+
+    def remove_folder(self) -> None:
+        """Another process may be removing it too, or adding to it."""
+        remove(self / name for name in self.files_below())
+        if self.is_local:
+            with suppress(OSError):
+                os.rmdir(self.path)
+
     def read(self) -> bytes:
         """Returns the whole file: the old or the new, if another run replaces it meanwhile."""
         return Path(self.path).read_bytes() if self.is_local else bytes(self.fs.cat_file(self.path))

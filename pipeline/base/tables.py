@@ -21,6 +21,7 @@ class Type(Enum):
     COUNT = "a whole number", "BIGINT"
     DOUBLE = "a measure", "DOUBLE"
     DAY = "a date", "DATE"
+    TEXTS = "a list of texts", "VARCHAR[]"
     LABELS = "names with their values", "MAP(VARCHAR, VARCHAR)"
 
     @property
@@ -47,7 +48,7 @@ class Table:
         return {column.name: column.type.sql for column in self.columns}
 
 
-def _columns(type_: Type, *names: str, nullable: bool = True) -> list[Column]:
+def columns_of(type_: Type, *names: str, nullable: bool = True) -> list[Column]:
     return [Column(name, type_, nullable) for name in names]
 
 
@@ -55,12 +56,12 @@ LEAVES = Table(
     "leaves",
     "One row is a date and a path of a document, with both values and the verdict.",
     (
-        *_columns(Type.WORD, "doc_id", "path", "status", nullable=False),
+        *columns_of(Type.WORD, "doc_id", "path", "status", nullable=False),
         Column("deviates", Type.FLAG, nullable=False),
-        *_columns(Type.WORD, "target_type", "observed_type"),
-        *_columns(Type.VALUE, "target_value", "observed_value"),
-        *_columns(Type.DOUBLE, "delta", "allowed"),
-        *_columns(Type.WORD, "unit", "rule", "expected", "severity", "waiver", "waiver_place"),
+        *columns_of(Type.WORD, "target_type", "observed_type"),
+        *columns_of(Type.VALUE, "target_value", "observed_value"),
+        *columns_of(Type.DOUBLE, "delta", "allowed"),
+        *columns_of(Type.WORD, "unit", "rule", "expected", "severity", "waiver", "waiver_place"),
         Column("target_source", Type.WORD),
     ),
 )
@@ -70,18 +71,18 @@ DOCUMENTS = Table(
     (
         Column("doc_id", Type.TEXT),
         Column("conforms", Type.FLAG),
-        *_columns(Type.COUNT, *STATUS_NAMES),
+        *columns_of(Type.COUNT, *STATUS_NAMES),
         Column("own_rules", Type.FLAG),
         Column("labels", Type.LABELS),
         Column("deviations", Type.COUNT),
-        *_columns(Type.TEXT, "presence", "severity"),
+        *columns_of(Type.TEXT, "presence", "severity"),
         Column("waived", Type.COUNT),
     ),
 )
 PATHS = Table(
     "paths",
     "One row is a date and a path, with its counts over the whole run.",
-    (Column("path", Type.TEXT), *_columns(Type.COUNT, *STATUS_NAMES, "deviations", "drift")),
+    (Column("path", Type.TEXT), *columns_of(Type.COUNT, *STATUS_NAMES, "deviations", "drift")),
     summed_by="path",
 )
 REJECTS = Table(
@@ -90,7 +91,7 @@ REJECTS = Table(
     (
         Column("source", Type.TEXT),
         Column("record", Type.COUNT),
-        *_columns(Type.TEXT, "doc_id", "reason", "message"),
+        *columns_of(Type.TEXT, "doc_id", "reason", "message"),
         Column("labels", Type.LABELS),
     ),
 )
@@ -99,12 +100,17 @@ PEER_PATHS = Table(
     "One row is a date, a group of peers and a path, with their target there.",
     (
         Column("labels", Type.LABELS),
-        *_columns(Type.TEXT, "path", "agreed", "target_value"),
-        *_columns(Type.COUNT, "devices", "agreeing", "distinct_values"),
+        *columns_of(Type.TEXT, "path", "agreed", "target_value"),
+        *columns_of(Type.COUNT, "devices", "agreeing", "distinct_values"),
         Column("target_type", Type.TEXT),
-        *_columns(Type.DAY, "held_since", "last_agreed"),
-        *_columns(Type.TEXT, "change", "waiver"),
+        *columns_of(Type.DAY, "held_since", "last_agreed"),
+        *columns_of(Type.TEXT, "change", "waiver"),
     ),
 )
+EXPECTATIONS_MET = Table(
+    "expectations_met",
+    "One row is a date and a value that met its expectation, and that --only-deviations left out.",
+    (*columns_of(Type.WORD, "doc_id", "path", nullable=False),),
+)
 
-TABLES = (LEAVES, DOCUMENTS, PATHS, REJECTS, PEER_PATHS)
+TABLES = (LEAVES, DOCUMENTS, PATHS, REJECTS, PEER_PATHS, EXPECTATIONS_MET)

@@ -31,7 +31,6 @@ _DEVIATION_TABLE = (
     "doc_id, path, coalesce(expected, target_value) AS wanted, observed_value AS observed,"
     " since, last_seen, labels"
 )
-_SOURCE = ", _history.source_of(leaf) AS source"
 
 
 def summary(
@@ -52,11 +51,11 @@ def summary(
     """
     from pipeline.present.sentences import as_markdown, as_text
     from pipeline.report.date_reader import ask
-    from pipeline.report.questions import digest_of, digest_with_findings
+    from pipeline.report.questions import digest_for_programs, digest_of
 
     def summarise(reader: "DateReader") -> str:
         if format_ == "json":
-            return to_json(digest_with_findings(reader, top))
+            return to_json(digest_for_programs(reader, top))
         return (as_text if format_ == "text" else as_markdown)(digest_of(reader, top))
 
     chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
@@ -86,9 +85,9 @@ def problems(
         if problem_id is None:
             table = problems_of(reader, _PROBLEM_TABLE if format_ == "table" else "*")
         else:
-            source = _SOURCE if reader.manifest.has_target_sources else ""
-            columns = _DEVIATION_TABLE + source if format_ == "table" else "*"
-            table = deviations_of(reader, columns, problem_id)
+            columns = _DEVIATION_TABLE if format_ == "table" else "*"
+            with_source = format_ == "table" and reader.manifest.has_target_sources
+            table = deviations_of(reader, columns, problem_id, with_source=with_source)
         PRINTERS[format_](*table)
 
     ask(Location.of(report), parse_date_or_latest(run_date), parse_where(where), print_rows, warn)
@@ -156,11 +155,17 @@ def _print_device(device: "Device") -> None:
     )
     print(f"{state}{found}.")
     source = ["source"] if any(row["source"] for row in device.deviations + device.waived) else []
+    last_seen = ["last_deviated"] if any(row["last_deviated"] for row in device.deviations) else []
     sections = {
         "Open deviations": (
-            [*_LEAF_COLUMNS, *source, "since", "problem"],
+            [*_LEAF_COLUMNS, *source, "since", "problem", *("not seen after" for _ in last_seen)],
             [
-                [*_leaf(row, source), _date(row, "since"), row["problem_id"]]
+                [
+                    *_leaf(row, source),
+                    _date(row, "since"),
+                    row["problem_id"],
+                    *map(row.get, last_seen),
+                ]
                 for row in device.deviations
             ],
         ),

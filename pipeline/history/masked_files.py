@@ -1,6 +1,6 @@
 """Masked copies, in scratch space, of stored files that hold what has become secret since."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from uuid import uuid4
 
@@ -15,6 +15,9 @@ from pipeline.base.report_format import Manifest, Secrets
 from pipeline.base.storage import Location, scratch_folder_of
 from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
 from pipeline.base.vocabulary import STATUS_NAMES
+from pipeline.history.frames import scan, write_part
+from pipeline.history.state_folders import State, StateWriter
+from pipeline.history.tables import CAUSES, STATE_TABLES
 from pipeline.secrets.labels import LabelSecrecy
 from pipeline.secrets.masking import VALUES
 from pipeline.secrets.remembered import have_defaults_grown
@@ -22,6 +25,7 @@ from pipeline.secrets.rules import masked_rules, patterns_with_values
 from pipeline.secrets.stored import StoredSecrecy
 
 _GROUP_ROWS = 80_000
+_OF_A_STATE = (*STATE_TABLES, CAUSES)
 
 
 class MaskedDate:
@@ -137,22 +141,30 @@ class MaskedDate:
         return scratch_folder_of(self)
 
 
-def masked_state(
-    state: Mapping[str, Location],
-    secrets: Secrets,
-    manifests: Sequence[Manifest],
-    folder: Location,
-) -> dict[str, Location] | None:
-    """Copies a state of the history, if it holds a secret. `manifests` are the nearest to it."""
-    labels = LabelSecrecy.of_date(secrets, manifests[0])
-    arrays = (array for manifest in manifests for array in manifest.named_arrays())
-    lacks_names = any(have_defaults_grown(secrets, manifest.secrets) for manifest in manifests)
-    rows, shown, differs = StoredSecrecy(labels.secrecy, arrays, lacks_names), {}, False
-    for table, file in state.items():
-        stored = _table_in(file.read())
-        shown[table] = labels.mask(rows.mask(stored), set())
-        differs |= shown[table] is not stored
-    return {table: _write(shown[table], folder) for table in state} if differs else None
+class StateSecrecy:
+    """Masks a stored state of the history. `manifests` are the nearest to it."""
+
+    def __init__(self, secrets: Secrets, manifests: Sequence[Manifest]) -> None:
+        self._labels = LabelSecrecy.of_date(secrets, manifests[0])
+        arrays = (array for manifest in manifests for array in manifest.named_arrays())
+        lacks_names = any(have_defaults_grown(secrets, manifest.secrets) for manifest in manifests)
+        self._rows = StoredSecrecy(self._labels.secrecy, arrays, lacks_names)
+
+    def finds_any(self, state: State) -> bool:
+        tables = (self._stored(file) for table in _OF_A_STATE for file in state.files_of(table))
+        return any(self._masked(stored) is not stored for stored in tables)
+
+    def write_masked(self, state: State, out: StateWriter) -> None:
+        for table in _OF_A_STATE:
+            for file in state.files_of(table):
+                write_part(out, table, pl.DataFrame(self._masked(self._stored(file))))
+
+    def _stored(self, file: Location) -> pa.Table:
+        words = pl.col(pl.Categorical)
+        return scan(file).with_columns(words.cast(pl.String)).collect().to_arrow()
+
+    def _masked(self, stored: pa.Table) -> pa.Table:
+        return self._labels.mask(self._rows.mask(stored), set())
 
 
 def _table_in(content: bytes) -> pa.Table:

@@ -53,10 +53,12 @@ class Run:
     """The report's."""
     verdict: bool | None = None
     """Whether it `is_exposed`, if the history has a note of that."""
+    draft: Location | None = None
+    """Where a dry run has its files."""
 
     @cached_property
     def folder(self) -> Location:
-        return date_folder(self.report, self.run_date)
+        return self.draft or date_folder(self.report, self.run_date)
 
     @property
     def files(self) -> list[str]:
@@ -144,7 +146,7 @@ class Snapshot:
         if not runs:
             raise UsageError(f"there is no report at {report}: it has no published date")
         # In this order: `prune` stores what it keeps of a date before it removes that date.
-        files = frozenset((report / HISTORY).names())
+        files = frozenset((report / HISTORY).files_below())
         secrets = secrets_of_report(run.manifest for run in runs if run.manifest)
         version = hash((files, *((run.run_date, run.digest) for run in runs)))
         return cls(report, runs, files, secrets, version).under(secrets)

@@ -1,14 +1,11 @@
 """How a fleet stands on a date: each known device conforms, drifts, or was not judged."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from string import Template
-from typing import TYPE_CHECKING
+from typing import Any, Self
 
 from pipeline.base.figures import percent
-from pipeline.base.sql_text import sql_file
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 NOT_JUDGED = ("silent", "absent", "rejected", "untargeted")
 """The reasons why a known device is not judged, as `sightings.presence` has them."""
@@ -16,7 +13,7 @@ NOT_JUDGED = ("silent", "absent", "rejected", "untargeted")
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """Counts of devices. `sql/history/standings.sql` defines them for every reader."""
+    """Counts of devices. The gate, `summary`, the page, `runs` and the metrics all give these."""
 
     conforming: int
     drifting: int
@@ -34,6 +31,31 @@ class Standing:
     """The seen and the silent."""
     seen_conforming_share: float | None
 
+    @classmethod
+    def of(cls, counts: Iterable[tuple[str, bool | None, int]]) -> Self:
+        """Takes each `presence` and `conforms` of the history's devices, with how many have them.
+
+        Earlier releases stored some untargeted devices as conforming, so `presence` decides first.
+        """
+        devices = Counter[str]()
+        for presence, conforms, count in counts:
+            verdict = "conforming" if conforms else "drifting"
+            devices[verdict if presence == "compared" else presence] += count
+        judged = devices["conforming"] + devices["drifting"]
+        seen = judged + devices["untargeted"]
+        return cls(
+            **{kind: devices[kind] for kind in ("conforming", "drifting", *NOT_JUDGED)},
+            not_judged=sum(devices[kind] for kind in NOT_JUDGED),
+            judged=judged,
+            seen=seen,
+            documents=seen + devices["silent"],
+            seen_conforming_share=devices["conforming"] / seen if seen else None,
+        )
+
+    @classmethod
+    def within(cls, totals: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: totals[field.name] for field in fields(cls)})
+
     def in_words(self) -> str:
         """As in `3 conforming (75% of the 4 judged), 1 drifting, 2 not judged (2 silent)`."""
         share = f" ({percent(self.conforming, self.judged)} of the {self.judged:,} judged)"
@@ -48,15 +70,3 @@ class Standing:
         """As in `5 silent, 1 rejected`. A kind with no device is left out."""
         counts = ((getattr(self, kind), kind) for kind in kinds)
         return ", ".join(f"{count:,} {kind}" for count, kind in counts if count)
-
-
-def standings(devices: str = "_history.all_devices") -> str:
-    """Returns a query with a row for each `run_date` of some rows of the history's devices."""
-    return Template(sql_file("history/standings")).substitute(devices=devices)
-
-
-def standing_in(db: "DuckDBPyConnection", devices: str = "_history.latest_devices") -> Standing:
-    """`devices` are those of one date."""
-    names = [field.name for field in fields(Standing)]
-    (row,) = db.execute(f"SELECT {', '.join(names)} FROM ({standings(devices)}\n)").fetchall()
-    return Standing(**dict(zip(names, row, strict=True)))

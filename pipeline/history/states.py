@@ -1,31 +1,40 @@
-"""Finds the state of each date among a report's files, and works out those that are not there.
+"""Finds the state of each date among a report's folders, and works out those that are not there.
 
-A state is named after the runs that went into it, so a rerun or a backfill changes the names of all
-later states. No file is ever changed, and none can be stale: it is either the wanted one or unused.
-So writers need no lock, and one that is killed leaves nothing that could mislead.
+A state's key is a hash of its run and of the key before it, so a rerun or a backfill changes the
+keys of all later states. No folder can be stale: it is either the wanted one or unused. So writers
+need no lock, and one that is killed leaves nothing that could mislead.
 
-A state that took in a masked date is named after the secrets too, so when those grow it is worked
-out again. Whether a date holds any is looked into once, and noted in an empty file.
+A state that took in a masked date goes by the secrets too, so when those grow it is worked out
+again. Whether a date holds any is looked into once, and noted in an empty file.
 """
 
 import hashlib
 import re
-import time
-from collections.abc import Callable, Container
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
+from tempfile import TemporaryDirectory
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove, scratch_folder_of
 from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.state_files import STATE_FILE, Name, StateFiles
-from pipeline.history.step import next_state, pruned_state
-from pipeline.history.tables import COLUMNS, VERSION, Notes, State
-from pipeline.report.database import ReportFiles, open_database
+from pipeline.history.standing import Standing
+from pipeline.history.state_folders import (
+    EARLIER_FILE,
+    MARKER,
+    Name,
+    Origin,
+    State,
+    StateWriter,
+    state_in,
+)
+from pipeline.history.tables import TOTALS, VERSION
 
 Progress = Callable[[int, int], None]
-"""Is called before each step with the steps done and those to do in all."""
+"""Is called after each step with the steps done and those to do in all."""
 
 _NOTE = re.compile(r"(clean|exposed)\.[0-9a-f]+\.[0-9a-f]+")
 
@@ -43,18 +52,33 @@ class History:
     ) -> None:
         self.snapshot, self._folder, self._given_scratch = snapshot, folder, scratch
         self._progress = progress or (lambda *_: None)
-        self._files = StateFiles()
-        self._files.add(snapshot.report / HISTORY, snapshot.history_files)
-        if folder not in (None, snapshot.report / HISTORY):
-            self._files.add(folder, folder.names())
         self.runs = {run.run_date: run for run in snapshot.runs}
-        self._stored_pruned = self._latest_pruned()
-        self.pruned = self._stored_pruned and self._without_secrets(self._stored_pruned)
-        self.steps = self._names()
         self.worked_out: list[date] = []
+        self._listed = defaultdict[Name, dict[Location, list[str]]](dict)
+        """The folders of each state, whole or not, with the names in them."""
+        self._intact: dict[Name, State] = {}
+        self._list(snapshot.report / HISTORY, snapshot.history_files)
+        if folder not in (None, snapshot.report / HISTORY):
+            self._list(folder, folder.files_below())
+
+    @cached_property
+    def pruned(self) -> Name | None:
+        """What `prune` kept cannot be worked out again, so if it holds a secret it is masked."""
+        name = self._stored_pruned
+        if name is None or self.snapshot.verdict_on(_digest(name)) is False:
+            return name
+        with suppress(DamagedDateError):
+            masked = name._replace(key=f"{name.key}-{self.snapshot.fingerprint}")
+            name = masked if self._store_masked(self.state(name), masked) else name
+            self._note(_digest(name), is_exposed=False)
+        return name
+
+    @cached_property
+    def steps(self) -> dict[date, Name]:
+        return {day: name for day, (name, _) in self._plan.items()}
 
     def is_pruned(self, run_date: date) -> bool:
-        return self.pruned is not None and run_date <= self.pruned.run_date
+        return self._stored_pruned is not None and run_date <= self._stored_pruned.run_date
 
     def stands_alone(self, run_date: date) -> bool:
         """Whether a date is compared with no other, and no other with it."""
@@ -73,48 +97,55 @@ class History:
         earlier = (day for day in self.steps if day < run_date and not self.stands_alone(day))
         return max((self.steps[day] for day in earlier), default=self.pruned)
 
-    def file(self, name: Name, table: str) -> Location:
-        """Returns a file that has been held to its checksum."""
-        return self._files.find(name, table) or self._work_out(name)[table]
+    def state(self, name: Name, *, check_files: bool = True) -> State:
+        """Unless `check_files`, a stored state is taken if it looks intact."""
+        if state := self._stored(name, check_files=check_files):
+            return state
+        return self._migrated(name) if name.kind == "pruned" else self._work_out(name)
+
+    def standing(self) -> Standing:
+        """Of the snapshot's last date."""
+        from pipeline.history.frames import state_frames
+
+        state = self.state(self.steps[max(self.steps)], check_files=False)
+        return Standing.within(next(state_frames(state, TOTALS)).row(0, named=True))
 
     def complete(self, *, check_files: bool) -> None:
-        """Works out every step that has a file missing or, if asked, damaged."""
+        """Works out every step that is missing or damaged."""
         # The newest comes first, so that those before it are worked out on the way.
         for step in reversed(self.steps.values()):
-            is_listed = all((step, table) in self._files.listed for table in COLUMNS)
-            if not (self._stored(step) if check_files else is_listed):
-                self._work_out(step)
-        if self.pruned and check_files:
-            self._pruned_state(self.pruned)
+            if check_files or not any(MARKER in names for names in self._listed[step].values()):
+                self.state(step)
+        if self.pruned and (check_files or not self._listed[self.pruned]):
+            self.state(self.pruned)
 
     def carry_into(self, first_kept: date) -> None:
-        """Stores what this date takes over from those before it, so that they can be pruned."""
+        """Stores what this date and later ones need of the earlier, so that those can go."""
+        from pipeline.history.pruning import write_pruned
+
         last = self.last_before(first_kept)
-        later = (day for day in self.runs if day >= first_kept and not self.is_pruned(day))
-        run = next((self.runs[day] for day in later if self.runs[day].manifest), None)
-        if last is None or last == self.pruned or run is None or run.manifest is None:
+        if last is None or last == self.pruned:
             return
-        state = self._stored(last) or self._work_out(last)
-        files = pruned_state(state, run, run.manifest, self.snapshot, self._scratch)
-        name = last._replace(kind="pruned", parent=_later_than(self.pruned))
-        self._note(name.digest, is_exposed=False)
-        self._keep(name, files)
-
-    def take_over(self, earlier: "History", same_rows: Container[str]) -> None:
-        """Copies the states of runs that `scrub` has replaced by others with the `same_rows`.
-
-        Working them out again would give the same, except where that needs a date which is pruned.
-        """
-        if (self.pruned, list(self.runs)) != (earlier.pruned, list(earlier.runs)):
-            return
+        state, kept = self.state(last), []
         for day, step in self.steps.items():
-            run = self.runs[day]
-            is_scrubbed = run.manifest is not None and run.manifest.run_id in same_rows
-            if run.digest != earlier.runs[day].digest and not is_scrubbed:
-                return
-            if step != earlier.steps[day] and (state := earlier._stored(earlier.steps[day])):
-                copies = {table: state[table].copy_to(self._scratch / table) for table in state}
-                self._keep(step, copies)
+            if day >= first_kept and not self.stands_alone(day):
+                with suppress(DamagedDateError):
+                    kept.append(self.state(step))
+        name = last._replace(kind="pruned")
+        self._note(_digest(name), is_exposed=False)
+        self._store(name, state.marker.origin, lambda out: write_pruned(state, kept, out))
+
+    def size_of(self, run_date: date) -> int:
+        """Returns the bytes of a date's state or, if that is not stored, of the date itself."""
+        if run_date not in self.runs:
+            return 0
+        for name in [name for name in self._listed if name[:2] == ("step", run_date)]:
+            if state := self._stored(name, check_files=False):
+                return state.size
+        entries = (
+            (self.runs[run_date].folder / name).entry() for name in self.runs[run_date].files
+        )
+        return sum(entry.size or 0 for entry in entries if entry)
 
     def note_secrets(self) -> None:
         """Notes which dates hold secrets, so that nobody has to read them for that again."""
@@ -122,52 +153,143 @@ class History:
             if run.may_be_exposed and run.is_exposed is not None:
                 self._note(run.digest, run.is_exposed)
 
-    def in_use(self) -> set[Location]:
-        """Returns the files that count, or that may soon: `prune` may be writing a newer state."""
-        pruned = {name for name, _ in self._files.listed if name.kind == "pruned"}
-        latest = {name for name in pruned if name >= (self._stored_pruned or name)}
-        return self._files.of_states({*self.steps.values(), *latest})
+    def unused(self) -> Iterator[Location]:
+        """Yields the folders that do not count, and never will: `prune` may be writing a later one.
 
-    def _latest_pruned(self) -> Name | None:
-        """`notes` is written last, so a state without it is unfinished: unless its date is gone."""
-        files = [(name, table) for name, table in self._files.listed if name.kind == "pruned"]
-        finished = [name for name, table in files if table == "notes"]
-        damaged = [name for name, _ in files if all(day > name.run_date for day in self.runs)]
-        return max(finished or damaged, default=None)
+        Two runs at once may both have stored a state. Both then keep the same copy.
+        """
+        wanted = set(self.steps.values())
+        for name, folders in list(self._listed.items()):
+            if name.kind == "pruned" and name >= (self._stored_pruned or name):
+                wanted.add(name)
+            if name not in wanted:
+                yield from folders
+            elif len(folders) > 1 and (state := self._stored(name)):
+                is_over = (
+                    one for one in folders if one.path > state.folder.path or MARKER in folders[one]
+                )
+                yield from (folder for folder in is_over if folder != state.folder)
 
-    def _names(self) -> dict[date, Name]:
-        stored = {name[:3]: name for name, _ in self._files.listed}
-        steps, last = {}, self.pruned
+    def is_stored(self, *names: Name | None) -> bool:
+        """Whether the report itself has these states. With none given: all that count."""
+        states = (
+            self._stored(name, check_files=name.kind == "pruned")
+            for name in filter(None, names or (self.pruned, *self.steps.values()))
+        )
+        folder = (self.snapshot.report / HISTORY).path
+        return all(state and state.folder.path.rpartition("/")[0] == folder for state in states)
+
+    def _list(self, root: Location, files: Iterable[str]) -> None:
+        names_in = defaultdict(list)
+        for folder, _, name in (file.partition("/") for file in files):
+            names_in[folder].append(name)
+        for folder in sorted(names_in):
+            if name_ := Name.of(folder):
+                self._listed[name_][root / folder] = names_in[folder]
+
+    @cached_property
+    def _stored_pruned(self) -> Name | None:
+        """One with no marker is unfinished, unless its date is gone. Then it is damaged."""
+        found = [
+            (name, MARKER in names)
+            for name, folders in self._listed.items()
+            for names in folders.values()
+            if name.kind == "pruned"
+        ]
+        for match in filter(None, map(EARLIER_FILE.fullmatch, self.snapshot.history_files)):
+            if name := Name.of(f"{match[1]}.{match[2]}.{match[4]}.{match[6]}"):
+                found += [(name, match[5] == "notes")] if name.kind == "pruned" else []
+        first = min(self.runs, default=date.max)
+        return max(
+            (name for name, is_whole in found if is_whole or name.run_date < first), default=None
+        )
+
+    @cached_property
+    def _plan(self) -> dict[date, tuple[Name, Origin]]:
+        """The state that each date needs."""
+        plan, last = {}, self.pruned
         for day, run in self.runs.items():
-            before = None if self.stands_alone(day) else last
-            parent, secrets = (before.key, before.secrets) if before else (0, "")
-            step = Name("step", day, parent, parent ^ _hash_of(run), secrets)
-            # A run whose manifest is damaged is taken to be the one that the history went by.
-            step = step if run.manifest else stored.get(step[:3], step)
-            # Of a damaged date, the stored state has to tell whether it held a secret.
-            if run.is_exposed or (run.is_exposed is None and self._masked(step)):
-                step = step._replace(secrets=self.snapshot.fingerprint)
-            steps[day], last = step, last if self.stands_alone(day) else step
-        return steps
+            is_alone = self.stands_alone(day)
+            origin = self._origin(run, None if is_alone or last is None else last.key)
+            plan[day] = _step_name(day, origin), origin
+            last = last if is_alone else plan[day][0]
+        return plan
 
-    def _without_secrets(self, pruned: Name) -> Name:
-        """What `prune` kept cannot be worked out again, so it is masked as it is."""
-        if self.snapshot.verdict_on(pruned.digest) is False or not self._stored(pruned):
-            return pruned
-        if files := self._masked(pruned):
-            pruned = pruned._replace(parent=_later_than(pruned), secrets=self.snapshot.fingerprint)
-            self._keep(pruned, files)
-        self._note(pruned.digest, is_exposed=False)
-        return pruned
+    def _origin(self, run: Run, follows: str | None) -> Origin:
+        run_id = run.manifest.run_id if run.manifest else None
+        under_secrets = Origin(run_id, follows, self.snapshot.fingerprint)
+        if run.is_exposed:
+            return under_secrets
+        # Of a damaged date, the stored state has to tell which run it was, and if it held a secret.
+        for name in list(self._listed) if run.is_exposed is None else ():
+            if name[:2] == ("step", run.run_date) and (state := self._stored(name)):
+                stored = state.marker.origin
+                if stored.follows == follows and run_id in (None, stored.run_id):
+                    return under_secrets if self._store_masked(state, None) else stored
+        return Origin(run_id, follows)
 
-    def _masked(self, name: Name) -> State | None:
-        """Returns a masked copy of a stored state, unless it holds no secret."""
-        from pipeline.history.masked_files import masked_state
+    def _stored(self, name: Name, *, check_files: bool = True) -> State | None:
+        """Returns the first copy that is intact."""
+        if name in self._intact:
+            return self._intact[name]
+        for folder, names in self._listed[name].items():
+            if state := state_in(folder, name.run_date):
+                if not check_files and state.looks_intact(names):
+                    return state
+                if check_files and state.is_intact():
+                    return self._intact.setdefault(name, state)
+        return None
+
+    def _work_out(self, wanted: Name) -> State:
+        """Goes back to the latest state that is whole, and takes each step from there."""
+        from pipeline.history.step import Step
+
+        steps = self.leading_to(wanted)
+        start, state = len(steps) - 1, None
+        while start and not (state := self._stored(steps[start - 1])):
+            start -= 1
+        pruned = None
+        if self.pruned and not self.stands_alone(wanted.run_date):
+            pruned = self._stored(self.pruned) if state else self.state(self.pruned)
+        state = state or pruned
+        snapshot = replace(self.snapshot, runs=tuple(self.runs[step.run_date] for step in steps))
+        for done, name in enumerate(steps[start:], start=1):
+            with TemporaryDirectory(dir=self._scratch.path) as scratch:
+                step = Step(state, self.runs[name.run_date], snapshot, pruned, Location.of(scratch))
+                state = self._store(name, self._plan[name.run_date][1], step.take)
+            self.worked_out.append(name.run_date)
+            self._progress(done, len(steps) - start)
+        return self._intact[wanted]
+
+    def _migrated(self, name: Name) -> State:
+        """Returns what a release before 0.11 kept of the pruned dates, if that is intact."""
+        from pipeline.history.pruning import migrate
+
+        with suppress(FileNotFoundError):
+            return self._store(name, Origin(), lambda out: migrate(self.snapshot, name, out))
+        folder, day = self.snapshot.report / HISTORY, name.run_date
+        lost = f"the files {folder}/pruned.*, kept of the dates up to {day}, are damaged"
+        way_out = "restore them, or remove them to start the history after that date"
+        raise DamagedDateError(day, f"{lost}; {way_out}")
+
+    def _store_masked(self, state: State, name: Name | None) -> bool:
+        """Returns whether a state holds a secret. If so, stores a masked copy under the name."""
+        from pipeline.history.masked_files import StateSecrecy
 
         manifests = [run.manifest for run in self.snapshot.runs if run.manifest]
-        if not (manifests and (state := self._stored(name))):
-            return None
-        return masked_state(state, self.snapshot.secrets, manifests, self._scratch)
+        secrecy = StateSecrecy(self.snapshot.secrets, manifests) if manifests else None
+        if secrecy is None or not secrecy.finds_any(state):
+            return False
+        if name:
+            self._store(name, Origin(), lambda out: secrecy.write_masked(state, out))
+        return True
+
+    def _store(self, name: Name, origin: Origin, write: Callable[[StateWriter], None]) -> State:
+        with TemporaryDirectory(dir=self._scratch.path) as scratch:
+            write(out := StateWriter(Location.of(scratch)))
+            state = self._intact[name] = out.store(name, origin, self._folder or self._scratch)
+        self._listed[name][state.folder] = [*state.marker.files, MARKER]
+        return state
 
     def _note(self, digest: str, is_exposed: bool) -> None:
         name = self.snapshot.note_of(digest, is_exposed)
@@ -175,63 +297,36 @@ class History:
             (note := self._scratch / name).fs.touch(note.path)
             note.move_to(self._folder / name)
 
-    def _stored(self, name: Name) -> State | None:
-        files = {table: file for table in COLUMNS if (file := self._files.find(name, table))}
-        may_be_older = name.kind == "pruned" and "notes" in files and len(files) < len(COLUMNS)
-        wanted = self._notes_in(files["notes"]).tables if may_be_older else list(COLUMNS)
-        return files if all(table in files for table in wanted) else None
-
-    def _notes_in(self, file: Location) -> Notes:
-        with open_database(ReportFiles(self.snapshot.report), None) as db:
-            return Notes.read(db, file)
-
-    def _pruned_state(self, name: Name) -> State:
-        if state := self._stored(name):
-            return state
-        folder, day = self.snapshot.report / HISTORY, name.run_date
-        lost = f"the files {folder}/pruned.*, kept of the dates up to {day}, are damaged"
-        way_out = "restore them, or remove them to start the history after that date"
-        raise DamagedDateError(day, f"{lost}; {way_out}")
-
-    def _work_out(self, wanted: Name) -> State:
-        """Goes back to the latest state that is whole, and takes each step from there."""
-        steps = [] if wanted.kind == "pruned" else self.leading_to(wanted)
-        start, state = max(len(steps) - 1, 0), None
-        while start and not (state := self._stored(steps[start - 1])):
-            start -= 1
-        if self.pruned and wanted.parent and not state:
-            state = self._pruned_state(self.pruned)
-        snapshot = replace(self.snapshot, runs=tuple(self.runs[step.run_date] for step in steps))
-        for done, step in enumerate(steps[start:]):
-            self._progress(done, len(steps) - start)
-            files = next_state(state, self.runs[step.run_date], snapshot, self._scratch)
-            state = self._keep(step, files)
-            self.worked_out.append(step.run_date)
-        return state or {}
-
-    def _keep(self, name: Name, files: State) -> State:
-        return self._files.keep(name, files, self._folder or self._scratch)
-
     @cached_property
     def _scratch(self) -> Location:
         return scratch_folder_of(self, within=self._given_scratch)
 
 
 def sweep(report: Location) -> None:
-    """Removes the states that reruns, backfills and `prune` have left unused."""
+    """Removes what reruns, backfills, `prune` and upgrades have left unused."""
     folder = report / HISTORY
     # In this order: whatever a run has stored by now, the snapshot has that run or a later one.
-    names = [name for name in folder.names() if STATE_FILE.fullmatch(name) or _NOTE.fullmatch(name)]
+    names = folder.names()
     history = History(snapshot := Snapshot.of(report))
-    digests = [each.digest for each in (*snapshot.runs, history.pruned) if each]
+    unused = {one.path for one in history.unused()}
+    for name in (name for name in names if (folder / name).path in unused):
+        (folder / name).remove_folder()
+    digests = [run.digest for run in snapshot.runs]
+    digests += [_digest(history.pruned)] if history.pruned else []
     notes = {snapshot.note_of(digest, found) for digest in digests for found in (True, False)}
-    remove({folder / name for name in names if name not in notes} - history.in_use())
+    files = [name for name in names if _NOTE.fullmatch(name) and name not in notes]
+    if (earlier := list(filter(EARLIER_FILE.fullmatch, names))) and history.is_stored(
+        history.pruned
+    ):
+        files += earlier
+    remove(folder / name for name in files)
 
 
-def _later_than(pruned: Name | None) -> int:
-    return max(time.time_ns() // 1000, pruned.parent + 1 if pruned else 0)
+def _step_name(run_date: date, origin: Origin) -> Name:
+    text = f"{VERSION} {run_date} {origin.run_id} {origin.follows} {origin.secrets}"
+    return Name("step", run_date, hashlib.sha256(text.encode()).hexdigest()[:16])
 
 
-def _hash_of(run: Run) -> int:
-    text = f"{VERSION} {run.run_date} {run.digest}"
-    return int(hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:15], 16)
+def _digest(pruned: Name) -> str:
+    """Stands for it in a note of whether it holds a secret."""
+    return hashlib.sha256(str(pruned).encode()).hexdigest()[:32]

@@ -1,154 +1,233 @@
-"""One step of the history: the state so far and one date give the next state."""
+"""One step of the history: the state so far and one date give the next state.
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import date
-from functools import partial
-from string import Template
-from tempfile import TemporaryDirectory
+It goes by partitions of the devices. In one, a row has a `device` number in place of an id.
+"""
 
-from pipeline.base.report_format import Manifest
-from pipeline.base.sql_text import list_literal, literal, sql_file
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import polars as pl
+
 from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS, REJECTS
-from pipeline.history.leaves import find_followers, find_peer_targets, look_back, sifted
-from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.tables import CARRIED, COLUMNS, Notes, State
-from pipeline.report.database import (
-    NO_HIVE,
-    Database,
-    OutOfMemoryError,
-    ReportFiles,
-    address,
-    explaining_failures,
-    fit_threads,
+from pipeline.base.tables import Table
+from pipeline.history import leaves, problems
+from pipeline.history.changes import KEY, Inputs, Night, changes_of
+from pipeline.history.clustering import cluster
+from pipeline.history.devices import (
+    IS_COMPARED,
+    named_devices,
+    next_devices,
+    presences,
+    with_unproven,
+)
+from pipeline.history.frames import (
+    Partitions,
     no_rows,
-    open_database,
-    run_rows,
+    partitions_for,
     scan,
+    state_frames,
+    write,
+    write_part,
+)
+from pipeline.history.overview import Overview
+from pipeline.history.proof import Policy
+from pipeline.history.snapshot import Run, Snapshot
+from pipeline.history.standing import Standing
+from pipeline.history.state_folders import State, StateWriter
+from pipeline.history.tables import (
+    CAUSES,
+    DEVICES,
+    DRIFT,
+    EPISODES,
+    FOLLOWERS,
+    FORMER,
+    LIFECYCLES,
+    OPEN_ROWS,
+    PROBLEMS,
+    TOTALS,
 )
 
-ROWS_A_SHARE = 1_250_000
-_MOST_SHARES = 32
-"""Each share scans the leaves again, so past this it is cheaper to spill."""
-_MEMORY = "400MiB"
-"""Beyond this a step spills, and so needs about as much memory as the run before it."""
-_MOST_MEMORY = "1GiB"
-"""For a second try. Not everything can spill, least of all long values."""
-_PARQUET = (
-    "COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2048, ROW_GROUP_SIZE_BYTES '32MB'"
-)
-"""Building a dictionary of ids or values, only to give it up, takes a third of the writing."""
-_PLACING = {
-    **dict.fromkeys(("live_problems", "members"), "VIEW"),
-    **dict.fromkeys(("unsettled", "traits", "grouped", "groups", "bundles"), "TABLE"),
-    **dict.fromkeys(("assigned", "new_problems", "placed"), "TABLE"),
-}
-"""The files of `sql/history/placing/`, which give each deviation its problem, in their order."""
+_MEMBER = ["problem_id", "status", "target_value", "observed_value", "size"]
+_LARGE_FILE = 1 << 20
 
 
-def next_state(state: State | None, run: Run, snapshot: Snapshot, folder: Location) -> State:
-    """Writes into a local `folder`. The first date of a history has no state before it.
+class Step:
+    def __init__(
+        self,
+        earlier: State | None,
+        run: Run,
+        snapshot: Snapshot,
+        pruned: State | None,
+        scratch: Location,
+    ) -> None:
+        """The first date of a history has no `earlier` state.
 
-    `snapshot` has the dates of this history that are still there.
-    """
-    with suppress(OutOfMemoryError):
-        return _step(state, run, snapshot, folder, _MEMORY)
-    return _step(state, run, snapshot, folder, _MOST_MEMORY)
+        `snapshot` has the dates of this history that are still there, and `pruned` is what was kept
+        of the others.
+        """
+        self._earlier, self._run, self._snapshot, self._pruned = earlier, run, snapshot, pruned
+        self._manifest, self._scratch = run.require_whole(), scratch
+        self._before: dict[str, Any] = next(
+            next(state_frames(earlier, TOTALS)).iter_rows(named=True), {}
+        )
+        self._policy = Policy(run, self._manifest, self._before.get("arrays"))
 
+        counts = self._manifest.counts
+        tonight = counts.documents + counts.deviations + (counts.waived or 0)
+        before = earlier.rows(DEVICES) + earlier.rows(DRIFT) if earlier else 0
+        layout = Partitions(partitions_for(max(tonight, before)), scratch)
+        both = layout.dealt(named_devices(run)), layout.dealt(state_frames(earlier, DEVICES))
+        self._devices = layout.like(
+            next_devices(named, known, run.run_date, self._manifest)
+            for named, known in zip(*both, strict=True)
+        )
 
-def _step(
-    state: State | None, run: Run, snapshot: Snapshot, folder: Location, memory: str
-) -> State:
-    manifest = run.require_whole()
-    with (
-        TemporaryDirectory(dir=folder.path) as path,
-        _carrying(state, run, manifest, snapshot, memory) as (db, notes),
-    ):
-        scratch = Location.of(path)
-        db.execute(f"CREATE VIEW rejects AS {run_rows(run, REJECTS)}")
-        leaves = sifted(db, run, "earlier_drift", scratch, manifest.counts)
-        db.execute(f"CREATE VIEW leaves AS {leaves}")
-        db.execute(sql_file("history/macros"))
-        query = partial(step_query, run.run_date, manifest)
-        files = {"devices": _write(db, "devices", query("devices"), folder)}
-        find_peer_targets(db, run, manifest)
-        with_every_leaf = look_back(db, snapshot, scratch)
-        changes = partial(query, "changes", dates_with_every_leaf=list_literal(with_every_leaf))
-        shares = [changes(is_in_share=share) for share in _shares(db, manifest)]
-        db.execute(f"CREATE VIEW changes AS {_numbered(db, shares, scratch)}")
-        for table, kind in _PLACING.items():
-            db.execute(f"CREATE {kind} {table} AS {query(f'placing/{table}')}")
-        for table in ("drift", "episodes", "problems", "former"):
-            files[table] = _write(db, table, query(table), folder)
-        find_followers(db, snapshot, run, scratch)
-        files["followers"] = _write(db, "followers", query("followers"), folder)
-        notes = notes.then(run, manifest)
-        return files | {"notes": _write(db, "notes", notes.query(), folder)}
+    def take(self, out: StateWriter) -> None:
+        devices, run_date = self._devices, self._run.run_date
+        carried = self._carried()
+        changes = self._changes(carried)
 
+        known = pl.concat(state_frames(self._earlier, LIFECYCLES))
+        former = devices.like(self._numbered(self._dealt(self._earlier, FORMER)))
+        held = self._numbered(carried.columns("doc_id", "path", "deviates", *_MEMBER))
+        members = (
+            pl.concat([rows.filter("deviates")[KEY + _MEMBER], left], how="diagonal")
+            for rows, left in zip(held, former, strict=True)
+        )
+        has_peers = self._manifest.peers is not None
+        placed, opened = cluster(changes, members, devices, known, run_date, has_peers=has_peers)
+        rollouts = pl.concat([known[opened.columns], opened]).filter(cause="target")["problem_id"]
 
-def step_query(run_date: date, manifest: Manifest, table: str, **more: str) -> str:
-    """Returns the SQL of one of the step's tables, with the facts of a date filled in."""
-    return Template(sql_file(f"history/{table}")).safe_substitute(
-        run_date=f"DATE '{run_date}'",
-        rules_hash=literal(manifest.rules_hash),
-        only_deviations=manifest.only_deviations,
-        has_peers=manifest.peers is not None,
-        has_inventory=manifest.inventory is not None,
-        **more,
-    )
+        lifecycles, overview = problems.Lifecycles(self._scratch), Overview(self._scratch, rollouts)
+        left, in_rollouts, closed = devices.like(), devices.like(), devices.like()
+        parts = zip(devices, map(problems.with_problems, changes, placed), former, strict=True)
+        for number, (its_devices, drift, its_former) in enumerate(parts):
+            its_devices, drift = with_unproven(its_devices, drift), _with_ids(drift, its_devices)
+            write_part(out, DEVICES, its_devices)
+            write_part(out, DRIFT, drift)
+            lifecycles.add(drift)
+            overview.add(its_devices, drift)
+            left.add(number, problems.former_deviations(its_former, drift, run_date))
+            in_rollouts.add(number, problems.standing_in_rollouts(drift, rollouts))
+            closed.add(number, problems.closed_episodes(drift, run_date))
 
+        known = lifecycles.next(known, opened, run_date)
+        still_known = (problems.still_known(rows, known, run_date) for rows in left)
+        write(out, FORMER, map(_with_ids, still_known, devices.columns("doc_id")))
+        paths = overview.paths(known)
+        for followers in self._followers(in_rollouts, known, paths):
+            write_part(out, FOLLOWERS, followers)
+            overview.add_followers(followers)
+        told = overview.problems(paths, run_date)
+        others = known.join(told, "problem_id", "anti").sort("problem_id")
+        write_part(out, PROBLEMS, pl.concat([told, others], how="diagonal"))
+        self._write_episodes(closed, out)
+        write_part(out, TOTALS, pl.DataFrame([overview.counts() | self._notes()]))
 
-def pruned_state(
-    state: State, run: Run, manifest: Manifest, snapshot: Snapshot, folder: Location
-) -> State:
-    """Keeps of a state only what the next run carries forward."""
-    with _carrying(state, run, manifest, snapshot, _MOST_MEMORY) as (db, notes):
-        queries = {table: f"FROM earlier_{table}" for table in COLUMNS} | {
-            "episodes": no_rows(COLUMNS["episodes"]),
-            "notes": notes.query(),
+    def standing(self) -> Standing:
+        """Takes only as much of the step as it needs to count the devices."""
+        parts = map(with_unproven, self._devices, self._changes(self._carried()))
+        return Standing.of(row for part in parts for row in presences(part))
+
+    def _carried(self) -> Partitions:
+        return self._devices.dealt(state_frames(self._earlier, OPEN_ROWS, leaves.IS_OPEN_OR_WAIVED))
+
+    def _changes(self, carried: Partitions) -> Partitions:
+        devices, run = self._devices, self._run
+        was_open = leaves.LeafFilter(carried.columns("doc_id", "path"), len(carried))
+        tonight = devices.dealt(leaves.tonights_leaves(run, was_open))
+        met = devices.dealt(leaves.expectations_met(run, was_open))
+        new = map(
+            _new_deviations,
+            devices.columns("doc_id", "presence", "seen_before"),
+            tonight.columns("doc_id", "path", "deviates"),
+            carried.columns("doc_id", "path"),
+        )
+        looked_back, dates_with_every_leaf = leaves.look_back(devices.like(new), self._snapshot)
+        night = Night(run, self._manifest, self._policy, dates_with_every_leaf)
+        inputs = tonight, met, carried, looked_back, self._dealt(self._pruned, CAUSES)
+        return devices.like(
+            changes_of(its_devices, Inputs(*its_inputs), night)
+            for its_devices, *its_inputs in zip(devices, *map(self._numbered, inputs), strict=True)
+        )
+
+    def _followers(
+        self, in_rollouts: Partitions, known: pl.DataFrame, paths: pl.DataFrame
+    ) -> Iterator[pl.DataFrame]:
+        live = known.filter(problems.may_reopen(self._run.run_date), cause="target")["problem_id"]
+        before = self._numbered(self._dealt(self._earlier, FOLLOWERS))
+        at_once, ids = self._followed_at_once(paths), self._devices.columns("doc_id")
+        for devices, standing, *others in zip(ids, in_rollouts, before, at_once, strict=True):
+            yield _with_ids(problems.followers_of(standing, others, live), devices)
+
+    def _followed_at_once(self, paths: pl.DataFrame) -> Iterator[pl.DataFrame]:
+        """Yields the devices that met a rollout's target on the night that it moved.
+
+        They never deviate, so only the leaves of this date and the one before can tell of them.
+        """
+        devices, run = self._devices, self._run
+        targets = (
+            paths.filter("is_rollout", "has_one_target", pl.col("closed").is_null())
+            .group_by(pl.col("path").cast(pl.String), "target_value")
+            .agg(pl.col("problem_id").max())
+        )
+        before = [earlier for earlier in self._snapshot.runs if earlier.run_date < run.run_date]
+        if len(targets) and before:
+            with leaves.unless_damaged(self._snapshot):
+                if not before[-1].require_whole().only_deviations:
+                    had_it = devices.dealt(leaves.with_targets(before[-1], targets, if_met=False))
+                    meet_it = devices.dealt(leaves.with_targets(run, targets, if_met=True))
+                    seen = devices.columns("doc_id", "device", "seen_before")
+                    return (
+                        now.join(then, now.columns, "anti").join(
+                            ids.filter(seen_before=before[-1].run_date), "doc_id"
+                        )
+                        for now, then, ids in zip(meet_it, had_it, seen, strict=True)
+                    )
+        return self._numbered([no_rows(FOLLOWERS)] * devices.count)
+
+    def _write_episodes(self, closed: Partitions, out: StateWriter) -> None:
+        """Adds tonight's to those of the month so far, of which large files are only copied."""
+        earlier, small = self._earlier, []
+        if earlier and earlier.run_date.replace(day=1) == self._run.run_date.replace(day=1):
+            for file, facts in earlier.facts_of(EPISODES).items():
+                if facts.size < _LARGE_FILE:
+                    small.append(file)
+                else:
+                    out.add(EPISODES, facts.rows, file.read())
+        write(out, EPISODES, chain((scan(file).collect() for file in small), closed))
+
+    def _notes(self) -> dict[str, object]:
+        manifest, run_date = self._manifest, self._run.run_date
+        may_miss_a_move = manifest.only_deviations or self._before.get("only_deviations")
+        return {
+            "history_start": self._before.get("history_start", run_date),
+            "previous_run_date": self._earlier.run_date if self._earlier else None,
+            "rules_changed": self._before.get("rules_hash") not in (None, manifest.rules_hash),
+            "rules_hash": manifest.rules_hash,
+            "arrays": self._policy.arrays,
+            "only_deviations": manifest.only_deviations,
+            "last_thinned": run_date if may_miss_a_move else self._before.get("last_thinned"),
         }
-        return {table: _write(db, table, query, folder) for table, query in queries.items()}
+
+    def _dealt(self, state: State | None, table: Table) -> Partitions:
+        return self._devices.dealt(state_frames(state, table))
+
+    def _numbered(self, parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """The rows of a device that has been forgotten drop out here."""
+        for rows, devices in zip(parts, self._devices.columns("doc_id", "device"), strict=True):
+            yield rows.join(devices, "doc_id", maintain_order="left").drop("doc_id")
 
 
-@contextmanager
-def _carrying(
-    state: State | None, run: Run, manifest: Manifest, snapshot: Snapshot, memory: str
-) -> Iterator[tuple[Database, Notes]]:
-    """Opens a database with a run's `documents`, and as `earlier_TABLE` what it takes over."""
-    db = open_database(ReportFiles(snapshot.report), memory)
-    with db, explaining_failures(db, snapshot):
-        # DuckDB cannot tell the sizes, so each join is written with its smaller side on the right.
-        db.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
-        db.execute("SET preserve_insertion_order = false")
-        fit_threads(db, snapshot.report, manifest.counts)
-        db.execute(f"CREATE VIEW documents AS {run_rows(run, DOCUMENTS)}")
-        notes = Notes.read(db, state["notes"]) if state else Notes(run.run_date, "")
-        for table in ("devices", "drift", "episodes", "problems", "former", "followers"):
-            files = [state[table]] if state and table in state else []
-            rows = scan(files, CARRIED if table == "drift" else COLUMNS[table])
-            is_open = "deviates OR waiver IS NOT NULL" if table == "drift" else "true"
-            db.execute(f"CREATE VIEW earlier_{table} AS FROM ({rows}) WHERE {is_open}")
-        yield db, notes
+def _with_ids(rows: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(devices["doc_id"][rows["device"]])
 
 
-def _shares(db: Database, tonight: Manifest) -> list[str]:
-    """Returns conditions that split the paths, so that each share's drift joins in memory."""
-    ((carried,),) = db.sql("SELECT count(*) FROM earlier_drift").fetchall()
-    count = min((carried + tonight.counts.deviations) // ROWS_A_SHARE + 1, _MOST_SHARES)
-    return [f"hash(path) % {count} = {n}" for n in range(count)] if count > 1 else ["true"]
-
-
-def _numbered(db: Database, shares: list[str], scratch: Location) -> str:
-    """Returns a query with the rows of all the shares, each with its own `number`."""
-    files = [_write(db, f"share{n}", query, scratch) for n, query in enumerate(shares)]
-    source = f"read_parquet({list_literal(map(address, files))}, {NO_HIVE})"
-    return f"SELECT *, (file_index::BIGINT << 40) + file_row_number AS number FROM {source}"
-
-
-def _write(db: Database, table: str, query: str, folder: Location) -> Location:
-    """The table is then a view too, for those that build on it."""
-    file = folder / f"{table}.parquet"
-    db.execute(f"COPY ({query}\n) TO {literal(file.path)} ({_PARQUET})")
-    db.execute(f"CREATE VIEW {table} AS FROM read_parquet({literal(address(file))}, {NO_HIVE})")
-    return file
+def _new_deviations(
+    devices: pl.DataFrame, tonight: pl.DataFrame, carried: pl.DataFrame
+) -> pl.DataFrame:
+    """Returns those that the state has no row for, of devices that were `seen_before`."""
+    known = devices.filter(IS_COMPARED).drop_nulls("seen_before")["doc_id", "seen_before"]
+    rows = tonight.filter("deviates").drop("deviates").join(known, "doc_id")
+    return rows.join(carried, ["doc_id", "path"], "anti")

@@ -1,99 +1,134 @@
-"""The tables of a state, each a Parquet file. `sql/history/` says what their rows are."""
+"""The tables of a state. `docs/design.md` follows one device through them."""
 
-from collections.abc import Mapping
-from datetime import date
-from typing import NamedTuple
+from pipeline.base.tables import LEAVES, Column, Table, Type, columns_of
 
-from pipeline.base.report_format import Manifest
-from pipeline.base.sql_text import literal
-from pipeline.base.storage import Location
-from pipeline.base.tables import LEAVES
-from pipeline.history.snapshot import Run
-from pipeline.report.database import Database, scan
-
-State = Mapping[str, Location]
-
-VERSION = 3
+VERSION = 4
 """Raise it when a step gives other results than before. Stored steps are then taken again."""
 
-_EPISODE = {"since": "DATE", "runs": "BIGINT", "may_be_older": "BOOLEAN", "problem_id": "VARCHAR"}
-_LABELS = "MAP(VARCHAR, VARCHAR)"
-_OF_PEERS = {"peers": "BIGINT", "agreeing": "BIGINT", "last_agreed": "DATE"}
-CARRIED = LEAVES.sql_types | _EPISODE | _OF_PEERS | {"opened_by": "VARCHAR", "size": "DOUBLE"}
+DAYS_MISSED = 30
+"""For so long, a device or a value that is no longer reported keeps its drift open."""
+DAYS_REMEMBERED = 365
+"""For so long, a device that has gone is kept, in case it returns."""
+DAYS_TO_RETURN = 7
+"""For so long, a closed problem can reopen, and an open one takes in more devices."""
 
-COLUMNS = {
-    "devices": {
-        **dict.fromkeys(("doc_id", "presence", "rules_hash"), "VARCHAR"),
-        **dict.fromkeys(("seen", "conforms", "has_same_rules", "own_rules", "was_gone"), "BOOLEAN"),
-        **dict.fromkeys(("labels", "silent_labels", "seen_labels", "known_labels"), _LABELS),
-        **dict.fromkeys(("seen_before", "last_seen", "last_reported"), "DATE"),
-        "deviations": "BIGINT",
-    },
-    "drift": {
-        **CARRIED,
-        **dict.fromkeys(("change", "cause", "previous_status", "previous_severity"), "VARCHAR"),
-        **dict.fromkeys(("previous_target_value", "previous_observed_value"), "VARCHAR"),
-        **dict.fromkeys(("previous_problem_id", "ending", "accepted"), "VARCHAR"),
-        "previous_size": "DOUBLE",
-    },
-    "episodes": {"doc_id": "VARCHAR", "path": "VARCHAR", "closed": "DATE", **_EPISODE},
-    "problems": {
-        **dict.fromkeys(("problem_id", "state", "cause"), "VARCHAR"),
-        **dict.fromkeys(("opened", "closed", "last_gain"), "DATE"),
-        **dict.fromkeys(("reopenings", "endings", "by_device", "by_target", "by_rules"), "BIGINT"),
-    },
-    "former": {
-        **dict.fromkeys(("problem_id", "doc_id", "path", "status"), "VARCHAR"),
-        **dict.fromkeys(("target_value", "observed_value"), "VARCHAR"),
-        "size": "DOUBLE",
-        "left_on": "DATE",
-    },
-    "followers": {"problem_id": "VARCHAR", "doc_id": "VARCHAR"},
-    "notes": {
-        "start": "DATE",
-        "rules_hash": "VARCHAR",
-        "only_deviations": "BOOLEAN",
-        "last_thinned": "DATE",
-        "version": "BIGINT",
-    },
-}
-_ADDED_IN = {"problems": 3, "former": 3, "followers": 3}
-"""The `VERSION` that brought a table. What an earlier one kept of pruned dates lacks it."""
+DEVICES = Table(
+    "devices",
+    "One row is a device that this date or an earlier one knew, with its last sighting.",
+    (
+        Column("doc_id", Type.TEXT),
+        *columns_of(Type.WORD, "presence", "rules_hash"),
+        *columns_of(Type.FLAG, "seen", "conforms", "own_rules"),
+        *columns_of(Type.LABELS, "labels", "silent_labels", "seen_labels", "known_labels"),
+        # It was `named` by any record, `reported` unless silent or rejected, and `seen` if judged.
+        *columns_of(Type.DAY, "last_named", "last_reported", "last_seen", "seen_before"),
+        Column("deviations", Type.COUNT),
+    ),
+)
 
+_EPISODE = (
+    Column("since", Type.DAY),
+    Column("runs", Type.COUNT),
+    Column("may_be_older", Type.FLAG),
+    Column("problem_id", Type.WORD),
+)
+OPEN_ROWS = Table(
+    "drift",
+    "The columns with which a row that deviates, or is waived, goes on to the next date.",
+    (
+        *LEAVES.columns,
+        *_EPISODE,
+        Column("opened_by", Type.WORD),
+        Column("size", Type.DOUBLE),
+        *columns_of(Type.COUNT, "peers", "agreeing"),
+        Column("last_agreed", Type.DAY),
+        # Only a deviation that is open for lack of proof has these, of when it was last seen.
+        Column("last_deviated", Type.DAY),
+        Column("label_names", Type.TEXTS),
+    ),
+)
+DRIFT = Table(
+    "drift",
+    "One row is a leaf that deviates or is waived, or that deviated until this date.",
+    (
+        *OPEN_ROWS.columns,
+        *columns_of(Type.WORD, "change", "cause", "ending", "accepted"),
+        *columns_of(Type.WORD, "previous_status", "previous_severity", "previous_problem_id"),
+        *columns_of(Type.VALUE, "previous_target_value", "previous_observed_value"),
+    ),
+)
+EPISODES = Table(
+    "episodes",
+    "One row is an episode that closed in this date's month, whose last date so has them all.",
+    (Column("doc_id", Type.TEXT), Column("path", Type.WORD), Column("closed", Type.DAY), *_EPISODE),
+)
 
-class Notes(NamedTuple):
-    """The one row that a state has about itself."""
+ENDINGS = ("by_device", "by_target", "by_rules", "by_silence")
+LIFECYCLES = Table(
+    "problems",
+    "The columns with which a problem goes on to the next date.",
+    (
+        *columns_of(Type.WORD, "problem_id", "state", "cause"),
+        *columns_of(Type.DAY, "opened", "closed", "last_gain"),
+        *columns_of(Type.COUNT, "reopenings", "endings", *ENDINGS),
+    ),
+)
+PROBLEMS = Table(
+    "problems",
+    "One row is a problem that may go on. It has an `urgency` if it is open or has just closed.",
+    (
+        *LIFECYCLES.columns,
+        *columns_of(Type.COUNT, "urgency", "devices", "joined", "recovered", "missed", "followed"),
+        *columns_of(Type.COUNT, "critical", "major", "minor"),
+        *columns_of(Type.WORD, "severity", "ended_by", "label"),
+        *columns_of(Type.TEXTS, "paths", "label_values", "title_parts"),
+    ),
+)
+FORMER = Table(
+    "former",
+    "One row is a deviation that has left a problem, by which the problem knows it if it is back.",
+    (
+        Column("doc_id", Type.TEXT),
+        *columns_of(Type.WORD, "problem_id", "path", "status"),
+        *columns_of(Type.VALUE, "target_value", "observed_value"),
+        Column("size", Type.DOUBLE),
+        Column("left_on", Type.DAY),
+    ),
+)
+FOLLOWERS = Table(
+    "followers",
+    "One row is a rollout and a device that has followed it.",
+    (Column("doc_id", Type.TEXT), Column("problem_id", Type.WORD)),
+)
 
-    start: date
-    """The first date that went into it."""
-    rules_hash: str
-    only_deviations: bool = False
-    last_thinned: date | None = None
-    """The last date that kept only deviations or came after one, and may have missed a move."""
-    version: int = VERSION
+LEAF_COUNTS = ("new", "persisting", "fixed", "fixed_by_target", "excused", "unknown")
+DEVICE_COUNTS = ("missed_with_drift", "awaiting_rollouts")
+TOTALS = Table(
+    "totals",
+    "The one row has a date's counts, and what the next step has to know of its run.",
+    (
+        *columns_of(Type.COUNT, "conforming", "drifting", "judged", "not_judged", "seen"),
+        *columns_of(Type.COUNT, "silent", "absent", "rejected", "untargeted", "documents"),
+        Column("seen_conforming_share", Type.DOUBLE),
+        *columns_of(Type.COUNT, *LEAF_COUNTS, *DEVICE_COUNTS),
+        *columns_of(Type.DAY, "history_start", "previous_run_date"),
+        Column("rules_hash", Type.TEXT),
+        Column("rules_changed", Type.FLAG),
+        Column("arrays", Type.TEXTS),
+        Column("only_deviations", Type.FLAG),
+        # The last date that kept only deviations or came after one, and may have missed a move.
+        Column("last_thinned", Type.DAY),
+    ),
+)
+CAUSES = Table(
+    "causes",
+    "Only `prune` writes it. One row is a new deviation whose cause was read from a pruned date.",
+    (
+        Column("doc_id", Type.TEXT),
+        *columns_of(Type.WORD, "path", "cause"),
+        *columns_of(Type.VALUE, "target_value", "observed_value"),
+        *columns_of(Type.VALUE, "previous_target_value", "previous_observed_value"),
+    ),
+)
 
-    @property
-    def tables(self) -> list[str]:
-        return [table for table in COLUMNS if _ADDED_IN.get(table, 0) <= self.version]
-
-    def then(self, run: Run, manifest: Manifest) -> "Notes":
-        may_miss_a_move = self.only_deviations or manifest.only_deviations
-        return Notes(
-            start=self.start,
-            rules_hash=manifest.rules_hash,
-            only_deviations=manifest.only_deviations,
-            last_thinned=run.run_date if may_miss_a_move else self.last_thinned,
-        )
-
-    @classmethod
-    def read(cls, db: Database, file: Location) -> "Notes":
-        (row,) = db.execute(scan([file], COLUMNS["notes"])).fetchall()
-        stored = dict(zip(COLUMNS["notes"], row, strict=True))
-        stored["version"] = stored["version"] or 0
-        return cls(**stored)
-
-    def query(self) -> str:
-        values = self._asdict() | {"version": VERSION}
-        texts = {name: "NULL" if v is None else literal(str(v)) for name, v in values.items()}
-        columns = (f"{texts[name]}::{type_} AS {name}" for name, type_ in COLUMNS["notes"].items())
-        return f"SELECT {', '.join(columns)}"
+STATE_TABLES = (DEVICES, DRIFT, EPISODES, PROBLEMS, FORMER, FOLLOWERS, TOTALS)

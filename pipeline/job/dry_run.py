@@ -1,20 +1,19 @@
 """Sets a run that is not going to be published against the run that is."""
 
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 
 from pipeline.base.report_format import DamagedDateError, Manifest, published_dates
 from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
-from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.history.standing import standing_in
+from pipeline.base.tables import DOCUMENTS, LEAVES
+from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History
-from pipeline.history.step import step_query
-from pipeline.history.tables import COLUMNS
+from pipeline.history.step import Step
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_drift
-from pipeline.report.connection import MEMORY, last_date
-from pipeline.report.database import ReportFiles, open_database, scan, table_rows
+from pipeline.report.connection import last_date
+from pipeline.report.database import table_rows
 
 # An element whose name is secret has a number instead, and each run gives out its own. So a
 # numbered deviation that goes is set off against a like one that comes.
@@ -76,19 +75,20 @@ def _with_standing(
     summary: Summary, draft: Draft, manifest: Manifest, report: Location, history: History | None
 ) -> Summary:
     """Takes the first part of the history's step, which tells who is absent, and stores nothing."""
-    earlier = []
+    earlier = None
     if history and not (manifest.numbered_ids or history.is_pruned(draft.run_date)):
-        state = history.last_before(draft.run_date)
+        name = history.last_before(draft.run_date)
         try:
-            earlier = [history.file(state, "devices")] if state else []
+            earlier = history.state(name) if name else None
         except DamagedDateError:
             return summary
-    with open_database(ReportFiles(report), MEMORY) as db:
-        for table in (DOCUMENTS, REJECTS):
-            db.execute(
-                f"CREATE VIEW {table.name} AS {table_rows(draft.folder, manifest.files, table)}"
-            )
-        db.execute(f"CREATE VIEW earlier_devices AS {scan(earlier, COLUMNS['devices'])}")
-        db.execute(f"CREATE VIEW devices AS {step_query(draft.run_date, manifest, 'devices')}")
-        standing = standing_in(db, f"(SELECT *, DATE '{draft.run_date}' AS run_date FROM devices)")
-    return replace(summary, **vars(standing))
+    run = Run(report, draft.run_date, manifest, secrets=manifest.secrets, draft=draft.folder)
+    with TemporaryDirectory(prefix="twindiff-") as scratch:
+        step = Step(
+            earlier,
+            run,
+            Snapshot(report, (), frozenset(), manifest.secrets, 0),
+            None,
+            Location.of(scratch),
+        )
+        return replace(summary, **vars(step.standing()))

@@ -19,7 +19,7 @@ from pipeline.base.version import VERSION
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
-from pipeline.job.secrets import suspect_patterns
+from pipeline.job.secrets import pins_of, suspect_patterns
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.publish.draft import Draft
 from pipeline.publish.writer import paths_by_drift
@@ -108,6 +108,7 @@ def manifest_of(
         only_deviations=checked.job.only_deviations,
         numbered_ids=tally.pairs.numbered > 0,
         rules=masked_rules(rules, checked.labels, suspects),
+        pins=msgspec.Raw(_ENCODER.encode(pins_of(checked.rules, checked.labels.secrecy))),
         rules_hash=rules_hash(checked.rules),
         secrets=msgspec.structs.replace(checked.secrets, labels=sorted(tally.pairs.secret_labels)),
         own_arrays=_own_arrays(tally.pairs.usage),

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
-from operator import attrgetter
 
 import pyarrow as pa
 
@@ -74,20 +73,21 @@ def store_history(summary: Summary, store: Store, progress: Progress | None) -> 
 
     The date is published by now, so no failure here fails the run.
     """
+    from pipeline.history.snapshot import read_report
+    from pipeline.history.states import History
     from pipeline.job.upkeep import need_to_scrub, refresh
-    from pipeline.report.date_reader import ask
 
     def catching_up(done: int, steps: int) -> None:
         if progress and steps > 1:
             progress("catching up on the history", done, steps)
 
-    # DuckDB has an allocator of its own, and cannot reuse what the batches have left behind.
+    # Polars has an allocator of its own, and cannot reuse what the batches have left behind.
     pa.default_memory_pool().release_unused()
     report, day, warnings = store.report, summary.run_date, list(summary.warnings)
     try:
         history = refresh(store, check_files=False, progress=catching_up)
         # Another run may have put the history behind again, which that run will mend.
-        standing = ask(report, day, {}, attrgetter("standing"), warn=lambda _: None)
+        standing = read_report(report, lambda snapshot: History(snapshot.until(day)).standing())
     except Exception as error:
         failure = f"the date is published, but its history was not stored ({error})"
         way_out = f"readers work it out until twindiff refresh {report} succeeds"

@@ -10,8 +10,7 @@ from pipeline.base.errors import TransientError
 from pipeline.base.report_format import MANIFEST, DamagedDateError, read_manifest
 from pipeline.base.storage import Location
 from pipeline.history.snapshot import Run, Snapshot
-from pipeline.history.states import History
-from pipeline.job.upkeep import refresh, writing_history
+from pipeline.job.upkeep import refresh
 from pipeline.publish.stores import store_at
 from pipeline.publish.stores.store import Store
 
@@ -22,23 +21,21 @@ def scrub(report: Location, tell: Callable[[date, list[str]], None], *, dry_run:
     A damaged date cannot be vouched for. It is raised, but only after all the others.
     """
     snapshot, store = Snapshot.of(report), store_at(report)
-    earlier = None if dry_run else History(snapshot)
-    damage, written = [], set()
+    damage = []
     # Each is a new `Run`, whose copies go when it does. Scratch space then holds one date.
     for run in map(replace, snapshot.runs):
         try:
             if changed := _holding_secrets(run):
                 if not dry_run:
-                    written.add(_publish_masked(run, store))
+                    _publish_masked(run, store)
                 tell(run.run_date, changed)
         except DamagedDateError as error:
             if run.manifest and read_manifest(report, run.run_date) != run.manifest:
                 raise TransientError(f"{report} changed while it was read; try again") from None
             damage.append(error)
-    if earlier:
+    if not dry_run:
         # Killed runs have left their input, and a killed scrub the files that it had replaced.
         store.sweep()
-        writing_history(store, lambda history: history.take_over(earlier, written))
         refresh(store)
     if damage:
         raise damage[0]
@@ -53,12 +50,12 @@ def _holding_secrets(run: Run) -> list[str]:
     return tables + ["manifest"] * (run.masked.manifest().rules != run.manifest.rules)
 
 
-def _publish_masked(run: Run, store: Store) -> str:
-    """It is published as a rerun is, with new names for its files. Returns its new id."""
+def _publish_masked(run: Run, store: Store) -> None:
+    """It is published as a rerun is, with new names for its files."""
     manifest, names = run.masked.manifest(), []
     with store.draft(run.run_date, shared=False) as draft:
         for number, name in enumerate(run.files):
             names.append(draft.file_named(name.partition("/")[0], number))
             run.file(name).copy_to(draft.folder / names[-1])
         masked = msgspec.structs.replace(manifest, run_id=draft.run_id, files=names)
-        return store.publish(draft, masked, instead_of=manifest.run_id).run_id
+        store.publish(draft, masked, instead_of=manifest.run_id)

@@ -1,12 +1,14 @@
 """The secrets of one run: those of its rules, and those that its report remembers."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 
 from pipeline.base import pointers
 from pipeline.base.errors import UsageError
 from pipeline.base.patterns import Place, literal_path
-from pipeline.base.report_format import Secrets, folder_dates
+from pipeline.base.report_format import Secrets, folder_dates, pin_of
 from pipeline.base.storage import Location
 from pipeline.history.snapshot import Snapshot
 from pipeline.read.layout import Feed, Layout
@@ -15,8 +17,10 @@ from pipeline.rules.book import Rulebook
 from pipeline.rules.options import Rules
 from pipeline.rules.selectors import as_set
 from pipeline.rules.usage import Usage
+from pipeline.secrets.defaults import MAY_BE_A_VARIABLE
 from pipeline.secrets.labels import LabelSecrecy
 from pipeline.secrets.remembered import carried_on
+from pipeline.secrets.secrecy import Secrecy
 
 
 def secrets_of_run(rules: Rules, report: Location) -> Secrets:
@@ -57,6 +61,26 @@ def require_open_ids(labels: LabelSecrecy, layout: Layout, feeds: Iterable[Feed]
                     f"the id at {pointer} is named like a secret, and the report cannot hide ids;"
                     f" take the id from elsewhere, or if it is none, give not_secret: [{path}]"
                 )
+
+
+def pins_of(rules: Rules, secrecy: Secrecy) -> dict[str, str]:
+    """Returns a manifest's `pins`. A checksum would help to guess a secret, so that gets none."""
+
+    @cache
+    def is_open(path: str, type_: str | None, value: str | None) -> bool:
+        if type_ not in ("string", "number"):
+            return True
+        is_variable = re.search(MAY_BE_A_VARIABLE, path) and not secrecy.shows(path)
+        return not (is_variable or secrecy.hides(Place(path), value if type_ == "string" else None))
+
+    return {
+        f"{prefix}waivers[{index}]": " ".join(
+            pin_of(path, *leaf) for path, leaf in waiver.pins() if is_open(path, *leaf)
+        )
+        for prefix, policy in rules.policies()
+        for index, waiver in enumerate(policy.waivers)
+        if waiver.is_pinned
+    }
 
 
 def suspect_patterns(rules: Rules, secrets: Secrets, usage: Usage) -> set[str]:

@@ -1,22 +1,22 @@
 """Keeps a report up: stores its history, also for a stock DuckDB, and removes old dates."""
 
+import errno
 import hashlib
 import os
 import shlex
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import date
 from typing import NamedTuple
 
-from pipeline.base.errors import TwindiffError
+from pipeline.base.errors import TransientError, TwindiffError
 from pipeline.base.figures import counted
 from pipeline.base.report_format import HISTORY, DamagedDateError, published_dates, today
-from pipeline.base.storage import Location, redact, remove, s3_errors
+from pipeline.base.storage import Location, redact, s3_errors
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.states import History, Progress, sweep
 from pipeline.publish.stores import store_at
 from pipeline.publish.stores.store import Store
-from pipeline.report.views import stock_sql
 
 
 class Pruned(NamedTuple):
@@ -58,7 +58,8 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
     old = {day for day in dates[:-1] if (today() - day).days > keep_days}
     if old:
         old.discard(_newest_whole_date(report))
-        _carry_forward(store, old, first_kept=min(set(dates) - old))
+        with _needing_room(report, max(old, default=date.min)):
+            _carry_forward(store, old, first_kept=min(set(dates) - old))
     for run_date in sorted(old):
         store.withdraw(run_date)
     if dates:
@@ -74,6 +75,9 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
 
 def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> str:
     """Stores the history first: in the report or, if that cannot be written, in the cache."""
+    # A run comes through this module, and most do without DuckDB.
+    from pipeline.report.views import stock_sql
+
     store, cache = store_at(Snapshot.of(report).report), None
     try:
         try:
@@ -135,6 +139,24 @@ def _carry_forward(store: Store, old: set[date], first_kept: date) -> None:
             store.withdraw(error.run_date)
 
 
+@contextmanager
+def _needing_room(report: Location, last_pruned: date) -> Iterator[None]:
+    """What is kept is at most the state of the last date that goes, and a part of the next."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        history = History(Snapshot.of(report))
+        days = [last_pruned, min(day for day in history.runs if day > last_pruned)]
+        megabytes = sum(map(history.size_of, days)) // 10**6 + 1
+        raise TransientError(
+            f"there is no room left in {report} ({error.strerror}). Before prune removes a date, it"
+            f" saves what later dates need of it, which takes up to {megabytes:,} MB here. Free"
+            " that much, and run it again"
+        ) from None
+
+
 def _newest_whole_date(report: Location) -> date | None:
     for run in reversed(Snapshot.of(report).runs):
         with suppress(DamagedDateError):
@@ -154,6 +176,7 @@ def _fill(cache: Location, report: Location) -> bool:
     """Leaves in the cache just the states that the report lacks. Returns whether there are any."""
     history = History(Snapshot.of(report), folder=cache, scratch=cache)
     history.complete(check_files=True)
-    files = {cache / name for name in cache.names() if name.endswith(".parquet")}
-    remove(files - history.in_use())
-    return bool(files & history.in_use())
+    for folder in history.unused():
+        if folder.parent() == cache:
+            folder.remove_folder()
+    return not history.is_stored()

@@ -136,9 +136,9 @@ def _code(text: str) -> str:
 
 
 def sentence_of(problem: Row) -> Sentence:
-    """Returns its title. Every other piece of the `wording` is the number of a term."""
-    pieces, terms = re.split(r"\{([0-9])\}", problem["wording"]), problem["terms"]
-    used = [terms[int(number)] for number in pieces[1::2]]
+    """Returns its title, of which every other part is text from a device or the rules."""
+    pieces = list(problem["title_parts"])
+    used = pieces[1::2]
     is_subtle = any(look_alike(*pair) for pair in combinations(used, 2))
     pieces[1::2] = [Quoted(spelled(term, _LONGEST_NAME, strictly=is_subtle)) for term in used]
     return pieces

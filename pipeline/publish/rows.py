@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Ints, encode
 from pipeline.base.arrays.columns import children
 from pipeline.base.report_format import NEAR_LIMIT
-from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS, REJECTS, Table
+from pipeline.base.tables import DOCUMENTS, EXPECTATIONS_MET, LEAVES, PATHS, REJECTS, Table
 from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, Status
 from pipeline.engine.compare import ComparedBatch
 from pipeline.engine.frames import codes_of
@@ -25,14 +25,22 @@ _IS_WORTH_A_LOOK = (pl.col("status") != "in_tolerance") | (
 
 
 def tables_of(comparison: ComparedBatch, *, only_deviations: bool = False) -> dict[Table, pa.Table]:
-    """`only_deviations` thins `leaves` alone, so that every count stays whole."""
-    kept = comparison
+    """`only_deviations` thins `leaves` alone, so that every count stays whole.
+
+    The history has to tell a value that meets its expectation from one that is no longer reported.
+    """
+    rows, kept = comparison.rows, comparison
     if only_deviations:
-        kept = replace(comparison, rows=comparison.rows.filter(_IS_WORTH_A_LOOK))
-    return {
+        kept = replace(comparison, rows=rows.filter(_IS_WORTH_A_LOOK))
+    tables = {
         table: rows_of(kept if table is LEAVES else comparison)
         for table, rows_of in _ROW_MAKERS.items()
     }
+    if only_deviations and rows["expected"].count():
+        has_met = pl.col("expected").is_not_null() & pl.col("observed_type").is_not_null()
+        met = rows.filter(has_met, ~_IS_WORTH_A_LOOK.fill_null(False))
+        tables[EXPECTATIONS_MET] = _leaves(replace(comparison, rows=met))
+    return tables
 
 
 def documents_without_records(devices: pa.Table) -> pa.Table:

@@ -3,10 +3,10 @@
 import logging
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, NoReturn, Self
 
 import duckdb
@@ -18,9 +18,7 @@ from pipeline.base.sql_text import list_literal, literal
 from pipeline.base.storage import Location, s3_errors
 from pipeline.base.tables import TABLES
 from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.state_files import Name
 from pipeline.history.states import History
-from pipeline.history.tables import COLUMNS
 from pipeline.report.database import (
     NO_HIVE,
     Columns,
@@ -39,6 +37,8 @@ from pipeline.report.views import (
     STATE_VIEWS,
     dated_scan,
     known_columns,
+    listed_states,
+    names_in,
     script,
 )
 
@@ -48,6 +48,8 @@ Table = tuple[list[str], Iterator[Any]]
 
 MEMORY = "1280MiB"
 """DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
+WHEN_USED = " WITH (defer_binding)"
+"""Binding a view looks at every file, so that waits."""
 _ROWS_AT_ONCE = 2048
 _OF_PREVIOUS_RUNS = ("rules_hash", "numbered_ids")
 
@@ -61,7 +63,7 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
     def connect(snapshot: Snapshot) -> Database:
         reader = Reader(snapshot, logging.getLogger("pipeline").warning, memory=None)
         with explaining_failures(reader.db, snapshot):
-            reader.db.execute(reader.views())
+            reader.db.execute(reader.views(STATE_VIEWS))
         return reader.db
 
     with s3_errors():
@@ -74,7 +76,7 @@ def query(report: Location, sql: str, warn: Warn) -> Iterator[Table]:
 
     def start(snapshot: Snapshot) -> tuple[ExitStack, Table]:
         with ExitStack() as stack:
-            db = stack.enter_context(Reader(snapshot, warn).opened()).db
+            db = stack.enter_context(Reader(snapshot, warn).opened(names_in(sql))).db
             if not db.extract_statements(sql):
                 raise UsageError("the SQL holds no statement")
             table = table_of(db.execute(sql))
@@ -108,13 +110,13 @@ def last_date(snapshot: Snapshot) -> Iterator[Database]:
 
 
 class Reader:
-    """The views over all of a snapshot's dates. No file is opened before a query needs it."""
+    """The views over all of a snapshot's dates. A date's file is opened when a query needs it."""
 
     def __init__(self, snapshot: Snapshot, warn: Warn, memory: str | None = MEMORY) -> None:
         report = snapshot.report
 
         def say_it_is_behind(*_: int) -> None:
-            if not self.history.worked_out:
+            if len(self.history.worked_out) == 1:
                 warn(
                     "the stored history is missing, damaged or behind the dates, so it is worked"
                     f" out again; twindiff refresh {shlex.quote(str(report))} would store it"
@@ -122,42 +124,25 @@ class Reader:
 
         self.snapshot = snapshot
         self.history: History = History(snapshot, progress=say_it_is_behind)
-        self.steps = self.history.leading_to(self.history.steps[snapshot.runs[-1].run_date])
         self._files = ReportFiles(report)
+        self._files.in_use = self.history
         self.db = open_database(self._files, memory)
         self.db.execute("SET TimeZone = 'UTC'")
 
     @contextmanager
-    def opened(self) -> Iterator[Self]:
+    def opened(self, wanted: Container[str] = ()) -> Iterator[Self]:
         with self.db, explaining_failures(self.db, self.snapshot):
             try:
-                self.db.execute(self.views())
+                self.db.execute(self.views(wanted))
                 yield self
             except duckdb.Error as error:
                 # DuckDB hands on only the text of what a file system raises.
                 raise self._files.failure or error from None
 
-    def views(self) -> str:
-        """Returns SQL that makes the views. Binding one looks at every file, so that waits."""
+    def views(self, wanted: Container[str]) -> str:
+        """Returns SQL that makes the views. Of the history's, only those `wanted` have rows."""
         tables = self._tables() | {"manifests": self._manifests()}
-        return script(tables, self._states(), " WITH (defer_binding)")
-
-    def state_rows(self, table: str, states: Sequence[Name]) -> str:
-        """Returns a query for one table of some states."""
-        add, file = self._files.add, self.history.file
-        files = [add(state.run_date, partial(file, state, table)) for state in states]
-        return self._scan(files, COLUMNS[table])
-
-    def _states(self) -> Mapping[str, str]:
-        months = groupby(self.steps, lambda step: step.run_date.replace(day=1))
-        states = {
-            "all": list(self.history.steps.values()),
-            "latest": self.steps[-1:],
-            "monthly": [max(steps) for _, steps in months],
-            "pruned": [self.history.pruned] if self.history.pruned else [],
-        }
-        parts = (view.split("_") for view in STATE_VIEWS)
-        return {f"{which}_{table}": self.state_rows(table, states[which]) for which, table in parts}
+        return script(tables, listed_states(self.history, wanted), WHEN_USED)
 
     def _tables(self) -> dict[str, str]:
         """Another release may have written more columns, which one date of each release tells."""

@@ -46,11 +46,13 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
     def __init__(self, report: Location) -> None:
         super().__init__()
         self.report = report
+        self.in_use: object = None
+        """What owns scratch files that the database reads, and so has to live as long as it."""
         self.failure: TwindiffError | None = None
         self._finders: dict[str, Callable[[], Location]] = {}
         self._sizes: dict[str, int] = {}
         self._one_at_a_time = Lock()
-        """DuckDB asks from several threads, and to find a file may be to mask it or work it out."""
+        """DuckDB asks from several threads, and to find a file may be to mask it."""
 
     def register_with(self, db: Database) -> None:
         db.register_filesystem(self)

@@ -1,6 +1,6 @@
 """Opens one date for `summary`, `show`, the page and the gate, cut at any damage."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 from pipeline.base.errors import UsageError
 from pipeline.base.report_format import DamagedDateError
 from pipeline.base.sql_text import list_literal, literal
-from pipeline.base.storage import Location
+from pipeline.base.storage import Location, scratch_folder_of
 from pipeline.base.tables import DOCUMENTS, PEER_PATHS, REJECTS
+from pipeline.base.tables import Table as StateTable
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.history.standing import Standing, standing_in
-from pipeline.history.tables import COLUMNS, Notes
-from pipeline.report.connection import Reader, Table, Warn, table_of
+from pipeline.history.standing import Standing
+from pipeline.history.state_folders import Name, State
+from pipeline.history.tables import DEVICES, DRIFT, PROBLEMS, TOTALS
+from pipeline.report.connection import WHEN_USED, Reader, Table, Warn, table_of
 from pipeline.report.database import fit_threads, run_rows
+from pipeline.report.views import script, state_rows
 
 Result = TypeVar("Result")
 Row = dict[str, Any]
@@ -22,6 +25,8 @@ Where = Mapping[str, Sequence[str]]
 """A device is chosen if each of these labels has one of its values."""
 
 _VALUES_SHOWN = 10
+_SEVERITY_RANK = """CREATE MACRO severity_rank(severity) AS
+    CASE severity WHEN 'critical' THEN 3 WHEN 'minor' THEN 1 ELSE 2 END"""
 
 
 class DateReader(Reader):
@@ -36,15 +41,48 @@ class DateReader(Reader):
         self.damaged_date = damage.run_date if damage else None
         super().__init__(snapshot, warn)
         fit_threads(self.db, snapshot.report, self.manifest.counts)
-        self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'")
+        self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'; {_SEVERITY_RANK}")
+        self.steps = self.history.leading_to(self.history.steps[self.run_date])
 
     @cached_property
-    def notes(self) -> Notes:
-        return Notes.read(self.db, self.history.file(self.steps[-1], "notes"))
+    def state(self) -> State:
+        """In a bucket, to check its files would be to fetch them all."""
+        return self.history.state(self.steps[-1], check_files=self.snapshot.report.is_local)
+
+    @cached_property
+    def totals(self) -> Row:
+        """The state's one row of `TOTALS`, whose counts are of the whole fleet."""
+        return self.rows(state_rows(TOTALS, [self.state]))[0]
 
     @cached_property
     def standing(self) -> Standing:
-        return standing_in(self.db)
+        if not self.where:
+            return Standing.within(self.totals)
+        counts = "SELECT presence, conforms, count(*) FROM _history.latest_devices GROUP BY ALL"
+        return Standing.of(self.db.execute(counts).fetchall())
+
+    def overview(self) -> Row:
+        """Returns the totals of the chosen devices. The problems are then theirs too."""
+        if not self.where:
+            return self.totals
+        import polars as pl
+
+        from pipeline.history.overview import overview_of
+
+        ids = pl.Series(
+            self.db.sql("SELECT doc_id FROM _history.latest_devices").to_arrow_table()[0]
+        )
+        counts, problems = overview_of(self.state, ids, scratch_folder_of(self))
+        self.db.register("chosen", problems.cast({pl.Categorical: pl.String}).to_arrow())
+        self.db.execute(
+            "CREATE OR REPLACE VIEW _history.all_problems AS"
+            " SELECT tonight() AS run_date, * FROM chosen"
+        )
+        return self.totals | counts
+
+    def state_rows(self, table: StateTable, steps: Sequence[Name]) -> str:
+        states = [self.history.state(step, check_files=False) for step in reversed(steps)]
+        return state_rows(table, states)
 
     def rows(self, query: str, **parameters: object) -> list[Row]:
         result = self.db.execute(query, parameters)
@@ -58,7 +96,7 @@ class DateReader(Reader):
 
     def may_miss_moved_targets(self, days: int) -> bool:
         """Whether a run of the last `days` days, or the one before those, kept only deviations."""
-        last = self.notes.last_thinned
+        last = self.totals["last_thinned"]
         return last is not None and (self.run_date - last).days < days
 
     def moves(self) -> str:
@@ -75,6 +113,9 @@ class DateReader(Reader):
         devices = "_history.latest_devices"
         return f"(FROM {rows} SEMI JOIN {devices} USING (doc_id))" if self.where else rows
 
+    def views(self, wanted: Container[str]) -> str:
+        return script(self._tables(), self._states(), WHEN_USED)
+
     def _tables(self) -> dict[str, str]:
         runs = self.snapshot.runs[-1:]
         rejects = self._table("rejects", REJECTS.sql_types, runs)
@@ -87,20 +128,17 @@ class DateReader(Reader):
         return {"documents": documents, "rejects": rejects}
 
     def _states(self) -> Mapping[str, str]:
-        rows = {table: self.state_rows(table, self.steps[-1:]) for table in COLUMNS}
+        devices, drift = self._devices, state_rows(DRIFT, [self.state])
         if self.where:
             self._require_a_match()
             is_chosen = self._matches("known_labels", "presence = 'rejected'")
-            rows["devices"] = f"FROM ({self._devices}) WHERE {is_chosen}"
-            rows |= {table: self.chosen(f"({rows[table]})") for table in ("drift", "followers")}
-        of_this_date = {
-            f"{which}_{table}": rows[table] for which in ("all", "latest") for table in rows
-        }
-        return {view: of_this_date.get(view, query) for view, query in super()._states().items()}
+            devices, drift = f"FROM ({devices}) WHERE {is_chosen}", self.chosen(f"({drift})")
+        problems = state_rows(PROBLEMS, [self.state])
+        return {"latest_devices": devices, "latest_drift": drift, "all_problems": problems}
 
     @cached_property
     def _devices(self) -> str:
-        return self.state_rows("devices", self.steps[-1:])
+        return state_rows(DEVICES, [self.state])
 
     def _matches(self, labels: str, if_unknown: str) -> str:
         """Returns the condition of `where` on a map. Without a label, `if_unknown` decides."""

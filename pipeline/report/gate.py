@@ -156,13 +156,15 @@ def _drifting(reader: DateReader, severity: Severity | None, grace: int | None) 
         return reader.standing.drifting, 0
     (row,) = reader.rows(
         """SELECT
-            count(*) FILTER (worst >= _history.severity_rank($severity)) AS counted,
+            count(*) FILTER (worst >= severity_rank($severity)) AS counted,
             count(*) FILTER (worst IS NULL) AS in_grace
         FROM (
-            SELECT max(_history.severity_rank(severity)) FILTER (
+            SELECT max(severity_rank(severity)) FILTER (
                 opened_by IS DISTINCT FROM 'target' OR tonight() - since >= $grace
             ) AS worst
-            FROM _history.latest_drift WHERE change IN ('new', 'persisting') GROUP BY doc_id
+            FROM (FROM _history.latest_drift WHERE change <> 'unknown' OR last_deviated IS NOT NULL)
+            SEMI JOIN (FROM _history.latest_devices WHERE presence = 'compared') USING (doc_id)
+            WHERE deviates GROUP BY doc_id
         )""",
         severity=severity or SEVERITIES[0],
         grace=grace or 0,
@@ -197,10 +199,11 @@ def _absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
         """SELECT
             count(*) FILTER (presence = 'rejected') AS rejected,
             count(*) FILTER (
-                presence = 'gone' AND last_reported = previous_run_date AND NOT $has_inventory
+                presence = 'gone' AND last_reported = $previous_run_date AND NOT $has_inventory
             ) AS gone
-        FROM _history.latest_devices JOIN previous_runs USING (run_date)
+        FROM _history.latest_devices
         WHERE last_reported IS NOT NULL""",
+        previous_run_date=reader.totals["previous_run_date"],
         has_inventory=reader.manifest.inventory is not None,
     )
     missed, gone = replace(reader.standing, rejected=more["rejected"]), more["gone"]

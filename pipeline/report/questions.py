@@ -1,6 +1,6 @@
 """What an owner asks about one date: how the fleet stands, its problems, and one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import date
 
 from pipeline.base.errors import UsageError
@@ -8,15 +8,17 @@ from pipeline.base.figures import counted
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.base.sql_text import literal
 from pipeline.history.standing import Standing
+from pipeline.history.tables import EPISODES
+from pipeline.history.titles import SOURCE, source_of
 from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
+from pipeline.report.views import last_of_each_month
 
-_MOST_FINDINGS = 1000
 _PROBLEM = "problem_id, opened_by AS cause"
 _LEAF = (
     "path, status, target_type, target_value, observed_type, observed_value,"
     " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity,"
-    " target_source, peers, agreeing, last_agreed, _history.source_of(leaf) AS source"
+    " target_source, peers, agreeing, last_agreed"
 )
 
 
@@ -76,64 +78,43 @@ class Digest(Standing):
 
 def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
     """It has the `top` problems. Their `paths` may be many, and are left out unless asked for."""
-    start, drift = reader.notes.start, "_history.latest_drift"
+    totals = reader.overview()
     (counts,) = reader.rows(
-        f"""FROM (SELECT * EXCLUDE (run_date) FROM previous_runs WHERE run_date = tonight()),
-        (SELECT count(*) AS rejects FROM rejects),
-        (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {reader.chosen("documents")}
-        WHERE run_date = tonight()),
-        (SELECT count(*) AS missed_with_drift FROM _history.latest_devices
-        WHERE NOT seen AND deviations > 0 AND presence <> 'gone'),
+        f"""FROM (SELECT count(*) AS rejects FROM rejects),
+        (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {reader.chosen("documents")}),
         (SELECT
-            {_count_each("change", "new", "persisting", "fixed", "excused", "unknown")},
-            count(*) FILTER (change = 'fixed' AND cause = 'target') AS fixed_by_target
-        FROM {drift}),
-        (SELECT count(*) AS awaiting_rollouts FROM (
-            SELECT doc_id FROM {drift} AS drift JOIN _history.all_problems USING (problem_id)
-            WHERE change IN ('new', 'persisting') GROUP BY doc_id
-            HAVING bool_and(all_problems.cause IS NOT DISTINCT FROM 'target')
-        ))"""
+            count(*) FILTER (devices > 0) AS open_problems,
+            count(*) FILTER (devices > 0 AND state = 'opened') AS new_problems,
+            count(*) FILTER (devices > 0 AND state = 'reopened') AS reopened_problems,
+            count(*) FILTER (devices = 0) AS closed_problems
+        FROM problems)"""
     )
-    tally = {
-        "open_problems": "devices > 0",
-        "new_problems": "devices > 0 AND state = 'opened'",
-        "reopened_problems": "devices > 0 AND state = 'reopened'",
-        "closed_problems": "devices = 0",
-    }
-    windows = (f"count(*) FILTER ({which}) OVER () AS {name}" for name, which in tally.items())
     problems = reader.rows(
-        f"""SELECT * {"" if with_paths else "EXCLUDE (paths)"}, {", ".join(windows)}
-        FROM _history.problem_titles ORDER BY urgency LIMIT {top + 1}"""
+        f"""SELECT problems.* {"" if with_paths else "EXCLUDE (paths)"}, title_parts
+        FROM problems JOIN (FROM _history.all_problems WHERE urgency <= $top) USING (urgency)
+        WHERE problems.urgency <= $top ORDER BY urgency""",
+        top=top,
     )
-    for name in tally:
-        counts[name] = max((problem.pop(name) for problem in problems), default=0)
     moves = reader.rows(f"{reader.moves()} ORDER BY devices DESC, path")
+    stored = {field.name: totals[field.name] for field in fields(Digest) if field.name in totals}
+    stored["only_deviations"] = reader.may_miss_moved_targets(days=1)
     return Digest(
-        run_date=reader.run_date,
+        **(stored | counts),
         where=reader.where,
-        history_start=start,
         damaged_date=reader.damaged_date,
         numbered_ids=bool(reader.manifest.numbered_ids),
-        only_deviations=reader.may_miss_moved_targets(days=1),
-        problems=problems[:top],
+        problems=problems,
         waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
         moved_paths=[row["path"] for row in moves],
-        **vars(reader.standing),
-        **counts,
     )
 
 
-def digest_with_findings(reader: DateReader, top: int) -> Row:
-    """Returns what `summary` gives programs."""
+def digest_for_programs(reader: DateReader, top: int) -> Digest:
     digest = digest_of(reader, top, with_paths=True)
     for problem in digest.problems:
-        del problem["wording"], problem["terms"]
-    findings = reader.rows(
-        f"SELECT *, count(*) OVER () AS total FROM findings ORDER BY urgency LIMIT {_MOST_FINDINGS}"
-    )
-    total = max((finding.pop("total") for finding in findings), default=0)
-    return vars(digest) | {"all_findings": total, "findings": findings}
+        del problem["title_parts"]
+    return digest
 
 
 def waivers_of(reader: DateReader) -> list[Waiver]:
@@ -151,7 +132,7 @@ def waivers_of(reader: DateReader) -> list[Waiver]:
         )
     }
     waivers = []
-    for place, terms in in_rules:
+    for place, terms, _ in in_rules:
         days_left = ((terms.until or date.max) - reader.run_date).days
         ends_soon = days_left <= DAYS_OF_NOTICE
         # On a date from before `waiver_place`, the waivers with one reason share their count.
@@ -169,19 +150,15 @@ def _warnings(reader: DateReader) -> list[str]:
     return [f"the run gave {count} about the whole fleet, shown only without --where"]
 
 
-def _count_each(column: str, *values: str) -> str:
-    return ", ".join(f"count(*) FILTER ({column} = '{value}') AS \"{value}\"" for value in values)
-
-
 def problems_of(reader: DateReader, columns: str) -> Table:
+    reader.overview()
     return reader.table(f"SELECT {columns} FROM problems ORDER BY urgency")
 
 
 def require_problem(reader: DateReader, *problem_ids: str) -> None:
     """A problem that has closed within the last week is still known."""
-    known = {
-        row["problem_id"] for row in reader.rows("SELECT problem_id FROM _history.all_problems")
-    }
+    query = "SELECT problem_id FROM _history.all_problems WHERE problem_id IN (SELECT unnest($ids))"
+    known = {row["problem_id"] for row in reader.rows(query, ids=list(problem_ids))}
     for problem_id in (one for one in problem_ids if one not in known):
         raise UsageError(
             f"no problem has the id {problem_id} on {reader.run_date};"
@@ -189,10 +166,15 @@ def require_problem(reader: DateReader, *problem_ids: str) -> None:
         )
 
 
-def deviations_of(reader: DateReader, columns: str, problem_id: str) -> Table:
+def deviations_of(reader: DateReader, columns: str, problem_id: str, *, with_source: bool) -> Table:
     require_problem(reader, problem_id)
-    rows = f"FROM open_drift AS leaf WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
-    return reader.table(f"SELECT {columns} {rows}")
+    rows = f"FROM open_drift WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
+    if not with_source:
+        return reader.table(f"SELECT {columns} {rows}")
+    names, found = reader.table(f"SELECT {columns}, struct_pack({', '.join(SOURCE)}) {rows}")
+    return [*names[:-1], "source"], (
+        (*row, source_of(leaf, reader.run_date)) for *row, leaf in found
+    )
 
 
 @dataclass(frozen=True)
@@ -220,18 +202,28 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
         query = f"SELECT {columns} FROM {source} WHERE doc_id = $id AND {condition}"
         return reader.rows(f"{query} ORDER BY {order}", id=doc_id)
 
-    notes, drift = reader.notes, "_history.latest_drift AS leaf"
+    def leaves(columns: str, condition: str) -> list[Row]:
+        found = rows(f"{_LEAF}, {columns}", "_history.latest_drift", condition)
+        return [leaf | {"source": source_of(leaf, reader.run_date)} for leaf in found]
+
+    start, pruned = reader.totals["history_start"], reader.history.pruned
     presence = "if(presence = 'gone', 'absent', presence) AS presence"
     if not (found := rows(f"{presence}, labels, last_seen", "_history.latest_devices")):
-        raise UsageError(f"no date from {notes.start} on has a device with the id {doc_id}")
+        raise UsageError(f"no date from {start} on has a device with the id {doc_id}")
+    episodes = rows(
+        "path, since AS opened, closed, runs, may_be_older, problem_id",
+        f"({reader.state_rows(EPISODES, last_of_each_month(reader.steps))})",
+        f"closed > '{pruned.run_date if pruned else date.min}'",
+        "closed DESC, path",
+    )
     return Device(
         doc_id=doc_id,
         run_date=reader.run_date,
-        history_start=notes.start,
+        history_start=start,
         damaged_date=reader.damaged_date,
         **found[0],
-        deviations=rows(f"{_LEAF}, since, runs, may_be_older, {_PROBLEM}", drift, "deviates"),
-        waived=rows(f"{_LEAF}, waiver", drift, "waiver IS NOT NULL"),
-        episodes=rows("* EXCLUDE (doc_id)", "episodes", "closed IS NOT NULL", "closed DESC, path"),
+        deviations=leaves(f"since, runs, may_be_older, {_PROBLEM}, last_deviated", "deviates"),
+        waived=leaves("waiver", "waiver IS NOT NULL"),
+        episodes=episodes,
         rejects=rows("source, record, reason, message", "rejects"),
     )

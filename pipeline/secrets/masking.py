@@ -18,7 +18,7 @@ from pipeline.secrets.defaults import MAY_BE_NAMED, SECRET_TEXT, is_secret_name
 from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
 
 VALUES = [f"{when}{side}_value" for when in ("", "previous_") for side in SIDES]
-FIGURES = ["delta", "allowed", "size", "previous_size"]
+FIGURES = ["delta", "allowed", "size"]
 """What is worked out from the values, and so would give them away."""
 
 _NAME_MEMBER = "(?i)/(?:name|key)$"

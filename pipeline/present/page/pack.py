@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pipeline.base.figures import excerpts, rounded, typed_sides
+from pipeline.history.titles import source_of
 from pipeline.report.date_reader import DateReader
 
 _MOST_ROWS = 400_000
@@ -30,8 +31,8 @@ ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
 
 _ROWS = f"""
 WITH drift AS (
-    SELECT *, presence = 'compared' AS compared, _history.source_of(leaf) AS source
-    FROM _history.latest_drift AS leaf JOIN _history.latest_devices USING (doc_id)
+    SELECT *, presence = 'compared' AS compared
+    FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
 ),
 found AS (
     SELECT *, true AS is_open, if(change <> 'unknown', change, 'unseen') AS state
@@ -45,14 +46,15 @@ found AS (
 )
 SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver_place, expected,
     if(is_open AND presence = 'gone', 'gone', state) AS state, since, may_be_older, opened_by,
-    target_type, target_value, observed_type, observed_value, delta, allowed, size, source,
+    target_type, target_value, observed_type, observed_value, delta, allowed, size,
+    target_source, peers, agreeing, last_agreed,
     concat(if(is_open, problem_id, state), if(is_open AND presence = 'gone', ' gone', '')) AS lot
 FROM found
 """
 """A `lot` is the open rows of one problem, or all those that ended in one way."""
 _RANKED = f"""
 SELECT *, row_number() OVER (
-    PARTITION BY lot ORDER BY _history.severity_rank(severity) DESC, size DESC, doc_id, path
+    PARTITION BY lot ORDER BY severity_rank(severity) DESC, size DESC, doc_id, path
 ) AS turn
 FROM ({_ROWS})"""
 _ORDER = "ORDER BY (state = 'gone' OR NOT is_open) AND turn > 200, turn, problem_id, state"
@@ -62,9 +64,15 @@ SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS 
     deviations
 FROM _history.latest_devices
 )"""
+_SOURCE = """if(agreeing IS NULL AND last_agreed IS NULL, {target_source: target_source}, {
+    target_source: target_source, peers: peers, agreeing: agreeing, last_agreed: last_agreed,
+    target_type: target_type, target_value: left(target_value, 100), observed_type: observed_type,
+    allowed: allowed > 0
+})"""
+"""What `source_of` needs, and no more, so that rows with one source stay of one kind."""
 _KIND = (
     "problem_id, state, path, status, coalesce(severity, 'major'), unit, waiver, waiver_place,"
-    " since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, source"
+    f" since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, {_SOURCE}"
 )
 """What many rows share. `data.js` takes it in this order, after the size of their lot."""
 _DETAILS = (
@@ -177,10 +185,10 @@ def _rows(reader: DateReader, rows: str, devices: str, lots: Mapping[str, int]) 
     kind_of_row: list[int] = []
     details: list[tuple[object, ...]] = []
     numbers, details_of = [0], cache(_details)
-    for lot, *kind, text in found:
+    for lot, *kind, leaf, text in found:
         members = sorted(msgspec.json.decode(text), key=itemgetter(0))
         kind_of_row += [len(kinds)] * len(members)
-        kinds.append([lots[lot], *kind])
+        kinds.append([lots[lot], *kind, source_of(leaf, reader.run_date)])
         numbers += map(itemgetter(0), members)
         details += (details_of(*values) if values else _NO_DETAILS for _, values in members)
     return {

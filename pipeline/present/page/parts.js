@@ -1,6 +1,6 @@
 // The pieces that the script adds to the page. Text from devices goes in only as text.
 const FIRST_ROWS = 25;
-const CAUSES = { device: "the device changed", target: "the target moved", rules: "the rules changed" };
+const CAUSES = { device: "the device changed", target: "the target moved", rules: "the rules changed", waiver: "its waiver ended" };
 
 function element(name, className, ...children) {
   const made = Object.assign(document.createElement(name), { className });

@@ -1,9 +1,12 @@
 """Lays out the page's chart of the devices that conform, night by night."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeline.history.standing import standings
+from pipeline.history.standing import Standing
+from pipeline.history.tables import DEVICES, TOTALS
 from pipeline.report.date_reader import DateReader, Row
 
 _DATES = 90
@@ -23,12 +26,7 @@ class Point(NamedTuple):
 
 def chart_of(reader: DateReader) -> dict[str, object]:
     """Dates lie in proportion to time, so that a night with no run shows as a gap."""
-    devices = reader.state_rows("devices", reader.steps[-_DATES:])
-    runs = reader.rows(
-        f"""SELECT *, judged + not_judged AS known
-        FROM ({standings(reader.chosen(f"({devices})"))})
-        JOIN previous_runs USING (run_date) WHERE known > 0 ORDER BY run_date"""
-    )
+    runs = [run for run in _runs(reader) if run["known"]]
     first = runs[0]["run_date"]
     days = (runs[-1]["run_date"] - first).days
     shortfall = 100 * (1 - min(run["conforming"] / run["known"] for run in runs))
@@ -51,3 +49,16 @@ def chart_of(reader: DateReader) -> dict[str, object]:
     percents = (100 - number * step for number in range(steps + 1))
     share_ticks = [(height(percent), percent) for percent in percents]
     return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks, **_FRAME}
+
+
+def _runs(reader: DateReader) -> Iterator[Row]:
+    """Yields the totals of each date, with the standing of the chosen devices."""
+    steps, counts = reader.steps[-_DATES:], defaultdict(list)
+    if reader.where:
+        devices = reader.chosen(f"({reader.state_rows(DEVICES, steps)})")
+        query = f"SELECT run_date, presence, conforms, count(*) FROM {devices} GROUP BY ALL"
+        for run_date, presence, conforms, count in reader.db.execute(query).fetchall():
+            counts[run_date].append((presence, conforms, count))
+    for run in reader.rows(f"FROM ({reader.state_rows(TOTALS, steps)}) ORDER BY run_date"):
+        run |= vars(Standing.of(counts[run["run_date"]])) if reader.where else {}
+        yield run | {"known": run["judged"] + run["not_judged"]}

@@ -21,7 +21,7 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import PEER_PATHS
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.states import History
-from pipeline.history.tables import COLUMNS
+from pipeline.history.tables import DEVICES, DRIFT
 from pipeline.report.database import (
     Database,
     ReportFiles,
@@ -90,8 +90,9 @@ def _read(db: Database, snapshot: Snapshot, tonight: Tonight) -> Memory:
     if not (run and state and manifest and _has_the_same_groups(manifest, tonight)):
         _load(db, tonight, date.min, {})
         return Memory()
+    found = history.state(state)
     stored = {
-        name: scan([history.file(state, name)], COLUMNS[name]) for name in ("drift", "devices")
+        table.name: scan(found.files_of(table), table.sql_types) for table in (DRIFT, DEVICES)
     }
     _load(db, tonight, state.run_date, stored | {"paths": run_rows(run, PEER_PATHS)})
     changed = set(_shaping(json.loads(bytes(manifest.rules)))) ^ set(_shaping(tonight.rules))
@@ -108,8 +109,8 @@ def _load(db: Database, tonight: Tonight, run_date: date, stored: dict[str, str]
     """`stored` has a query for each of the report's tables that there is."""
     tables = {
         "paths": PEER_PATHS.sql_types,
-        "drift": COLUMNS["drift"],
-        "devices": COLUMNS["devices"],
+        "drift": DRIFT.sql_types,
+        "devices": DEVICES.sql_types,
     }
     for name, columns in tables.items():
         db.execute(f"CREATE OR REPLACE VIEW stored_{name} AS {stored.get(name, no_rows(columns))}")

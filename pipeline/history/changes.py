@@ -1,0 +1,399 @@
+"""The heart of a step: joins tonight's leaves with the drift so far, and says what changed.
+
+In a joined row, the columns of the device's last sighting start with `previous_`.
+"""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import NamedTuple
+
+import polars as pl
+
+from pipeline.base.report_format import Manifest
+from pipeline.base.vocabulary import MASK
+from pipeline.history.devices import IS_COMPARED
+from pipeline.history.frames import no_rows, schema_of, word
+from pipeline.history.leaves import IS_OPEN_OR_WAIVED, UNNUMBERED_PATH, peer_targets
+from pipeline.history.proof import Policy, without_proof
+from pipeline.history.snapshot import Run
+from pipeline.history.tables import DRIFT
+
+KEY = ["device", "path"]
+
+_TONIGHT, _BEFORE = "", "previous_"
+_REMEMBERED = (
+    *("status", "deviates", "target_type", "target_value", "observed_type", "observed_value"),
+    *("delta", "allowed", "rule", "expected", "severity", "waiver", "size", "last_deviated"),
+    *("since", "runs", "may_be_older", "problem_id", "opened_by", "label_names"),
+)
+_OF_PEERS = {
+    **dict.fromkeys(("asks_nothing", "asks_presence", "held_nothing"), pl.Boolean()),
+    **dict.fromkeys(("peers", "agreeing"), pl.Int64()),
+    "last_agreed": pl.Date(),
+    **dict.fromkeys(("target_change", "accepted"), pl.Categorical()),
+}
+_COLUMNS = ["device", *schema_of(DRIFT).names()[1:], "previous_size", "has_target_moved"]
+_LARGEST_SIZE = 1e300
+
+
+class Night(NamedTuple):
+    run: Run
+    manifest: Manifest
+    policy: Policy
+    dates_with_every_leaf: Sequence[date]
+    """Those of the earlier dates that were looked back at."""
+
+
+class Inputs(NamedTuple):
+    """One partition of each. In place of an id, the rows have the number of their `device`."""
+
+    leaves: pl.DataFrame
+    met: pl.DataFrame
+    carried: pl.DataFrame
+    """The rows that deviated or were waived after the date before."""
+    looked_back: pl.DataFrame
+    causes: pl.DataFrame
+
+
+def _is_same(one: str, other: str) -> pl.Expr:
+    """Takes two sides, as `target`. 4.0 is 4, and "4" is not. Two absent values are the same."""
+    texts = pl.col(f"{one}_value"), pl.col(f"{other}_value")
+    is_of_one_type = pl.col(f"{one}_type") == pl.col(f"{other}_type")
+    has_more_digits = texts[0].str.starts_with(texts[1]) ^ texts[1].str.starts_with(texts[0])
+    may_have_more_zeros = has_more_digits & (pl.col(f"{one}_type") == "number")
+    trimmed = [
+        pl.when(may_have_more_zeros).then(text).str.replace(r"\.0+$|(\.[0-9]*[1-9])0+$", "${1}")
+        for text in texts
+    ]
+    is_equal = is_of_one_type & ((texts[0] == texts[1]) | (trimmed[0] == trimmed[1]))
+    return is_equal.fill_null(False) | (texts[0].is_null() & texts[1].is_null())
+
+
+def _is_secret(when: str) -> pl.Expr:
+    return pl.any_horizontal(
+        pl.col(f"{when}target_value", f"{when}observed_value").eq_missing(MASK)
+    )
+
+
+def _lacks_what_most_have(when: str) -> pl.Expr:
+    """Only peers ask for a path without giving it a value or a condition."""
+    asks_no_value = pl.col(f"{when}target_type").is_null() & pl.col(f"{when}expected").is_null()
+    return pl.col(f"{when}status").eq_missing("missing_in_observed") & asks_no_value
+
+
+def _is_reordered(when: str) -> pl.Expr:
+    """The row of an `ordered` array has no values, so it does not tell which side has moved."""
+    are_arrays = pl.col(f"{when}target_type", f"{when}observed_type").eq_missing("array")
+    has_nothing = pl.col(f"{when}target_value", f"{when}expected").is_null()
+    return pl.all_horizontal(are_arrays, has_nothing)
+
+
+def _is_no_empty_container(when: str) -> pl.Expr:
+    return pl.col(f"{when}target_value").ne_missing("{}") & pl.col(
+        f"{when}target_value"
+    ).ne_missing("[]")
+
+
+_DEVIATES, _DEVIATED = (pl.col(f"{when}deviates").eq_missing(True) for when in (_TONIGHT, _BEFORE))
+_HAS_NO_ROW, _HAD_NO_ROW = (pl.col(f"{when}status").is_null() for when in (_TONIGHT, _BEFORE))
+_IS_NEW = pl.col("change").eq_missing("new")
+_IS_UNASKED = pl.col("previous_expected").is_null() & (
+    pl.col("asks_nothing") | (pl.col("asks_presence") & ~_lacks_what_most_have(_BEFORE))
+)
+"""Whether peers ask nothing of a path that could tell if the earlier deviation was repaired."""
+
+
+def _distance() -> pl.Expr:
+    """A number within the bounds of an expectation has no delta."""
+    are_numbers = (pl.col("target_type") == "number") & (pl.col("observed_type") == "number")
+    is_needed = are_numbers & pl.col("delta").is_null() & pl.col("previous_allowed").is_not_null()
+    target, observed = (
+        pl.when(is_needed).then(name).cast(pl.Decimal(37, 20), strict=False)
+        for name in ("target_value", "observed_value")
+    )
+    return pl.coalesce("delta", (observed - target).cast(pl.Float64)).abs()
+
+
+_IS_EQUAL = (
+    _is_same("target", "observed") & pl.col("target_value").is_not_null() & ~_is_secret(_TONIGHT)
+)
+_IS_ONLY_READ_ANEW = (pl.col("delta").is_not_null() & pl.col("previous_delta").is_null()) & (
+    pl.col("has_same_target") & pl.col("has_same_observed")
+)
+"""`1h` and `60m` have no distance once a rule reads them, though nothing was repaired."""
+_IS_AS_NEAR_AS_WAS_ASKED = (pl.col("delta") == 0) | (_distance() <= pl.col("previous_allowed"))
+_MEETS_THE_SAME_CONDITION = (pl.col("expected") == pl.col("previous_expected")) & (
+    pl.col("expected") != MASK
+)
+_SHOWS_IT_RIGHT = (
+    (pl.col("status") == "in_tolerance")
+    & pl.col("has_same_target")
+    & pl.when(pl.col("previous_expected").is_null())
+    .then(_IS_EQUAL | (_IS_AS_NEAR_AS_WAS_ASKED & ~_IS_ONLY_READ_ANEW))
+    .otherwise(_MEETS_THE_SAME_CONDITION)
+).fill_null(False)
+"""Whether the value would have passed as the deviation was judged, whatever holds tonight."""
+
+_CHANGE_RULES: list[tuple[pl.Expr, str | None]] = [
+    (_DEVIATES & _DEVIATED, "persisting"),
+    (_DEVIATES, "new"),
+    (~_DEVIATED, None),
+    (pl.col("outcome") == "silence", "unknown"),
+    (pl.col("outcome") == "excused", "excused"),
+    ((pl.col("status") != "in_tolerance") | pl.col("accepted").is_not_null(), "excused"),
+    (_HAS_NO_ROW & _IS_UNASKED, "unknown"),
+    # While a deviation was out of sight, the rules may have changed.
+    (
+        pl.col("has_same_rules") & (pl.col("previous_last_deviated").is_null() | _HAS_NO_ROW),
+        "fixed",
+    ),
+    (_HAS_NO_ROW, "unknown"),
+    (_IS_EQUAL, "fixed"),
+    (_IS_ONLY_READ_ANEW, "excused"),
+    (_IS_AS_NEAR_AS_WAS_ASKED | _MEETS_THE_SAME_CONDITION, "fixed"),
+    (pl.lit(True), "excused"),
+]
+
+_HAS_DEVICE_CHANGED = ~pl.col("has_same_observed") | (
+    # Where peers ask only that a path is there, no row says that it is.
+    pl.col("asks_presence").eq_missing(True)
+    & (_HAS_NO_ROW | (_HAD_NO_ROW & pl.col("target_change").is_null()))
+)
+
+
+def _size() -> pl.Expr:
+    """How far off a reading is, in allowances. What is no reading has no size.
+
+    A bound has no allowance, so a twentieth of it stands in: 9.5 against at most 4.5 has the size
+    1 + 5 / 0.225.
+    """
+    delta, has_a_bound = pl.col("delta").fill_nan(None), pl.col("expected").is_not_null()
+    observed = pl.when(has_a_bound).then("observed_value").cast(pl.Float64, strict=False)
+    twentieth = (observed - delta).abs() / 20
+    beyond_a_bound = 1 + delta.abs() / pl.when(twentieth > 0).then(twentieth).otherwise(1)
+    in_allowances = delta.abs() / pl.col("allowed")
+    size = pl.when(pl.col("allowed") > 0).then(in_allowances).when(has_a_bound).then(beyond_a_bound)
+    return size.fill_nan(_LARGEST_SIZE).clip(1, _LARGEST_SIZE)
+
+
+def first_that_holds(rules: Sequence[tuple[pl.Expr, str | None]]) -> pl.Expr:
+    result = word(None)
+    for holds, answer in reversed(rules):
+        result = pl.when(holds).then(word(answer)).otherwise(result)
+    return result
+
+
+_CHANGE, _SIZE = first_that_holds(_CHANGE_RULES), pl.when(_DEVIATES).then(_size())
+_ARE_THE_SAME = {
+    f"has_same_{side}": _is_same(side, f"previous_{side}") for side in ("target", "observed")
+}
+
+
+def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFrame:
+    """Returns the rows of `DRIFT`, as yet with the `problem_id` that each had before."""
+    is_compared = devices.select(IS_COMPARED).to_series()
+    leaves = inputs.leaves.filter(is_compared[inputs.leaves["device"]])
+    carried = _under_tonights_numbers(inputs.carried, leaves)
+    carried = carried.with_columns(problem_id=pl.when("deviates").then("problem_id"))
+    is_in_sight = is_compared[carried["device"]]
+    paired = _paired(leaves, carried.filter(is_in_sight), inputs.looked_back, devices)
+    paired = _with_peers(paired, devices, night)
+
+    unproven = without_proof(paired, devices, inputs.met, _SHOWS_IT_RIGHT, night.policy)
+    paired = _joined(paired, unproven)
+    # A date from before 0.11 has no verdict where the peers had lost their majority.
+    is_undecided = pl.col("held_nothing") & _DEVIATED & _HAS_NO_ROW & _IS_UNASKED
+    stays_open = (pl.col("outcome").eq_missing("open") | is_undecided).fill_null(False)
+    left_open = paired.filter(stays_open).select(*KEY, "last_deviated", "label_names")
+    if len(left_open):
+        paired = paired.filter(~stays_open)
+        left_open = carried.drop("last_deviated", "label_names").join(left_open, KEY)
+    passed_over = pl.concat(
+        [
+            carried.filter(~is_in_sight),
+            *([left_open.select(carried.columns)] if len(left_open) else []),
+        ]
+    )
+    judged = _judged(paired, inputs.causes, night)
+    return (
+        pl.concat([judged, _as_they_were(passed_over, devices)], rechunk=True)
+        if len(passed_over)
+        else judged
+    )
+
+
+def _joined(rows: pl.DataFrame, more: pl.DataFrame, key: Sequence[str] = KEY) -> pl.DataFrame:
+    """A left join, which is spared where there is nothing to join."""
+    if len(more):
+        return rows.join(more, key, "left", nulls_equal=True, maintain_order="left")
+    types = {name: type_ for name, type_ in more.schema.items() if name not in key}
+    return rows.with_columns(pl.lit(None, type_).alias(name) for name, type_ in types.items())
+
+
+def _under_tonights_numbers(carried: pl.DataFrame, leaves: pl.DataFrame) -> pl.DataFrame:
+    """Gives a deviation in a secret array the number that its element has tonight.
+
+    If as many deviate as before, they are paired in order: `~#2` and `~#3` may now be `~#3` and
+    `~#4`. Else those whose number still deviates stay, and the rest pair up by their status.
+    """
+    paths = carried["path"].unique()
+    if not paths.cast(pl.String).str.contains("/~#", literal=True).any():
+        return carried
+    path = pl.col("path").cast(pl.String)
+    both = pl.concat(
+        rows.filter("deviates", path.str.contains("/~#", literal=True)).select(
+            *KEY, "status", array=UNNUMBERED_PATH, side=pl.lit(side)
+        )
+        for side, rows in ((-1, carried), (1, leaves))
+    )
+    are_as_many = pl.col("side").sum().over("device", "array") == 0
+    numbers = path.str.extract_all("/~#[0-9]+").list.eval(pl.element().str.slice(3).str.zfill(20))
+    pairing = ["device", "array", "kind"]
+    both = (
+        both.with_columns(kind=pl.when(~are_as_many).then("status"))
+        .filter(pl.col("kind").is_null() | (pl.len().over(KEY) == 1))
+        .sort("status", numbers.list.join("/"))
+        .with_columns(nth=pl.int_range(pl.len()).over(*pairing, "side"))
+    )
+    moves = both.filter(side=-1).join(both.filter(side=1), [*pairing, "nth"], nulls_equal=True)
+    renamed = _joined(carried, moves.select(*KEY, new_path="path_right"))
+    renamed = renamed.with_columns(path=pl.coalesce("new_path", "path")).drop("new_path")
+    # A waived row may have had the number that a deviation now takes.
+    return renamed.filter(pl.col("deviates") | (pl.len().over(KEY) == 1))
+
+
+def _paired(
+    leaves: pl.DataFrame, carried: pl.DataFrame, looked_back: pl.DataFrame, devices: pl.DataFrame
+) -> pl.DataFrame:
+    earlier = carried.select(*KEY, *_REMEMBERED)
+    if len(looked_back):
+        is_of_its_date = devices["seen_before"][looked_back["device"]] == looked_back["seen_before"]
+        found = looked_back.filter(is_of_its_date).drop("seen_before").join(earlier, KEY, "anti")
+        earlier = pl.concat([earlier, found], how="diagonal")
+    earlier = earlier.rename({name: f"previous_{name}" for name in _REMEMBERED})
+    if len(earlier):
+        paired = leaves.join(earlier, KEY, "full", coalesce=True, maintain_order="left_right")
+    else:
+        paired = _joined(leaves, earlier)
+    paired = paired.filter(IS_OPEN_OR_WAIVED | _DEVIATED)
+    of_devices = devices["seen_before", "was_gone", "has_same_rules"][paired["device"]]
+    return paired.hstack(of_devices).with_columns(**_ARE_THE_SAME)
+
+
+def _with_peers(paired: pl.DataFrame, devices: pl.DataFrame, night: Night) -> pl.DataFrame:
+    if night.manifest.peers is None:
+        return paired.with_columns(
+            pl.lit(None, type_).alias(name) for name, type_ in _OF_PEERS.items()
+        )
+    rows = paired[KEY].with_columns(devices["labels"][paired["device"]])
+    return _joined(paired, peer_targets(night.run, night.manifest.peers.by, rows))
+
+
+def _are_values_known(night: Night) -> pl.Expr:
+    """A path with no row was on neither side, unless it was left out, ignored or a container."""
+    had_every_leaf = pl.col("seen_before").is_in(list(night.dates_with_every_leaf))
+    return (
+        pl.when(_is_secret(_TONIGHT) | _is_secret(_BEFORE))
+        .then(False)
+        .when(_is_reordered(_TONIGHT) | _is_reordered(_BEFORE))
+        .then(False)
+        .when(_HAS_NO_ROW)
+        .then(_is_no_empty_container(_BEFORE) & (not night.manifest.only_deviations))
+        .when(~_HAD_NO_ROW)
+        .then(True)
+        .when(pl.col("target_change") == "new")
+        .then(False)
+        .when(_lacks_what_most_have(_TONIGHT))
+        .then(True)
+        .otherwise(pl.col("has_same_rules") & had_every_leaf & _is_no_empty_container(_TONIGHT))
+    )
+
+
+def _cause(night: Night, has_waived_rows: bool) -> pl.Expr:
+    has_peers, are_known = night.manifest.peers is not None, pl.col("are_values_known")
+    was_waived = _IS_NEW & pl.col("previous_waiver").is_not_null()
+    reasons = night.policy.reasons if has_waived_rows else []
+    is_unchanged = are_known & pl.col("has_same_target") & ~_HAS_DEVICE_CHANGED
+    has_presence_moved = _lacks_what_most_have(_TONIGHT) != _lacks_what_most_have(_BEFORE)
+    return first_that_holds(
+        [
+            (~(_IS_NEW | pl.col("change").eq_missing("fixed")), None),
+            (was_waived & (is_unchanged | ~pl.col("previous_waiver").is_in(reasons)), "waiver"),
+            (~are_known, None),
+            (_HAS_DEVICE_CHANGED & has_peers, "device"),
+            ((has_presence_moved & has_peers) | ~pl.col("has_same_target"), "target"),
+            (_IS_NEW & ~_HAD_NO_ROW & is_unchanged, "rules"),
+            (pl.lit(True), "device"),
+        ]
+    )
+
+
+def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.DataFrame:
+    rows = paired.with_columns(change=_CHANGE, are_values_known=_are_values_known(night))
+    rows = rows.with_columns(cause=_cause(night, rows["previous_waiver"].count() > 0))
+    if len(causes):
+        rows = _with_kept_causes(rows, causes)
+
+    def of_the_episode(if_new: pl.Expr, name: str) -> pl.Expr:
+        return pl.when(_IS_NEW).then(if_new).otherwise(f"previous_{name}")
+
+    change = pl.col("change")
+    is_held_to_peers = pl.col("expected").is_null() & (pl.col("status") != "in_tolerance")
+    return rows.with_columns(
+        pl.when(is_held_to_peers).then(pl.col("peers", "agreeing", "last_agreed")),
+        accepted=pl.when(change == "excused").then(pl.coalesce("waiver", "accepted", "covered_by")),
+        since=of_the_episode(pl.lit(night.run.run_date), "since"),
+        runs=pl.when(_IS_NEW).then(1).otherwise(pl.col("previous_runs") + _DEVIATES),
+        may_be_older=of_the_episode(pl.col("seen_before").is_null(), "may_be_older"),
+        opened_by=of_the_episode(pl.col("cause"), "opened_by"),
+        size=_SIZE,
+        problem_id="previous_problem_id",
+        previous_problem_id=pl.when(~pl.col("was_gone")).then("previous_problem_id"),
+        previous_status=pl.when(_DEVIATED).then("previous_status"),
+        has_target_moved=(change == "persisting")
+        & pl.col("are_values_known")
+        & ~pl.col("has_same_target"),
+        ending=first_that_holds(
+            [
+                (_DEVIATES | ~_DEVIATED, None),
+                (pl.col("outcome") == "silence", "silence"),
+                (change == "excused", "rules"),
+                (pl.col("cause") == "device", "device"),
+                (pl.col("cause") == "target", "target"),
+                (pl.lit(True), "unknown"),
+            ]
+        ),
+        last_deviated=pl.lit(None, pl.Date),
+        label_names=pl.lit(None, pl.List(pl.String)),
+    )[_COLUMNS]
+
+
+def _with_kept_causes(rows: pl.DataFrame, causes: pl.DataFrame) -> pl.DataFrame:
+    """A date that is run again gets what it once read from a date that has been pruned since."""
+    kept = ("cause", "previous_target_value", "previous_observed_value")
+    causes = causes.rename({name: f"kept_{name}" for name in kept}).unique(KEY, keep="first")
+    rows = _joined(rows, causes, [*KEY, "target_value", "observed_value"])
+    applies = _IS_NEW & _HAD_NO_ROW & ~_is_secret(_TONIGHT) & pl.col("kept_cause").is_not_null()
+    return rows.with_columns(
+        pl.when(applies).then(f"kept_{name}").otherwise(name).alias(name) for name in kept
+    )
+
+
+def _as_they_were(carried: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
+    """A date says nothing of these rows. They go on, unless their device has left the fleet."""
+    rows = carried.hstack(devices["presence", "was_gone", "has_left"][carried["device"]])
+    is_gone, has_left = pl.col("presence") == "gone", pl.col("has_left")
+    rows = rows.with_columns(
+        deviates=_DEVIATES & ~has_left,
+        waiver=pl.when(~has_left).then("waiver"),
+        change=pl.when(_DEVIATES & ~is_gone).then(word("unknown")),
+        ending=pl.when(_DEVIATES & is_gone).then(word("silence")),
+        previous_status=pl.when(_DEVIATES).then("status"),
+        previous_severity="severity",
+        previous_target_value="target_value",
+        previous_observed_value="observed_value",
+        previous_size="size",
+        previous_problem_id=pl.when(~pl.col("was_gone")).then("problem_id"),
+        has_target_moved=False,
+    )
+    return pl.concat([rows, no_rows(DRIFT)], how="diagonal")[_COLUMNS]

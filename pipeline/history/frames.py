@@ -1,0 +1,232 @@
+"""Tables as Polars frames, a partition at a time, so that memory stays flat as a fleet grows."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+
+import polars as pl
+
+from pipeline.base.storage import Location, scratch_folder_of
+from pipeline.base.tables import Table, Type
+from pipeline.history.snapshot import Run
+from pipeline.history.state_folders import State, StateWriter
+
+Query = Callable[[pl.LazyFrame], pl.LazyFrame]
+
+ROWS_A_PARTITION = 250_000
+_MOST_PARTITIONS = 256
+"""The pieces to which rows are dealt grow with the square of this."""
+_MOST_PENDING, _SPILLED_PARTS = 4 * ROWS_A_PARTITION, 32
+_TYPES: dict[Type, pl.DataType] = {
+    Type.TEXT: pl.String(),
+    Type.WORD: pl.Categorical(),
+    Type.VALUE: pl.String(),
+    Type.FLAG: pl.Boolean(),
+    Type.COUNT: pl.Int64(),
+    Type.DOUBLE: pl.Float64(),
+    Type.DAY: pl.Date(),
+    Type.LABELS: pl.Map(pl.String, pl.String),
+    Type.TEXTS: pl.List(pl.String),
+}
+
+
+def word(text: str | None) -> pl.Expr:
+    return pl.lit(text, pl.Categorical)
+
+
+@cache
+def schema_of(table: Table) -> pl.Schema:
+    """Ids hardly repeat within a table of the history, so they are plain text."""
+    types = {column.name: _TYPES[column.type] for column in table.columns}
+    return pl.Schema(types | ({"doc_id": pl.String()} if "doc_id" in types else {}))
+
+
+@cache
+def no_rows(table: Table) -> pl.DataFrame:
+    return pl.DataFrame(schema=schema_of(table))
+
+
+def conformed(rows: pl.DataFrame, table: Table) -> pl.DataFrame:
+    """Returns just the table's columns, in their types. One that the rows lack is null."""
+    types = rows.schema
+    if types == schema_of(table):
+        return rows
+    return rows.with_columns(
+        (pl.col(name).cast(type_) if name in types else pl.lit(None, type_).alias(name))
+        for name, type_ in schema_of(table).items()
+        if types.get(name) != type_
+    )[schema_of(table).names()]
+
+
+def scan(file: Location) -> pl.LazyFrame:
+    """Polars is not given a bucket's address, as it would look for credentials in its own way."""
+    source = file.path if file.is_local else io.BytesIO(file.read())
+    return pl.scan_parquet(source, glob=False, hive_partitioning=False)
+
+
+def run_frames(run: Run, table: Table, query: Query = lambda rows: rows) -> Iterator[pl.DataFrame]:
+    """Yields the rows of each file of a date's table, which any release may have written."""
+    for name in run.files_of(table.name):
+        try:
+            rows = scan(run.file(name))
+            found = rows.collect_schema()
+            lacking = {name: type_ for name, type_ in schema_of(table).items() if name not in found}
+            nulls = (pl.lit(None, type_).alias(name) for name, type_ in lacking.items())
+            yield query(rows.with_columns(nulls)).collect(engine="in-memory")
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            if isinstance(error, OSError) and name not in run.gone and not run.report.is_local:
+                raise
+            raise run.damage(name) from None
+
+
+def state_frames(
+    state: State | None, table: Table, keep: pl.Expr | bool = True
+) -> Iterator[pl.DataFrame]:
+    """Yields the rows of each file of a state's table, and an empty frame if there is none."""
+    files = state.files_of(table) if state else []
+    for file in files:
+        yield scan(file).filter(keep).select(schema_of(table).names()).collect(engine="in-memory")
+    if not files:
+        yield no_rows(table)
+
+
+def write_part(out: StateWriter, table: Table, rows: pl.DataFrame) -> None:
+    content = io.BytesIO()
+    conformed(rows, table).write_parquet(content, compression_level=1, statistics=False)
+    out.add(table, len(rows), content.getvalue())
+
+
+def write(out: StateWriter, table: Table, frames: Iterable[pl.DataFrame]) -> None:
+    for rows in _in_batches(frames):
+        write_part(out, table, rows)
+
+
+def partitions_for(rows: int) -> int:
+    return min(rows // ROWS_A_PARTITION + 1, _MOST_PARTITIONS)
+
+
+class Partitions:
+    """A table in `count` parts. With more than one, they wait in files under `scratch`."""
+
+    def __init__(self, count: int, scratch: Location) -> None:
+        self.count, self.scratch = count, scratch
+        self._rows = 0
+        self._pieces: list[list[pl.DataFrame | Path]] = [[] for _ in range(count)]
+
+    def like(self, parts: Iterable[pl.DataFrame] = ()) -> "Partitions":
+        """Returns another table, whose parts go with these."""
+        table = Partitions(self.count, self.scratch)
+        for number, part in enumerate(parts):
+            table.add(number, part)
+        return table
+
+    def dealt(self, frames: Iterable[pl.DataFrame]) -> "Partitions":
+        """Returns another table, in which each device's rows are in the same part as here."""
+        table = self.like()
+        table.deal(frames, "doc_id")
+        return table
+
+    def deal(self, frames: Iterable[pl.DataFrame], by: str) -> None:
+        """Adds rows, so that those which are equal in one column are in one part."""
+        if self.count == 1:
+            self.add(0, pl.concat(frames))
+            return
+        for rows in _in_batches(frames):
+            numbered = rows.with_columns(part=pl.col(by).hash() % self.count)
+            pieces = numbered.partition_by("part", as_dict=True, include_key=False)
+            for number in range(self.count):
+                if (number,) in pieces or not self._pieces[number]:
+                    self.add(number, pieces.get((number,), rows.clear()))
+
+    def add(self, number: int, rows: pl.DataFrame) -> None:
+        self._rows += len(rows)
+        if self.count == 1:
+            self._pieces[0].append(rows)
+            return
+        file = Path(self._folder.path, f"{number}.{len(self._pieces[number])}.arrow")
+        rows.write_ipc(file)
+        self._pieces[number].append(file)
+
+    def __len__(self) -> int:
+        """Returns the number of rows."""
+        return self._rows
+
+    def __iter__(self) -> Iterator[pl.DataFrame]:
+        return self.columns()
+
+    def columns(self, *names: str) -> Iterator[pl.DataFrame]:
+        """Yields each part, with just these columns if any are named."""
+        for pieces in self._pieces:
+            frames = (
+                pl.scan_ipc(piece, glob=False, hive_partitioning=False)
+                if isinstance(piece, Path)
+                else piece.lazy()
+                for piece in pieces
+            )
+            rows = pl.concat(frames).select(names or pl.all())
+            yield rows.collect(engine="in-memory").rechunk()
+
+    def totals(
+        self,
+        frames: Iterable[pl.DataFrame],
+        by: Sequence[str],
+        *aggregates: pl.Expr,
+        then: Callable[[pl.DataFrame], pl.DataFrame] = lambda totals: totals,
+    ) -> pl.DataFrame:
+        totals = Totals(self.scratch, by, *aggregates)
+        for rows in frames:
+            totals.add(rows)
+        return totals.result(then)
+
+    @cached_property
+    def _folder(self) -> Location:
+        return scratch_folder_of(self, within=self.scratch)
+
+
+class Totals:
+    """A group-by over frames that come one at a time.
+
+    The aggregates are applied to each frame, and again to the results. So a count has to be written
+    as the sum of a column of ones.
+    """
+
+    def __init__(self, scratch: Location, by: Sequence[str], *aggregates: pl.Expr) -> None:
+        self._scratch, self._by, self._aggregates = scratch, by, aggregates
+        self._pending: list[pl.DataFrame] = []
+        self._spilled: Partitions | None = None
+
+    def add(self, rows: pl.DataFrame) -> None:
+        if sum(map(len, self._pending)) > _MOST_PENDING:
+            self._pending = [self._grouped(pl.concat(self._pending))]
+        if sum(map(len, self._pending)) > _MOST_PENDING // 2:
+            if self._spilled is None:
+                self._spilled = Partitions(_SPILLED_PARTS, self._scratch)
+            self._spilled.deal(self._pending, self._by[0])
+            self._pending = []
+        self._pending.append(self._grouped(rows))
+
+    def result(
+        self, then: Callable[[pl.DataFrame], pl.DataFrame] = lambda totals: totals
+    ) -> pl.DataFrame:
+        """`then` can thin the groups out. It sees together all that share the first key."""
+        if self._spilled is None:
+            first, *more = self._pending
+            return then(self._grouped(pl.concat(self._pending)) if more else first)
+        self._spilled.deal(self._pending, self._by[0])
+        return pl.concat(then(self._grouped(part)) for part in self._spilled)
+
+    def _grouped(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return rows.group_by(self._by).agg(self._aggregates)
+
+
+def _in_batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Joins small frames, as each batch makes at least one file."""
+    batch: list[pl.DataFrame] = []
+    for rows in frames:
+        batch.append(rows)
+        if sum(map(len, batch)) >= ROWS_A_PARTITION:
+            yield pl.concat(batch)
+            batch = []
+    if batch:
+        yield pl.concat(batch)

@@ -1,0 +1,346 @@
+"""What an owner reads first of a date: its counts, and its problems with label, rank and title.
+
+The step stores this for the whole fleet. Under `--where`, a reader works it out for some devices.
+"""
+
+import math
+from collections import Counter
+from datetime import date
+
+import polars as pl
+
+from pipeline.base.storage import Location
+from pipeline.base.vocabulary import SEVERITIES
+from pipeline.history.changes import first_that_holds
+from pipeline.history.clustering import MILD, is_most
+from pipeline.history.devices import IS_COMPARED, presences
+from pipeline.history.frames import Totals, conformed, state_frames
+from pipeline.history.problems import IS_OPEN
+from pipeline.history.standing import Standing
+from pipeline.history.state_folders import State
+from pipeline.history.tables import DEVICES, DRIFT, FOLLOWERS, LIFECYCLES, PROBLEMS
+from pipeline.history.titles import WORST, titles_of
+
+Row = dict[str, object]
+
+_SIDE = ["problem_id", "is_open"]
+"""A problem is told by its open deviations or, if it has none, by those that have just ended."""
+_IS_TOLD = pl.col("is_open") == pl.col("is_open").any().over("problem_id")
+_MINOR = 0
+_MOST_AHEAD = 3
+"""Severity comes first, but no more problems than this stand before the widest and the largest."""
+
+_ALIKE = {
+    "status": pl.col("status"),
+    "target": pl.col("target_value"),
+    "value": pl.col("observed_value"),
+    "source": pl.col("target_source"),
+    "majority": pl.struct("peers", "agreeing", "last_agreed"),
+}
+"""For each of these, a path `has_one_` if all its devices have the same."""
+_WORST_FIRST = pl.struct(
+    -pl.col("size").fill_null(0), -pl.col("delta").abs().fill_null(0), "doc_id"
+)
+_DEVICE_COUNTS = ("devices", "joined", "recovered", "missed", "unrepaired", *SEVERITIES)
+
+
+def _rank_of(severity: str) -> pl.Expr:
+    """Dates from before there were severities have none, which counts as major."""
+    is_minor, is_critical = (pl.col(severity).eq_missing(name) for name in SEVERITIES[::2])
+    return 1 - is_minor.cast(pl.Int8) + is_critical
+
+
+class Overview:
+    """Takes a date's devices and drift, a partition at a time. The rows have a `device` number."""
+
+    def __init__(self, scratch: Location, rollouts: pl.Series) -> None:
+        self._rollouts = rollouts
+        self._presences: list[tuple[str, bool | None, int]] = []
+        self._counts, self._fleet = Counter[str](), 0
+        count = pl.col("count").sum()
+        self._holders = Totals(scratch, ["value", "label"], count)
+        self._labels = Totals(scratch, [*_SIDE, "label", "value"], count)
+        self._devices = Totals(scratch, ["problem_id"], pl.col(_DEVICE_COUNTS).sum())
+        self._followers = Totals(scratch, ["problem_id"], pl.col("followed").sum())
+        self._paths = Totals(
+            scratch,
+            [*_SIDE, "path"],
+            count,
+            pl.col("rank", "size", "^last_hash_.*$").max(),
+            pl.col("first_sighting", "accepted", "^first_hash_.*$").min(),
+            pl.col("is_accepted").all(),
+            pl.col(WORST).min_by(_WORST_FIRST),
+        )
+
+    def add(self, devices: pl.DataFrame, drift: pl.DataFrame) -> None:
+        is_compared = devices.select(IS_COMPARED).to_series()
+        drift = drift.with_columns(is_compared=is_compared[drift["device"]])
+        self._count(devices, drift)
+        members = _members(drift)
+        hashes = {name: value.hash() for name, value in _ALIKE.items()}
+        self._paths.add(
+            members.with_columns(
+                **{f"first_hash_{name}": value for name, value in hashes.items()}, count=1
+            ).with_columns(**{f"last_hash_{name}": f"first_hash_{name}" for name in hashes})
+        )
+        by_device = members.group_by("problem_id", "device").agg(
+            pl.col("is_open", "was_open", "is_seen", "is_unrepaired").any(),
+            pl.col("open_rank").max(),
+        )
+        is_open, was_open = pl.col("is_open"), pl.col("was_open")
+        self._devices.add(
+            by_device.select(
+                "problem_id",
+                devices=is_open,
+                joined=is_open & ~was_open,
+                recovered=was_open & ~is_open,
+                missed=is_open & ~pl.col("is_seen"),
+                unrepaired="is_unrepaired",
+                **{name: pl.col("open_rank") == rank for rank, name in enumerate(SEVERITIES)},
+            )
+        )
+        is_in_fleet = (pl.col("presence") != "gone") & pl.col("last_seen").is_not_null()
+        labels = _labels_of(devices.select("device", "labels", is_in_fleet=is_in_fleet))
+        self._fleet += devices.select(is_in_fleet.sum()).item()
+        self._holders.add(labels.filter("is_in_fleet"))
+        self._labels.add(by_device[[*_SIDE, "device"]].join(labels, "device"))
+
+    def add_followers(self, followers: pl.DataFrame) -> None:
+        self._followers.add(followers.select("problem_id", followed=1))
+
+    def counts(self) -> Row:
+        """Returns the counts of `TOTALS`."""
+        return vars(Standing.of(self._presences)) | dict(self._counts)
+
+    def paths(self, lifecycles: pl.DataFrame) -> pl.DataFrame:
+        """Returns each problem's `paths`, with the facts of the one `path` that tells most."""
+        rows = self._paths.result(lambda paths: paths.filter(_IS_TOLD))
+        rows = rows.with_columns(
+            is_rollout=pl.col("problem_id").is_in(self._rollouts.implode()),
+            **{
+                f"has_one_{name}": pl.col(f"first_hash_{name}") == pl.col(f"last_hash_{name}")
+                for name in _ALIKE
+            },
+        ).drop("^.*_hash_.*$")
+        of_a_fault = pl.when(~pl.col("is_rollout"))
+        most_telling_first = (
+            of_a_fault.then(-pl.col("rank")),
+            -pl.col("count"),
+            of_a_fault.then(-pl.col("size").fill_null(0)),
+            "path",
+        )
+        lead = pl.col(*WORST, "path", "is_rollout", "^has_one_.*$").first()
+        return (
+            rows.sort(most_telling_first)
+            .group_by("problem_id")
+            .agg(
+                lead,
+                pl.col("rank", "size").max(),
+                pl.col("first_sighting").min(),
+                devices_at_path=pl.col("count").first(),
+                path_count=pl.len(),
+                paths=pl.col("path").cast(pl.String).sort(),
+                accepted=pl.when(pl.col("is_accepted").all()).then(pl.col("accepted").min()),
+            )
+            .join(lifecycles, "problem_id")
+        )
+
+    def problems(self, paths: pl.DataFrame, run_date: date) -> pl.DataFrame:
+        """Returns the rows of `PROBLEMS` that have an `urgency`, in that order."""
+        devices = pl.col("devices")
+        counts = self._devices.result().with_columns(pl.col(_DEVICE_COUNTS).cast(pl.Int64))
+        told = counts.select(
+            "problem_id", members=pl.when(devices > 0).then(devices).otherwise("recovered")
+        )
+        holders = self._holders.result()
+        labels = self._labels.result(lambda rows: _best_labels(rows, told, holders, self._fleet))
+        ended_by = first_that_holds(
+            [
+                (pl.col("endings") == 0, None),
+                *(
+                    (is_most(pl.col(f"by_{cause}"), pl.col("endings")), cause)
+                    for cause in ("device", "target", "rules")
+                ),
+            ]
+        )
+        facts = (
+            paths.join(counts, "problem_id")
+            .join(labels, "problem_id", "left")
+            .join(self._followers.result(), "problem_id", "left")
+            .with_columns(
+                followed=pl.when("is_rollout").then(pl.col("followed").fill_null(0)),
+                severity=pl.lit(pl.Series(SEVERITIES)).gather(pl.col("rank")),
+                ended_by=ended_by,
+            )
+        )
+        facts = _in_order(facts)
+        return conformed(facts.with_columns(title_parts=titles_of(facts, run_date)), PROBLEMS)
+
+    def _count(self, devices: pl.DataFrame, drift: pl.DataFrame) -> None:
+        self._presences += presences(devices)
+        change, has_drift = pl.col("change"), pl.col("deviations") > 0
+        kinds = "new", "persisting", "fixed", "excused", "unknown"
+        leaves = drift.select(
+            *((change == kind).sum().alias(kind) for kind in kinds),
+            fixed_by_target=((change == "fixed") & (pl.col("cause") == "target")).sum(),
+        )
+        self._counts.update(leaves.row(0, named=True))
+        is_missed = ~pl.col("seen") & (pl.col("presence") != "gone")
+        lags = pl.col("problem_id").is_in(self._rollouts.implode())
+        counting = drift.select("device", lags=lags).filter(
+            drift.select(_COUNTS_TONIGHT).to_series()
+        )
+        self._counts.update(
+            missed_with_drift=devices.select((is_missed & has_drift).sum()).item(),
+            awaiting_rollouts=int(
+                counting.group_by("device").agg(pl.col("lags").all())["lags"].sum()
+            ),
+        )
+
+
+def overview_of(state: State, ids: pl.Series, scratch: Location) -> tuple[Row, pl.DataFrame]:
+    """Returns the counts and the problems of some devices of a stored step."""
+    known = pl.concat(state_frames(state, LIFECYCLES))
+    overview = Overview(scratch, known.filter(cause="target")["problem_id"])
+    is_chosen = pl.col("doc_id").is_in(ids.implode())
+    tables = (state_frames(state, table, is_chosen) for table in (DEVICES, DRIFT))
+    for devices, drift in zip(*tables, strict=True):
+        numbered = devices.with_row_index("device")
+        overview.add(numbered, drift.join(numbered["doc_id", "device"], "doc_id"))
+    for followers in state_frames(state, FOLLOWERS, is_chosen):
+        overview.add_followers(followers)
+    return overview.counts(), overview.problems(overview.paths(known), state.run_date)
+
+
+_IS_SEEN = pl.col("is_compared") & pl.col("last_deviated").is_null()
+_COUNTS_TONIGHT = (
+    pl.col("deviates")
+    & pl.col("is_compared")
+    & ((pl.col("change") != "unknown") | pl.col("last_deviated").is_not_null())
+)
+
+
+def _members(drift: pl.DataFrame) -> pl.DataFrame:
+    """Returns each problem with each deviation that is open in it, or that has just left it."""
+    first_sighting = pl.when("may_be_older").then("since")
+    is_open = (
+        drift.lazy()
+        .filter(IS_OPEN)
+        .select(
+            *("problem_id", "device", "path", "size", *WORST),
+            is_open=True,
+            was_open=pl.col("previous_problem_id").eq_missing(pl.col("problem_id")),
+            is_seen=_IS_SEEN,
+            first_sighting=first_sighting,
+            rank=_rank_of("severity"),
+            open_rank=_rank_of("severity"),
+            is_accepted=False,
+        )
+    )
+    has_left = (
+        drift.lazy()
+        .drop_nulls("ending")
+        .select(
+            *("device", "doc_id", "path", "accepted"),
+            problem_id="previous_problem_id",
+            target_value="previous_target_value",
+            is_open=False,
+            was_open=True,
+            first_sighting=first_sighting,
+            rank=_rank_of("previous_severity"),
+            is_accepted=pl.col("accepted").is_not_null(),
+            is_unrepaired=pl.col("ending") != "device",
+        )
+    )
+    return pl.concat([is_open, has_left], how="diagonal").collect(engine="in-memory")
+
+
+def _labels_of(devices: pl.DataFrame) -> pl.DataFrame:
+    entries = devices.with_columns(pl.col("labels").map.entries()).explode("labels")
+    rows = entries.unnest("labels").rename({"key": "label"}).drop_nulls("label")
+    return rows.cast(dict.fromkeys(("label", "value"), pl.Categorical)).with_columns(count=1)
+
+
+def _best_labels(
+    counts: pl.DataFrame, told: pl.DataFrame, holders: pl.DataFrame, fleet: int
+) -> pl.DataFrame:
+    """Returns the `label`, with its `label_values`, that best explains each problem that has one.
+
+    With the values that are hit hardest first, each row stands for its value and those before it.
+    Chance would give the first one's evidence in under 1 of 1,000 problems, and each further one's
+    in under 1 of 20, however many there are to guess.
+    """
+    labels_to_guess = max(holders["label"].n_unique(), 1)
+    holders = holders.select("label", "value", holders="count", values=pl.len().over("label"))
+    of_a_label = ["problem_id", "label"]
+    inside, members, holding = (
+        pl.col(name).cast(pl.Float64) for name in ("with_label", "members", "holders")
+    )
+    stands_out = (2 * inside >= members) & (
+        inside * (fleet - holding) >= 3 * (members - inside) * holding
+    )
+    guesses = pl.col("taken") * (20 * pl.col("values")).log() + math.log(50 * labels_to_guess)
+    rows = (
+        counts.filter(_IS_TOLD)
+        .join(told, "problem_id")
+        .join(holders, ["label", "value"])
+        .sort(-pl.col("count") / pl.col("holders"), -pl.col("holders"), "value")
+        .with_columns(
+            taken=pl.col("count").cum_count().over(of_a_label),
+            with_label=pl.col("count").cum_sum().over(of_a_label),
+            holders=pl.col("holders").cum_sum().over(of_a_label),
+        )
+    )
+    best = (
+        rows.filter(stands_out)
+        .with_columns(score=(_evidence(inside, holding, members, fleet) - guesses).round(6))
+        .filter(pl.col("score") > 0)
+        .sort(-pl.col("score"), "label", "taken")
+        .unique("problem_id", keep="first")
+    )
+    return (
+        rows.join(best.select(*of_a_label, enough="taken"), of_a_label)
+        .filter(pl.col("taken") <= pl.col("enough"))
+        .group_by(of_a_label)
+        .agg(pl.col("with_label").max(), label_values=pl.col("value").cast(pl.String).sort())
+    )
+
+
+def _evidence(inside: pl.Expr, holders: pl.Expr, members: pl.Expr, fleet: int) -> pl.Expr:
+    """How well a label picks out a group: the log-likelihood ratio of their two-by-two table."""
+    cells_with_row_and_column = [
+        (inside, holders, members),
+        (holders - inside, holders, fleet - members),
+        (members - inside, fleet - holders, members),
+        (fleet - holders - members + inside, fleet - holders, fleet - members),
+    ]
+    return pl.sum_horizontal(
+        cell * (cell.clip(1) * fleet / (row * column).clip(1)).log()
+        for cell, row, column in cells_with_row_and_column
+    )
+
+
+def _in_order(facts: pl.DataFrame) -> pl.DataFrame:
+    """Problems are ranked by reach and by size, and take the better rank."""
+    devices, joined, size = pl.col("devices"), pl.col("joined"), pl.col("size")
+    # What is new counts double, and so does what has one label or one value. A rollout is meant.
+    has_one_value = pl.col("has_one_value") & pl.col("observed_value").is_not_null() & (devices > 1)
+    of_a_fault = (devices + joined) * (1 + pl.col("label").is_not_null()) * (1 + has_one_value)
+    is_far = (size >= MILD) & ~pl.col("is_rollout") & (devices > 0)
+    reach, best_rank = pl.col("reach"), pl.col("best_rank")
+
+    def place(*order: pl.Expr | str) -> pl.Expr:
+        return pl.arg_sort_by(*order, "problem_id", nulls_last=True).arg_sort() + 1
+
+    weighed_size = size * (1 + joined / devices)
+    by_reach = place(-reach, -pl.col("recovered"), -size)
+    by_size = pl.when(is_far).then(place(pl.when(is_far).then(-weighed_size)))
+    leads = (best_rank == 1) & (pl.col("rank") > _MINOR) & (devices > 0)
+    turn = pl.col("turn")
+    return (
+        facts.with_columns(reach=pl.when("is_rollout").then(devices / 4).otherwise(of_a_fault))
+        .with_columns(best_rank=pl.min_horizontal(by_reach, by_size))
+        .with_columns(turn=place(devices == 0, -pl.col("rank"), best_rank, -reach))
+        .sort(pl.when(leads).then(pl.min_horizontal(turn, _MOST_AHEAD + 0.5)).otherwise(turn), turn)
+        .with_row_index("urgency", 1)
+    )

@@ -1,0 +1,205 @@
+"""Drift ends only on proof. This finds the deviations that are out of sight, with none.
+
+A sensor at 95 degrees that stops reporting is one. So is any deviation of a device that has dropped
+the label by which its rules or its target were chosen.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+import polars as pl
+
+from pipeline.base.patterns import PatternSet, specificity
+from pipeline.base.report_format import Manifest, RulesInForce, WaiverTerms, pin_of
+from pipeline.base.tables import EXPECTATIONS_MET
+from pipeline.base.vocabulary import MASK
+from pipeline.history.devices import days_since
+from pipeline.history.frames import word
+from pipeline.history.snapshot import Run
+from pipeline.history.tables import DAYS_MISSED
+
+Labels = Mapping[str, str]
+When = Mapping[str, Sequence[str]]
+
+_EXPECTED = pl.col("previous_expected")
+_BROKE_AN_EXPECTATION = (_EXPECTED != "absent") & ~(
+    # A bound that only the target gives goes with the target's own leaf.
+    _EXPECTED.cast(pl.String).str.contains(r"^(version )?[<>]= target( and <= target| \(\w+\))?$")
+)
+_HAS_GONE_FROM_SIGHT = (
+    pl.col("previous_deviates")
+    & pl.col("deviates").ne_missing(True)
+    & pl.col("waiver").is_null()
+    & pl.col("accepted").is_null()
+)
+
+
+class _Waiver(NamedTuple):
+    terms: WaiverTerms
+    when: When
+    """That of the override in which it stands."""
+    pins: list[str] | None
+
+
+class Policy:
+    """What a date's manifest says of its rules. No row tells of a value that is not reported."""
+
+    def __init__(self, run: Run, manifest: Manifest, earlier_arrays: Sequence[str] | None) -> None:
+        self.run_date, self._manifest = run.run_date, manifest
+        self._earlier_arrays = earlier_arrays
+        self.shows_what_is_reported = (
+            not manifest.only_deviations or EXPECTATIONS_MET.name in run.tables
+        )
+        self._patterns = cache(lambda patterns: PatternSet(patterns))
+
+    @cached_property
+    def arrays(self) -> list[str]:
+        """The entries of `arrays`, each as JSON."""
+        entries = (entry for rules in self._layers for entry in rules.arrays)
+        return sorted({msgspec.json.encode(entry).decode() for entry in entries})
+
+    @cached_property
+    def choosing_labels(self) -> list[str]:
+        """The names of the labels that overrides and layers go by."""
+        of_overrides = (name for rules in self._layers for name in rules.when)
+        return [*of_overrides, *self._manifest.layer_labels()]
+
+    @cached_property
+    def reasons(self) -> list[str]:
+        """Those of the waivers in force."""
+        return list({waiver.reason for waivers in self._waivers.values() for waiver, *_ in waivers})
+
+    def still_judges(self, labels: Labels, path: str, expectation: str | None) -> bool:
+        """Whether a value at the path would get a row: under an `expectation`, if it broke one."""
+        layers = [rules for rules in self._layers if _matches(rules.when, labels)]
+        fields = tuple(entry.field for rules in layers for entry in rules.expect)
+        ignores = tuple(pattern for rules in layers for pattern in rules.ignore_fields)
+        # A pattern may match in ways that the path alone does not show, as with folded names.
+        found = self._patterns(fields).covering(path) + tuple(
+            one for one in fields if one == expectation
+        )
+        if (expectation and not found) or self._renaming.matching_above(path):
+            return False
+        literal_segments = max((specificity(pattern)[0] for pattern in found), default=0)
+        return all(
+            ignore.endswith("/*") and specificity(ignore)[0] < literal_segments
+            for ignore in self._patterns(ignores).matching(path)
+        )
+
+    def waiver_of(self, doc_id: str, labels: Labels, path: str, pins: Iterable[str]) -> str | None:
+        """Returns the reason of a waiver for any value at the path, or with one of these pins."""
+        for waiver, when, pinned in self._waivers.get(doc_id, []) + self._waivers.get(None, []):
+            if pinned is not None:
+                covers = any(pin in pinned for pin in pins)
+            else:
+                covers = not waiver.fields or bool(self._patterns(waiver.fields).covering(path))
+            if covers and _matches(when, labels) and _matches(waiver.when or {}, labels):
+                return waiver.reason
+        return None
+
+    @cached_property
+    def _layers(self) -> list[RulesInForce]:
+        return self._manifest.rule_layers()
+
+    @cached_property
+    def _renaming(self) -> PatternSet:
+        """The arrays whose elements have other names than on the date before."""
+        before = self.arrays if self._earlier_arrays is None else self._earlier_arrays
+        changed = set(before) ^ set(self.arrays)
+        return PatternSet((json.loads(entry)["field"] for entry in changed), subtrees=False)
+
+    @cached_property
+    def _waivers(self) -> dict[str | None, list[_Waiver]]:
+        """Those in force for each id, and under None those for any."""
+        pins, by_id = self._manifest.pins_by_place(), defaultdict[str | None, list[_Waiver]](list)
+        for place, waiver, when in self._manifest.waivers():
+            if (waiver.start or date.min) <= self.run_date <= (waiver.until or date.max):
+                # One with no end is pinned, even if its manifest is too old to say to what.
+                entry = _Waiver(waiver, when, pins.get(place, None if waiver.until else []))
+                for doc_id in waiver.ids or (None,):
+                    by_id[doc_id].append(entry)
+        return by_id
+
+
+def _matches(when: When, labels: Labels) -> bool:
+    """A secret label may have any value."""
+    return all(
+        name in labels and (labels[name] in values or MASK in (labels[name], *values))
+        for name, values in when.items()
+    )
+
+
+def without_proof(
+    paired: pl.DataFrame,
+    devices: pl.DataFrame,
+    met: pl.DataFrame,
+    shows_it_right: pl.Expr,
+    policy: Policy,
+) -> pl.DataFrame:
+    """Returns each `device` and `path` that no longer deviates, though nothing shows a repair.
+
+    Its `outcome` is `open`, with `last_deviated` and `label_names`; or `excused`, perhaps by the
+    waiver `covered_by`; or after 30 days `silence`.
+    """
+    may_lack_proof = _EXPECTED.is_not_null() | pl.col("previous_last_deviated").is_not_null()
+    if policy.choosing_labels:
+        may_lack_proof |= ~pl.col("has_same_rules")
+    rows = paired.filter(_HAS_GONE_FROM_SIGHT, may_lack_proof)
+    if rows.is_empty():
+        return _NONE
+    rows = rows.hstack(
+        devices["doc_id", "labels", "known_labels", "previous_seen_labels"][rows["device"]]
+    )
+    rows = rows.join(met.with_columns(is_met=True), ["device", "path"], "left")
+
+    label_names = pl.coalesce("previous_label_names", pl.col("previous_seen_labels").map.keys())
+    lost = label_names.list.set_difference(pl.col("labels").map.keys())
+    has_lost_a_label = lost.list.eval(pl.element().is_in(policy.choosing_labels)).list.any()
+    has_no_value = pl.col("observed_type").is_null() & pl.col("is_met").is_null()
+    is_unreported = _BROKE_AN_EXPECTATION & has_no_value & policy.shows_what_is_reported
+    rows = rows.with_columns(
+        label_names=label_names,
+        last_deviated=pl.coalesce("previous_last_deviated", "seen_before"),
+        is_unreported=is_unreported.fill_null(False),
+    ).filter(pl.col("is_unreported") | (has_lost_a_label & ~shows_it_right))
+
+    facts = "doc_id", "known_labels", "path", "is_unreported", "has_same_rules", "^previous_.*$"
+    answers = [_ask(policy, row) for row in rows.select(facts).iter_rows(named=True)]
+    rows = rows.hstack(
+        pl.DataFrame(
+            answers, {"is_dropped": pl.Boolean, "covered_by": pl.Categorical}, orient="row"
+        )
+    )
+    outcome = (
+        pl.when(pl.col("is_dropped") | pl.col("covered_by").is_not_null())
+        .then(word("excused"))
+        .when(days_since("last_deviated", policy.run_date) > DAYS_MISSED)
+        .then(word("silence"))
+        .otherwise(word("open"))
+    )
+    return rows.with_columns(outcome=outcome).select(_NONE.columns)
+
+
+def _ask(policy: Policy, row: dict[str, Any]) -> tuple[bool, str | None]:
+    """Returns whether the rules no longer judge the value, and the waiver that covers it."""
+    labels, path = row["known_labels"], row["path"]
+    expectation = row["previous_expected"] and (row["previous_rule"] or path)
+    is_dropped = not (row["has_same_rules"] or policy.still_judges(labels, path, expectation))
+    pins = [pin_of(path, row["previous_observed_type"], row["previous_observed_value"])]
+    pins += [pin_of(path, None, None)] if row["is_unreported"] else []
+    return is_dropped, policy.waiver_of(row["doc_id"], labels, path, pins)
+
+
+_NONE = pl.DataFrame(
+    schema={
+        "device": pl.UInt32,
+        **dict.fromkeys(("path", "outcome", "covered_by"), pl.Categorical),
+        "last_deviated": pl.Date,
+        "label_names": pl.List(pl.String),
+    }
+)

@@ -1,0 +1,252 @@
+"""A problem's title: one sentence that says which devices have what, and since when.
+
+A title is stored in parts. Every other part is text from a device or the rules, so that Markdown
+and the page can keep it text: `["", "pump-7", " lacks ", "/mode", ", since 03-01."]`.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import date
+from typing import TYPE_CHECKING, Any
+
+from pipeline.base.figures import counted, excerpts, figure, typed
+from pipeline.base.vocabulary import MASK
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Facts = Mapping[str, Any]
+
+WORST = (
+    *("doc_id", "status", "target_type", "target_value", "observed_type", "observed_value"),
+    *("delta", "allowed", "unit", "expected", "target_source", "peers", "agreeing", "last_agreed"),
+)
+"""The columns of the row that is furthest off, at the path that tells most about a problem."""
+SOURCE = (
+    *("target_source", "peers", "agreeing", "last_agreed"),
+    *("target_type", "target_value", "observed_type", "allowed"),
+)
+"""The columns that `source_of` needs."""
+
+_TERM = re.compile(r"\{(\w+)\}")
+_VALUES_NAMED = 6
+_FAR = 3
+"""Of a problem with several paths, a reading is told only from this size on."""
+_ROWS_AT_ONCE = 10_000
+
+
+def titles_of(problems: "pl.DataFrame", run_date: date) -> "pl.Series":
+    import polars as pl
+    import pyarrow as pa
+
+    def parts(facts: Facts) -> list[str]:
+        pieces = _TERM.split(_wording(facts, run_date))
+        pieces[1::2] = [_term(name, facts) for name in pieces[1::2]]
+        return pieces
+
+    rows = problems.drop("paths").iter_rows(named=True, buffer_size=_ROWS_AT_ONCE)
+    return pl.Series(pa.array(map(parts, rows), pa.list_(pa.large_string())))
+
+
+def source_of(leaf: Facts, run_date: date) -> str | None:
+    """Says where the target of a row of the drift came from. None without layers or peers."""
+    value = excerpts(leaf["target_value"], None)[0]
+    shown = typed(leaf["target_type"], None) if value is None else value
+    return _majority(leaf, run_date, "its {}", shown) or leaf["target_source"]
+
+
+def _wording(facts: Facts, run_date: date) -> str:
+    """Returns the title with the names of its terms in braces."""
+    count = facts["devices"] or facts["recovered"]
+    is_alike = facts["devices_at_path"] == count and facts["has_one_status"]
+    peers = _peers(facts, run_date, count, is_alike)
+    origin, opened = _origin(facts, peers), _day(facts["opened"], run_date)
+    more = counted(facts["path_count"] - 1, "more path") if facts["path_count"] > 1 else ""
+    if facts["is_rollout"] and facts["accepted"] is None:
+        has_one_target = facts["has_one_target"] and facts["target_value"] is not None
+        moved = f"The target of {{path}} moved{' to {target}' if has_one_target else ''}{origin}"
+        return (
+            f"{moved} on {opened}{more and f', with {more}'}: {_progress(facts, has_one_target)}."
+        )
+    who, since = _who(facts, count), _since(facts, opened)
+    if not facts["devices"]:
+        return (
+            f"The drift of {who} at {{path}}{more and f' and {more}'}, {since}, {_ending(facts)}."
+        )
+    if is_alike:
+        what = _what(facts, count, tells_target=peers is not None) + origin
+        what += more and f", and differ{'s' if count == 1 else ''} at {more}"
+    else:
+        what = f"differ at {{path}}{origin}{more and f' and {more}'}"
+    if facts["cause"] == "waiver" and not facts["reopenings"]:
+        since += ", when a waiver ended"
+    return f"{who} {what}, {since}{_how_far(facts, count)}."
+
+
+def _who(facts: Facts, count: int) -> str:
+    if count == 1:
+        return "{doc_id}"
+    if facts["label"] is None:
+        return counted(count, "device")
+    share = "all" if facts["with_label"] == count else f"{100 * facts['with_label'] // count}%"
+    values = len(facts["label_values"])
+    label = (
+        "{label} {label_values}"
+        if values <= _VALUES_NAMED
+        else f"one of {values} values of {{label}}"
+    )
+    return f"{counted(count, 'device')}, {share} with {label},"
+
+
+def _what(facts: Facts, count: int, *, tells_target: bool) -> str:
+    """For devices that all have one status at one path."""
+    expected = facts["expected"]
+    is_told = expected not in (None, MASK) and facts["observed_type"] is not None
+    return _fault(facts, count, tells_target) + (", expected {expected}" if is_told else "")
+
+
+def _fault(facts: Facts, count: int, tells_target: bool) -> str:
+    has, is_expected = "has" if count == 1 else "have", facts["expected"] is not None
+    is_unexpected = facts["status"] == "unexpected_in_observed"
+    has_one_target = facts["has_one_target"] and facts["target_value"] is not None
+    if facts["status"] == "missing_in_observed":
+        return "lacks {path}" if count == 1 else "lack {path}"
+    if facts["target_type"] == facts["observed_type"] == "array" and not is_expected:
+        return f"{has} the elements of {{path}} in another order"
+    if facts["observed_value"] == MASK:
+        return f"{has} {'an unexpected' if is_unexpected else 'the wrong'} secret at {{path}}"
+    if count == 1 or (facts["has_one_value"] and facts["observed_value"] is not None):
+        found = f"{has} {{observed}} at {{path}}"
+        if is_expected or tells_target:
+            return found
+        if is_unexpected:
+            return f"{found}, which is unexpected"
+        return f"{found}, not {{target}}" if count == 1 or has_one_target else found
+    if facts["status"] == "type_mismatch":
+        return "have another type at {path}"
+    if is_unexpected:
+        return "have an unexpected {path}"
+    if facts["size"] is not None or is_expected:
+        return "are out of tolerance at {path}"
+    if tells_target:
+        return "have other values at {path}"
+    if has_one_target:
+        return "have other values than {target} at {path}"
+    return "are off their targets at {path}"
+
+
+def _origin(facts: Facts, peers: str | None) -> str:
+    if facts["expected"] is not None:
+        return ""
+    if facts["target_source"] not in (None, "peers"):
+        return (
+            " (set by {target_source})"
+            if facts["has_one_source"]
+            else " (set by {target_source} and other layers)"
+        )
+    return f" ({peers})" if peers else ""
+
+
+def _peers(facts: Facts, run_date: date, count: int, is_alike: bool) -> str | None:
+    has_one_target = facts["has_one_target"] and facts["target_value"] is not None
+    if count == 1:
+        whose = "its {}"
+    elif is_alike and facts["has_one_majority"] and (has_one_target or not facts["target_type"]):
+        whose = "their {}"
+    else:
+        whose = "the {} of {{doc_id}}"
+    return _majority(facts, run_date, whose, "{target}")
+
+
+def _majority(leaf: Facts, run_date: date, whose: str, target: str) -> str | None:
+    """As in "23 of its 24 peers have 4.5", or for a held target "its peers had 4.5 until 03-01".
+
+    `whose` has `{}` where the word for them goes. Returns None if the target is not from peers.
+    """
+    is_held = leaf["last_agreed"] is not None
+    if not is_held and (leaf["agreeing"] is None or leaf["peers"] is None):
+        return None
+    if leaf["observed_type"] is None and (not leaf["target_type"] or leaf["target_value"] == MASK):
+        what = "had it" if is_held else "have it"
+    elif not leaf["target_type"]:
+        what = "lacked it" if is_held else "lack it"
+    elif leaf["target_value"] == MASK:
+        what = "agreed" if is_held else "share another"
+    else:
+        what = f"{'had' if is_held else 'have'} {'about ' if leaf['allowed'] else ''}{target}"
+    if is_held:
+        return f"{whose.format('peers')} {what} until {_day(leaf['last_agreed'], run_date)}"
+    peers = whose.format(f"{leaf['peers']:,} peers")
+    return f"{leaf['agreeing']:,} of {peers} {what}"
+
+
+def _progress(facts: Facts, has_one_target: bool) -> str:
+    lagging, followed = facts["devices"], facts["followed"]
+    if lagging and not has_one_target:
+        return f"{counted(lagging, 'device')} {'has' if lagging == 1 else 'have'} yet to follow"
+    reached = followed + (lagging or facts["unrepaired"])
+    share = f"{followed:,} of {counted(reached, 'device')}"
+    if lagging or followed == reached:
+        return f"{share} {'has' if reached == 1 else 'have'} followed"
+    return f"{share} had followed when it {'moved again' if facts['by_target'] else 'ended'}"
+
+
+def _since(facts: Facts, opened: str) -> str:
+    may_be_older = facts["first_sighting"] and facts["first_sighting"] <= facts["opened"]
+    since = f"since {opened}{' or earlier' if may_be_older else ''}"
+    return f"on and off {since}" if facts["reopenings"] else since
+
+
+def _ending(facts: Facts) -> str:
+    if facts["accepted"] is not None:
+        return "was accepted: {accepted}"
+    if facts["by_silence"] == facts["endings"] > 0:
+        return "is no longer reported"
+    return _cause_of_end(facts) + ("; some is no longer reported" if facts["by_silence"] else "")
+
+
+def _cause_of_end(facts: Facts) -> str:
+    if facts["ended_by"] == "device":
+        return "was repaired" if facts["by_device"] == facts["endings"] else "was mostly repaired"
+    if facts["ended_by"] == "target":
+        return "ended as the target moved to meet it"
+    if facts["ended_by"] == "rules":
+        return "was ended by the rules"
+    return "is closed" if facts["by_silence"] else "is closed; the cause is mixed or not known"
+
+
+def _how_far(facts: Facts, count: int) -> str:
+    delta, allowed = facts["delta"], facts["allowed"]
+    is_worth_telling = facts["path_count"] == 1 or (facts["size"] or 0) >= _FAR
+    if not (delta and math.isfinite(delta) and is_worth_telling):
+        return ""
+    is_just_over = allowed is not None and abs(delta) < 1.001 * allowed
+    distance = repr(abs(delta)) if is_just_over else _four_digits(abs(delta))
+    text = f"{': ' if count == 1 else '; the worst is {doc_id}, '}{distance}"
+    text += f"{'' if facts['unit'] is None else ' {unit}'} {'over' if delta > 0 else 'under'}"
+    if not allowed:
+        return text
+    times = math.floor(min(abs(delta) / allowed, 1e300) * 10 + 1e-9) / 10
+    if times <= 1:
+        return f"{text}, just over what is allowed"
+    return f"{text}, {_four_digits(times if times < 10 else times // 1)} times what is allowed"
+
+
+def _four_digits(number: float) -> str:
+    """Whole digits stay, up to where the zeros could not be counted."""
+    return figure(round(number, 0) if 1000 <= number < 1e15 else float(f"{number:.4g}"))
+
+
+def _day(day: date, run_date: date) -> str:
+    return day.isoformat().removeprefix(f"{run_date.year:04}-")
+
+
+def _term(name: str, facts: Facts) -> str:
+    if name in ("target", "observed"):
+        text = excerpts(facts["target_value"], facts["observed_value"])[name == "observed"]
+        is_bare = text is not None and (facts["is_rollout"] or not facts[f"{name}_type"])
+        return str(text) if is_bare else typed(facts[f"{name}_type"], text)
+    if name == "label_values":
+        return ", ".join(facts[name])
+    return "--target" if (name, facts[name]) == ("target_source", "target") else str(facts[name])
