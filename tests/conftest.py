@@ -92,7 +92,7 @@ def cli(capsys, monkeypatch):
     """The real command, in this process, which spares each test a second of imports."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(pipeline.cli, "collect_garbage_seldom", lambda: None)
-    monkeypatch.setattr(run_command, "become_a_worker", lambda: None)
+    monkeypatch.setattr(run_command, "become_a_worker", lambda _: None)
 
     def invoke(*arguments):
         monkeypatch.setattr(sys, "argv", ["twindiff", *map(str, arguments)])

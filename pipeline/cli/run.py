@@ -16,7 +16,10 @@ from pipeline.cli.arguments import parse_date, parse_labels
 from pipeline.cli.terminal import say, say_changes, say_summary, showing_progress
 from pipeline.job.settings import RUN_OPTIONS, job_of
 from pipeline.job.summary import DryRunSummary, Summary
+from pipeline.workers.pools import room_for_workers
 from pipeline.workers.process import become_a_worker
+
+_MOST_THREADS = 4
 
 _TYPES: dict[Kind, Any] = {
     Kind.PATHS: list[str],
@@ -67,7 +70,8 @@ def run(job: str | None, **given: Any) -> None:
       twindiff run devices.txt --preset azure-twin --label site=/tags/site --out report
       twindiff run --job fleet.yaml --rules rules.yaml --rules draft.yaml --dry-run
     """
-    become_a_worker()
+    # This process later takes the history's step alone.
+    become_a_worker(min(room_for_workers(), _MOST_THREADS))
     from pipeline.job.run import run as run_job
 
     flags = {name: value for name, value in given.items() if value not in (None, [])}

@@ -55,18 +55,19 @@ class Inputs(NamedTuple):
     causes: pl.DataFrame
 
 
-def _is_same(one: str, other: str) -> pl.Expr:
+def _are_same(rows: pl.DataFrame, one: str, other: str) -> pl.Series:
     """Takes two sides, as `target`. 4.0 is 4, and "4" is not. Two absent values are the same."""
-    texts = pl.col(f"{one}_value"), pl.col(f"{other}_value")
-    is_of_one_type = pl.col(f"{one}_type") == pl.col(f"{other}_type")
-    has_more_digits = texts[0].str.starts_with(texts[1]) ^ texts[1].str.starts_with(texts[0])
-    may_have_more_zeros = has_more_digits & (pl.col(f"{one}_type") == "number")
-    trimmed = [
-        pl.when(may_have_more_zeros).then(text).str.replace(r"\.0+$|(\.[0-9]*[1-9])0+$", "${1}")
-        for text in texts
-    ]
-    is_equal = is_of_one_type & ((texts[0] == texts[1]) | (trimmed[0] == trimmed[1]))
-    return is_equal.fill_null(False) | (texts[0].is_null() & texts[1].is_null())
+    texts = rows[f"{one}_value"], rows[f"{other}_value"]
+    is_of_one_type = rows[f"{one}_type"].eq_missing(rows[f"{other}_type"])
+    are_same = texts[0].eq_missing(texts[1]) & (is_of_one_type | texts[0].is_null())
+    are_other_numbers = ~are_same & is_of_one_type & (rows[f"{one}_type"] == "number")
+    row = (
+        are_other_numbers & (texts[0].str.ends_with("0") | texts[1].str.ends_with("0"))
+    ).arg_true()
+    if row.is_empty():
+        return are_same
+    first, second = (text[row].str.replace(r"\.0+$|(\.[0-9]*[1-9])0+$", "${1}") for text in texts)
+    return are_same.scatter(row, first == second)
 
 
 def _is_secret(when: str) -> pl.Expr:
@@ -114,9 +115,7 @@ def _distance() -> pl.Expr:
     return pl.coalesce("delta", (observed - target).cast(pl.Float64)).abs()
 
 
-_IS_EQUAL = (
-    _is_same("target", "observed") & pl.col("target_value").is_not_null() & ~_is_secret(_TONIGHT)
-)
+_IS_EQUAL = pl.col("has_same_sides") & pl.col("target_value").is_not_null() & ~_is_secret(_TONIGHT)
 _IS_ONLY_READ_ANEW = (pl.col("delta").is_not_null() & pl.col("previous_delta").is_null()) & (
     pl.col("has_same_target") & pl.col("has_same_observed")
 )
@@ -184,9 +183,6 @@ def first_that_holds(rules: Sequence[tuple[pl.Expr, str | None]]) -> pl.Expr:
 
 
 _CHANGE, _SIZE = first_that_holds(_CHANGE_RULES), pl.when(_DEVIATES).then(_size())
-_ARE_THE_SAME = {
-    f"has_same_{side}": _is_same(side, f"previous_{side}") for side in ("target", "observed")
-}
 
 
 def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFrame:
@@ -271,13 +267,33 @@ def _paired(
         found = looked_back.filter(is_of_its_date).drop("seen_before").join(earlier, KEY, "anti")
         earlier = pl.concat([earlier, found], how="diagonal")
     earlier = earlier.rename({name: f"previous_{name}" for name in _REMEMBERED})
-    if len(earlier):
-        paired = leaves.join(earlier, KEY, "full", coalesce=True, maintain_order="left_right")
-    else:
-        paired = _joined(leaves, earlier)
-    paired = paired.filter(IS_OPEN_OR_WAIVED | _DEVIATED)
-    of_devices = devices["seen_before", "was_gone", "has_same_rules"][paired["device"]]
-    return paired.hstack(of_devices).with_columns(**_ARE_THE_SAME)
+    paired = (
+        _full_join(leaves, earlier)
+        if len(earlier)
+        else _joined(leaves, earlier).filter(IS_OPEN_OR_WAIVED)
+    )
+    return paired.with_columns(
+        *devices["seen_before", "was_gone", "has_same_rules"][paired["device"]],
+        has_same_target=_are_same(paired, "target", "previous_target"),
+        has_same_observed=_are_same(paired, "observed", "previous_observed"),
+        has_same_sides=_are_same(paired, "target", "observed"),
+    )
+
+
+def _full_join(leaves: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
+    """Keeps the rows that deviate, are waived or deviated. Only those have their columns copied."""
+    key = pl.col("device").cast(pl.UInt64) * 2**32 + pl.col("path").to_physical()
+    row = pl.int_range(pl.len(), dtype=pl.UInt32)
+    rows = leaves.select(key=key, row=row, matters=IS_OPEN_OR_WAIVED).join(
+        earlier.select(key=key, previous_row=row, mattered="previous_deviates"),
+        "key",
+        "full",
+        maintain_order="left_right",
+    )
+    rows = rows.filter(pl.col("matters") | pl.col("mattered"))
+    tonight, before = leaves[rows["row"]], earlier[rows["previous_row"]]
+    keys = (tonight[name].fill_null(before[name]) for name in KEY)
+    return tonight.hstack(before.drop(KEY)).with_columns(keys)
 
 
 def _with_peers(paired: pl.DataFrame, devices: pl.DataFrame, night: Night) -> pl.DataFrame:

@@ -42,15 +42,18 @@ def named_devices(run: Run) -> Iterator[pl.DataFrame]:
 def next_devices(
     named: pl.DataFrame, earlier: pl.DataFrame, run_date: date, manifest: Manifest
 ) -> pl.DataFrame:
-    """Returns the rows of `DEVICES` in the order of their ids, numbered as `device`.
+    """Returns the rows of `DEVICES` numbered as `device`.
 
     For the rest of the step they also have `was_gone`, `has_left`, `has_same_rules` and
     `previous_seen_labels`.
     """
     was_gone = pl.col("presence") == "gone"
     earlier = earlier.filter(~(was_gone & (days_since("last_named", run_date) > DAYS_REMEMBERED)))
-    earlier = earlier.rename(lambda name: name if name == "doc_id" else f"previous_{name}")
-    both = _one_row_each(named).join(earlier, "doc_id", "full", coalesce=True).sort("doc_id")
+    earlier = earlier.rename(lambda name: name if name in ("id", "doc_id") else f"previous_{name}")
+    both = _one_row_each(named).join(
+        earlier, "id", "full", coalesce=True, maintain_order="left_right"
+    )
+    both = both.with_columns(pl.coalesce("doc_id", "doc_id_right"))
 
     # An inventory gives each device that it lists a document, so any other has left the fleet.
     has_inventory = manifest.inventory is not None
@@ -78,6 +81,7 @@ def next_devices(
         return pl.when(IS_COMPARED).then(tonight).otherwise(f"previous_{name}")
 
     return both.select(
+        "id",
         "doc_id",
         "presence",
         "conforms",
@@ -111,7 +115,9 @@ def _one_row_each(named: pl.DataFrame) -> pl.DataFrame:
     """A document counts before any reject, and of those the first that has labels."""
     if named["source"].count():
         order = pl.col("source").is_not_null(), pl.col("labels").is_null(), "source", "record"
-        named = named.sort(order).unique("doc_id", keep="first")
+        named = named.sort(*order, maintain_order=True).unique(
+            "id", keep="first", maintain_order=True
+        )
     return named.drop("source", "record")
 
 

@@ -18,6 +18,8 @@ ROWS_A_PARTITION = 250_000
 _MOST_PARTITIONS = 256
 """The pieces to which rows are dealt grow with the square of this."""
 _MOST_PENDING, _SPILLED_PARTS = 4 * ROWS_A_PARTITION, 32
+ID = pl.col("doc_id").hash(0).cast(pl.UInt128) * 2**64 + pl.col("doc_id").hash(1)
+"""Stands for a `doc_id`, at a third of the cost to join and to spill. 128 bits do not collide."""
 _TYPES: dict[Type, pl.DataType] = {
     Type.TEXT: pl.String(),
     Type.WORD: pl.Categorical(),
@@ -52,8 +54,10 @@ def conformed(rows: pl.DataFrame, table: Table) -> pl.DataFrame:
     types = rows.schema
     if types == schema_of(table):
         return rows
+    # A null that is given once takes no memory, and costs nothing to filter.
+    filled = {column.name for column in rows if column.name in schema_of(table) and column.count()}
     return rows.with_columns(
-        (pl.col(name).cast(type_) if name in types else pl.lit(None, type_).alias(name))
+        (pl.col(name).cast(type_) if name in filled else pl.lit(None, type_).alias(name))
         for name, type_ in schema_of(table).items()
         if types.get(name) != type_
     )[schema_of(table).names()]
@@ -106,13 +110,45 @@ def partitions_for(rows: int) -> int:
     return min(rows // ROWS_A_PARTITION + 1, _MOST_PARTITIONS)
 
 
+class _Spilled:
+    """A frame in a file. Words go there as their codes, and a column of nulls not at all."""
+
+    def __init__(self, rows: pl.DataFrame, file: Path) -> None:
+        # Codes keep their meaning for as long as some frame has words, as this empty one does.
+        self._empty, self._length, self._file = rows.clear(), len(rows), file
+        filled = [
+            column.to_physical() if column.dtype == pl.Categorical else column
+            for column in rows
+            if column.count()
+        ]
+        self._filled = {column.name for column in filled}
+        if filled:
+            pl.DataFrame(filled).write_ipc(file)
+
+    def read(self, names: Sequence[str]) -> pl.DataFrame:
+        types = self._empty[names or self._empty.columns].schema
+        stored = [name for name in types if name in self._filled]
+        if not stored:
+            return pl.DataFrame(schema=types).clear(self._length)
+        columns = (
+            pl.lit(None, type_).alias(name)
+            if name not in self._filled
+            else pl.col(name).cat.to(type_)
+            if type_ == pl.Categorical
+            else name
+            for name, type_ in types.items()
+        )
+        rows = pl.scan_ipc(self._file, glob=False, hive_partitioning=False).select(columns)
+        return rows.collect(engine="in-memory")
+
+
 class Partitions:
     """A table in `count` parts. With more than one, they wait in files under `scratch`."""
 
     def __init__(self, count: int, scratch: Location) -> None:
         self.count, self.scratch = count, scratch
         self._rows = 0
-        self._pieces: list[list[pl.DataFrame | Path]] = [[] for _ in range(count)]
+        self._pieces: list[list[pl.DataFrame | _Spilled]] = [[] for _ in range(count)]
 
     def like(self, parts: Iterable[pl.DataFrame] = ()) -> "Partitions":
         """Returns another table, whose parts go with these."""
@@ -121,10 +157,13 @@ class Partitions:
             table.add(number, part)
         return table
 
-    def dealt(self, frames: Iterable[pl.DataFrame]) -> "Partitions":
-        """Returns another table, in which each device's rows are in the same part as here."""
-        table = self.like()
-        table.deal(frames, "doc_id")
+    def dealt(self, frames: Iterable[pl.DataFrame], *, keeps_ids: bool = False) -> "Partitions":
+        """Returns another table, in which each device's rows are in the same part as here.
+
+        The rows get an `id` in place of their `doc_id`.
+        """
+        table, dropped = self.like(), [] if keeps_ids else ["doc_id"]
+        table.deal((rows.with_columns(id=ID).drop(dropped) for rows in frames), "id")
         return table
 
     def deal(self, frames: Iterable[pl.DataFrame], by: str) -> None:
@@ -145,8 +184,7 @@ class Partitions:
             self._pieces[0].append(rows)
             return
         file = Path(self._folder.path, f"{number}.{len(self._pieces[number])}.arrow")
-        rows.write_ipc(file)
-        self._pieces[number].append(file)
+        self._pieces[number].append(_Spilled(rows, file))
 
     def __len__(self) -> int:
         """Returns the number of rows."""
@@ -158,14 +196,11 @@ class Partitions:
     def columns(self, *names: str) -> Iterator[pl.DataFrame]:
         """Yields each part, with just these columns if any are named."""
         for pieces in self._pieces:
-            frames = (
-                pl.scan_ipc(piece, glob=False, hive_partitioning=False)
-                if isinstance(piece, Path)
-                else piece.lazy()
+            frames = [
+                piece.read(names) if isinstance(piece, _Spilled) else piece[names or piece.columns]
                 for piece in pieces
-            )
-            rows = pl.concat(frames).select(names or pl.all())
-            yield rows.collect(engine="in-memory").rechunk()
+            ]
+            yield pl.concat(frames, rechunk=True) if frames[1:] else frames[0]
 
     def totals(
         self,
@@ -198,13 +233,13 @@ class Totals:
 
     def add(self, rows: pl.DataFrame) -> None:
         if sum(map(len, self._pending)) > _MOST_PENDING:
-            self._pending = [self._grouped(pl.concat(self._pending))]
+            self._pending = [self.grouped(pl.concat(self._pending))]
         if sum(map(len, self._pending)) > _MOST_PENDING // 2:
             if self._spilled is None:
                 self._spilled = Partitions(_SPILLED_PARTS, self._scratch)
             self._spilled.deal(self._pending, self._by[0])
             self._pending = []
-        self._pending.append(self._grouped(rows))
+        self._pending.append(self.grouped(rows))
 
     def result(
         self, then: Callable[[pl.DataFrame], pl.DataFrame] = lambda totals: totals
@@ -212,11 +247,11 @@ class Totals:
         """`then` can thin the groups out. It sees together all that share the first key."""
         if self._spilled is None:
             first, *more = self._pending
-            return then(self._grouped(pl.concat(self._pending)) if more else first)
+            return then(self.grouped(pl.concat(self._pending)) if more else first)
         self._spilled.deal(self._pending, self._by[0])
-        return pl.concat(then(self._grouped(part)) for part in self._spilled)
+        return pl.concat(then(self.grouped(part)) for part in self._spilled)
 
-    def _grouped(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def grouped(self, rows: pl.DataFrame) -> pl.DataFrame:
         return rows.group_by(self._by).agg(self._aggregates)
 
 

@@ -15,49 +15,40 @@ IS_OPEN_OR_WAIVED = pl.col("deviates") | pl.col("waiver").is_not_null()
 UNNUMBERED_PATH = pl.col("path").cast(pl.String).str.replace_all("/~#[0-9]+", "/~#")
 """An element whose name is secret has a number instead, and each run gives out its own."""
 
-_KEY = pl.col("doc_id").hash(1) ^ pl.col("path").cast(pl.String).hash(2)
+_PATH_HASH = pl.col("path").cast(pl.String).hash(2)
+LEAF_HASH = (pl.col("id") & (2**64 - 1)).cast(pl.UInt64) ^ _PATH_HASH
+_STORED_LEAF_HASH = pl.col("doc_id").hash(1) ^ _PATH_HASH
+"""The same, from a `doc_id`."""
+_BITS_A_LEAF = 32
 _FEW = 100
-"""The range of so few ids may rule out whole row groups. Else testing it only costs time."""
+"""So few ids rule out whole row groups, by their range."""
 _WORDS = ("path", "status", "target_type", "observed_type")
 _VALUES = ("doc_id", *_WORDS, "target_value", "observed_value")
 
 
-class LeafFilter:
-    """A Bloom filter of ids and paths. It passes those that were added, and about 2% of others."""
-
-    _BITS_A_LEAF = 48
-
-    def __init__(self, frames: Iterable[pl.DataFrame], count: int) -> None:
-        self._bits = pl.repeat(False, self._BITS_A_LEAF * count + 1, eager=True)
-        self._bit = _KEY % len(self._bits)
-        self._ids: list[str] | None = [] if count <= _FEW else None
-        for rows in frames:
-            self._bits.scatter(rows.select(self._bit).to_series(), True)
-            if self._ids is not None:
-                self._ids.extend(rows["doc_id"])
-
-    @property
-    def passes(self) -> pl.Expr:
-        found = self._bit.map_batches(self._bits.gather, pl.Boolean, is_elementwise=True)
-        if self._ids is None:
-            return found
-        if not self._ids:
-            return pl.lit(False)
-        return pl.col("doc_id").is_between(pl.lit(min(self._ids)), pl.lit(max(self._ids))) & found
+def among(hashes: Iterable[pl.Series], count: int) -> pl.Expr:
+    """A Bloom filter. It passes the leaves with one of `count` hashes, and at most 3% of others."""
+    if not count:
+        return pl.lit(False)
+    mask = (1 << (_BITS_A_LEAF * count).bit_length()) - 1
+    bits = pl.repeat(False, mask + 1, eager=True)
+    for some in hashes:
+        bits.scatter(some & mask, True)
+    return (_STORED_LEAF_HASH & mask).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
 
 
-def tonights_leaves(run: Run, earlier: LeafFilter) -> Iterator[pl.DataFrame]:
+def tonights_leaves(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
     """Yields the rows that deviate or are waived, and those that did or were."""
-    keep = IS_OPEN_OR_WAIVED | earlier.passes
+    keep = IS_OPEN_OR_WAIVED | was_open
     for rows in run_frames(run, LEAVES, lambda leaves: leaves.filter(keep)):
         yield conformed(rows, LEAVES)
 
 
-def expectations_met(run: Run, earlier: LeafFilter) -> Iterator[pl.DataFrame]:
+def expectations_met(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
     """Yields what `--only-deviations` kept of the rows that it left out."""
     yield no_rows(EXPECTATIONS_MET)
     if run.manifest and run.manifest.only_deviations:
-        for rows in run_frames(run, EXPECTATIONS_MET, lambda met: met.filter(earlier.passes)):
+        for rows in run_frames(run, EXPECTATIONS_MET, lambda met: met.filter(was_open)):
             yield conformed(rows, EXPECTATIONS_MET)
 
 
@@ -74,18 +65,22 @@ def look_back(new: Partitions, snapshot: Snapshot) -> tuple[Partitions, list[dat
     def earlier_rows() -> Iterator[pl.DataFrame]:
         yield no_rows(LEAVES).select(*_VALUES, seen_before=pl.lit(None, pl.Date))
         for run in (run for run in snapshot.runs if run.run_date in wanted):
-            of_that_date = (rows.filter(seen_before=run.run_date) for rows in new)
+            parts = (rows.filter(seen_before=run.run_date) for rows in new)
+            if wanted[run.run_date] > _FEW:
+                keep = among((rows["hash"] for rows in parts), wanted[run.run_date])
+            else:
+                keep = pl.col("doc_id").is_in(pl.concat(parts)["doc_id"].to_list())
             with unless_damaged(snapshot):
                 manifest = run.require_whole()
-                yield from _values(run, LeafFilter(of_that_date, wanted[run.run_date]))
+                yield from _values(run, keep)
                 with_every_leaf.extend([] if manifest.only_deviations else [run.run_date])
 
     return new.dealt(earlier_rows()), with_every_leaf
 
 
-def _values(run: Run, wanted: LeafFilter) -> Iterator[pl.DataFrame]:
+def _values(run: Run, keep: pl.Expr) -> Iterator[pl.DataFrame]:
     def query(leaves: pl.LazyFrame) -> pl.LazyFrame:
-        rows = leaves.filter(wanted.passes, ~pl.col("deviates"))
+        rows = leaves.filter(keep, ~pl.col("deviates"))
         return rows.select(*_VALUES, seen_before=pl.lit(run.run_date))
 
     words = pl.col(_WORDS).cast(pl.Categorical)

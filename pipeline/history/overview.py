@@ -35,12 +35,11 @@ _ALIKE = {
     "target": pl.col("target_value"),
     "value": pl.col("observed_value"),
     "source": pl.col("target_source"),
-    "majority": pl.struct("peers", "agreeing", "last_agreed"),
+    "majority": pl.col("peers").hash(1)
+    ^ pl.col("agreeing").hash(2)
+    ^ pl.col("last_agreed").hash(3),
 }
 """For each of these, a path `has_one_` if all its devices have the same."""
-_WORST_FIRST = pl.struct(
-    -pl.col("size").fill_null(0), -pl.col("delta").abs().fill_null(0), "doc_id"
-)
 _DEVICE_COUNTS = ("devices", "joined", "recovered", "missed", "unrepaired", *SEVERITIES)
 
 
@@ -48,6 +47,37 @@ def _rank_of(severity: str) -> pl.Expr:
     """Dates from before there were severities have none, which counts as major."""
     is_minor, is_critical = (pl.col(severity).eq_missing(name) for name in SEVERITIES[::2])
     return 1 - is_minor.cast(pl.Int8) + is_critical
+
+
+class _PathTotals(Totals):
+    """Adds up the members of each problem at each path, and keeps the `WORST` of them."""
+
+    def __init__(self, scratch: Location) -> None:
+        super().__init__(
+            scratch,
+            [*_SIDE, "path"],
+            pl.col("count").sum(),
+            pl.col("rank", "size", "^last_hash_.*$").max(),
+            pl.col("first_sighting", "^first_hash_.*$").min(),
+            pl.col("accepted").drop_nulls().min(),
+            pl.col("is_accepted").all(),
+            pl.col("row"),
+        )
+
+    def grouped(self, rows: pl.DataFrame) -> pl.DataFrame:
+        totals = super().grouped(rows.with_row_index("row"))
+        candidates = totals.select("row").with_row_index("group").explode("row")
+        for name in ("size", "delta"):
+            if rows[name].count():
+                far = pl.col("far")
+                candidates = candidates.with_columns(
+                    far=rows[name].abs().fill_null(0)[candidates["row"]]
+                )
+                candidates = candidates.filter(far == far.max().over("group"))
+        first = pl.col("row").min_by("doc_id")
+        candidates = candidates.with_columns(rows["doc_id"][candidates["row"]])
+        worst = candidates.group_by("group").agg(first).sort("group")["row"]
+        return totals.drop("row").hstack(rows[list(WORST)][worst])
 
 
 class Overview:
@@ -62,27 +92,16 @@ class Overview:
         self._labels = Totals(scratch, [*_SIDE, "label", "value"], count)
         self._devices = Totals(scratch, ["problem_id"], pl.col(_DEVICE_COUNTS).sum())
         self._followers = Totals(scratch, ["problem_id"], pl.col("followed").sum())
-        self._paths = Totals(
-            scratch,
-            [*_SIDE, "path"],
-            count,
-            pl.col("rank", "size", "^last_hash_.*$").max(),
-            pl.col("first_sighting", "accepted", "^first_hash_.*$").min(),
-            pl.col("is_accepted").all(),
-            pl.col(WORST).min_by(_WORST_FIRST),
-        )
+        self._paths = _PathTotals(scratch)
 
     def add(self, devices: pl.DataFrame, drift: pl.DataFrame) -> None:
         is_compared = devices.select(IS_COMPARED).to_series()
         drift = drift.with_columns(is_compared=is_compared[drift["device"]])
         self._count(devices, drift)
         members = _members(drift)
-        hashes = {name: value.hash() for name, value in _ALIKE.items()}
-        self._paths.add(
-            members.with_columns(
-                **{f"first_hash_{name}": value for name, value in hashes.items()}, count=1
-            ).with_columns(**{f"last_hash_{name}": f"first_hash_{name}" for name in hashes})
-        )
+        hashes = members.select(**{name: value.hash() for name, value in _ALIKE.items()})
+        ends = (one.alias(f"{end}_hash_{one.name}") for one in hashes for end in ("first", "last"))
+        self._paths.add(members.with_columns(*ends, count=1))
         by_device = members.group_by("problem_id", "device").agg(
             pl.col("is_open", "was_open", "is_seen", "is_unrepaired").any(),
             pl.col("open_rank").max(),

@@ -23,7 +23,6 @@ from pipeline.history.devices import (
 )
 from pipeline.history.frames import (
     Partitions,
-    no_rows,
     partitions_for,
     scan,
     state_frames,
@@ -77,7 +76,8 @@ class Step:
         tonight = counts.documents + counts.deviations + (counts.waived or 0)
         before = earlier.rows(DEVICES) + earlier.rows(DRIFT) if earlier else 0
         layout = Partitions(partitions_for(max(tonight, before)), scratch)
-        both = layout.dealt(named_devices(run)), layout.dealt(state_frames(earlier, DEVICES))
+        tables = named_devices(run), state_frames(earlier, DEVICES)
+        both = [layout.dealt(frames, keeps_ids=True) for frames in tables]
         self._devices = layout.like(
             next_devices(named, known, run.run_date, self._manifest)
             for named, known in zip(*both, strict=True)
@@ -90,7 +90,7 @@ class Step:
 
         known = pl.concat(state_frames(self._earlier, LIFECYCLES))
         former = devices.like(self._numbered(self._dealt(self._earlier, FORMER)))
-        held = self._numbered(carried.columns("doc_id", "path", "deviates", *_MEMBER))
+        held = self._numbered(carried.columns("id", "path", "deviates", *_MEMBER))
         members = (
             pl.concat([rows.filter("deviates")[KEY + _MEMBER], left], how="diagonal")
             for rows, left in zip(held, former, strict=True)
@@ -135,14 +135,14 @@ class Step:
 
     def _changes(self, carried: Partitions) -> Partitions:
         devices, run = self._devices, self._run
-        was_open = leaves.LeafFilter(carried.columns("doc_id", "path"), len(carried))
+        was_open = leaves.among(map(_hashes, carried.columns("id", "path")), len(carried))
         tonight = devices.dealt(leaves.tonights_leaves(run, was_open))
         met = devices.dealt(leaves.expectations_met(run, was_open))
         new = map(
             _new_deviations,
-            devices.columns("doc_id", "presence", "seen_before"),
-            tonight.columns("doc_id", "path", "deviates"),
-            carried.columns("doc_id", "path"),
+            devices.columns("id", "doc_id", "presence", "seen_before"),
+            tonight.columns("id", "path", "deviates"),
+            carried.columns("id", "path"),
         )
         looked_back, dates_with_every_leaf = leaves.look_back(devices.like(new), self._snapshot)
         night = Night(run, self._manifest, self._policy, dates_with_every_leaf)
@@ -178,14 +178,14 @@ class Step:
                 if not before[-1].require_whole().only_deviations:
                     had_it = devices.dealt(leaves.with_targets(before[-1], targets, if_met=False))
                     meet_it = devices.dealt(leaves.with_targets(run, targets, if_met=True))
-                    seen = devices.columns("doc_id", "device", "seen_before")
+                    seen = devices.columns("id", "device", "seen_before")
                     return (
                         now.join(then, now.columns, "anti").join(
-                            ids.filter(seen_before=before[-1].run_date), "doc_id"
+                            ids.filter(seen_before=before[-1].run_date), "id"
                         )
                         for now, then, ids in zip(meet_it, had_it, seen, strict=True)
                     )
-        return self._numbered([no_rows(FOLLOWERS)] * devices.count)
+        return self._numbered(self._dealt(None, FOLLOWERS))
 
     def _write_episodes(self, closed: Partitions, out: StateWriter) -> None:
         """Adds tonight's to those of the month so far, of which large files are only copied."""
@@ -216,8 +216,10 @@ class Step:
 
     def _numbered(self, parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """The rows of a device that has been forgotten drop out here."""
-        for rows, devices in zip(parts, self._devices.columns("doc_id", "device"), strict=True):
-            yield rows.join(devices, "doc_id", maintain_order="left").drop("doc_id")
+        for rows, devices in zip(parts, self._devices.columns("id", "device"), strict=True):
+            number = rows[["id"]].join(devices, "id", "left", maintain_order="left")["device"]
+            rows = rows.drop("id").with_columns(number)
+            yield rows.drop_nulls("device") if number.has_nulls() else rows
 
 
 def _with_ids(rows: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
@@ -228,6 +230,12 @@ def _new_deviations(
     devices: pl.DataFrame, tonight: pl.DataFrame, carried: pl.DataFrame
 ) -> pl.DataFrame:
     """Returns those that the state has no row for, of devices that were `seen_before`."""
-    known = devices.filter(IS_COMPARED).drop_nulls("seen_before")["doc_id", "seen_before"]
-    rows = tonight.filter("deviates").drop("deviates").join(known, "doc_id")
-    return rows.join(carried, ["doc_id", "path"], "anti")
+    known = devices.filter(IS_COMPARED).drop_nulls("seen_before")
+    rows = tonight.filter("deviates") if len(known) else tonight.clear()
+    rows = rows.select("id", hash=leaves.LEAF_HASH)
+    rows = rows.filter(~pl.col("hash").is_in(_hashes(carried).implode()))
+    return rows.join(known, "id")["hash", "doc_id", "seen_before"]
+
+
+def _hashes(rows: pl.DataFrame) -> pl.Series:
+    return rows.select(leaves.LEAF_HASH).to_series()

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from pipeline.base.figures import counted, excerpts, figure, typed
 from pipeline.base.vocabulary import MASK
 
@@ -38,15 +40,22 @@ _ROWS_AT_ONCE = 10_000
 
 def titles_of(problems: "pl.DataFrame", run_date: date) -> "pl.Series":
     import polars as pl
-    import pyarrow as pa
 
     def parts(facts: Facts) -> list[str]:
         pieces = _TERM.split(_wording(facts, run_date))
         pieces[1::2] = [_term(name, facts) for name in pieces[1::2]]
         return pieces
 
-    rows = problems.drop("paths").iter_rows(named=True, buffer_size=_ROWS_AT_ONCE)
-    return pl.Series(pa.array(map(parts, rows), pa.list_(pa.large_string())))
+    def of_some(rows: pl.DataFrame) -> pl.Series:
+        names = rows.columns
+        columns = (column.to_list() for column in rows)
+        titles = [parts(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+        # Polars makes a column of lists far faster from JSON than from Python's lists.
+        texts = pl.Series(map(msgspec.json.encode, titles), dtype=pl.Binary).cast(pl.String)
+        return texts.str.json_decode(pl.List(pl.String))
+
+    none = pl.Series(dtype=pl.List(pl.String))
+    return pl.concat([none, *map(of_some, problems.drop("paths").iter_slices(_ROWS_AT_ONCE))])
 
 
 def source_of(leaf: Facts, run_date: date) -> str | None:

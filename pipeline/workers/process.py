@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple
 
 from pipeline.base.errors import TransientError
 
-_ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def collect_garbage_seldom() -> None:
@@ -30,10 +30,10 @@ def collect_garbage_seldom() -> None:
     atexit.register(gc.freeze)
 
 
-def become_a_worker() -> None:
+def become_a_worker(polars_threads: int = 1) -> None:
     """For a process of our own, before it imports the engine."""
     # With one process a core, more threads would only get in each other's way.
-    os.environ.update(_ONE_THREAD)
+    os.environ.update(_ONE_THREAD, POLARS_MAX_THREADS=str(polars_threads))
     # Arrow's own allocator keeps clearing fresh pages, where the system's reuses NumPy's.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # glibc gives large blocks back to the system at once, and each batch would fault them in
