@@ -1,6 +1,7 @@
 """Tables as Polars frames, a partition at a time, so that memory stays flat as a fleet grows."""
 
 import io
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ Query = Callable[[pl.LazyFrame], pl.LazyFrame]
 ROWS_A_PARTITION = 250_000
 _MOST_PARTITIONS = 256
 """The pieces to which rows are dealt grow with the square of this."""
+_BYTES_IN_MEMORY = 192 << 20
 _MOST_PENDING, _SPILLED_PARTS = 4 * ROWS_A_PARTITION, 32
 ID = pl.col("doc_id").hash(0).cast(pl.UInt128) * 2**64 + pl.col("doc_id").hash(1)
 """Stands for a `doc_id`, at a third of the cost to join and to spill. 128 bits do not collide."""
@@ -142,10 +144,31 @@ class _Spilled:
         return rows.collect(engine="in-memory")
 
 
-class Partitions:
-    """A table in `count` parts. With more than one, they wait in files under `scratch`."""
+class Scratch:
+    """Where the tables of one step wait: in memory up to a budget, and then in files."""
 
-    def __init__(self, count: int, scratch: Location) -> None:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.room: float = _BYTES_IN_MEMORY
+
+    def has_room_for(self, rows: pl.DataFrame, owner: object) -> bool:
+        """If so, the room is taken for as long as the owner lives."""
+        # The estimate of Polars leaves out the 16 bytes that each text has besides its letters.
+        size = rows.estimated_size() + 16 * len(rows) * rows.dtypes.count(pl.String())
+        if size > self.room:
+            return False
+        self._take(size)
+        weakref.finalize(owner, self._take, -size)
+        return True
+
+    def _take(self, size: float) -> None:
+        self.room -= size
+
+
+class Partitions:
+    """A table in `count` parts. A part may be made of several pieces."""
+
+    def __init__(self, count: int, scratch: Scratch) -> None:
         self.count, self.scratch = count, scratch
         self._rows = 0
         self._pieces: list[list[pl.DataFrame | _Spilled]] = [[] for _ in range(count)]
@@ -180,8 +203,8 @@ class Partitions:
 
     def add(self, number: int, rows: pl.DataFrame) -> None:
         self._rows += len(rows)
-        if self.count == 1:
-            self._pieces[0].append(rows)
+        if self.count == 1 or self.scratch.has_room_for(rows, self):
+            self._pieces[number].append(rows)
             return
         file = Path(self._folder.path, f"{number}.{len(self._pieces[number])}.arrow")
         self._pieces[number].append(_Spilled(rows, file))
@@ -216,7 +239,7 @@ class Partitions:
 
     @cached_property
     def _folder(self) -> Location:
-        return scratch_folder_of(self, within=self.scratch)
+        return scratch_folder_of(self, within=self.scratch.folder)
 
 
 class Totals:
@@ -226,7 +249,7 @@ class Totals:
     as the sum of a column of ones.
     """
 
-    def __init__(self, scratch: Location, by: Sequence[str], *aggregates: pl.Expr) -> None:
+    def __init__(self, scratch: Scratch, by: Sequence[str], *aggregates: pl.Expr) -> None:
         self._scratch, self._by, self._aggregates = scratch, by, aggregates
         self._pending: list[pl.DataFrame] = []
         self._spilled: Partitions | None = None

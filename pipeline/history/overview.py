@@ -14,7 +14,7 @@ from pipeline.base.vocabulary import SEVERITIES
 from pipeline.history.changes import first_that_holds
 from pipeline.history.clustering import MILD, is_most
 from pipeline.history.devices import IS_COMPARED, presences
-from pipeline.history.frames import Totals, conformed, state_frames
+from pipeline.history.frames import Scratch, Totals, conformed, state_frames
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import State
@@ -52,7 +52,7 @@ def _rank_of(severity: str) -> pl.Expr:
 class _PathTotals(Totals):
     """Adds up the members of each problem at each path, and keeps the `WORST` of them."""
 
-    def __init__(self, scratch: Location) -> None:
+    def __init__(self, scratch: Scratch) -> None:
         super().__init__(
             scratch,
             [*_SIDE, "path"],
@@ -83,7 +83,7 @@ class _PathTotals(Totals):
 class Overview:
     """Takes a date's devices and drift, a partition at a time. The rows have a `device` number."""
 
-    def __init__(self, scratch: Location, rollouts: pl.Series) -> None:
+    def __init__(self, scratch: Scratch, rollouts: pl.Series) -> None:
         self._rollouts = rollouts
         self._presences: list[tuple[str, bool | None, int]] = []
         self._counts, self._fleet = Counter[str](), 0
@@ -220,7 +220,7 @@ class Overview:
 def overview_of(state: State, ids: pl.Series, scratch: Location) -> tuple[Row, pl.DataFrame]:
     """Returns the counts and the problems of some devices of a stored step."""
     known = pl.concat(state_frames(state, LIFECYCLES))
-    overview = Overview(scratch, known.filter(cause="target")["problem_id"])
+    overview = Overview(Scratch(scratch), known.filter(cause="target")["problem_id"])
     is_chosen = pl.col("doc_id").is_in(ids.implode())
     tables = (state_frames(state, table, is_chosen) for table in (DEVICES, DRIFT))
     for devices, drift in zip(*tables, strict=True):

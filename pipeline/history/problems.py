@@ -5,10 +5,9 @@ from datetime import date
 
 import polars as pl
 
-from pipeline.base.storage import Location
 from pipeline.history.changes import KEY, first_that_holds
 from pipeline.history.devices import days_since
-from pipeline.history.frames import Totals, conformed, word
+from pipeline.history.frames import Scratch, Totals, conformed, word
 from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
 
 IS_OPEN = pl.col("deviates") & pl.col("change").is_not_null()
@@ -40,7 +39,7 @@ def with_problems(changes: pl.DataFrame, placed: pl.DataFrame) -> pl.DataFrame:
 class Lifecycles:
     """Takes the drift a partition at a time, and moves each problem on by one date."""
 
-    def __init__(self, scratch: Location) -> None:
+    def __init__(self, scratch: Scratch) -> None:
         flags = pl.col("is_open", "is_gain").any()
         self._held = Totals(scratch, ["problem_id"], flags)
         self._ended = Totals(scratch, ["problem_id"], pl.col("endings", *ENDINGS).sum())

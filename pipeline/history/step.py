@@ -23,6 +23,7 @@ from pipeline.history.devices import (
 )
 from pipeline.history.frames import (
     Partitions,
+    Scratch,
     partitions_for,
     scan,
     state_frames,
@@ -66,7 +67,7 @@ class Step:
         of the others.
         """
         self._earlier, self._run, self._snapshot, self._pruned = earlier, run, snapshot, pruned
-        self._manifest, self._scratch = run.require_whole(), scratch
+        self._manifest, self._scratch = run.require_whole(), Scratch(scratch)
         self._before: dict[str, Any] = next(
             next(state_frames(earlier, TOTALS)).iter_rows(named=True), {}
         )
@@ -75,7 +76,7 @@ class Step:
         counts = self._manifest.counts
         tonight = counts.documents + counts.deviations + (counts.waived or 0)
         before = earlier.rows(DEVICES) + earlier.rows(DRIFT) if earlier else 0
-        layout = Partitions(partitions_for(max(tonight, before)), scratch)
+        layout = Partitions(partitions_for(max(tonight, before)), self._scratch)
         tables = named_devices(run), state_frames(earlier, DEVICES)
         both = [layout.dealt(frames, keeps_ids=True) for frames in tables]
         self._devices = layout.like(

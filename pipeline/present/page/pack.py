@@ -7,8 +7,9 @@ keeps its worst ones, and the page says how many there are in all.
 
 import base64
 import gzip
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 from operator import itemgetter
@@ -23,14 +24,14 @@ from pipeline.report.date_reader import DateReader
 _MOST_ROWS = 400_000
 _LIKELY_TO_FIT = 150_000
 """Up to so many rows are first tried whole, which spares ranking them."""
-_SAMPLE = 8000
+_SAMPLE = 6000
 _MOST_LABELS = 20
 
 ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
 """How a deviation ended. The page keeps a target that moved to meet the device apart from a fix."""
 
 _ROWS = f"""
-WITH drift AS (
+WITH drift AS NOT MATERIALIZED (
     SELECT *, presence = 'compared' AS compared
     FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
 ),
@@ -52,13 +53,23 @@ SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver
 FROM found
 """
 """A `lot` is the open rows of one problem, or all those that ended in one way."""
-_RANKED = f"""
-SELECT *, row_number() OVER (
-    PARTITION BY lot ORDER BY severity_rank(severity) DESC, size DESC, doc_id, path
-) AS turn
-FROM ({_ROWS})"""
-_ORDER = "ORDER BY (state = 'gone' OR NOT is_open) AND turn > 200, turn, problem_id, state"
+_IS_SPARE = "(state = 'gone' OR NOT is_open)"
+_SPARE_ROWS = 200
+_ORDER = f"ORDER BY {_IS_SPARE} AND turn > {_SPARE_ROWS}, turn, problem_id, state"
 """Each problem and each kind of ending has some rows, before the open drift takes what is left."""
+_WORST_ROWS = f"""
+WITH lots AS (
+    SELECT lot, min(
+        {{rank: -severity_rank(severity), size: -coalesce(size, 0), doc_id: doc_id, path: path}},
+        if({_IS_SPARE}, $spare_turns, $turns)
+    ) AS worst
+    FROM ({_ROWS}) GROUP BY lot
+),
+chosen AS (
+    SELECT lot, leaf.doc_id, leaf.path, turn
+    FROM (SELECT lot, unnest(worst) AS leaf, generate_subscripts(worst, 1) AS turn FROM lots)
+)
+SELECT *, row_number() OVER ({_ORDER}) AS place FROM ({_ROWS}) JOIN chosen USING (doc_id, path, lot)"""
 _DEVICES = """(
 SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS last_seen, labels,
     deviations
@@ -93,10 +104,11 @@ class Packs(NamedTuple):
 
 def packs_of(reader: DateReader, room: int) -> Packs:
     """`room` is the bytes that are left on the page."""
-    states, lots = Counter[str](), Counter[str]()
-    for state, lot, count in _counts(reader, _ROWS, "state, lot"):
+    states, lots, spare = Counter[str](), Counter[str](), Counter[str]()
+    for state, lot, is_spare, count in _counts(reader, _ROWS, f"state, lot, {_IS_SPARE}"):
         states[state] += count
         lots[lot] += count
+        spare[lot] += count * is_spare
     totals = {"state": states, "presence": dict(_counts(reader, _DEVICES, "presence"))}
     in_all, fleet = (sum(counts.values()) for counts in totals.values())
     devices = _packed(_devices(reader, _DEVICES)) if fleet <= _MOST_ROWS else ""
@@ -112,22 +124,36 @@ def packs_of(reader: DateReader, room: int) -> Packs:
     if in_all <= _LIKELY_TO_FIT and len(rows := pack(f"({_ROWS})", _MOST_ROWS)) <= room:
         return Packs(rows, devices, in_all, in_all)
 
-    # They are ranked once, into a table of this connection, as it takes several tries to fit them.
-    reader.db.execute(
-        f"""CREATE TEMP TABLE page_rows AS SELECT *, row_number() OVER ({_ORDER}) AS place
-        FROM (FROM ({_RANKED}) {_ORDER} LIMIT {_MOST_ROWS})"""
-    )
+    # The worst are found once, into a table of this connection, as it takes tries to fit them.
+    of_problems = lots - spare
+    turns = {
+        "turns": _turns(of_problems.values(), _MOST_ROWS),
+        "spare_turns": max(_turns(spare.values(), _MOST_ROWS - of_problems.total()), _SPARE_ROWS),
+    }
+    reader.db.execute(f"CREATE TEMP TABLE page_rows AS {_WORST_ROWS}", turns)
 
     def worst(count: int) -> str:
         return pack(f"(FROM page_rows WHERE place <= {count})", count)
 
-    # A sample tells how many rows may fit, and each try that is too large tells it better.
-    rows = worst(count := _SAMPLE)
+    # Two samples tell what one more row takes, and each try that is too large tells it better.
+    small, rows = len(worst(_SAMPLE)), worst(count := 4 * _SAMPLE)
     if count < in_all and len(rows) < room:
-        rows = worst(count := min(in_all, _MOST_ROWS, 3 * count * room // len(rows)))
+        more = 0.97 * (room - len(rows)) * (count - _SAMPLE) / max(len(rows) - small, 1)
+        rows = worst(count := min(in_all, _MOST_ROWS, count + int(more)))
     while len(rows) > room and count:
         rows = worst(count := int(0.95 * min(count, in_all + fleet) * room / len(rows)))
     return Packs(rows, devices, min(count, in_all), in_all)
+
+
+def _turns(sizes: Collection[int], rows: int) -> int:
+    """Returns how many rows each lot has to give, at most, for so many in all.
+
+    >>> _turns([2, 50, 900], rows=100)
+    49
+    """
+    limits = range(1, max(rows, 1) + 1)
+    wanted = min(rows, sum(sizes))
+    return 1 + bisect_left(limits, wanted, key=lambda limit: sum(min(one, limit) for one in sizes))
 
 
 def _counts(reader: DateReader, rows: str, columns: str) -> list[Any]:
