@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, settings
 import pipeline
 from pipeline.cli import main
 from pipeline.cli import run as run_command
-from pipeline.job import run as job
 from pipeline.workers.process import collect_garbage_seldom
 from tests.support import IS_THOROUGH, Report, write_lines
 
@@ -57,13 +56,6 @@ class Outcome(NamedTuple):
 @pytest.fixture(autouse=True)
 def _in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def _without_history(request, monkeypatch):
-    """The history's step takes three quarters of a small run. Readers work out what they miss."""
-    if request.node.get_closest_marker("without_history") and not IS_THOROUGH:
-        monkeypatch.setattr(job, "store_history", lambda summary, *_: summary)
 
 
 @pytest.fixture(scope="session")

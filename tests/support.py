@@ -17,6 +17,7 @@ from pathlib import Path
 import duckdb
 
 import pipeline
+from pipeline.history import frames
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "data/samples"
@@ -88,16 +89,35 @@ def without_history(report, but=lambda file: False):
     Of the files that it stores, those stay that `but` picks.
     """
     folder = Path(report, "_history")
-    before = {file: file.read_bytes() for file in folder.glob("*")}
+    before = {file: file.read_bytes() for file in history_files(report)}
     yield
-    # Their checksums differ from run to run, and a seeded choice has to meet them in one order.
-    for file in sorted(
-        set(folder.glob("*")) - before.keys(), key=lambda f: f.name.split(".")[1::3]
-    ):
+    # Their keys differ from run to run, and a seeded choice has to meet them in one order.
+    added = set(history_files(report)) - before.keys()
+    for file in sorted(added, key=lambda file: (file.parent.name.split(".")[:2], file.name)):
         if not but(file):
             file.unlink()
     for file, content in before.items():
+        file.parent.mkdir(exist_ok=True)
         file.write_bytes(content)
+    for state in folder.glob("*/"):
+        if state.is_dir() and not any(state.iterdir()):
+            state.rmdir()
+
+
+def in_small_partitions(monkeypatch, rows):
+    """Makes the history's step treat a few devices as it does millions."""
+    monkeypatch.setattr(frames, "ROWS_A_PARTITION", rows)
+    monkeypatch.setattr(frames, "BYTES_IN_MEMORY", 20 * rows)
+
+
+def history_files(report="report", pattern="**/*"):
+    return sorted(path for path in Path(report, "_history").glob(pattern) if path.is_file())
+
+
+def stored_states(report="report"):
+    """The kind and date of each, as `step.2026-03-01`."""
+    folders = {file.parent.name for file in history_files(report, "*/*")}
+    return sorted(folder.rsplit(".", 2)[0] for folder in folders)
 
 
 @cache

@@ -42,6 +42,7 @@ class Night(NamedTuple):
     policy: Policy
     dates_with_every_leaf: Sequence[date]
     """Those of the earlier dates that were looked back at."""
+    last_pruned: date | None
 
 
 class Inputs(NamedTuple):
@@ -348,7 +349,7 @@ def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.Data
     rows = paired.with_columns(change=_CHANGE, are_values_known=_are_values_known(night))
     rows = rows.with_columns(cause=_cause(night, rows["previous_waiver"].count() > 0))
     if len(causes):
-        rows = _with_kept_causes(rows, causes)
+        rows = _with_kept_causes(rows, causes, night.last_pruned)
 
     def of_the_episode(if_new: pl.Expr, name: str) -> pl.Expr:
         return pl.when(_IS_NEW).then(if_new).otherwise(f"previous_{name}")
@@ -384,14 +385,19 @@ def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.Data
     )[_COLUMNS]
 
 
-def _with_kept_causes(rows: pl.DataFrame, causes: pl.DataFrame) -> pl.DataFrame:
+def _with_kept_causes(
+    rows: pl.DataFrame, causes: pl.DataFrame, last_pruned: date | None
+) -> pl.DataFrame:
     """A date that is run again gets what it once read from a date that has been pruned since."""
     kept = ("cause", "previous_target_value", "previous_observed_value")
     causes = causes.rename({name: f"kept_{name}" for name in kept}).unique(KEY, keep="first")
     rows = _joined(rows, causes, [*KEY, "target_value", "observed_value"])
-    applies = _IS_NEW & _HAD_NO_ROW & ~_is_secret(_TONIGHT) & pl.col("kept_cause").is_not_null()
+    applies = _IS_NEW & _HAD_NO_ROW & (pl.col("seen_before") <= last_pruned)
+    # The value may have become a secret since.
+    rows = rows.with_columns(pl.when(~_is_secret(_TONIGHT)).then("kept_cause"))
     return rows.with_columns(
-        pl.when(applies).then(f"kept_{name}").otherwise(name).alias(name) for name in kept
+        pl.when(applies).then(pl.coalesce(f"kept_{name}", name)).otherwise(name).alias(name)
+        for name in kept
     )
 
 

@@ -44,8 +44,8 @@ def next_devices(
 ) -> pl.DataFrame:
     """Returns the rows of `DEVICES` numbered as `device`.
 
-    For the rest of the step they also have `was_gone`, `has_left`, `has_same_rules` and
-    `previous_seen_labels`.
+    For the rest of the step they also have `was_known`, `was_gone`, `has_left`, `has_same_rules`
+    and `previous_seen_labels`.
     """
     was_gone = pl.col("presence") == "gone"
     earlier = earlier.filter(~(was_gone & (days_since("last_named", run_date) > DAYS_REMEMBERED)))
@@ -105,6 +105,7 @@ def next_devices(
         deviations=pl.when(~has_left)
         .then(at_last_sighting(pl.col("deviations"), "deviations"))
         .fill_null(0),
+        was_known=pl.col("previous_presence").is_not_null(),
         was_gone=was_gone,
         has_left=has_left,
         has_same_rules=IS_COMPARED & has_same_rules.fill_null(False),

@@ -18,8 +18,8 @@ Query = Callable[[pl.LazyFrame], pl.LazyFrame]
 ROWS_A_PARTITION = 250_000
 _MOST_PARTITIONS = 256
 """The pieces to which rows are dealt grow with the square of this."""
-_BYTES_IN_MEMORY = 192 << 20
-_MOST_PENDING, _SPILLED_PARTS = 4 * ROWS_A_PARTITION, 32
+BYTES_IN_MEMORY = 192 << 20
+_SPILLED_PARTS = 32
 ID = pl.col("doc_id").hash(0).cast(pl.UInt128) * 2**64 + pl.col("doc_id").hash(1)
 """Stands for a `doc_id`, at a third of the cost to join and to spill. 128 bits do not collide."""
 _TYPES: dict[Type, pl.DataType] = {
@@ -149,7 +149,7 @@ class Scratch:
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self.room: float = _BYTES_IN_MEMORY
+        self.room: float = BYTES_IN_MEMORY
 
     def has_room_for(self, rows: pl.DataFrame, owner: object) -> bool:
         """If so, the room is taken for as long as the owner lives."""
@@ -255,9 +255,9 @@ class Totals:
         self._spilled: Partitions | None = None
 
     def add(self, rows: pl.DataFrame) -> None:
-        if sum(map(len, self._pending)) > _MOST_PENDING:
+        if sum(map(len, self._pending)) > 4 * ROWS_A_PARTITION:
             self._pending = [self.grouped(pl.concat(self._pending))]
-        if sum(map(len, self._pending)) > _MOST_PENDING // 2:
+        if sum(map(len, self._pending)) > 2 * ROWS_A_PARTITION:
             if self._spilled is None:
                 self._spilled = Partitions(_SPILLED_PARTS, self._scratch)
             self._spilled.deal(self._pending, self._by[0])

@@ -55,7 +55,7 @@ def _causes(files: Iterable[tuple[Location, Location]], pruned: date) -> Iterato
         is_after_pruned = IS_COMPARED & (pl.col("seen_before") <= pruned)
         ids = scan(devices).filter(is_after_pruned).select("doc_id").collect()
         if len(ids):
-            rows = scan(drift).filter(pl.col("cause").is_not_null(), change="new")
+            rows = scan(drift).filter(change="new")
             rows = rows.join(ids.lazy(), "doc_id", "semi", maintain_order="left")
             yield conformed(rows.select(no_rows(CAUSES).columns).collect(), CAUSES)
 

@@ -146,11 +146,13 @@ class Step:
             carried.columns("id", "path"),
         )
         looked_back, dates_with_every_leaf = leaves.look_back(devices.like(new), self._snapshot)
-        night = Night(run, self._manifest, self._policy, dates_with_every_leaf)
-        inputs = tonight, met, carried, looked_back, self._dealt(self._pruned, CAUSES)
+        last_pruned = self._pruned.run_date if self._pruned else None
+        night = Night(run, self._manifest, self._policy, dates_with_every_leaf, last_pruned)
+        earlier = met, carried, looked_back, self._dealt(self._pruned, CAUSES)
+        inputs = self._numbered(tonight, are_new=True), *map(self._numbered, earlier)
         return devices.like(
             changes_of(its_devices, Inputs(*its_inputs), night)
-            for its_devices, *its_inputs in zip(devices, *map(self._numbered, inputs), strict=True)
+            for its_devices, *its_inputs in zip(devices, *inputs, strict=True)
         )
 
     def _followers(
@@ -215,9 +217,14 @@ class Step:
     def _dealt(self, state: State | None, table: Table) -> Partitions:
         return self._devices.dealt(state_frames(state, table))
 
-    def _numbered(self, parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        """The rows of a device that has been forgotten drop out here."""
-        for rows, devices in zip(parts, self._devices.columns("id", "device"), strict=True):
+    def _numbered(
+        self, parts: Iterable[pl.DataFrame], *, are_new: bool = False
+    ) -> Iterator[pl.DataFrame]:
+        """Unless rows `are_new`, those of a device that has been forgotten drop out here."""
+        for rows, devices in zip(
+            parts, self._devices.columns("id", "device", "was_known"), strict=True
+        ):
+            devices = devices if are_new else devices.filter("was_known")
             number = rows[["id"]].join(devices, "id", "left", maintain_order="left")["device"]
             rows = rows.drop("id").with_columns(number)
             yield rows.drop_nulls("device") if number.has_nulls() else rows

@@ -122,7 +122,7 @@ TOTALS = Table(
 )
 CAUSES = Table(
     "causes",
-    "Only `prune` writes it. One row is a new deviation whose cause was read from a pruned date.",
+    "Only `prune` writes it. One row is a new deviation that looked back at a pruned date.",
     (
         Column("doc_id", Type.TEXT),
         *columns_of(Type.WORD, "path", "cause"),

@@ -92,7 +92,11 @@ class LabelSecrecy:
             is_secret |= entries["text"].str.contains(MAY_BE_JSON)
         if not is_secret.any():
             return labels
-        texts = entries["text"].scatter(is_secret.arg_true(), MASK).to_arrow().cast(pa.string())
+        texts = entries["text"].scatter(is_secret.arg_true(), MASK).to_arrow()
         return pa.MapArray.from_arrays(
-            labels.offsets, labels.keys, texts, labels.type, mask=labels.is_null()
+            labels.offsets,
+            labels.keys,
+            texts.cast(labels.type.item_type),
+            labels.type,
+            mask=labels.is_null(),
         )

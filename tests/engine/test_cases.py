@@ -7,8 +7,6 @@ import pytest
 from tests import reference
 from tests.support import ROOT, write
 
-pytestmark = pytest.mark.without_history
-
 CASES = [json.loads(line) for line in (ROOT / "tests/cases.jsonl").read_text("utf-8").splitlines()]
 EXPECTED = {json.loads(case["record"])["doc_id"]: case["expected"] for case in CASES}
 

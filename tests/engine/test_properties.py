@@ -8,7 +8,6 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,8 +19,6 @@ from tests import reference
 from tests.engine import strategies
 from tests.engine.strategies import write
 from tests.support import Report, lines, pair
-
-pytestmark = pytest.mark.without_history
 
 seeds = st.integers(0, 2**32)
 ANCHOR = pair("anchor", {"sure": "there"}, {"sure": "there"}, model="of no override")

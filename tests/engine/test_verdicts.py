@@ -8,8 +8,6 @@ import pytest
 import pipeline
 from tests.support import pair
 
-pytestmark = pytest.mark.without_history
-
 
 def leaf(target, observed, **tolerance):
     pairs = pl.DataFrame([pair("d", f'{{"v": {target}}}', f'{{"v": {observed}}}')])

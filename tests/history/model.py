@@ -2,25 +2,54 @@
 
 import json
 from collections import defaultdict
+from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
 
 
 class Night(NamedTuple):
-    """The rows that one run wrote."""
+    """The rows that one run wrote, and its manifest."""
 
-    rules_hash: str
+    manifest: dict
     documents: list
     rejects: list
     leaves: list
+    expectations_met: list | None
 
     @classmethod
     def of(cls, report):
         def rows(table):
-            return [row for (row,) in report.rows(table, "struct_pack(*COLUMNS(*))")]
+            if (report.folder / table).exists():
+                return [row for (row,) in report.rows(table, "struct_pack(*COLUMNS(*))")]
+            return None
 
         manifest = json.loads((report.folder / "manifest.json").read_text())
-        return cls(manifest["rules_hash"], *map(rows, cls._fields[1:]))
+        return cls(manifest, *map(rows, cls._fields[1:]))
+
+    def policies(self, labels):
+        """The rules, and the overrides for these labels."""
+        rules = self.manifest["rules"]
+        overrides = [
+            override
+            for override in rules.get("overrides", ())
+            if all(labels.get(name) in values for name, values in override["when"].items())
+        ]
+        return [rules, *overrides]
+
+    def lists(self, option, labels, path):
+        """The fleets' patterns are a key at the top, or at any depth."""
+        entries = (entry for policy in self.policies(labels) for entry in policy.get(option, ()))
+        return any((one["field"] if option == "expect" else one).endswith(path) for one in entries)
+
+    def waives(self, day, path):
+        waivers = self.manifest["rules"].get("waivers", ())
+        return any(path in one["fields"] and str(day) <= one["until"] for one in waivers)
+
+
+class Deviation(NamedTuple):
+    row: dict
+    days: list
+    """Those on which it was seen."""
 
 
 def masked(row):
@@ -43,6 +72,88 @@ class Model:
                 shown = masked(row) if row["path"] in secrets else row
                 self.leaves[day, row["doc_id"]][row["path"]] = {"expected": None} | shown
         self.ids = {doc_id for _, doc_id in [*self.documents, *self.rejected]}
+        self.open, self._changes, self._closed, self._known_from = {}, [], [], {}
+        for doc_id in self.ids:
+            self._follow(doc_id)
+
+    def _follow(self, doc_id):
+        """Fills in what is `open` on a device after each date, and what changed."""
+        deviations, start, last_named, is_gone = {}, date.min, None, False
+        for day in self.dates:
+            if is_gone and last_named and (day - last_named).days > 365:
+                deviations, start = {}, day
+            self._known_from[day, doc_id] = start
+            last_named = day if self.is_named(day, doc_id) else last_named
+            is_gone = not (self.is_seen(day, doc_id) or self.is_missed(day, doc_id))
+            if self.is_compared(day, doc_id):
+                deviations = self._judge(day, doc_id, deviations)
+            elif not is_gone:
+                self._changes += [(day, doc_id, path, "unknown") for path in deviations]
+            self.open[day, doc_id] = deviations
+
+    def _judge(self, day, doc_id, before):
+        now = {}
+        for path, row in self.leaves[day, doc_id].items():
+            if row["deviates"]:
+                now[path] = Deviation(row, [*(before[path].days if path in before else ()), day])
+                self._changes.append((day, doc_id, path, "persisting" if path in before else "new"))
+        for path in before.keys() - now.keys():
+            change = self._ending(day, doc_id, path, before[path])
+            self._changes.append((day, doc_id, path, change or "unknown"))
+            if change:
+                days = before[path].days
+                self._closed.append((doc_id, path, days[0], day, len(days)))
+            else:
+                now[path] = before[path]
+        return now
+
+    def _ending(self, day, doc_id, path, deviation):
+        """Returns None if it stays open."""
+        night, row, earlier = self.runs[day], self.leaves[day, doc_id].get(path), deviation.row
+        last = self.seen_before(day, doc_id)
+        tonight, then = self.documents[day, doc_id], self.documents[last, doc_id]
+        has_same_rules = (
+            night.manifest["rules_hash"] == self.runs[last].manifest["rules_hash"]
+            and tonight["labels"] == then["labels"]
+            and not (tonight["own_rules"] or then["own_rules"])
+        )
+        if self._lacks_proof(day, doc_id, path, deviation):
+            labels = self.known_labels(day, doc_id)
+            is_dropped = night.lists("ignore_fields", labels, path) or (
+                earlier["expected"] and not night.lists("expect", labels, path)
+            )
+            if (is_dropped and not has_same_rules) or night.waives(day, path):
+                return "excused"
+            return "unknown" if (day - deviation.days[-1]).days > 30 else None
+        if row and row["status"] != "in_tolerance":
+            return "excused"
+        if has_same_rules and (deviation.days[-1] == last or not row):
+            return "fixed"
+        if not row:
+            return "unknown"
+        return "fixed" if is_near(row, earlier) or has_same_condition(row, earlier) else "excused"
+
+    def _lacks_proof(self, day, doc_id, path, deviation):
+        night, row, earlier = self.runs[day], self.leaves[day, doc_id].get(path), deviation.row
+        if row and row.get("waiver"):
+            return False
+        is_reported = (row and row["observed_type"]) or (
+            night.manifest["only_deviations"]
+            and (
+                night.expectations_met is None
+                or {"doc_id": doc_id, "path": path} in night.expectations_met
+            )
+        )
+        if earlier["expected"] not in (None, "absent") and not is_reported:
+            return True
+        lost = self.documents[deviation.days[-1], doc_id]["labels"].keys()
+        lost -= self.documents[day, doc_id]["labels"].keys()
+        overrides = night.manifest["rules"].get("overrides", ())
+        if not any(lost & override["when"].keys() for override in overrides):
+            return False
+        if not row or row["status"] != "in_tolerance" or target(row) != target(earlier):
+            return True
+        return not (has_same_condition if earlier["expected"] else is_near)(row, earlier)
 
     def sightings(self):
         for day in self.dates:
@@ -57,9 +168,13 @@ class Model:
                 presence = document["presence"] if document else otherwise
                 yield day, doc_id, presence, last, labels.get("site")
 
+    def remembered(self, day, doc_id):
+        """The dates up to this one, less those before the device was forgotten."""
+        return [one for one in self.dates if self._known_from[day, doc_id] <= one <= day]
+
     def known_labels(self, day, doc_id):
         labels = {}
-        for place in ((d, doc_id) for d in self.dates if d <= day):
+        for place in ((one, doc_id) for one in self.remembered(day, doc_id)):
             labels |= self.documents.get(place, {}).get("labels", self.rejected.get(place, {}))
         return labels
 
@@ -72,6 +187,9 @@ class Model:
                     labels = (document or self.documents[before, doc_id])["labels"]
                     yield day, doc_id, before, labels.get("site")
 
+    def is_named(self, day, doc_id):
+        return (day, doc_id) in self.documents or (day, doc_id) in self.rejected
+
     def is_seen(self, day, doc_id):
         return self.documents.get((day, doc_id), {"presence": "silent"})["presence"] != "silent"
 
@@ -79,78 +197,48 @@ class Model:
         return self.documents.get((day, doc_id), {}).get("presence") == "compared"
 
     def seen_before(self, day, doc_id):
-        return max((d for d in self.dates if d < day and self.is_compared(d, doc_id)), default=None)
+        earlier = self.remembered(day, doc_id)[:-1]
+        return max((one for one in earlier if self.is_compared(one, doc_id)), default=None)
 
     def is_missed(self, day, doc_id):
         if self.is_seen(day, doc_id):
             return False
         last = max((d for d in self.dates if d < day and self.is_seen(d, doc_id)), default=None)
-        is_named = (day, doc_id) in self.documents or (day, doc_id) in self.rejected
-        return is_named or (last is not None and (day - last).days <= 30)
+        return self.is_named(day, doc_id) or (last is not None and (day - last).days <= 30)
 
-    def drift(self, day, doc_id):
-        rows = self.leaves[day, doc_id] if self.is_compared(day, doc_id) else {}
-        return {path for path, row in rows.items() if row["deviates"]}
+    def drifting(self):
+        for day in self.dates:
+            judged = (doc_id for doc_id in self.ids if self.is_compared(day, doc_id))
+            yield day, sum(bool(self.open[day, doc_id]) for doc_id in judged)
 
     def changes(self):
-        for day in self.dates:
-            for doc_id in self.ids:
-                if self.is_seen(day, doc_id) or self.is_missed(day, doc_id):
-                    last = self.seen_before(day, doc_id)
-                    now, before = self.drift(day, doc_id), self.drift(last, doc_id)
-                    for path in now:
-                        yield day, doc_id, path, "persisting" if path in before else "new"
-                    for path in before - now:
-                        yield day, doc_id, path, self._ending(day, last, doc_id, path)
-
-    def _ending(self, day, last, doc_id, path):
-        if not self.is_compared(day, doc_id):
-            return "unknown"
-        row, earlier = self.leaves[day, doc_id].get(path), self.leaves[last, doc_id][path]
-        if row and row["status"] != "in_tolerance":
-            return "excused"
-        tonight, then = self.documents[day, doc_id], self.documents[last, doc_id]
-        if (
-            self.runs[day].rules_hash == self.runs[last].rules_hash
-            and tonight["labels"] == then["labels"]
-            and not (tonight["own_rules"] or then["own_rules"])
-        ):
-            return "fixed"
-        if not row:
-            return "unknown"
-        values = row["target_value"], row["observed_value"]
-        if "***" not in values and None not in values:
-            distance = abs(Decimal(values[1]) - Decimal(values[0]))
-            if distance <= Decimal(str(earlier["allowed"] or 0)):
-                return "fixed"
-        is_same = row["expected"] not in (None, "***") and row["expected"] == earlier["expected"]
-        return "fixed" if is_same else "excused"
+        return self._changes
 
     def episodes(self):
+        yield from self._closed
         for doc_id in self.ids:
-            opened = {}
-            for day in (day for day in self.dates if self.is_compared(day, doc_id)):
-                now = self.drift(day, doc_id)
-                for path in opened.keys() - now:
-                    days = opened.pop(path)
-                    yield doc_id, path, days[0], day, len(days)
-                for path in now:
-                    opened.setdefault(path, []).append(day)
-            yield from ((doc_id, path, days[0], None, len(days)) for path, days in opened.items())
+            for path, (_, days) in self.open[self.dates[-1], doc_id].items():
+                yield doc_id, path, days[0], None, len(days)
 
     def open_drift(self):
         latest = self.dates[-1]
-        for doc_id, path, since, closed, runs in self.episodes():
-            is_seen = self.is_seen(latest, doc_id)
-            if closed is None and (is_seen or self.is_missed(latest, doc_id)):
-                last = (
-                    latest if self.is_compared(latest, doc_id) else self.seen_before(latest, doc_id)
-                )
-                yield (
-                    doc_id,
-                    path,
-                    since,
-                    runs,
-                    last,
-                    self.leaves[last, doc_id][path]["observed_value"],
-                )
+        for doc_id in self.ids:
+            if self.is_seen(latest, doc_id) or self.is_missed(latest, doc_id):
+                for path, (row, days) in self.open[latest, doc_id].items():
+                    yield doc_id, path, days[0], len(days), days[-1], row["observed_value"]
+
+
+def target(row):
+    value = row["target_value"]
+    return value if value in (None, "***") else Decimal(value)
+
+
+def is_near(row, earlier):
+    values = row["target_value"], row["observed_value"]
+    if "***" in values or None in values:
+        return False
+    return abs(Decimal(values[1]) - Decimal(values[0])) <= Decimal(str(earlier["allowed"] or 0))
+
+
+def has_same_condition(row, earlier):
+    return row["expected"] not in (None, "***") and row["expected"] == earlier["expected"]

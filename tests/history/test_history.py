@@ -1,13 +1,13 @@
 """The history against a plain model, after seeded runs, reruns, prunes, kills and old releases."""
 
 import json
+import os
 import random
 import shutil
 from collections import Counter, defaultdict
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
 
 import duckdb
 import pyarrow.parquet as pq
@@ -15,13 +15,21 @@ import pytest
 
 import pipeline
 from pipeline.base.report_format import today
-from pipeline.history.tables import COLUMNS
 from tests.history.model import Model, Night
-from tests.support import ROOT, without_history, write_lines
+from tests.support import (
+    ROOT,
+    history_files,
+    in_small_partitions,
+    query,
+    stored_states,
+    without_history,
+    write_lines,
+)
 
 CHANGES = ("new", "persisting", "fixed", "excused", "unknown")
 FIRST_RELEASE = next((ROOT / "tests/reports/format-1").iterdir())
 TOLERANT = {"tolerances": [{"field": "/a", "tolerance_abs": 0.2}]}
+COOL = {"expect": [{"field": "**/t", "max": 60}]}
 OLD_RULES = [
     TOLERANT,
     TOLERANT,
@@ -30,16 +38,21 @@ OLD_RULES = [
     {"allow_unexpected": True},
 ]
 POLICIES = [
-    TOLERANT | {"waivers": [{"fields": ["/a"], "until": "2026-02-10", "reason": "r"}]},
+    TOLERANT | {"waivers": [{"fields": ["/a"], "until": "2024-02-10", "reason": "r"}]},
     TOLERANT | {"secret_fields": ["/b"]},
     {"expect": [{"field": "/a", "max": 4.2}]},
     {"expect": [{"field": "/a", "max": 4.2}], "ignore_fields": ["/c"]},
+    COOL,
+    COOL | {"waivers": [{"fields": ["/t"], "until": "2024-03-10", "reason": "r"}]},
+    {"allow_unexpected": True, "overrides": [{"when": {"site": "A"}} | COOL]},
+    {"default_tolerance_ratio": 0.5, "overrides": [{"when": {"site": "A"}} | TOLERANT]},
 ]
 
 
 def as_first_released(report):
     """Takes from a date all that the first release did not write."""
-    shutil.rmtree(report.folder / "peer_paths")
+    for table in ("peer_paths", "expectations_met"):
+        shutil.rmtree(report.folder / table)
     for file in report.folder.glob("*/*.parquet"):
         columns = pq.read_schema(next((FIRST_RELEASE / file.parent.name).iterdir())).names
         pq.write_table(pq.read_table(file, columns=columns, partitioning=None), file)
@@ -56,7 +69,9 @@ def device(rng):
         return {path: rng.choice(values) for path in "abc" if rng.random() < 0.9}
 
     target = side([4, 4, 4.0, 5]) if rng.random() < 0.95 else {}
-    return {"target": target, "observed": side([4, 4, 4.2, 5]), "site": rng.choice("AAAAAAB")}
+    observed = side([4, 4, 4.2, 5]) | rng.choice([{}, {"t": 50}, {"t": 95}])
+    label = rng.choice([{"site": "A"}] * 5 + [{"site": "B"}, {}, {}])
+    return {"target": target, "observed": observed} | label
 
 
 def run_night(run, rng, day, devices, rules):
@@ -83,10 +98,12 @@ class Fleet:
     def __init__(self, seed, run, cli):
         self.rng, self.run, self.cli = random.Random(seed), run, cli
         self.truth, self.rules = {}, {}
-        rng, day, rules = self.rng, date(2026, 2, 1), TOLERANT
+        rng, day, rules = self.rng, date(2024, 2, 1), POLICIES[-1 - seed % 4]
         devices = {f"d{n}": device(rng) for n in range(25)}
-        for _ in range(7):
-            day += timedelta(rng.choice([1, 1, 1, 2, 15, 29]))
+        for night in range(7):
+            day += timedelta(
+                370 if (night, seed % 4) == (4, 1) else rng.choice([1, 1, 1, 2, 15, 29])
+            )
             devices = {
                 doc_id: device(rng) if rng.random() < 0.4 else as_it_was
                 for doc_id, as_it_was in devices.items()
@@ -94,11 +111,16 @@ class Fleet:
             rules = rng.choice(OLD_RULES + POLICIES) if rng.random() < 0.5 else rules
             self.truth[day], self.rules[day] = devices, rules
         self.nights, self.alone, self.pruned = {}, {}, date.min
-        self.secrets = set()
+        self.secrets, self.ways = set(), {}
 
-    def publish(self, day):
+    def publish(self, day, *, as_before=False):
         """Runs a date in one of three ways, and returns whether its history is stored."""
         way = self.rng.choice(["whole", "whole", "killed", "by an earlier release"])
+        if as_before:
+            way, seed = self.ways[day]
+        else:
+            way, seed = self.ways[day] = way, self.rng.random()
+        rng = random.Random(seed)
         # A run that is killed may have stored any part of its history, and has removed nothing.
         stays = {"whole": None, "killed": lambda _: self.rng.random() < 0.6}.get(
             way, lambda _: False
@@ -106,12 +128,12 @@ class Fleet:
         night = day, self.truth[day], self.rules[day]
         run = partial(self.run, replace=True)
         if stays is None:
-            report = run_night(run, self.rng, *night)
+            report = run_night(run, rng, *night)
         else:
             with without_history("report", but=stays):
-                report = run_night(run, self.rng, *night)
+                report = run_night(run, rng, *night)
         if way == "by an earlier release":
-            is_first = self.rules[day] in OLD_RULES and self.rng.random() < 0.5
+            is_first = self.rules[day] in OLD_RULES and rng.random() < 0.5
             (as_first_released if is_first else as_def4c54)(report)
         (self.nights if day > self.pruned else self.alone)[day] = Night.of(report)
         self.secrets.update(self.rules[day].get("secret_fields", ()))
@@ -123,6 +145,14 @@ class Fleet:
         self.pruned = max((day for day in self.nights if day < first_kept), default=date.min)
         self.alone = {}
         return True
+
+    def upset_the_first_kept_date(self):
+        """Runs it again on the same input, or damages its state."""
+        day = min(day for day in self.nights if day > self.pruned)
+        if self.rng.random() < 0.5:
+            return self.publish(day, as_before=True)
+        self.rng.choice(history_files(pattern=f"step.{day}.*/*")).write_bytes(b"damaged")
+        return self.rng.random() < 0.5 and self.cli("refresh", "report").code == 0
 
 
 def as_def4c54(report):
@@ -164,6 +194,7 @@ def assert_views_are_the_models(db, fleet):
     assert rows("SELECT doc_id, path, opened, closed, runs FROM episodes") == Counter(
         row for row in model.episodes() if (row[3] or date.max) > fleet.pruned
     )
+    assert rows("SELECT run_date, drifting FROM runs") == by_date(Model.drifting)
     open_drift = "SELECT doc_id, path, since, runs, last_seen, observed_value FROM open_drift"
     assert rows(open_drift) == Counter(model.open_drift())
 
@@ -172,6 +203,9 @@ def assert_views_are_the_models(db, fleet):
         if change not in ("new", "fixed") or last is None:
             assert cause is None
             continue
+        if change == "fixed":
+            before = max(one for one in model.dates if one < day)
+            last = model.open[before, doc_id][path].days[-1] if day > fleet.pruned else last
         both = [model.leaves[date_, doc_id].get(path) for date_ in (day, last)]
         # The first release did not mark silent documents, whose values are not the device's.
         is_real = all("waived" in model.documents[date_, doc_id] for date_ in (day, last))
@@ -180,17 +214,21 @@ def assert_views_are_the_models(db, fleet):
         )
         if is_real and (cause or is_known):
             now, before = fleet.truth[day][doc_id], fleet.truth[last][doc_id]
-            assert cause == true_cause(now, before, path, change)
+            truth = true_cause(now, before, path, change)
+            if change == "new" and both[1] and both[1].get("waiver"):
+                has_ended = truth == "rules" or not fleet.rules[day].get("waivers")
+                assert cause == "waiver" if has_ended else cause in ("waiver", truth)
+            else:
+                assert cause == truth
 
 
 def assert_problems_hold(db, fleet):
     """Each open deviation is in one problem, whose rows tell one story under one id."""
-    changes = "SELECT run_date, doc_id, path, problem_id, change, last_seen FROM drift_changes"
+    changes = "SELECT run_date, doc_id, path, problem_id FROM drift_changes"
     model, members = Model(fleet.nights, fleet.secrets), defaultdict(lambda: defaultdict(set))
-    for day, doc_id, path, problem_id, _, last_seen in db.execute(changes).fetchall():
+    for day, doc_id, path, problem_id in db.execute(changes).fetchall():
         assert problem_id is not None
-        judged_on = day if model.is_compared(day, doc_id) else last_seen
-        if day > fleet.pruned and path in model.drift(judged_on, doc_id):
+        if day > fleet.pruned and path in model.open[day, doc_id]:
             members[day][problem_id].add((doc_id, path))
     in_episodes = "SELECT doc_id, path, problem_id FROM episodes WHERE closed IS NULL"
     in_open_drift = db.execute("SELECT doc_id, path, problem_id FROM open_drift").fetchall()
@@ -230,12 +268,14 @@ def problems_now(fleet):
         return assert_problems_hold(db, fleet)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 8))))
 @pytest.mark.sample(2)
-def test_the_history(cli, run, caplog, seed):
+def test_the_history(cli, run, caplog, monkeypatch, seed):
+    if seed % 2:
+        in_small_partitions(monkeypatch, rows=50)
     fleet = Fleet(seed, run, cli)
     days = sorted(fleet.truth)
-    events = [*days, *fleet.rng.choices(days, k=3), *["prune"] * (seed % 3)]
+    events = [*days, *fleet.rng.choices(days, k=3), *["prune"] * ((seed + 1) % 3)]
     # Mostly in order, as nights come, so that a prune leaves dates to follow it.
     events.sort(
         key=lambda event: fleet.rng.uniform(0, 5) + (days.index(event) if event in days else 4)
@@ -246,7 +286,12 @@ def test_the_history(cli, run, caplog, seed):
         if event == "prune":
             until_then = problems_now(fleet)
             is_stored = fleet.prune()
-            assert problems_now(fleet) == [r for r in until_then if r["run_date"] > fleet.pruned]
+            kept_problems = [row for row in until_then if row["run_date"] > fleet.pruned]
+            assert problems_now(fleet) == kept_problems
+            changes = query("FROM drift_changes")
+            is_stored = fleet.upset_the_first_kept_date()
+            assert problems_now(fleet) == kept_problems
+            assert query("FROM drift_changes") == changes
         else:
             is_stored = fleet.publish(event)
         if fleet.rng.random() < 0.4:
@@ -259,12 +304,9 @@ def test_the_history(cli, run, caplog, seed):
         stock.execute(cli("views", "report").out)
         assert_views_are_the_models(stock, fleet)
         problems = assert_problems_hold(stock, fleet)
-        findings = (
-            stock.sql("FROM findings ORDER BY run_date, urgency").to_arrow_table().to_pylist()
-        )
     kept = [day for day in sorted(fleet.nights) if day > fleet.pruned]
     states = len(kept) + len(fleet.alone) + (fleet.pruned > date.min)
-    assert len(list(Path("report/_history").glob("*.parquet"))) == len(COLUMNS) * states
+    assert len(stored_states()) == states
 
     if fleet.pruned == date.min:
         shutil.rmtree("report/_history")
@@ -277,8 +319,6 @@ def test_the_history(cli, run, caplog, seed):
         assert outcome.err == ""
         counts = Counter(change for date_, _, _, change in model.changes() if date_ == day)
         assert [outcome.json[change] for change in CHANGES] == [counts[name] for name in CHANGES]
-        expected = [row | {"run_date": str(day)} for row in findings if row["run_date"] == day]
-        assert outcome.json["findings"] == expected
 
         then = Model({date_: night for date_, night in fleet.nights.items() if date_ <= day})
         doc_id = min(then.open_drift())[0]

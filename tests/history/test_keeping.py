@@ -5,6 +5,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from datetime import date, timedelta
 from pathlib import Path
@@ -14,14 +16,15 @@ import pytest
 
 import pipeline
 from pipeline.base.report_format import today
-from pipeline.history.tables import COLUMNS
 from pipeline.report.views import VIEWS
 from tests.job.test_secrets import RULES, assert_no_secret_in, device, everything_in
 from tests.support import (
     IS_THOROUGH,
     fleet,
+    history_files,
     pair,
     start,
+    stored_states,
     wait_until,
     without_history,
     write,
@@ -29,7 +32,7 @@ from tests.support import (
 )
 
 HISTORY = Path("report/_history")
-OF_THE_HISTORY = ("sightings", "drift_changes", "open_drift", "episodes", "findings", "problems")
+OF_THE_HISTORY = ("sightings", "drift_changes", "open_drift", "episodes", "problems")
 BEHIND = "twindiff refresh report would store it"
 
 
@@ -113,12 +116,72 @@ def test_prune_changes_no_answer_about_the_dates_that_it_keeps(cli, before):
     assert [code for code, _ in before[6:8]] == [3, 3]
     prune_before(cli, 3)
     assert answers(cli) == before
-    for file in HISTORY.glob("step.*"):
-        file.unlink()
+    for folder in HISTORY.glob("step.*"):
+        shutil.rmtree(folder)
     assert answers(cli) == before
 
 
-def test_a_rerun_after_prune_has_no_cause_where_the_value_was_in_tolerance(cli, night, nights):
+@pytest.mark.parametrize("upset", ["rerun", "damage", "second prune"])
+def test_a_rollout_that_began_on_the_first_kept_date_outlives_its_state(cli, run, upset):
+    """d0 follows at once, and d1 is back from a date that the first prune takes."""
+
+    def night(day, target, without=None):
+        states = [target, *[1] * 11]
+        records = (pair(f"d{n}", {"fw": target}, {"fw": fw}) for n, fw in enumerate(states))
+        run([one for one in records if one["doc_id"] != without], day=day)
+
+    night(1, 1)
+    night(2, 1, without="d1")
+    night(3, 2, without="d1")
+    night(4, 2)
+    questions = [
+        f"FROM {view} WHERE run_date >= '2026-03-03'" for view in ("problems", "drift_changes")
+    ]
+    before = [rows(cli, question) for question in questions]
+    assert "1 of 12 devices have followed" in str(before)
+    if upset == "second prune":
+        prune_before(cli, 2)
+    prune_before(cli, 3)
+    if upset == "damage":
+        for file in history_files(pattern="step.*/*"):
+            garble(file)
+    else:
+        night(3, 2, without="d1")
+    assert [rows(cli, question) for question in questions] == before
+    assert cli("check", "report", "--run-date", "latest", "--grace", 5).code == 0
+
+
+def test_prune_says_how_much_room_it_needs(cli, before):
+    """A limit on the size of files stands in for a full disk."""
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    command = [sys.executable, "-Bc", f"{limit}; from pipeline.cli import main; main()"]
+    outcome = subprocess.run([*command, "prune", "report", "--keep-days=0"], capture_output=True)
+    assert outcome.returncode == 1
+    assert b"there is no room left in report" in outcome.stderr
+    assert b"takes up to 1 MB here" in outcome.stderr
+    assert answers(cli) == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "step.2026-13-45.000000000000000.000000000000000.drift.00000000.parquet",
+        "pruned.2026-13-45.0.0.notes.00000000.parquet",
+        "pruned.2026-13-45.0.00000000/state.json",
+        "step.2026-03-04.0.00000000",
+        "notes/drift.0.parquet",
+        ".DS_Store",
+    ],
+)
+def test_a_stray_file_in_the_history_changes_nothing(cli, before, name):
+    write(HISTORY / name, "")
+    assert answers(cli) == before
+    assert cli("refresh", "report").err == "Nothing was behind.\n"
+    with stock_duckdb(cli) as db:
+        assert len(db.sql("FROM open_drift").fetchall()) == 3
+
+
+def test_a_rerun_after_prune_has_no_cause_for_what_it_newly_finds(cli, night, nights):
     prune_before(cli, 3)
     night(3, a=2, b=2, c=1, d=5)
     changes = "SELECT doc_id, change, cause FROM drift_changes WHERE run_date = '2026-03-03'"
@@ -155,7 +218,7 @@ def garble(file):
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, garble, lambda file: file.write_bytes(b"")])
-@pytest.mark.parametrize("pattern", ["*", "*-04.*.drift.*", "*.devices.*"])
+@pytest.mark.parametrize("pattern", ["*/*", "*-04.*/drift.*", "*/devices.*", "*/state.json"])
 @pytest.mark.sample(1)
 def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
     cli, before, harm, pattern
@@ -171,28 +234,28 @@ def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
     assert "Stored the history" in cli("refresh", "report").err
     assert cli("summary", "report")[1:] == (cli("summary", "report").out, "")
     assert cli("refresh", "report").err == "Nothing was behind.\n"
-    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 4
+    assert len(stored_states()) == 4
 
 
 def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(cli, nights):
     prune_before(cli, 3)
-    for file in HISTORY.glob("*.parquet"):
+    for file in HISTORY.glob("*/*.parquet"):
         garble(file)
     assert "it is cut at 2026-03-02" in cli("summary", "report").out
     for outcome in (cli("refresh", "report"), cli("query", "report", "FROM open_drift")):
         assert outcome.code == 2
         assert "_history/pruned.*, kept of the dates up to 2026-03-02, are damaged" in outcome.err
-    for file in HISTORY.glob("pruned.*"):
-        file.unlink()
+    for folder in HISTORY.glob("pruned.*"):
+        shutil.rmtree(folder)
     assert cli("refresh", "report").code == 0
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, garble])
-@pytest.mark.parametrize("table", ["drift", "problems", "notes"])
+@pytest.mark.parametrize("table", ["drift", "problems", "state"])
 @pytest.mark.sample(1)
 def test_refresh_and_views_name_a_damaged_file_of_the_pruned_dates(cli, before, harm, table):
     prune_before(cli, 3)
-    (file,) = HISTORY.glob(f"pruned.*.{table}.*")
+    (file,) = HISTORY.glob(f"pruned.*/{table}.*")
     backup = file.read_bytes()
     harm(file)
     for command, code in (("refresh", 2), ("views", 0)):
@@ -214,7 +277,7 @@ def test_views_warns_of_a_date_that_was_damaged_after_its_history_was_stored(cli
 def test_a_reader_opens_the_files_of_its_own_date_alone(cli, before):
     for file in Path("report").glob("run_date=2026-03-0[123]/*/*.parquet"):
         garble(file)
-    for file in HISTORY.glob("step.2026-03-0[123]*"):
+    for file in HISTORY.glob("step.2026-03-0[123]*/*"):
         file.unlink()
     assert cli("summary", "report", "--format", "json")[:] == (*before[1], "")
     assert cli("show", "report", "b", "--json")[:] == (*before[3], "")
@@ -222,7 +285,7 @@ def test_a_reader_opens_the_files_of_its_own_date_alone(cli, before):
         *before[6],
         "",
     )
-    for view in ("open_drift", "sightings", "drift_changes", "findings", "problems"):
+    for view in ("open_drift", "sightings", "drift_changes", "problems"):
         assert cli("query", "report", f"FROM {view} WHERE run_date = '2026-03-04'").err == ""
 
 
@@ -240,14 +303,14 @@ def test_a_backfill_that_is_killed_within_its_history(cli, run):
         run(fleet(2, observed=2), day=day)
     before = set(HISTORY.iterdir())
     process = start("run", "fleet.jsonl", "--out", "report", "--run-date", "2026-03-01")
-    wait_until(lambda: len(set(HISTORY.iterdir()) - before) > len(COLUMNS))
+    wait_until(lambda: len(set(HISTORY.iterdir()) - before) > 1)
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert BEHIND in cli("summary", "report").err
     assert rows(cli, "SELECT DISTINCT since, runs FROM open_drift") == [("2026-03-01", 6)]
     run(fleet(2, observed=2), day=7)
     assert cli("summary", "report").err == ""
-    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 7
+    assert len(stored_states()) == 7
     assert len([path for path in Path("report/.runs").iterdir() if path.is_dir()]) == 7
 
 
@@ -257,7 +320,7 @@ def test_runs_at_once_leave_the_history_whole(cli):
     assert ["warning" in process.communicate()[1] for process in runs] == [False] * 4
     outcome = cli("query", "report", "SELECT DISTINCT runs FROM open_drift", "--format", "json")
     assert (outcome.json, outcome.err) == ([{"runs": 3}], "")
-    assert len(list(HISTORY.iterdir())) == len(COLUMNS) * 3
+    assert len(stored_states()) == 3
     second = json.loads(Path("report/run_date=2026-03-02/manifest.json").read_text())
     assert len(second["replaces"]) == 1
 
@@ -379,7 +442,7 @@ def test_views_of_a_report_that_cannot_be_written_come_from_the_cache(cli, run, 
     with stock_duckdb(cli) as db:
         assert db.sql("SELECT DISTINCT runs FROM open_drift").fetchall() == [(2,)]
     assert files() == untouched
-    assert len(list(Path("cache/twindiff").glob("*/*.parquet"))) == len(COLUMNS)
+    assert len(list(Path("cache/twindiff").glob("*/*"))) == 1
 
 
 def test_many_threads_read_one_file_of_the_history(run):

@@ -35,7 +35,6 @@ def deviating(report):
     return report.rows("leaves", "doc_id, path", "deviates")
 
 
-@pytest.mark.without_history
 def test_a_pin_holds_while_the_value_agrees_under_the_rules(run):
     rules = {
         "tolerances": [{"field": "/gb", "tolerance_abs": 2}],
@@ -55,7 +54,6 @@ def test_a_pin_holds_while_the_value_agrees_under_the_rules(run):
     ]
 
 
-@pytest.mark.without_history
 def test_a_pin_has_a_path_and_no_pattern(run):
     rules = {"waivers": [{"observed": {"/*": 2}, "reason": "why"}]}
     report = run([pair("a", {"*": 1, "v": 1}, {"*": 2, "v": 2})], rules=rules)

@@ -2,12 +2,8 @@
 
 import gzip
 
-import pytest
-
 from pipeline.engine.explode import passes
 from tests.support import fleet, lines, pair, write
-
-pytestmark = pytest.mark.without_history
 
 GOOD = pair("good", {"v": 1}, {"v": 1})
 

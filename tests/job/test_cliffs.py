@@ -14,7 +14,6 @@ import pipeline
 from pipeline.engine import batch_size, compare
 from pipeline.engine.explode import cutting, templates
 from pipeline.engine.judge import rows as judged_rows
-from pipeline.history import leaves, step
 from pipeline.job import stages
 from pipeline.publish import writer
 from pipeline.read import intake
@@ -23,9 +22,7 @@ from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.pairing import shuffle
 from pipeline.workers.pools import room_for_workers
 from tests.bench.bad_days import parquet_pairs, small_then_large, wide_struct
-from tests.support import fleet, pair, write, write_lines
-
-pytestmark = pytest.mark.without_history
+from tests.support import fleet, in_small_partitions, pair, write, write_lines
 
 
 @pytest.fixture
@@ -195,26 +192,12 @@ def test_a_query_spills_or_names_the_setting(cli, run, monkeypatch):
     assert (outcome.code, "set TWINDIFF_MEMORY higher" in outcome.err) == (1, True)
 
 
-def test_a_step_that_runs_out_of_memory_is_tried_with_more(cli, run, monkeypatch):
-    run(fleet(50, observed=2))
-    shutil.rmtree("report/_history", ignore_errors=True)
-    monkeypatch.setattr(step, "_MEMORY", "1MiB")
-    assert cli("refresh", "report").code == 0
-    assert len(cli("query", "report", "FROM open_drift", "--format", "json").json) == 50
-    shutil.rmtree("report/_history")
-    monkeypatch.setenv("TWINDIFF_MEMORY", "1MiB")
-    outcome = cli("refresh", "report")
-    assert outcome.code == 1
-    assert "set TWINDIFF_MEMORY higher" in outcome.err
-
-
-def test_much_drift_is_joined_a_share_of_the_paths_at_a_time(cli, run, monkeypatch):
+def test_much_drift_is_joined_a_partition_of_the_devices_at_a_time(cli, run, monkeypatch):
     run(fleet(60, observed=2, leaves=9))
     run(fleet(40, observed=2, leaves=6) + fleet(50)[40:], day=2)
     at_once = cli("query", "report", "FROM drift_changes ORDER BY ALL").out
-    shutil.rmtree("report/_history", ignore_errors=True)
-    monkeypatch.setattr(step, "ROWS_A_SHARE", 200)
-    monkeypatch.setattr(leaves, "MOST_SIFTED", 0)
+    shutil.rmtree("report/_history")
+    in_small_partitions(monkeypatch, rows=200)
     assert cli("query", "report", "FROM drift_changes ORDER BY ALL").out == at_once
     assert [at_once.count(change) for change in ("persisting", "fixed", "unknown")] == [
         240,

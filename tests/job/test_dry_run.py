@@ -7,8 +7,6 @@ import pytest
 
 from tests.support import pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 RECORDS = [
     pair(f"d{n}", {"rpm": 100, "seq": 0, "c": 70}, {"rpm": 100 + n, "seq": n + 1, "c": 70})
     for n in range(4)

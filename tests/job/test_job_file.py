@@ -15,8 +15,6 @@ from pipeline.cli import app
 from pipeline.job.job_file import JobFile
 from tests.support import Report, fleet, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 YAML = """\
 inputs: export/{date}.jsonl
 out: report

@@ -11,8 +11,6 @@ from pyarrow import csv
 import pipeline
 from tests.support import TWINDIFF, fleet, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 SECRET = "S3CR3T"
 NO_HEADER = f"a,{SECRET},1\nb,x,1\n"
 PAIRS = "doc_id,target.v,observed.v,site\na,1,1,Oslo\n"

@@ -12,8 +12,6 @@ from pipeline import TransientError, UsageError
 from pipeline.base.report_format import today
 from tests.support import Report, fleet, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 SAME = {"v": 1}, {"v": 1}
 
 

@@ -19,8 +19,6 @@ import pipeline
 from pipeline.base.report_format import today
 from tests.support import fleet, sql, start, wait_until, write_lines
 
-pytestmark = pytest.mark.without_history
-
 DAY = ("--out", "report", "--run-date", "2026-03-01")
 
 

@@ -15,8 +15,6 @@ from pipeline.read.files.units import InputFile, Slice
 from pipeline.read.records.addresses import Wanted
 from tests.support import FAULTS, fleet, lines, pair, write
 
-pytestmark = pytest.mark.without_history
-
 TRICKY = ["", "}", "{", '"', "\\", "]", ",", ":", '{"doc_id": 1}', "é"]
 
 

@@ -8,8 +8,6 @@ import pytest
 import pipeline
 from tests.support import write_lines
 
-pytestmark = pytest.mark.without_history
-
 IDS = "abcdefghij"
 
 

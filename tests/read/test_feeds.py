@@ -12,8 +12,6 @@ from pipeline.read.pairing import shuffle as shards
 from tests.bench.make_fleet import observed_state, target_state
 from tests.support import pair, write_lines
 
-pytestmark = pytest.mark.without_history
-
 
 @pytest.fixture
 def run_feeds(run):

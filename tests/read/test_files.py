@@ -11,8 +11,6 @@ import pytest
 import pipeline
 from tests.support import SAMPLES, fleet, lines, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 FLEET = [
     pair("é", {"name": '東京 [1], "{', "v": [1.5, None]}, {"name": "東京\\", "v": [1.5]}),
     pair(2, {"v": {}}, {"v": {}, "w": float("nan")}),

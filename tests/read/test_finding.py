@@ -17,8 +17,6 @@ import pytest
 import pipeline
 from tests.support import FAULTS, SAMPLES, fleet, lines, start, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 
 def write_parquet(name, records):
     Path(name).parent.mkdir(parents=True, exist_ok=True)

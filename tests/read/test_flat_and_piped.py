@@ -20,8 +20,6 @@ from pipeline.read.files.formats.csv import csv_rows
 from tests.read.test_inventory import parquet
 from tests.support import Report, fleet, lines, pair, start, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 CLEAN = (
     "doc_id,target.pump.bar,target.name,observed.pump.bar,observed.name\n"
     '007,4.0,"Oslo, Kai",4.10,"say ""hi"" , bye"\n'

@@ -10,8 +10,6 @@ import pipeline
 from tests.read.test_yaml import SWELLING
 from tests.support import FAULTS, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 FOLDERS = FAULTS / "two-folders"
 
 

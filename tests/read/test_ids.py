@@ -8,8 +8,6 @@ import pytest
 import pipeline
 from tests.support import fleet, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 SAME = {"v": 1}, {"v": 1}
 OTHER = pair("other", *SAME)
 

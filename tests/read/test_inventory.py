@@ -9,8 +9,6 @@ import pytest
 import pipeline
 from tests.support import fleet, lines, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 CLEAN = 'id,site,hall\n007,"Oslo, Kai",01\nb,Zürich,\ngone,Lyon,2\n'
 ROWS = [
     {"id": "007", "site": "Oslo, Kai", "hall": "01"},

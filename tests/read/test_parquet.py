@@ -13,8 +13,6 @@ import pytest
 import pipeline
 from tests.support import FAULTS, sql
 
-pytestmark = pytest.mark.without_history
-
 NOON = datetime(2026, 3, 1, 12, 0, 0, 500_000)
 VALUES = {
     "float32": (pa.array([4.15], pa.float32()), "number", "4.15"),

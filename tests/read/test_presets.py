@@ -7,8 +7,6 @@ import pytest
 from pipeline import TransientError
 from tests.support import FAULTS, SAMPLES, write
 
-pytestmark = pytest.mark.without_history
-
 EXPORTS = SAMPLES / "exports"
 
 

@@ -7,8 +7,6 @@ import pytest
 import pipeline
 from tests.support import fleet, lines, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 GOOD = pair("good", {"v": 1}, {"v": 1})
 
 

@@ -15,8 +15,6 @@ from deltalake import DeltaTable, write_deltalake
 import pipeline
 from tests.support import FAULTS, SAMPLES, fleet, pair, sql, write_lines
 
-pytestmark = pytest.mark.without_history
-
 RECORDS = [
     pair(f"d{n}", {"rpm": 900, "tags": ["a", f"é{n}" * 9]}, {"rpm": 900 + n % 3, "tags": ["a"]})
     | {"site": ("Oslo", "Lyon")[n % 2]}

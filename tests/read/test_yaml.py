@@ -5,8 +5,6 @@ import pytest
 import pipeline
 from tests.support import write
 
-pytestmark = pytest.mark.without_history
-
 GOOD = "{doc_id: good, target: {v: 1}, observed: {v: 1}}"
 SWELLING = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 

@@ -9,7 +9,7 @@ import pytest
 import pipeline
 from pipeline.report.views import meanings
 from tests.job.test_secrets import everything_in
-from tests.support import IS_THOROUGH, ROOT, fleet, query, write, write_lines
+from tests.support import IS_THOROUGH, ROOT, fleet, history_files, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"
 
@@ -44,6 +44,7 @@ def test_the_answers_of_def4c54_stay(cli, is_stored):
     if is_stored:
         assert "Stored the history of 4 dates." in cli("refresh", "report").err
     answers = [asked for asked in answers_of("def4c54") if asked["command"][0] != "check"]
+    answers = [asked for asked in answers if "FROM findings ORDER BY ALL" not in asked["command"]]
     for asked in answers if is_stored or IS_THOROUGH else answers[::8]:
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
@@ -54,8 +55,9 @@ def test_the_answers_of_def4c54_stay(cli, is_stored):
 
 def corrected(answer, arguments):
     """Its `--where` gave the whole fleet's warnings, and its `deviations` had unjudged devices."""
-    if "--where" in arguments:
-        return {name: value for name, value in answer.items() if name != "warnings"}
+    if isinstance(answer, dict):
+        gone = ["findings", "all_findings", *(["warnings"] if "--where" in arguments else [])]
+        return {name: value for name, value in answer.items() if name not in gone}
     if "FROM deviations" in arguments[0]:
         silent = query("SELECT run_date::TEXT, doc_id FROM documents WHERE presence <> 'compared'")
         return [row for row in answer if (row["run_date"], row["doc_id"]) not in silent]
@@ -80,29 +82,49 @@ more is rejected and one is untargeted, though stored as conforming. In `peers`,
 """
 
 
+@pytest.mark.parametrize("is_migrated", [False, True], ids=["as it was", "migrated"])
 @pytest.mark.parametrize("name", OF_AFA9D8F)
-def test_the_history_that_afa9d8f_stored_gives_its_answers(cli, name):
+def test_the_history_that_afa9d8f_stored_gives_its_answers(cli, name, is_migrated):
     shutil.copytree(REPORTS / f"afa9d8f-{name}", "report")
+    if is_migrated:
+        assert "Stored the history of 2 dates." in cli("refresh", "report").err
+        assert not history_files(pattern="*.parquet")
     for asked in answers_of(f"afa9d8f-{name}"):
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
-        assert outcome.err == ""
+        assert not (is_migrated and outcome.err)
         answer = without_undecided(asked["answer"])
         assert as_released(outcome.json, answer) == answer, asked["command"]
-    assert cli("refresh", "report").err == "Nothing was behind.\n"
+
+
+@pytest.mark.parametrize("table", ["drift", "problems", "notes"])
+def test_what_afa9d8f_kept_of_pruned_dates_is_not_removed_if_it_is_damaged(cli, run, table):
+    shutil.copytree(REPORTS / "afa9d8f-layers", "report")
+    (file,) = history_files(pattern=f"pruned.*.{table}.*")
+    backup = file.read_bytes()
+    file.write_bytes(backup[1:])
+    assert "kept of the dates up to 2026-03-02, are damaged" in cli("refresh", "report").err
+    file.write_bytes(backup)
+    assert cli("refresh", "report").code == 0
+    assert query("SELECT min(since)::TEXT FROM open_drift") == [("2026-03-01",)]
 
 
 def without_undecided(answer):
-    """That column is gone, and with it the titles that left out what the peers last had."""
+    """That and `findings` are gone, and so are titles that left out what the peers last had."""
     if isinstance(answer, list):
         return list(map(without_undecided, answer))
     if not isinstance(answer, dict):
         return answer
-    gone = ("undecided", "title") if answer.get("undecided") else ("undecided",)
+    gone = [
+        "undecided",
+        "findings",
+        "all_findings",
+        *(["title"] if answer.get("undecided") else []),
+    ]
     return {name: without_undecided(one) for name, one in answer.items() if name not in gone}
 
 
-@pytest.mark.parametrize("is_stored", [True, False], ids=["stored", "worked out again"])
+@pytest.mark.parametrize("is_stored", [True, False], ids=["with its steps", "without"])
 def test_drift_that_afa9d8f_left_undecided_is_open_until_a_run_judges_it(cli, run, is_stored):
     shutil.copytree(REPORTS / "afa9d8f-peers", "report")
     for file in [] if is_stored else Path("report/_history").glob("step.*"):
@@ -178,7 +200,7 @@ def test_what_an_earlier_release_kept_of_pruned_dates_is_carried_on(cli, run):
     ]
 
 
-def test_the_history_that_b0607da_stored_is_read_as_it_is_and_carried_on(cli, run):
+def test_the_history_that_b0607da_stored_keeps_its_ids_and_is_carried_on(cli, run):
     """Its first date is pruned. `a` has had a fault since then, and `b` lags behind a rollout."""
     shutil.copytree(REPORTS / "b0607da", "report")
     told = "SELECT problem_id, cause, title FROM problems WHERE run_date = '2026-03-02'"
@@ -190,7 +212,7 @@ def test_the_history_that_b0607da_stored_is_read_as_it_is_and_carried_on(cli, ru
             "The target of /w moved to 2 on 03-02: 0 of 1 device has followed.",
         ),
     ]
-    assert cli("refresh", "report").err == "Nothing was behind.\n"
+    assert "Stored the history of 1 date." in cli("refresh", "report").err
     devices = [{"doc_id": "a", "v": 2, "dns": [1]}, {"doc_id": "b", "v": 1, "w": 1}]
     write("a.yaml", "{v: 1, dns: [1]}")
     write("b.yaml", "{v: 1, w: 2}")

@@ -71,7 +71,7 @@ def test_where_counts_only_its_devices(cli):
 def test_top(cli):
     assert "And 1 more problem," in cli("summary", "report", "--top", 1).out
     found = cli("summary", "report", "--top", 0, "--format", "json").json
-    assert (found["problems"], found["open_problems"], len(found["findings"])) == ([], 2, 2)
+    assert (found["problems"], found["open_problems"]) == ([], 2)
     cli("html", "report", "--top", 1, "--out", "page.html")
     assert "Left out: 1 more." in everything_in("page.html")
 

@@ -8,8 +8,6 @@ import pytest
 import pipeline
 from tests.support import fleet, pair, write
 
-pytestmark = pytest.mark.without_history
-
 FOLDED_USERS = {"arrays": [{"field": "/users", "key": "name"}], "case_insensitive_strings": True}
 TERMS = {"until": "2099-01-01", "reason": "why"}
 

@@ -10,8 +10,6 @@ import pytest
 import pipeline
 from tests.support import FAULTS, ROOT, fleet, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 WAIVER = {"until": "2027-01-01", "reason": "why"}
 
 

@@ -9,8 +9,6 @@ import pytest
 import pipeline
 from tests.support import pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 SITE = {"site": "/site"}
 SERIALS = {"expect": [{"field": "/disks/*/serial", "present": True}]}
 

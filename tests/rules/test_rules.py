@@ -7,8 +7,6 @@ import pytest
 
 from tests.support import FAULTS, fleet, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 LONG = "0.10000000000000000001"
 SAME_RULES = {
     "r.json": '\ufeff{"tolerances": [{"field": "/v", "tolerance_abs": 1e-3, "unit": "no"}],\r\n'

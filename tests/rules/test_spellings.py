@@ -9,8 +9,6 @@ from pipeline.rules.meanings import KINDS
 from tests.job.test_secrets import everything_in
 from tests.support import pair, query, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 PORTS = {
     "rewrites": [{"field": "/ports/*/name", "match": r"^Gi(\d)", "to": "GigabitEthernet$1"}],
     "arrays": [{"field": "/ports", "key": "name"}],

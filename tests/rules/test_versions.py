@@ -12,9 +12,6 @@ import pytest
 import pipeline
 from tests.support import pair
 
-pytestmark = pytest.mark.without_history
-
-
 PACKAGES = [
     *("9.18.1-2", "9.18.1-1-1ubuntu1", "9.18.1-rc1-2", "9.18.1-20240101-1", "9.18.1-1+deb12u1"),
     *("9.18.1-1-g12ab-3", "9.18.1-2~bpo11+1", "1:9.18.1-1-a", "9.18.1-2ubuntu0.1", "9.18.1-2.1"),

@@ -11,8 +11,6 @@ from pipeline.secrets.defaults import is_secret_name
 from tests.job.test_secrets import NUMBER, assert_no_secret_in, everything_in
 from tests.support import ROOT, pair, query, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 SECRET_NAMES = [
     *("password", "wifiPSK", "DB_PASSWORD", "api-key", "APIkey", "client_secret", "accessToken"),
     *("credentials", "password2", "wpa2_key", "AWS_SECRET_ACCESS_KEY", "mqtt.pass", "requirepass"),

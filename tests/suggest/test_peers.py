@@ -8,8 +8,6 @@ from pipeline.suggest import survey
 from tests.suggest.test_suggest import parsed, prose
 from tests.support import write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 DIMMS = [{"slot": "a1", "gb": 16}, {"slot": "a2", "gb": 32}, {"slot": "a3", "gb": 64}]
 BY_SLOT = {"arrays": [{"field": "/v", "key": "slot"}]}
 BY_MODEL = {"labels": {"model": "/model"}, "peers_by": "model"}

@@ -11,8 +11,6 @@ from pipeline.suggest import survey
 from tests.suggest.noisy_fleet import night
 from tests.support import fleet, pair, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 LABELS = {"site": "/site", "model": "/model"}
 
 

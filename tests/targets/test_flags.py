@@ -4,8 +4,6 @@ import pytest
 
 from tests.support import write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 OBSERVED = "--observed export.jsonl"
 
 

@@ -65,7 +65,6 @@ def test_a_fault_that_reaches_every_device_is_one_open_problem(cli, night):
     ],
     ids=["a lost element", "a new path", "a lost serial"],
 )
-@pytest.mark.without_history
 def test_what_is_there_is_held_like_a_value(night, after, held):
     states = [{"disks": ["a", "b"], "serial": n, "up": True} for n in range(10)]
     night(devices(states))
@@ -75,7 +74,6 @@ def test_what_is_there_is_held_like_a_value(night, after, held):
     assert [doc_id for doc_id, *_ in deviations(report)] == ["A0", "A1", "A2", "A3"]
 
 
-@pytest.mark.without_history
 def test_a_new_path_deviates_as_a_leaf_and_as_a_container(night):
     usual = {"a": 1, "b": 1}
     night(devices([usual] * 6))
@@ -153,7 +151,7 @@ def test_a_held_target_outlasts_silence_a_prune_a_rerun_and_a_refresh(cli, night
     assert cli("prune", "report", "--keep-days=1").code == 0
     for day in (3, 4):
         night(having("bbbbbbbbbb"), day=day)
-    for file in Path("report/_history").glob("step.*"):
+    for file in Path("report/_history").glob("step.*/*"):
         file.unlink()
     assert cli("refresh", "report").code == 0
     assert query(OPEN) == [("A0", 1), ("A1", 2), ("A2", 2), *((f"A{n}", 3) for n in range(3, 10))]
@@ -199,7 +197,6 @@ def test_a_dry_run_remembers_too(cli, night):
     ],
     ids=["other paths", "other groups"],
 )
-@pytest.mark.without_history
 def test_what_was_agreed_under_other_settings_is_not_held(night, settings):
     states = [{"dimms": [{"slot": "a", "gb": 16}], "v": 1, "up": True} for _ in range(5)]
     night(devices(states))

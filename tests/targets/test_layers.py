@@ -10,8 +10,6 @@ import pytest
 from tests.job.test_secrets import everything_in
 from tests.support import query, write, write_lines
 
-pytestmark = pytest.mark.without_history
-
 LABELS = {"role": "/role", "site": "/site"}
 LAYERS = [f"intent/{name}.yaml" for name in ("base", "role/{role}", "site/{site}", "host/{id}")]
 FLAGS = [

@@ -25,7 +25,6 @@ def deviations(report):
     return report.rows("leaves", "doc_id, path, status, target_value", "deviates")
 
 
-@pytest.mark.without_history
 def test_each_kind_of_agreement(night):
     states = [
         {"bios": "2.19", "volts": volts, "serial": f"S{n}", "disks": [1], "note": n % 2 or {"a": 1}}
@@ -61,13 +60,11 @@ def test_each_kind_of_agreement(night):
     ("agreement", "agreed"),
     [(None, "present"), ("70%", "value"), (0.7, "value"), ("70.01", "present"), (100, "present")],
 )
-@pytest.mark.without_history
 def test_most_is_the_share_or_more(night, agreement, agreed):
     report = night(having("aaaaaaabbb"), agreement=agreement)
     assert report.rows("peer_paths", "agreed", "path = '/v'") == [(agreed,)]
 
 
-@pytest.mark.without_history
 def test_the_median_is_exact_where_doubles_tie(night):
     digits = (f'"v": 1.0000000000000000000{n}' for n in (5, 1, 6, 3, 2, 4))
     records = [f'{{"doc_id": {n}, "model": "A", "state": {{{v}}}}}' for n, v in enumerate(digits)]
@@ -93,7 +90,6 @@ def test_a_device_with_nothing_to_be_held_to_is_untargeted_and_passes_no_gate(cl
 
 
 @pytest.mark.parametrize("agreement", ["80%", "100%"])
-@pytest.mark.without_history
 def test_a_stub_has_no_vote_and_is_compared(night, agreement):
     facts = dict.fromkeys("abcde", 1)
     report = night(devices([facts] * 6 + [{"a": 1, "unreachable": True}] * 4), agreement=agreement)
@@ -103,7 +99,6 @@ def test_a_stub_has_no_vote_and_is_compared(night, agreement):
     ]
 
 
-@pytest.mark.without_history
 def test_peers_agree_on_no_order(cli):
     write_lines("export.jsonl", having("aaaaa"))
     write("rules.yaml", "arrays: [{field: /ports, key: name, ordered: true}]")
@@ -112,7 +107,6 @@ def test_peers_agree_on_no_order(cli):
     assert "ordered: true at /ports needs a target array" in outcome.err
 
 
-@pytest.mark.without_history
 def test_only_the_latest_good_record_of_a_device_that_reported_votes(night):
     superseded = having("bbbbb", at=1)
     bad = [
@@ -133,7 +127,6 @@ def test_only_the_latest_good_record_of_a_device_that_reported_votes(night):
     assert report.counts["silent"] == 1
 
 
-@pytest.mark.without_history
 def test_a_presets_silent_device_is_no_peer(run):
     states = [{"reported": {"v": v}} for v in (1, 1, 1, 1, 2)] + [{"desired": {"v": 3}}] * 3
     shadows = ({"thingName": f"t{n}", "state": state} for n, state in enumerate(states))
@@ -143,7 +136,6 @@ def test_a_presets_silent_device_is_no_peer(run):
     assert report.counts["silent"] == 3
 
 
-@pytest.mark.without_history
 def test_a_group_votes_under_the_overrides_that_all_of_it_has(night):
     rules = {"overrides": [{"when": {"model": "A"}, "case_insensitive_strings": True}]}
     report = night(having("aaAAb") + having("aaAAb", model="B"), rules=rules)
@@ -154,7 +146,6 @@ def test_a_group_votes_under_the_overrides_that_all_of_it_has(night):
     assert [doc_id for doc_id, *_ in deviations(report)] == ["A4"]
 
 
-@pytest.mark.without_history
 def test_an_expectation_catches_what_the_majority_has_wrong(night):
     report = night(having("bbbba"), rules={"expect": [{"field": "/v", "one_of": ["a"]}]})
     assert [doc_id for doc_id, *_ in deviations(report)] == ["A0", "A1", "A2", "A3"]
@@ -218,7 +209,6 @@ def test_the_commands_say_how_many_agree(cli, night):
         assert "23 of its 24 peers" in cli("problems", "report", problem["problem_id"]).out
 
 
-@pytest.mark.without_history
 def test_a_dry_run_shows_what_another_share_would_find(cli, night):
     night(having("aaaaaaabbb"))
     flags = "--observed=export.jsonl", "--observed-at=/state", "--peers", "--out=report"

@@ -4,7 +4,6 @@ import tempfile
 from fractions import Fraction
 from pathlib import Path
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,7 +53,6 @@ def run_job(folder, rules, devices, day=1, **settings):
     ),
     randoms,
 )
-@pytest.mark.without_history
 def test_layers(base, rules, rng):
     def patch():
         return {key: drift(value, rng) for key, value in base.items() if rng.random() < 0.7}
@@ -117,7 +115,6 @@ def near(value, rng):
     shares,
     randoms,
 )
-@pytest.mark.without_history
 def test_peers(usual, rules, share, rng):
     kinds = [
         lambda: usual,

@@ -7,7 +7,7 @@ keeps its worst ones, and the page says how many there are in all.
 
 import base64
 import gzip
-from bisect import bisect_left
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
@@ -58,18 +58,20 @@ _SPARE_ROWS = 200
 _ORDER = f"ORDER BY {_IS_SPARE} AND turn > {_SPARE_ROWS}, turn, problem_id, state"
 """Each problem and each kind of ending has some rows, before the open drift takes what is left."""
 _WORST_ROWS = f"""
-WITH lots AS (
+WITH quotas AS (SELECT unnest($lots) AS lot, unnest($quotas) AS quota),
+lots AS (
     SELECT lot, min(
         {{rank: -severity_rank(severity), size: -coalesce(size, 0), doc_id: doc_id, path: path}},
-        if({_IS_SPARE}, $spare_turns, $turns)
+        quota
     ) AS worst
-    FROM ({_ROWS}) GROUP BY lot
+    FROM ({_ROWS}) JOIN quotas USING (lot) GROUP BY lot
 ),
 chosen AS (
     SELECT lot, leaf.doc_id, leaf.path, turn
     FROM (SELECT lot, unnest(worst) AS leaf, generate_subscripts(worst, 1) AS turn FROM lots)
 )
-SELECT *, row_number() OVER ({_ORDER}) AS place FROM ({_ROWS}) JOIN chosen USING (doc_id, path, lot)"""
+SELECT *, row_number() OVER ({_ORDER}) AS place
+FROM ({_ROWS}) JOIN chosen USING (doc_id, path, lot)"""
 _DEVICES = """(
 SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS last_seen, labels,
     deviations
@@ -125,21 +127,25 @@ def packs_of(reader: DateReader, room: int) -> Packs:
         return Packs(rows, devices, in_all, in_all)
 
     # The worst are found once, into a table of this connection, as it takes tries to fit them.
-    of_problems = lots - spare
-    turns = {
-        "turns": _turns(of_problems.values(), _MOST_ROWS),
-        "spare_turns": max(_turns(spare.values(), _MOST_ROWS - of_problems.total()), _SPARE_ROWS),
-    }
-    reader.db.execute(f"CREATE TEMP TABLE page_rows AS {_WORST_ROWS}", turns)
+    of_problems, most = lots - spare, min(in_all, _MOST_ROWS)
+    turns = _turns(of_problems.values(), _MOST_ROWS)
+    spare_turns = max(_turns(spare.values(), _MOST_ROWS - of_problems.total()), _SPARE_ROWS)
+    quotas = [min(size, spare_turns if spare[lot] else turns) for lot, size in lots.items()]
+    reader.db.execute(
+        f"CREATE TEMP TABLE page_rows AS {_WORST_ROWS}", {"lots": list(lots), "quotas": quotas}
+    )
 
     def worst(count: int) -> str:
         return pack(f"(FROM page_rows WHERE place <= {count})", count)
 
-    # Two samples tell what one more row takes, and each try that is too large tells it better.
-    small, rows = len(worst(_SAMPLE)), worst(count := 4 * _SAMPLE)
-    if count < in_all and len(rows) < room:
-        more = 0.97 * (room - len(rows)) * (count - _SAMPLE) / max(len(rows) - small, 1)
-        rows = worst(count := min(in_all, _MOST_ROWS, count + int(more)))
+    # Two tries that fit tell what one more row takes. One that is too large is scaled down.
+    tries = [(count, len(rows := worst(count))) for count in (_SAMPLE, 4 * _SAMPLE)]
+    while len(tries) < 4 and (count := tries[-1][0]) < most and len(rows) < 0.9 * room:
+        (fewer, smaller), _ = tries[-2:]
+        more = 0.97 * (room - len(rows)) * (count - fewer) / max(len(rows) - smaller, 1)
+        rows = worst(count := min(most, count + int(more) + 1))
+        tries.append((count, len(rows)))
+    count = tries[-1][0]
     while len(rows) > room and count:
         rows = worst(count := int(0.95 * min(count, in_all + fleet) * room / len(rows)))
     return Packs(rows, devices, min(count, in_all), in_all)
@@ -151,9 +157,11 @@ def _turns(sizes: Collection[int], rows: int) -> int:
     >>> _turns([2, 50, 900], rows=100)
     49
     """
-    limits = range(1, max(rows, 1) + 1)
-    wanted = min(rows, sum(sizes))
-    return 1 + bisect_left(limits, wanted, key=lambda limit: sum(min(one, limit) for one in sizes))
+    for done, size in enumerate(sorted(sizes)):
+        if size * (len(sizes) - done) >= rows:
+            return max(math.ceil(rows / (len(sizes) - done)), 1)
+        rows -= size
+    return max(sizes, default=1)
 
 
 def _counts(reader: DateReader, rows: str, columns: str) -> list[Any]:
