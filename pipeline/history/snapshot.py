@@ -110,7 +110,7 @@ class Run:
         if self.manifest is None:
             raise self.damage(MANIFEST)
         names = [name for name in self.files if name.endswith(".parquet")]
-        for name in filter(None, _for_each(self.report, self._if_cut_short, names)):
+        for name in filter(None, for_each(self.report, self._if_cut_short, names)):
             raise self.damage(name)
         return self.manifest
 
@@ -142,7 +142,7 @@ class Snapshot:
     @classmethod
     def of(cls, report: Location) -> Self:
         dates = folder_dates(require_report(report))
-        runs = tuple(filter(None, _for_each(report, partial(_run_of, report), dates)))
+        runs = tuple(filter(None, for_each(report, partial(_run_of, report), dates)))
         if not runs:
             raise UsageError(f"there is no report at {report}: it has no published date")
         # In this order: `prune` stores what it keeps of a date before it removes that date.
@@ -217,7 +217,7 @@ def _run_of(report: Location, run_date: date) -> Run | None:
         return Run(report, run_date, fault=str(error))
 
 
-def _for_each(
+def for_each(
     report: Location, ask: Callable[[Item], Result], items: Iterable[Item]
 ) -> list[Result]:
     if report.is_local:

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from functools import cached_property
+from functools import cache, cached_property
 from tempfile import TemporaryDirectory
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
 from pipeline.base.storage import Location, remove, scratch_folder_of
-from pipeline.history.snapshot import Run, Snapshot
+from pipeline.history.snapshot import Run, Snapshot, for_each
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import (
     EARLIER_FILE,
@@ -56,6 +56,7 @@ class History:
         self.worked_out: list[date] = []
         self._listed = defaultdict[Name, dict[Location, list[str]]](dict)
         """The folders of each state, whole or not, with the names in them."""
+        self._state_in = cache(state_in)
         self._intact: dict[Name, State] = {}
         self._list(snapshot.report / HISTORY, snapshot.history_files)
         if folder not in (None, snapshot.report / HISTORY):
@@ -112,12 +113,17 @@ class History:
 
     def complete(self, *, check_files: bool) -> None:
         """Works out every step that is missing or damaged."""
+        self.read_markers(self.steps.values())
         # The newest comes first, so that those before it are worked out on the way.
         for step in reversed(self.steps.values()):
-            if check_files or not any(MARKER in names for names in self._listed[step].values()):
-                self.state(step)
+            self.state(step, check_files=check_files)
         if self.pruned and (check_files or not self._listed[self.pruned]):
             self.state(self.pruned)
+
+    def read_markers(self, names: Iterable[Name]) -> None:
+        """Reads them ahead, which in a bucket is done for many at once."""
+        wanted = [(folder, name.run_date) for name in names for folder in self._listed[name]]
+        for_each(self.snapshot.report, lambda one: self._state_in(*one), wanted)
 
     def carry_into(self, first_kept: date) -> None:
         """Stores what this date and later ones need of the earlier, so that those can go."""
@@ -233,7 +239,7 @@ class History:
         if name in self._intact:
             return self._intact[name]
         for folder, names in self._listed[name].items():
-            if state := state_in(folder, name.run_date):
+            if state := self._state_in(folder, name.run_date):
                 if not check_files and state.looks_intact(names):
                     return state
                 if check_files and state.is_intact():

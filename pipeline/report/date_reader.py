@@ -81,6 +81,7 @@ class DateReader(Reader):
         return self.totals | counts
 
     def state_rows(self, table: StateTable, steps: Sequence[Name]) -> str:
+        self.history.read_markers(steps)
         states = [self.history.state(step, check_files=False) for step in reversed(steps)]
         return state_rows(table, states)
 

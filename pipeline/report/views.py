@@ -134,6 +134,7 @@ def listed_states(
             "monthly": last_of_each_month(in_line),
             "pruned": [history.pruned] if history.pruned else [],
         }[which]
+        history.read_markers(names)
         for name in (name for name in reversed(names) if name not in found):
             try:
                 found[name] = history.state(name, check_files=False)

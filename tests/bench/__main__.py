@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import subprocess
 import sys
 
 from tests.bench import inputs
@@ -13,12 +14,14 @@ from tests.bench.others import floor_seconds
 PAIRS = 100_000
 BASELINE = os.environ.get("BASELINE", "2fbbf7f")
 """The commit to compare with: the first release, unless told."""
-WITHOUT_HISTORY = "def4c54"
-"""The last release that stored no history."""
+WITH_SLOW_YAML = "def4c54"
+STEP_IN_SQL = "afa9d8f"
+"""The last release that took the history's step in DuckDB."""
 BEFORE_DEFAULTS = "2c91998"
 BEFORE_HOLDING = "08d65e3"
 NIGHT = ("run", "summary", "html")
-USUAL_FLAGS = ("--rules", inputs.RULES, "--label", f"site={inputs.LABELS['site']}")
+ONE_LABEL = ("--label", f"site={inputs.LABELS['site']}")
+USUAL_FLAGS = ("--rules", inputs.RULES, *ONE_LABEL)
 TODAY = [sys.executable, "-m", "pipeline"]
 
 
@@ -51,11 +54,16 @@ def table(title, commands, rounds):
 def speed(rounds):
     for kind in ("uniform", "ragged"):
         source = inputs.fleet(kind, PAIRS)
-        table(
-            f"{PAIRS:,} {kind} pairs",
-            {"peer_loop.py": peer(source), "twindiff": twindiff(source)},
-            rounds,
-        )
+        commands = {"peer_loop.py": peer(source), "twindiff": twindiff(source)}
+        if kind == "uniform":
+            commands["twindiff, no rules"] = [
+                *TODAY,
+                "run",
+                source,
+                "--out",
+                inputs.FOLDER / "out/report",
+            ]
+        table(f"{PAIRS:,} {kind} pairs", commands, rounds)
 
 
 def baseline(rounds):
@@ -170,8 +178,8 @@ def selectors(rounds):
 
 def yaml(rounds):
     now = twindiff(*feeds(lambda side: inputs.yaml_files(3000) / side), "--id-from-path")
-    then = [*inputs.released(WITHOUT_HISTORY), *now[len(TODAY) :]]
-    table("6,000 YAML files", {f"{WITHOUT_HISTORY}, in pure Python": then, "now": now}, rounds)
+    then = [*inputs.released(WITH_SLOW_YAML), *now[len(TODAY) :]]
+    table("6,000 YAML files", {f"{WITH_SLOW_YAML}, in pure Python": then, "now": now}, rounds)
 
 
 def feeds(path_of):
@@ -180,16 +188,15 @@ def feeds(path_of):
 
 def scale(rounds):
     """Second nights. The million are the smaller fleet ten times over, under new ids."""
-    for kind in ("uniform", "ragged"):
+    for kind, flags in (("uniform", USUAL_FLAGS), ("ragged", USUAL_FLAGS), ("uniform", ONE_LABEL)):
         small = [inputs.fleet(kind, PAIRS, seed) for seed in (1, 2)]
         large = [inputs.repeated(source, 10, source.stem) for source in small]
         commands = {}
         for count, sources in ((PAIRS, small), (10 * PAIRS, large)):
             report = inputs.FOLDER / f"report-of-{count}"
-            commands[f"{count:,} devices"] = after_a_first_night(
-                TODAY, sources, USUAL_FLAGS, report
-            )
-        table(f"A second night of {kind} pairs", commands, rounds)
+            commands[f"{count:,} devices"] = after_a_first_night(TODAY, sources, flags, report)
+        rules = ", no rules" if flags == ONE_LABEL else ""
+        table(f"A second night of {kind} pairs{rules}", commands, rounds)
 
 
 def layers(rounds):
@@ -317,10 +324,10 @@ def after_a_first_night(release, sources, flags, report):
     return second
 
 
-def second_night(title, sources, flags, rounds, with_peer=False):
+def second_night(title, sources, flags, rounds):
     """Runs the second night and its readers in turn, by each release."""
     folder, commands = inputs.scratch(), {}
-    releases = {"then": inputs.released(WITHOUT_HISTORY), "now": TODAY}
+    releases = {"then": inputs.released(STEP_IN_SQL), "now": TODAY}
     for name, release in releases.items():
         report = folder / name
         commands |= {
@@ -328,25 +335,38 @@ def second_night(title, sources, flags, rounds, with_peer=False):
             ("summary", name): [*release, "summary", report],
             ("html", name): [*release, "html", report, "--out", folder / "page.html"],
         }
-    if with_peer:
-        commands["run", "peer"] = peer(sources[-1])
     found = in_turn(dict(sorted(commands.items(), key=lambda item: item[0][0] != "run")), rounds)
-    print(f"\nCPU seconds for {title}\n{'':18}{WITHOUT_HISTORY:>9}{'now':>9}{'time':>8}{'MiB':>7}")
+    print(f"\nCPU seconds for {title}\n{'':18}{STEP_IN_SQL:>9}{'now':>9}{'time':>8}{'MiB':>7}")
     for row, steps in ({step: [step] for step in NIGHT} | {"the night": NIGHT}).items():
         then, now = (sum(found[step, name].cpu_seconds for step in steps) for name in releases)
         mib = max(found[step, "now"].mib for step in steps)
         print(f"{row:18}{then:9.2f}{now:9.2f}{now / then:7.2f}x{mib:7.0f}", flush=True)
-    if with_peer:
-        plain, ours = (found["run", name].cpu_seconds for name in ("peer", "now"))
-        print(f"peer_loop.py takes {plain:.2f}, and run {ours / plain:.2f}x of that", flush=True)
 
 
 def night(rounds):
     """The two nights are different fleets, so nearly all drift is new or has ended."""
-    for kind, *more in (["uniform"], ["ragged"], ["uniform", "--only-deviations"]):
-        sources = [inputs.fleet(kind, PAIRS, seed) for seed in (1, 2)]
-        title = " ".join([f"a second night of {PAIRS:,} {kind} devices", *more])
-        second_night(title, sources, [*USUAL_FLAGS, *more], rounds, with_peer=not more)
+    sources = [inputs.fleet("uniform", PAIRS, seed) for seed in (1, 2)]
+    for rules, flags in {"fleet_rules.json": USUAL_FLAGS, "no rules": ONE_LABEL}.items():
+        second_night(
+            f"a second night of {PAIRS:,} uniform devices, {rules}", sources, flags, rounds
+        )
+
+
+def tiny(rounds):
+    """The step alone, on three nights of ten devices, in a process that has started up."""
+    seconds = {}
+    for name, source in {
+        STEP_IN_SQL: inputs.release(STEP_IN_SQL),
+        "now": inputs.HERE.parent.parent,
+    }.items():
+        command = [
+            "env",
+            f"PYTHONPATH={source}",
+            *script("tiny_steps.py", inputs.scratch(), rounds),
+        ]
+        seconds[name] = float(subprocess.check_output(list(map(str, command))))
+    then, now = seconds.values()
+    print(f"\nSeconds for a tiny step: {STEP_IN_SQL} {then:.3f}, now {now:.3f}, {now / then:.2f}x")
 
 
 def suggest(rounds):
@@ -374,7 +394,7 @@ def drifted(rounds):
 
 USUAL = (
     *(speed, baseline, options, streams, spellings, selectors, yaml, layers, peers, scale, others),
-    *(holding, pinned, secrets, suggest, history, night, drifted, endpoint),
+    *(holding, pinned, secrets, suggest, history, night, tiny, drifted, endpoint),
 )
 BENCHMARKS = {one.__name__: one for one in (*USUAL, large)}
 

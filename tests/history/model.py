@@ -209,7 +209,11 @@ class Model:
     def drifting(self):
         for day in self.dates:
             judged = (doc_id for doc_id in self.ids if self.is_compared(day, doc_id))
-            yield day, sum(bool(self.open[day, doc_id]) for doc_id in judged)
+            places = ((day, doc_id) for doc_id in judged)
+            yield (
+                day,
+                sum(bool(self.open[at]) or not self.documents[at]["conforms"] for at in places),
+            )
 
     def changes(self):
         return self._changes

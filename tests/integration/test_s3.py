@@ -15,7 +15,6 @@ import pytest
 import pipeline
 from pipeline.base.report_format import today
 from pipeline.base.storage import Location
-from pipeline.history.tables import COLUMNS
 from pipeline.publish.draft import new_run_id
 from pipeline.publish.stores import objects
 from tests.integration.conftest import KEY, SECRET, free_ports
@@ -42,9 +41,11 @@ def assert_holds_only_published_files(s3, report):
         expected += [manifest.replace("manifest.json", name) for name in names]
     history = s3.find(f"{report}/_history")
     assert sorted(s3.find(report)) == sorted([*expected, *history])
-    steps = [name for name in history if "/step." in name]
-    assert len(steps) == len(COLUMNS) * len(s3.glob(f"{report}/run_date=*/manifest.json"))
-    assert len([name for name in history if "/pruned." in name]) in (0, len(COLUMNS))
+    folders = [name.split("/")[-2] for name in history if name.endswith("/state.json")]
+    assert {name.split("/")[-2] for name in history if name.endswith(".parquet")} == set(folders)
+    kinds = [folder.partition(".")[0] for folder in folders]
+    assert kinds.count("step") == len(s3.glob(f"{report}/run_date=*/manifest.json"))
+    assert kinds.count("pruned") <= 1
 
 
 def open_since(cli, report):
@@ -80,7 +81,7 @@ def test_a_run_that_is_killed_between_its_date_and_its_history(cli, s3, root, mo
         cli(*night(report, day))
     monkeypatch.setenv("TMPDIR", str(Path.cwd()))
     process = start(*night(report, 1))
-    wait_until(lambda: s3.glob(f"{report}/_history/step.2026-03-01*"))
+    wait_until(lambda: s3.glob(f"{report}/_history/step.2026-03-01*/*"))
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert open_since(cli, report) == ([("2026-03-01", 7)], False)

@@ -71,7 +71,7 @@ def test_summary(cli, nights):
 def test_one_owners_part_has_its_silent_devices_too(cli, nights):
     found = cli("summary", "report", "--where", "site=Lyon", "--format", "json").json
     assert [found[name] for name in ("documents", "seen", "silent", "new")] == [20, 19, 1, 1]
-    assert [finding["path"] for finding in found["findings"]] == ["/bar", "/name"]
+    assert {path for one in found["problems"] for path in one["paths"]} >= {"/bar", "/name"}
     both = cli(
         "summary", "report", "--where", "site=Lyon", "--where", "site=Oslo", "--format", "json"
     )

@@ -87,6 +87,7 @@ def test_the_layout_and_the_columns(earlier):
         " severity waived",
         "paths": f"path {statuses} deviations drift",
         "rejects": "source record doc_id reason message labels",
+        "expectations_met": "doc_id path",
         "peer_paths": "labels path agreed target_value devices agreeing distinct_values"
         " target_type held_since last_agreed change waiver",
     }
