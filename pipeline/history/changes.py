@@ -286,12 +286,14 @@ def _full_join(leaves: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
     key = pl.col("device").cast(pl.UInt64) * 2**32 + pl.col("path").to_physical()
     row = pl.int_range(pl.len(), dtype=pl.UInt32)
     rows = leaves.select(key=key, row=row, matters=IS_OPEN_OR_WAIVED).join(
-        earlier.select(key=key, previous_row=row, mattered="previous_deviates"),
-        "key",
-        "full",
-        maintain_order="left_right",
+        earlier.select(key=key, previous_row=row), "key", "left", maintain_order="left"
     )
-    rows = rows.filter(pl.col("matters") | pl.col("mattered"))
+    deviated = earlier["previous_deviates"].fill_null(False)
+    has_no_row = deviated.clone().scatter(rows["previous_row"].drop_nulls(), False)
+    rows = rows.filter(rows["matters"] | deviated[rows["previous_row"]])
+    rows = pl.concat(
+        [rows, has_no_row.arg_true().to_frame("previous_row")], how="diagonal"
+    ).rechunk()
     tonight, before = leaves[rows["row"]], earlier[rows["previous_row"]]
     keys = (tonight[name].fill_null(before[name]) for name in KEY)
     return tonight.hstack(before.drop(KEY)).with_columns(keys)

@@ -5,7 +5,7 @@ fleet is a small table, which the next pass joins.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import date
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ import polars as pl
 from pipeline.base.vocabulary import MASK
 from pipeline.history.changes import KEY, first_that_holds
 from pipeline.history.devices import days_since
-from pipeline.history.frames import Partitions, word
+from pipeline.history.frames import word
+from pipeline.history.partitions import Partitions
 from pipeline.history.tables import DAYS_TO_RETURN
 
 MILD = 3
@@ -58,14 +59,14 @@ def _value(is_move: pl.Expr) -> pl.Expr:
 
 def cluster(
     changes: Partitions,
-    members: Iterable[pl.DataFrame],
+    former: Partitions,
     ids: Partitions,
     problems: pl.DataFrame,
     run_date: date,
     *,
     has_peers: bool,
 ) -> Clusters:
-    """`members` are the deviations that `problems` hold, or held until they `left_on` some date."""
+    """`problems` are those of the date before, and `former` the deviations that left them."""
     live = problems.filter(days_since("closed", run_date).fill_null(0) <= DAYS_TO_RETURN).select(
         "problem_id",
         "opened",
@@ -73,11 +74,10 @@ def cluster(
         is_rollout=pl.col("cause").eq_missing("target"),
         is_spreading=days_since("last_gain", run_date) <= DAYS_TO_RETURN,
     )
-    known = changes.like(_of_live_problems(rows, live) for rows in members)
-    unsettled = changes.like(
-        _unsettled(rows, former, live, has_peers=has_peers)
-        for rows, former in zip(changes.columns(*_CHANGES), known, strict=True)
-    )
+    known, unsettled = changes.like(), changes.like()
+    for number, (rows, left) in enumerate(zip(changes.columns(*_CHANGES), former, strict=True)):
+        known.add(number, members := _members(rows, left, live))
+        unsettled.add(number, _unsettled(rows, members, live, has_peers=has_peers))
     returned, loose = unsettled.like(), unsettled.like()
     for number, (rows, devices) in enumerate(
         zip(_return(unsettled, known, live, run_date), ids.columns("doc_id"), strict=True)
@@ -91,8 +91,8 @@ def cluster(
         return Clusters(iter(returned), problems.select("problem_id", "cause").clear())
 
     grouped, groups = _group(loose, known, live)
-    bundled = _bundle(grouped, groups)
-    assigned = _join(bundled)
+    del known, unsettled, loose
+    assigned = _join(_bundle(grouped, groups))
     opened = _new_problems(assigned, ids, run_date)
     gains = (
         rows.join(opened.select("bundle", new_id="problem_id"), "bundle", "left").select(
@@ -104,10 +104,14 @@ def cluster(
     return Clusters(placed, opened.select("problem_id", "cause"))
 
 
-def _of_live_problems(members: pl.DataFrame, live: pl.DataFrame) -> pl.DataFrame:
-    return members.join(
-        live.select("problem_id", "is_rollout", "is_spreading"), "problem_id"
-    ).select(
+def _members(changes: pl.DataFrame, former: pl.DataFrame, live: pl.DataFrame) -> pl.DataFrame:
+    """Returns the deviations that live problems held before tonight, or until they `left_on`."""
+    before = {
+        name: f"previous_{name}" for name in ("status", "size", "target_value", "observed_value")
+    }
+    held = changes.select(*KEY, "problem_id", **before).drop_nulls("problem_id")
+    members = pl.concat([held, former], how="diagonal")
+    return members.join(live["problem_id", "is_rollout", "is_spreading"], "problem_id").select(
         *KEY,
         "problem_id",
         "status",
@@ -124,7 +128,7 @@ def _of_live_problems(members: pl.DataFrame, live: pl.DataFrame) -> pl.DataFrame
 _CHANGES = (
     *(*KEY, "deviates", "change", "cause", "problem_id", "has_target_moved", "target_type"),
     *("status", "size", "target_value", "observed_value"),
-    *("previous_status", "previous_size", "previous_observed_value"),
+    *("previous_status", "previous_size", "previous_target_value", "previous_observed_value"),
 )
 
 
@@ -235,7 +239,8 @@ def _return(
     is_far = (MILD * pl.col("worst") < _SIZE).fill_null(False)
     is_far |= pl.col("status") != pl.col("last_status")
     housed = housed.like(
-        rows.join(ranges, at_home, "left").with_columns(_ONE, is_far=is_far) for rows in housed
+        rows.join(ranges, at_home, "left").with_columns(_ONE, is_far=is_far)
+        for rows in housed.drain()
     )
     far = housed.totals((rows.filter("is_far") for rows in housed), at_home, _COUNT)
     common = housed.totals(
@@ -483,7 +488,7 @@ def _bundle(grouped: Partitions, groups: pl.DataFrame) -> Partitions:
             *("row", *KEY, "status", "cause", "home", "like", "draw"),
             bundle=pl.when(moves).then("largest").otherwise("bundle"),
         )
-        for rows in grouped
+        for rows in grouped.drain()
     )
 
 
@@ -508,7 +513,7 @@ def _join(bundled: Partitions) -> Partitions:
         rows.join(votes, "bundle", "left")
         .with_columns(problem_id=problem_id)
         .drop("home", "like", "commonest")
-        for rows in bundled
+        for rows in bundled.drain()
     )
 
 

@@ -21,7 +21,7 @@ def days_since(column: str, run_date: date) -> pl.Expr:
     return (pl.lit(run_date) - pl.col(column)).dt.total_days()
 
 
-def named_devices(run: Run) -> Iterator[pl.DataFrame]:
+def named_devices(run: Run, manifest: Manifest) -> Iterator[pl.DataFrame]:
     """Yields a row for each document, and for each reject that has an id."""
     of_a_document = {
         "presence": pl.col("presence").fill_null("compared").cast(pl.Categorical),
@@ -34,9 +34,12 @@ def named_devices(run: Run) -> Iterator[pl.DataFrame]:
         "deviations": pl.lit(None, pl.Int64),
         "conforms": pl.lit(None, pl.Boolean),
     }
-    for table, columns in ((DOCUMENTS, of_a_document), (REJECTS, of_a_reject)):
-        for rows in run_frames(run, table):
-            yield rows.drop_nulls("doc_id").with_columns(**columns).select(_NAMED)
+    yield from run_frames(
+        run, DOCUMENTS, lambda rows: rows.with_columns(**of_a_document).select(_NAMED)
+    )
+    if manifest.counts.rejects:
+        for rows in run_frames(run, REJECTS, lambda rows: rows.drop_nulls("doc_id")):
+            yield rows.with_columns(**of_a_reject).select(_NAMED)
 
 
 def next_devices(
@@ -132,6 +135,8 @@ def _latest_labels(known: pl.Series, tonight: pl.Series) -> pl.Expr:
 
 def with_unproven(devices: pl.DataFrame, drift: pl.DataFrame) -> pl.DataFrame:
     """A device drifts while a deviation is open for lack of proof, whatever its document says."""
+    if not drift["last_deviated"].count():
+        return devices
     unproven = drift["device"].filter(drift["last_deviated"].is_not_null()).value_counts()
     counts = pl.col("device").replace_strict(*unproven, default=0, return_dtype=pl.Int64)
     more = pl.when(IS_COMPARED).then(counts).otherwise(0)

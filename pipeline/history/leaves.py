@@ -8,7 +8,8 @@ import polars as pl
 
 from pipeline.base.report_format import DamagedDateError
 from pipeline.base.tables import EXPECTATIONS_MET, LEAVES, PEER_PATHS
-from pipeline.history.frames import Partitions, conformed, no_rows, run_frames
+from pipeline.history.frames import conformed, no_rows, run_frames
+from pipeline.history.partitions import Partitions
 from pipeline.history.snapshot import Run, Snapshot
 
 IS_OPEN_OR_WAIVED = pl.col("deviates") | pl.col("waiver").is_not_null()

@@ -14,7 +14,8 @@ from pipeline.base.vocabulary import SEVERITIES
 from pipeline.history.changes import first_that_holds
 from pipeline.history.clustering import MILD, is_most
 from pipeline.history.devices import IS_COMPARED, presences
-from pipeline.history.frames import Scratch, Totals, conformed, state_frames
+from pipeline.history.frames import conformed, state_frames
+from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import State
@@ -40,6 +41,13 @@ _ALIKE = {
     ^ pl.col("last_agreed").hash(3),
 }
 """For each of these, a path `has_one_` if all its devices have the same."""
+_NO_LABELS = pl.DataFrame(
+    schema={
+        **dict.fromkeys(("problem_id", "label"), pl.Categorical),
+        "with_label": pl.Int32,
+        "label_values": pl.List(pl.String),
+    }
+)
 _DEVICE_COUNTS = ("devices", "joined", "recovered", "missed", "unrepaired", *SEVERITIES)
 
 
@@ -289,6 +297,8 @@ def _best_labels(
     Chance would give the first one's evidence in under 1 of 1,000 problems, and each further one's
     in under 1 of 20, however many there are to guess.
     """
+    if counts.is_empty():
+        return _NO_LABELS
     labels_to_guess = max(holders["label"].n_unique(), 1)
     holders = holders.select("label", "value", holders="count", values=pl.len().over("label"))
     of_a_label = ["problem_id", "label"]

@@ -7,7 +7,8 @@ import polars as pl
 
 from pipeline.history.changes import KEY, first_that_holds
 from pipeline.history.devices import days_since
-from pipeline.history.frames import Scratch, Totals, conformed, word
+from pipeline.history.frames import conformed, word
+from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
 
 IS_OPEN = pl.col("deviates") & pl.col("change").is_not_null()

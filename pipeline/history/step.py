@@ -3,7 +3,7 @@
 It goes by partitions of the devices. In one, a row has a `device` number in place of an id.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ import polars as pl
 from pipeline.base.storage import Location
 from pipeline.base.tables import Table
 from pipeline.history import leaves, problems
-from pipeline.history.changes import KEY, Inputs, Night, changes_of
+from pipeline.history.changes import Inputs, Night, changes_of
 from pipeline.history.clustering import cluster
 from pipeline.history.devices import (
     IS_COMPARED,
@@ -21,16 +21,9 @@ from pipeline.history.devices import (
     presences,
     with_unproven,
 )
-from pipeline.history.frames import (
-    Partitions,
-    Scratch,
-    partitions_for,
-    scan,
-    state_frames,
-    write,
-    write_part,
-)
+from pipeline.history.frames import no_rows, scan, state_frames, write, write_part
 from pipeline.history.overview import Overview
+from pipeline.history.partitions import Partitions, Scratch
 from pipeline.history.proof import Policy
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.standing import Standing
@@ -48,7 +41,6 @@ from pipeline.history.tables import (
     TOTALS,
 )
 
-_MEMBER = ["problem_id", "status", "target_value", "observed_value", "size"]
 _LARGE_FILE = 1 << 20
 
 
@@ -76,8 +68,8 @@ class Step:
         counts = self._manifest.counts
         tonight = counts.documents + counts.deviations + (counts.waived or 0)
         before = earlier.rows(DEVICES) + earlier.rows(DRIFT) if earlier else 0
-        layout = Partitions(partitions_for(max(tonight, before)), self._scratch)
-        tables = named_devices(run), state_frames(earlier, DEVICES)
+        layout = Partitions.for_rows(max(tonight, before), self._scratch)
+        tables = named_devices(run, self._manifest), state_frames(earlier, DEVICES)
         both = [layout.dealt(frames, keeps_ids=True) for frames in tables]
         self._devices = layout.like(
             next_devices(named, known, run.run_date, self._manifest)
@@ -86,23 +78,22 @@ class Step:
 
     def take(self, out: StateWriter) -> None:
         devices, run_date = self._devices, self._run.run_date
-        carried = self._carried()
-        changes = self._changes(carried)
+        changes = self._changes()
 
         known = pl.concat(state_frames(self._earlier, LIFECYCLES))
         former = devices.like(self._numbered(self._dealt(self._earlier, FORMER)))
-        held = self._numbered(carried.columns("id", "path", "deviates", *_MEMBER))
-        members = (
-            pl.concat([rows.filter("deviates")[KEY + _MEMBER], left], how="diagonal")
-            for rows, left in zip(held, former, strict=True)
-        )
         has_peers = self._manifest.peers is not None
-        placed, opened = cluster(changes, members, devices, known, run_date, has_peers=has_peers)
+        placed, opened = cluster(changes, former, devices, known, run_date, has_peers=has_peers)
         rollouts = pl.concat([known[opened.columns], opened]).filter(cause="target")["problem_id"]
 
         lifecycles, overview = problems.Lifecycles(self._scratch), Overview(self._scratch, rollouts)
         left, in_rollouts, closed = devices.like(), devices.like(), devices.like()
-        parts = zip(devices, map(problems.with_problems, changes, placed), former, strict=True)
+        parts = zip(
+            devices,
+            map(problems.with_problems, changes.drain(), placed),
+            former.drain(),
+            strict=True,
+        )
         for number, (its_devices, drift, its_former) in enumerate(parts):
             its_devices, drift = with_unproven(its_devices, drift), _with_ids(drift, its_devices)
             write_part(out, DEVICES, its_devices)
@@ -128,14 +119,12 @@ class Step:
 
     def standing(self) -> Standing:
         """Takes only as much of the step as it needs to count the devices."""
-        parts = map(with_unproven, self._devices, self._changes(self._carried()))
+        parts = map(with_unproven, self._devices, self._changes())
         return Standing.of(row for part in parts for row in presences(part))
 
-    def _carried(self) -> Partitions:
-        return self._devices.dealt(state_frames(self._earlier, OPEN_ROWS, leaves.IS_OPEN_OR_WAIVED))
-
-    def _changes(self, carried: Partitions) -> Partitions:
+    def _changes(self) -> Partitions:
         devices, run = self._devices, self._run
+        carried = devices.dealt(state_frames(self._earlier, OPEN_ROWS, leaves.IS_OPEN_OR_WAIVED))
         was_open = leaves.among(map(_hashes, carried.columns("id", "path")), len(carried))
         tonight = devices.dealt(leaves.tonights_leaves(run, was_open))
         met = devices.dealt(leaves.expectations_met(run, was_open))
@@ -159,6 +148,9 @@ class Step:
         self, in_rollouts: Partitions, known: pl.DataFrame, paths: pl.DataFrame
     ) -> Iterator[pl.DataFrame]:
         live = known.filter(problems.may_reopen(self._run.run_date), cause="target")["problem_id"]
+        if live.is_empty():
+            yield no_rows(FOLLOWERS)
+            return
         before = self._numbered(self._dealt(self._earlier, FOLLOWERS))
         at_once, ids = self._followed_at_once(paths), self._devices.columns("doc_id")
         for devices, standing, *others in zip(ids, in_rollouts, before, at_once, strict=True):
@@ -217,13 +209,13 @@ class Step:
     def _dealt(self, state: State | None, table: Table) -> Partitions:
         return self._devices.dealt(state_frames(state, table))
 
-    def _numbered(
-        self, parts: Iterable[pl.DataFrame], *, are_new: bool = False
-    ) -> Iterator[pl.DataFrame]:
+    def _numbered(self, table: Partitions, *, are_new: bool = False) -> Iterator[pl.DataFrame]:
         """Unless rows `are_new`, those of a device that has been forgotten drop out here."""
-        for rows, devices in zip(
-            parts, self._devices.columns("id", "device", "was_known"), strict=True
-        ):
+        numbers = self._devices.columns("id", "device", "was_known")
+        for rows, devices in zip(table.drain(), numbers, strict=True):
+            if rows.is_empty():
+                yield rows.drop("id").hstack([devices["device"].clear()])
+                continue
             devices = devices if are_new else devices.filter("was_known")
             number = rows[["id"]].join(devices, "id", "left", maintain_order="left")["device"]
             rows = rows.drop("id").with_columns(number)
