@@ -62,9 +62,8 @@ def _are_same(rows: pl.DataFrame, one: str, other: str) -> pl.Series:
     is_of_one_type = rows[f"{one}_type"].eq_missing(rows[f"{other}_type"])
     are_same = texts[0].eq_missing(texts[1]) & (is_of_one_type | texts[0].is_null())
     are_other_numbers = ~are_same & is_of_one_type & (rows[f"{one}_type"] == "number")
-    row = (
-        are_other_numbers & (texts[0].str.ends_with("0") | texts[1].str.ends_with("0"))
-    ).arg_true()
+    ends_in_zero = texts[0].str.ends_with("0") | texts[1].str.ends_with("0")
+    row = (are_other_numbers & ends_in_zero).arg_true()
     if row.is_empty():
         return are_same
     first, second = (text[row].str.replace(r"\.0+$|(\.[0-9]*[1-9])0+$", "${1}") for text in texts)
@@ -91,9 +90,8 @@ def _is_reordered(when: str) -> pl.Expr:
 
 
 def _is_no_empty_container(when: str) -> pl.Expr:
-    return pl.col(f"{when}target_value").ne_missing("{}") & pl.col(
-        f"{when}target_value"
-    ).ne_missing("[]")
+    target = pl.col(f"{when}target_value")
+    return target.ne_missing("{}") & target.ne_missing("[]")
 
 
 _DEVIATES, _DEVIATED = (pl.col(f"{when}deviates").eq_missing(True) for when in (_TONIGHT, _BEFORE))
@@ -117,9 +115,8 @@ def _distance() -> pl.Expr:
 
 
 _IS_EQUAL = pl.col("has_same_sides") & pl.col("target_value").is_not_null() & ~_is_secret(_TONIGHT)
-_IS_ONLY_READ_ANEW = (pl.col("delta").is_not_null() & pl.col("previous_delta").is_null()) & (
-    pl.col("has_same_target") & pl.col("has_same_observed")
-)
+_HAS_GAINED_A_DELTA = pl.col("delta").is_not_null() & pl.col("previous_delta").is_null()
+_IS_ONLY_READ_ANEW = _HAS_GAINED_A_DELTA & pl.col("has_same_target") & pl.col("has_same_observed")
 """`1h` and `60m` have no distance once a rule reads them, though nothing was repaired."""
 _IS_AS_NEAR_AS_WAS_ASKED = (pl.col("delta") == 0) | (_distance() <= pl.col("previous_allowed"))
 _MEETS_THE_SAME_CONDITION = (pl.col("expected") == pl.col("previous_expected")) & (
@@ -200,23 +197,16 @@ def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFr
     paired = _joined(paired, unproven)
     # A date from before 0.11 has no verdict where the peers had lost their majority.
     is_undecided = pl.col("held_nothing") & _DEVIATED & _HAS_NO_ROW & _IS_UNASKED
-    stays_open = (pl.col("outcome").eq_missing("open") | is_undecided).fill_null(False)
-    left_open = paired.filter(stays_open).select(*KEY, "last_deviated", "label_names")
-    if len(left_open):
-        paired = paired.filter(~stays_open)
-        left_open = carried.drop("last_deviated", "label_names").join(left_open, KEY)
-    passed_over = pl.concat(
-        [
-            carried.filter(~is_in_sight),
-            *([left_open.select(carried.columns)] if len(left_open) else []),
-        ]
-    )
-    judged = _judged(paired, inputs.causes, night)
-    return (
-        pl.concat([judged, _as_they_were(passed_over, devices)], rechunk=True)
-        if len(passed_over)
-        else judged
-    )
+    has_no_verdict = (pl.col("outcome").eq_missing("open") | is_undecided).fill_null(False)
+    stays_open = paired.select(has_no_verdict).to_series()
+    parts = [_judged(paired.filter(~stays_open), inputs.causes, night)]
+    if not is_in_sight.all():
+        parts.append(_as_they_were(carried.filter(~is_in_sight), devices))
+    if stays_open.any():
+        notes = paired[*KEY, "last_deviated", "label_names"].filter(stays_open)
+        left_open = carried.drop("last_deviated", "label_names").join(notes, KEY)
+        parts.append(_as_they_were(left_open, devices))
+    return pl.concat(parts, rechunk=len(parts) > 1)
 
 
 def _joined(rows: pl.DataFrame, more: pl.DataFrame, key: Sequence[str] = KEY) -> pl.DataFrame:
@@ -291,9 +281,8 @@ def _full_join(leaves: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
     deviated = earlier["previous_deviates"].fill_null(False)
     has_no_row = deviated.clone().scatter(rows["previous_row"].drop_nulls(), False)
     rows = rows.filter(rows["matters"] | deviated[rows["previous_row"]])
-    rows = pl.concat(
-        [rows, has_no_row.arg_true().to_frame("previous_row")], how="diagonal"
-    ).rechunk()
+    only_before = has_no_row.arg_true().to_frame("previous_row")
+    rows = pl.concat([rows, only_before], how="diagonal", rechunk=True)
     tonight, before = leaves[rows["row"]], earlier[rows["previous_row"]]
     keys = (tonight[name].fill_null(before[name]) for name in KEY)
     return tonight.hstack(before.drop(KEY)).with_columns(keys)

@@ -83,11 +83,15 @@ def state_frames(
     state: State | None, table: Table, keep: pl.Expr | bool = True
 ) -> Iterator[pl.DataFrame]:
     """Yields the rows of each file of a state's table, and an empty frame if there is none."""
-    files = [file for file, facts in state.facts_of(table).items() if facts.rows] if state else []
-    for file in files:
-        yield scan(file).filter(keep).select(schema_of(table).names()).collect(engine="in-memory")
+    files = state.facts_of(table) if state else {}
+    for file, facts in files.items():
+        yield file_rows(file, table, keep) if facts.rows else no_rows(table)
     if not files:
         yield no_rows(table)
+
+
+def file_rows(file: Location, table: Table, keep: pl.Expr | bool = True) -> pl.DataFrame:
+    return scan(file).filter(keep).select(schema_of(table).names()).collect(engine="in-memory")
 
 
 def write_part(out: StateWriter, table: Table, rows: pl.DataFrame) -> None:

@@ -14,7 +14,7 @@ from pipeline.base.vocabulary import SEVERITIES
 from pipeline.history.changes import first_that_holds
 from pipeline.history.clustering import MILD, is_most
 from pipeline.history.devices import IS_COMPARED, presences
-from pipeline.history.frames import conformed, state_frames
+from pipeline.history.frames import conformed, file_rows, state_frames
 from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.standing import Standing
@@ -30,6 +30,14 @@ _IS_TOLD = pl.col("is_open") == pl.col("is_open").any().over("problem_id")
 _MINOR = 0
 _MOST_AHEAD = 3
 """Severity comes first, but no more problems than this stand before the widest and the largest."""
+
+_IS_SEEN = pl.col("is_compared") & pl.col("last_deviated").is_null()
+_COUNTS_TONIGHT = (
+    pl.col("deviates")
+    & pl.col("is_compared")
+    & ((pl.col("change") != "unknown") | pl.col("last_deviated").is_not_null())
+)
+"""The deviations for which a device drifts."""
 
 _ALIKE = {
     "status": pl.col("status"),
@@ -214,14 +222,11 @@ class Overview:
         self._counts.update(leaves.row(0, named=True))
         is_missed = ~pl.col("seen") & (pl.col("presence") != "gone")
         lags = pl.col("problem_id").is_in(self._rollouts.implode())
-        counting = drift.select("device", lags=lags).filter(
-            drift.select(_COUNTS_TONIGHT).to_series()
-        )
+        counting = drift.select("device", lags=lags, counts=_COUNTS_TONIGHT).filter("counts")
+        only_lag = counting.group_by("device").agg(pl.col("lags").all())["lags"]
         self._counts.update(
             missed_with_drift=devices.select((is_missed & has_drift).sum()).item(),
-            awaiting_rollouts=int(
-                counting.group_by("device").agg(pl.col("lags").all())["lags"].sum()
-            ),
+            awaiting_rollouts=int(only_lag.sum()),
         )
 
 
@@ -229,22 +234,14 @@ def overview_of(state: State, ids: pl.Series, scratch: Location) -> tuple[Row, p
     """Returns the counts and the problems of some devices of a stored step."""
     known = pl.concat(state_frames(state, LIFECYCLES))
     overview = Overview(Scratch(scratch), known.filter(cause="target")["problem_id"])
-    is_chosen = pl.col("doc_id").is_in(ids.implode())
-    tables = (state_frames(state, table, is_chosen) for table in (DEVICES, DRIFT))
-    for devices, drift in zip(*tables, strict=True):
-        numbered = devices.with_row_index("device")
-        overview.add(numbered, drift.join(numbered["doc_id", "device"], "doc_id"))
-    for followers in state_frames(state, FOLLOWERS, is_chosen):
-        overview.add_followers(followers)
+    chosen = ids.to_frame("doc_id")
+    for devices, file in zip(state_frames(state, DEVICES), state.files_of(DRIFT), strict=True):
+        devices = devices.join(chosen, "doc_id", "semi").with_row_index("device")
+        drift = file_rows(file, DRIFT, pl.col("doc_id").is_in(devices["doc_id"].implode()))
+        overview.add(devices, drift.join(devices["doc_id", "device"], "doc_id"))
+    for followers in state_frames(state, FOLLOWERS):
+        overview.add_followers(followers.join(chosen, "doc_id", "semi"))
     return overview.counts(), overview.problems(overview.paths(known), state.run_date)
-
-
-_IS_SEEN = pl.col("is_compared") & pl.col("last_deviated").is_null()
-_COUNTS_TONIGHT = (
-    pl.col("deviates")
-    & pl.col("is_compared")
-    & ((pl.col("change") != "unknown") | pl.col("last_deviated").is_not_null())
-)
 
 
 def _members(drift: pl.DataFrame) -> pl.DataFrame:

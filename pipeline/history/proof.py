@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,7 +23,7 @@ from pipeline.history.frames import word
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import DAYS_MISSED
 
-Labels = Mapping[str, str]
+Labels = tuple[tuple[str, str], ...]
 When = Mapping[str, Sequence[str]]
 
 _EXPECTED = pl.col("previous_expected")
@@ -36,6 +36,14 @@ _HAS_GONE_FROM_SIGHT = (
     & pl.col("deviates").ne_missing(True)
     & pl.col("waiver").is_null()
     & pl.col("accepted").is_null()
+)
+_NONE = pl.DataFrame(
+    schema={
+        "device": pl.UInt32,
+        **dict.fromkeys(("path", "outcome", "covered_by"), pl.Categorical),
+        "last_deviated": pl.Date,
+        "label_names": pl.List(pl.String),
+    }
 )
 
 
@@ -55,7 +63,10 @@ class Policy:
         self.shows_what_is_reported = (
             not manifest.only_deviations or EXPECTATIONS_MET.name in run.tables
         )
-        self._patterns = cache(lambda patterns: PatternSet(patterns))
+        # A whole fleet may lose one value, under thousands of waivers and overrides.
+        self._patterns = cache(PatternSet)
+        self.still_judges = cache(self._still_judges)
+        self._for_any_id = cache(partial(self._candidates, None))
 
     @cached_property
     def arrays(self) -> list[str]:
@@ -74,15 +85,14 @@ class Policy:
         """Those of the waivers in force."""
         return list({waiver.reason for waivers in self._waivers.values() for waiver, *_ in waivers})
 
-    def still_judges(self, labels: Labels, path: str, expectation: str | None) -> bool:
+    def _still_judges(self, labels: Labels, path: str, expectation: str | None) -> bool:
         """Whether a value at the path would get a row: under an `expectation`, if it broke one."""
         layers = [rules for rules in self._layers if _matches(rules.when, labels)]
         fields = tuple(entry.field for rules in layers for entry in rules.expect)
         ignores = tuple(pattern for rules in layers for pattern in rules.ignore_fields)
+        found = set(self._patterns(fields).covering(path))
         # A pattern may match in ways that the path alone does not show, as with folded names.
-        found = self._patterns(fields).covering(path) + tuple(
-            one for one in fields if one == expectation
-        )
+        found.update(field for field in fields if field == expectation)
         if (expectation and not found) or self._renaming.matching_above(path):
             return False
         literal_segments = max((specificity(pattern)[0] for pattern in found), default=0)
@@ -93,14 +103,30 @@ class Policy:
 
     def waiver_of(self, doc_id: str, labels: Labels, path: str, pins: Iterable[str]) -> str | None:
         """Returns the reason of a waiver for any value at the path, or with one of these pins."""
-        for waiver, when, pinned in self._waivers.get(doc_id, []) + self._waivers.get(None, []):
-            if pinned is not None:
-                covers = any(pin in pinned for pin in pins)
-            else:
-                covers = not waiver.fields or bool(self._patterns(waiver.fields).covering(path))
-            if covers and _matches(when, labels) and _matches(waiver.when or {}, labels):
-                return waiver.reason
+        for reasons in (self._candidates(doc_id, labels, path), self._for_any_id(labels, path)):
+            for pin in (pin for pin in (None, *pins) if pin in reasons):
+                return reasons[pin]
         return None
+
+    def deciding(self, labels: Mapping[str, str]) -> Labels:
+        """Leaves out the labels that no override or waiver names."""
+        return tuple(label for label in labels.items() if label[0] in self._named_labels)
+
+    def _candidates(self, doc_id: str | None, labels: Labels, path: str) -> dict[str | None, str]:
+        """Returns the reason of a waiver for each pin, and under None that of one for any value."""
+        reasons: dict[str | None, str] = {}
+        for waiver, when, pins in self._waivers.get(doc_id, ()):
+            if _matches(when, labels) and _matches(waiver.when or {}, labels):
+                if pins is not None:
+                    reasons |= dict.fromkeys(pins, waiver.reason)
+                elif not waiver.fields or self._patterns(waiver.fields).covering(path):
+                    reasons[None] = waiver.reason
+        return reasons
+
+    @cached_property
+    def _named_labels(self) -> set[str]:
+        whens = (waiver.when or () for rules in self._layers for waiver in rules.waivers)
+        return set(self.choosing_labels).union(*whens)
 
     @cached_property
     def _layers(self) -> list[RulesInForce]:
@@ -128,8 +154,9 @@ class Policy:
 
 def _matches(when: When, labels: Labels) -> bool:
     """A secret label may have any value."""
+    found = dict(labels)
     return all(
-        name in labels and (labels[name] in values or MASK in (labels[name], *values))
+        name in found and (found[name] in values or MASK in (found[name], *values))
         for name, values in when.items()
     )
 
@@ -168,7 +195,10 @@ def without_proof(
         is_unreported=is_unreported.fill_null(False),
     ).filter(pl.col("is_unreported") | (has_lost_a_label & ~shows_it_right))
 
-    facts = "doc_id", "known_labels", "path", "is_unreported", "has_same_rules", "^previous_.*$"
+    facts = ["doc_id", "known_labels", "path", "is_unreported", "has_same_rules"]
+    facts += (
+        f"previous_{name}" for name in ("expected", "rule", "observed_type", "observed_value")
+    )
     answers = [_ask(policy, row) for row in rows.select(facts).iter_rows(named=True)]
     rows = rows.hstack(
         pl.DataFrame(
@@ -187,19 +217,9 @@ def without_proof(
 
 def _ask(policy: Policy, row: dict[str, Any]) -> tuple[bool, str | None]:
     """Returns whether the rules no longer judge the value, and the waiver that covers it."""
-    labels, path = row["known_labels"], row["path"]
+    labels, path = policy.deciding(row["known_labels"]), row["path"]
     expectation = row["previous_expected"] and (row["previous_rule"] or path)
     is_dropped = not (row["has_same_rules"] or policy.still_judges(labels, path, expectation))
     pins = [pin_of(path, row["previous_observed_type"], row["previous_observed_value"])]
     pins += [pin_of(path, None, None)] if row["is_unreported"] else []
     return is_dropped, policy.waiver_of(row["doc_id"], labels, path, pins)
-
-
-_NONE = pl.DataFrame(
-    schema={
-        "device": pl.UInt32,
-        **dict.fromkeys(("path", "outcome", "covered_by"), pl.Categorical),
-        "last_deviated": pl.Date,
-        "label_names": pl.List(pl.String),
-    }
-)

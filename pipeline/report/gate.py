@@ -9,7 +9,6 @@ from fractions import Fraction
 
 from pipeline.base.errors import UsageError
 from pipeline.base.figures import percent
-from pipeline.base.report_format import Secrets
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES, Severity
 from pipeline.history.snapshot import Snapshot, read_report
@@ -89,8 +88,6 @@ def check(
     """
 
     def hold(snapshot: Snapshot) -> Outcome:
-        # Labels are all that the gate ever quotes, so without `where` there is nothing to mask.
-        snapshot = snapshot if where else replace(snapshot, secrets=Secrets())
         with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
             if limits.severity == "critical":
                 _require_critical_fields(reader)

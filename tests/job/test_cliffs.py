@@ -204,3 +204,15 @@ def test_much_drift_is_joined_a_partition_of_the_devices_at_a_time(cli, run, mon
         210,
         90,
     ]
+
+
+def test_one_site_is_told_the_same_from_partitions_of_which_some_have_no_drift(
+    cli, run, monkeypatch
+):
+    records = [pair(f"d{n}", {"v": 1}, {"v": 1 + (n < 3)}, site="AB"[n % 2]) for n in range(60)]
+    run(records, labels={"site": "/site"})
+    at_once = cli("summary", "report", "--where=site=A").out
+    shutil.rmtree("report/_history")
+    in_small_partitions(monkeypatch, rows=10)
+    assert cli("summary", "report", "--where=site=A").out == at_once
+    assert "2 devices have 2 at /v" in at_once

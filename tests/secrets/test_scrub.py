@@ -213,6 +213,12 @@ def test_a_backfill_names_a_secret_for_the_later_dates(cli, run):
     assert cli("scrub", "report").out.startswith("2026-03-02: masked secrets in leaves\n")
 
 
+def test_the_gate_uses_the_history_that_was_stored_under_a_later_secret(cli, run):
+    run(locks())
+    run(locks(), rules=DOOR, day=2)
+    assert cli("check", "report", "--run-date", "latest").err == ""
+
+
 def test_a_backfill_does_not_change_what_the_newest_date_shows(cli, run):
     records = [pair("a", {"pin": 1, "door": "S3CR"}, {"pin": 17, "door": "S3CR"})]
     run(records, rules=DOOR | {"not_secret": ["/pin"]}, day=2)
