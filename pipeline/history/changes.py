@@ -1,7 +1,4 @@
-"""The heart of a step: joins tonight's leaves with the drift so far, and says what changed.
-
-In a joined row, the columns of the device's last sighting start with `previous_`.
-"""
+"""The heart of a step: says of each joined row what changed, and why."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -12,26 +9,19 @@ import polars as pl
 from pipeline.base.report_format import Manifest
 from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import IS_COMPARED
-from pipeline.history.frames import no_rows, schema_of, word
-from pipeline.history.leaves import IS_OPEN_OR_WAIVED, UNNUMBERED_PATH, peer_targets
+from pipeline.history.frames import first_that_holds, no_rows, schema_of, word
+from pipeline.history.join import (
+    KEY,
+    join_with_earlier,
+    left_join,
+    renumber_secret_elements,
+    with_peer_targets,
+)
 from pipeline.history.proof import Policy, without_proof
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import DRIFT
 
-KEY = ["device", "path"]
-
 _TONIGHT, _BEFORE = "", "previous_"
-_REMEMBERED = (
-    *("status", "deviates", "target_type", "target_value", "observed_type", "observed_value"),
-    *("delta", "allowed", "rule", "expected", "severity", "waiver", "size", "last_deviated"),
-    *("since", "runs", "may_be_older", "problem_id", "opened_by", "label_names"),
-)
-_OF_PEERS = {
-    **dict.fromkeys(("asks_nothing", "asks_presence", "held_nothing"), pl.Boolean()),
-    **dict.fromkeys(("peers", "agreeing"), pl.Int64()),
-    "last_agreed": pl.Date(),
-    **dict.fromkeys(("target_change", "accepted"), pl.Categorical()),
-}
 _COLUMNS = ["device", *schema_of(DRIFT).names()[1:], "previous_size", "has_target_moved"]
 _LARGEST_SIZE = 1e300
 
@@ -54,20 +44,6 @@ class Inputs(NamedTuple):
     """The rows that deviated or were waived after the date before."""
     looked_back: pl.DataFrame
     causes: pl.DataFrame
-
-
-def _are_same(rows: pl.DataFrame, one: str, other: str) -> pl.Series:
-    """Takes two sides, as `target`. 4.0 is 4, and "4" is not. Two absent values are the same."""
-    texts = rows[f"{one}_value"], rows[f"{other}_value"]
-    is_of_one_type = rows[f"{one}_type"].eq_missing(rows[f"{other}_type"])
-    are_same = texts[0].eq_missing(texts[1]) & (is_of_one_type | texts[0].is_null())
-    are_other_numbers = ~are_same & is_of_one_type & (rows[f"{one}_type"] == "number")
-    ends_in_zero = texts[0].str.ends_with("0") | texts[1].str.ends_with("0")
-    row = (are_other_numbers & ends_in_zero).arg_true()
-    if row.is_empty():
-        return are_same
-    first, second = (text[row].str.replace(r"\.0+$|(\.[0-9]*[1-9])0+$", "${1}") for text in texts)
-    return are_same.scatter(row, first == second)
 
 
 def _is_secret(when: str) -> pl.Expr:
@@ -173,13 +149,6 @@ def _size() -> pl.Expr:
     return size.fill_nan(_LARGEST_SIZE).clip(1, _LARGEST_SIZE)
 
 
-def first_that_holds(rules: Sequence[tuple[pl.Expr, str | None]]) -> pl.Expr:
-    result = word(None)
-    for holds, answer in reversed(rules):
-        result = pl.when(holds).then(word(answer)).otherwise(result)
-    return result
-
-
 _CHANGE, _SIZE = first_that_holds(_CHANGE_RULES), pl.when(_DEVIATES).then(_size())
 
 
@@ -187,14 +156,14 @@ def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFr
     """Returns the rows of `DRIFT`, as yet with the `problem_id` that each had before."""
     is_compared = devices.select(IS_COMPARED).to_series()
     leaves = inputs.leaves.filter(is_compared[inputs.leaves["device"]])
-    carried = _under_tonights_numbers(inputs.carried, leaves)
+    carried = renumber_secret_elements(inputs.carried, leaves)
     carried = carried.with_columns(problem_id=pl.when("deviates").then("problem_id"))
     is_in_sight = is_compared[carried["device"]]
-    paired = _paired(leaves, carried.filter(is_in_sight), inputs.looked_back, devices)
-    paired = _with_peers(paired, devices, night)
+    paired = join_with_earlier(leaves, carried.filter(is_in_sight), inputs.looked_back, devices)
+    paired = with_peer_targets(paired, devices, night.run)
 
     unproven = without_proof(paired, devices, inputs.met, _SHOWS_IT_RIGHT, night.policy)
-    paired = _joined(paired, unproven)
+    paired = left_join(paired, unproven)
     # A date from before 0.11 has no verdict where the peers had lost their majority.
     is_undecided = pl.col("held_nothing") & _DEVIATED & _HAS_NO_ROW & _IS_UNASKED
     has_no_verdict = (pl.col("outcome").eq_missing("open") | is_undecided).fill_null(False)
@@ -207,94 +176,6 @@ def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFr
         left_open = carried.drop("last_deviated", "label_names").join(notes, KEY)
         parts.append(_as_they_were(left_open, devices))
     return pl.concat(parts, rechunk=len(parts) > 1)
-
-
-def _joined(rows: pl.DataFrame, more: pl.DataFrame, key: Sequence[str] = KEY) -> pl.DataFrame:
-    """A left join, which is spared where there is nothing to join."""
-    if len(more):
-        return rows.join(more, key, "left", nulls_equal=True, maintain_order="left")
-    types = {name: type_ for name, type_ in more.schema.items() if name not in key}
-    return rows.with_columns(pl.lit(None, type_).alias(name) for name, type_ in types.items())
-
-
-def _under_tonights_numbers(carried: pl.DataFrame, leaves: pl.DataFrame) -> pl.DataFrame:
-    """Gives a deviation in a secret array the number that its element has tonight.
-
-    If as many deviate as before, they are paired in order: `~#2` and `~#3` may now be `~#3` and
-    `~#4`. Else those whose number still deviates stay, and the rest pair up by their status.
-    """
-    paths = carried["path"].unique()
-    if not paths.cast(pl.String).str.contains("/~#", literal=True).any():
-        return carried
-    path = pl.col("path").cast(pl.String)
-    both = pl.concat(
-        rows.filter("deviates", path.str.contains("/~#", literal=True)).select(
-            *KEY, "status", array=UNNUMBERED_PATH, side=pl.lit(side)
-        )
-        for side, rows in ((-1, carried), (1, leaves))
-    )
-    are_as_many = pl.col("side").sum().over("device", "array") == 0
-    numbers = path.str.extract_all("/~#[0-9]+").list.eval(pl.element().str.slice(3).str.zfill(20))
-    pairing = ["device", "array", "kind"]
-    both = (
-        both.with_columns(kind=pl.when(~are_as_many).then("status"))
-        .filter(pl.col("kind").is_null() | (pl.len().over(KEY) == 1))
-        .sort("status", numbers.list.join("/"))
-        .with_columns(nth=pl.int_range(pl.len()).over(*pairing, "side"))
-    )
-    moves = both.filter(side=-1).join(both.filter(side=1), [*pairing, "nth"], nulls_equal=True)
-    renamed = _joined(carried, moves.select(*KEY, new_path="path_right"))
-    renamed = renamed.with_columns(path=pl.coalesce("new_path", "path")).drop("new_path")
-    # A waived row may have had the number that a deviation now takes.
-    return renamed.filter(pl.col("deviates") | (pl.len().over(KEY) == 1))
-
-
-def _paired(
-    leaves: pl.DataFrame, carried: pl.DataFrame, looked_back: pl.DataFrame, devices: pl.DataFrame
-) -> pl.DataFrame:
-    earlier = carried.select(*KEY, *_REMEMBERED)
-    if len(looked_back):
-        is_of_its_date = devices["seen_before"][looked_back["device"]] == looked_back["seen_before"]
-        found = looked_back.filter(is_of_its_date).drop("seen_before").join(earlier, KEY, "anti")
-        earlier = pl.concat([earlier, found], how="diagonal")
-    earlier = earlier.rename({name: f"previous_{name}" for name in _REMEMBERED})
-    paired = (
-        _full_join(leaves, earlier)
-        if len(earlier)
-        else _joined(leaves, earlier).filter(IS_OPEN_OR_WAIVED)
-    )
-    return paired.with_columns(
-        *devices["seen_before", "was_gone", "has_same_rules"][paired["device"]],
-        has_same_target=_are_same(paired, "target", "previous_target"),
-        has_same_observed=_are_same(paired, "observed", "previous_observed"),
-        has_same_sides=_are_same(paired, "target", "observed"),
-    )
-
-
-def _full_join(leaves: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
-    """Keeps the rows that deviate, are waived or deviated. Only those have their columns copied."""
-    key = pl.col("device").cast(pl.UInt64) * 2**32 + pl.col("path").to_physical()
-    row = pl.int_range(pl.len(), dtype=pl.UInt32)
-    rows = leaves.select(key=key, row=row, matters=IS_OPEN_OR_WAIVED).join(
-        earlier.select(key=key, previous_row=row), "key", "left", maintain_order="left"
-    )
-    deviated = earlier["previous_deviates"].fill_null(False)
-    has_no_row = deviated.clone().scatter(rows["previous_row"].drop_nulls(), False)
-    rows = rows.filter(rows["matters"] | deviated[rows["previous_row"]])
-    only_before = has_no_row.arg_true().to_frame("previous_row")
-    rows = pl.concat([rows, only_before], how="diagonal", rechunk=True)
-    tonight, before = leaves[rows["row"]], earlier[rows["previous_row"]]
-    keys = (tonight[name].fill_null(before[name]) for name in KEY)
-    return tonight.hstack(before.drop(KEY)).with_columns(keys)
-
-
-def _with_peers(paired: pl.DataFrame, devices: pl.DataFrame, night: Night) -> pl.DataFrame:
-    if night.manifest.peers is None:
-        return paired.with_columns(
-            pl.lit(None, type_).alias(name) for name, type_ in _OF_PEERS.items()
-        )
-    rows = paired[KEY].with_columns(devices["labels"][paired["device"]])
-    return _joined(paired, peer_targets(night.run, night.manifest.peers.by, rows))
 
 
 def _are_values_known(night: Night) -> pl.Expr:
@@ -382,7 +263,7 @@ def _with_kept_causes(
     """A date that is run again gets what it once read from a date that has been pruned since."""
     kept = ("cause", "previous_target_value", "previous_observed_value")
     causes = causes.rename({name: f"kept_{name}" for name in kept}).unique(KEY, keep="first")
-    rows = _joined(rows, causes, [*KEY, "target_value", "observed_value"])
+    rows = left_join(rows, causes, [*KEY, "target_value", "observed_value"])
     applies = _IS_NEW & _HAD_NO_ROW & (pl.col("seen_before") <= last_pruned)
     # The value may have become a secret since.
     rows = rows.with_columns(pl.when(~_is_secret(_TONIGHT)).then("kept_cause"))

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import polars as pl
 
 from pipeline.base.vocabulary import MASK
-from pipeline.history.changes import KEY, first_that_holds
 from pipeline.history.devices import days_since
-from pipeline.history.frames import word
+from pipeline.history.frames import first_that_holds, word
+from pipeline.history.join import KEY
 from pipeline.history.partitions import Partitions
 from pipeline.history.tables import DAYS_TO_RETURN
 

@@ -1,7 +1,7 @@
 """The tables of a date and of a state as Polars frames, a file at a time."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
 import polars as pl
@@ -30,6 +30,13 @@ _TYPES: dict[Type, pl.DataType] = {
 @cache
 def word(text: str | None) -> pl.Expr:
     return pl.lit(text, pl.Categorical)
+
+
+def first_that_holds(rules: Sequence[tuple[pl.Expr, str | None]]) -> pl.Expr:
+    result = word(None)
+    for holds, answer in reversed(rules):
+        result = pl.when(holds).then(word(answer)).otherwise(result)
+    return result
 
 
 @cache

@@ -5,9 +5,9 @@ from datetime import date
 
 import polars as pl
 
-from pipeline.history.changes import KEY, first_that_holds
 from pipeline.history.devices import days_since
-from pipeline.history.frames import conformed, word
+from pipeline.history.frames import conformed, first_that_holds, word
+from pipeline.history.join import KEY
 from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
 
