@@ -119,7 +119,7 @@ class Policy:
             if _matches(when, labels) and _matches(waiver.when or {}, labels):
                 if pins is not None:
                     reasons |= dict.fromkeys(pins, waiver.reason)
-                elif not waiver.fields or self._patterns(waiver.fields).covering(path):
+                elif not waiver.fields or self._patterns(waiver.fields).matching(path):
                     reasons[None] = waiver.reason
         return reasons
 

@@ -54,6 +54,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.sample(2)
 def test_it_stays_open_for_thirty_days_and_is_never_repaired(cli, night, loss):
     night(1, 95, OF_MODEL_A)
     ticket = query(
@@ -100,6 +101,7 @@ def test_its_device_drifts_in_every_reader(cli, night):
 @pytest.mark.parametrize("only_deviations", [False, True])
 @pytest.mark.parametrize(("degrees", "change"), [(50, "fixed"), (96, "persisting")])
 @pytest.mark.parametrize("nights_without", [0, 1])
+@pytest.mark.sample(3)
 def test_a_value_that_is_reported_decides(night, nights_without, degrees, change, only_deviations):
     for day, reading in enumerate([95, *[None] * nights_without, degrees], start=1):
         night(day, reading, only_deviations=only_deviations)
@@ -134,6 +136,7 @@ ENDS = {
 ENDS_NOTHING = {
     "an ignore that yields": HOT | {"ignore_fields": ["/sensors/*"]},
     "a waiver of another field": waived(fields=["/v"], until="2025-02-01"),
+    "a waiver of its container alone": waived(fields=["/sensors"], until="2025-02-01"),
     "a waiver of another device": waived(ids=["b"], until="2025-02-01"),
     "a waiver of another label": waived(when={"site": "Lyon"}, until="2025-02-01"),
     "a waiver that has ended": waived(ids=["a"], until="2025-01-02"),
@@ -208,12 +211,12 @@ def test_an_absent_devices_drift_is_told_as_no_longer_reported(run, night):
     assert title(32).endswith("is no longer reported.")
 
 
-@pytest.mark.parametrize("has_a_date_to_spare", [False, True])
-def test_a_waiver_that_ends_is_told_as_that(night, has_a_date_to_spare):
+@pytest.mark.parametrize("is_taken_out", [False, True])
+def test_a_waiver_that_ends_is_told_as_that(night, is_taken_out):
     """The reading changes too, as readings do."""
     rules = waived(ids=["a"], until=str(on(1)))
     night(1, 95, rules)
-    night(2, 96, HOT if has_a_date_to_spare else rules)
+    night(2, 96, HOT if is_taken_out else rules)
     assert (
         query("SELECT cause FROM open_drift")
         == query("SELECT cause FROM problems")
