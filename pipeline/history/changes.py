@@ -15,6 +15,7 @@ from pipeline.history.join import (
     join_with_earlier,
     left_join,
     renumber_secret_elements,
+    with_elements,
     with_peer_targets,
 )
 from pipeline.history.proof import Policy, without_proof
@@ -98,6 +99,12 @@ _IS_AS_NEAR_AS_WAS_ASKED = (pl.col("delta") == 0) | (_distance() <= pl.col("prev
 _MEETS_THE_SAME_CONDITION = (pl.col("expected") == pl.col("previous_expected")) & (
     pl.col("expected") != MASK
 )
+_HAS_OUTLIVED_ITS_EXPECTATION = (
+    pl.col("has_same_observed")
+    & pl.col("previous_expected").is_not_null()
+    & pl.col("expected").ne_missing(pl.col("previous_expected"))
+)
+"""Such a value may well equal its target, as it did while it deviated."""
 _SHOWS_IT_RIGHT = (
     (pl.col("status") == "in_tolerance")
     & pl.col("has_same_target")
@@ -121,6 +128,7 @@ _CHANGE_RULES: list[tuple[pl.Expr, str | None]] = [
         "fixed",
     ),
     (_HAS_NO_ROW, "unknown"),
+    (_HAS_OUTLIVED_ITS_EXPECTATION, "excused"),
     (_IS_EQUAL, "fixed"),
     (_IS_ONLY_READ_ANEW, "excused"),
     (_IS_AS_NEAR_AS_WAS_ASKED | _MEETS_THE_SAME_CONDITION, "fixed"),
@@ -160,7 +168,7 @@ def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFr
     carried = carried.with_columns(problem_id=pl.when("deviates").then("problem_id"))
     is_in_sight = is_compared[carried["device"]]
     paired = join_with_earlier(leaves, carried.filter(is_in_sight), inputs.looked_back, devices)
-    paired = with_peer_targets(paired, devices, night.run)
+    paired = with_elements(with_peer_targets(paired, devices, night.run), leaves, inputs.met)
 
     unproven = without_proof(paired, devices, inputs.met, _SHOWS_IT_RIGHT, night.policy)
     paired = left_join(paired, unproven)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from pipeline.history.leaves import IS_OPEN_OR_WAIVED, UNNUMBERED_PATH, peer_targets
+from pipeline.history.leaves import IS_NUMBERED, IS_OPEN_OR_WAIVED, UNNUMBERED_PATH, peer_targets
 from pipeline.history.snapshot import Run
 
 KEY = ["device", "path"]
@@ -15,7 +15,7 @@ KEY = ["device", "path"]
 _REMEMBERED = (
     *("status", "deviates", "target_type", "target_value", "observed_type", "observed_value"),
     *("delta", "allowed", "rule", "expected", "severity", "waiver", "size", "last_deviated"),
-    *("since", "runs", "may_be_older", "problem_id", "opened_by", "label_names"),
+    *("since", "runs", "may_be_older", "problem_id", "opened_by", "label_names", "elements"),
 )
 _OF_PEERS = {
     **dict.fromkeys(("asks_nothing", "asks_presence", "held_nothing"), pl.Boolean()),
@@ -62,12 +62,11 @@ def renumber_secret_elements(carried: pl.DataFrame, leaves: pl.DataFrame) -> pl.
     If as many deviate as before, they are paired in order: `~#2` and `~#3` may now be `~#3` and
     `~#4`. Else those whose number still deviates stay, and the rest pair up by their status.
     """
-    paths = carried["path"].unique()
-    if not paths.cast(pl.String).str.contains("/~#", literal=True).any():
+    if not carried["path"].unique().to_frame().select(IS_NUMBERED.any()).item():
         return carried
     path = pl.col("path").cast(pl.String)
     both = pl.concat(
-        rows.filter("deviates", path.str.contains("/~#", literal=True)).select(
+        rows.filter("deviates", IS_NUMBERED).select(
             *KEY, "status", array=UNNUMBERED_PATH, side=pl.lit(side)
         )
         for side, rows in ((-1, carried), (1, leaves))
@@ -86,6 +85,22 @@ def renumber_secret_elements(carried: pl.DataFrame, leaves: pl.DataFrame) -> pl.
     renamed = renamed.with_columns(path=pl.coalesce("new_path", "path")).drop("new_path")
     # A waived row may have had the number that a deviation now takes.
     return renamed.filter(pl.col("deviates") | (pl.len().over(KEY) == 1))
+
+
+def with_elements(paired: pl.DataFrame, leaves: pl.DataFrame, met: pl.DataFrame) -> pl.DataFrame:
+    """Adds how many `elements` of a secret array report the value that an expectation is about.
+
+    If one goes, the next takes its number. So a row that passes is then no proof.
+    """
+    if not (paired["expected"].count() or paired["previous_expected"].count()):
+        return paired.with_columns(elements=pl.lit(None, pl.Int64))
+    reported = leaves.drop_nulls(["expected", "observed_type"])[KEY]
+    numbered = pl.concat([reported, met[KEY]]).filter(IS_NUMBERED)
+    counts = numbered.group_by("device", array=UNNUMBERED_PATH).agg(
+        elements=pl.len().cast(pl.Int64)
+    )
+    rows = paired.with_columns(array=pl.when(IS_NUMBERED).then(UNNUMBERED_PATH))
+    return left_join(rows, counts, ["device", "array"]).drop("array")
 
 
 def left_join(rows: pl.DataFrame, more: pl.DataFrame, key: Sequence[str] = KEY) -> pl.DataFrame:

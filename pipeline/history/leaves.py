@@ -13,6 +13,7 @@ from pipeline.history.partitions import Partitions
 from pipeline.history.snapshot import Run, Snapshot
 
 IS_OPEN_OR_WAIVED = pl.col("deviates") | pl.col("waiver").is_not_null()
+IS_NUMBERED = pl.col("path").cast(pl.String).str.contains("/~#", literal=True)
 UNNUMBERED_PATH = pl.col("path").cast(pl.String).str.replace_all("/~#[0-9]+", "/~#")
 """An element whose name is secret has a number instead, and each run gives out its own."""
 
@@ -39,8 +40,10 @@ def among(hashes: Iterable[pl.Series], count: int) -> pl.Expr:
 
 
 def tonights_leaves(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
-    """Yields the rows that deviate or are waived, and those that did or were."""
+    """Yields the rows that deviate or are waived, those that did or were, and a few more."""
     keep = IS_OPEN_OR_WAIVED | was_open
+    if run.manifest and any(rules.expect for rules in run.manifest.rule_layers()):
+        keep |= pl.col("expected").is_not_null() & IS_NUMBERED
     for rows in run_frames(run, LEAVES, lambda leaves: leaves.filter(keep)):
         yield conformed(rows, LEAVES)
 
@@ -49,7 +52,9 @@ def expectations_met(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
     """Yields what `--only-deviations` kept of the rows that it left out."""
     yield no_rows(EXPECTATIONS_MET)
     if run.manifest and run.manifest.only_deviations:
-        for rows in run_frames(run, EXPECTATIONS_MET, lambda met: met.filter(was_open)):
+        for rows in run_frames(
+            run, EXPECTATIONS_MET, lambda met: met.filter(was_open | IS_NUMBERED)
+        ):
             yield conformed(rows, EXPECTATIONS_MET)
 
 

@@ -13,7 +13,7 @@ ROWS_A_PARTITION = 150_000
 BYTES_IN_MEMORY = 384 << 20
 _MOST_PARTITIONS = 256
 """The pieces to which rows are dealt grow with the square of this."""
-_PARTS_OF_TOTALS = 32
+_PARTS_THAT_FIT, _PARTS_OF_TOTALS = 20, 16
 
 _HIGH, _LOW = (pl.col("doc_id").hash(seed).cast(pl.UInt128) for seed in (0, 1))
 _ID = _HIGH * pl.lit(2**64, pl.UInt128) + _LOW
@@ -85,7 +85,11 @@ class Partitions:
 
     @classmethod
     def for_rows(cls, rows: int, scratch: Scratch) -> "Partitions":
-        return cls(min(rows // ROWS_A_PARTITION + 1, _MOST_PARTITIONS), scratch)
+        if rows <= _PARTS_THAT_FIT * ROWS_A_PARTITION:
+            return cls(rows // ROWS_A_PARTITION + 1, scratch)
+        # Little of it would fit in memory, which is then better spent on larger parts.
+        scratch.room /= 8
+        return cls(min(rows // (2 * ROWS_A_PARTITION) + 1, _MOST_PARTITIONS), scratch)
 
     def like(self, parts: Iterable[pl.DataFrame] = ()) -> "Partitions":
         """Returns another table, whose parts go with these."""
@@ -110,7 +114,7 @@ class Partitions:
 
     def deal(self, frames: Iterable[pl.DataFrame], by: str) -> None:
         """Adds rows, so that those which are equal in one column are in one part."""
-        for rows in in_batches(frames):
+        for rows in in_batches(frames, partitions=min(self.count // 10 + 1, 4)):
             if self.count == 1:
                 self.add(0, rows)
                 continue
@@ -167,9 +171,9 @@ class Totals:
         self._spilled: Partitions | None = None
 
     def add(self, rows: pl.DataFrame) -> None:
-        if sum(map(len, self._pending)) > 4 * ROWS_A_PARTITION:
-            self._pending = [self.grouped(pl.concat(self._pending))]
         if sum(map(len, self._pending)) > 2 * ROWS_A_PARTITION:
+            self._pending = [self.grouped(pl.concat(self._pending))]
+        if len(self._pending) == 1 and len(self._pending[0]) > ROWS_A_PARTITION:
             if self._spilled is None:
                 self._spilled = Partitions(_PARTS_OF_TOTALS, self._scratch)
             self._spilled.deal(self._pending, self._by[0])
@@ -190,12 +194,12 @@ class Totals:
         return rows.group_by(self._by).agg(self._aggregates)
 
 
-def in_batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Joins small frames, as each batch makes at least one file."""
+def in_batches(frames: Iterable[pl.DataFrame], partitions: int = 1) -> Iterator[pl.DataFrame]:
+    """Joins frames up to the size of so many partitions, as each batch makes at least one file."""
     batch: list[pl.DataFrame] = []
     for rows in frames:
         batch.append(rows)
-        if sum(map(len, batch)) >= ROWS_A_PARTITION:
+        if sum(map(len, batch)) >= partitions * ROWS_A_PARTITION:
             yield pl.concat(batch)
             batch = []
     if batch:

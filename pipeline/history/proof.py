@@ -184,10 +184,11 @@ def without_proof(
     )
     rows = rows.join(met.with_columns(is_met=True), ["device", "path"], "left")
 
-    label_names = pl.coalesce("previous_label_names", pl.col("previous_seen_labels").map.keys())
-    lost = label_names.list.set_difference(pl.col("labels").map.keys())
+    label_names = pl.coalesce("previous_label_names", _names_of("previous_seen_labels"))
+    lost = label_names.list.set_difference(_names_of("labels"))
     has_lost_a_label = lost.list.eval(pl.element().is_in(policy.choosing_labels)).list.any()
     has_no_value = pl.col("observed_type").is_null() & pl.col("is_met").is_null()
+    has_no_value |= pl.col("elements").fill_null(0) < pl.col("previous_elements").fill_null(0)
     is_unreported = _BROKE_AN_EXPECTATION & has_no_value & policy.shows_what_is_reported
     rows = rows.with_columns(
         label_names=label_names,
@@ -213,6 +214,12 @@ def without_proof(
         .otherwise(word("open"))
     )
     return rows.with_columns(outcome=outcome).select(_NONE.columns)
+
+
+def _names_of(labels: str) -> pl.Expr:
+    """An empty label is as good as none."""
+    entry = pl.element().struct
+    return pl.col(labels).map.entries().list.eval(entry["key"].filter(entry["value"] != ""))
 
 
 def _ask(policy: Policy, row: dict[str, Any]) -> tuple[bool, str | None]:

@@ -42,6 +42,8 @@ OPEN_ROWS = Table(
         Column("size", Type.DOUBLE),
         *columns_of(Type.COUNT, "peers", "agreeing"),
         Column("last_agreed", Type.DAY),
+        # Under an expectation in a secret array: how many elements reported such a value.
+        Column("elements", Type.COUNT),
         # Only a deviation that is open for lack of proof has these, of when it was last seen.
         Column("last_deviated", Type.DAY),
         Column("label_names", Type.TEXTS),

@@ -131,6 +131,9 @@ class Model:
             return "fixed"
         if not row:
             return "unknown"
+        is_unchanged = number(row, "observed") == number(earlier, "observed")
+        if is_unchanged and earlier["expected"] not in (None, row["expected"]):
+            return "excused"
         return "fixed" if is_near(row, earlier) or has_same_condition(row, earlier) else "excused"
 
     def _lacks_proof(self, day, doc_id, path, deviation):
@@ -151,7 +154,11 @@ class Model:
         overrides = night.manifest["rules"].get("overrides", ())
         if not any(lost & override["when"].keys() for override in overrides):
             return False
-        if not row or row["status"] != "in_tolerance" or target(row) != target(earlier):
+        if (
+            not row
+            or row["status"] != "in_tolerance"
+            or number(row, "target") != number(earlier, "target")
+        ):
             return True
         return not (has_same_condition if earlier["expected"] else is_near)(row, earlier)
 
@@ -232,8 +239,8 @@ class Model:
                     yield doc_id, path, days[0], len(days), days[-1], row["observed_value"]
 
 
-def target(row):
-    value = row["target_value"]
+def number(row, side):
+    value = row[f"{side}_value"]
     return value if value in (None, "***") else Decimal(value)
 
 

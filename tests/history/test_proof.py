@@ -25,7 +25,7 @@ def night(run):
 
     def run_night(day, degrees, rules=HOT, model="A", **settings):
         sensors = {} if degrees is None else {"sensors": {"motor": {"c": degrees}}}
-        labels = {"model": model} if model else {}
+        labels = {} if model is None else {"model": model}
         records = [pair("a", {"v": 1}, {"v": 1} | sensors, site="Oslo", **labels)]
         records.append(pair("b", {"v": 1}, {"v": 1}, model="A", site="Lyon"))
         names = {"model": "/model", "site": "/site"}
@@ -49,6 +49,7 @@ LOSSES = {
     "the value": {"degrees": None},
     "the value, under --only-deviations": {"degrees": None, "only_deviations": True},
     "the label": {"degrees": 95, "model": None},
+    "the label's text": {"degrees": 95, "model": ""},
     "both": {"degrees": None, "model": None},
 }
 
@@ -251,6 +252,27 @@ def test_deviations_in_a_secret_array_follow_their_numbers(ring):
     assert ring(3, 8, "x", "y") == {"/ring/~#9": first, "/ring/~#10": second}
     assert ring(4, 1, "x", "y") == {"/ring/~#2": first, "/ring/~#3": second}
     assert changes(3) == changes(4) == ["persisting"] * 2
+
+
+@pytest.mark.parametrize("only_deviations", [False, True])
+@pytest.mark.parametrize(
+    ("later", "change"), [({"z": 20}, "unknown"), ({"m": 20, "z": 20}, "fixed")]
+)
+def test_an_element_that_takes_over_a_number_repairs_nothing(run, later, change, only_deviations):
+    rules = {"arrays": [{"field": "/u", "key": "n"}], "secret_fields": ["/u/*/n"]}
+    rules |= {"expect": [{"field": "/u/*/c", "max": 60}], "allow_unexpected": True}
+    for day, sensors in enumerate([{"m": 95, "z": 20}, later], start=1):
+        observed = {"v": 1, "u": [{"n": name, "c": degrees} for name, degrees in sensors.items()]}
+        records = [pair("a", {"v": 1}, observed)]
+        run(records, run_date=on(day), rules=rules, only_deviations=only_deviations)
+    assert changes(2) == [change]
+    assert len(query("FROM open_drift")) == (change == "unknown")
+
+
+def test_a_value_that_equals_its_target_is_not_repaired_by_dropping_its_expectation(run):
+    for day, rules in enumerate([{"expect": [{"field": "/fw", "min": 5}]}, {}], start=1):
+        run([pair("a", {"fw": 3}, {"fw": 3})], run_date=on(day), rules=rules)
+    assert changes(2) == ["excused"]
 
 
 def test_a_rogue_key_is_not_fixed_by_a_shift_that_brings_another(ring):
