@@ -137,8 +137,9 @@ class Step:
         looked_back, dates_with_every_leaf = leaves.look_back(devices.like(new), self._snapshot)
         last_pruned = self._pruned.run_date if self._pruned else None
         night = Night(run, self._manifest, self._policy, dates_with_every_leaf, last_pruned)
-        earlier = met, carried, looked_back, self._dealt(self._pruned, CAUSES)
-        inputs = self._numbered(tonight, are_new=True), *map(self._numbered, earlier)
+        earlier = carried, looked_back, self._dealt(self._pruned, CAUSES)
+        inputs = [self._numbered(rows, are_new=True) for rows in (tonight, met)]
+        inputs += map(self._numbered, earlier)
         return devices.like(
             changes_of(its_devices, Inputs(*its_inputs), night)
             for its_devices, *its_inputs in zip(devices, *inputs, strict=True)
