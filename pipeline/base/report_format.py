@@ -228,10 +228,8 @@ def pin_of(path: str, type_: str | None, value: str | None) -> str:
     >>> pin_of("/c", "number", "95") == pin_of("/c", "number", "9.50e1")
     True
     """
-    text = repr(
-        (path, type_, float(value) if type_ == "number" and value != MASK and value else value)
-    )
-    return f"{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
+    meant = float(value) if type_ == "number" and value and value != MASK else value
+    return f"{zlib.crc32(ascii((path, type_, meant)).encode()):08x}"
 
 
 def today() -> date:

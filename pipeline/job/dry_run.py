@@ -3,6 +3,8 @@
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
+import msgspec
+
 from pipeline.base.report_format import DamagedDateError, Manifest, published_dates
 from pipeline.base.storage import Location
 from pipeline.base.tables import DOCUMENTS, LEAVES
@@ -82,13 +84,10 @@ def _with_standing(
             earlier = history.state(name) if name else None
         except DamagedDateError:
             return summary
-    run = Run(report, draft.run_date, manifest, secrets=manifest.secrets, draft=draft.folder)
+    # A dry run writes no more than `--only-deviations` does, and looks back at no date.
+    thinned = msgspec.structs.replace(manifest, only_deviations=True)
+    run = Run(report, draft.run_date, thinned, secrets=manifest.secrets, draft=draft.folder)
+    no_dates = Snapshot(report, (), frozenset(), manifest.secrets, version=0)
     with TemporaryDirectory(prefix="twindiff-") as scratch:
-        step = Step(
-            earlier,
-            run,
-            Snapshot(report, (), frozenset(), manifest.secrets, 0),
-            None,
-            Location.of(scratch),
-        )
+        step = Step(earlier, run, no_dates, None, Location.of(scratch))
         return replace(summary, **vars(step.standing()))

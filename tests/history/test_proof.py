@@ -110,6 +110,15 @@ def test_a_value_that_is_reported_decides(night, nights_without, degrees, change
     assert query("SELECT opened FROM episodes") == [(on(1),)]
 
 
+@pytest.mark.parametrize(("degrees", "drifting"), [(50, 0), (None, 1)])
+def test_a_dry_run_tells_a_repair_from_a_value_that_has_gone(night, degrees, drifting):
+    night(2, degrees, out="other")
+    tonight = write("tonight.jsonl", Path("fleet.jsonl").read_text())
+    night(1, 95)
+    job = pipeline.Job(inputs=tonight, out="report", run_date=on(2), rules=HOT, dry_run=True)
+    assert pipeline.run(job).drifting == drifting
+
+
 def test_a_bound_that_was_raised_while_the_value_was_gone_repaired_nothing(night):
     looser = {"expect": [{"field": "/sensors/*/c", "max": 100}]}
     night(1, 95)
