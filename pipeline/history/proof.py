@@ -87,7 +87,7 @@ class Policy:
 
     def _still_judges(self, labels: Labels, path: str, expectation: str | None) -> bool:
         """Whether a value at the path would get a row: under an `expectation`, if it broke one."""
-        layers = [rules for rules in self._layers if _matches(rules.when, labels)]
+        layers = [rules for rules in self._layers if _may_match(rules.when, labels)]
         fields = tuple(entry.field for rules in layers for entry in rules.expect)
         ignores = tuple(pattern for rules in layers for pattern in rules.ignore_fields)
         found = set(self._patterns(fields).covering(path))
@@ -153,12 +153,15 @@ class Policy:
 
 
 def _matches(when: When, labels: Labels) -> bool:
-    """A secret label may have any value."""
     found = dict(labels)
-    return all(
-        name in found and (found[name] in values or MASK in (found[name], *values))
-        for name, values in when.items()
-    )
+    return all(found.get(name) in values for name, values in when.items())
+
+
+def _may_match(when: When, labels: Labels) -> bool:
+    """A label that is secret, or has been emptied, may stand for any value."""
+    unknown = {name for name, value in labels if value in (MASK, "")}
+    known = {name: values for name, values in when.items() if name not in unknown}
+    return _matches(known, labels)
 
 
 def without_proof(

@@ -80,7 +80,7 @@ def script(tables: Mapping[str, str], states: Mapping[str, str], options: str = 
 
 
 def names_in(sql: str) -> set[str]:
-    """Returns the words of a query, and those of the views that it may use.
+    """Returns the words of a query, and the names of the views that those build on.
 
     >>> "latest_drift" in names_in("FROM Open_Drift"), "latest_drift" in names_in("FROM leaves")
     (True, False)
@@ -88,7 +88,7 @@ def names_in(sql: str) -> set[str]:
     words = set(re.findall(r"\w+", sql.lower()))
     for name in reversed(VIEWS):
         if name in words:
-            words.update(re.findall(r"\w+", re.sub("--.*", "", sql_file(name))))
+            words.update(re.findall(r"(?:FROM|JOIN) (?:_history\.)?(\w+)", sql_file(name)))
     return words
 
 

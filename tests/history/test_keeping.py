@@ -285,8 +285,9 @@ def test_a_reader_opens_the_files_of_its_own_date_alone(cli, before):
         *before[6],
         "",
     )
-    for view in ("open_drift", "sightings", "drift_changes", "problems"):
-        assert cli("query", "report", f"FROM {view} WHERE run_date = '2026-03-04'").err == ""
+    assert cli("query", "report", "FROM open_drift").err == ""
+    for view in ("sightings", "drift_changes", "problems"):
+        assert rows(cli, f"FROM {view} WHERE run_date = '2026-03-04'")
 
 
 def test_a_run_whose_history_cannot_be_stored_warns_and_is_published(cli):

@@ -199,6 +199,11 @@ def test_any_mix_of_options(cli, seed):
         judged = {doc_id for doc_id in found if found[doc_id] == "compared"}
         drifting = {row["doc_id"] for row in rows(f"FROM deviations {tonight}")}
         assert night.drifting <= drifting <= judged
+        # Without the label `model`, a device may have other arrays, and so other paths.
+        unproven = rows(f"FROM open_drift WHERE last_seen < '{day}'")
+        unproven = [row for row in unproven if row["doc_id"] in judged]
+        assert all(row["expected"] or "model" not in row["labels"] for row in unproven)
+        drifting |= {row["doc_id"] for row in unproven}
         counts = [len(judged - drifting), len(drifting), len(found) - len(judged)]
 
         summary = ask("summary", "out/report", "--format", "json").json
