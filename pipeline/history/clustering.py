@@ -16,10 +16,8 @@ from pipeline.history.devices import days_since
 from pipeline.history.frames import first_that_holds, word
 from pipeline.history.join import KEY
 from pipeline.history.partitions import Partitions
-from pipeline.history.tables import DAYS_TO_RETURN
+from pipeline.history.tables import DAYS_TO_RETURN, MILD
 
-MILD = 3
-"""Noise seldom reaches three times its allowance. Sizes within this factor count as alike."""
 _MANY = 10
 """So many devices do not share a value, or a set of paths, by chance."""
 _CAUSES = ("target", "peers", "device", "rules", "waiver")
@@ -435,14 +433,14 @@ def _leaders(grouped: Partitions, groups: pl.DataFrame) -> pl.Series:
         _COUNT,
         then=lambda totals: totals.filter(5 * totals["count"] >= width[totals["group"]]),
     )[pair]
-    in_both = (
-        rows.join(nominees, "group")
-        .filter((pl.col("owner") + pl.col("leader")).is_in(rows["number"].implode()))
-        .with_columns(_ONE)
-        for rows in (memberships() if len(nominees) else ())
-    )
     leader = groups["group"].clone()
     if len(nominees):
+        in_both = (
+            rows.join(nominees, "group")
+            .filter((pl.col("owner") + pl.col("leader")).is_in(rows["number"].implode()))
+            .with_columns(_ONE)
+            for rows in memberships()
+        )
         pairs = grouped.totals(in_both, pair, _COUNT)
         in_either = width[pairs["group"]] + width[pairs["leader"]] - pairs["count"]
         pairs = pairs.filter(is_most(pl.col("count"), pl.lit(in_either)))

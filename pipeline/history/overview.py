@@ -10,7 +10,7 @@ import polars as pl
 
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES
-from pipeline.history.clustering import MILD, is_most
+from pipeline.history.clustering import is_most
 from pipeline.history.devices import IS_COMPARED, presences
 from pipeline.history.frames import conformed, file_rows, first_that_holds, state_frames
 from pipeline.history.labels import best_labels, labels_of
@@ -18,7 +18,7 @@ from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import State
-from pipeline.history.tables import DEVICES, DRIFT, FOLLOWERS, LIFECYCLES, PROBLEMS
+from pipeline.history.tables import DEVICES, DRIFT, FOLLOWERS, LIFECYCLES, MILD, PROBLEMS
 from pipeline.history.titles import WORST, titles_of
 
 Row = dict[str, object]

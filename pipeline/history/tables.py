@@ -11,6 +11,8 @@ DAYS_REMEMBERED = 365
 """For so long, a device that has gone is kept, in case it returns."""
 DAYS_TO_RETURN = 7
 """For so long, a closed problem can reopen, and an open one takes in more devices."""
+MILD = 3
+"""Noise seldom reaches three times its allowance. Sizes within this factor count as alike."""
 
 DEVICES = Table(
     "devices",

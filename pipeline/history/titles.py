@@ -14,6 +14,7 @@ import msgspec
 
 from pipeline.base.figures import counted, excerpts, figure, typed
 from pipeline.base.vocabulary import MASK
+from pipeline.history.tables import MILD
 
 if TYPE_CHECKING:
     import polars as pl
@@ -33,8 +34,6 @@ SOURCE = (
 
 _TERM = re.compile(r"\{(\w+)\}")
 _VALUES_NAMED = 6
-_FAR = 3
-"""Of a problem with several paths, a reading is told only from this size on."""
 _ROWS_AT_ONCE = 10_000
 
 
@@ -227,7 +226,8 @@ def _cause_of_end(facts: Facts) -> str:
 
 def _how_far(facts: Facts, count: int) -> str:
     delta, allowed = facts["delta"], facts["allowed"]
-    is_worth_telling = facts["path_count"] == 1 or (facts["size"] or 0) >= _FAR
+    # Of a problem with several paths, a mild reading is not told.
+    is_worth_telling = facts["path_count"] == 1 or (facts["size"] or 0) >= MILD
     if not (delta and math.isfinite(delta) and is_worth_telling):
         return ""
     is_just_over = allowed is not None and abs(delta) < 1.001 * allowed

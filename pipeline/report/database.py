@@ -33,10 +33,6 @@ _ROWS_FOR_ONE_THREAD = 250_000
 """Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
 
 
-class OutOfMemoryError(TransientError):
-    """DuckDB has reached its limit, and could not spill."""
-
-
 class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
     """Gives DuckDB the files that it cannot open itself: those in a bucket, and those `add`ed."""
 
@@ -140,7 +136,7 @@ def explaining_failures(db: Database, snapshot: Snapshot) -> Iterator[None]:
     except duckdb.OutOfMemoryException as error:
         cause = str(error).partition("\n")[0]
         way_out = f"set {MEMORY_SETTING} higher, as to 8GB, or make room in TMPDIR"
-        raise OutOfMemoryError(f"{cause}; {way_out}") from None
+        raise TransientError(f"{cause}; {way_out}") from None
     except duckdb.Error as error:
         if snapshot.is_outdated():
             changed = f"{snapshot.report} changed while it was read; try again"
