@@ -142,6 +142,12 @@ _HAS_DEVICE_CHANGED = ~pl.col("has_same_observed") | (
 )
 
 
+IS_A_NUMERIC_SETTING = pl.col("rule").is_null() & pl.all_horizontal(
+    pl.col("target_value", "observed_value").str.contains("^-?[0-9]+$")
+)
+"""QoS 0 for 1 is wrong, not far off: both are whole numbers, with no tolerance of their own."""
+
+
 def _size() -> pl.Expr:
     """How far off a reading is, in allowances. What is no reading has no size.
 
@@ -153,7 +159,8 @@ def _size() -> pl.Expr:
     twentieth = (observed - delta).abs() / 20
     beyond_a_bound = 1 + delta.abs() / pl.when(twentieth > 0).then(twentieth).otherwise(1)
     in_allowances = delta.abs() / pl.col("allowed")
-    size = pl.when(pl.col("allowed") > 0).then(in_allowances).when(has_a_bound).then(beyond_a_bound)
+    has_an_allowance = (pl.col("allowed") > 0) & ~IS_A_NUMERIC_SETTING
+    size = pl.when(has_an_allowance).then(in_allowances).when(has_a_bound).then(beyond_a_bound)
     return size.fill_nan(_LARGEST_SIZE).clip(1, _LARGEST_SIZE)
 
 
@@ -244,6 +251,7 @@ def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.Data
         may_be_older=of_the_episode(pl.col("seen_before").is_null(), "may_be_older"),
         opened_by=of_the_episode(pl.col("cause"), "opened_by"),
         size=_SIZE,
+        part_depth=pl.when(_DEVIATES).then("part_depth").otherwise("previous_part_depth"),
         problem_id="previous_problem_id",
         previous_problem_id=pl.when(~pl.col("was_gone")).then("previous_problem_id"),
         previous_status=pl.when(_DEVIATED).then("previous_status"),

@@ -73,17 +73,16 @@ def scan(file: Location) -> pl.LazyFrame:
 
 def run_frames(run: Run, table: Table, query: Query = lambda rows: rows) -> Iterator[pl.DataFrame]:
     """Yields the rows of each file of a date's table, which any release may have written."""
-    for name in run.files_of(table.name):
-        try:
-            rows = scan(run.file(name))
-            found = rows.collect_schema()
-            lacking = {name: type_ for name, type_ in schema_of(table).items() if name not in found}
-            nulls = (pl.lit(None, type_).alias(name) for name, type_ in lacking.items())
-            yield query(rows.with_columns(nulls) if lacking else rows).collect(engine="in-memory")
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            if isinstance(error, OSError) and name not in run.gone and not run.report.is_local:
-                raise
-            raise run.damage(name) from None
+    return (run_rows(run, name, table, query) for name in run.files_of(table.name))
+
+
+def run_rows(run: Run, file: str, table: Table, query: Query) -> pl.DataFrame:
+    try:
+        return query(_with_all_columns(run.file(file), table)).collect(engine="in-memory")
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        if isinstance(error, OSError) and file not in run.gone and not run.report.is_local:
+            raise
+        raise run.damage(file) from None
 
 
 def state_frames(
@@ -98,7 +97,17 @@ def state_frames(
 
 
 def file_rows(file: Location, table: Table, keep: pl.Expr | bool = True) -> pl.DataFrame:
-    return scan(file).filter(keep).select(schema_of(table).names()).collect(engine="in-memory")
+    rows = _with_all_columns(file, table).filter(keep)
+    return rows.select(schema_of(table).names()).collect(engine="in-memory")
+
+
+def _with_all_columns(file: Location, table: Table) -> pl.LazyFrame:
+    """A column that has been added since the file was written is null."""
+    rows = scan(file)
+    found = rows.collect_schema()
+    lacking = {name: type_ for name, type_ in schema_of(table).items() if name not in found}
+    nulls = (pl.lit(None, type_).alias(name) for name, type_ in lacking.items())
+    return rows.with_columns(nulls) if lacking else rows
 
 
 def write_part(out: StateWriter, table: Table, rows: pl.DataFrame) -> None:

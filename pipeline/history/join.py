@@ -16,6 +16,7 @@ _REMEMBERED = (
     *("status", "deviates", "target_type", "target_value", "observed_type", "observed_value"),
     *("delta", "allowed", "rule", "expected", "severity", "waiver", "size", "last_deviated"),
     *("since", "runs", "may_be_older", "problem_id", "opened_by", "label_names", "elements"),
+    "part_depth",
 )
 _OF_PEERS = {
     **dict.fromkeys(("asks_nothing", "asks_presence", "held_nothing"), pl.Boolean()),

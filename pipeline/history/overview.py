@@ -10,15 +10,17 @@ import polars as pl
 
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import SEVERITIES
-from pipeline.history.clustering import is_most
+from pipeline.history.changes import IS_A_NUMERIC_SETTING
 from pipeline.history.devices import IS_COMPARED, presences
 from pipeline.history.frames import conformed, file_rows, first_that_holds, state_frames
+from pipeline.history.kinds import is_most
 from pipeline.history.labels import best_labels, labels_of
+from pipeline.history.leaves import part_of
 from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import State
-from pipeline.history.tables import DEVICES, DRIFT, FOLLOWERS, LIFECYCLES, MILD, PROBLEMS
+from pipeline.history.tables import DEVICES, DRIFT, FOLLOWERS, LIFECYCLES, MANY, MILD, PROBLEMS
 from pipeline.history.titles import WORST, titles_of
 
 Row = dict[str, object]
@@ -26,9 +28,11 @@ Row = dict[str, object]
 _SIDE = ["problem_id", "is_open"]
 """A problem is told by its open deviations or, if it has none, by those that have just ended."""
 _IS_TOLD = pl.col("is_open") == pl.col("is_open").any().over("problem_id")
-_MINOR = 0
-_MOST_AHEAD = 3
-"""Severity comes first, but no more problems than this stand before the widest and the largest."""
+_LESSER_WEIGHT = 1 / 4
+"""That of a device in a rollout, which is meant, or with a mild reading, which may be noise."""
+
+_NO_PART = 1 << 20
+"""Deeper than any path, so that a path is in a part only if it is so on all devices."""
 
 _IS_SEEN = pl.col("is_compared") & pl.col("last_deviated").is_null()
 _COUNTS_TONIGHT = (
@@ -65,8 +69,8 @@ class _PathTotals(Totals):
             scratch,
             [*_SIDE, "path"],
             pl.col("count").sum(),
-            pl.col("rank", "size", "^last_hash_.*$").max(),
-            pl.col("first_sighting", "^first_hash_.*$").min(),
+            pl.col("rank", "size", "part_depth", "^last_hash_.*$").max(),
+            pl.col("since", "first_sighting", "^first_hash_.*$").min(),
             pl.col("accepted").drop_nulls().min(),
             pl.col("is_accepted").all(),
             pl.col("row"),
@@ -140,10 +144,19 @@ class Overview:
         return vars(Standing.of(self._presences)) | dict(self._counts)
 
     def paths(self, lifecycles: pl.DataFrame) -> pl.DataFrame:
-        """Returns each problem's `paths`, with the facts of the one `path` that tells most."""
+        """Returns each problem's `paths`, with the facts of the one `path` that tells most.
+
+        A title names the `part` in its place: the path, or an object around it that is all missing.
+        """
         rows = self._paths.result(lambda paths: paths.filter(_IS_TOLD))
+        path, depth = pl.col("path").cast(pl.String), pl.col("part_depth")
+        # A rollout's title gives the new value of one path.
+        is_rollout = pl.col("problem_id").is_in(self._rollouts.implode())
+        is_in_a_part = (depth < _NO_PART) & ~is_rollout
         rows = rows.with_columns(
-            is_rollout=pl.col("problem_id").is_in(self._rollouts.implode()),
+            part=pl.coalesce(part_of(pl.when(is_in_a_part).then(path), depth), path),
+            is_in_a_part=is_in_a_part,
+            is_rollout=is_rollout,
             **{
                 f"has_one_{name}": pl.col(f"first_hash_{name}") == pl.col(f"last_hash_{name}")
                 for name in _ALIKE
@@ -154,22 +167,25 @@ class Overview:
             of_a_fault.then(-pl.col("rank")),
             -pl.col("count"),
             of_a_fault.then(-pl.col("size").fill_null(0)),
+            ~pl.col("is_in_a_part"),
             "path",
         )
-        lead = pl.col(*WORST, "path", "is_rollout", "^has_one_.*$").first()
+        lead = pl.col(*WORST, "path", "part", "is_in_a_part", "is_rollout", "^has_one_.*$").first()
         return (
             rows.sort(most_telling_first)
             .group_by("problem_id")
             .agg(
                 lead,
                 pl.col("rank", "size").max(),
-                pl.col("first_sighting").min(),
+                pl.col("since", "first_sighting").min(),
                 devices_at_path=pl.col("count").first(),
-                path_count=pl.len(),
+                part_count=pl.col("part").n_unique(),
+                lacks_a_part=(pl.col("is_in_a_part") & pl.col("observed_type").is_null()).any(),
+                are_all_mild=(pl.col("size") < MILD).fill_null(False).all(),
                 paths=pl.col("path").cast(pl.String).sort(),
                 accepted=pl.when(pl.col("is_accepted").all()).then(pl.col("accepted").min()),
             )
-            .join(lifecycles, "problem_id")
+            .join(lifecycles.with_columns(began="opened"), "problem_id")
         )
 
     def problems(self, paths: pl.DataFrame, run_date: date) -> pl.DataFrame:
@@ -235,21 +251,26 @@ def overview_of(state: State, ids: pl.Series, scratch: Location) -> tuple[Row, p
         overview.add(devices, drift.join(devices["doc_id", "device"], "doc_id"))
     for followers in state_frames(state, FOLLOWERS):
         overview.add_followers(followers.join(chosen, "doc_id", "semi"))
-    return overview.counts(), overview.problems(overview.paths(known), state.run_date)
+    # A problem may have reached these devices after it opened.
+    paths = overview.paths(known).with_columns(began=pl.max_horizontal("opened", "since"))
+    return overview.counts(), overview.problems(paths, state.run_date)
 
 
 def _members(drift: pl.DataFrame) -> pl.DataFrame:
     """Returns each problem with each deviation that is open in it, or that has just left it."""
-    first_sighting = pl.when("may_be_older").then("since")
+    of_both = (
+        *("device", "path", "since", pl.col("part_depth").fill_null(_NO_PART)),
+        pl.when("may_be_older").then("since").alias("first_sighting"),
+    )
     is_open = (
         drift.lazy()
         .filter(IS_OPEN)
+        .with_columns(pl.when(~IS_A_NUMERIC_SETTING.fill_null(False)).then("delta"))
         .select(
-            *("problem_id", "device", "path", "size", *WORST),
+            *(*of_both, "problem_id", "size", *WORST),
             is_open=True,
             was_open=pl.col("previous_problem_id").eq_missing(pl.col("problem_id")),
             is_seen=_IS_SEEN,
-            first_sighting=first_sighting,
             rank=_rank_of("severity"),
             open_rank=_rank_of("severity"),
             is_accepted=False,
@@ -259,12 +280,11 @@ def _members(drift: pl.DataFrame) -> pl.DataFrame:
         drift.lazy()
         .drop_nulls("ending")
         .select(
-            *("device", "doc_id", "path", "accepted"),
+            *(*of_both, "doc_id", "accepted"),
             problem_id="previous_problem_id",
             target_value="previous_target_value",
             is_open=False,
             was_open=True,
-            first_sighting=first_sighting,
             rank=_rank_of("previous_severity"),
             is_accepted=pl.col("accepted").is_not_null(),
             is_unrepaired=pl.col("ending") != "device",
@@ -274,26 +294,21 @@ def _members(drift: pl.DataFrame) -> pl.DataFrame:
 
 
 def _in_order(facts: pl.DataFrame) -> pl.DataFrame:
-    """Problems are ranked by reach and by size, and take the better rank."""
-    devices, joined, size = pl.col("devices"), pl.col("joined"), pl.col("size")
-    # What is new counts double, and so does what has one label or one value. A rollout is meant.
-    has_one_value = pl.col("has_one_value") & pl.col("observed_value").is_not_null() & (devices > 1)
-    of_a_fault = (devices + joined) * (1 + pl.col("label").is_not_null()) * (1 + has_one_value)
-    is_far = (size >= MILD) & ~pl.col("is_rollout") & (devices > 0)
-    reach, best_rank = pl.col("reach"), pl.col("best_rank")
-
-    def place(*order: pl.Expr | str) -> pl.Expr:
-        return pl.arg_sort_by(*order, "problem_id", nulls_last=True).arg_sort() + 1
-
-    weighed_size = size * (1 + joined / devices)
-    by_reach = place(-reach, -pl.col("recovered"), -size)
-    by_size = pl.when(is_far).then(place(pl.when(is_far).then(-weighed_size)))
-    leads = (best_rank == 1) & (pl.col("rank") > _MINOR) & (devices > 0)
-    turn = pl.col("turn")
-    return (
-        facts.with_columns(reach=pl.when("is_rollout").then(devices / 4).otherwise(of_a_fault))
-        .with_columns(best_rank=pl.min_horizontal(by_reach, by_size))
-        .with_columns(turn=place(devices == 0, -pl.col("rank"), best_rank, -reach))
-        .sort(pl.when(leads).then(pl.min_horizontal(turn, _MOST_AHEAD + 0.5)).otherwise(turn), turn)
-        .with_row_index("urgency", 1)
+    """The widest problems, the farthest readings and the missing parts take turns."""
+    devices, is_fault = pl.col("devices"), ~pl.col("is_rollout")
+    weight = pl.when(is_fault & ~pl.col("are_all_mild")).then(1).otherwise(_LESSER_WEIGHT)
+    facts = facts.with_columns(
+        is_closed=devices == 0,
+        is_old=~pl.col("state").is_in(["opened", "reopened"]),
+        reach=devices * weight,
+    ).sort(-pl.col("reach"), -pl.col("recovered"), -pl.col("size"), "problem_id", nulls_last=True)
+    tier = [pl.col("is_closed"), -pl.col("rank"), pl.col("is_old")]
+    lists = (
+        pl.when(devices >= MANY).then("reach"),
+        pl.when(is_fault & (pl.col("size") >= MILD)).then("size"),
+        pl.when("lacks_a_part").then("reach"),
+    )
+    turn = pl.min_horizontal(by.rank("ordinal", descending=True).over(tier) for by in lists)
+    return facts.sort(*tier, turn, nulls_last=True, maintain_order=True).with_row_index(
+        "urgency", 1
     )

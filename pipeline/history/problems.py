@@ -7,7 +7,7 @@ import polars as pl
 
 from pipeline.history.devices import days_since
 from pipeline.history.frames import conformed, first_that_holds, word
-from pipeline.history.join import KEY
+from pipeline.history.join import KEY, left_join
 from pipeline.history.partitions import Scratch, Totals
 from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
 
@@ -17,8 +17,14 @@ IS_OPEN = pl.col("deviates") & pl.col("change").is_not_null()
 _FOLLOWER = ["problem_id", "device"]
 
 
-def with_problems(changes: pl.DataFrame, placed: pl.DataFrame) -> pl.DataFrame:
+def with_problems(
+    changes: pl.DataFrame, assigned: pl.DataFrame, opened: pl.DataFrame
+) -> pl.DataFrame:
     """Returns the rows with tonight's `problem_id`, and the `ending` in their previous problem."""
+    new_ids = opened.select("bundle", new_id="problem_id").drop_nulls()
+    placed = left_join(assigned, new_ids, ["bundle"]).select(
+        "row", "is_gain", pl.coalesce("problem_id", "new_id")
+    )
     rows = changes.with_columns(
         problem_id=changes["problem_id"].clone().scatter(placed["row"], placed["problem_id"]),
         is_gain=pl.repeat(None, len(changes), dtype=pl.Boolean, eager=True).scatter(

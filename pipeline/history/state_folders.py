@@ -69,6 +69,8 @@ class Marker(msgspec.Struct, frozen=True):
     version: int
     origin: Origin
     files: dict[str, FileFacts]
+    inherits: bool = False
+    """Whether the ids of its problems came from an earlier release."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,7 @@ class StateWriter:
     def __init__(self, scratch: Location) -> None:
         self._scratch = scratch
         self._files: dict[str, FileFacts] = {}
+        self.inherits = False
 
     def add(self, table: Table, rows: int, content: bytes) -> None:
         number = sum(name.startswith(f"{table.name}.") for name in self._files)
@@ -145,7 +148,7 @@ class StateWriter:
             self.add(table, facts.rows, file.read())
 
     def store(self, name: Name, origin: Origin, within: Location) -> State:
-        marker = Marker(VERSION, origin, self._files)
+        marker = Marker(VERSION, origin, self._files, self.inherits)
         text = msgspec.json.encode(marker)
         Path(self._scratch.path, MARKER).write_bytes(text)
         folder = within / f"{name}.{checksum(text)}"

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from tempfile import TemporaryDirectory
 
 from pipeline.base.report_format import HISTORY, DamagedDateError
@@ -31,7 +31,7 @@ from pipeline.history.state_folders import (
     StateWriter,
     state_in,
 )
-from pipeline.history.tables import TOTALS, VERSION
+from pipeline.history.tables import DRIFT, TOTALS, VERSION
 
 Progress = Callable[[int, int], None]
 """Is called after each step with the steps done and those to do in all."""
@@ -169,12 +169,18 @@ class History:
             if name.kind == "pruned" and name >= (self._stored_pruned or name):
                 wanted.add(name)
             if name not in wanted:
-                yield from folders
+                is_needed = name.kind == "step" and self.has_yet_to_inherit(name.run_date)
+                yield from () if is_needed else folders
             elif len(folders) > 1 and (state := self._stored(name)):
                 is_over = (
                     one for one in folders if one.path > state.folder.path or MARKER in folders[one]
                 )
                 yield from (folder for folder in is_over if folder != state.folder)
+
+    def has_yet_to_inherit(self, run_date: date) -> bool:
+        """Whether only a state that does not count has the date's ids."""
+        step = self.steps.get(run_date)
+        return bool(step and not self.is_stored(step) and self._inherited(run_date))
 
     def is_stored(self, *names: Name | None) -> bool:
         """Whether the report itself has these states. With none given: all that count."""
@@ -202,7 +208,7 @@ class History:
             for names in folders.values()
             if name.kind == "pruned"
         ]
-        for match in filter(None, map(EARLIER_FILE.fullmatch, self.snapshot.history_files)):
+        for match in self._earlier_files:
             if name := Name.of(f"{match[1]}.{match[2]}.{match[4]}.{match[6]}"):
                 found += [(name, match[5] == "notes")] if name.kind == "pruned" else []
         first = min(self.runs, default=date.max)
@@ -262,10 +268,27 @@ class History:
         for done, name in enumerate(steps[start:], start=1):
             with TemporaryDirectory(dir=self._scratch.path) as scratch:
                 step = Step(state, self.runs[name.run_date], snapshot, pruned, Location.of(scratch))
-                state = self._store(name, self._plan[name.run_date][1], step.take)
+                take = partial(step.take, inherited=self._inherited(name.run_date))
+                state = self._store(name, self._plan[name.run_date][1], take)
             self.worked_out.append(name.run_date)
             self._progress(done, len(steps) - start)
         return self._intact[wanted]
+
+    def _inherited(self, run_date: date) -> list[tuple[Location, str]]:
+        """Returns the files of drift, with their checksums, that have an earlier release's ids."""
+        for name in [name for name in self._listed if name[:2] == ("step", run_date)]:
+            for folder in self._listed[name]:
+                state = self._state_in(folder, run_date)
+                if state and (state.marker.inherits or state.marker.version < VERSION):
+                    files = state.facts_of(DRIFT).items()
+                    return [(file, facts.checksum) for file, facts in files if file.entry()]
+        wanted = "step", run_date.isoformat(), DRIFT.name
+        found = [match for match in self._earlier_files if match.group(1, 2, 5) == wanted]
+        return [(self.snapshot.report / HISTORY / match[0], match[6]) for match in found[:1]]
+
+    @cached_property
+    def _earlier_files(self) -> list[re.Match[str]]:
+        return list(filter(None, map(EARLIER_FILE.fullmatch, sorted(self.snapshot.history_files))))
 
     def _migrated(self, name: Name) -> State:
         """Returns what a release before 0.11 kept of the pruned dates, if that is intact."""
@@ -321,10 +344,10 @@ def sweep(report: Location) -> None:
     digests += [_digest(history.pruned)] if history.pruned else []
     notes = {snapshot.note_of(digest, found) for digest in digests for found in (True, False)}
     files = [name for name in names if _NOTE.fullmatch(name) and name not in notes]
-    if (earlier := list(filter(EARLIER_FILE.fullmatch, names))) and history.is_stored(
-        history.pruned
-    ):
-        files += earlier
+    earlier = {name: match[2] for name in names if (match := EARLIER_FILE.fullmatch(name))}
+    if earlier and history.is_stored(history.pruned):
+        needed = {str(day) for day in history.steps if history.has_yet_to_inherit(day)}
+        files += [name for name, day in earlier.items() if day not in needed]
     remove(folder / name for name in files)
 
 

@@ -3,8 +3,8 @@
 It goes by partitions of the devices. In one, a row has a `device` number in place of an id.
 """
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import polars as pl
@@ -13,7 +13,7 @@ from pipeline.base.storage import Location
 from pipeline.base.tables import Table
 from pipeline.history import leaves, problems
 from pipeline.history.changes import Inputs, Night, changes_of
-from pipeline.history.clustering import cluster
+from pipeline.history.clustering import cluster, new_problems
 from pipeline.history.devices import (
     IS_COMPARED,
     named_devices,
@@ -22,6 +22,8 @@ from pipeline.history.devices import (
     with_unproven,
 )
 from pipeline.history.frames import no_rows, scan, state_frames, write, write_part
+from pipeline.history.inherited import ids_in, with_inherited_ids
+from pipeline.history.kinds import sort_into_kinds
 from pipeline.history.overview import Overview
 from pipeline.history.partitions import Partitions, Scratch
 from pipeline.history.proof import Policy
@@ -76,21 +78,22 @@ class Step:
             for named, known in zip(*both, strict=True)
         )
 
-    def take(self, out: StateWriter) -> None:
+    def take(self, out: StateWriter, inherited: Sequence[tuple[Location, str]]) -> None:
+        """`inherited` are the files whose ids it has to keep, with their checksums."""
         devices, run_date = self._devices, self._run.run_date
-        changes = self._changes()
+        changes, out.inherits = self._changes(), bool(inherited)
 
         known = pl.concat(state_frames(self._earlier, LIFECYCLES))
         former = devices.like(self._numbered(self._dealt(self._earlier, FORMER)))
-        has_peers = self._manifest.peers is not None
-        placed, opened = cluster(changes, former, devices, known, run_date, has_peers=has_peers)
-        rollouts = pl.concat([known[opened.columns], opened]).filter(cause="target")["problem_id"]
+        assigned = self._assigned(changes, former, known, inherited)
+        opened = new_problems(assigned, devices, known["problem_id"], run_date)
+        rollouts = pl.concat(rows.filter(cause="target")["problem_id"] for rows in (known, opened))
 
         lifecycles, overview = problems.Lifecycles(self._scratch), Overview(self._scratch, rollouts)
         left, in_rollouts, closed = devices.like(), devices.like(), devices.like()
         parts = zip(
             devices,
-            map(problems.with_problems, changes.drain(), placed),
+            map(problems.with_problems, changes.drain(), assigned.drain(), repeat(opened)),
             former.drain(),
             strict=True,
         )
@@ -104,7 +107,7 @@ class Step:
             in_rollouts.add(number, problems.standing_in_rollouts(drift, rollouts))
             closed.add(number, problems.closed_episodes(drift, run_date))
 
-        known = lifecycles.next(known, opened, run_date)
+        known = lifecycles.next(known, opened.drop("bundle"), run_date)
         still_known = (problems.still_known(rows, known, run_date) for rows in left)
         write(out, FORMER, map(_with_ids, still_known, devices.columns("doc_id")))
         paths = overview.paths(known)
@@ -144,6 +147,21 @@ class Step:
             changes_of(its_devices, Inputs(*its_inputs), night)
             for its_devices, *its_inputs in zip(devices, *inputs, strict=True)
         )
+
+    def _assigned(
+        self,
+        changes: Partitions,
+        former: Partitions,
+        known: pl.DataFrame,
+        inherited: Sequence[tuple[Location, str]],
+    ) -> Partitions:
+        devices, has_peers = self._devices, self._manifest.peers is not None
+        sorted_ = sort_into_kinds(changes, former, known, self._run.run_date, has_peers=has_peers)
+        assigned = cluster(sorted_, devices)
+        if inherited:
+            ids = self._numbered(devices.dealt(ids_in(inherited)), are_new=True)
+            assigned = map(with_inherited_ids, assigned, changes, ids)
+        return devices.like(assigned)
 
     def _followers(
         self, in_rollouts: Partitions, known: pl.DataFrame, paths: pl.DataFrame

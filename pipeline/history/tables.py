@@ -2,7 +2,7 @@
 
 from pipeline.base.tables import LEAVES, Column, Table, Type, columns_of
 
-VERSION = 4
+VERSION = 5
 """Raise it when a step gives other results than before. Stored steps are then taken again."""
 
 DAYS_MISSED = 30
@@ -11,6 +11,8 @@ DAYS_REMEMBERED = 365
 """For so long, a device that has gone is kept, in case it returns."""
 DAYS_TO_RETURN = 7
 """For so long, a closed problem can reopen, and an open one takes in more devices."""
+MANY = 10
+"""So many devices do not share a value, or a set of paths, by chance."""
 MILD = 3
 """Noise seldom reaches three times its allowance. Sizes within this factor count as alike."""
 
@@ -42,6 +44,8 @@ OPEN_ROWS = Table(
         *_EPISODE,
         Column("opened_by", Type.WORD),
         Column("size", Type.DOUBLE),
+        # If all of an object or element around it is missing or unexpected: that one's depth.
+        Column("part_depth", Type.COUNT),
         *columns_of(Type.COUNT, "peers", "agreeing"),
         Column("last_agreed", Type.DAY),
         # Under an expectation in a secret array: how many elements reported such a value.

@@ -69,24 +69,22 @@ def _wording(facts: Facts, run_date: date) -> str:
     count = facts["devices"] or facts["recovered"]
     is_alike = facts["devices_at_path"] == count and facts["has_one_status"]
     peers = _peers(facts, run_date, count, is_alike)
-    origin, opened = _origin(facts, peers), _day(facts["opened"], run_date)
-    more = counted(facts["path_count"] - 1, "more path") if facts["path_count"] > 1 else ""
+    origin, began = _origin(facts, peers), _day(facts["began"], run_date)
+    more = counted(facts["part_count"] - 1, "more path") if facts["part_count"] > 1 else ""
     if facts["is_rollout"] and facts["accepted"] is None:
         has_one_target = facts["has_one_target"] and facts["target_value"] is not None
-        moved = f"The target of {{path}} moved{' to {target}' if has_one_target else ''}{origin}"
-        return (
-            f"{moved} on {opened}{more and f', with {more}'}: {_progress(facts, has_one_target)}."
-        )
-    who, since = _who(facts, count), _since(facts, opened)
+        moved = f"The target of {{part}} moved{' to {target}' if has_one_target else ''}{origin}"
+        return f"{moved} on {began}{more and f', with {more}'}: {_progress(facts, has_one_target)}."
+    who, since = _who(facts, count), _since(facts, began)
     if not facts["devices"]:
         return (
-            f"The drift of {who} at {{path}}{more and f' and {more}'}, {since}, {_ending(facts)}."
+            f"The drift of {who} at {{part}}{more and f' and {more}'}, {since}, {_ending(facts)}."
         )
     if is_alike:
         what = _what(facts, count, tells_target=peers is not None) + origin
         what += more and f", and differ{'s' if count == 1 else ''} at {more}"
     else:
-        what = f"differ at {{path}}{origin}{more and f' and {more}'}"
+        what = f"differ at {{part}}{origin}{more and f' and {more}'}"
     if facts["cause"] == "waiver" and not facts["reopenings"]:
         since += ", when a waiver ended"
     return f"{who} {what}, {since}{_how_far(facts, count)}."
@@ -119,29 +117,31 @@ def _fault(facts: Facts, count: int, tells_target: bool) -> str:
     is_unexpected = facts["status"] == "unexpected_in_observed"
     has_one_target = facts["has_one_target"] and facts["target_value"] is not None
     if facts["status"] == "missing_in_observed":
-        return "lacks {path}" if count == 1 else "lack {path}"
+        return "lacks {part}" if count == 1 else "lack {part}"
+    if facts["is_in_a_part"]:
+        return f"{has} an unexpected {{part}}"
     if facts["target_type"] == facts["observed_type"] == "array" and not is_expected:
-        return f"{has} the elements of {{path}} in another order"
+        return f"{has} the elements of {{part}} in another order"
     if facts["observed_value"] == MASK:
-        return f"{has} {'an unexpected' if is_unexpected else 'the wrong'} secret at {{path}}"
+        return f"{has} {'an unexpected' if is_unexpected else 'the wrong'} secret at {{part}}"
     if count == 1 or (facts["has_one_value"] and facts["observed_value"] is not None):
-        found = f"{has} {{observed}} at {{path}}"
+        found = f"{has} {{observed}} at {{part}}"
         if is_expected or tells_target:
             return found
         if is_unexpected:
             return f"{found}, which is unexpected"
         return f"{found}, not {{target}}" if count == 1 or has_one_target else found
     if facts["status"] == "type_mismatch":
-        return "have another type at {path}"
+        return "have another type at {part}"
     if is_unexpected:
-        return "have an unexpected {path}"
+        return "have an unexpected {part}"
     if facts["size"] is not None or is_expected:
-        return "are out of tolerance at {path}"
+        return "are out of tolerance at {part}"
     if tells_target:
-        return "have other values at {path}"
+        return "have other values at {part}"
     if has_one_target:
-        return "have other values than {target} at {path}"
-    return "are off their targets at {path}"
+        return "have other values than {target} at {part}"
+    return "are off their targets at {part}"
 
 
 def _origin(facts: Facts, peers: str | None) -> str:
@@ -200,10 +200,11 @@ def _progress(facts: Facts, has_one_target: bool) -> str:
     return f"{share} had followed when it {'moved again' if facts['by_target'] else 'ended'}"
 
 
-def _since(facts: Facts, opened: str) -> str:
-    may_be_older = facts["first_sighting"] and facts["first_sighting"] <= facts["opened"]
-    since = f"since {opened}{' or earlier' if may_be_older else ''}"
-    return f"on and off {since}" if facts["reopenings"] else since
+def _since(facts: Facts, began: str) -> str:
+    may_be_older = facts["first_sighting"] and facts["first_sighting"] <= facts["began"]
+    since = f"since {began}{' or earlier' if may_be_older else ''}"
+    has_come_back = facts["reopenings"] and facts["began"] == facts["opened"]
+    return f"on and off {since}" if has_come_back else since
 
 
 def _ending(facts: Facts) -> str:
@@ -227,7 +228,7 @@ def _cause_of_end(facts: Facts) -> str:
 def _how_far(facts: Facts, count: int) -> str:
     delta, allowed = facts["delta"], facts["allowed"]
     # Of a problem with several paths, a mild reading is not told.
-    is_worth_telling = facts["path_count"] == 1 or (facts["size"] or 0) >= MILD
+    is_worth_telling = facts["part_count"] == 1 or (facts["size"] or 0) >= MILD
     if not (delta and math.isfinite(delta) and is_worth_telling):
         return ""
     is_just_over = allowed is not None and abs(delta) < 1.001 * allowed
