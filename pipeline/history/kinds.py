@@ -69,7 +69,7 @@ def sort_into_kinds(
         changes.scratch,
         ["topic", "scale", "value", "problem_id", "is_tonights"],
         *(COUNT.sum(), pl.col("mildest").min(), pl.col("worst").max()),
-        *(pl.col("is_number", "is_rollout").any(), pl.col("path").first()),
+        *(pl.col("is_number").any(), pl.col("path").first()),
     )
     unsettled, lagging = changes.like(), changes.like()
     for number, (rows, left) in enumerate(zip(changes.columns(*_CHANGES), former, strict=True)):
@@ -196,7 +196,6 @@ def _to_count(rows: pl.DataFrame, is_tonights: bool) -> pl.DataFrame:
         scale=_SCALE,
         mildest="size",
         worst="size",
-        is_rollout=_IS_MOVE & (not is_tonights),
         is_tonights=is_tonights,
         count=pl.lit(1, pl.Int64),
     )
@@ -206,7 +205,8 @@ def _with_kinds(counts: pl.DataFrame) -> pl.DataFrame:
     """Takes all the counts of some topics, and adds up those whose value is not `shared`.
 
     A value is common among tonight's deviations, or among those of one problem. Numbers often meet
-    by chance, so most of them must. A rollout is known by its value however few devices it has.
+    by chance, so most of them must. A problem of a few devices is known by the one value that they
+    have, but that value does not split a crowd of others.
     """
     scales = counts.group_by("topic", "scale").agg(pl.col("mildest").min(), pl.col("worst").max())
     starts_a_band = pl.col("mildest") > MILD * pl.col("worst").shift().fill_null(0)
@@ -214,14 +214,25 @@ def _with_kinds(counts: pl.DataFrame) -> pl.DataFrame:
     bands = scales.sort("scale").select("topic", "scale", band=band)
 
     among = [pl.col("band"), pl.when(~_IS_TONIGHTS).then("problem_id")]
-    with_it, in_all = COUNT.sum().over(*among, "value"), COUNT.sum().over(among)
-    has_its_share = pl.when("is_number").then(is_most(with_it, in_all))
-    is_common = (with_it >= MANY) & has_its_share.otherwise(10 * with_it >= in_all)
-    is_common |= _IS_ROLLOUT & (4 * with_it >= in_all)
+    with_it, in_all = pl.col("with_it"), pl.col("in_all")
+    has_a_share = (
+        pl.when("is_number").then(is_most(with_it, in_all)).otherwise(10 * with_it >= in_all)
+    )
+    is_the_one = ~_IS_TONIGHTS & pl.col("worst").is_null() & is_most(with_it, in_all)
+    is_common, is_known = (
+        pl.col(name).any().over("band", "value") for name in ("is_common", "is_the_one")
+    )
+    is_shared = (
+        is_common | pl.col("is_the_one") | (is_known & _IS_TONIGHTS & (10 * with_it >= in_all))
+    )
     return (
         counts.join(bands, ["topic", "scale"], nulls_equal=True)
-        .with_columns(is_common=is_common & pl.col("value").is_not_null())
-        .with_columns(shared=pl.when(pl.col("is_common").any().over("band", "value")).then("value"))
+        .with_columns(with_it=COUNT.sum().over(*among, "value"), in_all=COUNT.sum().over(among))
+        .with_columns(
+            is_common=(with_it >= MANY) & has_a_share & pl.col("value").is_not_null(),
+            is_the_one=is_the_one,
+        )
+        .with_columns(shared=pl.when(is_shared).then("value"))
         .group_by("path", "topic", "scale", "band", "shared", "problem_id", "is_tonights")
         .agg(COUNT.sum(), pl.col("is_common").any())
         .with_columns(kind=pl.col("band") ^ pl.col("shared").hash(4))

@@ -138,8 +138,8 @@ def test_a_target_that_moves_and_moves_again(night):
     """d0 to d39 had an older target, d100 on never had another, and d90 is stuck."""
     old, stuck = on(range(40), fw="2.2") | on(range(40, 100), fw="2.3"), on([90], fw="1.0")
     night(1, old, stuck, targets=old)
-    fault, rollout = night(2, old, stuck, on(range(30), fw="2.4"), on([150], fw="0.9"))
-    assert told([fault, rollout], "devices", "cause") == [(2, None), (69, "target")]
+    fault, rollout = night(2, old, stuck, on(range(30), fw="2.4"), on([150], fw="0.9"))[:2]
+    assert told([fault, rollout], "devices", "cause") == [(1, None), (69, "target")]
     title = "The target of /fw moved to 2.4 on 03-02: {} of 99 devices have followed."
     assert rollout["title"] == title.format(30)
 
