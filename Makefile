@@ -3,7 +3,7 @@ BIN := .venv/bin
 TWINDIFF := $(BIN)/twindiff
 SAMPLES := data/samples
 
-.PHONY: demo test lint fuzz test-integration bench bad-days chromium clean
+.PHONY: demo test lint fuzz test-integration bench bad-days browsers clean
 
 demo: .venv/base  ## Six nights of the sample fleet, its page and its summary
 	@rm -rf build/demo && mkdir -p build/demo
@@ -33,7 +33,7 @@ fuzz: .venv/dev  ## The property tests on fresh examples, for many minutes
 		tests/job/test_accept.py --hypothesis-profile long
 
 test-integration: .venv/dev .venv/integration .venv-airflow/ready build/seaweedfs/bin/weed \
-		build/anvil/anvil chromium
+		build/anvil/anvil build/geckodriver/bin/geckodriver browsers
 	$(BIN)/pytest -q tests/integration
 
 bench: .venv/bench  ## All benchmarks, or some: make bench ONLY="speed options"
@@ -68,5 +68,9 @@ build/anvil/anvil:  ## A local Ethereum chain, from Foundry's own package
 	cp build/anvil/node_modules/@foundry-rs/anvil-*/bin/anvil $@
 	chmod +x $@
 
-chromium:
-	@command -v chromium > /dev/null || { apt-get update -qq && apt-get install -qq --yes chromium; }
+build/geckodriver/bin/geckodriver:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/geckodriver --channel conda-forge geckodriver
+
+browsers:
+	@{ command -v chromium && command -v firefox-esr; } > /dev/null || \
+		{ apt-get update -qq && apt-get install -qq --yes chromium firefox-esr; }

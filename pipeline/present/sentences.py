@@ -55,9 +55,11 @@ def headlines(digest: Digest) -> Iterator[Sentence]:
     yield [f"Devices: {digest.in_words()}."]
     if notes := list(device_notes(digest)):
         yield [" ".join(notes)]
-    yield [problem_counts(digest)]
+    yield [f"Problems: {problem_counts(digest)}."]
     if digest.rejects:
-        yield [f"Rejected: {counted(digest.rejects, 'record')}."]
+        own = counted(digest.rejects - digest.rejects_without_label, "record")
+        more = f", and {digest.rejects_without_label:,} that may be of any device"
+        yield [f"Rejected: {own}{more if digest.rejects_without_label else ''}."]
     others = {
         "ended by the rules": digest.excused,
         "unknown": digest.unknown,
@@ -94,7 +96,7 @@ def problem_counts(digest: Digest) -> str:
     kinds = {"new": digest.new_problems, "reopened": digest.reopened_problems}
     of_them = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
     closed = f", {digest.closed_problems:,} closed" if digest.closed_problems else ""
-    return f"Problems: {digest.open_problems:,} open{f' ({of_them})' if of_them else ''}{closed}."
+    return f"{digest.open_problems:,} open{f' ({of_them})' if of_them else ''}{closed}"
 
 
 def history_note(digest: Digest) -> str:
@@ -150,12 +152,12 @@ def severity_of(problem: Row) -> str:
     return ", ".join(counts) if len(counts) > 1 else str(problem["severity"])
 
 
-def news_of(problem: Row) -> list[str]:
+def news_of(problem: Row, joined: str = "joined") -> list[str]:
     """Says in a few words what happened to a problem on its date."""
     if not problem["devices"]:
         return ["closed" if problem["state"] == "closed" else "closed here"]
     words = {"opened": ["new"], "reopened": ["reopened"]}.get(problem["state"], [])
-    counted_columns = {} if words else {"joined": "joined", "recovered": "no longer affected"}
+    counted_columns = {} if words else {"joined": joined, "recovered": "no longer affected"}
     for column, word in (counted_columns | {"missed": "not seen"}).items():
         words += [f"{problem[column]:,} {word}"] if problem[column] else []
     return words if problem["followed"] is None else ["rollout", *words]

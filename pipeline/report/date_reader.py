@@ -39,6 +39,7 @@ class DateReader(Reader):
         self.run_date, self.manifest = snapshot.runs[-1].run_date, snapshot.runs[-1].require_whole()
         self.where, self.damage = where, damage
         self.damaged_date = damage.run_date if damage else None
+        self._overviews: dict[Name, tuple[Row, str]] = {}
         super().__init__(snapshot, warn)
         fit_threads(self.db, snapshot.report, self.manifest.counts)
         self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'; {_SEVERITY_RANK}")
@@ -65,20 +66,33 @@ class DateReader(Reader):
         """Returns the totals of the chosen devices. The problems are then theirs too."""
         if not self.where:
             return self.totals
+        counts, problems = self._overview_of(self.steps[-1])
+        self.db.execute(
+            "CREATE OR REPLACE VIEW _history.all_problems AS"
+            f" SELECT tonight() AS run_date, * FROM {problems}"
+        )
+        return self.totals | counts
+
+    def problems_on(self, step: Name) -> str:
+        """Returns a query for the `PROBLEMS` of any date, as the chosen devices had them."""
+        if self.where:
+            return f"FROM {self._overview_of(step)[1]}"
+        return self.state_rows(PROBLEMS, [step])
+
+    def _overview_of(self, step: Name) -> tuple[Row, str]:
+        """Returns the counts of the chosen devices, and the name of a table of their problems."""
         import polars as pl
 
         from pipeline.history.overview import overview_of
 
-        ids = pl.Series(
-            self.db.sql("SELECT doc_id FROM _history.latest_devices").to_arrow_table()[0]
-        )
-        counts, problems = overview_of(self.state, ids, scratch_folder_of(self))
-        self.db.register("chosen", problems.cast({pl.Categorical: pl.String}).to_arrow())
-        self.db.execute(
-            "CREATE OR REPLACE VIEW _history.all_problems AS"
-            " SELECT tonight() AS run_date, * FROM chosen"
-        )
-        return self.totals | counts
+        if step not in self._overviews:
+            ids = self.db.sql("SELECT doc_id FROM _history.latest_devices").to_arrow_table()[0]
+            state = self.history.state(step, check_files=self.snapshot.report.is_local)
+            counts, problems = overview_of(state, pl.Series(ids), scratch_folder_of(self))
+            table = f"chosen_{step.key}"
+            self.db.register(table, problems.cast({pl.Categorical: pl.String}).to_arrow())
+            self._overviews[step] = counts, table
+        return self._overviews[step]
 
     def state_rows(self, table: StateTable, steps: Sequence[Name]) -> str:
         self.history.read_markers(steps)
@@ -121,10 +135,15 @@ class DateReader(Reader):
         runs = self.snapshot.runs[-1:]
         rejects = self._table("rejects", REJECTS.sql_types, runs)
         if self.where:
-            # A record that is known to be of no other device may be of a chosen one.
+            # A record that lacks a label may be of a chosen device, so it counts. But it may be of
+            # another owner's, so it is not to be shown.
             labels = "map_concat(coalesce(rejects.labels, MAP {}), coalesce(known_labels, MAP {}))"
-            rejects = f"""SELECT rejects.* FROM ({rejects}) rejects
-                LEFT JOIN ({self._devices}) USING (doc_id) WHERE {self._matches(labels, "true")}"""
+            matches = self._matches(labels)
+            rejects = f"""SELECT rejects.*, ({matches}) IS NULL AS lacks_a_label
+                FROM ({rejects}) rejects LEFT JOIN ({self._devices}) USING (doc_id)
+                WHERE ({matches}) IS NOT FALSE"""
+        else:
+            rejects = f"SELECT *, false AS lacks_a_label FROM ({rejects})"
         documents = self._table("documents", DOCUMENTS.sql_types, runs)
         return {"documents": documents, "rejects": rejects}
 
@@ -132,7 +151,7 @@ class DateReader(Reader):
         devices, drift = self._devices, state_rows(DRIFT, [self.state])
         if self.where:
             self._require_a_match()
-            is_chosen = self._matches("known_labels", "presence = 'rejected'")
+            is_chosen = self._matches("known_labels")
             devices, drift = f"FROM ({devices}) WHERE {is_chosen}", self.chosen(f"({drift})")
         problems = state_rows(PROBLEMS, [self.state])
         return {"latest_devices": devices, "latest_drift": drift, "all_problems": problems}
@@ -141,16 +160,16 @@ class DateReader(Reader):
     def _devices(self) -> str:
         return state_rows(DEVICES, [self.state])
 
-    def _matches(self, labels: str, if_unknown: str) -> str:
-        """Returns the condition of `where` on a map. Without a label, `if_unknown` decides."""
+    def _matches(self, labels: str) -> str:
+        """Returns the condition of `where` on a map. It is NULL if a missing label would decide."""
         return " AND ".join(
-            f"coalesce({labels}[{literal(name)}] IN {list_literal(values)}, {if_unknown})"
+            f"{labels}[{literal(name)}] IN {list_literal(values)}"
             for name, values in self.where.items()
         )
 
     def _require_a_match(self) -> None:
         known = f"FROM ({self._devices}) WHERE presence <> 'gone'"
-        matching = f"{known} AND {self._matches('known_labels', 'false')} LIMIT 1"
+        matching = f"{known} AND {self._matches('known_labels')} LIMIT 1"
         if self.db.execute(matching).fetchall():
             return
         found = self.db.execute(

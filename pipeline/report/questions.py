@@ -8,7 +8,7 @@ from pipeline.base.figures import counted
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.base.sql_text import literal
 from pipeline.history.standing import Standing
-from pipeline.history.tables import EPISODES
+from pipeline.history.tables import DAYS_TO_RETURN, DRIFT, EPISODES
 from pipeline.history.titles import SOURCE, source_of
 from pipeline.report.connection import Table
 from pipeline.report.date_reader import DateReader, Row, Where
@@ -64,6 +64,8 @@ class Digest(Standing):
 
     rejects: int
     """Records. Under `where`, those that may be of the chosen devices."""
+    rejects_without_label: int
+    """Of those, the ones that may as well be of other devices."""
     moved_paths: list[str]
     """Where most of a group of peers has moved at once. Those of the most devices come first."""
     open_problems: int
@@ -80,7 +82,10 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
     """It has the `top` problems. Their `paths` may be many, and are left out unless asked for."""
     totals = reader.overview()
     (counts,) = reader.rows(
-        f"""FROM (SELECT count(*) AS rejects FROM rejects),
+        f"""FROM (
+            SELECT count(*) AS rejects, count(*) FILTER (lacks_a_label) AS rejects_without_label
+            FROM rejects
+        ),
         (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {reader.chosen("documents")}),
         (SELECT
             count(*) FILTER (devices > 0) AS open_problems,
@@ -118,7 +123,10 @@ def digest_for_programs(reader: DateReader, top: int) -> Digest:
 
 
 def waivers_of(reader: DateReader) -> list[Waiver]:
-    """Returns those that excuse a leaf and, unless under `where`, those that end soon."""
+    """Returns those that excuse a leaf and, unless under `where`, those that end soon.
+
+    Those that end soon come first, and then those of the most devices.
+    """
     if not (in_rules := reader.manifest.waivers()):
         return []
     counts = {
@@ -139,7 +147,10 @@ def waivers_of(reader: DateReader) -> list[Waiver]:
         found = counts.get((place, terms.reason)) or counts.get((None, terms.reason))
         if days_left >= 0 and (found or (ends_soon and not reader.where)):
             waivers.append(Waiver(terms.reason, terms.until, place, ends_soon, **found or {}))
-    return sorted(waivers, key=lambda waiver: (waiver.until or date.max, waiver.reason))
+    return sorted(
+        waivers,
+        key=lambda one: (not one.ends_soon, -one.devices, one.until or date.max, one.reason),
+    )
 
 
 def _warnings(reader: DateReader) -> list[str]:
@@ -148,6 +159,37 @@ def _warnings(reader: DateReader) -> list[str]:
         return warnings
     count = counted(len(warnings), "warning")
     return [f"the run gave {count} about the whole fleet, shown only without --where"]
+
+
+def closed_problems(reader: DateReader, most: int, most_ids: int) -> list[Row]:
+    """Returns those that lost their last device in the past week, the latest first.
+
+    Each has the date on which it `closed`, and its title and the `ids` of its devices on that date.
+    """
+    found: dict[str, Row] = {}
+    for step in reversed(reader.steps):
+        if (reader.run_date - step.run_date).days >= DAYS_TO_RETURN or len(found) >= most:
+            break
+        closed = reader.rows(
+            f"""SELECT problem_id, title_parts, $day AS closed, recovered
+            FROM ({reader.problems_on(step)}) WHERE devices = 0
+                AND problem_id NOT IN (SELECT problem_id FROM problems WHERE devices > 0)
+                AND problem_id NOT IN (SELECT unnest($found::VARCHAR[]))
+            ORDER BY urgency LIMIT {most - len(found)}""",
+            day=step.run_date,
+            found=list(found),
+        )
+        found |= {row["problem_id"]: row for row in closed}
+        last_devices = f"""SELECT problem_id, min(doc_id, {most_ids}) AS ids FROM (
+            SELECT DISTINCT previous_problem_id AS problem_id, doc_id
+            FROM {reader.chosen(f"({reader.state_rows(DRIFT, [step])})")}
+            WHERE ending IS NOT NULL AND previous_problem_id IN (SELECT unnest($ids))
+        ) GROUP BY ALL"""
+        for row in (
+            reader.rows(last_devices, ids=[row["problem_id"] for row in closed]) if closed else ()
+        ):
+            found[row["problem_id"]] |= row
+    return list(found.values())
 
 
 def problems_of(reader: DateReader, columns: str) -> Table:

@@ -6,7 +6,7 @@ const SEVERITY_RANK = { critical: 2, major: 1, minor: 0 };
 // What can be chosen, each value with its words. Any other kind's values are shown as they are.
 const WORDS = {
   state: {
-    new: "new", persisting: "old", unseen: "not seen", gone: "long absent",
+    new: "new", persisting: "still open", unseen: "not seen", gone: "long absent",
     waived: "waived", fixed: "fixed", retargeted: "met by a moved target", excused: "ended by the rules", unknown: "not known to be fixed",
   },
   status: {
@@ -19,6 +19,9 @@ const WORDS = {
 
 // Free text is found whatever its case, width or joiners.
 const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\p{Cf}/gu, "");
+
+// Takes rows, or groups of them.
+const sumOf = (items) => items.reduce((sum, item) => sum + (item.rows ?? 1), 0);
 
 async function unpack(text) {
   const bytes = Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
@@ -40,21 +43,24 @@ async function load() {
     lastSeen: columns.lastSeen[n],
     deviations: columns.deviations[n],
   }));
+  const groupOf = ([problem, state, path, status, severity, waiver]) => ({ problem, state, path, status, severity: status && severity, waiver });
   let number = 0;
   const rows = packed.kind.map((kind, n) => {
-    const [ofItsProblem, problem, state, path, status, severity, unit, reason, waiver, since, cause, source] = packed.kinds[kind];
-    const [wanted, observed, delta, allowed] = packed.details.map((column) => column[n]);
-    return {
+    const [unit, reason, isReading, since, cause, source] = packed.kinds[kind].slice(6);
+    const [wanted, observed, delta, allowed, size] = packed.details.map((column) => column[n]);
+    return Object.assign(groupOf(packed.kinds[kind]), {
       device: devices[(number += packed.step[n])],
-      severity: status && severity,
-      used: allowed ? Math.abs(delta) / allowed : 0,
-      problem, ofItsProblem, state, path, status, unit, reason, waiver, since, cause, source, wanted, observed, delta, allowed,
-    };
+      size: isReading ? (size ?? Math.abs(delta) / allowed) : 0,
+      unit, reason, since, cause, source, wanted, observed, delta, allowed,
+    });
   });
+  // If not all rows fit, `groups` say how many there are. Of very many, the smallest are left out.
+  const totals = page.totals ? await unpack(page.totals) : undefined;
+  const groups = totals?.groups.map((group) => ({ ...groupOf(group), rows: group.at(-1) }));
   rows.sort(
     (a, b) =>
       (SEVERITY_RANK[b.severity] ?? 0) - (SEVERITY_RANK[a.severity] ?? 0) ||
-      b.used - a.used ||
+      b.size - a.size ||
       Math.abs(b.delta) - Math.abs(a.delta) ||
       (a.device.id < b.device.id ? -1 : a.device.id > b.device.id ? 1 : 0),
   );
@@ -62,13 +68,15 @@ async function load() {
     devices,
     rows,
     labels,
+    groups,
+    hasAllGroups: groups && sumOf(groups) === totals.rows,
     byId: new Map(devices.map((device) => [device.id, device])),
-    paths: new Set(rows.map((row) => row.path)),
-    problems: new Set(rows.map((row) => row.problem)),
+    paths: new Set([...rows, ...(groups ?? [])].map((row) => row.path)),
+    closed: new Map((await unpack(page.closed)).map((problem) => [problem.problem_id, problem])),
     labelNames: columns.labels.map(([name]) => name),
     labelsLeftOut: columns.labelsLeftOut,
     hasAllDevices: !packed.devices,
-    totals: packed.totals,
+    presences: packed.presences,
   };
 }
 

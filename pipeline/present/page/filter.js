@@ -3,15 +3,28 @@
 const [box, chips, results] = ["words", "chips", "results"].map((id) => document.getElementById(id));
 const KINDS = ["device", "label", "path", "problem", "waiver", ...Object.keys(WORDS)];
 const pickers = [...document.querySelectorAll(".picker")];
+const SEPARATOR = /([\s,;]+)/;
+const LONGEST_NAME = 20; // In words.
 let picked = [];
 let cameFrom = null;
 
-// The term that some typed text names, if it names one.
+// Finds what some text names, as typed or else in another case. Nothing is found by two names.
+function lookUp(entries) {
+  const [exact, byFolded] = [new Map(entries), new Map()];
+  for (const [text, term] of entries) byFolded.set(folded(text), byFolded.has(folded(text)) ? null : term);
+  return (text) => exact.get(text) ?? byFolded.get(folded(text));
+}
+
+// A label's value of several words stands for its label, or `New York` would be a state and a word.
 function termFor(text, data) {
-  if (data.byId.has(text)) return ["device", text];
-  if (text.startsWith("/")) return ["path", text];
-  if (data.labels.has(text) || data.labelNames.some((name) => text.startsWith(`${name}=`))) return ["label", text];
-  if (data.problems.has(text)) return ["problem", text];
+  data.named ??= lookUp([
+    ...[...data.labels].filter(([, { value }]) => SEPARATOR.test(value)).map(([label, { value }]) => [value, ["label", label]]),
+    ...[...data.labels.keys()].map((label) => [label, ["label", label]]),
+    ...[...data.paths].map((path) => [path, ["path", path]]),
+    ...data.devices.map(({ id }) => [id, ["device", id]]),
+  ]);
+  if (data.named(text)) return data.named(text);
+  if (/^p\d{6}-[0-9a-f]{4}(-\d+)?$/i.test(text)) return ["problem", `P${text.slice(1).toLowerCase()}`];
   for (const [kind, words] of Object.entries(WORDS)) {
     const [value] = Object.entries(words).find((names) => names.includes(text.toLowerCase())) ?? [];
     if (value) return [kind, value];
@@ -19,18 +32,26 @@ function termFor(text, data) {
   return null;
 }
 
+// A word that names nothing may still be meant as a path, a label, or one of a list of ids.
+function guessAt(word, isInAList, { labelNames }) {
+  if (word.startsWith("/")) return ["path", word];
+  if (labelNames.some((name) => word.startsWith(`${name}=`))) return ["label", word];
+  return isInAList ? ["device", word] : null;
+}
+
 // An id is looked up as it stands. Else the longest runs of words that name something become terms,
 // as in `site=São Paulo /firmware`, and the other words are free text.
 function filterInForce(data) {
-  const device = data.byId.get(box.value) ?? data.byId.get(box.value.trim());
-  if (device) return { device, terms: picked, text: box.value };
-  const [pieces, terms, free] = [box.value.trim().split(/(\s+)/).slice(0, 99), [...picked], []];
-  const isKnown = (text) => data.byId.has(text) || data.labels.has(text) || data.paths.has(text) || (/^[a-z ]+$/i.test(text) && termFor(text, data));
+  const [kind, id] = (box.value && (termFor(box.value, data) ?? termFor(box.value.trim(), data))) || [];
+  if (kind === "device") return { device: data.byId.get(id), terms: picked, text: box.value };
+  const [pieces, terms, free] = [box.value.split(SEPARATOR), [...picked], []];
+  const isAList = /[,;]/.test(box.value) && pieces.some((word) => termFor(word, data)?.[0] === "device");
   for (let start = 0, end; start < pieces.length; start = end + 1) {
-    for (end = pieces.length; end > start + 1 && !isKnown(pieces.slice(start, end).join("")); end -= 2);
-    const text = pieces.slice(start, end).join("");
-    const term = termFor(text, data);
-    if (!term) free.push(text);
+    const run = () => pieces.slice(start, end).join("");
+    for (end = Math.min(pieces.length, start + 2 * LONGEST_NAME - 1); end > start + 1 && !termFor(run(), data); end -= 2);
+    if (!run()) continue;
+    const term = termFor(run(), data) ?? guessAt(run(), isAList, data);
+    if (!term) free.push(run());
     else if (!terms.some((other) => isSame(other, term))) terms.push(term);
   }
   return { terms, text: free.join(" ") };
@@ -82,18 +103,17 @@ async function fillPicker(picker) {
   const data = await loaded;
   const inForce = filterInForce(data);
   const filter = inForce.device ? { terms: picked, text: "" } : inForce;
-  const line = (title, kind, isOwn, countsOf) => {
-    const others = { ...filter, terms: filter.terms.filter((term) => term[0] !== kind || !isOwn(term[1])) };
-    const counts = countsOf(others);
-    const isPart = kind === "presence" ? !data.hasAllDevices : page.isPart === "True";
-    return counts.length ? element("p", "", element("b", "", title), " ", choices(kind, counts, filter, data, isPart, 60)) : "";
+  const line = (title, kind, isOwn, countsOf, more = []) => {
+    const found = matching({ ...filter, terms: [...filter.terms.filter((term) => term[0] !== kind || !isOwn(term[1])), ...more] }, data);
+    const counts = countsOf(found);
+    const isExact = { presence: data.hasAllDevices, label: !isPart(found) }[kind] ?? found.isExact;
+    return counts.length ? element("p", "choices", element("b", "", title), " ", choices(kind, counts, filter, data, isExact, 60)) : "";
   };
-  const ofRows = (title, kind, more = []) =>
-    line(title, kind, () => true, (others) => tally(matching({ ...others, terms: [...others.terms, ...more] }, data).rows, (row) => [row[kind]]));
+  const ofRows = (title, kind, more) => line(title, kind, () => true, (found) => tally(found.toCount, (row) => [row[kind]]), more);
   const ofLabel = (name) => {
     const isOwn = (text) => data.labels.get(text)?.name === name;
-    return line(shown(name), "label", isOwn, (others) => {
-      const counts = new Map(tally(matching(others, data).rows, (row) => row.device.labels.filter(isOwn)));
+    return line(shown(name), "label", isOwn, (found) => {
+      const counts = new Map(tally(found.rows, (row) => row.device.labels.filter(isOwn)));
       return [...counts, ...[...data.labels.keys()].filter((text) => isOwn(text) && !counts.has(text)).map((text) => [text, 0])];
     });
   };
@@ -104,7 +124,7 @@ async function fillPicker(picker) {
       ofRows("Status", "status"),
       ofRows("Severity", "severity"),
       ofRows("Change", "state", Object.keys(WORDS.state).map((state) => ["state", state])),
-      line("Devices", "presence", () => true, (others) => tally(matching(others, data).devices, ({ presence }) => [WORDS.presence[presence]])),
+      line("Devices", "presence", () => true, (found) => tally(found.devices, ({ presence }) => [WORDS.presence[presence]])),
     ],
   }[picker.dataset.kind]().filter(Boolean);
   picker.lastElementChild.replaceChildren(...(lines.length ? lines : ["There is nothing to choose from."]));
@@ -124,14 +144,21 @@ for (const picker of pickers) {
     for (const other of pickers) other.open = other === picker;
     fillPicker(picker);
   });
-  picker.addEventListener("keydown", (event) => {
-    if (event.key !== "Escape") return;
-    picker.open = false;
-    picker.firstElementChild.focus();
-  });
 }
+// An open picker covers the page, so it closes when anything else gets the focus or a click.
+for (const type of ["focusin", "pointerdown"]) {
+  addEventListener(type, ({ target }) => pickers.forEach((picker) => (picker.open &&= target === window || picker.contains(target))));
+}
+addEventListener("keydown", (event) => {
+  const picker = pickers.find(({ open }) => open);
+  if (event.key !== "Escape" || !picker) return;
+  picker.open = false;
+  picker.firstElementChild.focus();
+});
+// What gets the focus is scrolled to below the bar, whose height changes with its chips.
+new ResizeObserver(([{ target }]) => document.documentElement.style.setProperty("--bar", `${target.offsetHeight}px`)).observe(box.parentElement);
 for (const details of document.querySelectorAll(".problem")) {
-  details.addEventListener("toggle", async () => details.append(...aboutOneProblem(details.dataset, await loaded)), { once: true });
+  details.addEventListener("toggle", async () => details.append(...aboutOneProblem(details.dataset.id, await loaded)), { once: true });
 }
 document.getElementById("unfold")?.addEventListener("click", ({ target }) => {
   const rest = document.querySelector(".folded");

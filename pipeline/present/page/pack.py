@@ -1,31 +1,36 @@
 """Packs the devices and their deviations into the page, for its script to search.
 
 Each pack is JSON by columns, gzipped, in base64. Text goes in as it is, so that it can be searched
-and copied, and the script spells out what cannot be seen. Where the rows do not fit, every problem
-keeps its worst ones, and the page says how many there are in all.
+and copied, and the script spells out what cannot be seen. Where the rows do not fit, each path of
+each problem keeps its worst ones, and the page is told how many there are in all.
 """
 
 import base64
 import gzip
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from pipeline.base.figures import excerpts, rounded, typed_sides
 from pipeline.history.titles import source_of
-from pipeline.report.date_reader import DateReader
+from pipeline.present.sentences import sentence_of
+from pipeline.report.date_reader import DateReader, Row
+from pipeline.report.questions import closed_problems
 
 _MOST_ROWS = 400_000
 _LIKELY_TO_FIT = 150_000
 """Up to so many rows are first tried whole, which spares ranking them."""
 _SAMPLE = 6000
 _MOST_LABELS = 20
+_MOST_GROUPS = 50_000
+_MOST_CLOSED, _MOST_IDS = 2000, 2000
+
+Item = TypeVar("Item")
 
 ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
 """How a deviation ended. The page keeps a target that moved to meet the device apart from a fix."""
@@ -45,33 +50,44 @@ found AS (
     SELECT doc_id, path, problem_id, since, may_be_older, false AS is_open, {ENDING} AS state
     FROM drift WHERE compared AND change IN ('fixed', 'excused', 'unknown') AND deviates IS NOT TRUE
 )
-SELECT doc_id, is_open, problem_id, path, status, severity, unit, waiver, waiver_place, expected,
+SELECT doc_id, is_open, problem_id, path, status, coalesce(severity, 'major') AS severity, unit,
+    waiver, waiver_place, expected,
     if(is_open AND presence = 'gone', 'gone', state) AS state, since, may_be_older, opened_by,
     target_type, target_value, observed_type, observed_value, delta, allowed, size,
-    target_source, peers, agreeing, last_agreed,
-    concat(if(is_open, problem_id, state), if(is_open AND presence = 'gone', ' gone', '')) AS lot
+    target_source, peers, agreeing, last_agreed
 FROM found
 """
-"""A `lot` is the open rows of one problem, or all those that ended in one way."""
-_IS_SPARE = "(state = 'gone' OR NOT is_open)"
-_SPARE_ROWS = 200
-_ORDER = f"ORDER BY {_IS_SPARE} AND turn > {_SPARE_ROWS}, turn, problem_id, state"
-"""Each problem and each kind of ending has some rows, before the open drift takes what is left."""
+_GROUP = "problem_id, state, path, status, severity, waiver_place"
+"""Rows are counted by all that a filter can ask of them. `data.js` takes it in this order."""
+_GROUPS = f"""
+CREATE TEMP TABLE page_groups AS
+SELECT *, row_number() OVER (PARTITION BY problem_id ORDER BY size DESC, path, state, status) AS nth
+FROM (
+    SELECT hash({_GROUP}) AS row_group, {_GROUP}, count(*) AS size,
+        state = 'gone' OR NOT is_open AS is_spare
+    FROM ({_ROWS}) GROUP BY ALL
+)"""
+_SPARE_ROWS = 100
+_ORDER = f"ORDER BY is_spare AND turn > {_SPARE_ROWS}, turn, is_spare, nth, problem_id"
+"""The groups take turns. Those of ended drift give only some rows, while open drift has more."""
 _WORST_ROWS = f"""
-WITH quotas AS (SELECT unnest($lots) AS lot, unnest($quotas) AS quota),
-lots AS (
-    SELECT lot, min(
-        {{rank: -severity_rank(severity), size: -coalesce(size, 0), doc_id: doc_id, path: path}},
-        quota
-    ) AS worst
-    FROM ({_ROWS}) JOIN quotas USING (lot) GROUP BY lot
+CREATE TEMP TABLE page_rows AS
+WITH grouped AS NOT MATERIALIZED (SELECT *, hash({_GROUP}) AS row_group FROM ({_ROWS})),
+worst AS (
+    SELECT row_group, is_spare, nth,
+        min({{size: -coalesce(size, 0), doc_id: doc_id}}, quota) AS rows
+    FROM grouped JOIN (
+        SELECT row_group, is_spare, nth, least(size, if(is_spare, $spare_turns, $turns)) AS quota
+        FROM page_groups
+    ) USING (row_group)
+    GROUP BY ALL
 ),
 chosen AS (
-    SELECT lot, leaf.doc_id, leaf.path, turn
-    FROM (SELECT lot, unnest(worst) AS leaf, generate_subscripts(worst, 1) AS turn FROM lots)
+    SELECT * EXCLUDE (rows), unnest(rows).doc_id AS doc_id, generate_subscripts(rows, 1) AS turn
+    FROM worst
 )
 SELECT *, row_number() OVER ({_ORDER}) AS place
-FROM ({_ROWS}) JOIN chosen USING (doc_id, path, lot)"""
+FROM grouped JOIN chosen USING (doc_id, row_group)"""
 _DEVICES = """(
 SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS last_seen, labels,
     deviations
@@ -84,56 +100,66 @@ _SOURCE = """if(agreeing IS NULL AND last_agreed IS NULL, {target_source: target
 })"""
 """What `source_of` needs, and no more, so that rows with one source stay of one kind."""
 _KIND = (
-    "problem_id, state, path, status, coalesce(severity, 'major'), unit, waiver, waiver_place,"
+    f"{_GROUP}, unit, waiver, size IS NOT NULL,"
     f" since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, {_SOURCE}"
 )
-"""What many rows share. `data.js` takes it in this order, after the size of their lot."""
+"""What many rows share. `data.js` takes it in this order."""
 _DETAILS = (
     "expected, target_type, target_value, observed_type, observed_value,"
-    " if(isfinite(delta), delta, NULL), if(isfinite(allowed), allowed, NULL)"
+    " if(isfinite(delta), delta, NULL), if(isfinite(allowed), allowed, NULL),"
+    " if(allowed IS NULL, round(size, 2), NULL)"
 )
-_NO_DETAILS = ("", "", None, None)
+_NO_DETAILS = ("", "", None, None, None)
 """Those of a deviation that has ended."""
 
 
 class Packs(NamedTuple):
-    rows: str
-    devices: str
+    rows: str = ""
+    devices: str = ""
     """Empty if they do not fit. The rows then bring their own, and those that were not judged."""
-    rows_packed: int
-    rows_in_all: int
+    closed: str = ""
+    """The problems that have closed lately, which a ticket may still name."""
+    totals: str = ""
+    """The size of each group of rows. Empty if all the rows fit."""
+    rows_packed: int = 0
+    rows_in_all: int = 0
 
 
 def packs_of(reader: DateReader, room: int) -> Packs:
     """`room` is the bytes that are left on the page."""
-    states, lots, spare = Counter[str](), Counter[str](), Counter[str]()
-    for state, lot, is_spare, count in _counts(reader, _ROWS, f"state, lot, {_IS_SPARE}"):
-        states[state] += count
-        lots[lot] += count
-        spare[lot] += count * is_spare
-    totals = {"state": states, "presence": dict(_counts(reader, _DEVICES, "presence"))}
-    in_all, fleet = (sum(counts.values()) for counts in totals.values())
+    closed = _within(room // 10, closed_problems(reader, _MOST_CLOSED, _MOST_IDS), _closed)
+    reader.db.execute(_GROUPS)
+    sizes = _counts(reader, "FROM page_groups", "size, is_spare")
+    presences = dict(_counts(reader, _DEVICES, "presence"))
+    in_all, fleet = sum(size * groups for size, _, groups in sizes), sum(presences.values())
     devices = _packed(_devices(reader, _DEVICES)) if fleet <= _MOST_ROWS else ""
     devices = devices if len(devices) <= room / 2 else ""
-    room -= len(devices)
+    room -= len(closed) + len(devices)
 
     def pack(some: str, count: int) -> str:
         listed = _DEVICES if devices else _devices_of(some, count)
         own_devices = None if devices else _devices(reader, listed)
-        columns = _rows(reader, some, listed, lots)
-        return _packed(columns | {"devices": own_devices, "totals": totals})
+        return _packed(
+            _rows(reader, some, listed) | {"devices": own_devices, "presences": presences}
+        )
 
     if in_all <= _LIKELY_TO_FIT and len(rows := pack(f"({_ROWS})", _MOST_ROWS)) <= room:
-        return Packs(rows, devices, in_all, in_all)
+        return Packs(rows, devices, closed)
 
     # The worst are found once, into a table of this connection, as it takes tries to fit them.
-    of_problems, most = lots - spare, min(in_all, _MOST_ROWS)
-    turns = _turns(of_problems.values(), _MOST_ROWS)
-    spare_turns = max(_turns(spare.values(), _MOST_ROWS - of_problems.total()), _SPARE_ROWS)
-    quotas = [min(size, spare_turns if spare[lot] else turns) for lot, size in lots.items()]
-    reader.db.execute(
-        f"CREATE TEMP TABLE page_rows AS {_WORST_ROWS}", {"lots": list(lots), "quotas": quotas}
+    open_sizes, spare_sizes = (
+        [size for size, is_spare, groups in sizes if is_spare == which for _ in range(groups)]
+        for which in (False, True)
     )
+    spare_turns = max(_turns(spare_sizes, _MOST_ROWS - sum(open_sizes)), _SPARE_ROWS)
+    turns = {"turns": _turns(open_sizes, _MOST_ROWS), "spare_turns": spare_turns}
+    reader.db.execute(_WORST_ROWS, turns)
+    largest = (
+        f"SELECT {_GROUP}, size FROM page_groups ORDER BY size DESC, {_GROUP} LIMIT {_MOST_GROUPS}"
+    )
+    groups = reader.db.execute(largest).fetchall()
+    totals = _within(room // 4, groups, lambda some: {"groups": some, "rows": in_all})
+    room, most = room - len(totals), min(in_all, _MOST_ROWS)
 
     def worst(count: int) -> str:
         return pack(f"(FROM page_rows WHERE place <= {count})", count)
@@ -148,11 +174,22 @@ def packs_of(reader: DateReader, room: int) -> Packs:
     count = tries[-1][0]
     while len(rows) > room and count:
         rows = worst(count := int(0.95 * min(count, in_all + fleet) * room / len(rows)))
-    return Packs(rows, devices, min(count, in_all), in_all)
+    return Packs(rows, devices, closed, totals if count < in_all else "", count, in_all)
+
+
+def _within(room: int, items: list[Item], content: Callable[[list[Item]], object]) -> str:
+    """Packs as many of the first items as fit."""
+    while len(packed := _packed(content(items))) > room and items:
+        items = items[: int(0.9 * len(items) * room / len(packed))]
+    return packed
+
+
+def _closed(problems: list[Row]) -> list[Row]:
+    return [problem | {"title_parts": list(map(str, sentence_of(problem)))} for problem in problems]
 
 
 def _turns(sizes: Collection[int], rows: int) -> int:
-    """Returns how many rows each lot has to give, at most, for so many in all.
+    """Returns how many rows each group has to give, at most, for so many in all.
 
     >>> _turns([2, 50, 900], rows=100)
     49
@@ -205,24 +242,24 @@ def _encoded(values: Sequence[str | None]) -> dict[str, object]:
     }
 
 
-def _rows(reader: DateReader, rows: str, devices: str, lots: Mapping[str, int]) -> dict[str, Any]:
+def _rows(reader: DateReader, rows: str, devices: str) -> dict[str, Any]:
     """Rows that are alike stand together, and each `step` leads to the next one's device."""
     # So many values reach Python faster as JSON than as rows.
     found = reader.db.execute(
-        f"""SELECT lot, {_KIND}, to_json(list((number, if(status IS NULL, NULL, ({_DETAILS})))))
+        f"""SELECT {_KIND}, to_json(list((number, if(status IS NULL, NULL, ({_DETAILS})))))
         FROM {rows}
         JOIN (SELECT doc_id, row_number() OVER (ORDER BY doc_id) - 1 AS number FROM {devices})
             USING (doc_id)
-        GROUP BY ALL ORDER BY lot, {_KIND}"""
+        GROUP BY ALL ORDER BY {_KIND}"""
     ).fetchall()
     kinds: list[list[object]] = []
     kind_of_row: list[int] = []
     details: list[tuple[object, ...]] = []
     numbers, details_of = [0], cache(_details)
-    for lot, *kind, leaf, text in found:
+    for *kind, leaf, text in found:
         members = sorted(msgspec.json.decode(text), key=itemgetter(0))
         kind_of_row += [len(kinds)] * len(members)
-        kinds.append([lots[lot], *kind, source_of(leaf, reader.run_date)])
+        kinds.append([*kind, source_of(leaf, reader.run_date)])
         numbers += map(itemgetter(0), members)
         details += (details_of(*values) if values else _NO_DETAILS for _, values in members)
     return {
@@ -241,11 +278,12 @@ def _details(
     observed: str | None,
     delta: float | None,
     allowed: float | None,
+    size: float | None,
 ) -> tuple[object, ...]:
-    """Returns what is wanted, what was observed, the delta and the allowance."""
+    """Returns what is wanted and observed, the delta, and the allowance or else the size."""
     target, observed = excerpts(target, observed)
     sides = (target_type, target), (observed_type, observed)
-    return *typed_sides(*sides, excerpts(expected, None)[0]), *rounded(delta, allowed)
+    return *typed_sides(*sides, excerpts(expected, None)[0]), *rounded(delta, allowed), size
 
 
 def _packed(columns: object) -> str:

@@ -1,5 +1,5 @@
 // The pieces that the script adds to the page. Text from devices goes in only as text.
-const FIRST_ROWS = 25;
+const [FIRST_ROWS, ROWS_A_TABLE] = [25, 500];
 const CAUSES = { device: "the device changed", target: "the target moved", rules: "the rules changed", waiver: "its waiver ended" };
 
 function element(name, className, ...children) {
@@ -18,7 +18,7 @@ const spaced = (parts) => parts.flatMap((part) => [part, " "]);
 
 function tally(items, keysOf) {
   const counts = new Map();
-  for (const item of items) for (const key of keysOf(item)) if (key) counts.set(key, (counts.get(key) ?? 0) + 1);
+  for (const item of items) for (const key of keysOf(item)) if (key) counts.set(key, (counts.get(key) ?? 0) + (item.rows ?? 1));
   return [...counts].sort((a, b) => b[1] - a[1] || a[0].localeCompare(b[0], "en", { numeric: true }));
 }
 
@@ -64,31 +64,36 @@ function command(name, ...words) {
   return element("code", "", ["twindiff", name, page.report, "--run-date", page.date, ...dashes, ...quoted].join(" "));
 }
 
+// A browser lays a table out anew whenever it grows, so a long list goes on in further tables.
 function table(items, cellsOf) {
   if (!items.length) return "";
   const align = (name) => (["Delta", "Allowed"].includes(name) ? "number" : "");
-  const body = element("tbody", "");
+  const names = Object.keys(cellsOf(items[0]));
+  const [tables, lines] = [element("div", ""), []];
   const more = button("", () => {
-    const before = body.rows.length;
-    addRows(4 * before);
-    if (more.hidden) body.rows[before].querySelector("a").focus();
+    const before = lines.length;
+    addRows(Math.min(4 * before, before + ROWS_A_TABLE));
+    lines[before].querySelector("a").focus();
   });
   function addRows(wanted) {
-    for (const item of items.slice(body.rows.length, wanted)) {
+    for (const item of items.slice(lines.length, wanted)) {
+      if (lines.length % ROWS_A_TABLE === 0) {
+        const head = element("tr", "", names.map((name) => element("th", align(name), name)));
+        tables.append(element("table", "cards", element("thead", "", head), element("tbody", "")));
+      }
       const cells = Object.entries(cellsOf(item)).map(([name, content]) => {
         const cell = element("td", align(name), content);
         cell.dataset.name = name;
         return cell;
       });
-      body.append(element("tr", "", cells));
+      lines.push(tables.lastChild.lastChild.appendChild(element("tr", "", cells)));
     }
-    more.textContent = `Show more: ${counted(items.length - body.rows.length, "row")} left`;
+    more.textContent = `Show more: ${counted(items.length - lines.length, "row")} left`;
     more.className = "more";
-    more.hidden = body.rows.length === items.length;
+    more.hidden = lines.length === items.length;
   }
   addRows(FIRST_ROWS);
-  const names = Object.keys(cellsOf(items[0])).map((name) => element("th", align(name), name));
-  return element("div", "", element("table", "cards", element("thead", "", element("tr", "", names)), body), more);
+  return element("div", "", tables, more);
 }
 
 // An apostrophe keeps a spreadsheet from taking text for a formula, or 007 for 7.
@@ -99,27 +104,37 @@ function csvCell(value) {
   return `"${isFormula || wouldChange ? "'" : ""}${value.replaceAll('"', '""')}"`;
 }
 
+// A wanted or observed string has quotes, so what looks like a number is one. A spreadsheet keeps 15 digits.
+const csvValue = (text) => (/^-?\d+(\.\d+)?(e[+-]?\d{1,2})?$/i.test(text) && !/\d{16}/.test(text.replace(".", "")) ? text : csvCell(text));
+
 function download(rows, { labels, labelNames }, name) {
   const columns = ["path", "state", "status", "severity", "wanted", "observed", "delta", "allowed", "unit", "since", "cause", "problem"];
-  if (rows.some((row) => row.source)) columns.push("source");
+  columns.push(...["source", "reason"].filter((column) => rows.some((row) => row[column])));
   const lines = rows.map((row) => {
     const own = new Map(row.device.labels.map((text) => [labels.get(text).name, labels.get(text).value]));
-    return [row.device.id, ...labelNames.map((label) => own.get(label)), ...columns.map((column) => row[column])];
+    return [
+      ...[row.device.id, ...labelNames.map((label) => own.get(label))].map(csvCell),
+      ...columns.map((column) => (["wanted", "observed"].includes(column) ? csvValue : csvCell)(row[column])),
+      ...[row.device.presence, row.device.lastSeen].map(csvCell),
+    ];
   });
-  const text = [["doc_id", ...labelNames, ...columns], ...lines].map((line) => `${line.map(csvCell).join(",")}\r\n`);
-  const href = URL.createObjectURL(new Blob(["\ufeff", ...text], { type: "text/csv" }));
+  const text = [["doc_id", ...labelNames, ...columns, "presence", "last_seen"].map(csvCell), ...lines].map((line) => `${line.join(",")}\r\n`);
+  const href = URL.createObjectURL(new Blob(["\ufeff", text.join("")], { type: "text/csv" }));
   Object.assign(element("a", ""), { href, download: `${name}.csv` }).click();
 }
 
-// The buttons that hand some rows over. They say so if the page has only a part of what was asked for.
-function handOver(rows, data, name, isPart) {
-  if (!rows.length) return "";
-  const ids = [...new Set(rows.map((row) => row.device.id))].sort();
+// The buttons that hand some rows and devices over. They say so if the page has only a part of them.
+function handOver(rows, devices, data, name, isPart) {
+  // A device with no row, such as a silent one, gets a line of its own.
+  const withRows = new Set(rows.map((row) => row.device));
+  const lines = [...rows, ...devices.filter((device) => !withRows.has(device)).map((device) => ({ device }))];
+  if (!lines.length) return "";
+  const ids = [...new Set(lines.map((line) => line.device.id))].sort();
   const [note, only] = [element("output", ""), isPart ? "only " : ""];
   const copy = () => navigator.clipboard.writeText(ids.join("\n")).then(() => "Copied.", () => "The browser refused; download them.");
   return element("p", "actions", spaced([
     button(`Copy ${only}${counted(ids.length, "id")}`, async () => (note.value = await copy())),
-    button(`Download ${only}${counted(rows.length, "row")} as CSV`, () => download(rows, data, isPart ? `${name}-part` : name)),
+    button(`Download ${only}${counted(lines.length, "row")} as CSV`, () => download(lines, data, isPart ? `${name}-part` : name)),
     note,
   ]));
 }

@@ -77,7 +77,7 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
 
     digest, folder = digest_of(reader, min(top, _MOST_PROBLEMS)), files(__package__)
     script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
-    waivers = sorted(waivers_of(reader), key=lambda waiver: (not waiver.ends_soon, -waiver.leaves))
+    waivers = waivers_of(reader)
     content = {
         "digest": digest,
         "not_judged": section(_NOT_JUDGED, "deviations DESC, last_seen DESC, doc_id"),
@@ -85,7 +85,7 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
         "moves": section(reader.moves(), "devices DESC, path", 50),
         "ended": section(_ENDED, "devices DESC, path, state"),
         "labels": section(_FAILING_LABELS, "excess DESC, label, value"),
-        "rejects": section("FROM rejects", "source, record", 20),
+        "rejects": section("FROM rejects WHERE NOT lacks_a_label", "source, record", 20),
         "chart": chart_of(reader),
         "run": reader.manifest,
         "damage": reader.damage,
@@ -101,7 +101,7 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
     def rendered(packs: Packs) -> bytes:
         return template.render(packs=packs).encode()
 
-    while (size := len(rendered(Packs("", "", 0, 1)))) > MAX_BYTES / 2 and digest.problems:
+    while (size := len(rendered(Packs(rows_in_all=1)))) > MAX_BYTES / 2 and digest.problems:
         del digest.problems[len(digest.problems) * 3 // 4 :]
     return reader.run_date, rendered(packs_of(reader, MAX_BYTES - size))
 
@@ -122,9 +122,10 @@ def _environment() -> jinja2.Environment:
         "percent": figures.percent,
         "sentence": sentences.sentence_of,
         "severity": sentences.severity_of,
-        "news": sentences.news_of,
+        "news": partial(sentences.news_of, joined="newly affected"),
         "title": sentences.title,
         "moves": sentences.moves,
+        "problem_counts": sentences.problem_counts,
         "device_notes": sentences.device_notes,
         "history_note": sentences.history_note,
     }

@@ -6,7 +6,8 @@ const address = (terms, text = "") => `#${new URLSearchParams([...terms, ...(tex
 const isSame = (one, other) => one[0] === other[0] && one[1] === other[1];
 const valuesOf = (terms, kind) => terms.filter((term) => term[0] === kind).map((term) => term[1]);
 
-function wordsOf([kind, value], { labels }) {
+function wordsOf([kind, value], { labels, rows }) {
+  if (kind === "waiver") return shown(rows.find((row) => row.waiver === value)?.reason ?? "one that covers nothing here");
   if (kind === "label" && labels.has(value)) return joined([labels.get(value).name, labels.get(value).value], "=");
   return kind === "path" ? shownPath(value) : Object.hasOwn(WORDS[kind] ?? {}, value) ? WORDS[kind][value] : shown(value);
 }
@@ -20,7 +21,7 @@ function narrowing({ terms, text }, term, data, ...more) {
 const deviceLink = ({ id }) => Object.assign(element("a", "", shown(id)), { href: address([], id) });
 const badges = (links) => spaced(links.map((link) => element("span", "badge", link)));
 
-function matching({ terms, text }, { devices, rows, labels }) {
+function matching({ terms, text }, { devices, rows, labels, groups, hasAllGroups }) {
   const alternatives = new Map();
   for (const [kind, value] of terms) {
     const key = kind === "label" ? `label ${labels.get(value)?.name ?? value.split("=")[0]}` : kind;
@@ -33,11 +34,16 @@ function matching({ terms, text }, { devices, rows, labels }) {
   const words = folded(text).split(/\s+/).filter(Boolean);
   const inDevice = (device, word) => (device.text ??= folded([device.id, ...device.labels].join("\n"))).includes(word);
   const inRow = (row, word) => (row.text ??= folded([row.path, row.wanted, row.observed, row.reason, row.source].join("\n"))).includes(word);
+  const isAskedFor = (row) => ofRows.every(({ kind, values }) => values.includes(row[kind]));
+  const found = rows.filter((row) => isAskedFor(row) && isChosen(row.device) && words.every((word) => inDevice(row.device, word) || inRow(row, word)));
+  // Groups know nothing of devices and values, so under a filter on those only the rows can be counted.
+  const byGroups = groups && !ofDevices.length && !words.length;
+  const toCount = byGroups ? groups.filter(isAskedFor) : found;
   return {
     states: alternatives.get("state").values,
-    rows: rows.filter(
-      (row) => ofRows.every(({ kind, values }) => values.includes(row[kind])) && isChosen(row.device) && words.every((word) => inDevice(row.device, word) || inRow(row, word)),
-    ),
+    rows: found,
+    toCount: sumOf(toCount) < found.length ? found : toCount,
+    isExact: !groups || (byGroups && hasAllGroups),
     devices: devices.filter((device) => isChosen(device) && words.every((word) => inDevice(device, word))),
   };
 }
@@ -45,8 +51,8 @@ function matching({ terms, text }, { devices, rows, labels }) {
 function rowTable(rows, filter, data) {
   const link = (kind, value) => (value ? narrowing(filter, [kind, value], data) : "");
   return table(rows, (row) => {
-    const scale = row.used < 10 ? 10 : 1;
-    const times = Math.floor(row.used * scale + 1e-9) / scale;
+    const scale = row.size < 10 ? 10 : 1;
+    const times = Math.floor(row.size * scale + 1e-9) / scale;
     const isUnseen = ["unseen", "gone"].includes(row.state);
     const state = isUnseen && row.device.lastSeen ? `not seen since ${row.device.lastSeen}` : WORDS.state[row.state];
     const cause = OPEN.includes(row.state) || isUnseen ? (CAUSES[row.cause] ?? "cause not known") : "";
@@ -67,7 +73,8 @@ function rowTable(rows, filter, data) {
 }
 
 function standing(device) {
-  const drift = counted(device.deviations, "deviating leaf", "deviating leaves");
+  if (!device.presence) return "not on this page";
+  const drift = counted(device.deviations, "deviation");
   if (device.presence === "compared") return device.deviations ? drift : "conforms";
   const [presence, verb] = { untargeted: ["seen with nothing to judge", "compared"], gone: ["absent", "seen"] }[device.presence] ?? [device.presence, "seen"];
   return `${presence}, ${device.lastSeen ? `last ${verb} on ${device.lastSeen} with ${drift}` : `not ${verb} since the history starts`}`;
@@ -87,15 +94,23 @@ function titlesOf(rows) {
 }
 
 // Links to the commonest values of some kind among rows, each with its count.
-function choices(kind, counts, filter, data, isPart, most) {
-  const links = counts.slice(0, most).map(([value, rows]) => narrowing(filter, [kind, value], data, element("small", "", ` (${isPart ? "at least " : ""}${count(rows)})`)));
-  return [badges(links), counts.length > most ? `and ${count(counts.length - most)} more, which can be typed` : ""];
+function choices(kind, counts, filter, data, isExact, most) {
+  const links = counts.slice(0, most).map(([value, rows]) => narrowing(filter, [kind, value], data, element("small", "", ` (${isExact ? "" : "at least "}${count(rows)})`)));
+  const rest = button(`Show ${count(counts.length - most)} more`, () => {
+    const [first, ...others] = choices(kind, counts.slice(most), filter, data, isExact, ROWS_A_TABLE).flat();
+    rest.after(first, ...others);
+    first.querySelector("a").focus();
+    rest.remove();
+  });
+  return [badges(links), counts.length > most ? rest : ""];
 }
 
-function pathsOf(rows, filter, data, isPart) {
-  const counts = tally(rows, (row) => [row.path]);
-  return counts.length > 1 ? element("p", "muted", "By path: ", choices("path", counts, filter, data, isPart, 12)) : "";
+function pathsOf(found, filter, data) {
+  const counts = tally(found.toCount, (row) => [row.path]);
+  return counts.length > 1 ? element("p", "muted choices", "By path: ", choices("path", counts, filter, data, found.isExact, 12)) : "";
 }
+
+const deviceTable = (devices, filter, data) => table(devices, (device) => ({ Device: deviceLink(device), Labels: tags(device, filter, data), Standing: standing(device) }));
 
 function aboutOneDevice(device, { terms }, data) {
   const own = data.rows.filter((row) => row.device === device);
@@ -111,19 +126,16 @@ function aboutOneDevice(device, { terms }, data) {
   ];
 }
 
-// How many rows there are in all, if the page lacks some: a number, or null if it cannot tell.
-function totalOf({ terms, text }, found, { rows, totals }) {
-  const ofTheStates = found.states.reduce((sum, state) => sum + (totals.state[state] ?? 0), 0);
-  if (rows.filter((row) => found.states.includes(row.state)).length === ofTheStates) return found.rows.length;
-  if (!text && terms.every(([kind]) => kind === "state")) return ofTheStates;
-  return !text && terms.length === 1 && terms[0][0] === "problem" ? (found.rows[0]?.ofItsProblem ?? null) : null;
+// The heading for an id that is not here, and what can be said of it.
+function unknownDevice(id, { hasAllDevices }) {
+  if (!hasAllDevices) return ["Not on this page", ["No device on this page has the id ", shown(id), ". To look in the report: ", command("show", id)]];
+  if (page.where) return ["Not among these devices", ["No device with ", shown(page.where), " has the id ", shown(id), ". To look in the whole fleet: ", command("show", id)]];
+  return ["No such device", ["No device has the id ", shown(id), "."]];
 }
 
 // Says which of the filter's parts name nothing, so that an empty result is not taken for all clear.
 function doubts(filter, data) {
-  const notes = [];
-  if (filter.text && data.hasAllDevices) notes.push(warning("No device has the id ", shown(filter.text), ". Below is what contains this text."));
-  else if (filter.text) notes.push(warning("Below is what contains this text. If it is an id, that device is not on this page: run ", command("show", filter.text)));
+  const notes = valuesOf(filter.terms, "device").filter((id) => !data.byId.has(id)).map((id) => warning(unknownDevice(id, data)[1]));
   if (filter.text && data.labelsLeftOut) notes.push(warning(`The page lacks ${counted(data.labelsLeftOut, "label")}, which --where can choose by.`));
   for (const label of valuesOf(filter.terms, "label").filter((one) => !data.labels.has(one))) {
     notes.push(warning("No device on this page has the label ", shown(label), "."));
@@ -136,60 +148,102 @@ function doubts(filter, data) {
   return notes;
 }
 
-function aboutTheirDevices(filter, found, data) {
-  const isAboutDevices = filter.terms.every(([kind]) => OF_DEVICES.includes(kind));
-  const devices = found.devices.filter((device) => filter.text || valuesOf(filter.terms, "device").length || device.presence !== "gone");
-  if (!isAboutDevices || !devices.length) return [];
-  const unjudged = devices.filter((device) => device.presence !== "compared");
-  const drifting = devices.filter((device) => device.presence === "compared" && device.deviations).length;
+// The devices that a filter lists beside its rows: those that were named, or else have no verdict.
+function listedDevices(filter, found) {
+  const areNamed = valuesOf(filter.terms, "device").length;
+  if (!filter.terms.every(([kind]) => OF_DEVICES.includes(kind))) return { devices: [], listed: [] };
+  const devices = found.devices.filter((device) => filter.text || areNamed || device.presence !== "gone");
+  return { devices, listed: found.rows.length && !areNamed ? devices.filter((device) => device.presence !== "compared") : devices };
+}
+
+function hasEveryDevice(filter, devices, data) {
   const presences = valuesOf(filter.terms, "presence");
-  const inAll = presences.reduce((sum, presence) => sum + (data.totals.presence[presence] ?? 0), 0);
-  const isWhole = data.hasAllDevices || (presences.length === filter.terms.length && devices.length === inAll);
-  const listed = found.rows.length ? unjudged : devices;
+  const inAll = presences.reduce((sum, presence) => sum + (data.presences[presence] ?? 0), 0);
+  return data.hasAllDevices || (presences.length === filter.terms.length && devices.length === inAll);
+}
+
+function aboutTheirDevices(filter, { devices, listed }, data) {
+  if (!devices.length) return [];
+  const unjudged = devices.filter((device) => device.presence !== "compared").length;
+  const drifting = devices.filter((device) => device.presence === "compared" && device.deviations).length;
+  const [isWhole, matches] = [hasEveryDevice(filter, devices, data), counted(devices.length, "device matches", "devices match")];
   return [
-    element("h3", "", isWhole
-      ? `${counted(devices.length, "device matches", "devices match")}: ${count(drifting)} with drift, ${count(devices.length - drifting - unjudged.length)} conforming, ${count(unjudged.length)} not judged`
-      : `At least ${counted(devices.length, "device matches", "devices match")}`),
+    element("h3", "", isWhole ? `${matches}: ${count(devices.length - drifting - unjudged)} conforming, ${count(drifting)} drifting, ${count(unjudged)} not judged` : `At least ${matches}`),
     isWhole ? "" : onlyAPart("This page does not hold every device."),
-    table(listed, (device) => ({ Device: deviceLink(device), Labels: tags(device, filter, data), Standing: standing(device) })),
+    deviceTable(listed, filter, data),
   ];
 }
 
+function countsOf({ states, rows, toCount, isExact }) {
+  const total = sumOf(toCount);
+  const what = states === OPEN ? counted(total, "open deviation") : `${counted(total, "deviation")} (${states.map((state) => WORDS.state[state] ?? spelled(state)).join(", ")})`;
+  const devices = counted(new Set(rows.map((row) => row.device)).size, "device");
+  return total > rows.length ? `${isExact ? "" : "At least "}${what}` : `${isExact ? "" : "At least "}${what} on ${devices}`;
+}
+
+const isPart = ({ rows, toCount, isExact }) => !isExact || rows.length < sumOf(toCount);
+
 function aboutMatches(filter, data) {
+  const [problem, ...others] = valuesOf(filter.terms, "problem");
   const found = matching(filter, data);
-  const total = totalOf(filter, found, data);
-  const isPart = total !== found.rows.length;
-  const what = found.states === OPEN ? "with open drift" : `(${found.states.map((state) => WORDS.state[state] ?? spelled(state)).join(", ")})`;
-  const leaves = `${total === null ? "At least " : ""}${counted(total ?? found.rows.length, "leaf", "leaves")} ${what}`;
-  const devices = counted(new Set(found.rows.map((row) => row.device)).size, "device");
+  if (problem && !others.length && filter.terms.length === 1 && !filter.text && !found.toCount.length) return aboutAClosedProblem(problem, data);
+  const devices = listedDevices(filter, found);
   const isLikeAnId = () => data.devices.some(({ id }) => id.toLowerCase().includes(filter.text.toLowerCase()));
   const isUnknownId = filter.text && !filter.terms.length && (!found.rows.length || isLikeAnId());
-  const counts = `${leaves} on ${isPart && total !== null ? "at least " : ""}${devices}`;
+  const [heading, note] = unknownDevice(filter.text, data);
+  const hasMatches = found.rows.length || devices.devices.length;
   const aboutRows = [
-    isPart ? onlyAPart(total === null ? "This page holds only a part of the rows, so there may be more." : `Only ${count(found.rows.length)} of them fit on this page.`) : "",
-    titlesOf(found.states === OPEN ? found.rows : []),
-    pathsOf(found.rows, filter, data, isPart),
-    handOver(found.rows, data, `drift-${page.date}`, isPart),
+    isPart(found) ? onlyAPart(found.isExact ? `Only ${count(found.rows.length)} of them fit on this page.` : "This page holds only a part of the rows, so there may be more.") : "",
+    titlesOf(found.states === OPEN ? found.toCount : []),
+    pathsOf(found, filter, data),
     rowTable(found.rows, filter, data),
   ];
-  const aboutDevices = aboutTheirDevices(filter, found, data);
+  const aboutDevices = aboutTheirDevices(filter, devices, data);
+  const lacksSome = isPart(found) || (aboutDevices.length > 0 && !hasEveryDevice(filter, devices.devices, data));
   return [
-    element("h2", "", isUnknownId ? (data.hasAllDevices ? "No such device" : "Not on this page") : counts),
+    element("h2", "", isUnknownId ? heading : countsOf(found)),
+    isUnknownId ? warning(note) : "",
     ...doubts(filter, data),
-    isUnknownId && found.rows.length ? element("h3", "", counts) : "",
+    isUnknownId && hasMatches ? element("h3", "", "What contains this text: ", countsOf(found)) : "",
+    handOver(found.rows, devices.listed, data, `drift-${page.date}`, lacksSome),
     ...(valuesOf(filter.terms, "presence").length ? [...aboutDevices, ...aboutRows] : [...aboutRows, ...aboutDevices]),
   ];
 }
 
-function aboutOneProblem({ id, devices }, data) {
-  const isClosed = devices === "0";
-  const rows = data.rows.filter((row) => row.problem === id && OPEN.includes(row.state) !== isClosed);
-  const filter = { terms: [["problem", id], ...tally(rows, (row) => [isClosed && row.state]).map(([state]) => ["state", state])] };
-  const isPart = isClosed ? page.isPart === "True" : !rows.length || rows.length < rows[0].ofItsProblem;
+// A ticket may name a problem that has closed since.
+function aboutAClosedProblem(id, data) {
+  const problem = data.closed.get(id);
+  if (!problem) {
+    const whose = page.where ? ["on the devices with ", shown(page.where)] : "in this report";
+    const query = element("code", "", `twindiff query ${page.report} "FROM problems WHERE problem_id = '${id.replace(/[^\w-]/g, "")}'"`);
+    return [element("h2", "", shown(id), " is not on this page"), warning("The page has the problems that are open ", whose, ", and those that closed in the last week. For any other: ", query)];
+  }
   return [
-    pathsOf(rows, filter, data, isPart),
-    isPart ? onlyAPart("This page holds only a part of its rows.", isClosed ? "" : [" For all: ", command("problems", id, "--format", "csv"), "."]) : "",
-    handOver(rows, data, id, isPart),
-    rowTable(rows, filter, data),
+    element("h2", "", shown(id), `: closed ${page.where ? "here " : ""}on ${problem.closed}`),
+    element("p", "titles", problem.title_parts.map((part, n) => (n % 2 ? (part.startsWith("/") ? shownPath : shown)(part) : part))),
+    ...lastDevices(problem, data),
+  ];
+}
+
+function lastDevices({ problem_id: id, ids, recovered }, data) {
+  const devices = ids.map((one) => data.byId.get(one) ?? { id: one, labels: [] });
+  return [
+    element("h3", "", `Its last ${recovered === 1 ? "device, as it stands" : `${counted(recovered, "device")}, as they stand`} now`),
+    ids.length < recovered ? onlyAPart(`Only ${count(ids.length)} of them fit on this page.`) : "",
+    handOver([], devices, data, id, ids.length < recovered),
+    deviceTable(devices, { terms: [] }, data),
+  ];
+}
+
+function aboutOneProblem(id, data) {
+  if (data.closed.has(id)) return lastDevices(data.closed.get(id), data);
+  const filter = { terms: [["problem", id]], text: "" };
+  const found = matching(filter, data);
+  const lacksSome = isPart(found) || !found.rows.length;
+  return [
+    pathsOf(found, filter, data),
+    lacksSome ? onlyAPart("This page holds only a part of its rows. For all: ", command("problems", id, "--format", "csv"), ".") : "",
+    handOver(found.rows, [], data, id, lacksSome),
+    rowTable(found.rows, filter, data),
   ];
 }

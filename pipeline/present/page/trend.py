@@ -10,12 +10,12 @@ from pipeline.history.tables import DEVICES, TOTALS
 from pipeline.report.date_reader import DateReader, Row
 
 _DATES = 90
-_DATE_TICKS = 6
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 920, 16, 196
-_FRAME = {"width": 960, "height": 230, "left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM}
+_DATE_TICKS = 5
 
 
 class Point(NamedTuple):
+    """Its places are percentages of the chart, so that its text keeps its size at any width."""
+
     x: float
     y: float
     """The share of all known devices that conform. Silence lowers it."""
@@ -34,21 +34,20 @@ def chart_of(reader: DateReader) -> dict[str, object]:
     steps = min(math.floor(shortfall / step) + 1, round(100 / step))
 
     def height(percent: float) -> float:
-        return round(_TOP + (100 - percent) / (steps * step) * (_BOTTOM - _TOP), 1)
+        return round(100 * (100 - percent) / (steps * step), 1)
 
     points = []
     for run in runs:
-        along = (run["run_date"] - first).days / days if days else 0.5
-        x = round(_LEFT + 24 + along * (_RIGHT - _LEFT - 48), 1)
+        x = round(100 * (run["run_date"] - first).days / days, 1) if days else 50
         of_judged = height(100 * run["conforming"] / run["judged"]) if run["judged"] else None
         points.append(Point(x, height(100 * run["conforming"] / run["known"]), of_judged, run))
     date_ticks = [points[-1]]
     for point in reversed(points):
-        if date_ticks[-1].x - point.x >= (_RIGHT - _LEFT) / _DATE_TICKS:
+        if date_ticks[-1].x - point.x >= 100 / _DATE_TICKS:
             date_ticks.append(point)
     percents = (100 - number * step for number in range(steps + 1))
     share_ticks = [(height(percent), percent) for percent in percents]
-    return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks, **_FRAME}
+    return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks}
 
 
 def _runs(reader: DateReader) -> Iterator[Row]:
