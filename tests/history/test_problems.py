@@ -6,7 +6,7 @@ from datetime import date, timedelta
 import pytest
 
 import pipeline
-from tests.support import pair
+from tests.support import pair, query
 
 SETTINGS = {f"s{number}": "good" for number in range(8)}
 PATHS = [f"/{name}" for name in SETTINGS]
@@ -292,3 +292,137 @@ def test_labels_explain_a_fault_of_several_sites_and_none_by_chance(run, seed):
     with pipeline.open_report("report") as db:
         explained = "SELECT paths, label, label_values FROM problems WHERE label IS NOT NULL"
         assert db.sql(explained).fetchall() == [(["/change"], "site", sites)]
+
+
+@pytest.mark.parametrize("day", [2, 20], ids=["strays of last night", "old strays"])
+def test_a_change_is_not_torn_by_strays_that_have_one_of_its_values(night, day):
+    strays = {190 + number: {name: "bad"} for number, name in enumerate(list(SETTINGS)[:5])}
+    night(1, strays)
+    *old, new = night(day, strays, on(range(100), **BAD))
+    assert told(old, "state", "devices") == [("ongoing", 1)] * 5
+    assert told([new], "state", "devices", "paths", "urgency") == [("opened", 100, PATHS, 1)]
+
+
+@pytest.mark.parametrize("others_tonight", [0, 2, 12])
+def test_a_replaced_disk_is_one_new_problem_beside_an_old_one(night, others_tonight):
+    def odd(numbers):
+        return {number: {"firmware": f"odd{number}"} for number in numbers}
+
+    night(1, odd(range(20)))
+    disk = on([199], firmware="9", model="M2", serial="B")
+    old, new = night(2, odd(range(20 + others_tonight)), disk)
+    assert told([old], "devices", "paths") == [(20 + others_tonight, ["/firmware"])]
+    assert told([new], "devices", "paths") == [(1, ["/firmware", "/model", "/serial"])]
+
+
+def test_random_values_are_one_problem_though_ten_share_some_or_a_stray_has_one(night):
+    night(1, on([199], link="v0"))
+    problems = night(2, on([199], link="v0"), {n: {"link": f"v{n % 15}"} for n in range(180)})
+    assert told(problems, "state", "devices") == [("ongoing", 1), ("opened", 180)]
+
+
+def test_another_value_at_each_of_several_large_sites_is_several_problems(night):
+    problems = night(1, {number: {"link": f"v{number // 20}"} for number in range(80)})
+    assert sorted(told(problems, "label_values")) == [["s0"], ["s1"], ["s2"], ["s3"]]
+
+
+def test_two_small_faults_on_one_device_are_one_problem(night):
+    assert told(night(1, on([1], link="down", fw="0.9")), "paths") == [["/fw", "/link"]]
+
+
+@pytest.mark.parametrize(
+    ("target", "observed", "rules", "ending"),
+    [
+        (1, 0, {"default_tolerance_ratio": 0.02}, "earlier."),
+        (1, 0, {}, "earlier."),
+        (
+            1,
+            0,
+            {"tolerances": [{"field": "/v", "tolerance_abs": 0.1}]},
+            "10 times what is allowed.",
+        ),
+        (1.0, 0.0, {"default_tolerance_ratio": 0.02}, "50 times what is allowed."),
+        (1, 0, {"expect": [{"field": "/v", "min": 1}]}, "the worst is a, 1 under."),
+    ],
+)
+def test_a_whole_number_with_no_tolerance_of_its_own_is_a_setting(
+    run, target, observed, rules, ending
+):
+    run([pair(name, {"v": target}, {"v": observed}) for name in "ab"], rules=rules)
+    ((title,),) = query("SELECT title FROM problems")
+    assert title.endswith(ending)
+
+
+MODULE = {"gb": 16, "mhz": 2666, "chip": {"kind": "ddr4", "rank": 2}}
+
+
+@pytest.mark.parametrize("only_deviations", [False, True])
+@pytest.mark.parametrize(
+    ("memory", "words"),
+    [
+        ({"a2": MODULE}, "a lacks /memory/a3, since"),
+        ({"a2": MODULE, "a3": {"gb": 16}}, "a lacks /memory/a3/chip, and differs at 1 more path,"),
+        ({"a2": MODULE, "a3": {"chip": MODULE["chip"]}}, "a lacks /memory/a3/gb, and differs at 1"),
+        ({"a2": MODULE, "a3": MODULE, "a4": MODULE}, "a has an unexpected /memory/a4, since"),
+        ({}, "a lacks /memory, since"),
+    ],
+)
+def test_what_is_all_missing_or_unexpected_is_named_once(run, memory, words, only_deviations):
+    target = {"up": 1, "memory": {"a2": MODULE, "a3": MODULE}}
+    run([pair("a", target, target | {"memory": memory})], only_deviations=only_deviations)
+    ((title,),) = query("SELECT title FROM problems")
+    assert title.startswith(words)
+
+
+def test_a_missing_element_keeps_its_name_through_silence_until_it_is_back(cli, run):
+    """Another device's element has more in it, and that of the third has a secret for a name."""
+    disks = [{"id": "sda", "gb": 1}, {"id": "sdb", "gb": 1}]
+    rules = {"arrays": [{"field": "/disks", "key": "id"}, {"field": "/keys", "key": "token"}]}
+    other = {"disks": [disks[0], disks[1] | {"wear": 0}], "keys": [{"token": "S3CRET", "on": 1}]}
+    titles = []
+    for day, observed in enumerate([{"disks": disks[:1]}, {}, {"disks": disks}], start=1):
+        records = [pair("a", {"disks": disks}, observed, site="x")]
+        records += [pair("b", other, other | {"keys": []}, site="y")]
+        run(records, rules=rules, labels={"site": "/site"}, day=day)
+        (problem,) = cli("problems", "report", "--where", "site=x", "--format", "json").json
+        titles.append(problem["title"].partition(",")[0])
+    assert titles == ["a lacks /disks/sdb"] * 2 + ["The drift of a at /disks/sdb"]
+    assert "b lacks /keys/~#1, since" in cli("summary", "report").out
+
+
+def test_the_order(run):
+    """Each path is named after its problem. The two `new` ones begin on the second night."""
+    devices = {"wide": 40, "wider": 50, "noise": 80, "strays": 9, "critical": 1, "far": 1}
+    devices |= {"farther": 1, "part": 1, "new": 1, "new_minor": 30}
+    wrong = {"noise": 10.3, "far": 20.5, "farther": 90.5, "part": {}}
+    target = dict.fromkeys(devices, 10) | {"part": {"x": 1, "y": 1}}
+    rules = {"default_tolerance_ratio": 0.02}
+    rules |= {"critical_fields": ["/critical"], "minor_fields": ["/new_minor"]}
+    for day in (1, 2):
+        records = (
+            pair(
+                f"{name}{n}",
+                target,
+                target | ({} if "new" in name and day == 1 else {name: wrong.get(name, 0)}),
+            )
+            for name, count in devices.items()
+            for n in range(count)
+        )
+        run(records, rules=rules, day=day)
+    ranked = query("SELECT urgency, paths[1] FROM problems WHERE day(run_date) = 2")
+    assert [path.split("/")[1] for _, path in ranked] == [
+        *("critical", "new", "wider", "farther", "part", "wide", "far", "noise", "strays"),
+        "new_minor",
+    ]
+
+
+def test_under_where_a_title_has_the_dates_of_the_chosen_devices(cli, night):
+    night(1, on(range(3), link="down"))
+    night(2, on(range(3), link="down"), targets=on(range(3), fw="2.5"))
+    night(3, on([0, 1, 2, 20], link="down"), targets=on([0, 1, 2, 20], fw="2.5"))
+    for site, dates in {
+        "s0": ["since 03-01 or earlier.", "on 03-02:"],
+        "s1": ["since 03-03.", "on 03-03:"],
+    }.items():
+        summary = cli("summary", "report", "--where", f"site={site}").out
+        assert [words for words in dates if words not in summary] == []

@@ -1,7 +1,10 @@
 """A report that a release wrote opens, whole, in every later one. Never rewrite `reports/`."""
 
 import json
+import re
 import shutil
+from datetime import date
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,7 @@ import pytest
 import pipeline
 from pipeline.report.views import meanings
 from tests.job.test_secrets import everything_in
-from tests.support import IS_THOROUGH, ROOT, fleet, history_files, query, write, write_lines
+from tests.support import IS_THOROUGH, ROOT, fleet, history_files, pair, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"
 
@@ -94,7 +97,21 @@ def test_the_history_that_afa9d8f_stored_gives_its_answers(cli, name, is_migrate
         outcome = cli(command, "report", *arguments)
         assert not (is_migrated and outcome.err)
         answer = without_undecided(asked["answer"])
-        assert as_released(outcome.json, answer) == answer, asked["command"]
+        found = as_released(in_any_order(outcome.json), answer := in_any_order(answer))
+        assert found == answer, asked["command"]
+
+
+def in_any_order(answer):
+    """The problems' order has changed, and a title no longer says how far off a setting is."""
+    if isinstance(answer, dict):
+        return {name: in_any_order(one) for name, one in answer.items() if name != "urgency"}
+    if isinstance(answer, list):
+        is_of_problems = answer and isinstance(answer[0], dict) and "urgency" in answer[0]
+        rows = (
+            sorted(answer, key=itemgetter("run_date", "problem_id")) if is_of_problems else answer
+        )
+        return list(map(in_any_order, rows))
+    return re.sub(r": \d+ (over|under)\.$", ".", answer) if isinstance(answer, str) else answer
 
 
 @pytest.mark.parametrize("table", ["drift", "problems", "notes"])
@@ -205,7 +222,7 @@ def test_the_history_that_b0607da_stored_keeps_its_ids_and_is_carried_on(cli, ru
     shutil.copytree(REPORTS / "b0607da", "report")
     told = "SELECT problem_id, cause, title FROM problems WHERE run_date = '2026-03-02'"
     assert query(told) == [
-        ("P260301-6cb9", None, "a has 2 at /v, not 1, since 03-01 or earlier: 1 over."),
+        ("P260301-6cb9", None, "a has 2 at /v, not 1, since 03-01 or earlier."),
         (
             "P260302-b269",
             "target",
@@ -223,3 +240,60 @@ def test_the_history_that_b0607da_stored_keeps_its_ids_and_is_carried_on(cli, ru
         ("b", "2026-03-02", "P260302-b269", "b.yaml"),
     ]
     assert query("SELECT count(DISTINCT rules_hash) FROM runs") == [(1,)]
+
+
+def untidy_fleet(day):
+    """The records of `afa9d8f-untidy`, whose dates are the first three.
+
+    That release tore the second night's change into the two old strays' problems. It also stored
+    the names of `api_keys`, which are secret now.
+    """
+    for number in range(30):
+        target = {"a": 1, "b": 1, "c": 1, "api_keys": ["S3CRET-1"]}
+        wrong = {0: "a", 1: "b"}.get(number, "abc" if number >= 10 and day >= 2 else "")
+        keys = {"api_keys": ["S3CRET-1", "S3CRET-2"]} if number in (2, 3) and day >= 2 else {}
+        yield pair(f"d{number}", target, target | dict.fromkeys(wrong, 2) | keys)
+
+
+UNTIDY_RULES = {"arrays": [{"field": "/api_keys", "unordered": True}]}
+TICKETS = "SELECT doc_id, split_part(path, '/', 2) AS key, problem_id FROM open_drift ORDER BY ALL"
+
+
+@pytest.mark.parametrize(
+    "event", ["nothing", "refresh", "scrub", "rerun", "backfill", "prune", "damage", "a failure"]
+)
+def test_problems_that_afa9d8f_grouped_otherwise_keep_their_ids(cli, run, event):
+    shutil.copytree(REPORTS / "afa9d8f-untidy", "report")
+    (asked,) = answers_of("afa9d8f-untidy")
+    tickets = [tuple(row.values()) for row in asked["answer"]]
+    if event == "a failure":
+        (file,) = Path("report").glob("*03-02/leaves/*")
+        moved = file.rename("elsewhere")
+        assert cli("refresh", "report").code == 2
+        moved.rename(file)
+    elif event != "nothing":
+        assert cli("refresh", "report").code == 0
+        assert not history_files(pattern="*.parquet")
+    if event == "scrub":
+        assert "masked secrets" in cli("scrub", "report").out
+        assert "S3CRET" not in everything_in("report")
+    elif event in ("rerun", "backfill"):
+        run_date = date(2026, 3, 2) if event == "rerun" else date(2026, 2, 28)
+        run(untidy_fleet(2), rules=UNTIDY_RULES, run_date=run_date)
+    elif event == "prune":
+        assert cli("prune", "report", "--keep-days", 0).code == 0
+    elif event == "damage":
+        for file in Path("report/_history").glob("*/problems.*"):
+            file.unlink()
+    assert query(TICKETS) == tickets
+    run(untidy_fleet(4), rules=UNTIDY_RULES, day=4)
+    assert query(TICKETS) == tickets
+
+
+def test_today_the_fleet_of_that_report_is_grouped_otherwise(run):
+    for day in (1, 2):
+        run(untidy_fleet(day), rules=UNTIDY_RULES, day=day)
+    (asked,) = answers_of("afa9d8f-untidy")
+    then = {row["problem_id"] for row in asked["answer"] if row["doc_id"] == "d10"}
+    now = {problem_id for doc_id, _, problem_id in query(TICKETS) if doc_id == "d10"}
+    assert (len(then), len(now)) == (2, 1)

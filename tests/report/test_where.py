@@ -113,3 +113,16 @@ def test_what_where_shows_names_nothing_of_other_devices(cli, run):
     summary = cli("summary", "report", "--where", "site=Oslo", "--format", "json").json
     assert "OTHER" not in unpacked("page.html") + json.dumps(summary)
     assert "about the whole fleet" in summary["warnings"][0]
+
+
+def test_a_reject_of_no_known_site_counts_but_is_only_a_number(cli, run, gate):
+    run([device("o", "Oslo"), device("OTHER-1", observed=2)], labels=LABELS)
+    run([device("o", "Oslo"), bad("OTHER-1"), "{"], labels=LABELS, day=2)
+    where = "--where", "site=Oslo"
+    assert [gate(*where, "--max-rejects", limit) for limit in "12"] == [3, 0]
+    summary = cli("summary", "report", *where).out
+    assert "0 not judged" in summary
+    assert "Rejected: 0 records, and 2 that may be of any device." in summary
+    cli("html", "report", *where, "--out", "page.html")
+    shown = summary + cli("problems", "report", *where).out + unpacked("page.html")
+    assert [word for word in ("OTHER", "fleet.jsonl") if word in shown] == []
