@@ -25,7 +25,7 @@ _OWNER = ["device", "is_move"]
 
 def cluster(deviations: Sorted, ids: Partitions) -> Iterator[pl.DataFrame]:
     """Yields each partition's deviations, with the `problem_id` that they join or a `bundle`."""
-    returned, loose, typical = deviations
+    returned, loose, leaves_of_parts, typical = deviations
     kinds = _tonights_kinds(loose, ids, typical)
     numbered = loose.like(
         left_join(rows, kinds["kind", "number"], ["kind"]).drop("kind", "size", "has_value")
@@ -39,14 +39,15 @@ def cluster(deviations: Sorted, ids: Partitions) -> Iterator[pl.DataFrame]:
     )
     bundles = bundled.totals(members, ["bundle", "number"], COUNT.sum(), pl.col("moved_from").max())
     joins = _joins(bundles.with_columns(kinds["kind"][bundles["number"]]), typical)
-    for rows, back in zip(bundled.drain(), returned.drain(), strict=True):
+    for rows, back, leaves in zip(bundled.drain(), returned, leaves_of_parts, strict=True):
         gains = left_join(rows, joins, ["bundle"]).select(
             *DEVIATION,
             bundle="leader",
             problem_id=pl.coalesce("joined", "problem_id"),
             is_gain=True,
         )
-        yield pl.concat([gains, back], how="diagonal")
+        rows = pl.concat([gains, back], how="diagonal")
+        yield pl.concat([rows, rows.join(leaves, "row").with_columns(row="leaf").drop("leaf")])
 
 
 def _tonights_kinds(loose: Partitions, ids: Partitions, typical: pl.DataFrame) -> pl.DataFrame:

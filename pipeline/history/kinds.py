@@ -6,6 +6,8 @@ A kind is a hash of three things. Each is a column:
 - the `band` of a reading. The sizes 1.2, 2.5, 4 and 27 make two, as 27 is over three times 4.
 - the `value`, if it is common.
 
+An object that is all missing or unexpected is one deviation here, whatever leaves it has.
+
 Tonight's deviations and those of the live problems are counted together, so their kinds compare.
 """
 
@@ -18,6 +20,7 @@ from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import days_since
 from pipeline.history.frames import word
 from pipeline.history.join import KEY, left_join
+from pipeline.history.leaves import part_of
 from pipeline.history.partitions import Partitions, Totals
 from pipeline.history.tables import DAYS_TO_RETURN, MANY, MILD
 
@@ -32,8 +35,20 @@ _SCALE = _SIZE.log(MILD).floor().cast(pl.Int32)
 _BEFORE = ("status", "size", "target_value", "observed_value")
 _CHANGES = (
     *(*KEY, "deviates", "change", "cause", "problem_id", "has_target_moved", "target_type"),
-    *(*_BEFORE, *(f"previous_{name}" for name in _BEFORE)),
+    *("part_depth", *_BEFORE, *(f"previous_{name}" for name in _BEFORE)),
 )
+_VALUE_IN_A_PROBLEM = ["problem_id", "path", "observed"]
+_IS_IN_A_PART = pl.col("part_depth").is_not_null() & ~_IS_MOVE
+
+# Secrets are not known to be equal, and mild readings are so by chance.
+_IS_TELLING = (pl.col("observed_value") != MASK) & (_SIZE >= MILD).fill_null(True)
+_VALUE = pl.when(_IS_MOVE).then("target_value").when(_IS_TELLING).then("observed_value")
+_TRAITS = {
+    "topic": pl.col("path").hash(1) ^ pl.when(~_IS_MOVE).then("status").hash(2),
+    "value": pl.when(_VALUE.is_not_null()).then(_VALUE.hash()),
+    "observed": pl.col("observed_value").hash(),
+    "size": pl.when(~_IS_MOVE).then("size"),
+}
 
 
 class Sorted(NamedTuple):
@@ -41,6 +56,8 @@ class Sorted(NamedTuple):
     """Each deviation that goes back to its `problem_id`."""
     loose: Partitions
     """The others, with their `kind`. Their `problem_id` is a closed one that they may reopen."""
+    leaves_of_parts: Partitions
+    """Each further `leaf` of an object, which goes with the `row` that stands for the object."""
     typical: pl.DataFrame
     """Each `kind` that a live problem takes in."""
 
@@ -71,13 +88,15 @@ def sort_into_kinds(
         *(COUNT.sum(), pl.col("mildest").min(), pl.col("worst").max()),
         *(pl.col("is_number").any(), pl.col("path").first()),
     )
-    unsettled, lagging = changes.like(), changes.like()
+    unsettled, leaves_of_parts, lagging = changes.like(), changes.like(), changes.like()
     for number, (rows, left) in enumerate(zip(changes.columns(*_CHANGES), former, strict=True)):
         members = _members(rows, left, live)
-        rows = _with_last_problem(_unsettled(rows, live, has_peers), members, live, run_date)
+        rows, leaves = _one_row_a_part(_unsettled(rows, live, has_peers))
+        rows = _with_last_problem(rows.with_columns(**_TRAITS), members, live, run_date)
         counts.add(pl.concat([_to_count(members, False), _to_count(rows, True)]))
-        lagging.add(number, members.filter("is_move")["problem_id", "path", "observed"])
-        unsettled.add(number, rows.drop("is_number"))
+        unsettled.add(number, rows.drop("is_number", "target_value", "observed_value"))
+        leaves_of_parts.add(number, leaves)
+        lagging.add(number, members.filter("is_move")[_VALUE_IN_A_PROBLEM])
 
     kinds = counts.result(_with_kinds)
     kind_of = kinds.filter("is_tonights").select("topic", "scale", "shared", "kind").unique()
@@ -85,45 +104,53 @@ def sort_into_kinds(
     returned, loose = changes.like(), changes.like()
     for number, rows in enumerate(unsettled.drain()):
         rows = left_join(_with_kind(rows, kind_of), returns, ["problem_id", "kind"])
-        rows = left_join(rows, old_values, old_values.columns[:-1])
+        rows = left_join(rows, old_values, _VALUE_IN_A_PROBLEM)
         stays = pl.when("is_lagging").then("is_old_value").otherwise("stays").fill_null(False)
-        rows = rows.with_columns(
-            stays=stays, last_resort=pl.when(~pl.col("is_open")).then("problem_id")
-        )
         # Noise goes on spreading after it has been on every device, so a reading is always a gain.
-        back = rows.filter("stays").select(*DEVIATION, "problem_id", is_gain=_SIZE.is_not_null())
-        returned.add(number, back)
-        loose.add(
-            number,
-            rows.filter(~pl.col("stays")).select(
-                *(*DEVIATION, "is_move", "moved_from", "kind", "size"),
-                has_value=pl.col("shared").is_not_null(),
-                problem_id="last_resort",
-            ),
+        back = rows.filter(stays).select(*DEVIATION, "problem_id", is_gain=_SIZE.is_not_null())
+        others = rows.filter(~stays).select(
+            *(*DEVIATION, "is_move", "moved_from", "kind", "size"),
+            has_value=pl.col("shared").is_not_null(),
+            problem_id=pl.when(~pl.col("is_open")).then("problem_id"),
         )
-    return Sorted(returned, loose, _typical(kinds, live))
+        returned.add(number, back)
+        loose.add(number, others)
+    return Sorted(returned, loose, leaves_of_parts, _typical(kinds, live))
 
 
-def _traits() -> dict[str, pl.Expr]:
-    """Secrets are not known to be equal, and mild readings are so by chance."""
-    observed = pl.col("observed_value")
-    is_telling = (observed != MASK) & (_SIZE >= MILD).fill_null(True)
-    value = pl.when(_IS_MOVE).then("target_value").when(is_telling).then(observed)
-    return {
-        "topic": pl.col("path").hash(1) ^ pl.when(~_IS_MOVE).then("status").hash(2),
-        "value": pl.when(value.is_not_null()).then(value.hash()),
-        "observed": observed.hash(),
-        "size": pl.when(~_IS_MOVE).then("size"),
-    }
+def _one_row_a_part(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Returns the rows with just one for all the leaves of an object, and the other leaves.
+
+    If one of them had a problem before, it now goes with the new ones.
+    """
+    leaves = _as_parts(rows.filter(_IS_IN_A_PART)).sort(pl.col("problem_id").is_not_null(), "row")
+    leaves = leaves.with_columns(leaf="row", row=pl.col("row").first().over(KEY))
+    is_first = pl.col("leaf") == pl.col("row")
+    rows = pl.concat([rows.filter(~_IS_IN_A_PART), leaves.filter(is_first).drop("leaf")])
+    return rows.drop("part_depth"), leaves.filter(~is_first)["row", "leaf"]
+
+
+def _as_parts(leaves: pl.DataFrame) -> pl.DataFrame:
+    part = part_of(pl.col("path").cast(pl.String), pl.col("part_depth"))
+    return leaves.with_columns(
+        path=part.cast(pl.Categorical), observed_value=pl.lit(None, pl.String)
+    )
 
 
 def _members(changes: pl.DataFrame, former: pl.DataFrame, live: pl.DataFrame) -> pl.DataFrame:
     """Returns the deviations that live problems held before tonight, or until they `left_on`."""
-    held = changes.select(*KEY, "problem_id", **{name: f"previous_{name}" for name in _BEFORE})
+    held = changes.select(
+        *KEY, "problem_id", "part_depth", **{name: f"previous_{name}" for name in _BEFORE}
+    )
     members = pl.concat([held.drop_nulls("problem_id"), former], how="diagonal")
     members = members.join(live.select("problem_id", is_move="is_rollout"), "problem_id")
+    if members["part_depth"].count():
+        parts = _as_parts(members.filter(_IS_IN_A_PART)).unique(
+            [*KEY, "problem_id", "status", "left_on"]
+        )
+        members = pl.concat([members.filter(~_IS_IN_A_PART), parts])
     return members.select(
-        *KEY, "problem_id", "left_on", "is_move", **_traits(), is_number=_SIZE.is_not_null()
+        *KEY, "problem_id", "left_on", "is_move", **_TRAITS, is_number=_SIZE.is_not_null()
     )
 
 
@@ -148,8 +175,7 @@ def _unsettled(changes: pl.DataFrame, live: pl.DataFrame, has_peers: bool) -> pl
         .filter("deviates", pl.col("change").is_not_null(), is_unsettled)
         .with_columns(is_move=is_move)
         .select(
-            *("row", *KEY, "problem_id", "status", "is_move"),
-            **_traits(),
+            *("row", *KEY, "problem_id", "part_depth", "is_move", *_BEFORE),
             is_lagging=(_IS_ROLLOUT & ~_IS_MOVE).fill_null(False),
             is_number=pl.when("is_move")
             .then(pl.col("target_type") == "number")
@@ -270,7 +296,7 @@ def _returns(kinds: pl.DataFrame, live: pl.DataFrame) -> pl.DataFrame:
 
 def _old_values(unsettled: Partitions, lagging: Partitions) -> pl.DataFrame:
     """A device lags behind a rollout only while it has a value that some device had before it."""
-    key = ["problem_id", "path", "observed"]
+    key = _VALUE_IN_A_PROBLEM
     taken = (rows.filter("is_lagging") for rows in unsettled.columns(*key, "is_lagging"))
     wanted = unsettled.totals(taken, key)
     found = lagging.totals((rows.join(wanted, key, "semi") for rows in lagging), key)

@@ -105,7 +105,9 @@ def former_deviations(earlier: pl.DataFrame, drift: pl.DataFrame, run_date: date
     """Takes out of the earlier ones those that are back, and adds those that have left tonight."""
     placed = drift["problem_id", *KEY].filter(drift["is_gain"].is_not_null())
     columns = "status", "target_value", "observed_value", "size", "problem_id"
-    left = drift.select(*KEY, "ending", "change", **{name: f"previous_{name}" for name in columns})
+    left = drift.select(
+        *KEY, "ending", "change", "part_depth", **{name: f"previous_{name}" for name in columns}
+    )
     left = left.drop_nulls(["ending", "change"]).with_columns(left_on=run_date)
     stay = earlier.join(placed, placed.columns, "anti", maintain_order="left")
     return pl.concat([stay, left[earlier.columns]])

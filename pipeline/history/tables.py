@@ -100,6 +100,7 @@ FORMER = Table(
         *columns_of(Type.WORD, "problem_id", "path", "status"),
         *columns_of(Type.VALUE, "target_value", "observed_value"),
         Column("size", Type.DOUBLE),
+        Column("part_depth", Type.COUNT),
         Column("left_on", Type.DAY),
     ),
 )

@@ -390,6 +390,26 @@ def test_a_missing_element_keeps_its_name_through_silence_until_it_is_back(cli, 
     assert "b lacks /keys/~#1, since" in cli("summary", "report").out
 
 
+def test_a_missing_element_is_one_problem_whatever_it_had_in_it_and_comes_back_as_one(run):
+    """Half of the modules have one more leaf. That of `d0` was wrong before it went."""
+
+    def records(day):
+        for number in range(40):
+            target = {"up": 1, "a3": MODULE | ({"ecc": True} if number % 2 else {})}
+            slow = {"a3": MODULE | {"mhz": 1}} if (number, day) == (0, 1) else {}
+            yield pair(f"d{number}", target, {"up": 1} if day in (2, 4) else target | slow)
+
+    for day in (1, 2, 3, 4):
+        run(records(day), day=day)
+    assert query("SELECT day(run_date), day(opened), state, devices FROM problems") == [
+        (1, 1, "opened", 1),
+        (2, 1, "closed", 0),
+        (2, 2, "opened", 40),
+        (3, 2, "closed", 0),
+        (4, 2, "reopened", 40),
+    ]
+
+
 def test_the_order(run):
     """Each path is named after its problem. The two `new` ones begin on the second night."""
     devices = {"wide": 40, "wider": 50, "noise": 80, "strays": 9, "critical": 1, "far": 1}
