@@ -13,7 +13,7 @@ import polars as pl
 from pipeline.history.frames import first_that_holds
 from pipeline.history.inherited import FIRST_KEY
 from pipeline.history.join import KEY, left_join
-from pipeline.history.kinds import COUNT, DEVIATION, Sorted, is_most
+from pipeline.history.kinds import COUNT, DEVIATION, Unsettled, is_most
 from pipeline.history.partitions import Partitions
 from pipeline.history.tables import MANY, MILD
 
@@ -23,7 +23,7 @@ _OWNER = ["device", "is_move"]
 """A device's moved targets and its faults never go together."""
 
 
-def cluster(deviations: Sorted, ids: Partitions) -> Iterator[pl.DataFrame]:
+def cluster(deviations: Unsettled, ids: Partitions) -> Iterator[pl.DataFrame]:
     """Yields each partition's deviations, with the `problem_id` that they join or a `bundle`."""
     returned, loose, leaves_of_parts, typical = deviations
     kinds = _tonights_kinds(loose, ids, typical)

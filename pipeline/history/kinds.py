@@ -20,8 +20,8 @@ from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import days_since
 from pipeline.history.frames import word
 from pipeline.history.join import KEY, left_join
-from pipeline.history.leaves import part_of
 from pipeline.history.partitions import Partitions, Totals
+from pipeline.history.parts import PART
 from pipeline.history.tables import DAYS_TO_RETURN, MANY, MILD
 
 COUNT = pl.col("count")
@@ -51,7 +51,9 @@ _TRAITS = {
 }
 
 
-class Sorted(NamedTuple):
+class Unsettled(NamedTuple):
+    """The deviations that are new, or so changed that they may belong elsewhere."""
+
     returned: Partitions
     """Each deviation that goes back to its `problem_id`."""
     loose: Partitions
@@ -73,7 +75,7 @@ def sort_into_kinds(
     run_date: date,
     *,
     has_peers: bool,
-) -> Sorted:
+) -> Unsettled:
     """`problems` are those of the date before, and `former` the deviations that left them."""
     live = problems.filter(days_since("closed", run_date).fill_null(0) <= DAYS_TO_RETURN).select(
         "problem_id",
@@ -115,7 +117,7 @@ def sort_into_kinds(
         )
         returned.add(number, back)
         loose.add(number, others)
-    return Sorted(returned, loose, leaves_of_parts, _typical(kinds, live))
+    return Unsettled(returned, loose, leaves_of_parts, _typical(kinds, live))
 
 
 def _one_row_a_part(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -131,9 +133,8 @@ def _one_row_a_part(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 
 def _as_parts(leaves: pl.DataFrame) -> pl.DataFrame:
-    part = part_of(pl.col("path").cast(pl.String), pl.col("part_depth"))
     return leaves.with_columns(
-        path=part.cast(pl.Categorical), observed_value=pl.lit(None, pl.String)
+        path=PART.cast(pl.Categorical), observed_value=pl.lit(None, pl.String)
     )
 
 
@@ -155,7 +156,6 @@ def _members(changes: pl.DataFrame, former: pl.DataFrame, live: pl.DataFrame) ->
 
 
 def _unsettled(changes: pl.DataFrame, live: pl.DataFrame, has_peers: bool) -> pl.DataFrame:
-    """Returns the deviations that are new, or so changed that they may belong elsewhere."""
     observed, has_moved = pl.col("observed_value"), pl.col("has_target_moved")
     has_changed = (pl.col("change") == "persisting") & observed.ne_missing(MASK)
     has_changed &= observed.ne_missing(pl.col("previous_observed_value"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
+from functools import cache, partial
 
 import polars as pl
 
@@ -10,6 +11,7 @@ from pipeline.base.report_format import DamagedDateError
 from pipeline.base.tables import EXPECTATIONS_MET, LEAVES, PATHS, PEER_PATHS
 from pipeline.history.frames import conformed, no_rows, run_frames, run_rows
 from pipeline.history.partitions import Partitions
+from pipeline.history.parts import part_depths
 from pipeline.history.snapshot import Run, Snapshot
 
 IS_OPEN_OR_WAIVED = pl.col("deviates") | pl.col("waiver").is_not_null()
@@ -44,60 +46,22 @@ def tonights_leaves(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
     keep = IS_OPEN_OR_WAIVED | was_open
     if run.manifest and any(rules.expect for rules in run.manifest.rule_layers()):
         keep |= pl.col("expected").is_not_null() & IS_NUMBERED
-    for name in run.files_of(LEAVES.name):
-        rows = conformed(run_rows(run, name, LEAVES, lambda leaves: leaves.filter(keep)), LEAVES)
-        yield _with_part_depths(rows, run, name)
 
+    @cache
+    def paths_of_the_fleet() -> pl.DataFrame:
+        return pl.concat(run_frames(run, PATHS, lambda paths: paths.select("path")))
 
-def _with_part_depths(rows: pl.DataFrame, run: Run, file: str) -> pl.DataFrame:
-    """Adds the `part_depth`: 2 for each leaf of `/memory/a3`, if all of that is missing.
-
-    So it is if as many leaves below it are missing as the device has there. `--only-deviations`
-    has left some of those out, so then it takes all the paths that the fleet has there.
-    """
-    is_one_sided = pl.col("status").is_in(["missing_in_observed", "unexpected_in_observed"])
-    one_sided = rows["doc_id", "path", "status"].with_row_index("row").filter(is_one_sided)
-    depths = pl.repeat(None, len(rows), dtype=pl.Int64, eager=True).alias("part_depth")
-    one_sided = one_sided.filter(pl.col("doc_id").is_duplicated())
-    if one_sided.is_empty():
-        return rows.with_columns(depths)
-    parts = (
-        _in_parts(one_sided).group_by("doc_id", "part", "depth", "status").agg("row", len=pl.len())
-    )
-    parts = parts.filter(pl.col("len") > 1)
-    if parts.is_empty():
-        return rows.with_columns(depths)
-    if run.require_whole().only_deviations:
-        key, leaves = (
-            ["part"],
-            pl.concat(run_frames(run, PATHS, lambda paths: paths.select("path"))),
+    def leaves_of(file: str, ids: pl.Series) -> pl.DataFrame:
+        if run.manifest and run.manifest.only_deviations:
+            return paths_of_the_fleet()
+        is_theirs = pl.col("doc_id").is_in(ids.implode())
+        return run_rows(
+            run, file, LEAVES, lambda all_: all_.select("doc_id", "path").filter(is_theirs)
         )
-    else:
-        is_wanted = pl.col("doc_id").is_in(parts["doc_id"].unique().implode())
-        key = ["doc_id", "part"]
-        leaves = run_rows(
-            run, file, LEAVES, lambda all_: all_.filter(is_wanted).select(key[0], "path")
-        )
-    sizes = _in_parts(leaves, parts["part"]).group_by(key).len()
-    # Of `/memory` and `/memory/a3` with the same leaves, the inner one says more.
-    whole = parts.join(sizes, [*key, "len"]).explode("row").sort("len", "depth")
-    whole = whole.unique("row", keep="last").sort("row")
-    return rows.with_columns(depths.scatter(whole["row"], whole["depth"]))
 
-
-def _in_parts(rows: pl.DataFrame, wanted: pl.Series | None = None) -> pl.DataFrame:
-    """Returns each row with each object or element that it lies in: its `part` and `depth`."""
-    path = pl.col("path").cast(pl.String)
-    depths = pl.int_ranges(1, path.str.count_matches("/"))
-    parts = rows.select(pl.col("path").unique()).with_columns(depth=depths).explode("depth")
-    parts = parts.drop_nulls().with_columns(part=part_of(path, pl.col("depth")))
-    return rows.join(
-        parts if wanted is None else parts.filter(pl.col("part").is_in(wanted.implode())), "path"
-    )
-
-
-def part_of(path: pl.Expr, depth: pl.Expr) -> pl.Expr:
-    return path.str.split("/").list.head(depth + 1).list.join("/")
+    for file in run.files_of(LEAVES.name):
+        rows = conformed(run_rows(run, file, LEAVES, lambda leaves: leaves.filter(keep)), LEAVES)
+        yield rows.with_columns(part_depths(rows, partial(leaves_of, file)))
 
 
 def expectations_met(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:

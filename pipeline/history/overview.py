@@ -15,8 +15,8 @@ from pipeline.history.devices import IS_COMPARED, presences
 from pipeline.history.frames import conformed, file_rows, first_that_holds, state_frames
 from pipeline.history.kinds import is_most
 from pipeline.history.labels import best_labels, labels_of
-from pipeline.history.leaves import part_of
 from pipeline.history.partitions import Scratch, Totals
+from pipeline.history.parts import PART
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import State
@@ -149,12 +149,11 @@ class Overview:
         A title names the `part` in its place: the path, or an object around it that is all missing.
         """
         rows = self._paths.result(lambda paths: paths.filter(_IS_TOLD))
-        path, depth = pl.col("path").cast(pl.String), pl.col("part_depth")
         # A rollout's title gives the new value of one path.
         is_rollout = pl.col("problem_id").is_in(self._rollouts.implode())
-        is_in_a_part = (depth < _NO_PART) & ~is_rollout
+        is_in_a_part = (pl.col("part_depth") < _NO_PART) & ~is_rollout
         rows = rows.with_columns(
-            part=pl.coalesce(part_of(pl.when(is_in_a_part).then(path), depth), path),
+            part=pl.when(is_in_a_part).then(PART).otherwise(pl.col("path").cast(pl.String)),
             is_in_a_part=is_in_a_part,
             is_rollout=is_rollout,
             **{

@@ -156,8 +156,8 @@ class Step:
         inherited: Sequence[tuple[Location, str]],
     ) -> Partitions:
         devices, has_peers = self._devices, self._manifest.peers is not None
-        sorted_ = sort_into_kinds(changes, former, known, self._run.run_date, has_peers=has_peers)
-        assigned = cluster(sorted_, devices)
+        unsettled = sort_into_kinds(changes, former, known, self._run.run_date, has_peers=has_peers)
+        assigned = cluster(unsettled, devices)
         if inherited:
             ids = self._numbered(devices.dealt(ids_in(inherited)), are_new=True)
             assigned = map(with_inherited_ids, assigned, changes, ids)

@@ -19,7 +19,7 @@ import msgspec
 from pipeline.base.figures import excerpts, rounded, typed_sides
 from pipeline.history.titles import source_of
 from pipeline.present.sentences import sentence_of
-from pipeline.report.date_reader import DateReader, Row
+from pipeline.report.date_reader import DateReader
 from pipeline.report.questions import closed_problems
 
 _MOST_ROWS = 400_000
@@ -127,7 +127,7 @@ class Packs(NamedTuple):
 
 def packs_of(reader: DateReader, room: int) -> Packs:
     """`room` is the bytes that are left on the page."""
-    closed = _within(room // 10, closed_problems(reader, _MOST_CLOSED, _MOST_IDS), _closed)
+    closed = _closed(reader, room // 10)
     reader.db.execute(_GROUPS)
     sizes = _counts(reader, "FROM page_groups", "size, is_spare")
     presences = dict(_counts(reader, _DEVICES, "presence"))
@@ -184,8 +184,17 @@ def _within(room: int, items: list[Item], content: Callable[[list[Item]], object
     return packed
 
 
-def _closed(problems: list[Row]) -> list[Row]:
-    return [problem | {"title_parts": list(map(str, sentence_of(problem)))} for problem in problems]
+def _closed(reader: DateReader, room: int) -> str:
+    """Where they do not fit, each first gives up some of its devices."""
+    problems = [
+        problem | {"title_parts": list(map(str, sentence_of(problem)))}
+        for problem in closed_problems(reader, _MOST_CLOSED, _MOST_IDS)
+    ]
+    for most in (_MOST_IDS, _MOST_IDS // 10, _MOST_IDS // 100):
+        problems = [problem | {"ids": problem["ids"][:most]} for problem in problems]
+        if len(packed := _packed(problems)) <= room:
+            return packed
+    return _within(room, problems, list)
 
 
 def _turns(sizes: Collection[int], rows: int) -> int:
