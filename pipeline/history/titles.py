@@ -175,7 +175,8 @@ def _majority(leaf: Facts, run_date: date, whose: str, target: str) -> str | Non
     is_held = leaf["last_agreed"] is not None
     if not is_held and (leaf["agreeing"] is None or leaf["peers"] is None):
         return None
-    if leaf["observed_type"] is None and (not leaf["target_type"] or leaf["target_value"] == MASK):
+    has_no_one_value = leaf.get("is_in_a_part") or leaf["target_value"] == MASK
+    if leaf["observed_type"] is None and (not leaf["target_type"] or has_no_one_value):
         what = "had it" if is_held else "have it"
     elif not leaf["target_type"]:
         what = "lacked it" if is_held else "lack it"

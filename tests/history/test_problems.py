@@ -6,7 +6,7 @@ from datetime import date, timedelta
 import pytest
 
 import pipeline
-from tests.support import pair, query
+from tests.support import pair, query, write_lines
 
 SETTINGS = {f"s{number}": "good" for number in range(8)}
 PATHS = [f"/{name}" for name in SETTINGS]
@@ -408,6 +408,16 @@ def test_a_missing_element_is_one_problem_whatever_it_had_in_it_and_comes_back_a
         (3, 2, "closed", 0),
         (4, 2, "reopened", 40),
     ]
+
+
+def test_peers_have_a_missing_object_and_not_the_value_of_one_of_its_leaves(run):
+    devices = [
+        {"doc_id": n, "a": 1, "b": 1, "c": 1} | ({"m": {"x": 1, "y": 2}} if n else {})
+        for n in range(9)
+    ]
+    run(observed=write_lines("o.jsonl", devices), peers=True)
+    ((title,),) = query("SELECT title FROM problems")
+    assert title.startswith("0 lacks /m (8 of its 9 peers have it)")
 
 
 def test_the_order(run):

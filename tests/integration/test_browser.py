@@ -617,6 +617,10 @@ def test_a_closed_problem_is_found_by_its_id(cli, run, show, day):
     expect(page.locator("#results")).to_contain_text("The drift of Lyon-1 at /v")
     assert "Oslo-" not in unpacked("page.html")
 
+    page = show(day=day)
+    page.fill("#words", f"{ticket}, P260101-0000")
+    expect(page.locator("#results h2")).to_contain_text(["closed on", "is not on this page"])
+
     page = show()
     find(page, ticket, "is not on this page")
     _, *arguments = shlex.split(page.inner_text("#results code"))
@@ -666,7 +670,9 @@ def test_a_site_of_two_words_an_id_in_capitals_and_a_list_of_ids(run, show):
     for typed in ("pump-22,York-1", "pump-22, York-1", "New York-1; pump-22"):
         page.click("#clear")
         find(page, typed, "2 open deviations on 2 devices")
-    find(page, "pump-22, pump-220, pump-9", "1 open deviation")
+    page.click("#clear")
+    find(page, "pump, New York", "2 open deviations on 2 devices")
+    find(page, "pump-22 pump-220 pump-9", "1 open deviation")
     assert column(page, "Standing") == ["1 deviation", "conforms"]
     expect(page.locator("#results .warning")).to_have_text("No device has the id pump-9.")
 

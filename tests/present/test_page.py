@@ -12,10 +12,10 @@ def test_the_page_shows_the_newest_date_unless_told_otherwise(cli, run):
     page = Path("pages/a.html").read_text()
     for text in (
         "Fleet drift on 2026-03-05",
-        "Conforming <b>3</b><small>100% of the 3 judged",
+        'Conforming <b class="good">3</b><small>100% of the 3 judged',
         "Drifting <b>0</b>",
-        "Fixed <b>3</b>",
-        'Not judged <b class="bad">1</b>',
+        ">3 fixed<",
+        'Not judged <b class="warning">1</b>',
     ):
         assert text in page
     cli("html", "report", "--out", "b.html", "--run-date", "2026-03-01")

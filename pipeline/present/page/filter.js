@@ -32,11 +32,13 @@ function termFor(text, data) {
   return null;
 }
 
-// A word that names nothing may still be meant as a path, a label, or one of a list of ids.
-function guessAt(word, isInAList, { labelNames }) {
+// A word that names nothing may still be meant as a path, a label, or one more of a list.
+function guessAt(word, listed, { labels, labelNames }) {
   if (word.startsWith("/")) return ["path", word];
   if (labelNames.some((name) => word.startsWith(`${name}=`))) return ["label", word];
-  return isInAList ? ["device", word] : null;
+  const [label] = (listed.hasCommas && [...labels].find(([, { value }]) => folded(value) === folded(word))) || [];
+  if (label) return ["label", label];
+  return listed.ids > (listed.hasCommas ? 0 : 1) ? ["device", word] : null;
 }
 
 // An id is looked up as it stands. Else the longest runs of words that name something become terms,
@@ -45,12 +47,12 @@ function filterInForce(data) {
   const [kind, id] = (box.value && (termFor(box.value, data) ?? termFor(box.value.trim(), data))) || [];
   if (kind === "device") return { device: data.byId.get(id), terms: picked, text: box.value };
   const [pieces, terms, free] = [box.value.split(SEPARATOR), [...picked], []];
-  const isAList = /[,;]/.test(box.value) && pieces.some((word) => termFor(word, data)?.[0] === "device");
+  const listed = { hasCommas: /[,;]/.test(box.value), ids: pieces.filter((word) => termFor(word, data)?.[0] === "device").length };
   for (let start = 0, end; start < pieces.length; start = end + 1) {
     const run = () => pieces.slice(start, end).join("");
     for (end = Math.min(pieces.length, start + 2 * LONGEST_NAME - 1); end > start + 1 && !termFor(run(), data); end -= 2);
     if (!run()) continue;
-    const term = termFor(run(), data) ?? guessAt(run(), isAList, data);
+    const term = termFor(run(), data) ?? guessAt(run(), listed, data);
     if (!term) free.push(run());
     else if (!terms.some((other) => isSame(other, term))) terms.push(term);
   }
@@ -84,7 +86,7 @@ async function show() {
   if (is && !was) cameFrom = { scrollY, element: focused.closest("#overview") ? focused : box };
   for (const picker of pickers) picker.open = false;
   chips.replaceChildren(...spaced(chipsOf(filter, data)));
-  results.replaceChildren(...(!is ? [] : filter.device ? aboutOneDevice(filter.device, filter, data) : aboutMatches(filter, data)));
+  results.replaceChildren(...(!is ? [] : filter.device ? aboutOneDevice(filter.device, filter, data) : aboutAFilter(filter, data)));
   results.hidden = !is;
   document.body.classList.toggle("filtering", is);
   if (losesFocus) (is ? results : cameFrom.element).focus({ preventScroll: true });

@@ -115,10 +115,10 @@ function download(rows, { labels, labelNames }, name) {
     return [
       ...[row.device.id, ...labelNames.map((label) => own.get(label))].map(csvCell),
       ...columns.map((column) => (["wanted", "observed"].includes(column) ? csvValue : csvCell)(row[column])),
-      ...[row.device.presence, row.device.lastSeen].map(csvCell),
+      ...[row.device.presence, row.device.lastSeen, row.device.deviations].map(csvCell),
     ];
   });
-  const text = [["doc_id", ...labelNames, ...columns, "presence", "last_seen"].map(csvCell), ...lines].map((line) => `${line.join(",")}\r\n`);
+  const text = [["doc_id", ...labelNames, ...columns, "presence", "last_seen", "device_deviations"].map(csvCell), ...lines].map((line) => `${line.join(",")}\r\n`);
   const href = URL.createObjectURL(new Blob(["\ufeff", text.join("")], { type: "text/csv" }));
   Object.assign(element("a", ""), { href, download: `${name}.csv` }).click();
 }

@@ -82,6 +82,7 @@ function standing(device) {
 
 const tags = (device, filter, data) => badges(device.labels.map((label) => narrowing(filter, ["label", label], data)));
 const warning = (...parts) => element("p", "warning", parts);
+const soManyFit = (number) => `${number ? `Only ${count(number)}` : "None"} of them fit on this page.`;
 const onlyAPart = (...parts) => warning(parts, " A page for one part of the fleet holds more: ", element("code", "", "twindiff html --where NAME=VALUE"));
 
 // The titles of the rows' problems, as the overview has them.
@@ -121,7 +122,7 @@ function aboutOneDevice(device, { terms }, data) {
     element("p", "", tags(device, { terms: [] }, data)),
     titlesOf(open),
     rowTable([...open, ...own.filter((row) => !open.includes(row))], { terms: [] }, data),
-    open.length < device.deviations ? onlyAPart(`Only ${count(open.length)} of them fit on this page.`) : "",
+    open.length < device.deviations ? onlyAPart(soManyFit(open.length)) : "",
     element("p", "muted", "All of it, and its history: ", command("show", device.id)),
   ];
 }
@@ -178,22 +179,28 @@ function countsOf({ states, rows, toCount, isExact }) {
   const total = sumOf(toCount);
   const what = states === OPEN ? counted(total, "open deviation") : `${counted(total, "deviation")} (${states.map((state) => WORDS.state[state] ?? spelled(state)).join(", ")})`;
   const devices = counted(new Set(rows.map((row) => row.device)).size, "device");
-  return total > rows.length ? `${isExact ? "" : "At least "}${what}` : `${isExact ? "" : "At least "}${what} on ${devices}`;
+  return `${isExact ? "" : "At least "}${what}${isExact && total === rows.length ? ` on ${devices}` : ""}`;
 }
 
 const isPart = ({ rows, toCount, isExact }) => !isExact || rows.length < sumOf(toCount);
 
-function aboutMatches(filter, data) {
-  const [problem, ...others] = valuesOf(filter.terms, "problem");
+function aboutAFilter(filter, data) {
   const found = matching(filter, data);
-  if (problem && !others.length && filter.terms.length === 1 && !filter.text && !found.toCount.length) return aboutAClosedProblem(problem, data);
+  const problems = valuesOf(filter.terms, "problem");
+  const areOnlyProblems = problems.length === filter.terms.length && !filter.text;
+  const closed = areOnlyProblems ? problems.filter((id) => !found.toCount.some((row) => row.problem === id)) : [];
+  const isAllSaid = closed.length && closed.length === problems.length;
+  return [...closed.flatMap((id) => aboutAClosedProblem(id, data)), ...(isAllSaid ? [] : aboutMatches(filter, found, data))];
+}
+
+function aboutMatches(filter, found, data) {
   const devices = listedDevices(filter, found);
   const isLikeAnId = () => data.devices.some(({ id }) => id.toLowerCase().includes(filter.text.toLowerCase()));
   const isUnknownId = filter.text && !filter.terms.length && (!found.rows.length || isLikeAnId());
   const [heading, note] = unknownDevice(filter.text, data);
   const hasMatches = found.rows.length || devices.devices.length;
   const aboutRows = [
-    isPart(found) ? onlyAPart(found.isExact ? `Only ${count(found.rows.length)} of them fit on this page.` : "This page holds only a part of the rows, so there may be more.") : "",
+    isPart(found) ? onlyAPart(found.isExact ? soManyFit(found.rows.length) : "This page holds only a part of the rows, so there may be more.") : "",
     titlesOf(found.states === OPEN ? found.toCount : []),
     pathsOf(found, filter, data),
     rowTable(found.rows, filter, data),
@@ -202,7 +209,7 @@ function aboutMatches(filter, data) {
   const lacksSome = isPart(found) || (aboutDevices.length > 0 && !hasEveryDevice(filter, devices.devices, data));
   return [
     element("h2", "", isUnknownId ? heading : countsOf(found)),
-    isUnknownId ? warning(note) : "",
+    isUnknownId || (filter.text && !hasMatches) ? warning(note) : "",
     ...doubts(filter, data),
     isUnknownId && hasMatches ? element("h3", "", "What contains this text: ", countsOf(found)) : "",
     handOver(found.rows, devices.listed, data, `drift-${page.date}`, lacksSome),
@@ -229,7 +236,7 @@ function lastDevices({ problem_id: id, ids, recovered }, data) {
   const devices = ids.map((one) => data.byId.get(one) ?? { id: one, labels: [] });
   return [
     element("h3", "", `Its last ${recovered === 1 ? "device, as it stands" : `${counted(recovered, "device")}, as they stand`} now`),
-    ids.length < recovered ? onlyAPart(`Only ${count(ids.length)} of them fit on this page.`) : "",
+    ids.length < recovered ? onlyAPart(soManyFit(ids.length)) : "",
     handOver([], devices, data, id, ids.length < recovered),
     deviceTable(devices, { terms: [] }, data),
   ];
