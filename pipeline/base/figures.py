@@ -95,8 +95,10 @@ def excerpts(target: str | None, observed: str | None) -> tuple[str | None, str 
     >>> excerpts("x" * 200 + "a", "x" * 200 + "b")[1]
     '…xxxxxxxxxxxxxxxxxxxxxxxxb'
     """
+    if len(target or "") <= _LONGEST and len(observed or "") <= _LONGEST:
+        return target, observed
     start = 0
-    if target and observed and max(len(target), len(observed)) > _LONGEST and target != observed:
+    if target and observed and target != observed:
         start = max(len(list(takewhile(bool, map(operator.eq, target, observed)))) - _CONTEXT, 0)
 
     def cut(text: str) -> str:

@@ -135,12 +135,14 @@ def packs_of(reader: DateReader, room: int) -> Packs:
     devices = _packed(_devices(reader, _DEVICES)) if fleet <= _MOST_ROWS else ""
     devices = devices if len(devices) <= room / 2 else ""
     room -= len(closed) + len(devices)
+    details_of = cache(_details)
 
     def pack(some: str, count: int) -> str:
         listed = _DEVICES if devices else _devices_of(some, count)
         own_devices = None if devices else _devices(reader, listed)
         return _packed(
-            _rows(reader, some, listed) | {"devices": own_devices, "presences": presences}
+            _rows(reader, some, listed, details_of)
+            | {"devices": own_devices, "presences": presences}
         )
 
     if in_all <= _LIKELY_TO_FIT and len(rows := pack(f"({_ROWS})", _MOST_ROWS)) <= room:
@@ -251,7 +253,9 @@ def _encoded(values: Sequence[str | None]) -> dict[str, object]:
     }
 
 
-def _rows(reader: DateReader, rows: str, devices: str) -> dict[str, Any]:
+def _rows(
+    reader: DateReader, rows: str, devices: str, details_of: Callable[..., tuple[object, ...]]
+) -> dict[str, Any]:
     """Rows that are alike stand together, and each `step` leads to the next one's device."""
     # So many values reach Python faster as JSON than as rows.
     found = reader.db.execute(
@@ -264,7 +268,7 @@ def _rows(reader: DateReader, rows: str, devices: str) -> dict[str, Any]:
     kinds: list[list[object]] = []
     kind_of_row: list[int] = []
     details: list[tuple[object, ...]] = []
-    numbers, details_of = [0], cache(_details)
+    numbers = [0]
     for *kind, leaf, text in found:
         members = sorted(msgspec.json.decode(text), key=itemgetter(0))
         kind_of_row += [len(kinds)] * len(members)
