@@ -201,7 +201,7 @@ class History:
 
     @cached_property
     def _stored_pruned(self) -> Name | None:
-        """One with no marker is unfinished, unless its date is gone. Then it is damaged."""
+        """One with no marker is unfinished. If no other has its pruned date, it is damaged."""
         found = [
             (name, MARKER in names)
             for name, folders in self._listed.items()
@@ -212,9 +212,12 @@ class History:
             if name := Name.of(f"{match[1]}.{match[2]}.{match[4]}.{match[6]}"):
                 found += [(name, match[5] == "notes")] if name.kind == "pruned" else []
         first = min(self.runs, default=date.max)
-        return max(
-            (name for name, is_whole in found if is_whole or name.run_date < first), default=None
-        )
+        ranked = [
+            (name.run_date, is_whole, name)
+            for name, is_whole in found
+            if is_whole or name.run_date < first
+        ]
+        return max(ranked)[-1] if ranked else None
 
     @cached_property
     def _plan(self) -> dict[date, tuple[Name, Origin]]:

@@ -250,6 +250,16 @@ def test_what_is_kept_of_pruned_dates_cannot_be_worked_out_so_its_loss_is_said(c
     assert cli("refresh", "report").code == 0
 
 
+def test_a_masked_copy_of_the_pruned_dates_that_was_never_finished_is_no_damage(cli, before):
+    prune_before(cli, 3)
+    (folder,) = HISTORY.glob("pruned.*")
+    name, _, checksum = folder.name.rpartition(".")
+    unfinished = shutil.copytree(folder, HISTORY / f"{name}-0123.{checksum}")
+    (unfinished / "state.json").unlink()
+    assert cli("refresh", "report").code == 0
+    assert answers(cli) == before
+
+
 @pytest.mark.parametrize("harm", [Path.unlink, garble])
 @pytest.mark.parametrize("table", ["drift", "problems", "state"])
 @pytest.mark.sample(1)
