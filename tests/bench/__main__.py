@@ -292,6 +292,8 @@ def others(rounds):
 def history(rounds):
     """By CPU time. One more device is silent each night."""
     reports = {dates: inputs.fading(dates, 500) for dates in (10, 300)}
+    # They are kept from run to run, so their history may be that of an earlier release.
+    in_turn({dates: [*TODAY, "refresh", report] for dates, report in reports.items()}, 1)
     lenient = ("--run-date", "latest", "--max-nonconforming", "100%")
     questions = {
         "summary": ["summary"],
