@@ -250,8 +250,10 @@ def overview_of(state: State, ids: pl.Series, scratch: Location) -> tuple[Row, p
         overview.add(devices, drift.join(devices["doc_id", "device"], "doc_id"))
     for followers in state_frames(state, FOLLOWERS):
         overview.add_followers(followers.join(chosen, "doc_id", "semi"))
-    # A problem may have reached these devices after it opened.
-    paths = overview.paths(known).with_columns(began=pl.max_horizontal("opened", "since"))
+    paths = overview.paths(known)
+    if len(ids) < state.rows(DEVICES):
+        # A problem may have opened on other devices, and reached these only later.
+        paths = paths.with_columns(began=pl.max_horizontal("opened", "since"))
     return overview.counts(), overview.problems(paths, state.run_date)
 
 

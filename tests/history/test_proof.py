@@ -96,7 +96,7 @@ def test_its_device_drifts_in_every_reader(cli, night):
     assert "with 1 open deviation" in shown
     assert "not seen after" in shown
     cli("html", "report", "--out", "page.html")
-    assert "Drifting <b>1</b>" in Path("page.html").read_text()
+    assert 'Drifting <b class="bad">1</b>' in Path("page.html").read_text()
 
 
 @pytest.mark.parametrize("only_deviations", [False, True])

@@ -203,7 +203,7 @@ def test_run_rerun_query_check_html_and_prune(cli, s3, root):
     assert (cli("check", report).code, cli("check", report, "--max-absent", "1").code) == (3, 0)
     assert cli("html", report, "--out", f"{root}/page.html").code == 0
     page = s3.cat_file(f"{root}/page.html").decode()
-    assert "Fixed <b>0</b>" in page
+    assert ">0 fixed<" in page
     assert 'ended by the rules</td><td class="number">2</td>' in page
     shown = (
         outcome.err

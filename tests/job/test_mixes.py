@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from pipeline.base.figures import counted
 from tests.job.test_secrets import everything_in
 from tests.support import write, write_lines
 
@@ -244,13 +245,14 @@ def test_any_mix_of_options(cli, seed):
     )
     assert chosen == whole
     assert (run["waived"], metrics["untargeted"]) == (summary["waived"], summary["untargeted"])
-    assert f"Rejects <b>{summary['rejects']}</b>" in page
+    has_rejects = f">{counted(summary['rejects'], 'record')}</a> could not be compared" in page
+    assert has_rejects == (summary["rejects"] > 0)
 
     ask("show", "out/report", "d1", "--json", codes=(0, 2))
     problems = ask("problems", "out/report", "--format", "json").json
     assert problems[:8] == summary["problems"]
     assert problems == ask("problems", "out/report", "--where=fleet=all", "--format=json").json
-    assert f"Problems <b>{sum(row['devices'] > 0 for row in problems)}</b>" in page
+    assert f"Problems <small>{sum(row['devices'] > 0 for row in problems)} open" in page
     for row in problems[:2]:
         ask("problems", "out/report", row["problem_id"], "--format", "csv")
     ask("suggest", "out/report")
