@@ -13,12 +13,11 @@ import polars as pl
 from pipeline.history.frames import first_that_holds
 from pipeline.history.inherited import FIRST_KEY
 from pipeline.history.join import KEY, left_join
-from pipeline.history.kinds import COUNT, DEVIATION, Unsettled, is_most
-from pipeline.history.partitions import Partitions
+from pipeline.history.kinds import DEVIATION, Unsettled, is_most
+from pipeline.history.partitions import COUNT, ONE, Partitions
 from pipeline.history.tables import MANY, MILD
 
 _CAUSES = ("target", "peers", "device", "rules", "waiver")
-_ONE = pl.lit(1, pl.Int64).alias("count")
 _OWNER = ["device", "is_move"]
 """A device's moved targets and its faults never go together."""
 
@@ -34,7 +33,7 @@ def cluster(deviations: Unsettled, ids: Partitions) -> Iterator[pl.DataFrame]:
     kinds = _with_bundles(kinds, _leaders(numbered, kinds["devices"]))
     bundled = numbered.like(_bundled(rows, kinds) for rows in numbered.drain())
     members = (
-        rows.filter(~pl.col("is_taken_along")).with_columns(_ONE)
+        rows.filter(~pl.col("is_taken_along")).with_columns(ONE)
         for rows in bundled.columns("bundle", "number", "moved_from", "is_taken_along")
     )
     bundles = bundled.totals(members, ["bundle", "number"], COUNT.sum(), pl.col("moved_from").max())
@@ -54,7 +53,7 @@ def _tonights_kinds(loose: Partitions, ids: Partitions, typical: pl.DataFrame) -
     """Numbers them from the narrowest to the widest, in an order that no hash decides."""
     columns = "kind", *KEY, "size", "has_value"
     rows = (
-        rows.with_columns(_ONE, devices["doc_id"][rows["device"]])
+        rows.with_columns(ONE, devices["doc_id"][rows["device"]])
         for rows, devices in zip(loose.columns(*columns), ids.columns("doc_id"), strict=True)
     )
     facts = COUNT.sum(), pl.col("size", "doc_id").min(), pl.col("path", "has_value").first()
@@ -91,7 +90,7 @@ def _leaders(rows: Partitions, width: pl.Series) -> pl.Series:
     def named(part: pl.DataFrame) -> pl.DataFrame:
         reach = part["owner"] + last_in_reach[part["number"]]
         leader = part["number"][part["slot"].search_sorted(reach, "right") - 1]
-        return part.with_columns(_ONE, leader=leader).filter(pl.col("leader") != pl.col("number"))
+        return part.with_columns(ONE, leader=leader).filter(pl.col("leader") != pl.col("number"))
 
     pair, leader = ["number", "leader"], pl.int_range(len(width), dtype=pl.UInt32, eager=True)
     nominees = rows.totals(
@@ -105,7 +104,7 @@ def _leaders(rows: Partitions, width: pl.Series) -> pl.Series:
     in_both = (
         part.join(nominees, "number")
         .filter((pl.col("owner") + pl.col("leader")).is_in(part["slot"].implode()))
-        .with_columns(_ONE)
+        .with_columns(ONE)
         for part in memberships()
     )
     pairs = rows.totals(in_both, pair, COUNT.sum())
@@ -202,7 +201,7 @@ def new_problems(
     """
     opening = (
         rows.filter(~pl.col("problem_id").is_in(known.implode()).fill_null(False)).with_columns(
-            _ONE,
+            ONE,
             pl.when(pl.col("problem_id").is_null()).then("bundle"),
             *((pl.col("cause") == cause).alias(cause) for cause in _CAUSES),
             doc_id=pl.lit(devices["doc_id"]).gather("device"),

@@ -73,10 +73,10 @@ def scan(file: Location) -> pl.LazyFrame:
 
 def run_frames(run: Run, table: Table, query: Query = lambda rows: rows) -> Iterator[pl.DataFrame]:
     """Yields the rows of each file of a date's table, which any release may have written."""
-    return (run_rows(run, name, table, query) for name in run.files_of(table.name))
+    return (run_file_rows(run, name, table, query) for name in run.files_of(table.name))
 
 
-def run_rows(run: Run, file: str, table: Table, query: Query) -> pl.DataFrame:
+def run_file_rows(run: Run, file: str, table: Table, query: Query) -> pl.DataFrame:
     try:
         return query(_with_all_columns(run.file(file), table)).collect(engine="in-memory")
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:

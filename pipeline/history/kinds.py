@@ -20,11 +20,11 @@ from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import days_since
 from pipeline.history.frames import word
 from pipeline.history.join import KEY, left_join
-from pipeline.history.partitions import Partitions, Totals
+from pipeline.history.partitions import COUNT, ONE, Partitions, Totals
 from pipeline.history.parts import PART
+from pipeline.history.problems import IS_OPEN
 from pipeline.history.tables import DAYS_TO_RETURN, MANY, MILD
 
-COUNT = pl.col("count")
 DEVIATION = ("row", *KEY, "status", "cause")
 """The `row` is its number in its partition of the changes."""
 
@@ -172,7 +172,7 @@ def _unsettled(changes: pl.DataFrame, live: pl.DataFrame, has_peers: bool) -> pl
     return (
         changes.with_row_index("row")
         .with_columns(has_changed=has_changed, is_rollout=pl.col("problem_id").is_in(rollouts))
-        .filter("deviates", pl.col("change").is_not_null(), is_unsettled)
+        .filter(IS_OPEN, is_unsettled)
         .with_columns(is_move=is_move)
         .select(
             *("row", *KEY, "problem_id", "part_depth", "is_move", *_BEFORE),
@@ -218,12 +218,11 @@ def _with_last_problem(
 
 def _to_count(rows: pl.DataFrame, is_tonights: bool) -> pl.DataFrame:
     return rows.select(
-        *("topic", "value", "path", "problem_id", "is_number"),
+        *("topic", "value", "path", "problem_id", "is_number", ONE),
         scale=_SCALE,
         mildest="size",
         worst="size",
         is_tonights=is_tonights,
-        count=pl.lit(1, pl.Int64),
     )
 
 
@@ -241,16 +240,13 @@ def _with_kinds(counts: pl.DataFrame) -> pl.DataFrame:
 
     among = [pl.col("band"), pl.when(~_IS_TONIGHTS).then("problem_id")]
     with_it, in_all = pl.col("with_it"), pl.col("in_all")
-    has_a_share = (
-        pl.when("is_number").then(is_most(with_it, in_all)).otherwise(10 * with_it >= in_all)
-    )
+    has_a_tenth = 10 * with_it >= in_all
+    has_a_share = pl.when("is_number").then(is_most(with_it, in_all)).otherwise(has_a_tenth)
     is_the_one = ~_IS_TONIGHTS & pl.col("worst").is_null() & is_most(with_it, in_all)
     is_common, is_known = (
         pl.col(name).any().over("band", "value") for name in ("is_common", "is_the_one")
     )
-    is_shared = (
-        is_common | pl.col("is_the_one") | (is_known & _IS_TONIGHTS & (10 * with_it >= in_all))
-    )
+    is_shared = is_common | pl.col("is_the_one") | (is_known & _IS_TONIGHTS & has_a_tenth)
     return (
         counts.join(bands, ["topic", "scale"], nulls_equal=True)
         .with_columns(with_it=COUNT.sum().over(*among, "value"), in_all=COUNT.sum().over(among))

@@ -9,7 +9,7 @@ import polars as pl
 
 from pipeline.base.report_format import DamagedDateError
 from pipeline.base.tables import EXPECTATIONS_MET, LEAVES, PATHS, PEER_PATHS
-from pipeline.history.frames import conformed, no_rows, run_frames, run_rows
+from pipeline.history.frames import conformed, no_rows, run_file_rows, run_frames
 from pipeline.history.partitions import Partitions
 from pipeline.history.parts import part_depths
 from pipeline.history.snapshot import Run, Snapshot
@@ -55,12 +55,14 @@ def tonights_leaves(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
         if run.manifest and run.manifest.only_deviations:
             return paths_of_the_fleet()
         is_theirs = pl.col("doc_id").is_in(ids.implode())
-        return run_rows(
+        return run_file_rows(
             run, file, LEAVES, lambda all_: all_.select("doc_id", "path").filter(is_theirs)
         )
 
     for file in run.files_of(LEAVES.name):
-        rows = conformed(run_rows(run, file, LEAVES, lambda leaves: leaves.filter(keep)), LEAVES)
+        rows = conformed(
+            run_file_rows(run, file, LEAVES, lambda leaves: leaves.filter(keep)), LEAVES
+        )
         yield rows.with_columns(part_depths(rows, partial(leaves_of, file)))
 
 

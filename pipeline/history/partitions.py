@@ -19,6 +19,9 @@ _HIGH, _LOW = (pl.col("doc_id").hash(seed).cast(pl.UInt128) for seed in (0, 1))
 _ID = _HIGH * pl.lit(2**64, pl.UInt128) + _LOW
 """Stands for a `doc_id`, and costs far less to join and to spill. 128 bits do not collide."""
 
+ONE, COUNT = pl.lit(1, pl.Int64).alias("count"), pl.col("count")
+"""`Totals` counts rows by giving each `ONE`, and adding up their `COUNT`."""
+
 
 class Scratch:
     """Where the tables of one step wait: in memory up to a budget, and then in files."""

@@ -12,7 +12,7 @@ from pipeline.history.devices import IS_COMPARED
 from pipeline.history.frames import conformed, no_rows, scan, state_frames, write
 from pipeline.history.leaves import IS_OPEN_OR_WAIVED
 from pipeline.history.snapshot import Snapshot
-from pipeline.history.state_folders import EARLIER_FILE, Name, State, StateWriter, checksum
+from pipeline.history.state_folders import Name, State, StateWriter, checksum
 from pipeline.history.tables import (
     CAUSES,
     DEVICES,
@@ -105,7 +105,7 @@ def _earlier_states(snapshot: Snapshot, name: Name) -> list[dict[str, Location]]
     A pruned state was stored again whenever it was masked, with the time in place of a parent.
     """
     states = defaultdict[tuple[str, ...], dict[str, Location]](dict)
-    for match in filter(None, map(EARLIER_FILE.fullmatch, snapshot.history_files)):
+    for match in snapshot.earlier_files:
         kind, day, parent, key, table, wanted = match.groups()
         is_its_own = f"{kind}.{day}.{key}" == str(name)
         if is_its_own or (kind == "step" and day > name.run_date.isoformat()):

@@ -5,6 +5,7 @@ under the report's newest secrets.
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -28,6 +29,7 @@ from pipeline.base.report_format import (
     require_report,
 )
 from pipeline.base.storage import REQUESTS_AT_ONCE, Location
+from pipeline.history.state_folders import EARLIER_FILE
 from pipeline.secrets.remembered import fingerprint, have_grown, secrets_of_report
 
 if TYPE_CHECKING:
@@ -172,6 +174,11 @@ class Snapshot:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.secrets)
+
+    @cached_property
+    def earlier_files(self) -> list[re.Match[str]]:
+        """The history's files from before 0.11."""
+        return list(filter(None, map(EARLIER_FILE.fullmatch, sorted(self.history_files))))
 
     def until(self, run_date: date | None) -> Self:
         """Ends the snapshot with this date, which has to be there. None is the newest."""

@@ -208,7 +208,7 @@ class History:
             for names in folders.values()
             if name.kind == "pruned"
         ]
-        for match in self._earlier_files:
+        for match in self.snapshot.earlier_files:
             if name := Name.of(f"{match[1]}.{match[2]}.{match[4]}.{match[6]}"):
                 found += [(name, match[5] == "notes")] if name.kind == "pruned" else []
         first = min(self.runs, default=date.max)
@@ -286,12 +286,8 @@ class History:
                     files = state.facts_of(DRIFT).items()
                     return [(file, facts.checksum) for file, facts in files if file.entry()]
         wanted = "step", run_date.isoformat(), DRIFT.name
-        found = [match for match in self._earlier_files if match.group(1, 2, 5) == wanted]
+        found = [match for match in self.snapshot.earlier_files if match.group(1, 2, 5) == wanted]
         return [(self.snapshot.report / HISTORY / match[0], match[6]) for match in found[:1]]
-
-    @cached_property
-    def _earlier_files(self) -> list[re.Match[str]]:
-        return list(filter(None, map(EARLIER_FILE.fullmatch, sorted(self.snapshot.history_files))))
 
     def _migrated(self, name: Name) -> State:
         """Returns what a release before 0.11 kept of the pruned dates, if that is intact."""

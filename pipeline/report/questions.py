@@ -179,15 +179,15 @@ def closed_problems(reader: DateReader, most: int, most_ids: int) -> list[Row]:
             day=step.run_date,
             found=list(found),
         )
+        if not closed:
+            continue
         found |= {row["problem_id"]: row for row in closed}
         last_devices = f"""SELECT problem_id, min(doc_id, {most_ids}) AS ids FROM (
             SELECT DISTINCT previous_problem_id AS problem_id, doc_id
             FROM {reader.chosen(f"({reader.state_rows(DRIFT, [step])})")}
             WHERE ending IS NOT NULL AND previous_problem_id IN (SELECT unnest($ids))
         ) GROUP BY ALL"""
-        for row in (
-            reader.rows(last_devices, ids=[row["problem_id"] for row in closed]) if closed else ()
-        ):
+        for row in reader.rows(last_devices, ids=[row["problem_id"] for row in closed]):
             found[row["problem_id"]] |= row
     return list(found.values())
 
