@@ -271,3 +271,72 @@ def edge_agent(code=200, **reported):
 def test_an_edge_gateway_conforms_only_if_it_runs_its_deployment(run, twin, paths):
     found = run([twin], preset="azure-twin").rows("leaves", "path", "deviates")
     assert [path for (path,) in found] == paths
+
+
+def edge_twin(module, desired, reported, version=40):
+    taken = {"lastDesiredVersion": version, "lastDesiredStatus": {"code": 200}}
+    properties = {"desired": desired | {"$version": 40}, "reported": reported | taken}
+    return {"deviceId": "gw", "moduleId": module, "properties": properties}
+
+
+@pytest.mark.parametrize("module", ["$edgeHub", "$edgeAgent"])
+@pytest.mark.parametrize("version", [40, 39, 41, None])
+def test_an_edge_module_has_to_have_taken_the_desired_version(run, module, version):
+    desired = {"schemaVersion": "1.2", "integrity": {"header": {}}}
+    desired |= {"routes": {"up": "FROM /*"}, "mqttBroker": {}} if module == "$edgeHub" else {}
+    twin = edge_twin(module, desired, {}, version)
+    report = run([twin], preset="azure-twin", rules={"default_tolerance_ratio": 0.05})
+    drift = [] if version == 40 else [("/lastDesiredVersion",)]
+    assert report.rows("leaves", "path", "deviates") == drift
+    assert report.warnings == []
+
+
+def image(name):
+    return {"settings": {"image": name}}
+
+
+def variable(value):
+    return {"env": {"N": {"value": value}}}
+
+
+@pytest.mark.parametrize(
+    ("desired", "reported", "conforms"),
+    [
+        (image("hub.example/m"), image("hub.example/m:latest"), True),
+        (image("hub.example:5000/m"), image("hub.example:5000/m:latest"), True),
+        (image("m@sha256:ab"), image("m@sha256:ab"), True),
+        (image("$upstream:443/a/m:2"), image("parent.example:443/a/m:2"), True),
+        (image("$upstream:443/m"), image("10.0.0.1:443/m:latest"), True),
+        (image("m"), image("m:2"), False),
+        (image("$upstream:443/m"), image("parent.example:8000/m:latest"), False),
+        (image("$upstream:443/m"), image("parent.example:443/other:latest"), False),
+        (image("$upstream:443/m:2"), image("docker.io/m:2"), False),
+        (image("hub.example:443/m:2"), image("parent.example:443/m:2"), False),
+        (variable(0), variable("0"), True),
+        (variable(1.5), variable("1.5"), True),
+        (variable(True), variable("true"), True),
+        (variable(False), variable("False"), True),
+        (variable(None), variable(""), True),
+        (variable(0), variable("1"), False),
+        (variable("true"), variable("True"), False),
+        (variable(""), {}, False),
+        ({"env": {}}, {}, True),
+        ({"settings": {"createOptions": "null"}}, {"settings": {"createOptions": "{}"}}, True),
+        (image("m") | {"env": 7}, {"settings": {"image": 7}, "env": []}, False),
+    ],
+)
+def test_how_the_edge_agent_respells_a_module(run, desired, reported, conforms):
+    sides = ({"modules": {"m": side | {"type": "docker"}}} for side in (desired, reported))
+    report = run([edge_twin("$edgeAgent", *sides)], preset="azure-twin")
+    assert verdicts(report) == {"gw/$edgeAgent": conforms}
+
+
+def test_the_edge_agent_says_less_of_itself_and_its_secrets_are_masked(run):
+    desired = {"status": "running", "restartPolicy": "always", "version": "1.0"}
+    desired |= {"env": {"DB_PASSWORD": {"value": 731731}}}
+    reported = {"runtimeStatus": "running", "env": {"DB_PASSWORD": {"value": "731732"}}}
+    sides = ({"systemModules": {"edgeAgent": side}} for side in (desired, reported))
+    report = run([edge_twin("$edgeAgent", *sides)], preset="azure-twin")
+    assert report.rows("leaves", "path, target_value, observed_value", "deviates") == [
+        ("/systemModules/edgeAgent/env/DB_PASSWORD/value", "***", "***")
+    ]

@@ -1,7 +1,8 @@
 """Azure IoT Edge, whose two system modules do not report what they were asked in the same words."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from pipeline.base.errors import RecordError
 from pipeline.base.json_text import encode
@@ -10,13 +11,27 @@ from pipeline.read.records import raw
 from pipeline.read.records.raw import Members, is_object, members_of
 
 _NOT_COMPARABLE: dict[str | None, list[Pointer]] = {
-    "$edgeAgent": [("schemaVersion",), ("runtime", "settings", "registryCredentials")],
-    "$edgeHub": [("schemaVersion",), ("routes",), ("storeAndForwardConfiguration",)],
+    "$edgeAgent": [
+        ("schemaVersion",),
+        ("integrity",),
+        ("runtime", "settings", "registryCredentials"),
+        *(("systemModules", "edgeAgent", key) for key in ("status", "restartPolicy", "version")),
+    ],
+    "$edgeHub": [
+        ("schemaVersion",),
+        ("integrity",),
+        ("routes",),
+        ("storeAndForwardConfiguration",),
+        ("mqttBroker",),
+    ],
 }
 """These are never reported, or as "1.0" whatever was desired."""
 _APPLIED = encode({"code": 200})
 _CREATE_OPTIONS = re.compile(r"createOptions([0-9]{2})?")
 """Long ones are cut into several strings: `createOptions`, `createOptions01` and so on."""
+_UPSTREAM = "$upstream"
+"""Stands for the host of a gateway's parent, which the twin does not name."""
+_HOST = re.compile(r"^[^/:]+(?=:[0-9]+/)")
 
 
 def make_comparable(module: str | None, desired: Members, reported: Members) -> None:
@@ -25,36 +40,76 @@ def make_comparable(module: str | None, desired: Members, reported: Members) -> 
         return
     if any(not key.startswith("$") for key in desired):
         desired["lastDesiredStatus"] = _APPLIED
+        if "$version" in desired:
+            desired["lastDesiredVersion"] = desired["$version"]
+    for group in ("modules", "systemModules"):
+        with _opened(group, desired, reported) as modules:
+            for name in modules[0] | modules[1]:
+                with _opened(name, *modules) as sides:
+                    _align_module(*sides)
     for side in (desired, reported):
         for pointer in _NOT_COMPARABLE[module]:
             raw.remove(side, pointer)
-        for group in ("modules", "systemModules"):
-            if is_object(side.get(group)):
-                modules = members_of(side[group], "").items()
-                side[group] = encode(
-                    {name: _module(value, is_desired=side is desired) for name, value in modules}
-                )
 
 
-def _module(value: raw.Value, *, is_desired: bool) -> object:
-    if not is_object(value):
-        return value
-    module = members_of(value, "")
+@contextmanager
+def _opened(key: str, *sides: Members) -> Iterator[list[Members]]:
+    """Yields the object at `key` of each side, and writes back those that were there."""
+    inner = [members_of(side[key], "") if is_object(side.get(key)) else {} for side in sides]
+    yield inner
+    for side, members in zip(sides, inner, strict=True):
+        if members:
+            side[key] = encode(members)
+
+
+def _align_module(desired: Members, reported: Members) -> None:
     # The reported `status` only repeats the desired one.
-    if is_desired and "status" in module:
-        module["runtimeStatus"] = module["status"]
-    if is_object(module.get("settings")):
-        module["settings"] = encode(_with_create_options_opened(members_of(module["settings"], "")))
-    return module
+    if "status" in desired:
+        desired["runtimeStatus"] = desired["status"]
+    with _opened("settings", desired, reported) as settings:
+        _align_images(*settings)
+        for side in settings:
+            _open_create_options(side)
+    with _opened("env", desired, reported) as variables:
+        for name in variables[0]:
+            with _opened(name, *variables) as sides:
+                _align_variable(*sides)
+    if not variables[0]:
+        # A module with no variables may report no `env`.
+        desired.pop("env", None)
 
 
-def _with_create_options_opened(settings: Members) -> Members:
+def _align_images(desired: Members, reported: Members) -> None:
+    """The agent reports `$upstream:443/m` as `parent.example:443/m:latest`."""
+    is_upstream = _image(desired).startswith(f"{_UPSTREAM}:")
+    for side in (desired, reported):
+        if image := _image(side):
+            tag = "" if ":" in image.rpartition("/")[2] else ":latest"
+            side["image"] = encode((_HOST.sub(_UPSTREAM, image) if is_upstream else image) + tag)
+
+
+def _image(settings: Members) -> str:
+    image = settings.get("image")
+    return raw.scalar_text(image).strip() if image and raw.first_byte(image) == raw.QUOTE else ""
+
+
+def _align_variable(desired: Members, reported: Members) -> None:
+    """The agent reports each value as a string: 0 as "0", null as "", true as "true" or "True"."""
+    if "value" not in desired:
+        return
+    is_boolean = bytes(desired["value"]) in (b"true", b"false")
+    for side in (desired, reported):
+        if (value := side.get("value")) is not None:
+            text = "" if raw.is_absent(value) else raw.scalar_text(value)
+            side["value"] = encode(text.lower() if is_boolean else text)
+
+
+def _open_create_options(settings: Members) -> None:
     """The agent writes their JSON anew, with labels added, so it is compared leaf by leaf."""
-    keys = sorted(filter(_CREATE_OPTIONS.fullmatch, settings))
-    if keys:
-        text = "".join(raw.scalar_text(settings[key]) for key in keys).strip() or "{}"
+    if keys := sorted(filter(_CREATE_OPTIONS.fullmatch, settings)):
+        text = "".join(raw.scalar_text(settings[key]) for key in keys).strip()
         with suppress(RecordError):
-            options = raw.as_object(raw.Text(text.encode()), "")
-            settings = {key: value for key, value in settings.items() if key not in keys}
+            options = raw.as_object(raw.Text(b"{}" if text in ("", "null") else text.encode()), "")
+            for key in keys:
+                del settings[key]
             settings["createOptions"] = options
-    return settings
