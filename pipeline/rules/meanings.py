@@ -57,18 +57,25 @@ def _prefix(family: int, mask: str) -> str:
     return f"/{network.prefixlen}"
 
 
-_MAC = re.compile(r"(?ai)H{2}(?::H{2}){5}|H{6}-?H{6}|H{4}([.-])H{4}\1H{4}".replace("H", "[0-9a-f]"))
-_MAC_BY_BYTES = re.compile(r"(?ai)H{1,2}([:-])(?:H{1,2}\1){4}H{1,2}".replace("H", "[0-9a-f]"))
+_MAC = re.compile(
+    r"(?ai)H{2}(?::H{2}){5}|H{6}-?H{6}|(?:0x)?H{16}|H{4}([.:-])H{4}(?:\1H{4}){1,2}".replace(
+        "H", "[0-9a-f]"
+    )
+)
+_MAC_BY_BYTES = re.compile(
+    r"(?ai)H{1,2}([:-])(?:H{1,2}\1){4}(?:(?:H{1,2}\1){2})?H{1,2}".replace("H", "[0-9a-f]")
+)
 
 
 def mac(text: str) -> str | None:
-    """Some tools leave out a byte's leading zero.
+    """Reads six bytes, or the eight of an EUI-64. Some tools leave out a byte's leading zero.
 
-    >>> mac("AABB.CCDD.EEFF"), mac("0-1B-63-84-45-E6")
-    ('aa:bb:cc:dd:ee:ff', '00:1b:63:84:45:e6')
+    >>> mac("AABB.CCDD.EEFF"), mac("0-1B-63-84-45-E6"), mac("0x00124B0001020304")
+    ('aa:bb:cc:dd:ee:ff', '00:1b:63:84:45:e6', '00:12:4b:00:01:02:03:04')
     """
     if _MAC.fullmatch(text):
-        return bytes.fromhex(text.replace(".", "").replace("-", "").replace(":", "")).hex(":")
+        digits = text.lower().removeprefix("0x").replace(".", "").replace("-", "").replace(":", "")
+        return bytes.fromhex(digits).hex(":")
     found = _MAC_BY_BYTES.fullmatch(text)
     return found and ":".join([byte.zfill(2) for byte in text.lower().split(found[1])])
 
@@ -88,18 +95,18 @@ _SECONDS = {
 _GO_TERM = re.compile(rf"({_DECIMAL})({'|'.join(_SECONDS)})")
 _GO = re.compile(rf"[+-]?(?:{_GO_TERM.pattern})++")
 _ISO = re.compile(
-    r"(?a)[+-]?P(?=.)(?:{0}W)?(?:{0}D)?(?:T(?=.)(?:{0}H)?(?:{0}M)?(?:{0}S)?)?".format(
-        r"([0-9]++(?:[.,][0-9]++)?)"
+    r"(?a)[+-]?P(?=.)(?:0++Y)?(?:0++M)?(?:#W)?(?:#D)?(?:T(?=.)(?:#H)?(?:#M)?(?:#S)?)?".replace(
+        "#", r"([0-9]++(?:[.,][0-9]++)?)"
     )
 )
 _ISO_SECONDS = [7 * _SECONDS["d"], *(_SECONDS[unit] for unit in "dhms")]
 
 
 def duration(text: str) -> str | None:
-    """In seconds. Months and years have no fixed length, and so are not read.
+    """In seconds. Months and years have no fixed length, so only 0 of them is read.
 
-    >>> [duration(one) for one in ("1m30s", "PT1.5M", "90", "-1ms", "P1M")]
-    ['90', '90', '90', '-0.001', None]
+    >>> [duration(one) for one in ("1m30s", "PT1.5M", "P0Y0M0DT0H1M30S", "90", "-1ms", "P1M")]
+    ['90', '90', '90', '90', '-0.001', None]
     """
     if _GO.fullmatch(text):
         terms = [(number, _SECONDS[unit]) for number, unit in _GO_TERM.findall(text)]
@@ -129,7 +136,8 @@ def quantity(text: str) -> str | None:
 
 
 def _sum(terms: Iterable[tuple[str, Decimal]], sign: str = "") -> str | None:
-    total = reduce(EXACT.add, [EXACT.multiply(Decimal(number), unit) for number, unit in terms])
+    products = (EXACT.multiply(Decimal(number), unit) for number, unit in terms)
+    total = reduce(EXACT.add, products, Decimal(0))
     return _number(f"{sign}{total:f}")
 
 

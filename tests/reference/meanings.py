@@ -32,7 +32,8 @@ def number(value):
 
 def duration(value):
     go, iso = rf"({DECIMAL})(ns|us|µs|ms|s|m|h|d)", r"(\d+(?:\.\d+)?)([WDHMS])"
-    is_iso = re.fullmatch(r"-?P([\d.]+W)?([\d.]+D)?(T([\d.]+H)?([\d.]+M)?([\d.]+S)?)?", value)
+    fixed_units = r"([\d.]+W)?([\d.]+D)?(T([\d.]+H)?([\d.]+M)?([\d.]+S)?)?"
+    is_iso = re.fullmatch(rf"-?P(0Y)?(0M)?{fixed_units}", value)
     if not (re.fullmatch(rf"[+-]?({go})+", value) or (is_iso and value[-1] not in "PT")):
         return number(value)
     terms = re.findall(iso if is_iso else go, value)
@@ -53,7 +54,8 @@ def ip(value):
 
 
 def mac(value):
-    forms = "xx:xx:xx:xx:xx:xx|xx-xx-xx-xx-xx-xx|xxxx[.]xxxx[.]xxxx|x{12}".replace("x", "[0-9a-f]")
+    eui_48 = "xx:xx:xx:xx:xx:xx|xx-xx-xx-xx-xx-xx|xxxx[.]xxxx[.]xxxx|x{12}"
+    forms = f"{eui_48}|xx(:xx){{7}}|xx(-xx){{7}}|x{{16}}".replace("x", "[0-9a-f]")
     pairs = re.findall("[0-9a-f]{2}", value.lower())
     return Exact(":".join(pairs)) if re.fullmatch(forms, value.lower()) else None
 
