@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline import UsageError
+from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.finding import OwnFiles, find_files
 from pipeline.read.files.formats.csv import CsvTable
 from pipeline.read.files.names import Reading
@@ -110,6 +112,38 @@ def test_a_cell_too_many_costs_its_row_and_a_number_tells_the_latest(run):
     report = run(inputs=file, format="csv", nest=".", latest_by="/seq")
     assert report.rejects() == [(21_000, None, "invalid_record")]
     assert report.rows("leaves", "observed_value", "doc_id = 'd1'") == [("18001",)]
+
+
+OVER = MAX_RECORD_BYTES + 1
+LARGE_CELLS = {
+    "bare": "x" * OVER,
+    "many": "," * 2 * OVER,
+    "quoted, in many lines": '"' + ("d9,1,1" * 20 + '""\r\n') * (OVER // 100) + '"',
+    "cut between two quotes": '"' + "x" * (OVER - 4) + '"",\nd9,1,1\n"',
+    "cut before a quote": "x" * (OVER - 3) + ',"\nd9,1,1\n"',
+}
+
+
+@pytest.mark.parametrize("name", LARGE_CELLS)
+def test_a_row_over_the_limit_costs_only_itself(run, name):
+    large = f"1,{LARGE_CELLS[name]}"
+    file = write("a.csv", f"target.v,observed.v,doc_id\n{large},d1\n1,1,d2\n1,2,d3\n{large},d4")
+    report = run(inputs=file, nest=".")
+    assert report.rejects() == [(1, None, "too_large"), (4, None, "too_large")]
+    assert report.statuses() == [("d2", "/v", "in_tolerance"), ("d3", "/v", "out_of_tolerance")]
+
+
+@pytest.mark.parametrize("end", ["", '2,"Oslo, Kai"\n'])
+def test_a_stray_quote_does_not_pass_for_a_large_cell(run, end):
+    rows = f"1,{'x' * 1000}\n" * (OVER // 1000)
+    with pytest.raises(UsageError, match="a quote from line 3 on has no partner"):
+        run(inputs=write("a.csv", f'doc_id,a\n0,0\n1,"open\n{rows}{end}'), nest=".")
+
+
+@pytest.mark.parametrize(("before", "line"), [("", 1), ("id,site\nd1,Oslo\nd2,", 3)])
+def test_a_header_or_an_inventorys_row_over_the_limit_is_named(run, before, line):
+    with pytest.raises(UsageError, match=f"line {line}: the record is larger than 16 MiB"):
+        run(fleet(2), inventory=write("a.csv", before + "x" * OVER))
 
 
 def test_a_csv_file_as_one_document(run):

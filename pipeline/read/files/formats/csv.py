@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain, compress, islice, repeat
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.streams import chunks_of
 from pipeline.read.files.text import ENDS_INSIDE_A_RECORD
-from pipeline.read.files.units import Chunk, Format, InputFile, Slice
+from pipeline.read.files.units import TOO_LARGE, Chunk, Format, InputFile, Slice
 from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records.addresses import Wanted
@@ -28,12 +29,15 @@ SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x01"
 """For a file of one column, as Python's reader needs some character."""
 _OVERFULL = RecordError("invalid_record", "the row has a cell in a column that has no name")
+_OVERSIZE = ["a row over the limit"]
+"""Stands for the cells of such a row, which are never held."""
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """The first line by which Excel is told the separator."""
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
 """How exports keep Excel from dropping the zeros of `007`."""
 _TOTAL = re.compile(r"(grand )?totals?:?|\([0-9]+ rows?( affected)?\)", re.IGNORECASE)
 """How spreadsheets, and SQL shells, start a last row that is no record."""
+_LINE_ENDS = ("\n", "\r")
 _POWERSHELL = "#TYPE "
 _LINES_LOOKED_AT, _ROWS_A_PIECE, _MOST_NOTES = 200, 128, 10
 _NOT_UTF_8 = 'it is not text in UTF-8; in Excel, save it as "CSV UTF-8"'
@@ -58,15 +62,13 @@ class Csv(Format):
         return Columns(names, decimal_marks=".," if table.separator == ";" else ".")
 
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
-        overfull: set[int] = set()
+        faults: dict[int, RecordError] = {}
         file, before = slice_.file, 0
         table = CsvTable(file, wanted.ids)
-        pieces = _pieces(file, table.rows(overfull.add, wanted.nest))
+        pieces = _pieces(file, table.rows(faults, wanted.nest))
         # Cells get their types later, in JSON.
         for chunk in chunks_of(pieces, wanted, file.location.shown, keep_in_arrow=not wanted.nest):
-            entries = [
-                (n, _OVERFULL if before + n in overfull else entry) for n, entry in chunk.entries
-            ]
+            entries = [(n, faults.get(before + n, entry)) for n, entry in chunk.entries]
             yield chunk._replace(entries=entries)
             before += chunk.length
         self._tally.rows_left_out += table.left_out
@@ -100,35 +102,46 @@ class CsvTable:
         """The rows that are no records, in words."""
 
     def rows(
-        self, on_overfull: Callable[[int], None] | None = None, nest: str | None = None
+        self, faults: dict[int, RecordError] | None = None, nest: str | None = None
     ) -> Iterator[Row]:
         """Yields the names, then each record. Columns with no name have to be empty.
 
-        `on_overfull` takes the number of a record with a cell too many, which is else an error.
+        A record that is too large, or has a cell too many, goes into `faults` by its number.
+        Without `faults` it is an error.
         """
         with _opened(self._file) as text:
-            head = list(islice(text, _LINES_LOOKED_AT))
+            head = []
+            for line_text in islice(text, _LINES_LOOKED_AT):
+                head.append(line_text)
+                if len(line_text) > MAX_RECORD_BYTES:
+                    break
             if "\0" in "".join(head):
                 raise UsageError(_NOT_UTF_8)
             above, self.separator = _find_header(head, self._ids)
             lines = chain(repeat("\n", above), head[above:], text)
             rows = _rows(lines, self.separator, is_piped=self._file.is_piped)
             header_line, header = next(rows, (0, []))
+            if header is _OVERSIZE:
+                raise UsageError(f"line {header_line}: {TOO_LARGE.message}")
             names = [name.strip() for name in header]
             _require_distinct(names, header_line, nest)
             yield header_line, list(filter(None, names))
             unnamed = [not name for name in names]
             for number, (line, cells) in enumerate(self._records(header, rows), start=1):
-                if any(cells[len(names) :]) or any(compress(cells, unnamed)):
+                if cells is _OVERSIZE:
+                    if faults is None:
+                        raise UsageError(f"line {line}: {TOO_LARGE.message}")
+                    faults[number] = TOO_LARGE
+                elif any(cells[len(names) :]) or any(compress(cells, unnamed)):
                     # In the first row, the fault is more likely the header's.
-                    if on_overfull is None or number == 1:
+                    if faults is None or number == 1:
                         raise UsageError(
                             f"line {line} has a cell in a column that line {header_line} gives no"
                             " name. Name the id's column so that any title above the names is"
                             " passed over, put a cell that holds the separator in quotes, and in"
                             " pandas give index=False"
                         )
-                    on_overfull(number)
+                    faults[number] = _OVERFULL
                 yield line, list(compress(chain(cells, repeat("")), names))
 
     def _records(self, header: list[str], below: Iterator[Row]) -> Iterator[Row]:
@@ -139,7 +152,8 @@ class CsvTable:
         ending: list[Row] = []
         for number, (line, cells) in enumerate(rows):
             # SQL shells draw a line under the header.
-            if not number and any(is_id) and not "".join(compress(cells, is_id)).strip("-"):
+            may_be_units = not number and any(is_id) and cells is not _OVERSIZE
+            if may_be_units and not "".join(compress(cells, is_id)).strip("-"):
                 self.left_out.append(f"{self._file.location}:{line}, under the header with no id")
                 continue
             is_a_note = len(header) > 1 and not any(cells[1:]) and 0 < len(ending) < _MOST_NOTES
@@ -167,11 +181,12 @@ def cells_in(line: str, separator: str) -> list[str]:
 
 @contextmanager
 def _opened(file: InputFile) -> Iterator[Iterator[str]]:
+    """Gives the lines. One that is over a record's limit comes in pieces."""
     try:
         with file.location.open() as stream:
             content = pa.CompressedInputStream(stream, file.codec) if file.codec else stream
             with io.TextIOWrapper(content, "utf-8-sig", newline="") as text:
-                yield text
+                yield iter(partial(text.readline, MAX_RECORD_BYTES + 1), "")
     except UnicodeDecodeError:
         raise UsageError(_NOT_UTF_8) from None
 
@@ -212,33 +227,67 @@ def _require_distinct(names: list[str], line: int, nest: str | None) -> None:
         raise UsageError(f"{fault.message}; is line {line} a header?") from None
 
 
-def _rows(text: Iterator[str], separator: str, *, is_piped: bool) -> Iterator[Row]:
-    padding, start, last_line, width = _padding(separator), 1, "", 0
-
-    def tidied() -> Iterator[str]:
-        nonlocal last_line
-        for number, last_line in enumerate(text, start=1):
-            # A row goes on in the next line only within quotes.
-            if number == start:
-                yield padding.sub(r"\1", last_line.removeprefix("\ufeff"))
-            else:
-                yield padding.sub(r"\1", f'"{last_line}')[1:]
-        last_line = ""
-
+def _rows(lines: Iterator[str], separator: str, *, is_piped: bool) -> Iterator[Row]:
+    padding, width = _padding(separator), 0
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    reader = csv.reader(tidied(), delimiter=separator, strict=True)
-    try:
-        for cells in reader:
-            if is_piped and len(cells) < width and not last_line.endswith(("\n", "\r")):
-                raise OSError(ENDS_INSIDE_A_RECORD)
-            if any(cells):
-                width = width or len(cells)
-                yield start, list(map(_without_formula, cells)) if "=" in "".join(cells) else cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        if is_piped and not last_line:
-            raise OSError(ENDS_INSIDE_A_RECORD) from None
-        raise UsageError(f"a quote from line {start} on has no partner ({error})") from None
+    for start, text in _row_texts(lines, separator, is_piped=is_piped):
+        if text is None:
+            yield start, _OVERSIZE
+            continue
+        cells = next(csv.reader([padding.sub(r"\1", text)], delimiter=separator), [])
+        if is_piped and len(cells) < width and not text.endswith(_LINE_ENDS):
+            raise OSError(ENDS_INSIDE_A_RECORD)
+        if any(cells):
+            width = width or len(cells)
+            yield start, list(map(_without_formula, cells)) if "=" in text else cells
+
+
+def _row_texts(
+    lines: Iterator[str], separator: str, *, is_piped: bool
+) -> Iterator[tuple[int, str | None]]:
+    r"""Yields each row with the number of its first line. A row over the limit is None.
+
+    Python's reader cannot pass over a row: it would hold all of it, or give up on the file.
+
+    >>> list(_row_texts(iter(['a,"b\n', 'c""d"\n', '5",e']), ",", is_piped=False))
+    [(1, 'a,"b\nc""d"\n'), (3, '5",e')]
+    """
+    well_formed = _well_formed(separator).fullmatch
+    start, number, size, parts = 1, 1, 0, []
+    # Put before the next line, it makes that line start in the state in which the last one ended.
+    carried = ""
+    for line in lines:
+        line = line if size else line.removeprefix("\ufeff")
+        size += len(line)
+        if size <= MAX_RECORD_BYTES:
+            parts.append(line)
+        number += (has_ended := line.endswith(_LINE_ENDS))
+        is_in_quotes = False
+        if carried or '"' in line:
+            if not (found := well_formed(carried + line)):
+                raise _stray_quote(start)
+            is_in_quotes = bool(found["open"])
+        if is_in_quotes or not has_ended:
+            carried = '"' if is_in_quotes else line[-1:].replace('"', '""')
+        else:
+            yield start, "".join(parts) if size <= MAX_RECORD_BYTES else None
+            start, size, parts, carried = number, 0, [], ""
+    if carried == '"':
+        raise OSError(ENDS_INSIDE_A_RECORD) if is_piped else _stray_quote(start)
+    if size:
+        yield start, "".join(parts) if size <= MAX_RECORD_BYTES else None
+
+
+def _stray_quote(line: int) -> UsageError:
+    return UsageError(f"a quote from line {line} on has no partner")
+
+
+def _well_formed(separator: str) -> re.Pattern[str]:
+    """Matches a line of cells. The group `open` is a quote whose cell goes on in the next line."""
+    cut = re.escape(separator)
+    blanks, quoted = rf"[^\S{cut}\r\n]*+", '(?:[^"]++|"")*+'
+    cell = rf'{blanks}(?:"{quoted}"{blanks}|(?!")[^{cut}\r\n]*+)'
+    return re.compile(rf'(?:{cell}{cut})*+(?:{cell}[\r\n]*|{blanks}(?P<open>"){quoted})')
 
 
 def _padding(separator: str) -> re.Pattern[str]:
@@ -248,7 +297,7 @@ def _padding(separator: str) -> re.Pattern[str]:
     'a b," c, d ",5",e\n'
     """
     cut = re.escape(separator)
-    blank, in_quotes = rf"[^\S{cut}\r\n]", r'("(?:[^"]++|"")*+(?:"|\Z))'
+    blank, in_quotes = rf"[^\S{cut}\r\n]", r'("(?:[^"]++|"")*+")'
     at_the_start = rf"(?<![^{cut}])(?:{blank}*+{in_quotes}|{blank}++)"
     return re.compile(rf"{at_the_start}|(?<!{blank}){blank}++(?![^{cut}\r\n])")
 
