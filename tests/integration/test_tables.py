@@ -152,6 +152,17 @@ def test_delta_and_variants_on_s3(run, s3):
     assert run(inputs="s3://fleet/delta/variants.parquet", **SITE).tables() == twin
 
 
+def test_odd_names_of_a_delta_table_on_s3(run, s3):
+    write_deltalake("twins", pa.Table.from_pylist(RECORDS[:9]))
+    for prefix in ("my twins", "site=a+b/#1", "my%20twins"):
+        s3.put("twins/", f"fleet/odd/{prefix}/", recursive=True)
+    twin = run(RECORDS[:9], day=2, **SITE).tables()
+    for prefix in ("my twins", "site=a+b/#1"):
+        assert run(inputs=f"s3://fleet/odd/{prefix}", **SITE).tables() == twin
+    with pytest.raises(pipeline.UsageError, match="misreads the %20"):
+        run(inputs="s3://fleet/odd/my%20twins")
+
+
 def test_a_cluster_compares_what_this_process_has_read(run, cluster):
     address, _ = cluster
     report = run(inputs=pa.Table.from_pylist(RECORDS), scheduler=address, **SITE)

@@ -4,9 +4,14 @@ import os
 import re
 import shutil
 import sys
+import weakref
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import polars as pl
 import pyarrow as pa
@@ -20,7 +25,14 @@ from pipeline.read.files.formats import DEFAULT_FORMAT
 from pipeline.read.files.streams import Stream
 from pipeline.read.files.units import Format, InputFile
 
+if TYPE_CHECKING:
+    from deltalake import DeltaTable
+
 _LOST_BY_DUCKDB = re.compile(r"\b(JSON|UHUGEINT|BIGNUM|BIT|TIME WITH TIME ZONE)(?=[,)\[]|$)")
+_LOG = "_delta_log"
+_MISREAD_BY_DELTALAKE = re.compile(r"%[0-9A-Fa-f]{2}|\\")
+_UNSUPPORTED = re.compile(r"(?:Kernel|External) error: (?:Transaction failed: )?(Unsupported.*)")
+"""Only by its words is a missing feature told from an outage, as both are a plain `DeltaError`."""
 
 
 def standard_input(format_: Format | None) -> InputFile:
@@ -81,28 +93,61 @@ def _mended(own_types: dict[str, str], field: pa.Field) -> pa.Field:
 
 def delta_table(folder: Location) -> InputFile | None:
     """Returns its current version, which later writes leave as it is. None for any other folder."""
-    if not (folder.is_dir() and (folder / "_delta_log").is_dir()):
+    if not (folder.is_dir() and (folder / _LOG).is_dir()):
         return None
     try:
-        from deltalake import DeltaTable, exceptions
+        from deltalake import exceptions
     except ImportError:
         return None
-    # fsspec takes an endpoint with no TLS as it is given, and deltalake has to be told.
-    is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-    options = {"allow_http": "true"} if is_plain and folder.url else None
+    failure = f"cannot read the Delta table {folder}"
     try:
-        table = DeltaTable(folder.url or folder.path, storage_options=options)
+        table = _opened_delta_table(folder)
         files = pa.table(table.get_add_actions())
+        # This reads no row yet, but meets the features that only a scan lacks.
+        table.scan()
     except exceptions.TableNotFoundError:
         return None
     except (exceptions.DeltaError, OSError) as error:
+        if lacking := _UNSUPPORTED.fullmatch(str(error)):
+            advice = "export its rows to Parquet with the engine that wrote it"
+            raise UsageError(f"{failure} (deltalake says: {lacking[1]}); {advice}") from error
         kind = UsageError if isinstance(error, exceptions.DeltaProtocolError) else TransientError
         # What it says of a damaged log quotes the log, which holds values.
         cause = error if kind is UsageError or isinstance(error, OSError) else type_of(error)
-        raise kind(redact(f"cannot read the Delta table {folder}: {cause}")) from error
+        raise kind(redact(f"{failure}: {cause}")) from error
     file = _no_file(folder, folder.shown.rstrip("/").rpartition("/")[2], Stream(table.scan))
     size = pc.sum(files["size_bytes"], min_count=0).as_py()
     return replace(file, size=size, version=table.version())
+
+
+def _opened_delta_table(folder: Location) -> "DeltaTable":
+    """deltalake takes `my%20twins` for `my twins`, however it is escaped or linked to.
+
+    So such a table is opened in a folder with a plain name, which links to each of its entries.
+    """
+    from deltalake import DeltaTable
+
+    is_misread = _MISREAD_BY_DELTALAKE.search(folder.real_path())
+    if folder.url and is_misread:
+        raise UsageError(
+            f"deltalake misreads the {is_misread[0]} in {folder}; copy the table to another prefix"
+        )
+    if folder.url:
+        # fsspec takes an endpoint with no TLS as it is given, and deltalake has to be told.
+        is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+        options = {"allow_http": "true"} if is_plain else None
+        return DeltaTable(quote(folder.url, safe=":/="), storage_options=options)
+    if not is_misread:
+        return DeltaTable(folder.path)
+    with ExitStack() as stack:
+        links = Path(stack.enter_context(TemporaryDirectory(prefix="twindiff-")))
+        (links / _LOG).symlink_to(Path(folder.path, _LOG))
+        table = DeltaTable(links)
+        # Only now, so that no file of this version is missed.
+        for name in set(os.listdir(folder.path)) - {_LOG}:
+            (links / name).symlink_to(Path(folder.path, name))
+        weakref.finalize(table, stack.pop_all().close)
+    return table
 
 
 def _no_file(location: Location, name: str, format_: Format) -> InputFile:
