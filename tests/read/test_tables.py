@@ -1,6 +1,8 @@
 """Delta tables, VARIANT columns and Python's objects give the rows of their JSONL twins."""
 
+import gc
 import json
+import tempfile
 from datetime import date
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import duckdb
 import fsspec
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
@@ -128,6 +131,56 @@ def test_a_dictionary_of_numbers():
     assert pipeline.explode_documents(rows).rows() == [("7", "/v", "1", "number")]
 
 
+VIEW = pa.string_view()
+
+
+def runs_of(values, *ends):
+    return pa.RunEndEncodedArray.from_arrays(list(ends), values)
+
+
+LAYOUTS = {
+    "list view": pa.array([["a"], ["b", None], None, []], pa.list_view(VIEW)),
+    "list views that overlap": pa.ListViewArray.from_arrays([1, 0], [2, 2], pa.array([1, 2, 3])),
+    "large list view": pa.array([[[1]], [[], None]], pa.large_list_view(pa.list_view(pa.int8()))),
+    "list view of structs": pa.array([[{"a": 1}], []], pa.list_view(pa.struct({"a": pa.int8()}))),
+    "fixed list of views": pa.array([["a"], ["b"]], pa.list_(VIEW, 1)),
+    "map of list views": pa.array([[("k", ["a"])], [], None], pa.map_(VIEW, pa.list_view(VIEW))),
+    "JSON in a view": pa.array(["1", '{"a": 2}', None], pa.json_(VIEW)),
+    "runs of numbers": pc.run_end_encode(pa.array([5, 5, None, 6])),
+    "runs of views": runs_of(pa.array(["x", "y", "z"], VIEW), 1, 1500, 2500),
+    "runs of structs": runs_of(pa.array([{"a": ["x"]}, {"a": []}]), 2, 3),
+    "runs of categories": runs_of(pa.array(["x", "y"]).dictionary_encode(), 2, 3),
+    "list of runs": pa.ListArray.from_arrays([0, 1, 3], pc.run_end_encode(pa.array([5, 5, 6]))),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_layout_of_arrow_gives_the_rows_of_its_values(run, name):
+    column = LAYOUTS[name]
+    values = column.to_pylist(maps_as_pydicts="strict")
+    if "JSON" in name:
+        values = [value and json.loads(value) for value in values]
+    sides = [{"n": 1} if value is None else {"n": 1, "v": value} for value in values]
+    twin = run([pair(f"d{n}", side, side) for n, side in enumerate(sides)], day=2).tables()
+
+    side = pa.StructArray.from_arrays([pa.repeat(1, len(column)), column], ["n", "v"])
+    ids = pc.run_end_encode(pa.array([f"d{n}" for n in range(len(column))]))
+    table = pa.table({"doc_id": ids, "target": side, "observed": side, "unused": column})
+    assert run(inputs=table).tables() == twin
+    if "runs" not in name:
+        pq.write_table(table.set_column(0, "doc_id", pc.run_end_decode(ids)), "f.parquet")
+        assert run(inputs="f.parquet").tables() == twin
+
+
+def test_a_union_is_refused_only_where_it_is_used():
+    members = [pa.array([1]), pa.array(["a"], VIEW)]
+    union = pa.UnionArray.from_sparse(pa.array([1], pa.int8()), members)
+    sides = {"target": ['{"v": 1}'], "observed": ['{"v": 1}']}
+    assert len(pipeline.compare_pairs(pa.table(sides | {"unused": union}))) == 1
+    with pytest.raises(pipeline.UsageError, match=r"'target' .* no counterpart in JSON"):
+        pipeline.compare_pairs(pa.table(sides | {"target": union}))
+
+
 def test_the_frame_functions_take_any_stream():
     table = pa.Table.from_pylist(as_text(RECORDS[:5]))
     leaves = pipeline.compare_pairs(pl.DataFrame(table))
@@ -176,6 +229,34 @@ def test_a_delta_table_that_has_lost_a_file_or_is_given_in_part(cli, run):
         run(inputs="twins", out="other")
 
 
+@pytest.mark.parametrize("name", ["my%20twins", "a%2Fb/twins", "50% #1?", "a\\b"])
+def test_a_delta_table_under_any_name(run, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+    write_deltalake("my twins", pa.Table.from_pylist(fleet(1)))
+    write_deltalake("twins", pa.Table.from_pylist(RECORDS[:9]), partition_by="site")
+    Path(name).parent.mkdir(exist_ok=True)
+    Path("twins").rename(name)
+    files = sorted(Path(name).rglob("*"))
+    assert run(inputs=name, **SITE).tables() == run(RECORDS[:9], day=2, **SITE).tables()
+    gc.collect()
+    assert list(Path(tempfile.gettempdir()).iterdir()) == []
+    assert sorted(Path(name).rglob("*")) == files
+
+
+@pytest.mark.parametrize(
+    ("version", "feature", "named"),
+    [(3, "typeWidening", "TypeWidening"), (3, "unheardOf", "unheardOf"), (4, None, "version 4")],
+)
+def test_a_delta_feature_that_the_reader_lacks_is_no_case_for_a_retry(cli, version, feature, named):
+    write_deltalake("twins", pa.Table.from_pylist(fleet(1)))
+    protocol = {"minReaderVersion": version, "minWriterVersion": 7, "writerFeatures": []}
+    protocol |= {"readerFeatures": [feature], "writerFeatures": [feature]} if feature else {}
+    write_lines(f"twins/_delta_log/{1:020}.json", [{"protocol": protocol}])
+    outcome = cli("run", "twins", "--out", "report")
+    assert outcome.code == 2
+    assert named in outcome.err
+
+
 def as_variants(records):
     """DuckDB reads JSON numbers into a VARIANT as integers and doubles."""
     rows = pa.Table.from_pylist(as_text(records))
@@ -198,6 +279,36 @@ def test_variant_columns_shredded_and_whole(run):
     write_deltalake("twins", as_variants(records))
     for whole in (as_variants(records), "twins"):
         assert run(inputs=whole, **SITE).tables() == twin
+
+
+def test_a_variant_is_never_compared_as_its_encoding(run):
+    twin = run(RECORDS[:5], day=2, **SITE).tables()
+    whole = as_variants(RECORDS[:5]).to_arrow_table()
+    as_variants(RECORDS[:5]).to_parquet("shredded.parquet")
+    for write in (pq.write_table, lambda table, file: pl.DataFrame(table).write_parquet(file)):
+        write(pa.table(whole.columns, whole.column_names), "again.parquet")
+        assert run(inputs="again.parquet", **SITE).tables() == twin
+        write(pq.read_table("shredded.parquet"), "again.parquet")
+        with pytest.raises(pipeline.UsageError, match="'target' is a shredded VARIANT that has"):
+            run(inputs="again.parquet", **SITE)
+
+
+def test_a_struct_that_only_has_a_variants_names():
+    side = [{"message": {"metadata": b"from=7", "value": b"hello"}}]
+    leaves = pipeline.compare_pairs(pa.table({"target": side, "observed": side}))
+    assert leaves["path"].to_list() == ["/message/metadata", "/message/value"]
+
+
+def test_a_null_variant_in_a_map(run):
+    tags = "MAP {'gone': NULL::VARIANT, 'kept': [5]::VARIANT}"
+    side = f"{{'tags': {tags}, 'at': TIMESTAMP '2026-03-01'}}"
+    rows = f"SELECT 'a' AS doc_id, {side} AS target, {side} AS observed, {tags} AS unused"
+    write_deltalake("twins", duckdb.connect().sql(rows))
+    (file,) = Path("twins").glob("*.parquet")
+    pq.write_table(pq.read_table(file), "spark.parquet", use_deprecated_int96_timestamps=True)
+    for given in ("twins", "spark.parquet"):
+        found = run(inputs=given).rows("leaves", "path, target_value", "path LIKE '/tags/%'")
+        assert found == [("/tags/gone", "null"), ("/tags/kept/0", "5")]
 
 
 def test_workers_share_a_file_of_shredded_variants(run):

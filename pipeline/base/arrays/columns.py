@@ -23,17 +23,8 @@ class UnreadableTypeError(Exception):
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """Without the wrappers that do not change what the values mean."""
-    if types.is_dictionary(array.type):
-        return plain(array.dictionary_decode())
-    if isinstance(array.type, pa.OpaqueType) and array.type.type_name == "numeric":
-        # PostgreSQL's driver hands NUMERIC over as text, so that no digit is lost.
-        return pa.json_(TEXT).wrap_array(array.storage.cast(TEXT))
-    if isinstance(array.type, pa.Bool8Type):
-        return array.storage.cast(pa.bool_())
-    if isinstance(array.type, pa.BaseExtensionType) and array.type.extension_name not in _KNOWN:
-        return plain(array.storage)
-    return array
+    """Returns the values of a dictionary, and any other array as it is."""
+    return plain(array.dictionary_decode()) if types.is_dictionary(array.type) else array
 
 
 def is_list(type_: pa.DataType) -> bool:
@@ -133,7 +124,5 @@ def _without_trailing_zeros(times: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(times, r"(\.[0-9]*[1-9])0+$|\.0+$", r"\1")
 
 
-_KNOWN = ("arrow.json", "arrow.uuid", "arrow.opaque", "pandas.period")
-"""What these store is not what they mean. The last two are refused."""
-_CAST_AS_IS = (pa.string(), TEXT, pa.string_view(), pa.bool_(), pa.null())
-_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_CAST_AS_IS = (pa.string(), TEXT, pa.bool_(), pa.null())
+_BINARY = (pa.binary(), pa.large_binary())

@@ -18,7 +18,7 @@ from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.json_text import validated
 from pipeline.base.vocabulary import MAX_RECORD_BYTES, JsonType
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
-from pipeline.read.files.variants import is_shredded, is_variant, variant_text
+from pipeline.read.files.variants import holds_variants, is_shredded, may_be_variant, variant_text
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.bulk import are_valid_objects
 from pipeline.read.records.nesting import nested_columns
@@ -27,8 +27,7 @@ from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
 _NOT_READ = Raw(b"null")
 _MOST_FIELDS = 500
 """The engine pays for each field of a struct in every batch, so wider ones go to it as text."""
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_BYTE_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
@@ -102,12 +101,10 @@ def _naming_the_column(name: str, array: pa.Array, source: str) -> Iterator[None
         yield
     except (columns.UnreadableTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         # Arrow's own messages may quote a value.
-        is_ours = isinstance(error, columns.UnreadableTypeError)
-        cause = (
-            error
-            if is_ours
-            else "its values are not valid for that type, as text that is not UTF-8"
-        )
+        cause = {
+            pa.ArrowInvalid: "its values are not valid for that type, as text that is not UTF-8",
+            pa.ArrowNotImplementedError: "it has no counterpart in JSON",
+        }.get(type(error), error)
         raise UsageError(
             f"{source}: cannot read the column {name!r} of type {array.type}: {cause}"
         ) from None
@@ -128,7 +125,7 @@ def _field_count(type_: pa.DataType) -> int:
 
 def _is_plain_data(type_: pa.DataType) -> bool:
     """Embedded JSON has to be parsed, and dictionaries cannot change within a scratch file."""
-    if isinstance(type_, pa.JsonType) or is_variant(type_) or pa.types.is_dictionary(type_):
+    if isinstance(type_, pa.JsonType) or may_be_variant(type_) or pa.types.is_dictionary(type_):
         return False
     return all(_is_plain_data(type_.field(index).type) for index in range(type_.num_fields))
 
@@ -142,15 +139,15 @@ def _as_text(array: pa.Array) -> pa.Array | None:
     """Writers that know no JSON type store a side as a string, and some as bare bytes."""
     if isinstance(array.type, pa.JsonType):
         array = array.storage
-    elif is_variant(array.type) and not is_shredded(array.type):
+    elif holds_variants(array) and not is_shredded(array.type):
         array = variant_text(array)
-    return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES + _BYTE_TYPES else None
+    return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES else None
 
 
 def to_json(array: pa.Array) -> pa.Array:
     """Null rows stay null. A struct's null field is left out, as it may as well be absent."""
     array = columns.plain(array)
-    if is_variant(array.type):
+    if holds_variants(array):
         return variant_text(array)
     if pa.types.is_struct(array.type):
         return _objects(array)

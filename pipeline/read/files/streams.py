@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from pipeline.base.errors import TransientError, UsageError, type_of
 from pipeline.base.options import ArrowStream
+from pipeline.read.files.arrow_layouts import with_usual_layouts
 from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk, Format, Slice, evenly
 from pipeline.read.records.addresses import Wanted
@@ -37,7 +38,7 @@ class Stream(Format):
         source = slice_.file.location.shown
 
         def as_read(field: pa.Field) -> pa.Field:
-            return _compact(self._mend(field) if wanted.has(field.name) else field)
+            return self._mend(field) if wanted.has(field.name) else field
 
         return chunks_of(_pieces(self._opener, as_read, source), wanted, source)
 
@@ -45,7 +46,7 @@ class Stream(Format):
 def chunks_of(
     pieces: Iterable[pa.RecordBatch], wanted: Wanted, source: str, *, keep_in_arrow: bool = True
 ) -> Iterator[Chunk]:
-    for batch in _of_usual_size(pieces):
+    for batch in _of_usual_size(with_usual_layouts(pieces, wanted)):
         yield chunk_of(batch, wanted, source, keep_in_arrow=keep_in_arrow)
 
 
@@ -109,10 +110,10 @@ def _pieces(
         given, kind = opener(), pa.RecordBatchReader
         with given if isinstance(given, kind) else kind.from_stream(given) as reader:
             kept = [index for index, field in enumerate(reader.schema) if not _is_row_number(field)]
-            schema = pa.schema(as_read(reader.schema[index]) for index in kept)
+            fields = [as_read(reader.schema[index]) for index in kept]
             for batch in reader:
                 for start in range(0, len(batch), _ROWS_A_PIECE):
-                    yield batch.select(kept).slice(start, _ROWS_A_PIECE).cast(schema)
+                    yield _as(fields, batch.select(kept).slice(start, _ROWS_A_PIECE))
                 rows += len(batch)
     except UsageError:
         raise
@@ -126,30 +127,13 @@ def _pieces(
         raise TransientError(f"cannot read {source}{place}: {type_of(error)}") from error
 
 
+def _as(fields: list[pa.Field], batch: pa.RecordBatch) -> pa.RecordBatch:
+    for index, field in enumerate(fields):
+        if field.type != batch[index].type:
+            batch = batch.set_column(index, field, batch[index].cast(field.type))
+    return batch
+
+
 def _is_row_number(field: pa.Field) -> bool:
     """Once rows have been picked out of a pandas frame, its index comes along as a column."""
     return bool(field.name == "__index_level_0__" and pa.types.is_integer(field.type))
-
-
-def _compact(field: pa.Field) -> pa.Field:
-    """A slice of views, or of a dictionary of views, would keep all the text of its batch."""
-    type_, types = field.type, pa.types
-    if types.is_string_view(type_) or types.is_binary_view(type_):
-        type_ = pa.large_string() if types.is_string_view(type_) else pa.large_binary()
-    elif types.is_dictionary(type_):
-        type_ = pa.dictionary(type_.index_type, _compact(field.with_type(type_.value_type)).type)
-    return with_children(field.with_type(type_), _compact)
-
-
-def with_children(field: pa.Field, changed: Callable[[pa.Field], pa.Field]) -> pa.Field:
-    """Changes the fields of a struct, the entries of a map or the elements of a list."""
-    type_ = field.type
-    stored = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
-    before = [stored.field(index) for index in range(stored.num_fields)]
-    after = list(map(changed, before))
-    if after == before:
-        return field
-    if pa.types.is_struct(stored):
-        return field.with_type(pa.struct(after))
-    is_map = pa.types.is_map(stored)
-    return field.with_type(pa.map_(*after[0].type) if is_map else pa.large_list(*after))

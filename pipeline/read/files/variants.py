@@ -6,29 +6,41 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.base.arrays.columns import TEXT, UnreadableTypeError
+from pipeline.base.errors import UsageError
 from pipeline.base.storage import Location
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 _ROWS_AT_ONCE = 128
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_HEADERS = [bytes([flags << 4 | 1]) for flags in range(16) if not flags & 2]
+"""The first byte of `metadata`: version 1, and any flags but the reserved one."""
 
 
-def is_variant(type_: pa.DataType) -> bool:
-    if not pa.types.is_struct(type_):
-        return False
-    headers = (
-        pa.field("metadata", binary, nullable=False) for binary in (pa.binary(), pa.large_binary())
-    )
-    has_its_names = {"metadata"} < set(type_.names) <= {"metadata", "value", "typed_value"}
-    return has_its_names and any(header in list(type_) for header in headers)
+def may_be_variant(type_: pa.DataType) -> bool:
+    """Arrow has no type for it, so it comes as a struct of these names."""
+    names = set(type_.names) if pa.types.is_struct(type_) else set()
+    has_its_names = {"metadata"} < names <= {"metadata", "value", "typed_value"}
+    return has_its_names and len(names) == type_.num_fields and type_["metadata"].type in _BYTES
 
 
 def is_shredded(type_: pa.DataType) -> bool:
     """A writer may keep the commonest members of a VARIANT as columns of their own."""
-    return is_variant(type_) and "typed_value" in type_.names
+    return may_be_variant(type_) and "typed_value" in type_.names
+
+
+def holds_variants(array: pa.Array) -> bool:
+    """A VARIANT's `metadata` is required. Once Polars has made it optional, its bytes tell."""
+    if not may_be_variant(array.type):
+        return False
+    if is_shredded(array.type) or not array.type["metadata"].nullable:
+        return True
+    first_bytes = pc.binary_slice(array.drop_null().field("metadata"), 0, 1)
+    return set(first_bytes.unique().to_pylist()) <= set(_HEADERS)
 
 
 def variant_text(array: pa.Array) -> pa.Array:
@@ -49,11 +61,14 @@ def with_shredded_read(
         if not file.is_local:
             db.register_filesystem(file.fs)
             path = file.fs.unstrip_protocol(path)
-        texts = db.sql(
-            f"SELECT {', '.join(f'#{column + 1}::JSON' for column in columns)}"
-            " FROM read_parquet(?, hive_partitioning = false) LIMIT ? OFFSET ?",
-            params=[glob.escape(path), len(rows), rows.start],
-        ).to_arrow_reader(_ROWS_AT_ONCE)
+        table = db.read_parquet(glob.escape(path), hive_partitioning=False)
+        if bare := [table.columns[index] for index in columns if table.types[index] != "VARIANT"]:
+            raise UsageError(
+                f"{file}: the column {bare[0]!r} is a shredded VARIANT that has lost its"
+                " annotation, as when pyarrow or Polars rewrites a file; give the original"
+            )
+        as_text = table.select(", ".join(f"#{column + 1}::JSON" for column in columns))
+        texts = as_text.limit(len(rows), rows.start).to_arrow_reader(_ROWS_AT_ONCE)
         ahead = texts.schema.empty_table()
         for batch in batches:
             while len(ahead) < len(batch):

@@ -12,13 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import UsageError
-from pipeline.read.files.streams import (
-    chunks_of,
-    decoded_size,
-    dictionaries,
-    usual_bytes,
-    with_children,
-)
+from pipeline.read.files.arrow_layouts import with_children
+from pipeline.read.files.streams import chunks_of, decoded_size, dictionaries, usual_bytes
 from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, evenly
 from pipeline.read.files.variants import is_shredded, with_shredded_read
 from pipeline.read.records.addresses import Wanted
@@ -139,18 +134,20 @@ def int96_in_utc(file: pq.ParquetFile) -> Callable[[pa.RecordBatch], pa.RecordBa
     is_int96 = [column.physical_type == "INT96" for column in file.schema]
     if not any(is_int96):
         return lambda batch: batch
-    leaves = iter(is_int96)
-    schema = pa.schema([_zoned(field, leaves) for field in file.schema_arrow])
-    return lambda batch: batch.cast(schema)
+
+    def in_utc(batch: pa.RecordBatch) -> pa.RecordBatch:
+        leaves = iter(is_int96)
+        return pa.record_batch([_zoned(one, leaves) for one in batch.columns], batch.schema.names)
+
+    return in_utc
 
 
-def _zoned(field: pa.Field, is_int96: Iterator[bool]) -> pa.Field:
-    """Takes one flag for each leaf of the field, as Parquet has one column for each."""
-    type_ = field.type
-    stored = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
-    if not stored.num_fields:
-        return field.with_type(pa.timestamp(stored.unit, "UTC")) if next(is_int96) else field
-    return with_children(field, lambda child: _zoned(child, is_int96))
+def _zoned(array: pa.Array, is_int96: Iterator[bool]) -> pa.Array:
+    """Takes one flag for each leaf of the array's type, as Parquet has one column for each."""
+    stored = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if stored.type.num_fields:
+        return with_children(stored, lambda child: _zoned(child, is_int96))
+    return array.cast(pa.timestamp(stored.type.unit, "UTC")) if next(is_int96) else array
 
 
 def int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:
