@@ -110,7 +110,8 @@ def record_options(text: bytes) -> RecordOptions:
             raise RecordError("too_large", _TOO_COSTLY)
         return RecordOptions.model_validate(options)
     except ValidationError as error:
-        faults = [fault_in_words(detail) for detail in error.errors()[:_OFFENDERS_SHOWN]]
+        details = error.errors()[:_OFFENDERS_SHOWN]
+        faults = [fault_in_words(detail) + _advice_for_a_record(detail) for detail in details]
         raise RecordError("invalid_rules", "; ".join(faults)) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
@@ -172,7 +173,7 @@ def fault_in_words(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -
 def _offender(detail: Mapping[str, Any], data: Any) -> str:
     """A file's messages may quote it, which helps to find one entry among thousands."""
     given = detail["input"]
-    if isinstance(detail.get("ctx", {}).get("error"), NoLeadingSlashError) and "*" not in given:
+    if _is_a_bare_name(detail):
         return f" (for {given!r}, did you mean {pointers.from_dots(given)!r}?)"
     for step in detail["loc"]:
         if isinstance(data, list) or (isinstance(data, dict) and step in data):
@@ -180,3 +181,14 @@ def _offender(detail: Mapping[str, Any], data: Any) -> str:
         if isinstance(data, dict) and isinstance(data.get("field"), str):
             return f" (the entry for {data['field'][:400]})"
     return ""
+
+
+def _advice_for_a_record(detail: Mapping[str, Any]) -> str:
+    """A record's messages quote no value, but they may quote keys."""
+    return f"; write {pointers.from_dots(detail['input'])}" if _is_a_bare_name(detail) else ""
+
+
+def _is_a_bare_name(detail: Mapping[str, Any]) -> bool:
+    """Whether a pattern is written as `firmware` or `pump.rpm`."""
+    error = detail.get("ctx", {}).get("error")
+    return isinstance(error, NoLeadingSlashError) and "*" not in detail["input"]
