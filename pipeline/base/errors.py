@@ -51,5 +51,7 @@ def type_of(error: BaseException) -> str:
 
 def where_it_arose(error: BaseException) -> str:
     """A library's own words may quote the input, and so a secret."""
-    last = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    # `<frozen os>` would not tell whose line has asked for a missing variable.
+    *_, last = (frame for frame in frames if not frame.filename.startswith("<frozen"))
     return f"{type(error).__name__} in {os.path.basename(last.filename)}, line {last.lineno}"

@@ -34,6 +34,9 @@ def serve(
     ] = None,
     price: Annotated[str | None, option("USDC", f"Of one answer. {_PRICE} if not given.")] = None,
     network: Annotated[str | None, option("CHAIN", f"{_NETWORK}, Base, if not given.")] = None,
+    facilitator_auth: Annotated[
+        str | None, option("MODULE:FUNCTION", "Gives the headers for each call to the facilitator.")
+    ] = None,
     facilitator_timeout: Annotated[
         int | None,
         typer.Option(metavar="SECONDS", min=1, max=300, help=f"{_SECONDS} if not given."),
@@ -46,7 +49,7 @@ def serve(
     \b
     Examples:
       twindiff serve --rules rules.yaml
-      twindiff serve --pay-to "$WALLET" --facilitator "$FACILITATOR"
+      twindiff serve --pay-to "$WALLET" --facilitator "$FACILITATOR" --facilitator-auth auth:headers
     """
     try:
         from pipeline.serve.payment import Offer
@@ -62,9 +65,10 @@ def serve(
             _PRICE if price is None else price.removeprefix("$"),
             _NETWORK if network is None else network,
             facilitator_timeout or _SECONDS,
+            facilitator_auth,
             os.environ.get("TWINDIFF_FACILITATOR_TOKEN", "").strip(),
         )
-    elif {pay_to, facilitator, price, network, facilitator_timeout} != {None}:
+    elif {pay_to, facilitator, price, network, facilitator_auth, facilitator_timeout} != {None}:
         raise UsageError("to sell answers, give both --pay-to and --facilitator")
     terms = f"for {offer.price} USDC on {offer.network}" if offer else "for free"
     layout = Layout(labels=parse_labels(label, "POINTER"))

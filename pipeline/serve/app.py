@@ -12,18 +12,22 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 from x402.http.utils import encode_payment_required_header, encode_payment_response_header
+from x402.schemas import SettleResponse
 
 from pipeline.base.errors import RecordError, TransientError, TwindiffError, where_it_arose
 from pipeline.base.json_text import to_json
 from pipeline.serve.comparers import Comparers
 from pipeline.serve.facilitator import RefusedError
-from pipeline.serve.payment import Seller
+from pipeline.serve.payment import MalformedPaymentError, Seller
 from pipeline.serve.schemas import ROUTE, Schema
 
 MAX_BODY_BYTES = 4 << 20
 MOST_AT_ONCE = 64
-"""Each may hold a whole body while it waits."""
-_SECONDS_FOR_A_BODY, _SECONDS_TO_LINGER = 30, 2
+MOST_BYTES_HELD = 64 << 20
+"""In the bodies that arrive or wait, and the answers that are not yet read, together."""
+_PIECE_BYTES = 64 << 10
+"""An answer is sent in such pieces. What fits in one always finds room."""
+SECONDS_FOR_A_BODY, _SECONDS_TO_LINGER = 30, 2
 _JSON = "application/json"
 
 _log = logging.getLogger(__name__)
@@ -61,15 +65,18 @@ class _Endpoint:
     def __init__(self, comparers: Comparers, seller: Seller | None) -> None:
         self._comparers, self._seller = comparers, seller
         self._in_flight = 0
+        self._held: dict[Request, int] = {}
+        """The size of each request's body so far, and then that of its answer."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         request.state.is_read = False
-        response = await self._response(request)
-        if request.state.is_read:
-            await response(scope, receive, send)
-        else:
-            await _send_and_linger(response, receive, send)
+        try:
+            response = await self._response(request)
+            self._held[request] = len(response.body)
+            await _send(response, request, send)
+        finally:
+            self._held.pop(request, None)
 
     async def _response(self, request: Request) -> Response:
         try:
@@ -81,6 +88,8 @@ class _Endpoint:
             return _error(400, fault.reason, fault.message)
         except _NotTakenError as refusal:
             return _error(*refusal.args)
+        except MalformedPaymentError:
+            return _error(400, "invalid_payment", "the header is not an x402 payment in base64")
         except ClientDisconnect:
             return Response(status_code=400)
         except TransientError as error:
@@ -100,8 +109,14 @@ class _Endpoint:
         finally:
             self._in_flight -= 1
 
+    def _hold(self, request: Request, size: int) -> None:
+        self._held[request] = size
+        if size > _PIECE_BYTES and sum(self._held.values()) > MOST_BYTES_HELD:
+            message = f"the requests in flight hold {MOST_BYTES_HELD >> 20} MiB already"
+            raise _NotTakenError(503, "busy", message)
+
     async def _sold(self, request: Request, seller: Seller) -> Response:
-        async def work() -> str:
+        async def work() -> bytes:
             answer = await self._answer(request)
             # A caller who has given up meanwhile must not be charged.
             if await request.is_disconnected():
@@ -114,44 +129,54 @@ class _Endpoint:
         except RefusedError as why:
             terms = seller.demand(str(request.url.replace(query="")), str(why))
             headers = {"PAYMENT-REQUIRED": encode_payment_required_header(terms)}
+            headers |= _payment_response(why.settlement)
             return Response(terms.model_dump_json(exclude_none=True), 402, headers, _JSON)
-        headers = {"PAYMENT-RESPONSE": encode_payment_response_header(receipt)} if receipt else {}
-        return Response(answer, headers=headers, media_type=_JSON)
+        return Response(answer, headers=_payment_response(receipt), media_type=_JSON)
 
-    async def _answer(self, request: Request) -> str:
-        return await self._comparers.answer(await _body_of(request))
+    async def _answer(self, request: Request) -> bytes:
+        answer = await self._comparers.answer(await self._body_of(request))
+        self._hold(request, len(answer))
+        return answer
+
+    async def _body_of(self, request: Request) -> bytes:
+        too_large = 413, "too_large", f"the body is over {MAX_BODY_BYTES >> 20} MiB"
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise _NotTakenError(*too_large)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(SECONDS_FOR_A_BODY):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise _NotTakenError(*too_large)
+                    self._hold(request, len(body))
+        except TimeoutError:
+            message = f"the body took over {SECONDS_FOR_A_BODY} s to arrive"
+            raise _NotTakenError(408, "too_slow", message) from None
+        request.state.is_read = True
+        return bytes(body)
 
 
-async def _body_of(request: Request) -> bytes:
-    too_large = _NotTakenError(413, "too_large", f"the body is over {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_SECONDS_FOR_A_BODY):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        message = f"the body took over {_SECONDS_FOR_A_BODY} s to arrive"
-        raise _NotTakenError(408, "too_slow", message) from None
-    request.state.is_read = True
-    return bytes(body)
-
-
-async def _send_and_linger(response: Response, receive: Receive, send: Send) -> None:
-    """Closing on a caller who is still sending would reset the connection, and lose the refusal."""
+async def _send(response: Response, request: Request, send: Send) -> None:
+    """Each piece waits until the caller has taken the last, so no copy of the answer piles up."""
     head = {"status": response.status_code, "headers": response.raw_headers}
     await send({"type": "http.response.start", **head})
-    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    for start in range(0, len(response.body), _PIECE_BYTES):
+        piece = response.body[start : start + _PIECE_BYTES]
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+    # Closing on a caller who is still sending would reset the connection, and lose the refusal.
     with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS_TO_LINGER):
-            while (await receive()).get("more_body"):
+            while not request.state.is_read and (await request.receive()).get("more_body"):
                 pass
     await send({"type": "http.response.body"})
 
 
+def _payment_response(settlement: SettleResponse | None) -> dict[str, str]:
+    return {"PAYMENT-RESPONSE": encode_payment_response_header(settlement)} if settlement else {}
+
+
 def _error(status: int, reason: str, message: str) -> Response:
     body = to_json({"error": {"reason": reason, "message": message}})
-    return Response(body, status, {"Retry-After": "1"} if status == 503 else None, _JSON)
+    headers = {503: {"Retry-After": "1"}, 408: {"Connection": "close"}}.get(status)
+    return Response(body, status, headers, _JSON)

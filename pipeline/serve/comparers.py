@@ -31,6 +31,13 @@ CPU_SECONDS = 5
 _TOO_COSTLY = RecordError(
     "too_large", f"the request takes over {CPU_SECONDS} s to compare; use simpler patterns"
 )
+MAX_ANSWER_BYTES = 8 << 20
+"""Each row repeats the id and its whole path, so a request of 30 kB could ask for more."""
+_TOO_LONG = RecordError(
+    "too_large",
+    f"the answer would be over {MAX_ANSWER_BYTES >> 20} MiB; shorten the id or the keys, or compare"
+    " the documents in parts",
+)
 _MOST_GROWTH = 2
 """A process is replaced once it has needed so many times the memory that it started with."""
 _NOTHING_TO_COMPARE = b'{"target": {}, "observed": {}}'
@@ -51,7 +58,7 @@ class _Process(NamedTuple):
 
 
 class _Reply(NamedTuple):
-    outcome: str | Exception
+    outcome: bytes | Exception
     about_the_rules: Sequence[str] = ()
     has_grown: bool = False
 
@@ -77,7 +84,7 @@ class Comparers:
         while not self._idle.empty():
             self._idle.get_nowait().helper.stop()
 
-    async def answer(self, request: bytes) -> str:
+    async def answer(self, request: bytes) -> bytes:
         """Returns JSON. Raises `RecordError` for a bad request, and `TransientError` for a loss."""
         outcome, about_the_rules, _ = await self._reply(request)
         for warning in about_the_rules:
@@ -119,7 +126,8 @@ def _compared(task: tuple[bytes, Settings]) -> _Reply:
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     try:
         answer, about_the_rules = diff_request(request, book, settings.layout, today())
-        reply = _Reply(to_json(answer), about_the_rules)
+        text = to_json(answer).encode()
+        reply = _Reply(text if len(text) <= MAX_ANSWER_BYTES else _TOO_LONG, about_the_rules)
     except RecordError as fault:
         reply = _Reply(fault.bare())
     except Exception as error:

@@ -1,55 +1,86 @@
 """The service that checks payments and settles them on the chain, and what its replies mean.
 
-Its replies may quote our token or a payment, so none reaches a caller or the log.
+Its replies may quote our token or a payment, so only a reason's code and a transaction's hash are
+passed on. They are not read by the `x402` package, whose models require members that Coinbase's
+facilitator leaves out.
 """
 
+import asyncio
 import logging
 import re
-from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 import httpx
-from pydantic import ValidationError
-from x402.http import FacilitatorConfig, HTTPFacilitatorClient
-from x402.mechanisms.evm import constants
 from x402.schemas import (
     PaymentPayload,
     PaymentRequirements,
     SettleResponse,
     SupportedResponse,
-    VerifyResponse,
+    VerifyRequest,
 )
 
 from pipeline.base.errors import TransientError, UsageError
-
-Verdict = TypeVar("Verdict", VerifyResponse, SettleResponse)
+from pipeline.serve.credentials import Credentials, Step
 
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
-_FAILURES = (httpx.HTTPError, ValueError)
-_KNOWN_REASONS = {
-    "insufficient_funds",
-    *(reason for name, reason in vars(constants).items() if name.startswith("ERR_")),
-}
+_WITH_A_VERDICT, _NOT_LET_IN = (200, 400, 402), (401, 403)
+_SHORTEST_SECRET = 8
+_CODE = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}")
+_HASH = re.compile(r"0x[0-9a-fA-F]{64}")
+
+# Each facilitator has codes of its own, which are made of the same words.
+_UNCONFIRMED = re.compile("pending|confirmation|receipt")
+"""A transaction was sent, and its fate is not known."""
+_CLEAR_REFUSAL = re.compile(
+    "insufficient|already_used|signature|valid_(before|after)|expired|mismatch"
+    "|revert|transaction_(failed|state)|failed_onchain"
+)
+"""The payment is no good, or the chain has turned it down. No money has moved."""
 
 _log = logging.getLogger(__name__)
 
 
 class RefusedError(Exception):
-    """The payment is no good. The message is for the caller."""
+    """The payment is no good. The message is for the caller, and so is a failed settlement."""
+
+    def __init__(self, message: str, settlement: SettleResponse | None = None) -> None:
+        super().__init__(message)
+        self.settlement = settlement
+
+
+class _NoReplyError(TransientError):
+    """The request may have arrived."""
+
+
+class _Reply(NamedTuple):
+    status: int
+    members: dict[str, Any]
+    """Empty if the body is no JSON object."""
+    secrets: list[str]
+    """The words of the headers that we sent."""
+
+    def text(self, name: str) -> str:
+        """Returns "" for a member that is absent, is no string, or quotes our credentials."""
+        value = self.members.get(name)
+        is_safe = isinstance(value, str) and not any(word in value for word in self.secrets)
+        return str(value) if is_safe else ""
+
+    def code(self, name: str) -> str | None:
+        return code if _CODE.fullmatch(code := self.text(name)) else None
+
+    @property
+    def trouble(self) -> str:
+        if self.status == 200:
+            return "the facilitator's answer is not x402"
+        return f"the facilitator answered with the status {self.status}"
 
 
 class Facilitator:
-    def __init__(self, url: str, token: str, seconds: float) -> None:
+    def __init__(self, url: str, credentials: Credentials, seconds: float) -> None:
         if not _is_a_base_url(url):
             raise UsageError("--facilitator takes a URL with https:// or http://, and no query")
-        if not re.fullmatch("[!-~]*", token):
-            raise UsageError("TWINDIFF_FACILITATOR_TOKEN has a blank, or a character beyond ASCII")
-        self._http = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {token}"} if token else None,
-            timeout=seconds,
-            event_hooks={"response": [_raise_for_status]},
-        )
-        self._client = HTTPFacilitatorClient(FacilitatorConfig(url=url, http_client=self._http))
+        self._http = httpx.AsyncClient(base_url=url, timeout=seconds)
+        self._credentials, self._seconds = credentials, seconds
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -57,11 +88,12 @@ class Facilitator:
     async def require(self, terms: PaymentRequirements) -> None:
         """One that is down may come back, so that is only a warning."""
         try:
-            reply = await self._http.get(f"{self._client.url}/supported", timeout=5)
-            kinds = SupportedResponse.model_validate_json(reply.content).kinds
-        except _FAILURES as error:
-            advice = "check --facilitator and TWINDIFF_FACILITATOR_TOKEN"
-            _log.warning("%s; payments get 503 until it works: %s", _trouble(error), advice)
+            reply = await self._ask("supported", timeout=5)
+            kinds = SupportedResponse.model_validate(reply.members).kinds
+        except (TransientError, ValueError) as error:
+            trouble = error if isinstance(error, TransientError) else reply.trouble
+            advice = "check --facilitator, and its token or --facilitator-auth"
+            _log.warning("%s; payments get 503 until it works: %s", trouble, advice)
             return
         wanted = (2, terms.scheme, terms.network)
         if wanted not in ((kind.x402_version, kind.scheme, kind.network) for kind in kinds):
@@ -69,35 +101,81 @@ class Facilitator:
 
     async def verify(self, payment: PaymentPayload, terms: PaymentRequirements) -> None:
         """Raises `RefusedError`, or `TransientError` if there is no verdict."""
-        try:
-            verdict = await _verdict(self._client.verify(payment, terms), VerifyResponse)
-        except _FAILURES as error:
-            raise TransientError(_trouble(error)) from None
-        if not verdict.is_valid:
-            raise _refusal(verdict.invalid_reason)
+        reply = await self._ask("verify", json=_question(payment, terms))
+        is_valid = reply.members.get("isValid")
+        if is_valid is False and reply.status in _WITH_A_VERDICT:
+            raise _refusal(reply.code("invalidReason"))
+        if is_valid is not True or reply.status != 200:
+            raise TransientError(reply.trouble)
 
     async def settle(
         self, payment: PaymentPayload, terms: PaymentRequirements
     ) -> SettleResponse | None:
         """Returns the receipt, or None if the money may have moved. Raises if it surely has not."""
         try:
-            verdict = await _verdict(self._client.settle(payment, terms), SettleResponse)
-        except _FAILURES as error:
-            is_turned_away = isinstance(error, httpx.HTTPStatusError) and (
-                not error.response.is_server_error
-            )
-            if is_turned_away or isinstance(error, _NEVER_SENT):
-                raise TransientError(_trouble(error)) from None
-            trouble = _trouble(error)
-        else:
-            if verdict.success:
-                wanted = {"success", "transaction", "network", "payer"}
-                return SettleResponse(**verdict.model_dump(include=wanted, by_alias=False))
-            if verdict.error_reason != constants.ERR_SETTLEMENT_PENDING:
-                raise _refusal(verdict.error_reason)
-            trouble = "the transaction is pending"
-        _log.warning("an answer was given, and whether it was settled is not known: %s", trouble)
+            outcome = _settlement(await self._ask("settle", json=_question(payment, terms)), terms)
+        except _NoReplyError as error:
+            outcome = str(error)
+        if isinstance(outcome, SettleResponse):
+            return outcome
+        _log.warning("an answer was given, and whether it was settled is not known: %s", outcome)
         return None
+
+    async def _ask(self, step: Step, **options: Any) -> _Reply:
+        # The seller's function may wait for a key store, which must not hold up other callers.
+        signing = asyncio.to_thread(self._credentials.headers, step)
+        try:
+            headers = await asyncio.wait_for(signing, self._seconds)
+        except TimeoutError:
+            raise TransientError(f"--facilitator-auth took over {self._seconds} s") from None
+        try:
+            method = "GET" if step == "supported" else "POST"
+            response = await self._http.request(method, step, headers=headers, **options)
+        except httpx.HTTPError as error:
+            kind = TransientError if isinstance(error, _NEVER_SENT) else _NoReplyError
+            raise kind(f"the facilitator did not answer ({type(error).__name__})") from None
+        try:
+            body = response.json()
+        except ValueError:
+            body = None
+        words = " ".join(headers.values()).split()
+        secrets = [word for word in words if len(word) >= _SHORTEST_SECRET]
+        return _Reply(response.status_code, body if isinstance(body, dict) else {}, secrets)
+
+
+def _settlement(reply: _Reply, terms: PaymentRequirements) -> SettleResponse | str:
+    """Returns the receipt, or why it is not known whether the buyer has paid. Raises if not."""
+    success = None if reply.status in _NOT_LET_IN else reply.members.get("success")
+    transaction, reason = reply.text("transaction"), reply.code("errorReason")
+    if success is True and reply.status == 200:
+        payer = reply.text("payer") or None
+        return SettleResponse(
+            success=True, transaction=transaction, network=terms.network, payer=payer
+        )
+    if success is False:
+        hash_ = transaction if _HASH.fullmatch(transaction) else ""
+        is_clear = _CLEAR_REFUSAL.search(reason or "")
+        # Some write 0x or 0x00… where there is no transaction.
+        if _UNCONFIRMED.search(reason or "") or (transaction.strip("0x") and not is_clear):
+            return f"{hash_ or 'the transaction'} is not confirmed ({reason or 'no reason'})"
+        if is_clear or reply.status in _WITH_A_VERDICT:
+            failed = SettleResponse(
+                success=False, error_reason=reason, transaction=hash_, network=terms.network
+            )
+            raise _refusal(reason, failed)
+    if 300 <= reply.status < 500:
+        raise TransientError(reply.trouble)
+    return reply.trouble
+
+
+def _question(payment: PaymentPayload, terms: PaymentRequirements) -> dict[str, Any]:
+    """Verifying and settling take the same."""
+    question = VerifyRequest(x402_version=2, payment_payload=payment, payment_requirements=terms)
+    return question.model_dump(mode="json", exclude_none=True)
+
+
+def _refusal(reason: str | None, settlement: SettleResponse | None = None) -> RefusedError:
+    return RefusedError("the payment was refused" + (f": {reason}" if reason else ""), settlement)
 
 
 def _is_a_base_url(text: str) -> bool:
@@ -107,36 +185,3 @@ def _is_a_base_url(text: str) -> bool:
         return False
     is_reachable = url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16
     return bool(is_reachable) and not (url.query or url.fragment)
-
-
-async def _raise_for_status(response: httpx.Response) -> None:
-    """The package's own error has the status only within its text."""
-    await response.aread()
-    response.raise_for_status()
-
-
-async def _verdict(asking: Awaitable[Verdict], model: type[Verdict]) -> Verdict:
-    """A verdict against a payment may come with the status 400 or 402."""
-    try:
-        return await asking
-    except httpx.HTTPStatusError as error:
-        if error.response.status_code not in (400, 402):
-            raise
-        try:
-            return model.model_validate_json(error.response.content)
-        except ValidationError:
-            raise error from None
-
-
-def _refusal(reason: str | None) -> RefusedError:
-    return RefusedError(
-        "the payment was refused" + (f": {reason}" if reason in _KNOWN_REASONS else "")
-    )
-
-
-def _trouble(error: Exception) -> str:
-    if isinstance(error, httpx.HTTPStatusError):
-        return f"the facilitator answered with the status {error.response.status_code}"
-    if isinstance(error, httpx.HTTPError):
-        return f"the facilitator did not answer ({type(error).__name__})"
-    return "the facilitator's answer is not x402"

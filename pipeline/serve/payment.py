@@ -1,8 +1,8 @@
 """Sells answers by x402: states the terms, and sees that one payment buys one answer.
 
-The `x402` package reads and writes every message. Its middleware is not used, as it charges for a
-redirect, works on a payment as often as it is sent, and withholds an answer that was paid for
-when settling times out.
+The `x402` package reads and writes a buyer's messages. Its middleware is not used, as it charges
+for a redirect, works on a payment as often as it is sent, and withholds an answer that was paid
+for when settling times out.
 """
 
 import re
@@ -27,6 +27,7 @@ from x402.schemas import (
 )
 
 from pipeline.base.errors import TransientError, UsageError
+from pipeline.serve.credentials import Credentials
 from pipeline.serve.facilitator import Facilitator, RefusedError
 from pipeline.serve.schemas import DESCRIPTION, EXAMPLE, Schema, brief
 
@@ -38,6 +39,10 @@ _REMEMBERED = 100_000
 """An older payment is left to the chain, which has long known that it is spent."""
 
 
+class MalformedPaymentError(Exception):
+    """The header holds no payment at all."""
+
+
 @dataclass(frozen=True)
 class Offer:
     """The flags of `twindiff serve` that are about payment."""
@@ -47,13 +52,15 @@ class Offer:
     price: str
     network: str
     facilitator_timeout: float
+    facilitator_auth: str | None
     token: str = field(repr=False)
 
 
 class Seller:
     def __init__(self, offer: Offer, request_schema: Schema) -> None:
         self.terms = _terms_of(offer)
-        self.facilitator = Facilitator(offer.facilitator, offer.token, offer.facilitator_timeout)
+        credentials = Credentials(offer.token, offer.facilitator_auth)
+        self.facilitator = Facilitator(offer.facilitator, credentials, offer.facilitator_timeout)
         # With the whole schema, the headers would pass the 4 KiB that some proxies allow.
         self._listing = declare_discovery_extension(
             input=EXAMPLE, input_schema=brief(request_schema), body_type="json"
@@ -69,8 +76,8 @@ class Seller:
         )
 
     async def sell(
-        self, header: str | None, work: Callable[[], Awaitable[str]]
-    ) -> tuple[str, SettleResponse | None]:
+        self, header: str | None, work: Callable[[], Awaitable[bytes]]
+    ) -> tuple[bytes, SettleResponse | None]:
         """Returns the answer, and the receipt if there is one. Raises `RefusedError` for a 402.
 
         If `work` raises or the facilitator is away, nothing is charged and the payment stays good.
@@ -102,16 +109,15 @@ class Seller:
             payment = decode_payment_signature_header(header)
             # What Python reads but cannot write, such as half a surrogate pair, fails here.
             payment.model_dump_json()
+            if not isinstance(payment, PaymentPayload) or payment.x402_version != 2:
+                raise RefusedError("the payment is not of x402 version 2")
+            is_on_our_terms = x402ResourceServer().find_matching_requirements([self.terms], payment)
+            if not is_on_our_terms or is_permit2_payload(payment.payload):
+                raise RefusedError("the payment is on other terms than these")
             signed = ExactEIP3009Payload.from_dict(payment.payload).authorization
-            identity = int(signed.from_address, 16), int(signed.nonce, 16)
+            return payment, (int(signed.from_address, 16), int(signed.nonce, 16))
         except (ValueError, TypeError, AttributeError, RecursionError):
-            raise RefusedError("the payment cannot be read") from None
-        if not isinstance(payment, PaymentPayload) or payment.x402_version != 2:
-            raise RefusedError("the payment is not of x402 version 2")
-        is_on_our_terms = x402ResourceServer().find_matching_requirements([self.terms], payment)
-        if not is_on_our_terms or is_permit2_payload(payment.payload):
-            raise RefusedError("the payment is on other terms than these")
-        return payment, identity
+            raise MalformedPaymentError from None
 
 
 def _terms_of(offer: Offer) -> PaymentRequirements:

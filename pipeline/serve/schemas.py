@@ -32,7 +32,10 @@ EXAMPLE = {
 }
 
 _REFUSALS = {
-    400: f"The request is not valid. The reason is one of {', '.join(get_args(Reason)[:5])}.",
+    400: (
+        "The request is not valid, or its answer would be too large. The reason is one of"
+        f" {', '.join(get_args(Reason)[:5])}, or invalid_payment where answers are sold."
+    ),
     408: "The body did not arrive in time.",
     413: "The body is too large.",
     503: "The server is busy, or cannot take payments. Try again after Retry-After.",

@@ -16,11 +16,13 @@ from pipeline.read.layout import Layout, check_layout
 from pipeline.rules.files import load_rules, pack_rules
 from pipeline.serve.app import app_of
 from pipeline.serve.comparers import Comparers, Settings
+from pipeline.serve.connections import Connection
 from pipeline.serve.payment import Offer, Seller
 from pipeline.serve.schemas import ROUTE, openapi, request_schema
 
 _SECONDS_TO_FINISH = 300
-"""A caller who never reads the answer would else keep the server from stopping."""
+"""A facilitator that never ends its reply would else keep the server from stopping."""
+_SEND_BUFFER_BYTES = 256 << 10
 
 
 def serve(
@@ -55,7 +57,7 @@ class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         config = uvicorn.Config(
             app,
-            http="h11",  # The other parser has no limit on the size of headers.
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -78,6 +80,8 @@ def _bound(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         raise UsageError(f"cannot listen on {host}, port {port}: {error}") from None
-    # Its connections inherit this. Without it, each body would wait 40 ms behind its headers.
+    # Its connections inherit these. Without the first, a body would wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The kernel would else hold megabytes for each caller who does not read.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener

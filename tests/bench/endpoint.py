@@ -16,7 +16,7 @@ import psutil
 from pipeline.serve.schemas import EXAMPLE
 from tests.bench import inputs
 from tests.bench.measure import resident
-from tests.serve import support
+from tests.serve import slow_callers, support
 
 RELEASE = "def4c54"
 CALLS, CLIENTS, SECONDS = 100, 64, 60
@@ -26,6 +26,7 @@ def endpoint(rounds):
     with support.endpoint() as server:
         one_pair(server, 5 * rounds)
         under_load(server)
+    under_siege()
 
 
 def one_pair(server, rounds):
@@ -71,6 +72,17 @@ def under_load(server):
         is_over.set()
         for status, count in sorted(sum(counts, Counter()).items()):
             print(f"{count:,} answers with the status {status}")
+
+
+def under_siege():
+    print(
+        f"\n{f'{slow_callers.CALLERS} callers, of whom each':28}{'seconds':>8}  MiB of the server"
+    )
+    for kind in slow_callers.KINDS:
+        with support.endpoint() as server:
+            seconds, before, at_most = slow_callers.besiege(server, [kind])
+            server.post(EXAMPLE).raise_for_status()
+        print(f"{kind:28}{seconds[kind]:8.0f}  {before} to {at_most}", flush=True)
 
 
 def with_new_rules(number):

@@ -113,7 +113,7 @@ def buyer(server, chain, usdc):
 
 def test_the_buyer_in_the_manual(server, buyer):
     def buy(url, request):
-        script = write("buy.py", *blocks("endpoint.md", "python"))
+        script = write("buy.py", blocks("endpoint.md", "python")[0])
         environment = os.environ | {"WALLET_KEY": buyer.account.key.to_0x_hex()}
         command = [sys.executable, script, url, request]
         return subprocess.check_output(command, env=environment, text=True)

@@ -19,6 +19,11 @@ from tests.support import start, wait_until
 NETWORK, PAYEE = "eip155:8453", "0x" + "ab" * 20
 
 
+def with_long_rows(key_length):
+    """A request of 20 kB, whose answer has 2,000 rows of 1.4 kB and the key."""
+    return {"doc_id": "d" * 1000, "target": {"k" * key_length: [1] * 1999}, "observed": {"v": 1}}
+
+
 class Server:
     def __init__(self, process, log, client):
         self.process, self._log, self.client = process, log, client
@@ -73,7 +78,7 @@ class Facilitator:
     """
 
     def __init__(self, **steps):
-        self.steps, self.instead, self.calls, self.tokens = steps, {}, [], set()
+        self.steps, self.instead, self.calls, self.headers = steps, {}, [], []
         self._port = 0
 
     def __enter__(self):
@@ -89,7 +94,7 @@ class Facilitator:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                facilitator.tokens.add(self.headers["Authorization"])
+                facilitator.headers.append(self.headers)
                 if reply := facilitator.reply(self.path.strip("/"), json.loads(body or "{}")):
                     self.send_response(reply[0])
                     self.end_headers()
@@ -114,4 +119,4 @@ class Facilitator:
     def reset(self):
         self.instead.clear()
         self.calls.clear()
-        self.tokens.clear()
+        self.headers.clear()

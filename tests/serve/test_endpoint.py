@@ -15,11 +15,13 @@ import jsonschema
 import psutil
 import pytest
 
-from pipeline.serve.app import MAX_BODY_BYTES, MOST_AT_ONCE
+from pipeline.serve.app import MAX_BODY_BYTES, MOST_AT_ONCE, MOST_BYTES_HELD
+from pipeline.serve.comparers import MAX_ANSWER_BYTES
+from pipeline.serve.connections import MOST_CONNECTIONS
 from pipeline.serve.schemas import EXAMPLE, ROUTE
 from tests.docs.test_manual import blocks
 from tests.engine.test_cases import CASES, POLICIES
-from tests.serve.support import endpoint
+from tests.serve.support import endpoint, with_long_rows
 from tests.support import SAMPLES, is_listening, pair, wait_until, write
 
 BODY = json.dumps(EXAMPLE).encode()
@@ -161,6 +163,61 @@ def test_what_diff_refuses_gets_400_with_no_value(server, flags, cli, name):
     assert len(response.text) < 5000
     refused = cli("diff", write("request.json", response.request.content), *flags)
     assert refused.err.startswith(f"error: request.json: {reason}: ")
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [
+        ({"ignore_fields": ["firmware"]}, "; write /firmware"),
+        ({"tolerances": [{"field": "pump.pressure_bar", "unit": "bar"}]}, "/pump/pressure_bar"),
+    ],
+)
+def test_a_bare_name_is_told_how_to_be_a_pattern(server, option, advice):
+    response = server.post(EXAMPLE | option)
+    assert reason_of(response) == (400, "invalid_rules")
+    assert response.json()["error"]["message"].endswith(advice)
+
+
+def test_an_answer_has_a_limit(server):
+    assert 0.9 < len(server.post(with_long_rows(2600)).content) / MAX_ANSWER_BYTES <= 1
+    refused = server.post(with_long_rows(3000))
+    assert reason_of(refused) == (400, "too_large")
+    assert "over 8 MiB" in refused.text
+
+
+def test_answers_that_are_not_read_leave_room_for_small_requests_only(server):
+    large = json.dumps(with_long_rows(2600)).encode()
+    with ExitStack() as stack:
+        for _ in range(MOST_BYTES_HELD // MAX_ANSWER_BYTES):
+            unread = stack.enter_context(server.begin(len(large), start=large))
+            assert unread.recv(12) == b"HTTP/1.1 200"
+        assert reason_of(server.post(large)) == (503, "busy")
+        medium = json.dumps(with_long_rows(1)).encode()
+        assert stack.enter_context(server.begin(len(medium), start=medium)).recv(1)
+        assert reason_of(server.post(BODY.ljust(MAX_BODY_BYTES))) == (503, "busy")
+        assert server.post(EXAMPLE).status_code == 200
+    wait_until(lambda: server.post(large).status_code == 200)
+
+
+def test_a_connection_too_many_is_closed(server):
+    address = "127.0.0.1", server.client.base_url.port
+    with ExitStack() as stack:
+        *_, last = (
+            stack.enter_context(socket.create_connection(address, 5))
+            for _ in range(MOST_CONNECTIONS + 1)
+        )
+        assert last.recv(1) == b""
+    wait_until(lambda: len(psutil.Process(server.process.pid).net_connections()) < 9)
+    assert server.post(EXAMPLE).status_code == 200
+
+
+def test_requests_that_are_sent_ahead_are_answered_but_do_not_pile_up(server):
+    one = f"POST {ROUTE} HTTP/1.1\r\nHost: t\r\nContent-Length: {len(BODY)}\r\n\r\n".encode() + BODY
+    last = one.replace(b"Host", b"Connection: close\r\nHost")
+    with server.begin(len(BODY), start=BODY + one + last) as few, few.makefile("rb") as answers:
+        assert answers.read().count(b"HTTP/1.1 200") == 3
+    with server.begin(len(BODY), start=BODY) as many, pytest.raises(ConnectionError):
+        many.sendall(one * 50_000)
 
 
 def test_the_largest_body_is_answered_and_one_more_byte_is_not(server):
