@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 _LOST_BY_DUCKDB = re.compile(r"\b(JSON|UHUGEINT|BIGNUM|BIT|TIME WITH TIME ZONE)(?=[,)\[]|$)")
 _LOG = "_delta_log"
 _MISREAD_BY_DELTALAKE = re.compile(r"%[0-9A-Fa-f]{2}|\\")
-_UNSUPPORTED = re.compile(r"(?:Kernel|External) error: (?:Transaction failed: )?(Unsupported.*)")
+_UNSUPPORTED = re.compile(
+    r"\w+ error: (?:Transaction failed: )?(Unsupported.*(?i:feature|version).*)"
+)
 """Only by its words is a missing feature told from an outage, as both are a plain `DeltaError`."""
 
 

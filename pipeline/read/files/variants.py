@@ -23,9 +23,10 @@ _HEADERS = [bytes([flags << 4 | 1]) for flags in range(16) if not flags & 2]
 
 def may_be_variant(type_: pa.DataType) -> bool:
     """Arrow has no type for it, so it comes as a struct of these names."""
-    names = set(type_.names) if pa.types.is_struct(type_) else set()
-    has_its_names = {"metadata"} < names <= {"metadata", "value", "typed_value"}
-    return has_its_names and len(names) == type_.num_fields and type_["metadata"].type in _BYTES
+    if not pa.types.is_struct(type_):
+        return False
+    has_its_names = {"metadata"} < set(type_.names) <= {"metadata", "value", "typed_value"}
+    return has_its_names and all(one.type in _BYTES for one in type_ if one.name != "typed_value")
 
 
 def is_shredded(type_: pa.DataType) -> bool:
