@@ -331,6 +331,25 @@ def test_how_the_edge_agent_respells_a_module(run, desired, reported, conforms):
     assert verdicts(report) == {"gw/$edgeAgent": conforms}
 
 
+@pytest.mark.parametrize("status", ["running", "failed"])
+def test_the_edge_agent_itself_has_to_run_on_a_gateway_with_no_modules(run, status):
+    desired = {"modules": {}, "systemModules": {"edgeAgent": {"type": "docker"}}}
+    reported = {"systemModules": {"edgeAgent": {"type": "docker", "runtimeStatus": status}}}
+    report = run([edge_twin("$edgeAgent", desired, reported)], preset="azure-twin")
+    assert verdicts(report) == {"gw/$edgeAgent": status == "running"}
+
+
+def test_an_extra_edge_module_can_be_forbidden(run):
+    sides = {"modules": {"m": image("m:1")}}, {"modules": {"m": image("m:1"), "x": image("x:1")}}
+    twins, rules = (
+        [edge_twin("$edgeAgent", *sides)],
+        {"forbid_unexpected": ["/modules/*/settings/image"]},
+    )
+    assert run(twins, preset="azure-twin").rows("leaves", "path", "deviates") == []
+    report = run(twins, preset="azure-twin", rules=rules)
+    assert report.rows("leaves", "path", "deviates") == [("/modules/x/settings/image",)]
+
+
 def test_the_edge_agent_says_less_of_itself_and_its_secrets_are_masked(run):
     desired = {"status": "running", "restartPolicy": "always", "version": "1.0"}
     desired |= {"env": {"DB_PASSWORD": {"value": 731731}}}

@@ -46,37 +46,41 @@ def make_comparable(module: str | None, desired: Members, reported: Members) -> 
         with _opened(group, desired, reported) as modules:
             for name in modules[0] | modules[1]:
                 with _opened(name, *modules) as sides:
-                    _align_module(*sides)
+                    _align_module(name, *sides)
     for side in (desired, reported):
         for pointer in _NOT_COMPARABLE[module]:
             raw.remove(side, pointer)
 
 
 @contextmanager
-def _opened(key: str, *sides: Members) -> Iterator[list[Members]]:
-    """Yields the object at `key` of each side, and writes back those that were there."""
+def _opened(key: str, desired: Members, reported: Members) -> Iterator[list[Members]]:
+    """Yields the object at `key` of each side, and writes back what has become of it."""
+    sides = desired, reported
     inner = [members_of(side[key], "") if is_object(side.get(key)) else {} for side in sides]
     yield inner
     for side, members in zip(sides, inner, strict=True):
         if members:
             side[key] = encode(members)
+    # An empty `env` or `modules` asks for nothing, and need not be reported.
+    if is_object(desired.get(key)) and not inner[0]:
+        del desired[key]
 
 
-def _align_module(desired: Members, reported: Members) -> None:
+def _align_module(name: str, desired: Members, reported: Members) -> None:
     # The reported `status` only repeats the desired one.
     if "status" in desired:
         desired["runtimeStatus"] = desired["status"]
+    elif name == "edgeAgent" and desired and "runtimeStatus" in reported:
+        # A deployment has no status for the agent itself, which always has to run.
+        desired["runtimeStatus"] = encode("running")
     with _opened("settings", desired, reported) as settings:
         _align_images(*settings)
         for side in settings:
             _open_create_options(side)
     with _opened("env", desired, reported) as variables:
-        for name in variables[0]:
-            with _opened(name, *variables) as sides:
+        for variable in list(variables[0]):
+            with _opened(variable, *variables) as sides:
                 _align_variable(*sides)
-    if not variables[0]:
-        # A module with no variables may report no `env`.
-        desired.pop("env", None)
 
 
 def _align_images(desired: Members, reported: Members) -> None:
