@@ -58,7 +58,7 @@ def _prefix(family: int, mask: str) -> str:
 
 
 _MAC = re.compile(
-    r"(?ai)H{2}(?::H{2}){5}|H{6}-?H{6}|(?:0x)?H{16}|H{4}([.:-])H{4}(?:\1H{4}){1,2}".replace(
+    r"(?ai)H{2}(?::H{2}){5}|H{6}-H{6}|(?:0x)?H{12}(?:H{4})?|H{4}([.:-])H{4}(?:\1H{4}){1,2}".replace(
         "H", "[0-9a-f]"
     )
 )
