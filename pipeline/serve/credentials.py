@@ -3,6 +3,7 @@
 A function's errors may quote a key, so only their type and their place are told.
 """
 
+import inspect
 import os
 import pkgutil
 import re
@@ -38,14 +39,14 @@ class Credentials:
         """Calls the function anew each time, as a signed token may be good for one call only."""
         try:
             given = self._create_headers()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise TransientError(f"--facilitator-auth raised {where_it_arose(error)}") from error
         try:
             steps = _BY_STEP.validate_python(vars(given) if type(given) is AuthHeaders else given)
         except ValidationError:
             raise TransientError(
-                "the function of --facilitator-auth has to return headers in ASCII for each call,"
-                ' as {"verify": {"Authorization": "..."}, "settle": {...}, "supported": {...}}'
+                "the function of --facilitator-auth has to return headers, in strings of ASCII, for"
+                ' each call, as {"verify": {"Authorization": "..."}, "settle": …, "supported": …}'
             ) from None
         # To the `x402` package, `list` is the older name of `supported`.
         headers = steps.get(step, steps.get("list", {}) if step == "supported" else {})
@@ -59,12 +60,16 @@ def _imported(name: str) -> Callable[[], object]:
     sys.path.insert(0, folder := os.getcwd())
     try:
         function: Callable[[], object] = pkgutil.resolve_name(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         is_about_names = isinstance(error, ImportError | AttributeError | SyntaxError)
         cause = error if is_about_names else where_it_arose(error)
         raise UsageError(f"--facilitator-auth cannot load {name}: {cause}") from error
     finally:
         sys.path.remove(folder)
-    if not callable(function):
-        raise UsageError(f"--facilitator-auth names {name}, which is no function")
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} has to be a function that takes no arguments") from None
+    if inspect.iscoroutinefunction(function):
+        raise UsageError(f"{name} has to be a plain function, not an async one")
     return function

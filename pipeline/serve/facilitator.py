@@ -145,24 +145,24 @@ class Facilitator:
 
 def _settlement(reply: _Reply, terms: PaymentRequirements) -> SettleResponse | str:
     """Returns the receipt, or why it is not known whether the buyer has paid. Raises if not."""
-    success = None if reply.status in _NOT_LET_IN else reply.members.get("success")
-    transaction, reason = reply.text("transaction"), reply.code("errorReason")
+    if reply.status in _NOT_LET_IN:
+        raise TransientError(reply.trouble)
+    success, transaction = reply.members.get("success"), reply.text("transaction")
     if success is True and reply.status == 200:
         payer = reply.text("payer") or None
         return SettleResponse(
             success=True, transaction=transaction, network=terms.network, payer=payer
         )
-    if success is False:
-        hash_ = transaction if _HASH.fullmatch(transaction) else ""
-        is_clear = _CLEAR_REFUSAL.search(reason or "")
-        # Some write 0x or 0x00… where there is no transaction.
-        if _UNCONFIRMED.search(reason or "") or (transaction.strip("0x") and not is_clear):
-            return f"{hash_ or 'the transaction'} is not confirmed ({reason or 'no reason'})"
-        if is_clear or reply.status in _WITH_A_VERDICT:
-            failed = SettleResponse(
-                success=False, error_reason=reason, transaction=hash_, network=terms.network
-            )
-            raise _refusal(reason, failed)
+    reason, hash_ = reply.code("errorReason"), transaction if _HASH.fullmatch(transaction) else ""
+    is_clear = _CLEAR_REFUSAL.search(reason or "")
+    # Some write 0x or 0x00… where there is no transaction.
+    if _UNCONFIRMED.search(reason or "") or (transaction.strip("0x") and not is_clear):
+        return f"{hash_ or 'the transaction'} is not confirmed ({reason or 'no reason'})"
+    if success is False and (is_clear or reply.status in _WITH_A_VERDICT):
+        failed = SettleResponse(
+            success=False, error_reason=reason, transaction=hash_, network=terms.network
+        )
+        raise _refusal(reason, failed)
     if 300 <= reply.status < 500:
         raise TransientError(reply.trouble)
     return reply.trouble

@@ -16,7 +16,7 @@ from pipeline.read.layout import Layout, check_layout
 from pipeline.rules.files import load_rules, pack_rules
 from pipeline.serve.app import app_of
 from pipeline.serve.comparers import Comparers, Settings
-from pipeline.serve.connections import Connection
+from pipeline.serve.connections import SECONDS_FOR_HEADERS, Connection
 from pipeline.serve.payment import Offer, Seller
 from pipeline.serve.schemas import ROUTE, openapi, request_schema
 
@@ -63,6 +63,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             log_level="error",
             access_log=False,  # It would hold whatever callers put into URLs.
+            timeout_keep_alive=SECONDS_FOR_HEADERS,
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         super().__init__(config)

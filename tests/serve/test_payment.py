@@ -193,6 +193,8 @@ REPLIES = [
     ("settle", (400, failed("settle_exact_node_failure", transaction=HASH)), 200),
     ("settle", (200, failed("unheard_of", transaction=HASH, network=NETWORK)), 200),
     ("settle", (200, failed(TOKEN, transaction=HASH)), 200),
+    ("settle", (400, {"errorType": "unheard_of", "transaction": HASH}), 200),
+    ("settle", (202, RECEIPT), 200),
     ("settle", (500, TOKEN), 200),
     ("settle", (500, FAILED), 200),
     ("settle", (200, TOKEN), 200),
@@ -267,7 +269,7 @@ numbers = itertools.count()
 
 def headers():
     if os.path.exists("locked"):
-        raise PermissionError("key-in-an-error")
+        raise SystemExit("key-in-an-error")
     while os.path.exists("slow"):
         time.sleep(0.01)
     number = next(numbers)
@@ -299,7 +301,7 @@ def test_each_call_to_the_facilitator_is_signed_anew(facilitator, payment):
         write("slow", "")
         payment["payload"]["authorization"]["nonce"] = "0x01"
         assert server.post(EXAMPLE, header_of(payment)).status_code == 503
-        assert "--facilitator-auth raised PermissionError in signer.py, line 7" in server.log
+        assert "--facilitator-auth raised SystemExit in signer.py, line 7" in server.log
         assert "--facilitator-auth took over 2 s" in server.log
         assert "key-in-an-error" not in server.log
 
@@ -313,12 +315,15 @@ def test_each_call_to_the_facilitator_is_signed_anew(facilitator, payment):
         ("auth:headers", "", "has no attribute 'headers'"),
         ("auth:headers", f"headers = '{TOKEN}' +", "invalid syntax (auth.py, line 1)"),
         ("auth:headers", "import os; os.environ['NO_KEY']", "KeyError in auth.py, line 1"),
-        ("auth:headers", f"headers = '{TOKEN}'", "which is no function"),
+        ("auth:headers", f"headers = '{TOKEN}'", "has to be a function"),
+        ("auth:headers", "def headers(step): pass", "that takes no arguments"),
+        ("auth:headers", "async def headers(): pass", "not an async one"),
+        ("auth:headers", f"import sys; sys.exit('{TOKEN}')", "SystemExit in auth.py, line 1"),
         ("auth:headers", f"headers = lambda: int('{TOKEN}')", "ValueError in auth.py, line 1"),
         ("auth:headers", f"headers = lambda: {{'Key': '{TOKEN}'}}", '{"verify": {'),
-        ("auth:headers", "headers = lambda: {'verify': {'Key': 'a\\nb'}}", "headers in ASCII"),
+        ("auth:headers", "headers = lambda: {'verify': {'Key': 'a\\nb'}}", "strings of ASCII"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_function_that_cannot_sign_stops_the_start(cli, facilitator, name, source, message):
     write("auth.py", source)
