@@ -34,6 +34,8 @@ class Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._drop_in(None)
+        # As a cycle, the connection would keep its buffers until garbage is next collected.
+        self.app = self._routes
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:

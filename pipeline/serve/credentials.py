@@ -46,7 +46,7 @@ class Credentials:
         except ValidationError:
             raise TransientError(
                 "the function of --facilitator-auth has to return headers, in strings of ASCII, for"
-                ' each call, as {"verify": {"Authorization": "..."}, "settle": …, "supported": …}'
+                ' each call: {"verify": {"Authorization": "..."}, "settle": ..., "supported": ...}'
             ) from None
         # To the `x402` package, `list` is the older name of `supported`.
         headers = steps.get(step, steps.get("list", {}) if step == "supported" else {})
