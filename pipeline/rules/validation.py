@@ -101,7 +101,8 @@ def _with_both(one: Expectation, other: Expectation) -> Expectation:
         raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
 
-def record_options(text: bytes) -> RecordOptions:
+def record_options(text: bytes, *, for_its_sender: bool = False) -> RecordOptions:
+    """Only the record's own sender is shown a pattern of it, and never a report."""
     try:
         options = _EXACT_JSON.decode(text.decode())
         if policy := [name for name in options if name not in RecordOptions.model_fields]:
@@ -111,7 +112,7 @@ def record_options(text: bytes) -> RecordOptions:
         return RecordOptions.model_validate(options)
     except ValidationError as error:
         details = error.errors()[:_OFFENDERS_SHOWN]
-        faults = [fault_in_words(detail) + _advice_for_a_record(detail) for detail in details]
+        faults = [fault_in_words(one) + (_advice(one) if for_its_sender else "") for one in details]
         raise RecordError("invalid_rules", "; ".join(faults)) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
@@ -183,8 +184,7 @@ def _offender(detail: Mapping[str, Any], data: Any) -> str:
     return ""
 
 
-def _advice_for_a_record(detail: Mapping[str, Any]) -> str:
-    """A record's messages quote no value, but they may quote keys."""
+def _advice(detail: Mapping[str, Any]) -> str:
     return f"; write {pointers.from_dots(detail['input'])}" if _is_a_bare_name(detail) else ""
 
 
