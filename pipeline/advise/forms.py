@@ -15,7 +15,8 @@ from pipeline.advise.fields import Fields, find_sides, is_number, rank_as_id
 from pipeline.base.errors import UsageError
 from pipeline.base.pointers import Pointer
 from pipeline.base.yaml_text import YamlError, YamlText
-from pipeline.read.files.formats.csv import SEPARATORS, cells_in
+from pipeline.read.files.formats.csv import SEPARATORS
+from pipeline.read.files.formats.csv_rows import cells_in
 from pipeline.read.files.text import read_blocks
 from pipeline.read.files.units import InputFile, Slice, reading
 from pipeline.read.layout import PresetName

@@ -1,10 +1,9 @@
 """CSV, as spreadsheets save it and as people type it: for records, and for the inventory."""
 
-import csv
 import io
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress, islice, repeat
 
@@ -13,8 +12,8 @@ import pyarrow as pa
 from pipeline.base.arrays.columns import TEXT
 from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
+from pipeline.read.files.formats.csv_rows import OVERSIZE, Row, cells_in, rows_in
 from pipeline.read.files.streams import chunks_of
-from pipeline.read.files.text import ENDS_INSIDE_A_RECORD
 from pipeline.read.files.units import TOO_LARGE, Chunk, Format, InputFile, Slice
 from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally
@@ -22,22 +21,14 @@ from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.columns import Columns
 from pipeline.read.records.nesting import tree_of
 
-Row = tuple[int, list[str]]
-"""The line on which it starts, and its cells."""
-
 SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x01"
 """For a file of one column, as Python's reader needs some character."""
 _OVERFULL = RecordError("invalid_record", "the row has a cell in a column that has no name")
-_OVERSIZE = ["a row over the limit"]
-"""Stands for the cells of such a row, which are never held."""
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """The first line by which Excel is told the separator."""
-_TEXT_FORMULA = re.compile(r'="([^"]*)"')
-"""How exports keep Excel from dropping the zeros of `007`."""
 _TOTAL = re.compile(r"(grand )?totals?:?|\([0-9]+ rows?( affected)?\)", re.IGNORECASE)
 """How spreadsheets, and SQL shells, start a last row that is no record."""
-_LINE_ENDS = ("\n", "\r")
 _POWERSHELL = "#TYPE "
 _LINES_LOOKED_AT, _ROWS_A_PIECE, _MOST_NOTES = 200, 128, 10
 _NOT_UTF_8 = 'it is not text in UTF-8; in Excel, save it as "CSV UTF-8"'
@@ -119,16 +110,16 @@ class CsvTable:
                 raise UsageError(_NOT_UTF_8)
             above, self.separator = _find_header(head, self._ids)
             lines = chain(repeat("\n", above), head[above:], text)
-            rows = _rows(lines, self.separator, is_piped=self._file.is_piped)
+            rows = rows_in(lines, self.separator, is_piped=self._file.is_piped)
             header_line, header = next(rows, (0, []))
-            if header is _OVERSIZE:
+            if header is OVERSIZE:
                 raise UsageError(f"line {header_line}: {TOO_LARGE.message}")
             names = [name.strip() for name in header]
             _require_distinct(names, header_line, nest)
             yield header_line, list(filter(None, names))
             unnamed = [not name for name in names]
             for number, (line, cells) in enumerate(self._records(header, rows), start=1):
-                if cells is _OVERSIZE:
+                if cells is OVERSIZE:
                     if faults is None:
                         raise UsageError(f"line {line}: {TOO_LARGE.message}")
                     faults[number] = TOO_LARGE
@@ -152,7 +143,7 @@ class CsvTable:
         ending: list[Row] = []
         for number, (line, cells) in enumerate(rows):
             # SQL shells draw a line under the header.
-            may_be_units = not number and any(is_id) and cells is not _OVERSIZE
+            may_be_units = not number and any(is_id) and cells is not OVERSIZE
             if may_be_units and not "".join(compress(cells, is_id)).strip("-"):
                 self.left_out.append(f"{self._file.location}:{line}, under the header with no id")
                 continue
@@ -169,14 +160,6 @@ class CsvTable:
         if ending:
             notes = " and the notes below it" if ending[1:] else ""
             self.left_out.append(f"{self._file.location}:{ending[0][0]}, a total{notes}")
-
-
-def cells_in(line: str, separator: str) -> list[str]:
-    """Takes one line by itself, which may be a title with a stray quote."""
-    with suppress(csv.Error):
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        return [_without_formula(cell.strip()) for cell in cells]
-    return []
 
 
 @contextmanager
@@ -225,85 +208,6 @@ def _require_distinct(names: list[str], line: int, nest: str | None) -> None:
             tree_of(numbers, nest, lambda name: f"column {numbers[name]}")
     except RecordError as fault:
         raise UsageError(f"{fault.message}; is line {line} a header?") from None
-
-
-def _rows(lines: Iterator[str], separator: str, *, is_piped: bool) -> Iterator[Row]:
-    padding, width = _padding(separator), 0
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    for start, text in _row_texts(lines, separator, is_piped=is_piped):
-        if text is None:
-            yield start, _OVERSIZE
-            continue
-        cells = next(csv.reader([padding.sub(r"\1", text)], delimiter=separator), [])
-        if is_piped and len(cells) < width and not text.endswith(_LINE_ENDS):
-            raise OSError(ENDS_INSIDE_A_RECORD)
-        if any(cells):
-            width = width or len(cells)
-            yield start, list(map(_without_formula, cells)) if "=" in text else cells
-
-
-def _row_texts(
-    lines: Iterator[str], separator: str, *, is_piped: bool
-) -> Iterator[tuple[int, str | None]]:
-    r"""Yields each row with the number of its first line. A row over the limit is None.
-
-    Python's reader cannot pass over a row: it would hold all of it, or give up on the file.
-
-    >>> list(_row_texts(iter(['a,"b\n', 'c""d"\n', '5",e']), ",", is_piped=False))
-    [(1, 'a,"b\nc""d"\n'), (3, '5",e')]
-    """
-    well_formed = _well_formed(separator).fullmatch
-    start, number, size, parts = 1, 1, 0, []
-    # Put before the next line, it makes that line start in the state in which the last one ended.
-    carried = ""
-    for line in lines:
-        line = line if size else line.removeprefix("\ufeff")
-        size += len(line)
-        if size <= MAX_RECORD_BYTES:
-            parts.append(line)
-        number += (has_ended := line.endswith(_LINE_ENDS))
-        is_in_quotes = False
-        if carried or '"' in line:
-            if not (found := well_formed(carried + line)):
-                raise _stray_quote(start)
-            is_in_quotes = bool(found["open"])
-        if is_in_quotes or not has_ended:
-            carried = '"' if is_in_quotes else line[-1:].replace('"', '""')
-        else:
-            yield start, "".join(parts) if size <= MAX_RECORD_BYTES else None
-            start, size, parts, carried = number, 0, [], ""
-    if carried == '"':
-        raise OSError(ENDS_INSIDE_A_RECORD) if is_piped else _stray_quote(start)
-    if size:
-        yield start, "".join(parts) if size <= MAX_RECORD_BYTES else None
-
-
-def _stray_quote(line: int) -> UsageError:
-    return UsageError(f"a quote from line {line} on has no partner")
-
-
-def _well_formed(separator: str) -> re.Pattern[str]:
-    """Matches a line of cells. The group `open` is a quote whose cell goes on in the next line."""
-    cut = re.escape(separator)
-    blanks, quoted = rf"[^\S{cut}\r\n]*+", '(?:[^"]++|"")*+'
-    cell = rf'{blanks}(?:"{quoted}"{blanks}|(?!")[^{cut}\r\n]*+)'
-    return re.compile(rf'(?:{cell}{cut})*+(?:{cell}[\r\n]*|{blanks}(?P<open>"){quoted})')
-
-
-def _padding(separator: str) -> re.Pattern[str]:
-    r"""Matches the white space around cells. What is in quotes, group 1, is to stay as it is.
-
-    >>> _padding(",").sub(r"\1", ' a b , " c, d " ,5" ,e \n')
-    'a b," c, d ",5",e\n'
-    """
-    cut = re.escape(separator)
-    blank, in_quotes = rf"[^\S{cut}\r\n]", r'("(?:[^"]++|"")*+")'
-    at_the_start = rf"(?<![^{cut}])(?:{blank}*+{in_quotes}|{blank}++)"
-    return re.compile(rf"{at_the_start}|(?<!{blank}){blank}++(?![^{cut}\r\n])")
-
-
-def _without_formula(cell: str) -> str:
-    return formula[1] if (formula := _TEXT_FORMULA.fullmatch(cell)) else cell
 
 
 def _separator(head: list[str]) -> str:
