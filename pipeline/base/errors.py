@@ -28,12 +28,18 @@ class TwindiffWarning(UserWarning):
 class RecordError(Exception):
     """One record is bad. It becomes a row of `rejects`, so the message never quotes it."""
 
-    def __init__(self, reason: Reason, cause: str, detail: str | None = None) -> None:
-        """Many records may share a `cause`. The `detail` is this record's own, as a position."""
-        super().__init__(reason, cause, detail)
+    def __init__(
+        self, reason: Reason, cause: str, detail: str | None = None, advised: str | None = None
+    ) -> None:
+        """Many records may share a `cause`. The `detail` is this record's own, as a position.
+
+        `advised` is the cause with advice that quotes the record, and so only for its sender.
+        """
+        super().__init__(reason, cause, detail, advised)
         self.reason: Reason = reason
         self.cause = cause
         self.detail = detail
+        self.advised = advised
 
     @property
     def message(self) -> str:
@@ -41,7 +47,7 @@ class RecordError(Exception):
 
     def bare(self) -> "RecordError":
         """Returns a copy to keep: a raised error holds on to its stack, and so to the record."""
-        return RecordError(self.reason, self.cause, self.detail)
+        return RecordError(self.reason, self.cause, self.detail, self.advised)
 
 
 def type_of(error: BaseException) -> str:

@@ -33,7 +33,6 @@ from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import RecordOptions
 from pipeline.rules.usage import Usage
-from pipeline.rules.validation import record_options
 
 _WHY_NOT_JUDGED = {
     "silent": "the observed document is empty, so there is nothing to judge",
@@ -86,10 +85,7 @@ def _difference(
 ) -> tuple[Difference, Usage]:
     (comparison,) = compare(batch_of_one(record, name), book, run_date)
     for fault in comparison.faults.values():
-        if fault.reason == "invalid_rules" and record.options:
-            # This raises the same fault, with advice.
-            record_options(record.options, for_its_sender=True)
-        raise fault.bare()
+        raise RecordError(fault.reason, fault.advised or fault.cause, fault.detail)
 
     rows = comparison.rows[[column.name for column in LEAVES.columns if column.name != "doc_id"]]
     named = {"doc_id": comparison.pairs["doc_id"][0].as_py()}

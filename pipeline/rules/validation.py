@@ -101,8 +101,7 @@ def _with_both(one: Expectation, other: Expectation) -> Expectation:
         raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
 
-def record_options(text: bytes, *, for_its_sender: bool = False) -> RecordOptions:
-    """Only the record's own sender is shown a pattern of it, and never a report."""
+def record_options(text: bytes) -> RecordOptions:
     try:
         options = _EXACT_JSON.decode(text.decode())
         if policy := [name for name in options if name not in RecordOptions.model_fields]:
@@ -112,8 +111,9 @@ def record_options(text: bytes, *, for_its_sender: bool = False) -> RecordOption
         return RecordOptions.model_validate(options)
     except ValidationError as error:
         details = error.errors()[:_OFFENDERS_SHOWN]
-        faults = [fault_in_words(one) + (_advice(one) if for_its_sender else "") for one in details]
-        raise RecordError("invalid_rules", "; ".join(faults)) from None
+        cause = "; ".join(map(fault_in_words, details))
+        advised = "; ".join(fault_in_words(detail) + _advice(detail) for detail in details)
+        raise RecordError("invalid_rules", cause, advised=advised) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
 
