@@ -164,11 +164,12 @@ async def _send(response: Response, request: Request, send: Send) -> None:
     for start in range(0, len(response.body), _PIECE_BYTES):
         piece = response.body[start : start + _PIECE_BYTES]
         await send({"type": "http.response.body", "body": piece, "more_body": True})
-    # Closing on a caller who is still sending would reset the connection, and lose the refusal.
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_SECONDS_TO_LINGER):
-            while not request.state.is_read and (await request.receive()).get("more_body"):
-                pass
+    if not request.state.is_read:
+        # Closing on a caller who is still sending would reset the connection, and lose the refusal.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_LINGER):
+                while (await request.receive()).get("more_body"):
+                    pass
     await send({"type": "http.response.body"})
 
 

@@ -27,7 +27,9 @@ def with_usual_layouts(
     unusual: list[int] | None = None
     for batch in batches:
         if unusual is None:
-            unusual = [index for index, type_ in enumerate(batch.schema.types) if _is_odd(type_)]
+            unusual = [
+                index for index, type_ in enumerate(batch.schema.types) if _is_unusual(type_)
+            ]
         for index in unusual:
             name = batch.schema.field(index).name
             column = _usual(batch[index]) if wanted.has(name) else pa.nulls(len(batch))
@@ -35,16 +37,16 @@ def with_usual_layouts(
         yield batch
 
 
-def _is_odd(type_: pa.DataType) -> bool:
-    """Views are, as a slice of them would keep all the text of its batch."""
+def _is_unusual(type_: pa.DataType) -> bool:
+    """A string view counts too, as a slice of it would keep all the text of its batch."""
     if types.is_dictionary(type_):
-        return _is_odd(type_.value_type)
+        return _is_unusual(type_.value_type)
     return (
         isinstance(type_, pa.BaseExtensionType | pa.ListViewType | pa.LargeListViewType)
         or types.is_string_view(type_)
         or types.is_binary_view(type_)
         or types.is_run_end_encoded(type_)
-        or any(_is_odd(type_.field(index).type) for index in range(type_.num_fields))
+        or any(_is_unusual(type_.field(index).type) for index in range(type_.num_fields))
     )
 
 
@@ -52,7 +54,7 @@ def _usual(array: pa.Array) -> pa.Array:
     type_ = array.type
     if types.is_string_view(type_) or types.is_binary_view(type_):
         return array.cast(TEXT if types.is_string_view(type_) else pa.large_binary())
-    if not _is_odd(type_) or types.is_union(type_):
+    if not _is_unusual(type_) or types.is_union(type_):
         return array
     if isinstance(type_, pa.BaseExtensionType):
         return _without_extension(array)
@@ -67,7 +69,7 @@ def _usual(array: pa.Array) -> pa.Array:
 
 
 def _without_extension(array: pa.Array) -> pa.Array:
-    """JSON and UUIDs keep theirs."""
+    """Returns what an extension type stores. JSON and UUIDs keep their types."""
     type_ = array.type
     # PostgreSQL's driver hands NUMERIC over as text, so that no digit is lost.
     is_numeric = isinstance(type_, pa.OpaqueType) and type_.type_name == "numeric"

@@ -27,7 +27,7 @@ from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
 _NOT_READ = Raw(b"null")
 _MOST_FIELDS = 500
 """The engine pays for each field of a struct in every batch, so wider ones go to it as text."""
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
@@ -141,7 +141,7 @@ def _as_text(array: pa.Array) -> pa.Array | None:
         array = array.storage
     elif holds_variants(array) and not is_shredded(array.type):
         array = variant_text(array)
-    return array.cast(pa.large_binary()) if array.type in _TEXT_TYPES else None
+    return array.cast(pa.large_binary()) if array.type in TEXT_TYPES else None
 
 
 def to_json(array: pa.Array) -> pa.Array:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pipeline.base.errors import TransientError, UsageError, type_of
 from pipeline.base.options import ArrowStream
 from pipeline.read.files.arrow_layouts import with_usual_layouts
-from pipeline.read.files.arrow_rows import chunk_of, json_bytes_a_byte
+from pipeline.read.files.arrow_rows import TEXT_TYPES, chunk_of, json_bytes_a_byte
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk, Format, Slice, evenly
 from pipeline.read.records.addresses import Wanted
 
@@ -20,7 +20,6 @@ _BYTES_A_COLUMN = 8 << 10
 """Nulls take room too, so a very wide table needs larger chunks to get a thousand rows in one."""
 _ROWS_A_PIECE = 1024
 _UNFIT = (ValueError, TypeError, OverflowError, NotImplementedError)
-_TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 class Stream(Format):
@@ -70,7 +69,7 @@ def dictionaries(batch: pa.RecordBatch) -> list[pa.Array]:
     coded = (
         index
         for index, type_ in types
-        if pa.types.is_dictionary(type_) and type_.value_type in _TEXTS
+        if pa.types.is_dictionary(type_) and type_.value_type in TEXT_TYPES
     )
     return [batch[index] for index in coded]
 
@@ -113,7 +112,7 @@ def _pieces(
             fields = [as_read(reader.schema[index]) for index in kept]
             for batch in reader:
                 for start in range(0, len(batch), _ROWS_A_PIECE):
-                    yield _as(fields, batch.select(kept).slice(start, _ROWS_A_PIECE))
+                    yield _cast_to(fields, batch.select(kept).slice(start, _ROWS_A_PIECE))
                 rows += len(batch)
     except UsageError:
         raise
@@ -127,7 +126,8 @@ def _pieces(
         raise TransientError(f"cannot read {source}{place}: {type_of(error)}") from error
 
 
-def _as(fields: list[pa.Field], batch: pa.RecordBatch) -> pa.RecordBatch:
+def _cast_to(fields: list[pa.Field], batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Leaves the other columns alone, as a cast can fail even to the same type."""
     for index, field in enumerate(fields):
         if field.type != batch[index].type:
             batch = batch.set_column(index, field, batch[index].cast(field.type))
