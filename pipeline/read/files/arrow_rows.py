@@ -1,4 +1,4 @@
-"""Arrow rows as records, and columns as JSON, whatever table they are of."""
+"""Arrow rows as records, whatever table they are of."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,19 +6,15 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Raw
 
 from pipeline.base.arrays import columns
-from pipeline.base.arrays.codes import Ints, starts_of
-from pipeline.base.arrays.columns import TEXT, concat
+from pipeline.base.arrays.json_columns import to_json
+from pipeline.base.arrays.variants import holds_variants, is_shredded, may_be_variant, variant_text
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.base.json_text import validated
-from pipeline.base.vocabulary import MAX_RECORD_BYTES, JsonType
+from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
-from pipeline.read.files.variants import holds_variants, is_shredded, may_be_variant, variant_text
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.bulk import are_valid_objects
 from pipeline.read.records.nesting import nested_columns
@@ -142,70 +138,3 @@ def _as_text(array: pa.Array) -> pa.Array | None:
     elif holds_variants(array) and not is_shredded(array.type):
         array = variant_text(array)
     return array.cast(pa.large_binary()) if array.type in TEXT_TYPES else None
-
-
-def to_json(array: pa.Array) -> pa.Array:
-    """Null rows stay null. A struct's null field is left out, as it may as well be absent."""
-    array = columns.plain(array)
-    if holds_variants(array):
-        return variant_text(array)
-    if pa.types.is_struct(array.type):
-        return _objects(array)
-    if columns.is_list(array.type):
-        return _lists(array)
-    if isinstance(array.type, pa.JsonType):
-        return columns.each(array.storage, _embedded)
-    text = columns.scalar_text(array)
-    is_string = columns.scalar_type(array.type) == JsonType.STRING
-    return _quoted(text) if is_string else text
-
-
-def _quoted(texts: pa.Array) -> pa.Array:
-    needs_escapes = pc.any(pc.match_substring_regex(texts, r'["\\\x00-\x1f]')).as_py()
-    return columns.each(texts, columns.quote) if needs_escapes else concat('"', texts, '"')
-
-
-def _objects(array: pa.Array) -> pa.Array:
-    by_type: dict[pa.DataType, list[int]] = {}
-    for position, field in enumerate(array.type):
-        by_type.setdefault(field.type, []).append(position)
-    fields = array.flatten()
-    keys = pa.array([f"{columns.quote(name)}:" for name in array.type.names], TEXT)
-    # Fields of one type are written in one go, and only where they are not null. So the struct of
-    # a mixed fleet, with thousands of fields that few rows have, costs little more than its values.
-    cells, members = [np.empty(0, np.int64)], [pa.nulls(0, TEXT)]
-    for positions in by_type.values():
-        stacked = pa.concat_arrays([columns.plain(fields[position]) for position in positions])
-        is_there = stacked.is_valid()
-        nth, row = np.divmod(pc.indices_nonzero(is_there).to_numpy().astype(int), len(array) or 1)
-        field = np.take(positions, nth)
-        cells.append(row * len(fields) + field)
-        members.append(concat(keys.take(field), to_json(stacked.filter(is_there))))
-    cell = np.concatenate(cells)
-    in_order = pa.concat_arrays(members).take(np.argsort(cell, kind="stable"))
-    lengths = np.bincount(cell // (len(fields) or 1), minlength=len(array))
-    return _joined(array, in_order, lengths, "{}")
-
-
-def _lists(array: pa.Array) -> pa.Array:
-    items, lengths = columns.children(array)
-    if pa.types.is_map(array.type):
-        keys, values = items.flatten()
-        quoted = _quoted(columns.scalar_text(columns.plain(keys)))
-        texts, brackets = concat(quoted, ":", to_json(values).fill_null("null")), "{}"
-    else:
-        texts, brackets = to_json(items).fill_null("null"), "[]"
-    return _joined(array, texts, lengths, brackets)
-
-
-def _joined(array: pa.Array, texts: pa.Array, lengths: Ints, brackets: str) -> pa.Array:
-    rows = pa.LargeListArray.from_arrays(starts_of(lengths), texts, mask=array.is_null())
-    return concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
-
-
-def _embedded(text: str) -> str:
-    """A column of the JSON type holds JSON. What is none after all counts as a string."""
-    try:
-        return bytes(validated(text.encode(), "")).decode()
-    except RecordError:
-        return columns.quote(text)

@@ -13,7 +13,6 @@ from msgspec.structs import asdict, astuple
 from pipeline.base.arrays.codes import Ints, pieces, starts_of, unpack
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import SIDES
-from pipeline.read.files.arrow_rows import to_json
 from pipeline.read.files.units import STRUCT_TO_JSON
 from pipeline.read.records.reader import Record
 
@@ -122,14 +121,6 @@ def rejecting_numbered(batch: pa.Table) -> pa.Table:
             column = pc.if_else(lacks_id, cell, batch[name])
             batch = batch.set_column(batch.column_names.index(name), name, column)
     return batch
-
-
-def as_json(side: pa.ChunkedArray) -> pa.Array:
-    """Takes a batch's `target` or `observed`, which is JSON already unless it stayed in Arrow."""
-    documents = side.combine_chunks()
-    if documents.type == pa.large_binary():
-        return documents
-    return to_json(documents).cast(pa.large_binary())
 
 
 def numbered(batch: pa.Table, lines_before: int) -> pa.Table:

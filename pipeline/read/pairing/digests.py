@@ -9,9 +9,9 @@ import msgspec
 import polars as pl
 import pyarrow as pa
 
+from pipeline.base.arrays.json_columns import as_json
 from pipeline.base.canonical import EXACT
 from pipeline.base.vocabulary import SIDES
-from pipeline.read.pairing.batch import as_json
 from pipeline.read.pairing.spill import SpillFile
 
 

@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import starts_of
 from pipeline.base.arrays.columns import children
+from pipeline.base.arrays.json_columns import as_json
 from pipeline.base.scratch_db import read_batches
 from pipeline.base.storage import Location
 from pipeline.base.vocabulary import EMPTY_DOCUMENT
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
-from pipeline.read.pairing.batch import FAULT_COLUMNS, LABELS, as_json
+from pipeline.read.pairing.batch import FAULT_COLUMNS, LABELS
 from pipeline.read.pairing.spill import SpillFile
 
 _REJECTIONS = pl.DataFrame(

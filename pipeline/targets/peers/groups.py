@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import Ints, encode_objects
+from pipeline.base.arrays.json_columns import as_json
 from pipeline.engine.batch_rules import overrides_of
 from pipeline.engine.explode.cutting import count_leaves
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.batch import as_json
 from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.rules.book import Overrides
 from pipeline.rules.files import rulebook_of

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from pipeline.base.arrays.variants import is_shredded, with_shredded_read
 from pipeline.base.errors import UsageError
 from pipeline.read.files.arrow_layouts import with_children
 from pipeline.read.files.streams import chunks_of, decoded_size, dictionaries, usual_bytes
 from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, evenly
-from pipeline.read.files.variants import is_shredded, with_shredded_read
 from pipeline.read.records.addresses import Wanted
 
 _FIRST_ROWS, _ROWS_A_READ = 16, 128
