@@ -9,7 +9,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
@@ -99,7 +99,7 @@ class Branch:
 
     def children(self, segment: str, *, in_any_case: bool) -> Sequence["Branch"]:
         if in_any_case:
-            return self._folded.get(canonical_string(segment, fold_case=True), ())
+            return self.by_folded_key.get(canonical_string(segment, fold_case=True), ())
         return (self.literal[segment],) if segment in self.literal else ()
 
     @cached_property
@@ -125,7 +125,7 @@ class Branch:
         return bool(self.literal or (self.any and self.any.has_a_key_below))
 
     @cached_property
-    def _folded(self) -> dict[str, list["Branch"]]:
+    def by_folded_key(self) -> dict[str, list["Branch"]]:
         children = defaultdict(list)
         for key, child in self.literal.items():
             children[canonical_string(key, fold_case=True)].append(child)
@@ -161,7 +161,9 @@ class PatternSet:
 
     def matching(self, path: str, folded: int = 0) -> Patterns:
         """`folded` is as in a `Place`. A regular expression then matches all in any case."""
-        found = self._in_tries(path, folded)
+        found, branches = self._walk(path, folded)
+        for branch in branches:
+            found += branch.here
         if self._regexes:
             found += tuple(
                 pattern
@@ -183,6 +185,24 @@ class PatternSet:
     def covering(self, path: str) -> Patterns:
         """Returns the patterns that match the path, or a container in which it lies."""
         return self.matching(path) + self.matching_above(path)
+
+    def may_match_below(self, place: Place) -> bool:
+        """Whether a pattern could match in a container, whatever that holds.
+
+        >>> [PatternSet(["/a/*/c"]).may_match_below(Place(path)) for path in ("/a/b", "/b")]
+        [True, False]
+        """
+        walks = (self._walk(path, place.folded) for path in (place.path, *place.also))
+        return bool(self._regexes or self.starts_again) or any(
+            found or any(branch.deeper for branch in branches) for found, branches in walks
+        )
+
+    def keys_below(self, place: Place) -> list[Container[str]] | None:
+        """Returns the next segments that patterns spell out, folded. None if any could matter."""
+        if self._regexes:
+            return None
+        walks = (self._walk(path, place.folded)[1] for path in (place.path, *place.also))
+        return [one.by_folded_key for one in chain(self.starts_again, *walks) if one.literal]
 
     def may_cover(self, paths: "pa.Array") -> "pa.Array":
         """Rules out paths by single keys. Where keys never repeat, this spares Python most.
@@ -210,7 +230,8 @@ class PatternSet:
             for pattern, _ in self._regexes
         }
 
-    def _in_tries(self, path: str, folded: int) -> Patterns:
+    def _walk(self, path: str, folded: int) -> tuple[Patterns, list[Branch]]:
+        """Returns the patterns whose final `/*` covers a path, and the branches that it reaches."""
         found: Patterns = ()
         branches = [self.top]
         for segment in path.split("/")[1:]:
@@ -224,11 +245,9 @@ class PatternSet:
                 if branch.any:
                     deeper.append(branch.any)
             if not deeper and not self.starts_again:
-                return found
+                return found, deeper
             branches, folded = deeper, folded >> 1
-        for branch in branches:
-            found += branch.here
-        return found
+        return found, branches
 
 
 def keys_of(pattern: str) -> list[str]:

@@ -10,6 +10,8 @@ MAX_NAME_BYTES = 1 << 10
 """Of an id or a label. Each is repeated in every row of its device's drift."""
 
 SIDES = ("target", "observed")
+GAP = "?"
+"""In a reshaped document and its shape: a scalar that only uses up the number of an element."""
 EMPTY_DOCUMENT = r"^\s*\{\s*\}"
 """A regular expression for the JSON of an object with no members."""
 

@@ -6,7 +6,8 @@ same patterns, under the same ruleset, share a rule.
 >>> options = {"tolerances": [{"field": "/pump/*", "unit": "bar"}]}
 >>> rules = BatchRules.of_options(options, pairs=1)
 >>> paths = pa.array(["/pump/in", "/name", "/pump/out"])
->>> codes, distinct = rules.assign(np.array([0, 0, 0]), pl.DataFrame({"path": [0, 1, 2]}), paths)
+>>> rows = pl.DataFrame({"path": [0, 1, 2]})
+>>> codes, distinct = rules.answers(Ruleset.rule, np.array([0, 0, 0]), rows, paths)
 >>> [distinct[code].unit for code in codes], len(distinct)
 (['bar', None, 'bar'], 2)
 """
@@ -24,12 +25,12 @@ from numpy.typing import NDArray
 
 from pipeline.base import regexes
 from pipeline.base.arrays.codes import (
-    Flags,
     Ints,
     encode_arrow,
     encode_objects,
     encode_rows,
     encode_together,
+    encode_with_examples,
 )
 from pipeline.base.errors import RecordError
 from pipeline.base.patterns import REGEX, Patterns, Place
@@ -37,12 +38,9 @@ from pipeline.engine.batch_size import NoRoomError, require_room
 from pipeline.engine.frames import codes_of, faults_by_pair, gathered
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
-from pipeline.rules.options import ArrayNaming, Options
+from pipeline.rules.options import Options
 from pipeline.rules.ruleset import Found, Rule, Ruleset
-from pipeline.rules.selectors import members
-from pipeline.rules.usage import Usage
 from pipeline.rules.values import RECORD_ENTRIES
-from pipeline.secrets.secrecy import Cover
 
 Answer = TypeVar("Answer", bound=Hashable)
 
@@ -72,6 +70,20 @@ def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
     if not book.rules.overrides:
         return repeat(0, len(pairs))
     return map(cache(book.overrides_for), map(tuple, pairs["labels"].to_pylist()))
+
+
+def count_members(sets: Sequence[int], set_of_pair: Ints) -> dict[int, int]:
+    """Takes sets of overrides or waivers, as bits. Returns how many pairs each of those is for.
+
+    >>> count_members([0b101, 0b100], set_of_pair=np.array([0, 1, 1]))
+    {0: 1, 2: 3}
+    """
+    size = (max(sets).bit_length() + 7) // 8
+    counts = np.zeros(8 * size, np.int64)
+    for bits, pairs in zip(sets, np.bincount(set_of_pair), strict=True):
+        octets = np.frombuffer(bits.to_bytes(size, "little"), np.uint8)
+        counts += pairs * np.unpackbits(octets, bitorder="little")
+    return {number: count for number, count in enumerate(counts.tolist()) if count}
 
 
 def _require_room_for_regexes(owns: Sequence[Options], pairs: int) -> None:
@@ -107,8 +119,8 @@ class BatchRules:
         self._own = Matcher(owns)
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        self.usage = Usage(overrides={n for stack, _, _ in stacks for n in members(stack)})
-        self.has_lone_arrays = bool(book.matcher.lone.patterns or self._own.lone.patterns)
+        self.overrides = [overrides for overrides, _, _ in stacks]
+        """Those of each ruleset."""
         self.written: list[Written] = [()]
         self._code_of_written: dict[Written, int] = {}
         # A cached method would be a cycle, and keep the records' compiled expressions in memory.
@@ -124,11 +136,6 @@ class BatchRules:
         """For pairs that reported, and have no options of their own."""
         return cls(book, ((of_pair, None, False) for of_pair in overrides))
 
-    def option(self, name: str, *, of_the_file: bool = False) -> NDArray[Any]:
-        """Returns the value of an attribute in each ruleset."""
-        rulesets = (ruleset.of_the_file if of_the_file else ruleset for ruleset in self.rulesets)
-        return np.array([getattr(ruleset, name) for ruleset in rulesets])
-
     def required_rows(self) -> int:
         """Counts the rows that expectations demand, whatever the documents hold."""
         return int(
@@ -139,50 +146,23 @@ class BatchRules:
         """Returns the group of each pair, and the template and the ruleset of each group."""
         return encode_together(template_of_pair, self.of_pair)
 
-    def path_options_of_pair(self) -> Ints:
-        """Returns equal codes for the pairs whose rules give equal documents the same paths."""
-        return self._naming_of_ruleset.take(self.of_pair)
+    def by_reshaping_options(self) -> tuple[Ints, list[Ruleset]]:
+        """Returns a code for how each pair is reshaped, and for each code one ruleset."""
+        codes, _ = encode_objects(ruleset.reshaping_options() for ruleset in self.rulesets)
+        codes, examples = encode_with_examples(codes)
+        return codes.take(self.of_pair), [self.rulesets[number] for number in examples.tolist()]
 
     @cached_property
-    def _naming_of_ruleset(self) -> Ints:
-        return encode_objects(ruleset.path_options() for ruleset in self.rulesets)[0]
+    def naming_of_ruleset(self) -> Ints:
+        """Equal codes for the rulesets that give equal documents the same paths."""
+        return encode_objects(ruleset.naming_options() for ruleset in self.rulesets)[0]
 
-    def naming(self, number: int, array: Place, is_guarded: bool) -> Naming | None:
+    def array_patterns(self, array: Place) -> Patterns:
+        return self.book.matcher.arrays.matching_at(array) + self._own.arrays.matching_at(array)
+
+    def naming(self, ruleset: Ruleset, array: Place) -> Naming | None:
         """Returns how the elements of an array are named; None for by index."""
-        ruleset, patterns = self._at_an_array(number, array, is_guarded)
-        self.usage.array_patterns.update(self.book.matcher.arrays.patterns.intersection(patterns))
-        return self.book.naming(ruleset, array, patterns)
-
-    def is_lone(self, number: int, place: Place, is_guarded: bool) -> bool:
-        ruleset, patterns = self._at_an_array(number, place, is_guarded)
-        cover = self.book.find(place).secrets if ruleset.has_own_options else Cover()
-        if cover.any_value or cover.strings:
-            ruleset = ruleset.of_the_file
-        return bool((entry := ruleset.array_entry(patterns)) and entry.lone)
-
-    def may_be_lone(self, paths: pa.Array) -> Flags:
-        """Rules out most paths by their keys, though not by their names. The root is the first."""
-        found = pc.or_(
-            *(matcher.lone.may_cover(paths[1:]) for matcher in (self.book.matcher, self._own))
-        )
-        return np.insert(np.asarray(found), 0, False)
-
-    def _at_an_array(self, number: int, array: Place, is_guarded: bool) -> tuple[Ruleset, Patterns]:
-        ruleset = self.rulesets[number]
-        if is_guarded or (ruleset.has_own_options and ruleset.requires_a_path_below(array.path)):
-            ruleset = ruleset.of_the_file
-        in_file, own = (
-            matcher.arrays.matching_at(array) for matcher in (self.book.matcher, self._own)
-        )
-        return ruleset, in_file + own
-
-    def note_namings(
-        self, tried: set[ArrayNaming], named: set[ArrayNaming], paired: set[ArrayNaming]
-    ) -> None:
-        self.usage.namings_tried |= tried & self.book.namings
-        self.usage.namings_applied |= named & self.book.namings
-        self.usage.namings_pairing |= paired & self.book.namings
-        self.usage.own_namings |= named - self.book.namings
+        return self.book.naming(ruleset, array, self.array_patterns(array))
 
     def with_written(self, above: int, depth: int, names: tuple[str, ...]) -> int:
         """Returns the position in `written` of another's names and these."""
@@ -217,48 +197,22 @@ class BatchRules:
         array = self._spelled(
             number, Place(above, place.names & lower, place.folded & lower), written
         )
-        if place.names >> depth & 1 and (naming := self.naming(number, array, is_guarded=False)):
+        if place.names >> depth & 1 and (naming := self.naming(self.rulesets[number], array)):
             names = dict(self.written[written]).get(depth + 1, ())
             return place._replace(also=self.book.element(array, naming, segment, names).also)
         return place._replace(also=array.below(segment).also)
 
-    def assign(
-        self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
-    ) -> tuple[Ints, list[Rule]]:
-        """Takes each row's ruleset and place. Returns a code for its rule, and the rules."""
-
-        def rule_of(ruleset: Ruleset, found: Found) -> Rule:
-            rule = ruleset.rule(found)
-            if rule.hides:
-                self.usage.secret_patterns.update(found.at)
-            return rule
-
-        match, matches = self._match(ruleset, places, paths)
-        for found in matches:
-            self.usage.path_patterns |= self.book.patterns.intersection(found.here)
-            self.usage.container_patterns |= self.book.patterns.intersection(found.around)
-            self.usage.container_patterns.update(found.secrets.any_value)
-        answers = self._answers(rule_of, ruleset, match, matches)
-        self.usage.secret_patterns &= self.book.patterns
-        return answers
-
     def compared(
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
     ) -> tuple[Ints, list[Rule]]:
-        """Like `assign`, but leaves the expectations aside."""
+        """Returns a code for each row's rule, expectations aside, and the rules."""
         question = partial(Ruleset.compared, policies=self.book.layers)
         return self.answers(question, ruleset, places, paths)
 
-    def ask(
-        self,
-        question: Callable[[Ruleset, Found], int],
-        ruleset: Ints,
-        places: pl.DataFrame,
-        paths: pa.Array,
-    ) -> Ints:
-        """Answers a question for each row, or node, from its ruleset and its place."""
-        codes, answers = self.answers(question, ruleset, places, paths)
-        return np.array(answers, np.int8).take(codes)
+    def hides(self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array) -> pl.Series:
+        """Returns what is secret at each place, as a `Hides`."""
+        match, matches = self.match(ruleset, places, paths)
+        return pl.Series(np.array([found.secrets.hides for found in matches], np.int8).take(match))
 
     def answers(
         self,
@@ -267,10 +221,10 @@ class BatchRules:
         places: pl.DataFrame,
         paths: pa.Array,
     ) -> tuple[Ints, list[Answer]]:
-        """The same for answers of any type. Returns a code for each row, and the answers."""
-        return self._answers(question, ruleset, *self._match(ruleset, places, paths))
+        """Takes each row's ruleset and place. Returns a code for its answer, and the answers."""
+        return self.answers_by_match(question, ruleset, *self.match(ruleset, places, paths))
 
-    def _answers(
+    def answers_by_match(
         self,
         question: Callable[[Ruleset, Found], Answer],
         ruleset: Ints,
@@ -284,7 +238,7 @@ class BatchRules:
         )
         return answer_of_case.take(case_of_row), answers
 
-    def _match(
+    def match(
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
     ) -> tuple[Ints, list[Found]]:
         """Returns a code for the patterns that match at each place, and the distinct sets."""
@@ -294,7 +248,7 @@ class BatchRules:
         # A name that is folded, or respelled, may match a key that it does not look like.
         loose = MARKS[0] if self.book.respells else MARKS[1]
         if marks and self.book.respells:
-            marks.append(self._naming_of_ruleset.take(ruleset))
+            marks.append(self.naming_of_ruleset.take(ruleset))
         place_of_row, example = encode_rows(places["path"].to_numpy(), *marks)
         places = gathered(places, example)
         used = paths.take(places["path"].to_numpy())

@@ -12,7 +12,7 @@ for a single pair costs far more than the work. The steps that every pair takes 
 `filtered` instead, and the `_seq` methods for expressions.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Sized
 
 import numpy as np
 import polars as pl
@@ -82,6 +82,16 @@ def collect(rows: pl.LazyFrame) -> pl.DataFrame:
 def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:
     """Takes something for each rule. Returns whether that of each row's `rule_id` is true."""
     return np.array([bool(thing) for thing in things], np.bool_).take(rows["rule_id"].to_numpy())
+
+
+def count_by_rule(
+    rows: pl.DataFrame, rules: Sized, weights: Ints | Flags | None = None
+) -> list[int]:
+    """Returns how many rows each `rule_id` has, each row counting as its weight."""
+    counts: list[int] = (
+        np.bincount(rows["rule_id"].to_numpy(), weights, len(rules)).astype(int).tolist()
+    )
+    return counts
 
 
 def sparse(values: pl.Series, row: pl.Series, length: int) -> pl.Series:

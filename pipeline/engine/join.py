@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from pipeline.engine.explode.documents import NO_VALUE
+from pipeline.engine.explode.documents import NO_VALUE, REORDERED
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import collect, filtered
 
@@ -11,6 +11,7 @@ OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
 TYPES_DIFFER = (pl.col("target_type") != pl.col("observed_type")).fill_null(False)
 IS_JOINED = TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER
 
+_PLACE = ["template", "path"]
 _SLOTS = pl.col("target_slot", "observed_slot")
 _FEW_ROWS = 2000
 """The streaming engine joins in two thirds of the time, but takes longer to start."""
@@ -22,9 +23,15 @@ def join(table: LongTable) -> pl.DataFrame:
     Each side has a type, which is null where it lacks the path, and a slot. A template's rows
     are in the order of its target, with those that only the observed document has at the end.
     """
-    joined = _of_side(table.target, "target").join(
-        _of_side(table.observed, "observed"),
-        on=["template", "path"],
+    target, observed = table.target, table.observed
+    if table.in_order is not None:
+        arrays = _reordered(table.in_order).with_columns(
+            slot=pl.lit(REORDERED, target["slot"].dtype)
+        )
+        target, observed = (side.update(arrays, on=_PLACE) for side in (target, observed))
+    joined = _of_side(target, "target").join(
+        _of_side(observed, "observed"),
+        on=_PLACE,
         how="full",
         coalesce=True,
         maintain_order="left_right",
@@ -33,6 +40,14 @@ def join(table: LongTable) -> pl.DataFrame:
     rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
     is_kept = rows.drop_in_place("kept")
     return filtered(rows, is_kept).sort("template", maintain_order=True).rechunk()
+
+
+def _reordered(elements: pl.DataFrame) -> pl.DataFrame:
+    """Returns the `ordered` arrays whose shared elements stand in two different orders."""
+    observed = elements.filter("is_observed").select(*_PLACE, rank=pl.int_range(pl.len()))
+    shared = elements.filter(is_observed=False).join(observed, _PLACE, maintain_order="left")
+    goes_back = pl.col("rank").diff().over("template", "array") < 0
+    return shared.filter(goes_back).select("template", path="array").unique()
 
 
 def _of_side(rows: pl.DataFrame, side: str) -> pl.LazyFrame:

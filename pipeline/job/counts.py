@@ -3,17 +3,20 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.base.report_format import MOST_OWN_ARRAYS
 from pipeline.base.tally import Tally
 from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.engine.compare import ComparedBatch
 from pipeline.read.inventory.matching import Coverage
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import FeedTally
-from pipeline.rules.usage import Usage
+from pipeline.rules.effects import Effects
+from pipeline.rules.options import ArrayNaming
 from pipeline.targets.layers.files import ReadLayers
 from pipeline.targets.source import TargetTally
 
@@ -40,7 +43,9 @@ class PairTally(Tally):
     """The names of the labels that some document or reject has."""
     secret_labels: set[str] = field(default_factory=set)
     """Those that were masked in some document."""
-    usage: Usage = field(default_factory=Usage)
+    effects: Effects = field(default_factory=Effects)
+    own_arrays: set[ArrayNaming] = field(default_factory=set)
+    """The records' own entries that gave names, or enough to show that they are too many."""
     targets: TargetTally = field(default_factory=TargetTally)
 
     def count(self, comparison: ComparedBatch, documents: pa.Table) -> None:
@@ -62,7 +67,8 @@ class PairTally(Tally):
         self.joined += int(has_both.sum())
         self.joined_rejects += int(has_both[rejected].sum())
         self.note_labels(documents)
-        self.usage += comparison.usage
+        self.effects += comparison.effects
+        self.own_arrays = set(islice(self.own_arrays | comparison.own_arrays, MOST_OWN_ARRAYS + 1))
 
     def note_labels(self, devices: pa.Table) -> None:
         for chunk in devices["labels"].chunks:

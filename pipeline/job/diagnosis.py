@@ -16,7 +16,8 @@ from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.headers import some_names
 from pipeline.rules.advice import idle_rules
-from pipeline.rules.usage import Usage
+from pipeline.rules.effects import Effects
+from pipeline.rules.effects import Outcome as RuleOutcome
 from pipeline.targets.layers.listing import Listing
 from pipeline.targets.settings import FEWEST_PEERS, Peers
 from pipeline.targets.source import TargetTally
@@ -72,7 +73,7 @@ def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]
         *_about_the_targets(checked, tally),
         *_about_the_inventory(tally),
         *idle_rules(
-            checked.own_rules, tally.pairs.usage, lambda: sample_paths(draft), checked.run_date
+            checked.own_rules, tally.pairs.effects, lambda: sample_paths(draft), checked.run_date
         ),
     ]
 
@@ -160,7 +161,7 @@ def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     yield from _about_the_layers(checked.layers, tally.pairs.targets)
     if checked.peers:
         yield from _about_the_peers(checked.peers, tally.pairs.targets)
-    yield from dict.fromkeys(_about_the_arrays(checked, tally.pairs.usage))
+    yield from dict.fromkeys(_about_the_arrays(checked, tally.pairs.effects))
     if len(checked.files.get("target", ())) > 1 and not checked.job.layout.preset:
         clash = tally.feeds["target"].rejects["duplicate_id"]
         if clash or not tally.pairs.joined:
@@ -203,11 +204,11 @@ def _about_the_peers(peers: Peers, tally: TargetTally) -> Iterator[str]:
         yield f"the peers of {counted(count, 'device')} agree on no value; {SEE_INIT}"
 
 
-def _about_the_arrays(checked: CheckedJob, usage: Usage) -> Iterator[str]:
+def _about_the_arrays(checked: CheckedJob, effects: Effects) -> Iterator[str]:
     for entry in (naming for _, policy in checked.own_rules.policies() for naming in policy.arrays):
         if entry.merge and not checked.layers:
             yield f"merge: true does nothing at {entry.field}, as this run has no --layer"
-        if entry in usage.namings_pairing and checked.peers:
+        if effects.has(entry, RuleOutcome.PAIRED) and checked.peers:
             yield (
                 f"peers compare the objects and arrays in {entry.field} by position, though it is"
                 " unordered; objects can be matched by a key"

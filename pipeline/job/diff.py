@@ -4,7 +4,6 @@ import difflib
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -30,9 +29,9 @@ from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.reader import Record, RecordReader
 from pipeline.rules.advice import idle_rules, require_secrets_found
 from pipeline.rules.book import Rulebook
+from pipeline.rules.effects import Effects, TypesMet
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import RecordOptions
-from pipeline.rules.usage import Usage
 
 _WHY_NOT_JUDGED = {
     "silent": "the observed document is empty, so there is nothing to judge",
@@ -58,10 +57,10 @@ def diff(
     objects = [_object_in(file, Yaml(layout.yaml, tally)) for file in files]
     with _faults_of(*files):
         record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
-        found, usage = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
-    require_secrets_found(book.rules, usage)
+        found, effects = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
+    require_secrets_found(book.rules, effects)
     paths = [leaf["path"] for leaf in found.leaves]
-    idle = idle_rules(book.rules, usage, lambda: paths, run_date, of_a_fleet=False)
+    idle = idle_rules(book.rules, effects, lambda: paths, run_date, of_a_fleet=False)
     return msgspec.structs.replace(found, warnings=[*about_yaml(tally), *idle])
 
 
@@ -74,15 +73,16 @@ def diff_request(
     and one pair of types for a tolerance, so the rules alone limit what they can say.
     """
     record = _request(raw.parse_record(text.removeprefix(BOM_UTF8)), layout)
-    found, usage = _difference(record, "request", book, run_date)
-    one_each = {met[0]: met for met in sorted(usage.types_met)}
-    usage = replace(usage, types_met=set(one_each.values()))
-    return found, idle_rules(book.rules, usage, list, run_date, of_a_fleet=False)
+    found, effects = _difference(record, "request", book, run_date)
+    met = sorted((row for row in effects if isinstance(row.outcome, TypesMet)), key=repr)
+    others = (row for row in effects if not isinstance(row.outcome, TypesMet))
+    effects = Effects([*others, *{row.rule: row for row in met}.values()])
+    return found, idle_rules(book.rules, effects, list, run_date, of_a_fleet=False)
 
 
 def _difference(
     record: Record, name: str, book: Rulebook, run_date: date
-) -> tuple[Difference, Usage]:
+) -> tuple[Difference, Effects]:
     (comparison,) = compare(batch_of_one(record, name), book, run_date)
     for fault in comparison.faults.values():
         raise RecordError(fault.reason, fault.advised or fault.cause, fault.detail)
@@ -98,7 +98,7 @@ def _difference(
         counts={name: sum(leaf["status"] == name for leaf in leaves) for name in STATUS_NAMES},
         leaves=leaves,
         warnings=[],
-    ), comparison.usage
+    ), comparison.effects
 
 
 def _request(members: raw.Members, layout: Layout) -> Record:

@@ -32,9 +32,9 @@ from pipeline.read.pairing.batch import NO_ID, Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
 from pipeline.rules.advice import idle_rules, require_secrets_found
 from pipeline.rules.book import Rulebook
+from pipeline.rules.effects import Effects
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import FILE_FIELDS
-from pipeline.rules.usage import Usage
 from pipeline.workers.pools import LocalWorkers
 
 _FAULTS_SHOWN = 20
@@ -113,19 +113,19 @@ def compare_pairs(
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, layout.labels))
     rows, leaves = _Rows(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
-    usage, untargeted, day = Usage(), 0, plain_date(run_date)
+    effects, untargeted, day = Effects(), 0, plain_date(run_date)
     for batch in rows.good_batches():
         for comparison in engine.compare(batch, book, day):
             rows.reject(comparison.pairs, comparison.faults)
             by_pair = replace(comparison, rows=comparison.rows.sort("pair", maintain_order=True))
             leaves.append(tables_of(by_pair)[LEAVES].cast(schema_of(LEAVES)))
-            usage += comparison.usage
+            effects += comparison.effects
             untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()
-    require_secrets_found(book.rules, usage)
+    require_secrets_found(book.rules, effects)
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
     found = _nothing_to_judge(untargeted, rows.count)
-    found += idle_rules(book.rules, usage, lambda: result["path"].unique(), day, of_a_fleet=False)
+    found += idle_rules(book.rules, effects, lambda: result["path"].unique(), day, of_a_fleet=False)
     for text in found if rows.count else ():
         warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
     return result
@@ -141,7 +141,7 @@ def explode_documents(documents: ArrowStream, column: str = "document") -> pl.Da
     rows = _Rows(documents, Layout(target_at=pointer, observed_at=pointer), "target")
     leaves = [pl.DataFrame(schema=_LONG_TABLE)]
     for batch in rows.good_batches():
-        for pairs, table in in_parts(batch, lambda one: (one, engine.exploded(one, book)[1])):
+        for pairs, table in in_parts(batch, lambda one: (one, engine.exploded(one, book).table)):
             rows.reject(pairs, table.faults)
             leaves.append(table.with_values("target", pl.Series(pairs["doc_id"])).cast(pl.String))
     rows.require_all_good()

@@ -27,7 +27,7 @@ from pipeline.read.files.finding import FeedFiles
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.rules.files import rules_hash, rules_in_force
-from pipeline.rules.usage import Usage
+from pipeline.rules.options import ArrayNaming
 from pipeline.secrets.rules import masked_rules
 
 _WORST_PATHS = 5
@@ -93,7 +93,7 @@ def manifest_of(
 ) -> Manifest:
     layout, feeds, inventory = checked.job.layout, tally.all_feeds(), tally.inventory
     rules = msgspec.Raw(_ENCODER.encode(rules_in_force(checked.rules)))
-    suspects = suspect_patterns(checked.rules, checked.secrets, tally.pairs.usage)
+    suspects = suspect_patterns(checked.rules, checked.secrets, tally.pairs.effects)
     return Manifest(
         tool_version=VERSION,
         name=checked.job.name,
@@ -112,7 +112,7 @@ def manifest_of(
         pins=msgspec.Raw(_ENCODER.encode(pins_of(checked.rules, checked.labels.secrecy))),
         rules_hash=rules_hash(checked.rules),
         secrets=msgspec.structs.replace(checked.secrets, labels=sorted(tally.pairs.secret_labels)),
-        own_arrays=_own_arrays(tally.pairs.usage),
+        own_arrays=_own_arrays(tally.pairs.own_arrays),
         counts=Counts(
             records=summary.records,
             documents=summary.documents,
@@ -164,10 +164,10 @@ def _layers(checked: CheckedJob, tally: RunTally) -> list[dict[str, object]] | N
     ]
 
 
-def _own_arrays(usage: Usage) -> list[ArrayNames] | None:
-    if len(usage.own_namings) > MOST_OWN_ARRAYS:
+def _own_arrays(entries: set[ArrayNaming]) -> list[ArrayNames] | None:
+    if len(entries) > MOST_OWN_ARRAYS:
         return None
-    namings = sorted((naming.field, naming.members) for naming in usage.own_namings)
+    namings = sorted((naming.field, naming.members) for naming in entries)
     return [ArrayNames(field, list(members) or None) for field, members in namings]
 
 

@@ -14,9 +14,9 @@ from pipeline.history.snapshot import Snapshot
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.records.addresses import Addresses
 from pipeline.rules.book import Rulebook
+from pipeline.rules.effects import Effects, Outcome
 from pipeline.rules.options import Rules
 from pipeline.rules.selectors import as_set
-from pipeline.rules.usage import Usage
 from pipeline.secrets.defaults import MAY_BE_A_VARIABLE
 from pipeline.secrets.labels import LabelSecrecy
 from pipeline.secrets.remembered import carried_on
@@ -84,7 +84,7 @@ def pins_of(rules: Rules, secrecy: Secrecy) -> dict[str, str]:
     }
 
 
-def suspect_patterns(rules: Rules, secrets: Secrets, usage: Usage) -> set[str]:
+def suspect_patterns(rules: Rules, secrets: Secrets, effects: Effects) -> set[str]:
     """Returns the patterns that have met a secret, and the idle wildcards that might have."""
     wildcards = (
         pattern
@@ -92,5 +92,5 @@ def suspect_patterns(rules: Rules, secrets: Secrets, usage: Usage) -> set[str]:
         for pattern in policy.path_patterns()
         if not literal_path(pattern)
     )
-    idle = set(wildcards) - usage.path_patterns if secrets.fields else set()
-    return usage.secret_patterns | idle
+    idle = set(wildcards) - effects.rules(Outcome.MATCHED_PATH) if secrets.fields else set()
+    return effects.rules(Outcome.MATCHED_SECRET) | idle

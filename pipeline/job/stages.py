@@ -91,7 +91,7 @@ def write_tables(
         for shard, result in zip(shards, results, strict=True):
             tally.feeds[shard.file.feed] += result.records
             tally.pairs += result.pairs
-    require_secrets_found(checked.rules, tally.pairs.usage)
+    require_secrets_found(checked.rules, tally.pairs.effects)
 
     with watch.timing("finish"):
         # What is not of any shard is written as one more.

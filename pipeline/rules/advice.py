@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from pipeline.base import pointers
@@ -13,10 +13,10 @@ from pipeline.base.patterns import PatternSet, Place, likely_mends
 from pipeline.base.report_format import DAYS_OF_NOTICE
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
+from pipeline.rules.effects import Effects, EntryCheck, EntryOf, Outcome, TypesMet
 from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Options, Rules
-from pipeline.rules.usage import EntryCheck, Usage
-from pipeline.rules.values import as_leaf
+from pipeline.rules.values import Listed, as_leaf
 from pipeline.rules.waivers import Waiver
 from pipeline.secrets.secrecy import Secrecy
 
@@ -27,7 +27,7 @@ _MEMBERS_SHOWN = 8
 
 def idle_rules(
     rules: Rules,
-    usage: Usage,
+    effects: Effects,
     sample_paths: Callable[[], Iterable[str]],
     run_date: date,
     *,
@@ -35,9 +35,9 @@ def idle_rules(
 ) -> list[str]:
     """`sample_paths` gives some of the report's paths, among which to look for a likely fix.
 
-    Unless `usage` is that of a whole fleet, an override or waiver for others is no mistake.
+    Unless the `effects` are those of a whole fleet, an override or waiver for others is no mistake.
     """
-    about_waivers = list(_about_waivers(rules, usage, run_date, of_a_fleet=of_a_fleet))
+    about_waivers = list(_about_waivers(rules, effects, run_date, of_a_fleet=of_a_fleet))
     if not of_a_fleet:
         rules = rules.model_copy(update={"overrides": []})
     layers: list[Options] = [rules, *rules.overrides]
@@ -46,45 +46,45 @@ def idle_rules(
     for_paths = Counter(pattern for layer in layers for pattern in layer.path_patterns())
     # A string that is opened has no row. So the same pattern in another list matches nothing.
     openers = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
-    for_paths -= Counter(filter(usage.spellings_tried.__contains__, openers))
+    for_paths -= Counter(one for one in openers if _has_opened(one, effects))
     for_paths -= Counter(
         pattern
         for _, policy in rules.policies()
         for pattern in (*policy.container_patterns(), *policy.secret_fields)
-        if pattern in usage.container_patterns
+        if effects.has(pattern, Outcome.MATCHED_CONTAINER)
     )
-    idle_namings = usage.namings_tried - usage.namings_applied
     for_arrays = _distinct(naming.field for naming in namings)
     return [
         *_unmatched(
-            [pattern for pattern in for_paths if pattern not in usage.path_patterns], "path", paths
+            [one for one in for_paths if not effects.has(one, Outcome.MATCHED_PATH)], "path", paths
         ),
         *_unmatched(
-            [pattern for pattern in for_arrays if pattern not in usage.array_patterns],
+            [one for one in for_arrays if not effects.has(one, Outcome.MATCHED_ARRAY)],
             "array",
             paths,
         ),
-        *_idle_tolerances(rules, usage),
-        *_distinct(_idle_expectations(rules, usage)),
+        *_idle_tolerances(rules, effects),
+        *_distinct(_idle_expectations(rules, effects)),
         *(
             _idle_naming(naming, paths())
             for naming in namings
-            if naming.key is not None and naming in idle_namings
+            if naming.key is not None and _is_idle(naming, effects)
         ),
-        *_distinct(_idle_spellings(rules, usage)),
+        *_distinct(_idle_spellings(rules, effects)),
         *(
             f"overrides[{index}] of the rules applied to no document"
             for index in range(len(rules.overrides))
-            if index not in usage.overrides
+            if not effects.has(f"overrides[{index}]", Outcome.MATCHED_DOCUMENT)
         ),
         *about_waivers,
     ]
 
 
-def require_secrets_found(rules: Rules, usage: Usage) -> None:
+def require_secrets_found(rules: Rules, effects: Effects) -> None:
     """A misspelt pattern hides nothing, and a warning would come after the secret was shown."""
+    matched = effects.rules(Outcome.MATCHED_CONTAINER)
     for mend, pattern in Secrecy(rules.secrets()).mends.items():
-        if mend in usage.container_patterns and pattern not in usage.container_patterns:
+        if mend in matched and pattern not in matched:
             raise UsageError(
                 f"the pattern {pattern} of secret_fields matches no path; did you mean {mend}?"
             )
@@ -106,21 +106,24 @@ def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> It
         yield f"the pattern {pattern} of the rules matched no {what}{hint}"
 
 
-def _idle_tolerances(rules: Rules, usage: Usage) -> Iterator[str]:
+def _idle_tolerances(rules: Rules, effects: Effects) -> Iterator[str]:
     """An entry whose paths were all on one side only is not idle: the rows tell of that."""
-    types_met: defaultdict[EntryCheck, list[str]] = defaultdict(list)
-    for entry, target, observed in usage.types_met:
-        types_met[entry].append(target if target == observed else f"{target} against {observed}")
+    types_met: defaultdict[object, list[str]] = defaultdict(list)
+    for row in effects:
+        if isinstance(row.outcome, TypesMet):
+            types_met[row.rule].append(" against ".join(_distinct(row.outcome)))
     in_file = _entry_checks(rules)
     for entry in _distinct(
         [*in_file, *(check for o in rules.overrides for check in _entry_checks(o))]
     ):
-        if entry in usage.checks_applied or entry.field not in usage.path_patterns:
+        if effects.has(entry, Outcome.APPLIED) or not effects.has(
+            entry.field, Outcome.MATCHED_PATH
+        ):
             continue
         idle = f"the tolerance for {entry.field} never applied"
         if types := types_met.get(entry):
             yield f"{idle}: its values are {', '.join(sorted(types))}, and {entry.needs}"
-        elif entry not in usage.checks_chosen and entry in in_file:
+        elif not effects.has(entry, Outcome.CHOSEN) and entry in in_file:
             yield f"{idle}: its paths are ignored, or won by other entries; see twindiff explain"
 
 
@@ -129,23 +132,23 @@ def _entry_checks(options: Options) -> dict[EntryCheck, None]:
     return {EntryCheck(check.field, check.needs): None for check in checks if check and check.field}
 
 
-def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
+def _idle_expectations(rules: Rules, effects: Effects) -> Iterator[str]:
     for prefix, policy in rules.policies():
         for field, entry in {entry.field: entry for entry in policy.expect}.items():
-            idle = f"the expectation for {field} never applied"
-            if field in usage.expectations_doubted and (caution := entry.kind.caution(entry)):
+            rule, idle = EntryOf("expect", field), f"the expectation for {field} never applied"
+            if effects.has(rule, Outcome.DOUBTED) and (caution := entry.kind.caution(entry)):
                 yield caution
             if entry.wants_presence and not entry.is_required:
                 yield (
                     f"present: true at {field} cannot see a path that both sides lack;"
                     " end the pattern in the key to require, as in /disks/*/serial"
                 )
-            # `present` also acts on what lies in a container, which leaves no trace in `usage`.
+            # `present` also acts on what lies in a container, which has no row in `effects`.
             acts_below = entry.kind is Presence and not entry.is_required
-            has_matched = field in usage.path_patterns or field in usage.container_patterns
-            if acts_below or field in usage.expectations_applied or not has_matched:
+            has_matched = effects.has(field, Outcome.MATCHED_PATH, Outcome.MATCHED_CONTAINER)
+            if acts_below or effects.has(rule, Outcome.APPLIED) or not has_matched:
                 continue
-            if field in usage.expectations_chosen:
+            if effects.has(rule, Outcome.CHOSEN):
                 yield f"{idle}: {entry.kind.needs}"
             elif not prefix:
                 yield (
@@ -155,15 +158,14 @@ def _idle_expectations(rules: Rules, usage: Usage) -> Iterator[str]:
 
 
 def _about_waivers(
-    rules: Rules, usage: Usage, run_date: date, *, of_a_fleet: bool
+    rules: Rules, effects: Effects, run_date: date, *, of_a_fleet: bool
 ) -> Iterator[str]:
     """`accept` may write thousands with one reason, so those that are alike share a warning."""
     places = defaultdict[str, list[str]](list)
     secrecy = Secrecy(rules.secrets())
-    for number, (place, waiver, _) in enumerate(rules.all_waivers()):
-        for remark in _remarks(
-            waiver, secrecy, run_date, not of_a_fleet or number in usage.waivers
-        ):
+    for place, waiver, _ in rules.all_waivers():
+        has_matched = not of_a_fleet or effects.has(place, Outcome.MATCHED_DOCUMENT)
+        for remark in _remarks(waiver, secrecy, run_date, has_matched):
             places[f"({waiver.reason}) {remark}"].append(place)
     for text, (first, *others) in places.items():
         yield f"{first} {text}" + (f", like {counted(len(others), 'other')}" if others else "")
@@ -200,24 +202,34 @@ def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
     )
 
 
-def _idle_spellings(rules: Rules, usage: Usage) -> Iterator[str]:
-    idle = usage.spellings_tried - usage.spellings_applied
+def _idle_spellings(rules: Rules, effects: Effects) -> Iterator[str]:
+    is_idle = partial(_is_idle, effects=effects)
     for prefix, policy in rules.policies():
         for index, rewrite in enumerate(policy.rewrites):
-            if rewrite in idle:
+            if is_idle(rewrite):
                 yield f"{prefix}rewrites[{index}] changed no string at {rewrite.field}"
-        for entry in filter(idle.__contains__, policy.compare_as):
+        for entry in filter(is_idle, policy.compare_as):
             yield (
                 f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"
                 f" like {KINDS[entry.kind].example}; rewrites can bring values to that form"
             )
-        for default in filter(idle.__contains__, policy.defaults):
+        for default in filter(is_idle, policy.defaults):
             yield (
                 f"the default for {default.field} never applied, as it is a"
                 f" {as_leaf(default.value)[0]} and the values there are not"
             )
-        for pattern in filter(idle.__contains__, policy.json_strings):
-            yield f"no string at {pattern} of json_strings holds a JSON object or array"
+        is_in_force = not prefix or effects.has(prefix.rstrip("."), Outcome.MATCHED_DOCUMENT)
+        for pattern in policy.json_strings if is_in_force else ():
+            if effects.has(pattern, Outcome.MATCHED_PATH) and not _has_opened(pattern, effects):
+                yield f"no string at {pattern} of json_strings holds a JSON object or array"
+
+
+def _is_idle(entry: object, effects: Effects) -> bool:
+    return effects.has(entry, Outcome.CHOSEN) and not effects.has(entry, Outcome.APPLIED)
+
+
+def _has_opened(pattern: str, effects: Effects) -> bool:
+    return effects.has(EntryOf(Listed.JSON, pattern), Outcome.APPLIED)
 
 
 def _distinct(things: Iterable[Thing]) -> list[Thing]:

@@ -1,10 +1,15 @@
 """A run's rules, ready to answer for any document and path."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import lru_cache, reduce
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache, reduce
+from itertools import chain
+from types import NoneType
+from typing import Any, NamedTuple
 
+from msgspec import Raw
+
+from pipeline.base.json_text import encode
 from pipeline.base.patterns import REGEX, Patterns, PatternSet, Place, first_use, keys_of
 from pipeline.base.pointers import escape, unescape
 from pipeline.base.report_format import Secrets
@@ -15,14 +20,17 @@ from pipeline.rules.ruleset import Found, Ruleset
 from pipeline.rules.selectors import Selectors, members
 from pipeline.rules.spellings import AS_WRITTEN, Spelling, name_of
 from pipeline.rules.validation import record_options
-from pipeline.rules.values import Labels, Listed
+from pipeline.rules.values import Labels
 from pipeline.rules.waivers import Waivers
 from pipeline.secrets.secrecy import Secrecy
 
 _REMEMBERED = 1 << 14
 _LONGEST_REMEMBERED_PATH = 256
 _NAMINGS_REMEMBERED = 256
+_TYPE_OF_SCALAR = {str: "string", Raw: "number", bool: "boolean", NoneType: "null"}
 
+UNNAMED = "~#1"
+"""The segment of an array's first element that has no name."""
 
 Overrides = int
 """Those that apply to a document: a set as `selectors` has them."""
@@ -38,8 +46,6 @@ class Part(NamedTuple):
 class Naming(NamedTuple):
     entry: ArrayNaming
     parts: tuple[Part, ...]
-    opens_elements: bool
-    """Whether `json_strings` matches the elements."""
 
     @property
     def folds(self) -> bool:
@@ -54,6 +60,29 @@ class Naming(NamedTuple):
         parts = zip(scalars, self.parts, strict=False)
         return ",".join(name_of(*scalar, *part) for scalar, part in parts)
 
+    def as_written(self) -> "Naming":
+        return self._replace(parts=tuple(Part(AS_WRITTEN, part.folds) for part in self.parts))
+
+    def name_of_element(self, element: Any) -> str | None:
+        """Takes an element of a parsed array."""
+        parts = [element]
+        if members := self.entry.members:
+            parts = [element.get(key, ()) if type(element) is dict else () for key in members]
+        if not all(type(part) in _TYPE_OF_SCALAR for part in parts):
+            return None
+        texts = (part if type(part) is str else bytes(encode(part)).decode() for part in parts)
+        return self.name_of(zip(texts, (_TYPE_OF_SCALAR[type(p)] for p in parts), strict=True))
+
+    def segments(self, array: list[Any]) -> Iterator[str]:
+        """Yields what the explode will call each element of a parsed array."""
+        names, uses = list(map(self.name_of_element, array)), Counter[str | None]()
+        # A second "" would be `~#2`, as the second element with no name is.
+        taken = max(names.count(None) - 1, 0)
+        for name in names:
+            uses[name] += 1
+            number = uses[name] + (taken if name == "" else 0)
+            yield escape(name or "") + (f"~#{number}" if name is None or uses[name] > 1 else "")
+
     def respelled(self, segment: str) -> str:
         """Returns the segment of the element that a user means by this one."""
         name, mark, number = segment.partition("~#")
@@ -67,17 +96,31 @@ class Matcher:
     """The patterns of some sets of options, matched all at once."""
 
     def __init__(self, options: Sequence[Options]) -> None:
-        self.rows = PatternSet(pattern for policy in options for pattern in policy.path_patterns())
-        self.containers = PatternSet(
-            pattern for policy in options for pattern in policy.container_patterns()
-        )
-        self.arrays = PatternSet(
-            (naming.field for policy in options for naming in policy.arrays), subtrees=False
-        )
-        self.lone = PatternSet(
-            (naming.field for policy in options for naming in policy.arrays if naming.lone),
-            subtrees=False,
-        )
+        self._options = options
+
+    @cached_property
+    def rows(self) -> PatternSet:
+        return PatternSet(chain(*(policy.path_patterns() for policy in self._options)))
+
+    @cached_property
+    def containers(self) -> PatternSet:
+        return PatternSet(chain(*(policy.container_patterns() for policy in self._options)))
+
+    @cached_property
+    def arrays(self) -> PatternSet:
+        return self._of_arrays(lambda _: True)
+
+    @cached_property
+    def lone(self) -> PatternSet:
+        return self._of_arrays(lambda entry: entry.lone)
+
+    @cached_property
+    def unordered(self) -> PatternSet:
+        return self._of_arrays(lambda entry: entry.unordered)
+
+    def _of_arrays(self, is_wanted: Callable[[ArrayNaming], bool]) -> PatternSet:
+        entries = filter(is_wanted, chain(*(policy.arrays for policy in self._options)))
+        return PatternSet((entry.field for entry in entries), subtrees=False)
 
 
 class Rulebook:
@@ -99,13 +142,23 @@ class Rulebook:
             policy.expect or policy.empty_equals_absent or policy.defaults for policy in policies
         )
         self.respells = any(policy.rewrites or policy.compare_as for policy in policies)
-        self.opens_strings = any(policy.json_strings for policy in policies)
+        self.json_strings = PatternSet(chain(*(policy.json_strings for policy in policies)))
         self._keys_by_name = lru_cache(_NAMINGS_REMEMBERED)(self._keys_by_name_under)
         self.parents = PatternSet(
             (parent for layer in self.layers for parent in layer.required_members), subtrees=False
         )
         self._overrides = Selectors([[override.when] for override in rules.overrides])
         self._remembered = lru_cache(_REMEMBERED)(self._find)
+
+    @cached_property
+    def on_names(self) -> PatternSet:
+        """The patterns by which two spellings of a value give an element one name."""
+        policies = [policy for _, policy in self.rules.policies()]
+        rewritten = (entry.field for policy in policies for entry in policy.rewrites)
+        read = (entry.field for policy in policies for entry in policy.compare_as)
+        return PatternSet(
+            chain(rewritten, read, *(one.case_insensitive_fields for one in policies))
+        )
 
     def own_layer(self, options: bytes) -> Layer:
         """Takes a record's options, in JSON. They lie on top of all that the file has."""
@@ -153,14 +206,13 @@ class Rulebook:
         if not (entry := ruleset.array_entry(patterns)) or not entry.gives_names:
             return None
         # A name cannot depend on itself, so the rules are asked about an element that has none.
-        element = array.below("~#1")
+        element = array.below(UNNAMED)
         sources = [element.below(escape(member)) for member in entry.members] or [element]
         parts = (
             Part(ruleset.spelling(found.here), folds_case(ruleset, ruleset.lists(found)))
             for found in map(self.find, sources)
         )
-        opens = self.opens_strings and Listed.JSON in ruleset.lists(self.find(element))
-        return Naming(entry, tuple(parts), opens)
+        return Naming(entry, tuple(parts))
 
     def element(
         self, array: Place, naming: Naming, segment: str, written: Iterable[str] = ()

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.base.patterns import Patterns, literal_path, specificity
-from pipeline.base.pointers import ancestors
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import Listed
@@ -37,7 +36,6 @@ class Layer:
     expectations: Mapping[str, list[Match[Expectation]]] = {}
     required: frozenset[str] = frozenset()
     """The paths of the expectations with no wildcard."""
-    above_required: frozenset[str] = frozenset()
     required_members: Mapping[str, list[str]] = {}
     """The fields of the expectations that require a member, by the pattern of its parents."""
     waiving: frozenset[str] = frozenset()
@@ -81,9 +79,6 @@ class PolicyLayer(Layer):
         self.opens_strings = bool(policy.json_strings)
         self.expectations = _by_pattern(policy.expect, level)
         self.required = frozenset(filter(None, map(literal_path, self.expectations)))
-        self.above_required = frozenset(
-            above for path in self.required for above in ancestors(path)
-        )
         self.required_members = members = defaultdict[str, list[str]](list)
         for entry in policy.expect:
             if entry.required_member:

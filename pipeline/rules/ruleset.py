@@ -125,7 +125,7 @@ class Ruleset:
         """Those of the expectations with no wildcard, and the members that the root needs."""
         each = [layer.required for layer in self._expecting]
         # `**/id` also requires `/id`, as the root is always there.
-        fields = (entry.field for entry in self._requiring((ANY_PARENT,)))
+        fields = (entry.field for entry in self.requiring((ANY_PARENT,)))
         paths = (literal_path(field.removeprefix(ANY_DEPTH)) for field in fields)
         if in_root := frozenset(filter(None, paths)):
             each.append(in_root)
@@ -133,10 +133,10 @@ class Ruleset:
 
     def required_keys(self, found: Found) -> tuple[str, ...]:
         """Returns those that `present: true` under a wildcard requires in a container."""
-        members = (entry.required_member for entry in self._requiring(found.as_parent))
+        members = (entry.required_member for entry in self.requiring(found.as_parent))
         return tuple(key for _, key in filter(None, members))
 
-    def _requiring(self, parents: Patterns) -> Iterator[Expectation]:
+    def requiring(self, parents: Patterns) -> Iterator[Expectation]:
         fields = (
             field
             for layer in self._expecting
@@ -145,35 +145,33 @@ class Ruleset:
         )
         return (entry for entry in in_force(self._expecting, fields) if entry.required_member)
 
-    def requires_a_path_below(self, path: str) -> bool:
-        return any(path in layer.above_required for layer in self._guarding)
-
-    @property
+    @cached_property
     def guards_against_own_paths(self) -> bool:
         """Whether the record's own options could move or drop a path that the file guards."""
-        has_guards = bool(self._guarding or self.layers[0].has_secret_fields)
-        return has_guards and self.naming_options() != self.of_the_file.naming_options()
+        file, has_guards = self.of_the_file, self._guarding or self.layers[0].has_secret_fields
+        return bool(has_guards) and (
+            self.null_is_absent != file.null_is_absent
+            or self.naming_options() != file.naming_options()
+        )
 
-    def path_options(self) -> Hashable:
-        """The options that decide which paths a document has, if any."""
+    def reshaping_options(self) -> Hashable:
+        """The options that decide what the reshape makes of a document."""
         guards = self.of_the_file if self.guards_against_own_paths else None
-        return self.naming_options(), guards, self.max_fields
+        layers = tuple(layer for layer in self.layers if layer.opens_strings)
+        return self.naming_options(), self.null_is_absent, layers, guards
 
     def naming_options(self) -> Hashable:
+        """The options that decide what an array's elements are called, if any."""
         namings = tuple(naming for layer in self.layers for naming in layer.options.arrays)
-        opening = tuple(layer for layer in self.layers if layer.opens_strings)
         if not namings:
-            return opening, self.null_is_absent
+            return None
         spelling = tuple(layer for layer in self.layers if layer.bears_on_names)
-        return namings, self.case_insensitive_strings, spelling, opening, self.null_is_absent
+        return namings, self.case_insensitive_strings, spelling
 
-    def guards(self, found: Found) -> bool:
-        """Whether a record's own options have no effect at a path."""
-        return (
-            bool(found.secrets.any_value)
-            or any(name in _GUARDING for name, _ in self.listings(found))
-            or any(_expected(found, self._guarding))
-        )
+    def guards(self, found: Found) -> set[str]:
+        """Returns the patterns that shield a path from a record's own options."""
+        strict = (pattern for name, pattern in self.listings(found) if name in _GUARDING)
+        return {*found.secrets.any_value, *strict, *_expected(found, self._guarding)}
 
     def lists(self, found: Found) -> set[Listed]:
         """Returns the lists of patterns that a path is on."""

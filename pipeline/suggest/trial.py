@@ -22,9 +22,10 @@ from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.frames import TYPE, by_rule
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.expectations import status_under_conditions
-from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
+from pipeline.engine.judge.rows import STATUS_BY_TYPES
 from pipeline.rules.book import Rulebook
 from pipeline.rules.files import load_rules
+from pipeline.rules.ruleset import Ruleset
 from pipeline.suggest.groups import Records, as_records
 from pipeline.suggest.proposals import Proposal, as_rules, first_that_holds
 from pipeline.suggest.survey import Survey
@@ -46,12 +47,12 @@ def judged(rows: pl.DataFrame, book: Rulebook, run_date: date = date.min) -> pl.
     each = (tuple(json.loads(text).items()) for text in distinct.to_pylist())
     batch = BatchRules.of_overrides(book, map(book.overrides_for, each))
     path, paths = encode_arrow(rows["path"].to_arrow())
-    rule_id, rules = batch.assign(batch.of_pair.take(profile), pl.DataFrame({"path": path}), paths)
+    places = pl.DataFrame({"path": path})
+    rule_id, rules = batch.answers(Ruleset.rule, batch.of_pair.take(profile), places, paths)
     types = pl.col("target_type", "observed_type").cast(TYPE)
     frame = rows.select(types, "^.*_value$", rule_id=rule_id).with_row_index("pair")
     status = pl.coalesce(status_under_conditions(frame, rules), STATUS_BY_TYPES)
-    to_check = Rows(frame.with_columns(status=status), rules, np.empty(0, np.bool_))
-    checked = check_values(to_check, batch.usage, run_date)
+    checked = check_values(frame.with_columns(status=status), rules, run_date)
     return checked.frame.select(
         passes=_PASSED | pl.Series(by_rule((rule.ignored for rule in rules), frame)),
         is_refused=pl.col("pair").is_in(list(checked.faults)),

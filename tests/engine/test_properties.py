@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -38,13 +39,18 @@ def run_and_check(folder, file, records, rules):
         )
     )
     report = Report(summary.report)
-    expected = {
-        r["doc_id"]: reference.compare(r, rules, {"model": r.get("model")}) for r in records
-    }
-    assert report.rejects() == []
+    expected, rejects = {}, []
+    for record in records:
+        try:
+            expected[record["doc_id"]] = reference.compare(
+                record, rules, {"model": record.get("model")}
+            )
+        except reference.RejectError as reject:
+            rejects.append((record["doc_id"], *reject.args))
+    assert report.rows("rejects", "doc_id, reason") == sorted(rejects)
     reference.assert_agrees(report.leaves(), expected)
     presence = dict(report.rows("documents", "doc_id, presence"))
-    for record in records:
+    for record in (record for record in records if record["doc_id"] in expected):
         if presence[record["doc_id"]] == "untargeted":
             assert all(row["target_value"] is None for row in expected[record["doc_id"]].values())
         else:
@@ -93,7 +99,10 @@ def test_guards(records, rules, seed):
 def pinned_to(record, rules, rng):
     """A waiver for some of what one record has. Other records have other values there."""
     observed, absent = {}, ["/of no record"]
-    for path, row in reference.compare(record, rules, {"model": record["model"]}).items():
+    rows = {}
+    with suppress(reference.RejectError):
+        rows = reference.compare(record, rules, {"model": record["model"]})
+    for path, row in rows.items():
         type_, text = row["observed_type"], row["observed_value"]
         if rng.random() < 0.3 or text == "***":
             continue

@@ -77,7 +77,7 @@ def test_large_rows_after_small_ones_come_in_batches_of_the_usual_size(
 
 def test_a_wide_struct_reaches_the_engine_as_its_few_values(run, watch):
     wide_struct("f.parquet", rows=1200, fields=1000)
-    sizes = watch(compare, "cut_documents", lambda target, _, result: target.nbytes)
+    sizes = watch(compare, "explode", lambda target, *_, result: target.nbytes)
     assert run(inputs="f.parquet").counts["in_tolerance"] == 1200 * 20
     assert sum(sizes) < 1200 * 20 * 20
 
@@ -101,7 +101,7 @@ def test_a_golden_target_is_cut_once_for_all_its_devices(run, watch):
 def test_a_batch_whose_rows_outgrow_it_is_compared_in_parts(run, watch, monkeypatch, observed):
     monkeypatch.setattr(judged_rows, "MOST_ROWS", 50_000)
     monkeypatch.setattr(templates, "MOST_SHAPE_BYTES", 500_000)
-    sizes = watch(compare, "check_values", lambda *_, result: len(result.frame))
+    sizes = watch(compare, "judge", lambda *_, result: len(result.rows))
     joined = watch(compare, "join", lambda _, result: len(result))
     report = run(**golden(40, observed), rules={"max_fields": 10_000})
     assert report.rows("documents", "count(*)", "missing_in_observed = 5000") == [(40,)]

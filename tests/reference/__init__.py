@@ -24,10 +24,20 @@ from tests.reference.rules import (
     with_places,
 )
 from tests.reference.shapes import keys_in, reshaped
-from tests.reference.values import ABSENT, Number, parse, text_of, type_of
+from tests.reference.values import ABSENT, Number, RejectError, parse, text_of, type_of
 from tests.reference.verdicts import compared, meet
 
-__all__ = ["RUN_DATE", "Number", "assert_agrees", "compare", "parse", "text_of", "type_of", "walk"]
+__all__ = [
+    "RUN_DATE",
+    "Number",
+    "RejectError",
+    "assert_agrees",
+    "compare",
+    "parse",
+    "text_of",
+    "type_of",
+    "walk",
+]
 
 
 def is_in_an_extra_element(path, target, observed):
@@ -124,7 +134,7 @@ def waive(row, path, shown_path, value, whose, rules):
 
 
 def compare(record, rules=None, labels=None):
-    """The rows of one parsed record, by path."""
+    """The rows of one parsed record, by path. Raises `RejectError` for a reject."""
     file_rules, labels = with_places(as_read(rules or {}), ""), labels or {}
     for index, override in enumerate(file_rules.get("overrides", [])):
         if has_labels(override["when"], labels):

@@ -26,7 +26,6 @@ from tests.reference.values import (
     ABSENT,
     GAP,
     SPECIAL,
-    Array,
     Number,
     text_of,
 )
@@ -60,11 +59,6 @@ def is_guarded(path, rules):
 
 def entry_at(path, rules):
     return next(iter(best_first(rules.get("arrays", []), path, subtree=False)), {})
-
-
-def rules_at(array, is_guarded, rules, file_rules):
-    required = expected_paths(file_rules or {}).values()
-    return file_rules if is_guarded or any(array in above(one) for one in required) else rules
 
 
 def naming_at(path, rules):
@@ -102,7 +96,7 @@ def demanded_paths(rules, sides):
         element = "/".join(written.split("/")[: (array or "").count("/") + 2])
         if array and any(element in side for side in sides):
             yield path.marked(written)
-        elif dict not in types or types & {list, Array}:
+        elif dict not in types or list in types:
             yield path
         for element in (one for side in sides for one in side if first_use(one) != one):
             if first_use(element) in [path, *above(path)]:
@@ -156,50 +150,27 @@ def element_names(array, path, rules):
     return found
 
 
-def children(value, path, rules, file_rules):
+def children(value, path, rules):
     """Each one's key or index, its path, and the paths from it to the values that name it."""
     if not isinstance(value, list):
         return [
             (key, path.child(escape(key)), []) for key in (value if type(value) is dict else ())
         ]
-    in_force = rules_at(path, getattr(value, "is_guarded", False), rules, file_rules)
-    return [(n, *named) for n, named in enumerate(element_names(value, path, in_force))]
+    return [(n, *named) for n, named in enumerate(element_names(value, path, rules))]
 
 
-def walk(value, path, rules, file_rules=None, sources=None):
+def walk(value, path, rules, sources=None):
     """Yields every path with its value. `sources` gathers what names each element."""
     if value is GAP:
         return
     if path := as_path(path):
         yield path, value
-    for key, at, steps in children(value, path, rules, file_rules):
+    for key, at, steps in children(value, path, rules):
         if sources is not None and isinstance(value, list):
             members = value[key].items() if isinstance(value[key], dict) else ()
             below = {"": value[key]} | {f"/{escape(name)}": one for name, one in members}
             sources.setdefault(at, []).extend((at.marked(at + step), below[step]) for step in steps)
-        yield from walk(value[key], at, rules, file_rules, sources)
-
-
-def prepared(value, path, held, rules, file_rules, key_steps=()):
-    """Drops the nulls that count as absent, and marks the arrays. `path` is under `file_rules`."""
-    path = as_path(path)
-    if isinstance(value, list):
-        names = element_names(value, path, file_rules)
-        elements = (
-            prepared(one, element, held, rules, file_rules, steps if path in held else ())
-            for (element, steps), one in zip(names, value, strict=True)
-        )
-        is_wrapper = getattr(value, "is_wrapper", False)
-        return Array(elements, is_guarded=path in held, is_wrapper=is_wrapper)
-    if not isinstance(value, dict) or value is GAP:
-        return value
-    kept = {}
-    for key, one in value.items():
-        step, member = f"/{escape(key)}", path.child(escape(key))
-        in_force = file_rules if step in key_steps or is_guarded(member, file_rules) else rules
-        if one is not None or not in_force.get("null_is_absent"):
-            kept[key] = prepared(one, member, held, rules, file_rules)
-    return kept
+        yield from walk(value[key], at, rules, sources)
 
 
 def without_secrets(rows, sources, rules):

@@ -1,11 +1,22 @@
-"""What `json_strings`, `lone` and `unordered` make of a pair before its paths are compared."""
+"""What the rules make of a pair before its paths are compared, or why it is a reject."""
 
 from itertools import chain
 
-from tests.reference.paths import children, entry_at, is_guarded, name_of, prepared, rules_at, walk
-from tests.reference.rules import above, as_path, first_use, folds, is_listed, keys_required_in
+from tests.reference.paths import children, entry_at, escape, name_of, walk
+from tests.reference.rules import (
+    as_path,
+    expectations,
+    expectations_above,
+    expected_paths,
+    first_use,
+    folds,
+    is_listed,
+    keys_required_in,
+    listings,
+    required_members,
+)
 from tests.reference.secrets import is_secret
-from tests.reference.values import GAP, Array, parse
+from tests.reference.values import GAP, Array, RejectError, parse, text_of, type_of
 
 
 def holds_json(value):
@@ -15,24 +26,36 @@ def holds_json(value):
         return False
 
 
-def opened(value, path, rules, file_rules, held, may_wrap=False):
-    """Makes the topmost changes alone."""
-    path = as_path(path)
-    if holds_json(value) and is_listed("json_strings", path, file_rules):
-        return parse(value)
-    is_single = may_wrap and not (value is None or value is GAP or isinstance(value, list))
-    is_held = path in held or is_secret(path, file_rules, "")
-    if is_single and entry_at(path, rules_at(path, is_held, rules, file_rules)).get("lone"):
-        return Array([value], is_wrapper=True)
-    if not isinstance(value, dict | list) or value is GAP:
+def converted(value, path, rules, may_wrap):
+    if holds_json(value) and is_listed("json_strings", path, rules):
+        value = parse(value)
+    is_single = may_wrap and not (value is None or isinstance(value, list))
+    return Array([value]) if is_single and entry_at(path, rules).get("lone") else value
+
+
+def own_members(value, path, rules):
+    if not isinstance(value, dict):
         return value
-    may_wrap, changed = not getattr(value, "is_wrapper", False), value.copy()
-    for key, at, _ in children(value, path, rules, file_rules):
-        is_element = isinstance(value, list) and at.names - path.names
-        if is_element and holds_json(value[key]):
-            at = at if is_listed("json_strings", at, file_rules) else path.child("~#1")
-        changed[key] = opened(value[key], at, rules, file_rules, held, may_wrap)
-    return changed
+    return {k: one for k, one in value.items() if not (one is None and rules.get("null_is_absent"))}
+
+
+def shaped(value, path, rules):
+    """Takes a value that is converted already."""
+    if isinstance(value, dict):
+        return {
+            key: shaped(converted(one, at, rules, True), at, rules)
+            for key, one in own_members(value, path, rules).items()
+            for at in [path.child(escape(key))]
+        }
+    if not isinstance(value, list):
+        return value
+    unnamed, is_named = path.child("~#1"), entry_at(path, rules).keys() & {"key", "unordered"}
+    elements = [
+        converted(one, unnamed if is_named else path.child(n), rules, type(value) is not Array)
+        for n, one in enumerate(value)
+    ]
+    named = children([own_members(one, unnamed, rules) for one in elements], path, rules)
+    return [shaped(elements[n], at, rules) for n, at, _ in named]
 
 
 def content(value, fold_case):
@@ -77,60 +100,93 @@ def keys_in(rules):
     )
 
 
-def settled(sides, rules, file_rules, sources=None):
+def settled(sides, rules, sources=None):
     """Each side's values by path, once each knows how the other wrote its names."""
-    rules["written"] = file_rules["written"] = written = {}
+    rules["written"] = written = {}
     while True:
         known = repr(written)
         if sources:
             sources.clear()
-        found = [dict(walk(side, "", rules, file_rules, sources)) for side in sides]
+        found = [dict(walk(side, "", rules, sources)) for side in sides]
         if repr(written) == known:
             return found
 
 
-def may_dodge_a_guard(rules, file_rules):
-    guards = "expect", "critical_fields", "forbid_unexpected", "secret_fields"
-    naming = ["null_is_absent", *["case_insensitive_strings"] * bool(rules.get("arrays"))]
-    differs = any(bool(rules.get(one)) != bool(file_rules.get(one)) for one in naming)
-    return any(map(file_rules.get, guards)) and (
-        differs or rules.get("arrays", []) != file_rules.get("arrays", [])
-    )
+def shaped_and_paired(sides, rules):
+    sides, depth = [shaped(side, as_path(""), rules | {"written": {}}) for side in sides], 0
+    while True:
+        target, observed = (dict(walk(side, "", rules | {"written": {}})) for side in sides)
+        unordered = [
+            path
+            for path, value in target.items()
+            if isinstance(value, list) and isinstance(observed.get(path), list)
+            if entry_at(path, rules).get("unordered") and path.count("/") > depth
+        ]
+        if not unordered:
+            return sides
+        depth = min(path.count("/") for path in unordered)
+        for path in (one for one in unordered if one.count("/") == depth):
+            pair_up(target[path], observed[path], path, rules)
+
+
+def fields_expected_at(path, rules):
+    return {entry["field"] for entry in expectations(path, rules)}
+
+
+def guards_at(path, value, rules):
+    """The patterns that make a verdict at a path stricter, or keep its value secret."""
+    string = "" if type(value) is str else None
+    secrets = rules.get("secret_fields", [])
+    return {
+        *fields_expected_at(path, rules),
+        *expectations_above(path, rules),
+        *listings("critical_fields", path, rules),
+        *listings("forbid_unexpected", path, rules),
+        *(one for one in secrets if is_secret(path, rules | {"secret_fields": [one]}, string)),
+        *(
+            entry["field"]
+            for entry in rules.get("expect", [])
+            if entry["field"] in required_members(rules)
+            and keys_required_in(path, value, {"expect": [entry]})
+        ),
+    }
+
+
+def outline(document, rules):
+    """Each path with itself, its value, and all that its row could depend on."""
+
+    def looks(path, value):
+        if isinstance(value, dict | list):
+            return type_of(value), isinstance(value, list) and "ordered" in entry_at(path, rules)
+        return type_of(value), text_of(value)
+
+    found = walk(document, "", rules | {"written": {}})
+    return {path: (path, value, looks(path, value)) for path, value in found}
+
+
+def moves_a_guarded_path(before, after, file_rules):
+    required = {*expected_paths(file_rules), *required_members(file_rules)}
+    for path in before | after:
+        old, new = before.get(path), after.get(path)
+        has_changed = not (old and new and old[2] == new[2])
+        if old and (guards := guards_at(*old[:2], file_rules)):
+            if has_changed or guards - guards_at(*new[:2], file_rules):
+                return True
+        elif new and has_changed and required & fields_expected_at(new[0], file_rules):
+            return True
+    return False
 
 
 def reshaped(sides, rules, file_rules):
     """Returns each side's values by path, and what names each element."""
-    depth = 0
-    while True:
-        sources, before = {}, repr(list(sides))
-        of_the_file = settled(sides, file_rules, file_rules)
-        guarded = (
-            path
-            for side in of_the_file
-            for path, value in side.items()
-            if is_guarded(path, file_rules) or keys_required_in(path, value, file_rules)
-        )
-        held = {one for path in guarded for one in [path, *above(path)]}
-        if may_dodge_a_guard(rules, file_rules):
-            sides = [opened(side, "", file_rules, file_rules, ()) for side in sides]
-            if repr(sides) != before:
-                continue
-        ready = [prepared(side, "", held, rules, file_rules) for side in sides]
-        target, observed = settled(ready, rules, file_rules, sources)
-        in_force = {
-            path: rules_at(path, value.is_guarded, rules, file_rules)
-            for path, value in target.items()
-            if isinstance(value, list) and isinstance(observed.get(path), list)
-        }
-        sides = [opened(side, "", rules, file_rules, held) for side in ready]
-        if repr(sides) != repr(ready):
-            continue
-        unordered = [one for one in in_force if entry_at(one, in_force[one]).get("unordered")]
-        if not (deeper := {one.count("/") for one in unordered if one.count("/") > depth}):
-            break
-        depth, sides = min(deeper), ready
-        for path in (one for one in unordered if one.count("/") == depth):
-            pair_up(target[path], observed[path], path, in_force[path])
-    ordered = {one for one in in_force if entry_at(one, in_force[one]).get("ordered")}
-    rules["ordered"] = file_rules["ordered"] = ordered
+    by_the_record, by_the_file = (shaped_and_paired(sides, one) for one in (rules, file_rules))
+    for before, after in zip(by_the_file, by_the_record, strict=True):
+        if moves_a_guarded_path(outline(before, file_rules), outline(after, rules), file_rules):
+            raise RejectError("invalid_rules")
+    sources = {}
+    target, observed = settled(by_the_record, rules, sources)
+    file_rules["written"] = rules["written"]
+    rules["ordered"] = file_rules["ordered"] = {
+        path for path in target if entry_at(path, rules).get("ordered")
+    }
     return target, observed, sources

@@ -15,14 +15,11 @@ class Number(str):
 
 
 class Array(list):
-    """A guarded one is not renamed by a record's own options. A wrapper was a lone value."""
+    """The array around a lone value."""
 
-    def __init__(self, elements, *, is_guarded=False, is_wrapper=False):
-        super().__init__(elements)
-        self.is_guarded, self.is_wrapper = is_guarded, is_wrapper
 
-    def copy(self):
-        return Array(self, **vars(self))
+class RejectError(Exception):
+    """It has the reason."""
 
 
 GAP = {"no element": "of the observed side has this number"}
@@ -39,7 +36,6 @@ def type_of(value):
         bool: "boolean",
         dict: "object",
         list: "array",
-        Array: "array",
     }
     return names.get(type(value), "null")
 

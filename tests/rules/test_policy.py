@@ -146,16 +146,18 @@ def test_a_device_cannot_excuse_itself(run):
     }
     target = {"valves": [{"id": "a", "open": 0}], "limit": 1, "dns": [1, 2], "users": {}}
     observed = {"valves": [{"id": "a", "open": 1}], "limit": 2, "dns": [2, 1], "spare": None}
-    observed |= {"users": {"root": None}, "net": {"telnet": {"on": True}}}
+    observed |= {"users": {"root": 0}, "net": {"telnet": {"on": True}}}
     own = {
         "ignore_fields": ["/limit", "/net/*"],
         "default_tolerance_ratio": 1,
         "allow_unexpected": True,
         "null_is_absent": True,
-        "arrays": [{"field": "/valves", "key": "id"}, {"field": "/dns", "unordered": True}],
+        "arrays": [{"field": "/dns", "unordered": True}],
     }
     waiving = pair("e", target, observed, waivers=[WAIVER | {"ids": ["e"]}])
-    report = run([pair("d", target, observed, **own), waiving], rules=rules)
+    renaming = pair("f", target, observed, arrays=[{"field": "/valves", "key": "id"}])
+    dropping = pair("g", target, observed | {"users": {"root": None}}, null_is_absent=True)
+    report = run([pair("d", target, observed, **own), waiving, renaming, dropping], rules=rules)
     assert report.rows("leaves", "path, deviates") == [
         ("/dns/1", False),
         ("/dns/2", False),
@@ -165,7 +167,7 @@ def test_a_device_cannot_excuse_itself(run):
         ("/valves/0/id", False),
         ("/valves/0/open", True),
     ]
-    assert report.rejects() == [(2, "e", "invalid_rules")]
+    assert report.rows("rejects", "doc_id, reason") == [(one, "invalid_rules") for one in "efg"]
 
 
 def test_diff_says_where_policy_belongs(cli):

@@ -124,11 +124,15 @@ def test_a_record_cannot_switch_off_what_a_container_covers(run):
     own = {
         "ignore_fields": ["/brake/bar/0"],
         "default_tolerance_ratio": 1,
-        "arrays": [{"field": "/brake/bar", "unordered": True}],
         "allow_unexpected": ["/keys/a", "/spare"],
-        "null_is_absent": True,
     }
-    report = run([pair("d", target, observed, **own)], rules=rules)
+    moving = {
+        "e": {"arrays": [{"field": "/brake/bar", "unordered": True}]},
+        "f": {"null_is_absent": True},
+    }
+    records = [pair(name, target, observed, **one) for name, one in ({"d": own} | moving).items()]
+    report = run(records, rules=rules)
+    assert report.rejects() == [(2, "e", "invalid_rules"), (3, "f", "invalid_rules")]
     found = report.rows("leaves", "path", "deviates")
     assert found == [("/brake/bar/0",), ("/brake/bar/1",), ("/keys/a/b",)]
 
@@ -244,10 +248,12 @@ def test_present_holds_where_all_peers_lack_the_member(run):
 
 def test_a_record_cannot_rename_a_parent_away(run):
     document = {"racks": [{"id": "a", "psu": {"left": {"w": 1}}}]}
-    own = {"arrays": [{"field": "/racks", "key": "id"}], "ignore_fields": ["**/fan"]}
+    ignoring = pair("d", document, document, ignore_fields=["**/fan"])
+    renaming = pair("e", document, document, arrays=[{"field": "/racks", "key": "id"}])
     rules = {"expect": [{"field": "/racks/0/psu/*/fan", "present": True}]}
-    report = run([pair("d", document, document, **own)], rules=rules)
+    report = run([ignoring, renaming], rules=rules)
     assert report.rows("leaves", "path", "deviates") == [("/racks/0/psu/left/fan",)]
+    assert report.rejects() == [(2, "e", "invalid_rules")]
 
 
 @pytest.mark.parametrize(

@@ -136,9 +136,9 @@ def test_a_record_cannot_wrap_a_guarded_path_away(diff):
     rules = {"critical_fields": ["/policy/valve/open"], "json_strings": ["/policy"]}
     target, observed = ({"policy": json.dumps({"valve": {"open": one}})} for one in (False, True))
     own = {"arrays": [{"field": "/policy/valve", "lone": True}], "ignore_fields": ["/*"]}
-    assert column(diff(target, observed, rules, **own), "severity") == {
-        "/policy/valve/open": "critical"
-    }
+    outcome = diff(target, observed, rules, **own)
+    assert outcome.code == 2
+    assert "invalid_rules: the record's own arrays" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,8 @@ def test_a_secret_string_stays_secret_as_an_array_of_one(diff, is_own):
     outcome = diff(
         {"snmp": []}, {"snmp": "S3CR"}, rules | {"secret_fields": ["/snmp/*/name"]}, **own
     )
-    assert (outcome.code, "S3CR" in outcome.out) == (3, False)
+    assert outcome.code == (2 if is_own else 3)
+    assert "S3CR" not in outcome.out + outcome.err
 
 
 def test_a_pattern_that_an_opened_string_has_left_behind_is_named(diff):

@@ -48,8 +48,7 @@ class Agreement:
     """
 
     def demands(self, pairs: pa.Table) -> Demands:
-        paths = None if self.rows is None else _targets(self.rows, pairs)["path"]
-        return Demands(kept_apart=pairs[GROUP].to_numpy(), more_paths=paths)
+        return Demands(kept_apart=pairs[GROUP].to_numpy())
 
     def have_targets(self, pairs: pa.Table) -> Flags:
         have_targets: Flags = np.take([group.has_target for group in self.groups], pairs[GROUP])
@@ -59,9 +58,11 @@ class Agreement:
         """Takes a table that was exploded under the `demands`."""
         if self.rows is None:
             return table
+        targets = _targets(self.rows, pairs)
+        table = table.with_paths(targets["path"])
         group_of_pair, words = pairs[GROUP].to_numpy(), table.observed["path"].dtype
         group = table.of_templates(group_of_pair)
-        targets = _targets(self.rows, pairs).cast({"path": words, "type": TYPE})
+        targets = targets.cast({"path": words, "type": TYPE})
         sizes = np.bincount(targets["group"], minlength=len(self.groups))
         require_room(sizes.take(group).sum(), MOST_ROWS, len(pairs))
         values = targets["value"].fill_null("").to_arrow()

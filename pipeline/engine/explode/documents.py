@@ -19,7 +19,6 @@ found by its slot: the scalars of a document have the slots 0, 1, 2 and so on.
 """
 
 from dataclasses import dataclass, replace
-from enum import IntEnum
 
 import numpy as np
 import polars as pl
@@ -38,17 +37,6 @@ ANY_LEAF, UNASKED = -4, -5
 """Those of a target from peers, where it asks only that a path is there, or says nothing."""
 REORDERED = -6
 """That of an `ordered` array, on both sides, if its elements stand in another order."""
-
-
-class Mark(IntEnum):
-    """A byte in a shape that says where the next node is from, if the document did not have it."""
-
-    OPENED = ord("@")
-    """It was JSON text in a string."""
-    WRAPPER = ord("<")
-    """It is the array around a lone value."""
-    GAP = ord("_")
-    """It only uses up an element's number."""
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,19 @@ later uses in one array are numbered, and so are the elements that lack a source
 >>> codes, names, suffixes = _numbered(array, name, pa.array(["inlet", None], TEXT))
 >>> concat(names, suffixes).take(codes).to_pylist()
 ['inlet', 'inlet~#2', '~#1']
+
+This is the only rule that the explode knows. It is no part of the reshape because most fleets have
+it, and only to parse and write every document in Python takes FIGURE of a run.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from pipeline.base.arrays.codes import (
     Flags,
@@ -33,14 +34,13 @@ from pipeline.base.arrays.codes import (
     encode_together,
 )
 from pipeline.base.arrays.columns import TEXT, concat
-from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
 from pipeline.base.vocabulary import TYPE_NAMES, JsonType
 from pipeline.engine.batch_rules import WRITTEN, BatchRules
 from pipeline.engine.explode.nodes import Nodes
 from pipeline.engine.explode.templates import Templates
 from pipeline.rules.book import Naming, Part
-from pipeline.rules.options import ArrayNaming
+from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.spellings import AS_WRITTEN
 
 _NO_SOURCE = -1
@@ -63,99 +63,138 @@ class Named(NamedTuple):
 
 
 class ElementNamer:
-    def __init__(self, nodes: Nodes, templates: Templates, rules: BatchRules) -> None:
-        self._nodes, self._templates, self._rules = nodes, templates, rules
-        self._ruleset_of_document = rules.of_pair.take(templates.pair_of_document)
-        self._key_code = cache(lambda key: nodes.keys.index(key).as_py())
-        self.elements: Ints = np.empty(0, np.intp)
-        """The elements that got a name, once for each of their `sources`."""
-        self.sources: Ints = np.empty(0, np.intp)
-        """The nodes whose values have gone into those names."""
-        self.names, self.folded = np.zeros((2, len(nodes.type) * rules.names_elements), np.uint64)
-        """For each node, as in a `Place`. Empty if the rules name no elements."""
-        self.written = np.zeros(len(self.names) * rules.book.respells, np.int32)
-        """For each node, a position in `BatchRules.written`. Empty if the rules respell nothing."""
-        self.to_pair: dict[int, tuple[Ints, Flags]] = {}
-        """By depth: the containers in `unordered` arrays, and whether their case is folded."""
-        self.in_order: Ints = np.empty(0, np.intp)
-        """The elements of `ordered` arrays."""
-        self.to_open: Ints = np.empty(0, np.intp)
-        """Those of the named arrays whose elements `json_strings` matches."""
+    """Goes down the levels once. A name is part of a path, so where the pairs of a template differ
+    in a name, the template is split, and its nodes are copied with all that is known of them.
+    """
 
-    def name_level(self, depth: int, path_of_node: Ints, paths_above: pa.Array) -> Named | None:
+    def __init__(self, nodes: Nodes, templates: Templates, rules: BatchRules) -> None:
+        self.nodes, self.templates, self._rules = nodes, templates, rules
+        self._key_code = cache(lambda key: nodes.keys.index(key).as_py())
+        self.path: Ints = np.zeros(len(nodes.type), np.int32)
+        """For each node: the number of its path within its level, which `number_paths` sets."""
+        size = len(nodes.type) * rules.names_elements
+        self.names, self.folded = np.zeros((2, size), np.uint64)
+        """For each node, as in a `Place`. These and the next are empty if no rule needs them."""
+        self.written = np.zeros(size * rules.book.respells, np.int32)
+        """For each node, a position in `BatchRules.written`."""
+        self.is_source, self.is_in_order = np.zeros((2, size), np.bool_)
+        """Whether a node's value is in a name, and whether it lies right in an `ordered` array."""
+        self.has_names = False
+        self.effects: list[Effect] = []
+
+    def name_level(self, depth: int, paths_above: pa.Array) -> Named | None:
         """Which arrays are named depends on their paths, so the level above has to be done."""
         if not self._rules.names_elements:
             return None
-        nodes, level = self._nodes, self._nodes.levels[depth]
-        for marks in (self.names, self.folded, self.written) if len(self.elements) else ():
+        level = self.nodes.levels[depth]
+        for marks in (self.names, self.folded, self.written) if self.has_names else ():
             if len(marks):
-                marks[level] = marks.take(nodes.parent.take(level))
-        naming_of_node, namings = self._namings(depth - 1, path_of_node, paths_above)
-        rows = np.flatnonzero(naming_of_node.take(nodes.parent.take(level)))
-        if not len(rows):
+                marks[level] = marks.take(self.nodes.parent.take(level))
+        naming_of_node, namings = self._namings(depth - 1, paths_above)
+        if not any(namings):
             return None
-        elements = level.take(rows)
-        array = nodes.parent.take(elements)
-        naming = naming_of_node.take(array)
-
-        def of_each(question: Callable[[Naming], Any]) -> NDArray[Any]:
-            return np.take([question(kind) if kind else False for kind in namings], naming)
-
-        parts = of_each(lambda one: len(one.parts))
-        sources = np.stack(
-            [self._sources(depth, elements, naming_of_node, namings, n) for n in range(parts.max())]
-        )
-        sources[:, (sources != _NO_SOURCE).sum(axis=0) < parts] = _NO_SOURCE
-        has_name, is_folded = sources[0] != _NO_SOURCE, of_each(lambda one: one.folds)
-        self.names[elements[has_name]] |= np.uint64(1 << depth - 1)
-        self.folded[elements[has_name & is_folded]] |= np.uint64(1 << depth - 1)
-        self.in_order = np.append(self.in_order, elements[of_each(lambda one: one.entry.ordered)])
-        self.to_open = np.append(self.to_open, elements[of_each(lambda one: one.opens_elements)])
-        if (is_paired := of_each(lambda one: one.entry.unordered) & ~has_name).any():
-            self.to_pair[depth] = elements[is_paired], is_folded[is_paired]
-        self._note(elements, sources, naming, namings, is_paired)
-
-        named = Named(rows, *_numbered(array, *self._spell(sources, naming, namings)))
-        if (is_respelled := of_each(lambda one: one.respells) & has_name).any():
-            plain = [kind and _as_written(kind) for kind in namings]
-            written, texts = self._spell(sources[:, is_respelled], naming[is_respelled], plain)
-            element, _, _ = encode_together(path_of_node.take(array) + 1, named.codes)
-            self._note_written(elements[is_respelled], element[is_respelled], written, texts)
-        return named
+        rows, sources = self._elements(depth, naming_of_node, namings)
+        if (origin := self._split_templates(sources[sources != _NO_SOURCE])) is not None:
+            naming_of_node = naming_of_node.take(origin)
+            rows, sources = self._elements(depth, naming_of_node, namings)
+        return self._named(depth, rows, sources, naming_of_node, namings) if len(rows) else None
 
     def places(self, node: Ints, path: Ints) -> pl.DataFrame:
         """Takes some nodes with their paths, and adds the `MARKS` if any element has a name."""
         marks: dict[str, Ints] = {"names": self.names, "folded": self.folded, WRITTEN: self.written}
-        marks = {name: mark for name, mark in marks.items() if len(mark) and len(self.elements)}
+        marks = {name: mark for name, mark in marks.items() if len(mark) and self.has_names}
         return pl.DataFrame(
             {"path": path} | {name: mark.take(node) for name, mark in marks.items()}
         )
 
-    def cases(
-        self, node: Ints, path_of_node: Ints, paths: pa.Array
-    ) -> tuple[Ints, list[tuple[int, Place, bool]]]:
-        """Returns a code for each node, and for each code its ruleset, its place and its guard."""
-        nodes, path = self._nodes, path_of_node.take(node)
-        ruleset = self._ruleset_of_document.take(nodes.document.take(node))
-        is_guarded = np.zeros_like(path) if nodes.is_guarded is None else nodes.is_guarded[node]
-        places = self.places(node, path)
-        marks = (encode_arrow(column.to_arrow())[0] for column in places.drop("path"))
-        case, example = encode_rows(ruleset, path, is_guarded.astype(np.int8), *marks)
-        rulesets = ruleset[example].tolist()
-        found = self._rules.places_of(rulesets, places[example], paths)
-        return case, list(zip(rulesets, found, is_guarded[example].tolist(), strict=True))
-
-    def _namings(
-        self, depth: int, path_of_node: Ints, paths: pa.Array
-    ) -> tuple[Ints, list[Naming | None]]:
+    def _namings(self, depth: int, paths: pa.Array) -> tuple[Ints, list[Naming | None]]:
         """Returns for every node a position in a list of namings. The first is None: by index."""
-        nodes, level = self._nodes, self._nodes.levels[depth]
+        nodes, rules, level = self.nodes, self._rules, self.nodes.levels[depth]
         arrays = level[nodes.type.take(level) == JsonType.ARRAY.value]
-        case, questions = self.cases(arrays, path_of_node, paths)
-        naming_of_case, namings = encode_objects([None, *starmap(self._rules.naming, questions)])
+        document, places = nodes.document.take(arrays), self.places(arrays, self.path.take(arrays))
+        ruleset = rules.of_pair.take(self.templates.pair_of_document.take(document))
+        columns = (encode_arrow(column.to_arrow())[0] for column in places)
+        case, example = encode_rows(ruleset, *columns)
+        numbers, found = ruleset[example].tolist(), list[Naming | None]()
+        counts = np.bincount(case, self.templates.pairs_with(document)).tolist()
+        cases = zip(numbers, rules.places_of(numbers, places[example], paths), counts, strict=True)
+        for number, place, count in cases:
+            patterns = rules.array_patterns(place)
+            found.append(rules.book.naming(rules.rulesets[number], place, patterns))
+            in_file = rules.book.matcher.arrays.patterns.intersection(patterns)
+            self.effects += [Effect(one, Outcome.MATCHED_ARRAY, count) for one in in_file]
+        naming_of_case, namings = encode_objects([None, *found])
         naming_of_node = np.zeros(len(nodes.type), np.int32)
         naming_of_node[arrays] = naming_of_case[1:].take(case)
         return naming_of_node, namings
+
+    def _elements(
+        self, depth: int, naming_of_node: Ints, namings: list[Naming | None]
+    ) -> tuple[Ints, Ints]:
+        """Returns where named arrays have elements in a level, and each part's source for each."""
+        level = self.nodes.levels[depth]
+        naming = naming_of_node.take(self.nodes.parent.take(level))
+        rows, parts = np.flatnonzero(naming), [len(one.parts) if one else 0 for one in namings]
+        sources = np.stack(
+            [
+                self._sources(depth, level[rows], naming_of_node, namings, n)
+                for n in range(max(parts))
+            ]
+        )
+        sources[:, (sources != _NO_SOURCE).sum(axis=0) < np.take(parts, naming[rows])] = _NO_SOURCE
+        return rows, sources
+
+    def _split_templates(self, sources: Ints) -> Ints | None:
+        """If any template has to be split, returns the node that each new one is a copy of."""
+        nodes, coarse = self.nodes, self.templates
+        finer = coarse.split_by_values(nodes.document.take(sources), nodes.slot.take(sources))
+        if finer.count == coarse.count:
+            return None
+        self.templates = finer
+        self.nodes, origin = nodes.copies(finer.documents_in(coarse))
+        for name in ("path", "names", "folded", "written", "is_source", "is_in_order"):
+            if len(column := getattr(self, name)):
+                setattr(self, name, column.take(origin))
+        return origin
+
+    def _named(
+        self,
+        depth: int,
+        rows: Ints,
+        sources: Ints,
+        naming_of_node: Ints,
+        namings: list[Naming | None],
+    ) -> Named:
+        elements = self.nodes.levels[depth].take(rows)
+        array = self.nodes.parent.take(elements)
+        naming = naming_of_node.take(array)
+
+        def of_each(question: Callable[[Naming], bool]) -> Flags:
+            return np.array([bool(one and question(one)) for one in namings]).take(naming)
+
+        has_name = sources[0] != _NO_SOURCE
+        self.has_names |= bool(has_name.any())
+        self.names[elements[has_name]] |= np.uint64(1 << depth - 1)
+        self.folded[elements[has_name & of_each(lambda one: one.folds)]] |= np.uint64(
+            1 << depth - 1
+        )
+        self.is_source[sources[sources != _NO_SOURCE]] = True
+        self.is_in_order[elements] = of_each(lambda one: one.entry.ordered)
+
+        pairs = self.templates.pairs_with(self.nodes.document.take(elements))
+        is_paired = of_each(lambda one: one.entry.unordered) & ~has_name
+        outcomes = {Outcome.CHOSEN: True, Outcome.APPLIED: has_name, Outcome.PAIRED: is_paired}
+        for outcome, is_counted in outcomes.items():
+            counts = zip(namings, np.bincount(naming, pairs * is_counted).tolist(), strict=False)
+            self.effects += [Effect(one.entry, outcome, count) for one, count in counts if one]
+
+        named = Named(rows, *_numbered(array, *self._spell(sources, naming, namings)))
+        if (is_respelled := of_each(lambda one: one.respells) & has_name).any():
+            plain = [one and one.as_written() for one in namings]
+            written, texts = self._spell(sources[:, is_respelled], naming[is_respelled], plain)
+            element, _, _ = encode_together(self.path.take(array) + 1, named.codes)
+            self._note_written(elements[is_respelled], element[is_respelled], written, texts)
+        return named
 
     def _sources(
         self,
@@ -166,7 +205,7 @@ class ElementNamer:
         part: int,
     ) -> Ints:
         """Returns the node whose value is this part of each element's name, or `_NO_SOURCE`."""
-        nodes = self._nodes
+        nodes = self.nodes
         is_unordered = np.array(
             [bool(naming and naming.entry.unordered and not part) for naming in namings]
         )
@@ -185,7 +224,7 @@ class ElementNamer:
             is_the_key = (step >= 0) & (step == key.take(naming_of(element)))
             source_of_node[element[is_the_key]] = below[is_the_key]
         source = source_of_node.take(elements)
-        return np.where(nodes.is_container.take(source), _NO_SOURCE, source)
+        return np.where(nodes.is_container[source] | nodes.is_gap[source], _NO_SOURCE, source)
 
     def _spell(self, sources: Ints, naming: Ints, namings: Sequence[Naming | None]) -> Spelled:
         def spelled(part: int) -> Spelled:
@@ -195,10 +234,10 @@ class ElementNamer:
         return reduce(_joined, map(spelled, range(len(sources))))
 
     def _spell_part(self, source: Ints, how: Ints, parts: list[Part]) -> Spelled:
-        nodes, has_name = self._nodes, source != _NO_SOURCE
+        nodes, has_name = self.nodes, source != _NO_SOURCE
         source, how = source[has_name], how[has_name]
         code_of_text, texts = encode_arrow(
-            self._templates.values(nodes.document.take(source), nodes.slot.take(source))
+            self.templates.values(nodes.document.take(source), nodes.slot.take(source))
         )
         # Python spells a name once for each distinct input: a text, its type, and how to spell it.
         input_of_source, example = encode_rows(code_of_text, nodes.type.take(source), how)
@@ -216,8 +255,8 @@ class ElementNamer:
 
     def _note_written(self, elements: Ints, path: Ints, written: Ints, texts: pa.Array) -> None:
         """Tells each element how both sides wrote its name. A `path` has at most one on each."""
-        depth, template = self._nodes.depth[elements[0]], self._nodes.document.take(elements)
-        place, _, _ = encode_together(template % self._templates.count, path)
+        depth, template = self.nodes.depth[elements[0]], self.nodes.document.take(elements)
+        place, _, _ = encode_together(template % self.templates.count, path)
         each = pl.DataFrame({"place": place, "written": written, "above": self.written[elements]})
         name, above = pl.col("written"), pl.col("above")
         both = each.select(
@@ -233,31 +272,10 @@ class ElementNamer:
         ]
         self.written[elements] = np.take(codes, case)
 
-    def _note(
-        self,
-        elements: Ints,
-        sources: Ints,
-        naming: Ints,
-        namings: list[Naming | None],
-        is_paired: Flags,
-    ) -> None:
-        def among(codes: Ints) -> set[ArrayNaming]:
-            return {one.entry for n in np.flatnonzero(np.bincount(codes)) if (one := namings[n])}
-
-        for source in sources:
-            self.elements = np.concatenate([self.elements, elements[source != _NO_SOURCE]])
-            self.sources = np.concatenate([self.sources, source[source != _NO_SOURCE]])
-        named = among(naming[sources[0] != _NO_SOURCE])
-        self._rules.note_namings(among(naming), named, among(naming[is_paired]))
-
 
 def _part(naming: Naming | None, number: int) -> Part:
     parts = naming.parts[number:] if naming else ()
     return parts[0] if parts else Part(AS_WRITTEN, folds=False)
-
-
-def _as_written(naming: Naming) -> Naming:
-    return naming._replace(parts=tuple(Part(AS_WRITTEN, part.folds) for part in naming.parts))
 
 
 def _joined(first: Spelled, second: Spelled) -> Spelled:

@@ -1,13 +1,17 @@
 """Numbers the distinct paths of some nodes, level by level, and spells each once.
 
+>>> from pipeline.engine.batch_rules import BatchRules
+>>> from pipeline.engine.explode.cutting import cut_documents
 >>> from pipeline.engine.explode.nodes import nodes_of
->>> nodes = nodes_of(pa.array([b'{"a/b": [n]}', b'{"a/b": {"0": n}}'], pa.large_binary()))
->>> paths = number_paths(nodes, lambda *_: None, max_bytes=100)
+>>> from pipeline.engine.explode.templates import Templates
+>>> sides = pa.array([b'{"a/b": [1]}', b'{"a/b": {"0": 1}}'], pa.large_binary())
+>>> templates = Templates(cut_documents(sides[:1], sides[1:]), codes=np.array([0]))
+>>> namer = ElementNamer(nodes_of(templates.shapes()), templates, BatchRules.of_options({}, 1))
+>>> paths = number_paths(namer, max_bytes=100)
 >>> paths.of_node.tolist(), paths.text.to_pylist()
 ([0, 1, 2, 0, 1, 2], ['', '/a~1b', '/a~1b/0'])
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +22,7 @@ from pipeline.base.arrays.codes import Ints, encode, encode_arrow, encode_togeth
 from pipeline.base.arrays.columns import TEXT, concat
 from pipeline.base.vocabulary import MAX_PATH_BYTES
 from pipeline.engine.batch_size import NoRoomError
-from pipeline.engine.explode.naming import Named
-from pipeline.engine.explode.nodes import Nodes
+from pipeline.engine.explode.naming import ElementNamer
 
 TOO_LONG = -1
 
@@ -31,17 +34,16 @@ class Paths:
     text: pa.Array
 
 
-def number_paths(
-    nodes: Nodes, name_level: Callable[[int, Ints, pa.Array], Named | None], max_bytes: int
-) -> Paths:
-    """`name_level` is that of an `ElementNamer`. All paths together may take `max_bytes`."""
-    keys = _escaped(nodes.keys)
+def number_paths(namer: ElementNamer, max_bytes: int) -> Paths:
+    """Returns the paths of the namer's nodes, as it leaves them. All may take `max_bytes`."""
+    keys = _escaped(namer.nodes.keys)
     # Within the loop, a path's number counts from the start of its level. A null is too long.
-    of_node = np.zeros(len(nodes.type), np.int32)
     by_level = [pa.array([""], TEXT)]
-    for depth, level in enumerate(nodes.levels[1:], start=1):
+    for depth in range(1, len(namer.nodes.levels)):
+        named = namer.name_level(depth, paths_above=by_level[-1])
+        nodes, of_node, level = namer.nodes, namer.path, namer.nodes.levels[depth]
         segment, segments = _segments(nodes.step.take(level), keys)
-        if named := name_level(depth, of_node, by_level[-1]):
+        if named:
             segment[named.rows] = len(segments) + named.codes
             segments = pa.concat_arrays([segments, concat(_escaped(named.names), named.suffixes)])
         path, above, segment = encode_together(of_node.take(nodes.parent.take(level)), segment)
@@ -57,7 +59,8 @@ def number_paths(
         of_node[level] = same.take(path)
         by_level.append(distinct)
     first_of_level = np.cumsum([0, *map(len, by_level)], dtype=np.int32)
-    return _without_nulls(of_node + first_of_level.take(nodes.depth), pa.concat_arrays(by_level))
+    of_node = namer.path + first_of_level.take(namer.nodes.depth)
+    return _without_nulls(of_node, pa.concat_arrays(by_level))
 
 
 def _segments(step: Ints, keys: pa.Array) -> tuple[Ints, pa.Array]:

@@ -28,7 +28,6 @@ from pipeline.base.arrays.codes import (
 )
 from pipeline.engine.batch_size import MOST_ROWS, MOST_SHAPE_BYTES, require_room
 from pipeline.engine.explode.documents import Documents
-from pipeline.engine.explode.splicing import Splicer
 
 
 class Templates:
@@ -42,6 +41,8 @@ class Templates:
         self.pair_of_document = np.tile(examples, 2)
         """The pair that stands for the document's template."""
         self._in_batch = np.concatenate([examples, examples + documents.pairs])
+        sizes = np.diff(unpack(documents.shapes)[1]).take(documents.shape[self._in_batch])
+        require_room(sizes.sum(), MOST_SHAPE_BYTES, self.count)
 
     @classmethod
     def by_shape(cls, documents: Documents, options: Ints) -> Self:
@@ -51,29 +52,19 @@ class Templates:
         return cls(documents, encode_together(shapes, options)[0])
 
     def shapes(self) -> pa.Array:
-        shapes, wanted = self.documents.shapes, self.documents.shape[self._in_batch]
-        size = np.diff(unpack(shapes)[1]).take(wanted).sum()
-        require_room(size, MOST_SHAPE_BYTES, self.count)
-        return shapes.take(wanted)
+        return self.documents.shapes.take(self.documents.shape[self._in_batch])
 
     def values(self, document: Ints, slot: Ints) -> pa.Array:
         return self.documents.values(self._in_batch.take(document), slot)
 
-    def for_every_document(self, owner: Ints) -> tuple[Ints, Ints]:
-        """Takes the ascending documents of some nodes of the templates, and hands the nodes out.
+    def documents_in(self, coarser: "Templates") -> Ints:
+        """Returns for each document the one that it was split from."""
+        template = coarser.of_pair.take(self.pair_of_document)
+        return np.concatenate([template[: self.count], template[self.count :] + coarser.count])
 
-        Returns a row for each of them in each real document: that document, and which node it is.
-        """
-        sizes = np.bincount(owner, minlength=2 * self.count)
-        require_room(sizes.take(self._of_document).sum(), 4 * MOST_ROWS, len(self.of_pair))
-        return spread(sizes, self._of_document)
-
-    def splicer(self) -> Splicer:
-        return Splicer(self.documents, self.shapes(), self._of_document)
-
-    @property
-    def _of_document(self) -> Ints:
-        return np.concatenate([self.of_pair, self.of_pair + self.count])
+    def pairs_with(self, document: Ints) -> Ints:
+        """Returns how many pairs each of these documents stands for."""
+        return np.bincount(self.of_pair).take(document % self.count)
 
     def split_by_values(self, document: Ints, slot: Ints) -> "Templates":
         """Returns finer templates, whose pairs also agree on the values in these slots."""

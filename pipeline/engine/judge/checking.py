@@ -3,8 +3,8 @@
 Nothing here knows any one kind. They are in `pipeline/rules/checks/` and `conditions/`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import date
 from typing import cast
 
@@ -19,19 +19,26 @@ from pipeline.engine.frames import (
     altered,
     by_rule,
     collect,
+    count_by_rule,
     filtered,
     gathered,
     words,
     written_over,
 )
 from pipeline.engine.judge.respelling import respelled, respelled_side
-from pipeline.engine.judge.rows import STATUS_BY_TYPES, Rows
+from pipeline.engine.judge.rows import STATUS_BY_TYPES
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.effects import (
+    Effect,
+    EntryCheck,
+    EntryOf,
+    Outcome,
+    TypesMet,
+    chosen_and_applied,
+)
 from pipeline.rules.ruleset import Rule
-from pipeline.rules.spellings import Default
-from pipeline.rules.usage import EntryCheck, Usage
 from pipeline.rules.values import as_leaf
 
 Checks = Sequence[Check | None]
@@ -49,14 +56,13 @@ class Checked:
     """The rows with their final `status`, and with `delta`, `allowed` and `rule`."""
     faults: dict[int, RecordError]
     """The pairs with a value that a check refused."""
+    effects: list[Effect]
 
 
-def check_values(rows: Rows, usage: Usage, run_date: date) -> Checked:
-    """Notes in `usage` what became of the tolerances whose patterns it has seen match."""
-    checked = _checked(rows, usage, run_date)
-    if "takes_default" in rows.frame:
-        return _with_defaults(checked, rows.rules, usage, run_date)
-    return checked
+def check_values(rows: pl.DataFrame, rules: Sequence[Rule], run_date: date) -> Checked:
+    """Takes the frame of some `Rows`."""
+    checked = _checked(rows, rules, run_date)
+    return _with_defaults(checked, rules, run_date) if "takes_default" in rows else checked
 
 
 def are_alike(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
@@ -69,12 +75,12 @@ def are_alike(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
     has_one_type = pl.col("target_type").eq_missing(pl.col("observed_type"))
     alike = rows.select(has_one_type & TARGET.eq_missing(OBSERVED)).to_series()
     if len(others := rows.filter(~alike).with_columns(status=STATUS_BY_TYPES)):
-        checked = _checked(Rows(others, list(rules), np.empty(0, np.bool_)), Usage(), date.min)
+        checked = _checked(others, rules, date.min)
         alike.scatter(others["pair"], checked.frame["status"] == "in_tolerance")
     return alike
 
 
-def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: date) -> Checked:
+def _with_defaults(checked: Checked, rules: Sequence[Rule], run_date: date) -> Checked:
     """Checks some rows again, with a default for the absent side. Only agreeing changes them."""
     frame, is_open = checked.frame.drop("takes_default"), pl.col("status") != "in_tolerance"
     some = checked.frame.with_row_index("row").filter("takes_default", is_open)
@@ -85,34 +91,37 @@ def _with_defaults(checked: Checked, rules: list[Rule], usage: Usage, run_date: 
         pl.coalesce(f"{side}_{default.name}", default) for side in SIDES for default in defaults
     )
     some = some.with_columns(filled).with_columns(status=STATUS_BY_TYPES)
-    again = _checked(Rows(some, rules, np.empty(0, np.bool_)), usage, run_date)
-    fits = again.frame.group_by("rule_id").agg((pl.col("status") != "type_mismatch").any())
-    for rule_id, has_applied in fits.iter_rows():
-        usage.note_spelling(cast(Default, rules[rule_id].default), has_applied=has_applied)
+    again = _checked(some, rules, run_date)
+    effects, fits = checked.effects + again.effects, again.frame["status"] != "type_mismatch"
+    counts = count_by_rule(some, rules), count_by_rule(some, rules, fits.to_numpy())
+    for rule, chosen, applied in zip(rules, *counts, strict=True):
+        effects += chosen_and_applied(rule.default, chosen, applied) if rule.default else []
     agreeing = again.frame.filter(~is_open).select("row", "status", "delta", "allowed", "rule")
     # Each frame has an enum of its own for `rule`.
     patterns = words([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype
     frame, agreeing = (half.cast({"rule": patterns}) for half in (frame, agreeing))
-    return Checked(written_over(frame, [agreeing]), checked.faults | again.faults)
+    return Checked(written_over(frame, [agreeing]), checked.faults | again.faults, effects)
 
 
-def _checked(written: Rows, usage: Usage, run_date: date) -> Checked:
-    rows = replace(written, frame=respelled(written.frame, written.rules, usage))
-    verdicts = _Verdicts(rows)
+def _checked(written: pl.DataFrame, rules: Sequence[Rule], run_date: date) -> Checked:
+    rows, effects = respelled(written, rules)
+    verdicts = _Verdicts(rows, rules)
     faults: dict[int, RecordError] = {}
     # Backwards, as each kind writes over the verdicts of those before it.
-    for kind, checks in reversed(_by_kind(rows.rules).items()):
+    for kind, checks in reversed(_by_kind(rules).items()):
         if any(checks):
-            judged = _judged(rows.frame, kind, checks, run_date)
+            judged = _judged(rows, kind, checks, run_date)
             verdicts.write(judged, checks)
             if judged["agrees"].has_nulls():
-                close = judged.filter(judged["agrees"].is_null())
-                settled, refused = _settled(close, checks, usage)
+                settled, refused, doubts = _settled(
+                    judged.filter(judged["agrees"].is_null()), checks
+                )
                 verdicts.write(settled, checks)
-                faults |= {rows.frame["pair"][row]: fault for row, fault in refused.items()}
+                faults |= {rows["pair"][row]: fault for row, fault in refused.items()}
+                effects += doubts
             if not issubclass(kind, Condition):
-                _note_usage(rows, judged, checks, usage)
-    return Checked(verdicts.added_to(written.frame), faults)
+                effects += _effects_of_tolerances(rows, judged, checks)
+    return Checked(verdicts.added_to(written), faults, effects)
 
 
 def meanings_of(leaves: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
@@ -162,51 +171,52 @@ def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: dat
 
 
 def _settled(
-    close: pl.DataFrame, checks: Checks, usage: Usage
-) -> tuple[pl.DataFrame, dict[int, RecordError]]:
-    """Returns exact verdicts on the close calls, and by `row` the errors that the checks raised."""
+    close: pl.DataFrame, checks: Checks
+) -> tuple[pl.DataFrame, dict[int, RecordError], list[Effect]]:
+    """Returns exact verdicts on the close calls, the checks' errors by `row`, and their doubts."""
     questions = close.group_by(_QUESTION).agg("row")
     answers: list[Verdict] = []
     refused: dict[int, RecordError] = {}
+    doubts: list[Effect] = []
     for number, (rule_id, target, observed) in enumerate(questions[_QUESTION].iter_rows()):
         check = cast(Check, checks[rule_id])
         if check.field and check.doubts(target, observed):
-            usage.expectations_doubted.add(check.field)
+            doubts.append(Effect(EntryOf("expect", check.field), Outcome.DOUBTED, 1))
         try:
             answers.append(check.settle(target, observed))
         except RecordError as fault:
             answers.append(Verdict(agrees=False))
             refused |= dict.fromkeys(questions["row"][number], fault.bare())
-    return questions.hstack(pl.DataFrame(answers, _VERDICT, orient="row")).explode("row"), refused
+    settled = questions.hstack(pl.DataFrame(answers, _VERDICT, orient="row")).explode("row")
+    return settled, refused, doubts
 
 
-def _note_usage(rows: Rows, judged: pl.DataFrame, checks: Checks, usage: Usage) -> None:
+def _effects_of_tolerances(
+    rows: pl.DataFrame, judged: pl.DataFrame, checks: Checks
+) -> Iterator[Effect]:
     entries = {
         rule_id: EntryCheck(check.field, check.needs)
         for rule_id, check in enumerate(checks)
-        if check
-        and check.field
-        and check.field in usage.path_patterns
-        and not rows.rules[rule_id].ignored
+        if check and check.field
     }
     if not entries:
         return
-    applied = {entries[rule_id] for rule_id in judged["rule_id"].unique() if rule_id in entries}
-    usage.checks_chosen.update(entries.values())
-    usage.checks_applied |= applied
+    counts = count_by_rule(judged, checks)
+    yield from (
+        Effect(entry, Outcome.APPLIED, counts[rule_id]) for rule_id, entry in entries.items()
+    )
+    applied = {entry for rule_id, entry in entries.items() if counts[rule_id]}
     if idle := [rule_id for rule_id, entry in entries.items() if entry not in applied]:
-        met = rows.frame.select("rule_id", "target_type", "observed_type")
-        met = met.filter(pl.col("rule_id").is_in(idle)).drop_nulls().unique()
-        usage.types_met.update(
-            (entries[rule_id], target, observed) for rule_id, target, observed in met.rows()
-        )
+        met = rows.select("rule_id", "target_type", "observed_type")
+        met = met.filter(pl.col("rule_id").is_in(idle)).drop_nulls()
+        for rule_id, target, observed, count in met.group_by(met.columns).len().iter_rows():
+            yield Effect(entries[rule_id], TypesMet(target, observed), count)
 
 
 class _Verdicts:
     """A verdict for every row, in NumPy arrays, which are faster than Polars' to write into."""
 
-    def __init__(self, rows: Rows) -> None:
-        frame = rows.frame
+    def __init__(self, frame: pl.DataFrame, rules: Sequence[Rule]) -> None:
         status, are_unlike = (
             column.to_numpy() for column in frame.select_seq(_STATUS_CODE, _ARE_UNLIKE)
         )
@@ -214,7 +224,7 @@ class _Verdicts:
         self._status[are_unlike & (self._status == Status.IN_TOLERANCE)] = Status.OUT_OF_TOLERANCE
         self._delta, self._allowed = np.full((2, len(frame)), np.nan)
         # For the column `rule`: each `write` appends its checks' patterns; a row points at one.
-        self._patterns = [rule.condition.field if rule.condition else None for rule in rows.rules]
+        self._patterns = [rule.condition.field if rule.condition else None for rule in rules]
         self._pattern_of_row = frame["rule_id"].to_numpy().astype(np.uint32)
 
     def write(self, verdicts: pl.DataFrame, checks: Checks) -> None:

@@ -13,11 +13,12 @@ from pipeline.base.vocabulary import SIDES, TYPE_NAMES
 from pipeline.engine.batch_rules import MARKS
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import STATUS, by_rule, copy_groups
+from pipeline.engine.frames import STATUS, by_rule, copy_groups, count_by_rule
+from pipeline.engine.judge.required import Required
 from pipeline.engine.judge.respelling import respelled_side
 from pipeline.rules.conditions.condition import Condition
+from pipeline.rules.effects import Effect, EntryOf, Outcome
 from pipeline.rules.ruleset import Rule
-from pipeline.rules.usage import Usage
 
 _TYPES_OR_ABSENT = (*TYPE_NAMES, None)
 _TYPES, _ANCHOR_IS = pl.col("target_type", "observed_type"), pl.col("anchor_is")
@@ -31,19 +32,19 @@ _ANCHOR_FITS = (
 )
 
 
-def with_required_rows(rows: pl.DataFrame, table: LongTable, template: Ints) -> pl.DataFrame:
+def with_required_rows(
+    rows: pl.DataFrame, required: Required, table: LongTable, template: Ints
+) -> pl.DataFrame:
     """Adds the paths that an expectation names and the join left out: absent ones, and containers.
 
     `template` is that of each `group`.
     """
-    if table.required is None:
-        return rows
     words = rows["path"].dtype
-    lacking = table.required.demands.with_columns(
+    lacking = required.demands.with_columns(
         pl.col("path", "anchor", "unless").cast(words, strict=False)
     )
-    position, lacking = copy_groups(lacking, "code", table.required.code)
-    group = table.required.group.take(position)
+    position, lacking = copy_groups(lacking, "code", required.code)
+    group = required.group.take(position)
     lacking = lacking.with_columns(group=group, template=template.astype(np.int32).take(group))
     lacking = lacking.join(rows, ["group", "path"], "anti", maintain_order="left")
     if (lacking["anchor_is"] != "anything").any():
@@ -91,12 +92,12 @@ def status_under_conditions(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Ser
 
 
 def without_unfit_rows(
-    rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, usage: Usage
-) -> pl.DataFrame:
+    rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable
+) -> tuple[pl.DataFrame, list[Effect]]:
     """Takes the rows of every pair. Keeps a condition where the target gives it its bound."""
     half = len(rules) // 2
     conditions = [rule.condition if rule.otherwise else None for rule in rules[:half]] * 2
-    is_kept = np.ones(len(rows), np.bool_)
+    is_kept, effects = np.ones(len(rows), np.bool_), []
     for kind in {type(condition) for condition in conditions if condition}:
         row = np.flatnonzero(by_rule((type(condition) is kind for condition in conditions), rows))
         doubled = rows.select("pair", "rule_id", "target_type", "target_slot")[row]
@@ -107,22 +108,31 @@ def without_unfit_rows(
         doubled = respelled_side(doubled, "target", [*rules[:half]] * 2)
         fits = doubled.select(kind.target_fits.fill_null(False)).to_series()
         is_kept[row] = fits == (doubled["rule_id"] < half)
-        usage.expectations_applied |= _fields(doubled["rule_id"].filter(fits), conditions)
-        misread = doubled["rule_id"].filter(~fits & doubled["target_type"].eq_missing("string"))
-        usage.expectations_doubted |= _fields(misread, conditions)
-    return rows if is_kept.all() else rows.filter(is_kept)
+        first = doubled["rule_id"] < half
+        is_misread = ~fits & doubled["target_type"].eq_missing("string")
+        for outcome, is_counted in ((Outcome.APPLIED, fits), (Outcome.DOUBTED, is_misread)):
+            counts = count_by_rule(doubled, rules, (first & is_counted).to_numpy())
+            effects += _effects(conditions, outcome, counts)
+    return rows if is_kept.all() else rows.filter(is_kept), effects
 
 
-def note_usage(rows: pl.DataFrame, rules: Sequence[Rule], usage: Usage) -> None:
+def effects_of(rules: Sequence[Rule], counts: Sequence[int]) -> list[Effect]:
     """A condition that needs the target has applied only once `without_unfit_rows` keeps it."""
-    usage.expectations_chosen |= _fields(rows["rule_id"], [rule.condition for rule in rules])
     sure = [None if rule.otherwise else rule.condition for rule in rules]
-    usage.expectations_applied |= _fields(rows["rule_id"], sure)
+    return [
+        *_effects([rule.condition for rule in rules], Outcome.CHOSEN, counts),
+        *_effects(sure, Outcome.APPLIED, counts),
+    ]
 
 
-def _fields(rule_ids: pl.Series, conditions: Sequence[Condition | None]) -> set[str]:
-    found = (conditions[rule_id] for rule_id in rule_ids.unique())
-    return {entry.field for entry in found if entry and entry.field}
+def _effects(
+    conditions: Sequence[Condition | None], outcome: Outcome, counts: Sequence[int]
+) -> list[Effect]:
+    return [
+        Effect(EntryOf("expect", condition.field), outcome, count)
+        for condition, count in zip(conditions, counts, strict=True)
+        if condition and condition.field
+    ]
 
 
 def _added(rows: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:

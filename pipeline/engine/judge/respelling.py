@@ -12,41 +12,45 @@ import polars as pl
 from pipeline.base.arrays.codes import encode_objects
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.frames import TYPE, written_over
+from pipeline.rules.effects import Effect, chosen_and_applied
 from pipeline.rules.meanings import Kind
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.spellings import AS_WRITTEN, Spelling
-from pipeline.rules.usage import Usage
 
 _NOT_FINITE = ["NaN", "Infinity", "-Infinity"]
 
 
-def respelled(rows: pl.DataFrame, rules: Sequence[Rule], usage: Usage) -> pl.DataFrame:
+def respelled(rows: pl.DataFrame, rules: Sequence[Rule]) -> tuple[pl.DataFrame, list[Effect]]:
     """Two values are read only if both can be. Under a condition, each is read by itself."""
-    parts = []
+    parts, effects = [], []
     for spelling, has_condition, row in _by_spelling(rows, rules):
-        sides = [_rewritten(_side(rows, side)[row], spelling, usage) for side in SIDES]
+        sides = []
+        for side in SIDES:
+            values, of_rewrites = _rewritten(_side(rows, side)[row], spelling)
+            sides.append(values)
+            effects += of_rewrites
         status = rows["status"][row]
         if (kind := spelling.kind) and spelling.reading:
             # Most values are written alike, and only numbers then have a `delta` to work out.
             is_wanted = ~_are_one_string(*sides) | (kind.compares_as == "number")
             target, observed = meanings = [_meanings(side, kind, is_wanted) for side in sides]
             is_read = observed.is_not_null() & (target.is_not_null() | has_condition)
-            has_applied = is_read.any() or _reads_any(pl.concat(sides), kind)
-            usage.note_spelling(spelling.reading, has_applied=has_applied)
+            read = int(is_read.sum()) or _reads_any(pl.concat(sides), kind)
+            effects += chosen_and_applied(spelling.reading, len(row), read)
             if not has_condition:
                 meanings = [meaning.set(~is_read, None) for meaning in meanings]
             sides = [_as_meant(*both, kind) for both in zip(sides, meanings, strict=True)]
             status = status.set(is_read, "in_tolerance")
         target_side, observed_side = map(_of_side, sides, SIDES)
         parts.append(target_side.with_columns(*observed_side, status, row))
-    return written_over(rows, parts)
+    return written_over(rows, parts), effects
 
 
 def respelled_side(rows: pl.DataFrame, side: str, rules: Sequence[Rule]) -> pl.DataFrame:
     """The same for one side by itself. Only that side's columns and `rule_id` are needed."""
     parts = []
     for spelling, _, row in _by_spelling(rows, rules):
-        values = _rewritten(_side(rows, side)[row], spelling, Usage())
+        values, _ = _rewritten(_side(rows, side)[row], spelling)
         if kind := spelling.kind:
             values = _as_meant(values, _meanings(values, kind, values["type"].is_not_null()), kind)
         parts.append(_of_side(values, side).with_columns(row))
@@ -80,16 +84,17 @@ def _are_one_string(target: pl.DataFrame, observed: pl.DataFrame) -> pl.Series:
     return are_strings & target["value"].eq_missing(observed["value"])
 
 
-def _rewritten(values: pl.DataFrame, spelling: Spelling, usage: Usage) -> pl.DataFrame:
+def _rewritten(values: pl.DataFrame, spelling: Spelling) -> tuple[pl.DataFrame, list[Effect]]:
+    """Each distinct string is rewritten, and counted, once."""
     if not spelling.rewrites:
-        return values
-    is_string = values["type"].eq_missing("string")
+        return values, []
+    is_string, effects = values["type"].eq_missing("string"), []
     written = texts = values["value"].filter(is_string).unique()
     for rewrite in spelling.rewrites:
         before, texts = texts, rewrite.applied(texts)
-        usage.note_spelling(rewrite, has_applied=not texts.equals(before))
+        effects += chosen_and_applied(rewrite, len(values), int((texts != before).sum()))
     rewritten = values["value"].replace(written, texts)
-    return values.with_columns(value=rewritten.zip_with(is_string, values["value"]))
+    return values.with_columns(value=rewritten.zip_with(is_string, values["value"])), effects
 
 
 def _meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Series:

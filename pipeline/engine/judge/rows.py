@@ -4,7 +4,7 @@ All that follows from types and rules alone is settled first, once for each grou
 share a template and a ruleset.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,13 +21,17 @@ from pipeline.engine.frames import (
     altered,
     by_rule,
     copy_groups,
+    count_by_rule,
     filtered,
     for_every_pair,
     words,
 )
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
-from pipeline.rules.ruleset import Rule
+from pipeline.engine.judge.required import Required
+from pipeline.rules.book import Rulebook
+from pipeline.rules.effects import Effect, EntryCheck, Outcome
+from pipeline.rules.ruleset import Found, Rule, Ruleset
 
 _TARGET_TYPE, _OBSERVED_TYPE = pl.col("target_type"), pl.col("observed_type")
 
@@ -61,18 +65,31 @@ class Rows:
     """By `rule_id`."""
     is_targeted: Flags
     """For each pair: whether anything of its target, or an expectation, is left to judge."""
+    effects: list[Effect]
 
 
-def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> Rows:
+def rows_to_judge(
+    joined: pl.DataFrame, required: Required | None, table: LongTable, batch: BatchRules
+) -> Rows:
     group_of_pair, template, ruleset = batch.groups(table.template_of_pair)
     _require_room(joined["template"], template)
     group, rows = copy_groups(joined, "template", template)
     rows = altered(rows, group=group, template=template.astype(np.int32).take(group))
-    rows = _with_marks(expectations.with_required_rows(rows, table, template), table)
-    rule_id, rules = batch.assign(ruleset.take(rows["group"].to_numpy()), rows, table.paths)
+    if required:
+        rows = expectations.with_required_rows(rows, required, table, template)
+    rows, sizes = table.with_marks(rows), np.bincount(group_of_pair)
+
+    def pairs_with(rows: pl.DataFrame) -> Ints:
+        return sizes.take(rows["group"].to_numpy())
+
+    ruleset = ruleset.take(rows["group"].to_numpy())
+    match, matches = batch.match(ruleset, rows, table.paths)
+    rule_id, rules = batch.answers_by_match(Ruleset.rule, ruleset, match, matches)
+    effects = list(_matched(matches, np.bincount(match, pairs_with(rows)), batch.book))
     rows = altered(rows, without=[*MARKS, WRITTEN], rule_id=rule_id)
     rows = filtered(rows, ~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
+    effects += _chosen(rules, count_by_rule(rows, rules, pairs_with(rows)))
 
     has_row, counts, status = ~_FILLED_ON_ONE_SIDE, TARGET_IS_LEAF, STATUS_BY_TYPES
     if has_conditions := any(rule.condition for rule in rules):
@@ -103,9 +120,33 @@ def rows_to_judge(joined: pl.DataFrame, table: LongTable, batch: BatchRules) -> 
     _require_room(rows["group"], group_of_pair)
     frame = for_every_pair(altered(rows, without=["template"]), "group", group_of_pair)
     if has_conditions:
-        expectations.note_usage(rows, rules, batch.usage)
-        frame = expectations.without_unfit_rows(frame, rules, table, batch.usage)
-    return Rows(_with_values(frame, table), rules, is_targeted.take(group_of_pair))
+        frame, of_fallbacks = expectations.without_unfit_rows(frame, rules, table)
+        effects += expectations.effects_of(rules, count_by_rule(rows, rules, pairs_with(rows)))
+        effects += of_fallbacks
+    return Rows(_with_values(frame, table), rules, is_targeted.take(group_of_pair), effects)
+
+
+def _matched(matches: Sequence[Found], counts: Ints, book: Rulebook) -> Iterator[Effect]:
+    """Takes each distinct set of patterns, and how many paths had it."""
+    for found, count in zip(matches, counts.tolist(), strict=False):
+        outcomes = {
+            Outcome.MATCHED_PATH: book.patterns.intersection(found.here),
+            Outcome.MATCHED_CONTAINER: book.patterns.intersection(found.around).union(
+                found.secrets.any_value
+            ),
+            Outcome.MATCHED_SECRET: book.patterns.intersection(
+                found.at if found.secrets.hides else ()
+            ),
+        }
+        for outcome, patterns in outcomes.items():
+            yield from (Effect(pattern, outcome, count) for pattern in patterns)
+
+
+def _chosen(rules: Sequence[Rule], counts: Sequence[int]) -> Iterator[Effect]:
+    for rule, count in zip(rules, counts, strict=True):
+        for check in () if rule.condition else rule.checks:
+            if check.field:
+                yield Effect(EntryCheck(check.field, check.needs), Outcome.CHOSEN, count)
 
 
 def _where_peers_differ(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataFrame) -> pl.Expr:
@@ -117,16 +158,6 @@ def _where_peers_differ(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataFr
         .then(is_lacking | (OBSERVED_IS_LEAF & is_expected))
         .otherwise(has_row)
     )
-
-
-def _with_marks(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
-    """The rows that expectations demand may have brought their own."""
-    if table.marks is not None:
-        lacking = (item for item in table.marks.schema.items() if item[0] not in rows)
-        rows = rows.with_columns(pl.lit(None, type_).alias(name) for name, type_ in lacking)
-        rows = rows.update(table.marks, on=_PLACE, maintain_order="left")
-    marks = {name: rows[name].fill_null(0) for name in (*MARKS, WRITTEN) if name in rows}
-    return altered(rows, **marks)
 
 
 def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:

@@ -11,6 +11,7 @@ from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import for_every_pair
+from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import (
     Known,
@@ -27,9 +28,14 @@ from pipeline.secrets.secrecy import Secrecy
 
 def without_secrets(
     rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, batch: BatchRules
-) -> tuple[pl.DataFrame, pa.Array]:
-    """Returns the rows and the words of their `path`."""
+) -> tuple[pl.DataFrame, pa.Array, list[Effect]]:
+    """Returns the rows, the words of their `path`, and the patterns that met a secret here."""
     values = secret_values(table, batch)
+    effects = [
+        Effect(pattern, Outcome.MATCHED_SECRET, count)
+        for path, count in ([] if values is None else values["path"].value_counts().iter_rows())
+        for pattern in batch.book.matcher.rows.matching(path)
+    ]
     elements = secret_elements(table, batch, values)
     if "is_secret" in rows:
         # What is secret for one of the peers is so in the target of all.
@@ -37,9 +43,9 @@ def without_secrets(
         values = of_peers if values is None else pl.concat([values, of_peers])
     shown = mask(rows, batch.book.secrecy, Known("pair", hides_of(rows, rules), values, elements))
     if elements is None:
-        return shown, table.paths
+        return shown, table.paths, effects
     words = cast(pl.Enum, shown["path"].dtype).categories
-    return shown, words.to_arrow().cast(table.paths.type)
+    return shown, words.to_arrow().cast(table.paths.type), effects
 
 
 def hides_of(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
@@ -54,12 +60,7 @@ def secret_values(table: LongTable, batch: BatchRules) -> pl.DataFrame | None:
     """
     secrecy = batch.book.secrecy
     found = [*_beside_secret_names(table, secrecy), *_after_secret_flags(table, secrecy)]
-    if not found:
-        return None
-    values = pl.concat(found)
-    for path in values["path"].unique():
-        batch.usage.secret_patterns.update(batch.book.matcher.rows.matching(path))
-    return values
+    return pl.concat(found) if found else None
 
 
 def _beside_secret_names(table: LongTable, secrecy: Secrecy) -> Iterator[pl.DataFrame]:
@@ -123,9 +124,9 @@ def _named_by_secrets(
     """The pairs of a template have the same names, so each template is asked about once."""
     ruleset = table.of_templates(batch.of_pair).take(names["template"].to_numpy())
     sources = names.with_columns(path="source")
-    hides = batch.ask(lambda _, found: found.secrets.hides, ruleset, sources, table.paths)
+    hides = batch.hides(ruleset, sources, table.paths)
     paths = pl.Series(table.paths)[names["source"]]
-    is_secret = are_secret([sources.with_columns(path=paths)], pl.Series(hides), batch.book.secrecy)
+    is_secret = are_secret([sources.with_columns(path=paths)], hides, batch.book.secrecy)
     names = names.select("template", element="path", path=paths, is_secret=is_secret)
     may_be_secret = is_secret | paths.is_in([] if values is None else values["path"].implode())
     names = for_every_pair(names.filter(may_be_secret), "template", table.template_of_pair)

@@ -6,9 +6,7 @@ can match a secret.
 
 from collections.abc import Sequence
 from datetime import date
-from functools import reduce
 from itertools import repeat
-from operator import or_
 
 import numpy as np
 import polars as pl
@@ -16,11 +14,11 @@ import pyarrow as pa
 
 from pipeline.base.arrays.codes import Ints, encode, encode_objects, encode_together
 from pipeline.base.vocabulary import MASK
-from pipeline.engine.batch_rules import BatchRules
+from pipeline.engine.batch_rules import BatchRules, count_members
 from pipeline.engine.frames import TYPE, sparse, words
 from pipeline.engine.judge.checking import are_alike
+from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.ruleset import Rule
-from pipeline.rules.selectors import members
 from pipeline.rules.waivers import Waivers
 
 _NO_WAIVER = -1
@@ -28,13 +26,16 @@ _NO_WAIVER = -1
 
 def waive(
     rows: pl.DataFrame, rules: Sequence[Rule], pairs: pa.Table, batch: BatchRules, run_date: date
-) -> pl.DataFrame:
+) -> tuple[pl.DataFrame, list[Effect]]:
     """Sets `waiver` and `waiver_place`. Of several waivers that cover a row, the last counts."""
     waivers = batch.book.waivers
     if not waivers.placed:
-        return rows
+        return rows, []
     set_of_pair, sets = _of_each_pair(pairs, waivers)
-    batch.usage.waivers.update(members(reduce(or_, sets, 0)))
+    effects = [
+        Effect(waivers.placed[number].place, Outcome.MATCHED_DOCUMENT, count)
+        for number, count in count_members(sets, set_of_pair).items()
+    ]
     in_force = [of_pair & waivers.in_force(run_date) for of_pair in sets]
 
     row = rows["deviates"].arg_true()
@@ -54,7 +55,7 @@ def waive(
         waiver=reason,
         waiver_place=sparse(words([one.place for one in placed])[code], row, len(rows)),
         deviates=pl.col("deviates") & reason.is_null(),
-    )
+    ), effects
 
 
 def _of_each_pair(pairs: pa.Table, waivers: Waivers) -> tuple[Ints, list[int]]:

@@ -10,17 +10,18 @@ nothing of what lay below.
 """
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from pipeline.base.json_text import WHOLE
-from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
 from pipeline.base.vocabulary import MAX_DEPTH
-from pipeline.rules.book import Naming, Rulebook
-from pipeline.rules.ruleset import Ruleset
+from pipeline.rules.book import Naming
+from pipeline.rules.path_rules import PathRules
 
 _DIRECTIVE = "$patch"
 _REPLACE = {_DIRECTIVE: "replace"}
@@ -50,40 +51,12 @@ class Elements(dict[str, Node]):
     """An array that is merged. Its elements go by their segments in a path."""
 
 
-class Merges(NamedTuple):
-    """A device's rules, if they merge any array, and how far a patch has come."""
-
-    book: Rulebook
-    ruleset: Ruleset
-    place: Place = Place("")
-    was_lone: bool = False
-    """Whether this is the one element of what was no array, which is not wrapped again."""
-
-    def naming(self, value: Any) -> Naming | None:
-        """Returns that of the array which a patch has here, if it is merged."""
-        may_be_lone = self.book.matcher.lone.patterns and self.place.path and not self.was_lone
-        if type(value) is not list and (value is None or not may_be_lone):
-            return None
-        patterns = self.book.matcher.arrays.matching_at(self.place)
-        naming = self.book.naming(self.ruleset, self.place, patterns)
-        is_merged = naming and naming.entry.merge and (type(value) is list or naming.entry.lone)
-        return naming if is_merged else None
-
-    def member(self, key: str) -> "Merges":
-        return Merges(self.book, self.ruleset, self.place.below(escape(key)))
-
-    def element(self, segment: str, naming: Naming) -> "Merges":
-        if segment.startswith("~#"):
-            return self._replace(place=self.place.below(segment))
-        return self._replace(place=self.book.element(self.place, naming, segment))
-
-
 EMPTY = Node(0, Members())
 
 
-def patched(below: Node, patch: bytes, source: int, merges: Merges | None = None) -> Node:
-    """`patch` is an object in valid JSON that is not too deep."""
-    node = _patched(below.value, WHOLE.decode(patch.decode()), source, merges)
+def patched(below: Node, patch: bytes, source: int, at: PathRules | None = None) -> Node:
+    """`patch` is an object in valid JSON that is not too deep. `at` is needed to merge arrays."""
+    node = _patched(below.value, WHOLE.decode(patch.decode()), source, at)
     if node.value is _REMOVED:
         raise PatchError(f"{_DIRECTIVE}: delete cannot remove a whole target")
     return node
@@ -116,6 +89,27 @@ def flattened(target: Node) -> tuple[bytes, list[int], list[str]]:
     return msgspec.json.encode(plain(target.source, target.value, "")), sources, removed
 
 
+def sources_as_reshaped(old: Any, new: Any, sources: Iterator[int]) -> Iterator[int]:
+    """Takes the source of each node of a value, and yields those of the value as it is reshaped.
+
+    >>> list(sources_as_reshaped({"a": None, "b": "[1]"}, {"b": [1]}, iter([0, 1, 2])))
+    [0, 2, 2]
+    """
+    yield (source := next(sources))
+    if type(old) not in (dict, list):
+        for child in _children(new):
+            yield from sources_as_reshaped(old, child, repeat(source))
+    elif type(old) is not type(new):  # a lone object, in its array
+        yield from sources_as_reshaped(old, new[0], chain([source], sources))
+    else:
+        kept = iter(_children(new))
+        for child in _children(old):
+            if child is None and len(new) < len(old):
+                next(sources)
+            else:
+                yield from sources_as_reshaped(child, next(kept), sources)
+
+
 def is_too_deep(document: bytes) -> bool:
     if document.count(b"{") + document.count(b"[") <= MAX_DEPTH:
         return False
@@ -132,11 +126,14 @@ def _children(value: Any) -> Any:
     return value.values() if type(value) is dict else value if type(value) is list else ()
 
 
-def _patched(below: Any, patch: Any, source: int, merges: Merges | None) -> Node:
-    if merges and (naming := merges.naming(patch)):
-        elements = patch if type(patch) is list else [patch]
-        inside = merges._replace(was_lone=elements is not patch)
-        return Node(source, _merged(below, elements, source, inside, naming))
+def _patched(
+    below: Any, patch: Any, source: int, at: PathRules | None, *, may_wrap: bool = True
+) -> Node:
+    if at and at.naming and at.naming.entry.merge:
+        if type(patch) is list:
+            return Node(source, _merged(below, patch, source, at, at.naming, was_lone=False))
+        if at.is_lone and may_wrap and patch is not None:
+            return Node(source, _merged(below, [patch], source, at, at.naming, was_lone=True))
     if type(patch) is list:
         _require_no_directive(patch)
     if type(patch) is not dict:
@@ -150,12 +147,14 @@ def _patched(below: Any, patch: Any, source: int, merges: Merges | None) -> Node
         members = Members(dict.fromkeys(members, Node(source, _REMOVED)))
     for key, value in patch.items():
         earlier = members[key].value if key in members else None
-        node = _patched(earlier, value, source, merges and merges.member(key))
+        node = _patched(earlier, value, source, at and at.member(key))
         members[key] = Node(source, _REMOVED) if value is None else node
     return Node(source, members)
 
 
-def _merged(below: Any, patch: list[Any], source: int, merges: Merges, naming: Naming) -> Elements:
+def _merged(
+    below: Any, patch: list[Any], source: int, at: PathRules, naming: Naming, *, was_lone: bool
+) -> Elements:
     """A name's second use meets its second use below. An element with no name is always new."""
     elements, uses = Elements(below if type(below) is Elements else ()), Counter[str | None]()
     uses[None] = sum(segment.startswith("~#") for segment in elements)
@@ -168,7 +167,9 @@ def _merged(below: Any, patch: list[Any], source: int, merges: Merges, naming: N
         uses[name] += 1
         segment = escape(name or "") + (f"~#{uses[name]}" if name is None or uses[name] > 1 else "")
         earlier = elements[segment].value if segment in elements else None
-        elements[segment] = _patched(earlier, element, source, merges.element(segment, naming))
+        elements[segment] = _patched(
+            earlier, element, source, at.element(segment), may_wrap=not was_lone
+        )
     return elements
 
 
@@ -184,16 +185,6 @@ def _require_no_directive(value: Any) -> None:
 
 def _name_of(element: Any, naming: Naming) -> str | None:
     """A key that is null is removed, as any member is, and so names nothing."""
-    parts = [element]
-    if members := naming.entry.members:
-        parts = [element.get(member) if type(element) is dict else None for member in members]
-    if any(isinstance(part, dict | list) or (members and part is None) for part in parts):
+    if type(element) is dict and None in map(element.get, naming.entry.members):
         return None
-    return naming.name_of(map(_text_and_type, parts))
-
-
-def _text_and_type(scalar: Any) -> tuple[str, str]:
-    if type(scalar) is str:
-        return scalar, "string"
-    type_ = "number" if type(scalar) is Raw else "null" if scalar is None else "boolean"
-    return msgspec.json.encode(scalar).decode(), type_
+    return naming.name_of_element(element)

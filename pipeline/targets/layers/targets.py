@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.arrays.codes import Ints, encode_objects, starts_of
+from pipeline.base.arrays.codes import Ints, encode_objects, encode_together, starts_of
 from pipeline.base.errors import RecordError, UsageError
-from pipeline.base.json_text import validated
+from pipeline.base.json_text import WHOLE, validated
 from pipeline.base.scratch_db import read_batches
 from pipeline.base.storage import Location
 from pipeline.engine.batch_rules import overrides_of
@@ -27,15 +27,16 @@ from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.pairing.spill import SpillFile
 from pipeline.read.records import raw
 from pipeline.rules.book import Overrides, Rulebook
+from pipeline.rules.path_rules import PathRules
 from pipeline.targets.layers.listing import Listing
 from pipeline.targets.layers.merging import (
     EMPTY,
-    Merges,
     Node,
     PatchError,
     flattened,
     is_too_deep,
     patched,
+    sources_as_reshaped,
 )
 from pipeline.targets.source import TargetSource, TargetTally
 
@@ -83,10 +84,13 @@ class LayeredTargets(TargetSource):
         overrides = overrides_of(batch, book) if book.merges_arrays else [0] * len(batch)
         records = batch["target"].cast(pa.large_binary()).to_pylist()
         of_pair, recipes = encode_objects(map(Recipe, files, overrides, records))
+        root = cache(lambda overrides: PathRules.of_root(book, book.ruleset(overrides)))
         # Targets may be far larger than the devices' records, so only some are made at a time.
         first, targets, size = 0, [], 0
         for stop, recipe in enumerate(recipes, start=1):
-            targets.append(layers.target(recipe, book))
+            targets.append(
+                layers.target(recipe, root(recipe.overrides) if book.merges_arrays else None)
+            )
             if (size := size + len(targets[-1].json)) >= BATCH_BYTES or stop == len(recipes):
                 is_wanted = (first <= of_pair) & (of_pair < stop)
                 pairs = batch if is_wanted.all() else batch.filter(is_wanted)
@@ -164,7 +168,7 @@ class _Layers:
             files += self._rows.get((number, template.stem_for(choice)), ())
         return tuple(files)
 
-    def target(self, recipe: Recipe, book: Rulebook) -> Target:
+    def target(self, recipe: Recipe, at: PathRules | None) -> Target:
         if self._size > _REMEMBERED_BYTES:
             self._merged, self._targets, self._size = {}, {}, 0
         if target := self._targets.get(recipe):
@@ -172,17 +176,16 @@ class _Layers:
         if is_too_deep(recipe.record):
             # The engine rejects it, as it does any such target.
             return Target(recipe.record, np.empty(0, np.int32), [])
-        merges = Merges(book, book.ruleset(recipe.overrides)) if book.merges_arrays else None
         node = EMPTY
         for count, row in enumerate(recipe.files, start=1):
             if (key := (recipe.files[:count], recipe.overrides)) not in self._merged:
                 if fault := self._faults[row].as_py():
                     raise UsageError(fault)
                 layer = self._json[row].as_py()
-                self._merged[key] = self._patched(node, layer, row, merges)
+                self._merged[key] = self._patched(node, layer, row, at)
                 self._size += len(layer)
             node = self._merged[key]
-        node = self._patched(node, recipe.record, len(self.sources) - 1, merges)
+        node = self._patched(node, recipe.record, len(self.sources) - 1, at)
         text, sources, removed = flattened(node)
         target = Target(text, np.array(sources, np.int32), removed)
         if recipe.record == _NO_RECORD:
@@ -190,9 +193,9 @@ class _Layers:
             self._size += len(text)
         return target
 
-    def _patched(self, below: Node, layer: bytes, row: int, merges: Merges | None) -> Node:
+    def _patched(self, below: Node, layer: bytes, row: int, at: PathRules | None) -> Node:
         try:
-            return patched(below, layer, row, merges)
+            return patched(below, layer, row, at)
         except PatchError as error:
             raise UsageError(f"cannot use the layer {self.sources[row]}: {error}") from None
 
@@ -225,15 +228,27 @@ def _with_targets(pairs: pa.Table, position: Ints, targets: list[Target]) -> pa.
     return pairs.drop_columns("target").append_column("target", shared)
 
 
+def _sources_in(reshaped: bytes, target: Target) -> Ints:
+    """Returns the source of each node of what the rules have made of a target."""
+    # A reject's target is empty, and has no rows.
+    if reshaped in (target.json, b"{}") or is_too_deep(reshaped):
+        return target.sources
+    old, new = (WHOLE.decode(text.decode()) for text in (target.json, reshaped))
+    return np.fromiter(sources_as_reshaped(old, new, iter(target.sources.tolist())), np.int32)
+
+
 def _with_sources(
     comparison: ComparedBatch, targets: list[Target], names: list[str]
 ) -> ComparedBatch:
-    rows = comparison.rows
-    used, of_node = np.unique(
-        np.concatenate([target.sources for target in targets]), return_inverse=True
-    )
-    first_node = starts_of(np.array([len(target.sources) for target in targets]))
-    first_of_pair = first_node.take(comparison.pairs["target"].combine_chunks().indices)
+    rows, reshaped = comparison.rows, comparison.reshaped
+    of_pair = comparison.pairs["target"].combine_chunks().indices.to_numpy()
+    of_targets = [target.sources for target in targets]
+    if reshaped.has_changed:
+        of_pair, old, new = encode_together(of_pair, reshaped.target.indices.to_numpy())
+        texts = reshaped.target.dictionary.take(new).to_pylist()
+        of_targets = list(map(_sources_in, texts, map(targets.__getitem__, old.tolist())))
+    used, of_node = np.unique(np.concatenate(of_targets), return_inverse=True)
+    first_of_pair = starts_of(np.array(list(map(len, of_targets)))).take(of_pair)
     node = rows["target_node"] + pl.Series(first_of_pair.take(rows["pair"].to_numpy()))
     node = rows.select(pl.when(pl.col("target_value").is_not_null()).then(node)).to_series()
     sources = words([names[row] for row in used])[of_node]

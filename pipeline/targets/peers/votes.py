@@ -126,7 +126,7 @@ def _hashes(paths: pa.Array, *, by_first_key: bool) -> Ints:
 
 def _votes(pairs: pa.Table, overrides: Sequence[Overrides], book: Rulebook) -> _Votes:
     """Each device's own rules name its paths. Those of its group say what is ignored, or equal."""
-    own_rules, table = exploded(pairs, book, Agreement([GroupTerms()] * len(overrides)))
+    own_rules, _, table = exploded(pairs, book, Agreement([GroupTerms()] * len(overrides)))
     of_groups = BatchRules.of_overrides(book, overrides)
     of_groups.written = own_rules.written
     group_of_pair = pairs[GROUP].to_numpy()
@@ -166,13 +166,8 @@ def _nodes(
 
     An ignored container stays, as what lies in it need not be ignored.
     """
-    nodes = table.observed
+    nodes = table.with_marks(table.observed)
     group = table.of_templates(group_of_pair).take(nodes["template"].to_numpy())
-    if table.marks is not None:
-        nodes = nodes.join(table.marks, ["template", "path"], "left", maintain_order="left")
-        nodes = nodes.with_columns(
-            pl.col(table.marks.drop("template", "path").columns).fill_null(0)
-        )
     rule_id, rules = of_groups.compared(of_groups.of_pair.take(group), nodes, table.paths)
     no_marks = {name: pl.lit(0, pl.UInt64) for name in MARKS if name not in nodes}
     nodes = nodes.with_columns(group=group, rule_id=rule_id, **no_marks)
@@ -233,9 +228,7 @@ def _secret_by_own_rules(
 ) -> pl.DataFrame:
     """A device's own overrides may respell a name, and only they know what a pattern calls it."""
     ruleset = table.of_templates(own_rules.of_pair).take(nodes["template"].to_numpy())
-    hides = pl.Series(
-        own_rules.ask(lambda _, found: found.secrets.hides, ruleset, nodes, table.paths)
-    )
+    hides = own_rules.hides(ruleset, nodes, table.paths)
     values = nodes.with_columns(value=pl.lit(""))
     return nodes.filter(_IS_LEAF, are_secret([values], hides, own_rules.book.secrecy))
 

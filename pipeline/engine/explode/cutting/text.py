@@ -30,12 +30,11 @@ from pipeline.base.arrays.codes import (
     take,
     unpack,
 )
-from pipeline.base.vocabulary import EMPTY_DOCUMENT
+from pipeline.base.vocabulary import EMPTY_DOCUMENT, GAP
 from pipeline.engine.explode.documents import EMPTY_CONTAINERS, Documents
 
-_LETTER_BY_FIRST_BYTE = bytes(
-    ord({'"': "s", "t": "b", "f": "b", "n": "z"}.get(chr(byte), "n")) for byte in range(256)
-)
+_LETTERS = {'"': "s", "t": "b", "f": "b", "n": "z", GAP: GAP}
+_LETTER_BY_FIRST_BYTE = bytes(ord(_LETTERS.get(chr(byte), "n")) for byte in range(256))
 _HEAD = np.frombuffer(b"".join(EMPTY_CONTAINERS), np.uint8)
 _HEAD_CUTS = [0, len(EMPTY_CONTAINERS[0]), len(_HEAD)]
 _GAP_STARTS, _SCALAR_STARTS, _SCALAR_ENDS = slice(2, -1, 2), slice(3, -1, 2), slice(4, -1, 2)

@@ -14,15 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.arrays import lexer
-from pipeline.base.arrays.codes import Bytes, Ints, encode_arrow, pieces, take, unpack
-from pipeline.base.vocabulary import JsonType
-from pipeline.engine.explode.documents import LETTERS, Mark
+from pipeline.base.arrays.codes import Bytes, Flags, Ints, encode_arrow, pieces, take, unpack
+from pipeline.base.vocabulary import GAP, JsonType
+from pipeline.engine.explode.documents import LETTERS
 
 CLOSING_BRACKET = len(JsonType)
 
-_KIND_OF_BYTE = bytes(
-    LETTERS.index(byte) if byte in LETTERS else CLOSING_BRACKET for byte in range(256)
-)
+_KINDS = {byte: kind for kind, byte in enumerate(LETTERS)} | {ord(GAP): JsonType.NULL.value}
+_KIND_OF_BYTE = bytes(_KINDS.get(byte, CLOSING_BRACKET) for byte in range(256))
 
 
 class Tokens(NamedTuple):
@@ -31,27 +30,19 @@ class Tokens(NamedTuple):
     key_codes: Ints
     """For each member of an object, in order, the position of its key in `keys`."""
     keys: pa.Array
-    cuts: Ints
-    """Where each token stands in the text, or the `Mark` before it."""
-    marks: Bytes | None
-    """If any token has one: the `Mark` of each, or 0."""
+    is_gap: Flags
 
 
 def cut_shapes(shapes: pa.Array) -> Tokens:
     text, _ = unpack(shapes)
-    # Outside its keys, a shape has no byte above the colon but letters, brackets and marks.
+    # Outside its keys, a shape has no byte above the colon but letters, brackets and gaps.
     quotes, backslashes, is_token = lexer.masks(
         text, lexer.is_quote, lexer.is_backslash, lambda part: part > ord(":")
     )
     in_key = lexer.strings(quotes, lexer.positions(backslashes))
-    cuts = lexer.positions(is_token & ~in_key)
-    tokens, marks = text.take(cuts), None
-    if any(map(tokens.tobytes().__contains__, Mark)):
-        is_mark = np.isin(tokens, list(Mark))
-        marks = np.roll(tokens * is_mark, 1)[~is_mark]
-        cuts, tokens = cuts[~np.roll(is_mark, 1)], tokens[~is_mark]
+    tokens = text.take(lexer.positions(is_token & ~in_key))
     kinds = np.frombuffer(tokens.tobytes().translate(_KIND_OF_BYTE), np.uint8)
-    return Tokens(kinds, *_keys(text, in_key), cuts, marks)
+    return Tokens(kinds, *_keys(text, in_key), is_gap=tokens == ord(GAP))
 
 
 def _keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:

@@ -14,19 +14,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.base.arrays.codes import Ints, encode_arrow, encode_objects, encode_rows
 from pipeline.base.patterns import Place, first_use
 from pipeline.base.pointers import ancestors
-from pipeline.base.vocabulary import JsonType
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
-from pipeline.engine.explode.documents import Mark
-from pipeline.engine.explode.passes import Numbered
-from pipeline.engine.explode.paths import TOO_LONG
-from pipeline.engine.explode.templates import Templates
+from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import copy_groups, gathered
 from pipeline.rules.ruleset import Ruleset
 
@@ -66,11 +61,10 @@ class _Lists(NamedTuple):
     demands: list[list[_Demand]]
 
 
-def required_paths(rules: BatchRules, numbered: Numbered, templates: Templates) -> Required | None:
+def required_paths(table: LongTable, rules: BatchRules) -> Required | None:
     if not (rules.book.parents.patterns or rules.required_rows()):
         return None
-    members = _in_parents(rules, numbered, templates)
-    literal = _without_wildcards(rules, numbered.paths.text, templates)
+    members, literal = _in_parents(table, rules), _without_wildcards(table, rules)
     code = np.concatenate([members.code, literal.code + len(members.demands)])
     lists = members.demands + literal.demands
     require_room(np.take(list(map(len, lists)), code).sum(), MOST_ROWS, len(rules.of_pair))
@@ -83,25 +77,22 @@ def required_paths(rules: BatchRules, numbered: Numbered, templates: Templates) 
     return Required(group, code, pl.DataFrame(rows, _SCHEMA, orient="row")) if rows else None
 
 
-def _in_parents(rules: BatchRules, numbered: Numbered, templates: Templates) -> _Lists:
+def _in_parents(table: LongTable, rules: BatchRules) -> _Lists:
     """Returns a list for each distinct observed container that needs members."""
-    nodes, paths, namer = numbered
     none = _Lists(np.empty(0, np.int32), np.empty(0, np.int32), [])
     if not rules.book.parents.patterns:
         return none
-    is_observed = (nodes.document >= templates.count) & ~nodes.are_marked(Mark.GAP)
-    is_parent = is_observed & nodes.is_container & (nodes.depth > 0) & (paths.of_node != TOO_LONG)
-    node = np.flatnonzero(is_parent)
-    _, template, ruleset = rules.groups(templates.of_pair)
-    parents = namer.places(node, paths.of_node[node]).with_columns(
-        template=nodes.document[node] - templates.count,
-        is_array=nodes.type[node] == JsonType.ARRAY.value,
+    _, template, ruleset = rules.groups(table.template_of_pair)
+    parents = table.observed.filter(pl.col("type").is_in(["object", "array"]))
+    parents = table.with_marks(
+        parents.select("template", "path", is_array=pl.col("type") == "array")
     )
+    parents = parents.with_columns(pl.col("path").to_physical())
     group, parents = copy_groups(parents, "template", template)
     if parents.is_empty():
         return none
     ruleset = ruleset.take(group)
-    answer, keys = rules.answers(Ruleset.required_keys, ruleset, parents, paths.text)
+    answer, keys = rules.answers(Ruleset.required_keys, ruleset, parents, table.paths)
     row = np.flatnonzero(np.array(list(map(bool, keys))).take(answer))
     if not len(row):
         return none
@@ -109,7 +100,7 @@ def _in_parents(rules: BatchRules, numbered: Numbered, templates: Templates) -> 
     code, example = encode_rows(ruleset[row], *columns)
     example = row.take(example)
     numbers, parents = ruleset[example].tolist(), gathered(parents, example)
-    places = rules.places_of(numbers, parents, paths.text)
+    places = rules.places_of(numbers, parents, table.paths)
     cases = zip(numbers, places, parents["is_array"], answer[example], strict=True)
     demands = [
         [demand for key in keys[found] for demand in _member(rules, number, place, is_array, key)]
@@ -122,7 +113,7 @@ def _member(
     rules: BatchRules, ruleset: int, parent: Place, is_array: bool, key: str
 ) -> Iterator[_Demand]:
     written = parent.below(key)
-    if not (is_array and (naming := rules.naming(ruleset, parent, is_guarded=True))):
+    if not (is_array and (naming := rules.naming(rules.rulesets[ruleset].of_the_file, parent))):
         yield _Demand(written)
         return
     element = parent.element(naming.respelled(key), naming.folds)
@@ -133,14 +124,14 @@ def _member(
         yield _Demand(element._replace(path=written.path), written.path, "there")
 
 
-def _without_wildcards(rules: BatchRules, paths: pa.Array, templates: Templates) -> _Lists:
-    """Returns a list for each distinct ruleset. `paths` are those that the documents have."""
+def _without_wildcards(table: LongTable, rules: BatchRules) -> _Lists:
+    """Returns a list for each distinct ruleset."""
     rulesets = [ruleset.of_the_file for ruleset in rules.rulesets]
     keys = [(ruleset.required_paths, ruleset.naming_options()) for ruleset in rulesets]
     code_of_ruleset, distinct = encode_objects(keys)
     examples = dict(zip(keys, rulesets, strict=True))
     later_uses = defaultdict[str, list[str]](list)
-    for element in paths.filter(pc.match_substring(paths, "~#")).to_pylist():
+    for element in table.paths.filter(pc.match_substring(table.paths, "~#")).to_pylist():
         if first_use(element) != element:
             later_uses[first_use(element)].append(element)
     demands = [
@@ -151,7 +142,7 @@ def _without_wildcards(rules: BatchRules, paths: pa.Array, templates: Templates)
         ]
         for key in distinct
     ]
-    _, _, ruleset = rules.groups(templates.of_pair)
+    _, _, ruleset = rules.groups(table.template_of_pair)
     return _Lists(np.arange(len(ruleset), dtype=np.int32), code_of_ruleset.take(ruleset), demands)
 
 

@@ -1,0 +1,139 @@
+"""Follows the rules down a parsed document, for the code that reshapes or merges one.
+
+>>> from pipeline.rules.files import load_rules
+>>> options = {"arrays": [{"field": "/env", "key": "name"}], "json_strings": ["/env/CFG/value"]}
+>>> book = Rulebook(load_rules(options, labels=()))
+>>> env = PathRules.of_root(book, book.ruleset(overrides=0)).member("env")
+>>> variables = [{"name": "CFG"}, {"name": "TZ"}]
+>>> [at.member("value").openers for at in env.elements(variables)]
+[('/env/CFG/value',), ()]
+"""
+
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain, repeat
+from typing import Any, NamedTuple, Self
+
+from pipeline.base.canonical import canonical_string
+from pipeline.base.patterns import Place
+from pipeline.base.pointers import escape
+from pipeline.base.vocabulary import MAX_DEPTH
+from pipeline.rules.book import UNNAMED, Matcher, Rulebook
+from pipeline.rules.ruleset import Found, Ruleset
+
+_ANY_OTHER = "~"
+"""Stands for every segment that no pattern spells out. It is in no real path."""
+
+
+class _Rules(NamedTuple):
+    """What is the same at every path."""
+
+    book: Rulebook
+    ruleset: Ruleset
+    matchers: list[Matcher]
+    """The file's, and that of the record's own options."""
+    keeps_segments: bool
+
+
+class PathRules:
+    """What the rules do to the value at one path. Those below it are made once, when first met.
+
+    Keys, indexes and names that no pattern spells out share one of these. So a fleet whose keys
+    never repeat costs little more than another.
+    """
+
+    def __init__(self, rules: _Rules, place: Place) -> None:
+        book, ruleset, matchers, _ = self._rules = rules
+        self.book, self.ruleset, self.place = book, ruleset, place
+        arrays = tuple(chain(*(one.arrays.matching_at(place) for one in matchers)))
+        self.entry = ruleset.array_entry(arrays) if place.path else None
+        self.naming = book.naming(ruleset, place, arrays) if self.entry else None
+        self.is_lone = bool(self.entry and self.entry.lone)
+        self.is_unordered = bool(self.entry and self.entry.unordered)
+        self.openers = ruleset.openers(Found(here=book.json_strings.matching_at(place)))
+        """The patterns of `json_strings` that match."""
+        self.converts = bool(self.openers or self.is_lone)
+        """Whether a value here may become another: a string an object, or anything an array."""
+
+        # The explode rejects what lies deeper, so no walk has to go there.
+        is_in_reach = place.path.count("/") < MAX_DEPTH
+        converting = book.json_strings, *(one.lone for one in matchers)
+        self.converts_below = is_in_reach and any(one.may_match_below(place) for one in converting)
+        self.changes_below = self.converts_below or (is_in_reach and ruleset.null_is_absent)
+        self.changes = self.converts or self.changes_below
+        self.has_entries_below = any(one.arrays.may_match_below(place) for one in matchers)
+        self.is_unordered_below = is_in_reach and any(
+            one.unordered.may_match_below(place) for one in matchers
+        )
+        self._spelled = self._spelled_segments()
+        self._members: dict[str, PathRules] = {}
+        self._elements: dict[tuple[str, str | None], PathRules] = {}
+        self._by_place: dict[Place, PathRules] = {}
+
+    @classmethod
+    def of_root(cls, book: Rulebook, ruleset: Ruleset, *, keeps_segments: bool = False) -> Self:
+        """If it `keeps_segments`, each `place` is the real one."""
+        own = [Matcher([ruleset.layers[-1].options])] if ruleset.has_own_options else []
+        return cls(_Rules(book, ruleset, [book.matcher, *own], keeps_segments), Place(""))
+
+    @property
+    def tells_elements_apart(self) -> bool:
+        return self._spelled is None or bool(self._spelled)
+
+    def member(self, key: str) -> "PathRules":
+        if key not in self._members:
+            self._members[key] = self._at(self.place.below(self._kept(escape(key))))
+        return self._members[key]
+
+    def element(self, segment: str = UNNAMED, written: str | None = None) -> "PathRules":
+        """Takes an index or a name, and how the document has `written` that name."""
+        if (segment, written) not in self._elements:
+            place = self.place.below(self._kept(segment))
+            if self.naming and not segment.startswith("~#"):
+                kept = segment if self.naming.respells else self._kept(segment)
+                others = [] if written is None else [escape(written)]
+                place = self.book.element(self.place, self.naming, kept, others)
+            self._elements[segment, written] = self._at(place)
+        return self._elements[segment, written]
+
+    def elements(self, array: list[Any]) -> Iterable["PathRules"]:
+        if not self.tells_elements_apart:
+            return repeat(self.element(), len(array))
+        return (at for _, _, at in self.children(array))
+
+    def segments(self, container: Any) -> Iterable[tuple[str, Any]]:
+        """Returns each member or element, after its segment in a path."""
+        if type(container) is dict:
+            return zip(map(escape, container), container.values(), strict=True)
+        names = self.naming.segments(container) if self.naming else map(str, range(len(container)))
+        return zip(names, container, strict=True)
+
+    def children(self, container: Any) -> Iterator[tuple[str, Any, "PathRules"]]:
+        """The same, with the rules of each."""
+        if type(container) is dict:
+            return ((escape(key), child, self.member(key)) for key, child in container.items())
+        plain = self.naming.as_written() if self.naming and self.naming.respells else None
+        return (
+            (segment, child, self.element(segment, plain.name_of_element(child) if plain else None))
+            for segment, child in self.segments(container)
+        )
+
+    def _spelled_segments(self) -> list[Container[str]] | None:
+        """Returns those that matter right below this path, or None for all."""
+        book, _, matchers, keeps_segments = self._rules
+        on_arrays = [one.arrays for one in matchers if one.arrays.patterns]
+        spelled: list[Container[str]] = []
+        for patterns in (book.json_strings, *on_arrays, *([book.on_names] if on_arrays else [])):
+            if keeps_segments or (keys := patterns.keys_below(self.place)) is None:
+                return None
+            spelled += keys
+        return spelled
+
+    def _kept(self, segment: str) -> str:
+        folded = canonical_string(segment, fold_case=True)
+        is_spelled = self._spelled is None or any(folded in keys for keys in self._spelled)
+        return segment if is_spelled else _ANY_OTHER
+
+    def _at(self, place: Place) -> "PathRules":
+        if place not in self._by_place:
+            self._by_place[place] = PathRules(self._rules, place)
+        return self._by_place[place]
