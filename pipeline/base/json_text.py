@@ -1,6 +1,8 @@
 """Validates and writes JSON, without rounding a number or quoting faulty text."""
 
 import json
+import re
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -13,6 +15,22 @@ _ANY = msgspec.json.Decoder(Raw)
 _FOR_PEOPLE = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
 """Opens every level, NaN and all, and leaves each number as it was written."""
+_QUICK = msgspec.json.Decoder(float_hook=Raw)
+_MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
+
+
+def parsed(text: bytes) -> Any:
+    """Takes valid JSON. A number is a `Raw`, or an `int` if that is written in the same way.
+
+    msgspec saves a seventh of a run that reshapes every document, but knows no `-0` or NaN.
+
+    >>> [bytes(encode(parsed(text))) for text in (b"[1.50, 7]", b"[-0, NaN]")]
+    [b'[1.50,7]', b'[-0,NaN]']
+    """
+    try:
+        return WHOLE.decode(text.decode()) if _MINUS_ZERO.search(text) else _QUICK.decode(text)
+    except msgspec.DecodeError:
+        return WHOLE.decode(text.decode())
 
 
 def validated(text: bytes, what: str) -> Raw:

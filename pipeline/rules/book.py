@@ -27,7 +27,7 @@ from pipeline.secrets.secrecy import Secrecy
 _REMEMBERED = 1 << 14
 _LONGEST_REMEMBERED_PATH = 256
 _NAMINGS_REMEMBERED = 256
-_TYPE_OF_SCALAR = {str: "string", Raw: "number", bool: "boolean", NoneType: "null"}
+TYPE_OF_SCALAR = {str: "string", int: "number", Raw: "number", bool: "boolean", NoneType: "null"}
 
 UNNAMED = "~#1"
 """The segment of an array's first element that has no name."""
@@ -68,10 +68,10 @@ class Naming(NamedTuple):
         parts = [element]
         if members := self.entry.members:
             parts = [element.get(key, ()) if type(element) is dict else () for key in members]
-        if not all(type(part) in _TYPE_OF_SCALAR for part in parts):
+        if not all(type(part) in TYPE_OF_SCALAR for part in parts):
             return None
         texts = (part if type(part) is str else bytes(encode(part)).decode() for part in parts)
-        return self.name_of(zip(texts, (_TYPE_OF_SCALAR[type(p)] for p in parts), strict=True))
+        return self.name_of(zip(texts, (TYPE_OF_SCALAR[type(p)] for p in parts), strict=True))
 
     def segments(self, array: list[Any]) -> Iterator[str]:
         """Yields what the explode will call each element of a parsed array."""
@@ -127,7 +127,7 @@ class Rulebook:
     def __init__(self, rules: Rules, secrets: Secrets | None = None) -> None:
         """`secrets` are those of the rules, unless a report remembers more."""
         self.rules = rules
-        policies = [policy for _, policy in rules.policies()]
+        self._policies = policies = [policy for _, policy in rules.policies()]
         self.secrets = secrets or rules.secrets()
         self.secrecy = Secrecy(self.secrets)
         self.layers = [
@@ -153,12 +153,20 @@ class Rulebook:
     @cached_property
     def on_names(self) -> PatternSet:
         """The patterns by which two spellings of a value give an element one name."""
-        policies = [policy for _, policy in self.rules.policies()]
+        policies = self._policies
         rewritten = (entry.field for policy in policies for entry in policy.rewrites)
         read = (entry.field for policy in policies for entry in policy.compare_as)
         return PatternSet(
             chain(rewritten, read, *(one.case_insensitive_fields for one in policies))
         )
+
+    @cached_property
+    def guarding(self) -> PatternSet:
+        """The patterns of `expect`, `critical_fields` and `forbid_unexpected`."""
+        policies = self._policies
+        expected = (entry.field for policy in policies for entry in policy.expect)
+        strict = ((*policy.critical_fields, *policy.forbid_unexpected) for policy in policies)
+        return PatternSet(chain(expected, *strict))
 
     def own_layer(self, options: bytes) -> Layer:
         """Takes a record's options, in JSON. They lie on top of all that the file has."""

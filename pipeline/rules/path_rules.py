@@ -17,11 +17,12 @@ from pipeline.base.canonical import canonical_string
 from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
 from pipeline.base.vocabulary import MAX_DEPTH
-from pipeline.rules.book import UNNAMED, Matcher, Rulebook
+from pipeline.rules.book import TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
 from pipeline.rules.ruleset import Found, Ruleset
 
 _ANY_OTHER = "~"
 """Stands for every segment that no pattern spells out. It is in no real path."""
+_SCALARS: frozenset[type] = frozenset(TYPE_OF_SCALAR)
 
 
 class _Rules(NamedTuple):
@@ -31,7 +32,7 @@ class _Rules(NamedTuple):
     ruleset: Ruleset
     matchers: list[Matcher]
     """The file's, and that of the record's own options."""
-    keeps_segments: bool
+    also_spelled: Container[str] | None
 
 
 class PathRules:
@@ -56,11 +57,12 @@ class PathRules:
 
         # The explode rejects what lies deeper, so no walk has to go there.
         is_in_reach = place.path.count("/") < MAX_DEPTH
-        converting = book.json_strings, *(one.lone for one in matchers)
-        self.converts_below = is_in_reach and any(one.may_match_below(place) for one in converting)
-        self.changes_below = self.converts_below or (is_in_reach and ruleset.null_is_absent)
-        self.changes = self.converts or self.changes_below
-        self.has_entries_below = any(one.arrays.may_match_below(place) for one in matchers)
+        wraps = any(one.lone.may_match_below(place) for one in matchers)
+        opens = book.json_strings.may_match_below(place)
+        self.drops_nulls = ruleset.null_is_absent
+        self.changes_below = is_in_reach and (wraps or opens or self.drops_nulls)
+        self.inert_types = frozenset() if wraps else _SCALARS - {str} if opens else _SCALARS
+        """Those of the members and elements that no rule can change."""
         self.is_unordered_below = is_in_reach and any(
             one.unordered.may_match_below(place) for one in matchers
         )
@@ -70,10 +72,12 @@ class PathRules:
         self._by_place: dict[Place, PathRules] = {}
 
     @classmethod
-    def of_root(cls, book: Rulebook, ruleset: Ruleset, *, keeps_segments: bool = False) -> Self:
-        """If it `keeps_segments`, each `place` is the real one."""
+    def of_root(
+        cls, book: Rulebook, ruleset: Ruleset, also_spelled: Container[str] | None = ()
+    ) -> Self:
+        """Each `place` keeps the segments that, folded, are `also_spelled`. None keeps all."""
         own = [Matcher([ruleset.layers[-1].options])] if ruleset.has_own_options else []
-        return cls(_Rules(book, ruleset, [book.matcher, *own], keeps_segments), Place(""))
+        return cls(_Rules(book, ruleset, [book.matcher, *own], also_spelled), Place(""))
 
     @property
     def tells_elements_apart(self) -> bool:
@@ -119,11 +123,13 @@ class PathRules:
 
     def _spelled_segments(self) -> list[Container[str]] | None:
         """Returns those that matter right below this path, or None for all."""
-        book, _, matchers, keeps_segments = self._rules
+        book, _, matchers, also_spelled = self._rules
+        if also_spelled is None:
+            return None
         on_arrays = [one.arrays for one in matchers if one.arrays.patterns]
-        spelled: list[Container[str]] = []
+        spelled = [also_spelled] if also_spelled else []
         for patterns in (book.json_strings, *on_arrays, *([book.on_names] if on_arrays else [])):
-            if keeps_segments or (keys := patterns.keys_below(self.place)) is None:
+            if (keys := patterns.keys_below(self.place)) is None:
                 return None
             spelled += keys
         return spelled

@@ -167,7 +167,7 @@ class Secrecy:
             waiting.append((Place.of_any_shape(path), string))
         while waiting:
             place, value = waiting.pop()
-            if not self._could_match_below(place):
+            if not self.could_match_below(place):
                 continue
             if isinstance(value, str) and re.match(MAY_BE_JSON, value):
                 try:
@@ -207,7 +207,7 @@ class Secrecy:
         )
         return Cover(tuple(sorted(found)), tuple(sorted(strings)), names)
 
-    def _could_match_below(self, place: Place) -> bool:
+    def could_match_below(self, place: Place) -> bool:
         anywhere = self._all.starts_again or self._regexes.patterns
         return place.path.count("/") <= _DEEPEST and bool(anywhere or self._followed(place)[0])
 

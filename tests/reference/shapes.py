@@ -168,11 +168,10 @@ def moves_a_guarded_path(before, after, file_rules):
     required = {*expected_paths(file_rules), *required_members(file_rules)}
     for path in before | after:
         old, new = before.get(path), after.get(path)
-        has_changed = not (old and new and old[2] == new[2])
         if old and (guards := guards_at(*old[:2], file_rules)):
-            if has_changed or guards - guards_at(*new[:2], file_rules):
+            if not new or old[2] != new[2] or guards - guards_at(*new[:2], file_rules):
                 return True
-        elif new and has_changed and required & fields_expected_at(new[0], file_rules):
+        elif new and required & fields_expected_at(new[0], file_rules):
             return True
     return False
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -16,14 +16,14 @@ import pyarrow as pa
 from pipeline.base.arrays.codes import Flags, encode_objects
 from pipeline.base.arrays.json_columns import as_json
 from pipeline.base.errors import RecordError
-from pipeline.base.json_text import WHOLE, too_deep
+from pipeline.base.json_text import parsed, too_deep
 from pipeline.base.patterns import REGEX
 from pipeline.base.vocabulary import GAP
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.batch_size import require_room
 from pipeline.engine.reshape.cells import with_typed_cells
-from pipeline.engine.reshape.documents import reshaped
-from pipeline.engine.reshape.guards import MOVES_A_GUARDED_PATH, Node, moves_a_guarded_path
+from pipeline.engine.reshape.documents import reshape_contents
+from pipeline.engine.reshape.guards import MOVES_A_GUARDED_PATH, GuardedPaths
 from pipeline.engine.reshape.pairing import Partners
 from pipeline.rules.book import Rulebook
 from pipeline.rules.effects import Effect, EntryOf, Outcome
@@ -162,9 +162,8 @@ class _Reshaper:
     """
 
     def __init__(self, book: Rulebook, ruleset: Ruleset, opened: Counter[str]) -> None:
-        is_guarded = ruleset.guards_against_own_paths
-        rulesets = [ruleset, ruleset.of_the_file] if is_guarded else [ruleset]
-        self._roots = [PathRules.of_root(book, one, keeps_segments=is_guarded) for one in rulesets]
+        self._guarded = GuardedPaths(book, ruleset) if ruleset.guards_against_own_paths else None
+        self._roots = self._guarded.roots if self._guarded else [PathRules.of_root(book, ruleset)]
         self._counters = [opened, Counter()]
 
     def target(self, text: bytes) -> tuple[bytes, list[Partners]]:
@@ -176,16 +175,22 @@ class _Reshaper:
 
     def observed(self, text: bytes, partners: list[Partners]) -> bytes:
         try:
-            return self._text(list(map(Partners.paired, partners, self._versions(text))))
+            versions = self._versions(text)
+            for target, document in zip(partners, versions, strict=True):
+                target.pair_with(document)
+            return self._text(versions)
         except RecursionError:
             raise too_deep("the observed document") from None
 
     def _versions(self, text: bytes) -> list[Any]:
-        return list(map(reshaped, repeat(WHOLE.decode(text.decode())), self._roots, self._counters))
+        versions = []
+        for root, opened in zip(self._roots, self._counters, strict=False):
+            versions.append(document := parsed(text))
+            if root.changes_below:
+                reshape_contents(document, root, opened)
+        return versions
 
     def _text(self, versions: list[Any]) -> bytes:
-        if len(versions) > 1:
-            by_the_record, by_the_file = map(Node, versions, self._roots)
-            if moves_a_guarded_path(by_the_file, by_the_record):
-                raise MOVES_A_GUARDED_PATH.bare()
+        if self._guarded and self._guarded.are_moved(*versions):
+            raise MOVES_A_GUARDED_PATH.bare()
         return _WITH_GAPS.encode(versions[0])

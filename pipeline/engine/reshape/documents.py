@@ -1,4 +1,4 @@
-r"""Reshapes one parsed document, from the top down. The document itself is left as it is.
+r"""Reshapes one parsed document, in place, from the top down.
 
 {"policy": "{\"allow\": \"get\", \"deny\": null}"}
 {"policy": {"allow": "get", "deny": null}}            by json_strings: [/policy]
@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 from pipeline.base.errors import RecordError
-from pipeline.base.json_text import WHOLE, validated
+from pipeline.base.json_text import parsed, validated
 from pipeline.rules.path_rules import PathRules
 
 
@@ -21,15 +21,48 @@ class _Wrapper(list[Any]):
 CONTAINERS = frozenset({dict, list, _Wrapper})
 
 
-def reshaped(value: Any, at: PathRules, opened: Counter[str]) -> Any:
+def reshape_contents(container: Any, at: PathRules, opened: Counter[str]) -> None:
     """Counts in `opened` the strings that each pattern of `json_strings` opens."""
-    if at.converts:
-        value = _converted(value, at, opened)
-    return _with_contents_reshaped(value, at, opened)
+    if type(container) is not dict:
+        _reshape_elements(container, at, opened)
+        return
+    _reshape_members(container, at)
+    for key, child in container.items():
+        if type(child) not in at.inert_types:
+            below = at.member(key)
+            if below.converts:
+                container[key] = _converted(child, below, opened)
+            if below.changes_below and type(container[key]) in CONTAINERS:
+                reshape_contents(container[key], below, opened)
+
+
+def _reshape_members(members: dict[str, Any], at: PathRules) -> None:
+    if at.drops_nulls and None in members.values():
+        for key in [key for key, value in members.items() if value is None]:
+            del members[key]
+
+
+def _reshape_elements(array: list[Any], at: PathRules, opened: Counter[str]) -> None:
+    """A name cannot depend on itself, so what makes it goes by an element that has no name."""
+    unnamed, may_wrap = at.element(), type(array) is not _Wrapper
+    if at.inert_types.issuperset(map(type, array)):
+        return
+    for index, below in enumerate([unnamed] * len(array) if at.naming else at.elements(array)):
+        if below.converts:
+            array[index] = _converted(array[index], below, opened, may_wrap=may_wrap)
+    named = array
+    if at.naming and at.tells_elements_apart:
+        named = [one.copy() if type(one) is dict else one for one in array]
+        for members in (one for one in named if type(one) is dict):
+            _reshape_members(members, unnamed)
+    for element, below in zip(array, at.elements(named), strict=True):
+        if below.changes_below and type(element) in CONTAINERS:
+            reshape_contents(element, below, opened)
 
 
 def _converted(value: Any, at: PathRules, opened: Counter[str], *, may_wrap: bool = True) -> Any:
-    if at.openers and type(value) is str and (inner := _container_in(value)) is not None:
+    may_be_json = at.openers and type(value) is str and value.lstrip().startswith(("{", "["))
+    if may_be_json and (inner := _container_in(value.encode())) is not None:
         value = inner
         for pattern in at.openers:
             opened[pattern] += 1
@@ -37,51 +70,12 @@ def _converted(value: Any, at: PathRules, opened: Counter[str], *, may_wrap: boo
     return _Wrapper([value]) if is_lone else value
 
 
-def _with_contents_reshaped(value: Any, at: PathRules, opened: Counter[str]) -> Any:
-    if not at.changes_below or type(value) not in CONTAINERS:
-        return value
-    if type(value) is not dict:
-        return _elements(value, at, opened)
-    members = _members(value, at)
-    return members | {
-        key: reshaped(child, below, opened)
-        for key, child in members.items()
-        if (at.converts_below or type(child) in CONTAINERS) and (below := at.member(key)).changes
-    }
-
-
-def _members(members: dict[str, Any], at: PathRules) -> dict[str, Any]:
-    if at.ruleset.null_is_absent and None in members.values():
-        members = {key: value for key, value in members.items() if value is not None}
-    return members
-
-
-def _elements(array: list[Any], at: PathRules, opened: Counter[str]) -> list[Any]:
-    """A name cannot depend on itself, so what makes it goes by an element that has no name."""
-    unnamed, may_wrap = at.element(), type(array) is not _Wrapper
-    if at.converts_below:
-        each = [unnamed] * len(array) if at.naming else at.elements(array)
-        array = [
-            _converted(element, below, opened, may_wrap=may_wrap)
-            for element, below in zip(array, each, strict=True)
-        ]
-    named = array
-    if at.naming and at.tells_elements_apart:
-        named = [_members(one, unnamed) if type(one) is dict else one for one in array]
-    return [
-        _with_contents_reshaped(element, below, opened) if type(element) in CONTAINERS else element
-        for element, below in zip(array, at.elements(named), strict=True)
-    ]
-
-
-def _container_in(text: str) -> Any:
-    """Returns the JSON object or array that a string holds, if it holds one."""
-    if not text.lstrip().startswith(("{", "[")):
-        return None
+def _container_in(text: bytes) -> Any:
+    """Takes text that starts with a bracket. Returns None if it is no JSON."""
     try:
-        validated(text.encode(), "the string")
+        validated(text, "the string")
     except RecordError as error:
         if error.reason == "too_large":
             raise RecursionError from None
         return None
-    return WHOLE.decode(text)
+    return parsed(text)

@@ -4,12 +4,21 @@ With `critical_fields: [/valves/0/open]`, a record that keyed `/valves` by `id` 
 path. So each of its documents is laid beside the one that the file's options alone would give.
 """
 
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from pipeline.base.canonical import canonical_string
 from pipeline.base.errors import RecordError
+from pipeline.base.json_text import encode
+from pipeline.base.patterns import REGEX, first_use, keys_of
+from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.engine.reshape.documents import CONTAINERS
 from pipeline.engine.reshape.pairing import GAP_ELEMENT
+from pipeline.rules.book import Rulebook
 from pipeline.rules.path_rules import PathRules
+from pipeline.rules.ruleset import Ruleset
 
 MOVES_A_GUARDED_PATH = RecordError(
     "invalid_rules",
@@ -19,53 +28,90 @@ MOVES_A_GUARDED_PATH = RecordError(
 )
 
 
-class Node(NamedTuple):
-    value: Any
-    at: PathRules
+class _Guards(NamedTuple):
+    """The patterns that guard one path, by what it holds."""
+
+    of_a_container: set[str]
+    of_a_string: set[str]
+    of_another_scalar: set[str]
+    may_have_more_below: bool
+    is_required: bool
 
 
-def moves_a_guarded_path(by_the_file: Node | None, by_the_record: Node | None) -> bool:
-    """Takes what stands at one path without the record's options, and with them."""
-    if by_the_file and by_the_record and _are_alike_throughout(by_the_file, by_the_record):
-        return False
-    has_changed = _outline(by_the_file) != _outline(by_the_record)
-    if guards := _guards(by_the_file):
-        if has_changed or not guards <= _guards(by_the_record):
-            return True
-    elif has_changed and by_the_record and _is_required(by_the_record.at):
-        return True
-    before, after = _children(by_the_file), _children(by_the_record)
-    return any(moves_a_guarded_path(before.get(one), after.get(one)) for one in before | after)
+class _Guarded(NamedTuple):
+    outline: object
+    """All that the row at its path could depend on."""
+    patterns: set[str]
+    is_required: bool
 
 
-def _are_alike_throughout(one: Node, other: Node) -> bool:
-    may_name_elements = other.at.entry or other.at.has_entries_below
-    return not may_name_elements and one.at.place == other.at.place and one.value == other.value
+@dataclass(frozen=True)
+class _Segments:
+    """The folded segments on which a guard may depend: its own keys, indexes and numbers."""
+
+    keys: set[str]
+
+    def __contains__(self, segment: Any) -> bool:
+        is_a_number = segment.isdigit() or segment.startswith("~#")
+        return is_a_number or segment in self.keys or first_use(segment) in self.keys
 
 
-def _outline(node: Node | None) -> object:
-    """Returns all that the row at its path could depend on."""
-    if node is None or type(node.value) not in CONTAINERS:
-        return node and [node.value]
-    is_ordered = bool(node.at.entry and node.at.entry.ordered)
-    return "object" if type(node.value) is dict else ("array", is_ordered)
+class GuardedPaths:
+    def __init__(self, book: Rulebook, ruleset: Ruleset) -> None:
+        rulesets = ruleset, ruleset.of_the_file
+        self.roots = [PathRules.of_root(book, one, _segments(book)) for one in rulesets]
+        self._guards_at = cache(_guards_at)
+
+    def are_moved(self, by_the_record: Any, by_the_file: Any) -> bool:
+        """Takes a document in the two shapes. To fill a required path is a way round it, too."""
+        after = dict(self._in(by_the_record, self.roots[0], ""))
+        for path, old in self._in(by_the_file, self.roots[1], ""):
+            new = after.pop(path, None)
+            if not new or new.outline != old.outline or not new.patterns >= old.patterns:
+                return True
+        return any(new.is_required for new in after.values())
+
+    def _in(self, container: Any, at: PathRules, path: str) -> Iterator[tuple[str, _Guarded]]:
+        for segment, child, below in at.children(container):
+            guards = self._guards_at(below)
+            if type(child) in CONTAINERS:
+                if patterns := guards.of_a_container:
+                    is_ordered = bool(below.entry and below.entry.ordered)
+                    outline = "object" if type(child) is dict else ("array", is_ordered)
+                    yield f"{path}/{segment}", _Guarded(outline, patterns, guards.is_required)
+                if patterns or guards.may_have_more_below:
+                    yield from self._in(child, below, f"{path}/{segment}")
+                continue
+            patterns = guards.of_a_string if type(child) is str else guards.of_another_scalar
+            if patterns and child is not GAP_ELEMENT:
+                yield f"{path}/{segment}", _Guarded(encode(child), patterns, guards.is_required)
 
 
-def _guards(node: Node | None) -> set[str]:
-    if node is None or not node.at.place.path:
-        return set()
-    ruleset, found = node.at.ruleset, node.at.book.find(node.at.place)
-    if type(node.value) in CONTAINERS:
-        # A required member that is absent has no path, so its parent stands in for it.
-        return ruleset.guards(found) | {entry.field for entry in ruleset.requiring(found.as_parent)}
-    return ruleset.guards(found).union(found.secrets.strings if type(node.value) is str else ())
+@lru_cache(maxsize=1)
+def _segments(book: Rulebook) -> Container[str] | None:
+    patterns = {*book.guarding.patterns, *book.secrecy.patterns, *book.secrecy.mends}
+    if any(pattern.startswith(REGEX) for pattern in patterns):
+        return None
+    return _Segments({canonical_string(key, True) for one in patterns for key in keys_of(one)})
 
 
-def _is_required(at: PathRules) -> bool:
-    """To fill a path that an expectation would have missed is a way round it, too."""
-    return at.ruleset.of_the_file.rule(at.book.find(at.place)).is_required
-
-
-def _children(node: Node | None) -> dict[str, Node]:
-    children = node.at.children(node.value) if node and type(node.value) in CONTAINERS else ()
-    return {segment: Node(child, at) for segment, child, at in children if child is not GAP_ELEMENT}
+def _guards_at(at: PathRules) -> _Guards:
+    book, ruleset, place = at.book, at.ruleset.of_the_file, at.place
+    found = book.find(place)
+    patterns = ruleset.guards(found)
+    # A required member that is absent has no path, so its parent stands in for it.
+    as_a_parent = (entry.field for entry in ruleset.requiring(found.as_parent))
+    spellings = (place._replace(path=path, also=()) for path in (place.path, *place.also))
+    has_more = any(
+        book.guarding.may_match_below(one)
+        or book.guarding.may_match_below(one._replace(path=first_use(one.path)))
+        or book.secrecy.could_match_below(one)
+        for one in spellings
+    )
+    return _Guards(
+        of_a_container=patterns.union(as_a_parent),
+        of_a_string=patterns.union(found.secrets.strings),
+        of_another_scalar=patterns,
+        may_have_more_below=has_more and place.path.count("/") < MAX_DEPTH,
+        is_required=ruleset.rule(found).is_required,
+    )

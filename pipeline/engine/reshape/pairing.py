@@ -8,7 +8,6 @@ that has no partner:
     becomes    [{"p": 80}, ?, {"p": 22}]
 """
 
-import re
 from collections import defaultdict
 from itertools import count
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from pipeline.base import regexes
 from pipeline.base.canonical import canonical_string, exact_number, plain_decimal
 from pipeline.engine.reshape.documents import CONTAINERS
 from pipeline.rules.path_rules import PathRules
@@ -23,7 +23,7 @@ from pipeline.rules.path_rules import PathRules
 GAP_ELEMENT = object()
 
 _SORTED = msgspec.json.Encoder(order="sorted")
-_MAY_HAVE_ANOTHER_SPELLING = re.compile(rb"\.[0-9]*0\b|[0-9][eE]|-0|[\x80-\xff]")
+_MAY_HAVE_ANOTHER_SPELLING = r"\.[0-9]*0[,\]}]|[0-9][eE]|-0|[^\x00-\x7f]"
 """JSON with no match has only plain numbers and ASCII, and so is canonical as it stands."""
 
 
@@ -34,7 +34,7 @@ class Partners:
         self._folds_case = bool(at.naming and at.naming.folds)
         self._numbers = defaultdict[bytes, list[int]](list)
         """The numbers of the elements, by their content."""
-        if at.is_unordered and type(target) is list:
+        if at.is_unordered and isinstance(target, list):
             containers = (element for element in target if type(element) in CONTAINERS)
             for number, element in enumerate(containers):
                 self._numbers[_canonical_json(element, self._folds_case)].append(number)
@@ -45,17 +45,14 @@ class Partners:
             if (below.is_unordered or below.is_unordered_below) and type(child) in CONTAINERS
         }
 
-    def paired(self, observed: Any) -> Any:
-        """Returns the observed value at the same path, with its elements in their new places."""
-        if self._numbers and type(observed) is list:
-            observed = self._in_order(observed)
-        if not self._below or type(observed) not in CONTAINERS:
-            return observed
-        children = [
-            self._below[segment].paired(child) if segment in self._below else child
-            for segment, child in self._at.segments(observed)
-        ]
-        return dict(zip(observed, children, strict=True)) if type(observed) is dict else children
+    def pair_with(self, observed: Any) -> None:
+        """Takes the observed value at the same path, and moves the elements in it."""
+        if self._numbers and isinstance(observed, list):
+            observed[:] = self._in_order(observed)
+        if self._below and type(observed) in CONTAINERS:
+            for segment, child in self._at.segments(observed):
+                if segment in self._below:
+                    self._below[segment].pair_with(child)
 
     def _in_order(self, observed: list[Any]) -> list[Any]:
         """Each element meets an equal one, the rest meet in their order, and scalars stay put."""
@@ -89,7 +86,7 @@ def _canonical_json(element: Any, folds_case: bool) -> bytes:
     b'{"a":"up","b":4.5}'
     """
     text = _SORTED.encode(element)
-    if folds_case or _MAY_HAVE_ANOTHER_SPELLING.search(text):
+    if folds_case or regexes.matcher(_MAY_HAVE_ANOTHER_SPELLING)(text.decode()):
         return _SORTED.encode(_canonical(element, folds_case))
     return text
 
@@ -102,6 +99,6 @@ def _canonical(value: Any, folds_case: bool) -> Any:
         return value if exact_number(text) is None else Raw(plain_decimal(text))
     if type(value) is dict:
         return {key: _canonical(child, folds_case) for key, child in value.items()}
-    if type(value) is list:
+    if isinstance(value, list):
         return [_canonical(child, folds_case) for child in value]
     return value
