@@ -39,6 +39,7 @@ from pipeline.engine.frames import codes_of, faults_by_pair, gathered
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import Options
+from pipeline.rules.path_rules import PathRules
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.values import RECORD_ENTRIES
 
@@ -125,6 +126,7 @@ class BatchRules:
         self._code_of_written: dict[Written, int] = {}
         # A cached method would be a cycle, and keep the records' compiled expressions in memory.
         self._spellings: dict[tuple[int, Place, int], Place] = {}
+        self._roots: dict[Ruleset, PathRules] = {}
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
@@ -145,6 +147,13 @@ class BatchRules:
     def groups(self, template_of_pair: Ints) -> tuple[Ints, Ints, Ints]:
         """Returns the group of each pair, and the template and the ruleset of each group."""
         return encode_together(template_of_pair, self.of_pair)
+
+    def of_keys(self, number: int) -> PathRules | None:
+        """Returns what knows the keys that a ruleset rewrites, if any rule does."""
+        ruleset = self.rulesets[number].of_the_file
+        if self.book.key_rewrites.patterns and ruleset not in self._roots:
+            self._roots[ruleset] = PathRules.of_root(self.book, ruleset)
+        return self._roots.get(ruleset)
 
     def by_reshaping_options(self) -> tuple[Ints, list[Ruleset]]:
         """Returns a code for how each pair is reshaped, and for each code one ruleset."""

@@ -25,13 +25,16 @@ from pipeline.secrets.secrecy import Secrecy
 
 def secrets_of_run(rules: Rules, report: Location) -> Secrets:
     own = rules.secrets()
-    if own.arrays and any(policy.rewrites or policy.compare_as for _, policy in rules.policies()):
+    if own.arrays and any(policy.respells_values for _, policy in rules.policies()):
         own = Secrets.of([*own.fields, *_respelled(rules)], rules.not_secret, own.arrays)
+    both = own
     if folder_dates(report):
         # The folder may have only what a killed run has left.
         with suppress(UsageError):
-            return carried_on(Snapshot.of(report).secrets, own)
-    return own
+            both = carried_on(Snapshot.of(report).secrets, own)
+    # A pattern that only the report remembers has to follow its keys, too.
+    remembered = rules.with_rewritten_keys(both.fields.keys() - own.fields.keys())
+    return Secrets.of([*own.fields, *remembered], rules.not_secret, both.arrays or ())
 
 
 def _respelled(rules: Rules) -> Iterator[str]:

@@ -207,7 +207,8 @@ def _idle_spellings(rules: Rules, effects: Effects) -> Iterator[str]:
     for prefix, policy in rules.policies():
         for index, rewrite in enumerate(policy.rewrites):
             if is_idle(rewrite):
-                yield f"{prefix}rewrites[{index}] changed no string at {rewrite.field}"
+                what = "key" if rewrite.of_keys else "string"
+                yield f"{prefix}rewrites[{index}] changed no {what} at {rewrite.field}"
         for entry in filter(is_idle, policy.compare_as):
             yield (
                 f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"

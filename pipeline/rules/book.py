@@ -14,11 +14,11 @@ from pipeline.base.patterns import REGEX, Patterns, PatternSet, Place, first_use
 from pipeline.base.pointers import escape, unescape
 from pipeline.base.report_format import Secrets
 from pipeline.rules.checks.strings import folds_case
-from pipeline.rules.layers import Layer, PolicyLayer
+from pipeline.rules.layers import Layer, Match, PolicyLayer
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.ruleset import Found, Ruleset
 from pipeline.rules.selectors import Selectors, members
-from pipeline.rules.spellings import AS_WRITTEN, Spelling, name_of
+from pipeline.rules.spellings import AS_WRITTEN, Rewrite, Spelling, name_of
 from pipeline.rules.validation import record_options
 from pipeline.rules.values import Labels
 from pipeline.rules.waivers import Waivers
@@ -29,6 +29,8 @@ _LONGEST_REMEMBERED_PATH = 256
 _NAMINGS_REMEMBERED = 256
 TYPE_OF_SCALAR = {str: "string", int: "number", Raw: "number", bool: "boolean", NoneType: "null"}
 
+ANY_OTHER = "~"
+"""Stands for every segment that no pattern spells out. It is in no real path."""
 UNNAMED = "~#1"
 """The segment of an array's first element that has no name."""
 
@@ -141,8 +143,9 @@ class Rulebook:
         self.treats_silence_apart = any(
             policy.expect or policy.empty_equals_absent or policy.defaults for policy in policies
         )
-        self.respells = any(policy.rewrites or policy.compare_as for policy in policies)
+        self.respells = any(policy.respells_values for policy in policies)
         self.json_strings = PatternSet(chain(*(policy.json_strings for policy in policies)))
+        self.key_rewrites = PatternSet(chain(*(layer.key_rewrites for layer in self.layers)))
         self._keys_by_name = lru_cache(_NAMINGS_REMEMBERED)(self._keys_by_name_under)
         self.parents = PatternSet(
             (parent for layer in self.layers for parent in layer.required_members), subtrees=False
@@ -153,12 +156,8 @@ class Rulebook:
     @cached_property
     def on_names(self) -> PatternSet:
         """The patterns by which two spellings of a value give an element one name."""
-        policies = self._policies
-        rewritten = (entry.field for policy in policies for entry in policy.rewrites)
-        read = (entry.field for policy in policies for entry in policy.compare_as)
-        return PatternSet(
-            chain(rewritten, read, *(one.case_insensitive_fields for one in policies))
-        )
+        indexes = ((*layer.rewrites, *layer.readings) for layer in self.layers)
+        return PatternSet(chain(*indexes, *(one.case_insensitive_fields for one in self._policies)))
 
     @cached_property
     def guarding(self) -> PatternSet:
@@ -167,6 +166,14 @@ class Rulebook:
         expected = (entry.field for policy in policies for entry in policy.expect)
         strict = ((*policy.critical_fields, *policy.forbid_unexpected) for policy in policies)
         return PatternSet(chain(expected, *strict))
+
+    def rewrites_of_keys(self, ruleset: Ruleset, place: Place) -> list[Match[Rewrite]]:
+        """Returns those for an object's keys. `/a/*` is for those of `/a` too."""
+        member, patterns = place.below(ANY_OTHER), self.key_rewrites
+        above = (patterns.matching_above(one, place.folded) for one in (member.path, *member.also))
+        return ruleset.rewrites(
+            tuple({*patterns.matching_at(member), *chain(*above)}), of_keys=True
+        )
 
     def own_layer(self, options: bytes) -> Layer:
         """Takes a record's options, in JSON. They lie on top of all that the file has."""

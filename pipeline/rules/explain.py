@@ -17,6 +17,7 @@ from pipeline.rules.meanings import KINDS
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.selectors import members
+from pipeline.rules.spellings import Rewrite
 from pipeline.rules.values import MEMBERS, Listed, as_json, meets
 from pipeline.secrets.secrecy import Secrecy
 
@@ -37,6 +38,12 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
         ("path", path),
         *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
         *_arrays_above(path, book, ruleset),
+        *(
+            ("key", _about_a_rewrite(match, book.secrecy))
+            for match in book.rewrites_of_keys(
+                ruleset, book.place(ruleset, path.rpartition("/")[0])
+            )
+        ),
         ("ignored", _ignored(found, ruleset)),
         *(
             ("listed", listing)
@@ -103,6 +110,13 @@ def _about_an_array(path: str, entry: ArrayNaming) -> Iterator[str]:
         yield f"another order is a deviation at {path}"
 
 
+def _about_a_rewrite(match: Match[Rewrite], secrecy: Secrecy, *, is_secret: bool = False) -> str:
+    entry = match.entry
+    is_secret = is_secret or secrecy.tells(entry.field, [entry.match, entry.to])
+    how = f"{entry.match} becomes {entry.to}" if entry.to else f"{entry.match} is taken out"
+    return f"{_place('rewrites', match)}: {MASK if is_secret else how}"
+
+
 def _spellings(
     found: Found, ruleset: Ruleset, rule: Rule, secrecy: Secrecy
 ) -> Iterator[tuple[str, str]]:
@@ -111,11 +125,7 @@ def _spellings(
     if rule.condition and not (rule.otherwise or isinstance(rule.condition, OneOf)):
         spelling = rule.spelling
     for match in ruleset.rewrites(found.here) if spelling.rewrites else ():
-        is_secret = rule.hides or secrecy.tells(
-            match.entry.field, [match.entry.match, match.entry.to]
-        )
-        how = MASK if is_secret else f"{match.entry.match} becomes {match.entry.to}"
-        yield "rewrite", f"{_place('rewrites', match)}: {how}"
+        yield "rewrite", _about_a_rewrite(match, secrecy, is_secret=bool(rule.hides))
     for best in ruleset.readings(found.here)[:1] if spelling.reading else ():
         example = KINDS[best.entry.kind].example
         yield "read as", f"{best.entry.kind} ({example}), by {_place('compare_as', best)}"

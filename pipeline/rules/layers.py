@@ -1,7 +1,7 @@
 """A layer is one set of options, indexed by pattern: a file's, an override's or a record's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.base.patterns import Patterns, literal_path, specificity
@@ -31,6 +31,7 @@ class Layer:
     """Whether it has options by which two spellings of a value give an element one name."""
     opens_strings = False
     rewrites: Mapping[str, list[Match[Rewrite]]] = {}
+    key_rewrites: Mapping[str, list[Match[Rewrite]]] = {}
     readings: Mapping[str, list[Match[CompareAs]]] = {}
     defaults: Mapping[str, list[Match[Default]]] = {}
     expectations: Mapping[str, list[Match[Expectation]]] = {}
@@ -72,7 +73,8 @@ class PolicyLayer(Layer):
 
     def __init__(self, policy: Policy, level: int, secrecy: Secrecy) -> None:
         super().__init__(policy, level)
-        self.rewrites = _by_pattern(policy.rewrites, level)
+        self.rewrites = _by_pattern(policy.rewrites, level, lambda entry: not entry.of_keys)
+        self.key_rewrites = _by_pattern(policy.rewrites, level, lambda entry: entry.of_keys)
         self.readings = _by_pattern(policy.compare_as, level)
         self.defaults = _by_pattern(policy.defaults, level)
         self.bears_on_names = bool(policy.case_insensitive_fields or self.rewrites or self.readings)
@@ -120,9 +122,12 @@ def winner(ranked: Sequence[Match[Entry]]) -> Entry | None:
     return ranked[0].entry if ranked else None
 
 
-def _by_pattern(entries: Sequence[Entry], level: int) -> dict[str, list[Match[Entry]]]:
+def _by_pattern(
+    entries: Sequence[Entry], level: int, is_wanted: Callable[[Entry], bool] = bool
+) -> dict[str, list[Match[Entry]]]:
     matches: dict[str, list[Match[Entry]]] = {}
     for position, entry in enumerate(entries):
-        match = Match(specificity(entry.field), level, position, entry)
-        matches.setdefault(entry.field, []).append(match)
+        if is_wanted(entry):
+            match = Match(specificity(entry.field), level, position, entry)
+            matches.setdefault(entry.field, []).append(match)
     return matches

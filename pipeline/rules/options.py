@@ -3,12 +3,16 @@
 Each kind of check and of condition brings its own options, which are gathered here.
 """
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from pipeline.base.patterns import literal_path, parent_and_key
+from pipeline.base.errors import UsageError
+from pipeline.base.patterns import REGEX, literal_path, parent_and_key
+from pipeline.base.pointers import escape, unescape
 from pipeline.base.report_format import Secrets
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions import CONDITIONS
@@ -35,6 +39,7 @@ from pipeline.rules.waivers import PlacedWaiver, Waiver
 
 RECORD_FIELDS = 2000
 FILE_FIELDS = 1_000_000
+_MOST_SPELLINGS = 1024
 
 
 def _combined(models: list[type[Strict] | None]) -> Any:
@@ -217,15 +222,33 @@ class Policy(Options):
     defaults: list[Default] = _entries(FILE_ENTRIES, "The most specific entry wins.")
     json_strings: list[Pattern] = _entries(FILE_ENTRIES, "JSON in a string is opened.")
 
+    @property
+    def key_rewrites(self) -> list[Rewrite]:
+        return [entry for entry in self.rewrites if entry.of_keys]
+
+    @property
+    def respells_values(self) -> bool:
+        return bool(self.compare_as) or any(not entry.of_keys for entry in self.rewrites)
+
     def container_patterns(self) -> Iterator[str]:
         yield from super().container_patterns()
         yield from (entry.field for entry in self.expect if not entry.is_required)
+        yield from (entry.field for entry in self.key_rewrites)
 
     def path_patterns(self) -> Iterator[str]:
         yield from super().path_patterns()
         for entries in (self.expect, self.rewrites, self.compare_as, self.defaults):
             yield from (entry.field for entry in entries)
         yield from (pattern for waiver in self.waivers for pattern in waiver.fields or ())
+
+
+def _spellings(segment: str, rewrites: list[Rewrite]) -> set[str]:
+    found = {segment}
+    for rewrite in rewrites if segment != "*" else ():
+        for key in [unescape(one.replace("~2", "*")) for one in found]:
+            if (new := rewrite.applied_to_key(key)) != key:
+                found.add(escape(new).replace("*", "~2"))
+    return found
 
 
 class Override(Policy):
@@ -255,7 +278,25 @@ class Rules(Policy):
         policies = [policy for _, policy in self.policies()]
         fields = (pattern for policy in policies for pattern in policy.secret_fields)
         named = (entry.field for policy in policies for entry in policy.arrays if entry.gives_names)
-        return Secrets.of(fields, self.not_secret, named)
+        return Secrets.of(self.with_rewritten_keys(fields), self.not_secret, named)
+
+    def with_rewritten_keys(self, patterns: Iterable[str]) -> Iterator[str]:
+        """Yields secret patterns in every spelling that `rewrites` could give their keys.
+
+        >>> rewrite = {"field": "/*", "keys": True, "match": "^oc:", "to": ""}
+        >>> sorted(Rules.model_validate({"rewrites": [rewrite]}).with_rewritten_keys(["/oc:a/pin"]))
+        ['/a/pin', '/oc:a/pin']
+        """
+        rewrites = [entry for _, policy in self.policies() for entry in policy.key_rewrites]
+        for pattern in patterns:
+            start, *segments = [pattern] if pattern.startswith(REGEX) else pattern.split("/")
+            each = [_spellings(segment, rewrites) for segment in segments]
+            if math.prod(map(len, each)) > _MOST_SPELLINGS:
+                raise UsageError(
+                    f"rewrites could spell the keys of the secret {pattern} in over"
+                    f" {_MOST_SPELLINGS:,} ways; write them as the report does"
+                )
+            yield from map("/".join, product([start], *each))
 
     def all_waivers(self) -> Iterator[PlacedWaiver]:
         for prefix, policy in self.policies():

@@ -5,7 +5,7 @@
 >>> book = Rulebook(load_rules(options, labels=()))
 >>> env = PathRules.of_root(book, book.ruleset(overrides=0)).member("env")
 >>> variables = [{"name": "CFG"}, {"name": "TZ"}]
->>> [at.member("value").openers for at in env.elements(variables)]
+>>> [at.member("value").openers for _, _, at in env.children(variables)]
 [('/env/CFG/value',), ()]
 """
 
@@ -15,13 +15,12 @@ from typing import Any, NamedTuple, Self
 
 from pipeline.base.canonical import canonical_string
 from pipeline.base.patterns import Place
-from pipeline.base.pointers import escape
+from pipeline.base.pointers import escape, unescape
 from pipeline.base.vocabulary import MAX_DEPTH
-from pipeline.rules.book import TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
+from pipeline.rules.book import ANY_OTHER, TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
 from pipeline.rules.ruleset import Found, Ruleset
+from pipeline.rules.spellings import NewKeys, Rewrite
 
-_ANY_OTHER = "~"
-"""Stands for every segment that no pattern spells out. It is in no real path."""
 _SCALARS: frozenset[type] = frozenset(TYPE_OF_SCALAR)
 
 
@@ -33,6 +32,7 @@ class _Rules(NamedTuple):
     matchers: list[Matcher]
     """The file's, and that of the record's own options."""
     also_spelled: Container[str] | None
+    new_keys: dict[tuple[Rewrite, ...], NewKeys]
 
 
 class PathRules:
@@ -43,7 +43,7 @@ class PathRules:
     """
 
     def __init__(self, rules: _Rules, place: Place) -> None:
-        book, ruleset, matchers, _ = self._rules = rules
+        book, ruleset, matchers, _, new_keys = self._rules = rules
         self.book, self.ruleset, self.place = book, ruleset, place
         arrays = tuple(chain(*(one.arrays.matching_at(place) for one in matchers)))
         self.entry = ruleset.array_entry(arrays) if place.path else None
@@ -59,8 +59,12 @@ class PathRules:
         is_in_reach = place.path.count("/") < MAX_DEPTH
         wraps = any(one.lone.may_match_below(place) for one in matchers)
         opens = book.json_strings.may_match_below(place)
+        rewrites = tuple(match.entry for match in book.rewrites_of_keys(ruleset, place))
+        self.new_keys = new_keys.setdefault(rewrites, NewKeys(rewrites)) if rewrites else None
+        renames = bool(rewrites) or book.key_rewrites.may_match_below(place)
         self.drops_nulls = ruleset.null_is_absent
-        self.changes_below = is_in_reach and (wraps or opens or self.drops_nulls)
+        self.converts_below = wraps or opens
+        self.changes_below = is_in_reach and (wraps or opens or renames or self.drops_nulls)
         self.inert_types = frozenset() if wraps else _SCALARS - {str} if opens else _SCALARS
         """Those of the members and elements that no rule can change."""
         self.is_unordered_below = is_in_reach and any(
@@ -77,11 +81,26 @@ class PathRules:
     ) -> Self:
         """Each `place` keeps the segments that, folded, are `also_spelled`. None keeps all."""
         own = [Matcher([ruleset.layers[-1].options])] if ruleset.has_own_options else []
-        return cls(_Rules(book, ruleset, [book.matcher, *own], also_spelled), Place(""))
+        return cls(_Rules(book, ruleset, [book.matcher, *own], also_spelled, {}), Place(""))
 
     @property
-    def tells_elements_apart(self) -> bool:
-        return self._spelled is None or bool(self._spelled)
+    def all_new_keys(self) -> Iterable[NewKeys]:
+        """Those of every path that has been met."""
+        return self._rules.new_keys.values()
+
+    def new_key(self, key: str) -> str:
+        return key if self.new_keys is None else self.new_keys[key]
+
+    def new_path(self, path: str) -> str:
+        """Takes a path from here with its keys as they are written, and names in named arrays."""
+        at, new = self, ""
+        for segment in path.split("/")[1:]:
+            if at.naming:
+                at, new = at.element(segment), f"{new}/{segment}"
+            else:
+                key = at.new_key(unescape(segment))
+                at, new = at.member(key), f"{new}/{escape(key)}"
+        return new
 
     def member(self, key: str) -> "PathRules":
         if key not in self._members:
@@ -99,10 +118,18 @@ class PathRules:
             self._elements[segment, written] = self._at(place)
         return self._elements[segment, written]
 
-    def elements(self, array: list[Any]) -> Iterable["PathRules"]:
-        if not self.tells_elements_apart:
-            return repeat(self.element(), len(array))
-        return (at for _, _, at in self.children(array))
+    def elements(self, array: Iterable[Any]) -> Iterable["PathRules"]:
+        """Yields the rules of each element in turn, or the same ones for ever."""
+        if self._spelled == []:
+            return repeat(self.element())
+        return (at for _, _, at in self.children(list(array)))
+
+    def members_that_count(self, value: Any) -> Any:
+        """Returns an object with the keys that it will have, and any other value as it is."""
+        if type(value) is not dict:
+            return value
+        kept = (item for item in value.items() if item[1] is not None or not self.drops_nulls)
+        return {self.new_key(key): member for key, member in kept}
 
     def segments(self, container: Any) -> Iterable[tuple[str, Any]]:
         """Returns each member or element, after its segment in a path."""
@@ -123,12 +150,13 @@ class PathRules:
 
     def _spelled_segments(self) -> list[Container[str]] | None:
         """Returns those that matter right below this path, or None for all."""
-        book, _, matchers, also_spelled = self._rules
+        book, _, matchers, also_spelled, _ = self._rules
         if also_spelled is None:
             return None
         on_arrays = [one.arrays for one in matchers if one.arrays.patterns]
         spelled = [also_spelled] if also_spelled else []
-        for patterns in (book.json_strings, *on_arrays, *([book.on_names] if on_arrays else [])):
+        on_names = [book.on_names] if on_arrays else []
+        for patterns in (book.json_strings, book.key_rewrites, *on_arrays, *on_names):
             if (keys := patterns.keys_below(self.place)) is None:
                 return None
             spelled += keys
@@ -137,7 +165,7 @@ class PathRules:
     def _kept(self, segment: str) -> str:
         folded = canonical_string(segment, fold_case=True)
         is_spelled = self._spelled is None or any(folded in keys for keys in self._spelled)
-        return segment if is_spelled else _ANY_OTHER
+        return segment if is_spelled else ANY_OTHER
 
     def _at(self, place: Place) -> "PathRules":
         if place not in self._by_place:

@@ -157,7 +157,7 @@ class Ruleset:
     def reshaping_options(self) -> Hashable:
         """The options that decide what the reshape makes of a document."""
         guards = self.of_the_file if self.guards_against_own_paths else None
-        layers = tuple(layer for layer in self.layers if layer.opens_strings)
+        layers = tuple(layer for layer in self.layers if layer.opens_strings or layer.key_rewrites)
         return self.naming_options(), self.null_is_absent, layers, guards
 
     def naming_options(self) -> Hashable:
@@ -221,9 +221,10 @@ class Ruleset:
     def expectations(self, found: Found) -> list[Match[Expectation]]:
         return best_first([layer.expectations for layer in self._expecting], found.at)
 
-    def rewrites(self, patterns: Patterns) -> list[Match[Rewrite]]:
+    def rewrites(self, patterns: Patterns, *, of_keys: bool = False) -> list[Match[Rewrite]]:
         """In the order in which they apply."""
-        matches = best_first([layer.rewrites for layer in self.layers], patterns)
+        indexes = [layer.key_rewrites if of_keys else layer.rewrites for layer in self.layers]
+        matches = best_first(indexes, patterns)
         return sorted(matches, key=lambda match: (match.layer, match.position))
 
     def readings(self, patterns: Patterns) -> list[Match[CompareAs]]:

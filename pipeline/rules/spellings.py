@@ -10,7 +10,7 @@ r"""The options for one value in two spellings, and what they come to at one pat
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 import polars as pl
@@ -20,6 +20,7 @@ from pipeline.base import regexes
 from pipeline.base.canonical import element_name
 from pipeline.rules.meanings import KINDS, Kind
 from pipeline.rules.values import AnyScalar, Pattern, Strict
+from pipeline.secrets.defaults import is_secret_name
 
 if TYPE_CHECKING:
     _KindName = str
@@ -38,11 +39,14 @@ class CompareAs(Strict):
 
 
 class Rewrite(Strict):
-    """Replaces the first match in the strings of both sides, before they are compared."""
+    """Replaces the first match in the strings or keys of both sides, before they are compared."""
 
     field: Pattern
     match: Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
     to: str = Field(max_length=400, description="$1 or ${name} is a group, and $$ a dollar sign.")
+    of_keys: bool = Field(
+        default=False, alias="keys", description="Rewrite the keys at and below field, not values."
+    )
 
     @model_validator(mode="after")
     def _groups_exist(self) -> Self:
@@ -61,6 +65,37 @@ class Rewrite(Strict):
         # To Rust, `$1m` would be the group that is named `1m`.
         to = _REFERENCE.sub(lambda found: f"${{{found[1]}}}" if found[1] else found[0], self.to)
         return texts.str.replace(regexes.grouped(self.match), to)
+
+    def applied_to_key(self, key: str) -> str:
+        """A key that is named like a secret stays so, or the rewrite would show its values."""
+        if not _matcher(self.match)(key):
+            return key
+        new: str = self.applied(pl.Series([key])).item()
+        return key if is_secret_name(key) and not is_secret_name(new) else new
+
+
+class NewKeys(dict[str, str]):
+    """What some rewrites make of each key, worked out when it is first looked up.
+
+    >>> keys = NewKeys((Rewrite(field="/*", match="^[a-z-]+:", to="", keys=True),))
+    >>> keys["openconfig-vlan:vlan"], keys["mtu"], keys.unchanged
+    ('vlan', 'mtu', {'mtu'})
+    """
+
+    def __init__(self, rewrites: tuple[Rewrite, ...]) -> None:
+        self.changed_by = dict.fromkeys(rewrites, 0)
+        """How many distinct keys each has changed."""
+        self._rewrites = rewrites
+        self.unchanged: set[str] = set()
+
+    def __missing__(self, key: str) -> str:
+        new = key
+        for rewrite in self._rewrites:
+            before, new = new, rewrite.applied_to_key(new)
+            self.changed_by[rewrite] += new != before
+        if new == key:
+            self.unchanged.add(key)
+        return self.setdefault(key, new)
 
 
 class Default(Strict):
@@ -106,6 +141,12 @@ class Spelling(NamedTuple):
 
 
 AS_WRITTEN = Spelling()
+
+
+@cache
+def _matcher(expression: str) -> regexes.Matcher:
+    """It answers in a hundredth of the time that Polars takes for one string."""
+    return regexes.matcher(regexes.grouped(expression))
 
 
 @lru_cache(_REMEMBERED)

@@ -12,7 +12,7 @@ from pipeline.secrets.labels import LabelSecrecy
 
 _WITH_VALUES = ("expect", "defaults", "rewrites")
 """The options whose entries spell out values."""
-_NO_VALUES = ("field", "unit", "present", "scheme")
+_NO_VALUES = ("field", "unit", "present", "scheme", "keys")
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 

@@ -253,6 +253,20 @@ LISTS = (
     *("critical_fields", "minor_fields", "json_strings"),
 )
 REWRITES = [("^a", "b"), ("^a$", "aa"), (r"^([0-9]+)m$", "$1s"), ("b|1", ""), ("^$", "0")]
+KEY_REWRITES = [("^a$", "b"), ("^b$", "id"), ("^id$", "ID"), (r"^(.)/y$", "$1"), ("^[:~]", "a*")]
+
+
+def rewrites(changes, **more):
+    return st.builds(
+        lambda field, how: {"field": field, "match": how[0], "to": how[1]} | more,
+        patterns,
+        st.sampled_from(changes),
+    )
+
+
+key_rewrites = rewrites(KEY_REWRITES, keys=True)
+safe_key_rewrites = rewrites([("^a$", "A"), ("^b$", "B"), ("^id$", "ID"), ("^~", "~~")], keys=True)
+"""They make no two of `KEYS` the same."""
 POLICY = OPTIONS | {
     "expect": expect_lists(),
     "waivers": st.lists(
@@ -261,14 +275,7 @@ POLICY = OPTIONS | {
     "compare_as": st.lists(
         st.fixed_dictionaries({"field": patterns, "as": st.sampled_from(list(KINDS))}), max_size=4
     ),
-    "rewrites": st.lists(
-        st.builds(
-            lambda field, how: {"field": field, "match": how[0], "to": how[1]},
-            patterns,
-            st.sampled_from(REWRITES),
-        ),
-        max_size=2,
-    ),
+    "rewrites": st.lists(rewrites(REWRITES) | key_rewrites, max_size=3),
     "defaults": st.lists(st.fixed_dictionaries({"field": patterns, "value": listed}), max_size=2),
     **{name: st.lists(patterns, max_size=2) for name in LISTS},
     # A secret pattern with an empty key is taken for a typo, which the plain model does not know.
@@ -291,6 +298,11 @@ spelling_rules = st.fixed_dictionaries(
     },
 )
 """Drawn with all the others, these would seldom meet a value that they apply to."""
+key_rules = st.fixed_dictionaries(
+    {"rewrites": st.lists(key_rewrites, min_size=1, max_size=3)},
+    optional=ON_SHAPES
+    | {name: POLICY[name] for name in ("expect", "secret_fields", "null_is_absent")},
+)
 GUARDS = {
     "expect": POLICY["expect"],
     "allow_unexpected": OPTIONS["allow_unexpected"],

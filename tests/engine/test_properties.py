@@ -91,6 +91,11 @@ def test_spellings(records, rules, seed):
     test_jsonl.hypothesis.inner_test(records, rules, seed)
 
 
+@given(strategies.fleets(), strategies.key_rules, seeds)
+def test_rewritten_keys(records, rules, seed):
+    test_jsonl.hypothesis.inner_test(records, rules, seed)
+
+
 @given(strategies.fleets(), strategies.guarding_rules, seeds)
 def test_guards(records, rules, seed):
     test_jsonl.hypothesis.inner_test(records, rules, seed)

@@ -22,6 +22,7 @@ from tests.reference.rules import (
     required_members,
     waiver_for,
     with_places,
+    with_rewritten_keys,
 )
 from tests.reference.shapes import keys_in, reshaped
 from tests.reference.values import ABSENT, Number, RejectError, parse, text_of, type_of
@@ -142,9 +143,8 @@ def compare(record, rules=None, labels=None):
                 file_rules, with_places(as_read(override), f"overrides[{index}].")
             )
     policies = [rules or {}, *(rules or {}).get("overrides", [])]
-    file_rules["secret_fields"] = [
-        one for each in policies for one in each.get("secret_fields", [])
-    ]
+    secrets = [one for each in policies for one in each.get("secret_fields", [])]
+    file_rules["secret_fields"] = with_rewritten_keys(secrets, policies)
     arrays = (array for one in policies for array in one.get("arrays", []))
     file_rules["named_elsewhere"] = [a["field"] for a in arrays if "key" in a or "unordered" in a]
     file_rules["lone"] = {

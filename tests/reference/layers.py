@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from tests.reference.paths import element_names, escape, walk
-from tests.reference.rules import as_path, best_first
-from tests.reference.shapes import keys_in
+from tests.reference.rules import as_path, best_first, new_key
+from tests.reference.shapes import keys_in, own_members, shaped
 
 
 class Set(NamedTuple):
@@ -34,6 +34,7 @@ def without_nulls(value):
 def names_in(array, path, rules, entry):
     """Each element's path, and whether it has a name. A key that is null is about to be removed."""
     array = list(map(without_nulls, array)) if "key" in entry else array
+    array = [own_members(one, path.child("~#1"), rules) for one in array]
     return [(element, bool(steps)) for element, steps in element_names(array, path, rules)]
 
 
@@ -44,7 +45,8 @@ def merge(below, patch, layer, path, rules):
             if value is None:
                 members.pop(key, None)
             else:
-                members[key] = merge(members.get(key), value, layer, path.child(escape(key)), rules)
+                at = path.child(escape(new_key(key, path, rules)))
+                members[key] = merge(members.get(key), value, layer, at, rules)
         return Set(members, layer)
     entry = next(iter(best_first(rules.get("arrays", []), path, subtree=False)), {})
     if not (isinstance(patch, list) and entry.get("merge")):
@@ -81,6 +83,6 @@ def target_of(layers, rules):
     for name, document in layers.items():
         target = merge(target, document, name, as_path(""), rules)
     judged = less_null_members(target) if rules.get("null_is_absent") else target
-    paths = [path for path, _ in walk(plain(judged), "", rules)]
+    paths = [path for path, _ in walk(shaped(plain(target), as_path(""), rules), "", rules)]
     layer_of = [node.layer for node in nodes(judged)][1:]
     return plain(target), dict(zip(paths, layer_of, strict=True))

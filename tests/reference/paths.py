@@ -20,6 +20,7 @@ from tests.reference.rules import (
     matches,
     normal,
     respelled,
+    value_rewrites,
 )
 from tests.reference.secrets import is_secret
 from tests.reference.values import (
@@ -113,7 +114,7 @@ def name_meant(segment, sources, rules):
 def element_at(array, segment, sources, rules, written):
     """`rules` has the file's `keys`, and gathers how both sides have `written` each name."""
     is_folded, others = any(folds(one, rules) for one in sources.values()), set()
-    rewrites = [one["field"] for one in rules.get("rewrites", [])]
+    rewrites = [one["field"] for one in value_rewrites(rules)]
     if any(
         kind_at(at, rules) or any(matches(one, at) for one in rewrites) for at in sources.values()
     ):

@@ -177,12 +177,47 @@ def as_number(value, path, rules):
     return None
 
 
+def substituted(entry, text):
+    to = re.sub(r"\$(\d)", r"\\g<\1>", entry["to"])
+    return re.sub(entry["match"].replace("$", r"\Z"), to, text, count=1)
+
+
+def value_rewrites(rules):
+    return [entry for entry in rules.get("rewrites", []) if not entry.get("keys")]
+
+
 def rewritten(value, path, rules):
-    for entry in rules.get("rewrites", []) if type(value) is str else ():
+    for entry in value_rewrites(rules) if type(value) is str else ():
         if matches(entry["field"], path):
-            to = re.sub(r"\$(\d)", r"\\g<\1>", entry["to"])
-            value = re.sub(entry["match"].replace("$", r"\Z"), to, value, count=1)
+            value = substituted(entry, value)
     return value
+
+
+def new_key(key, path, rules):
+    """`path` is the object's. An entry is for it if it covers a member, whatever that is called."""
+    member = as_path(path).child("~")
+    for entry in (one for one in rules.get("rewrites", []) if one.get("keys")):
+        if any(matches(entry["field"], one) for one in [member, *above(member)]):
+            key = substituted(entry, key)
+    return key
+
+
+def with_rewritten_keys(patterns, policies):
+    """Secret patterns, and what any of the rewrites of keys could make of them."""
+    entries = [one for policy in policies for one in policy.get("rewrites", []) if one.get("keys")]
+    found = dict.fromkeys(patterns)
+    for entry in entries:
+        for start, *steps in [one.split("/") for one in found if one[0] != "^"]:
+            each = ({step, rewritten_step(entry, step)} for step in steps)
+            found |= dict.fromkeys("/".join(parts) for parts in product([start], *each))
+    return list(found)
+
+
+def rewritten_step(entry, step):
+    key = step.replace("~2", "*").replace("~1", "/").replace("~0", "~")
+    if step == "*" or (new := substituted(entry, key)) == key:
+        return step
+    return new.replace("~", "~0").replace("/", "~1").replace("*", "~2")
 
 
 def kind_at(path, rules):

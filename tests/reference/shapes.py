@@ -13,6 +13,7 @@ from tests.reference.rules import (
     is_listed,
     keys_required_in,
     listings,
+    new_key,
     required_members,
 )
 from tests.reference.secrets import is_secret
@@ -36,12 +37,16 @@ def converted(value, path, rules, may_wrap):
 def own_members(value, path, rules):
     if not isinstance(value, dict):
         return value
-    return {k: one for k, one in value.items() if not (one is None and rules.get("null_is_absent"))}
+    renamed = {new_key(key, path, rules): one for key, one in value.items()}
+    drops_nulls = rules.get("null_is_absent")
+    return {key: one for key, one in renamed.items() if not (one is None and drops_nulls)}
 
 
 def shaped(value, path, rules):
     """Takes a value that is converted already."""
     if isinstance(value, dict):
+        if len({new_key(key, path, rules) for key in value}) != len(value):
+            raise RejectError("invalid_record")
         return {
             key: shaped(converted(one, at, rules, True), at, rules)
             for key, one in own_members(value, path, rules).items()

@@ -20,6 +20,9 @@ SURE = {"sure": "there"}
 UNRELATED = ("waivers", "secret_fields")
 """They act on finished rows, and have tests of their own here."""
 POLICY = {name: one for name, one in strategies.POLICY.items() if name not in UNRELATED}
+POLICY["rewrites"] = st.lists(
+    strategies.rewrites(strategies.REWRITES) | strategies.safe_key_rewrites, max_size=3
+)
 ARRAYS = st.lists(
     st.builds(dict.__or__, strategies.namings, st.fixed_dictionaries({"merge": st.booleans()})),
     max_size=4,

@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.base.arrays.codes import Flags
+from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.frames import SEVERITY, STATUS, altered, by_rule, nulls, sparse, words
 from pipeline.rules.ruleset import Rule
 
@@ -28,8 +29,10 @@ class Decided:
     """How many desired properties the devices refused, by their code."""
 
 
-def decide(rows: pl.DataFrame, rules: Sequence[Rule], pairs: pa.Table) -> Decided:
-    rows, refusals = _with_refusals(rows, rules, pairs["refusals"])
+def decide(
+    rows: pl.DataFrame, rules: Sequence[Rule], pairs: pa.Table, batch: BatchRules
+) -> Decided:
+    rows, refusals = _with_refusals(rows, rules, pairs["refusals"], batch)
     if REMOVED in pairs.column_names:
         rows = _without_excuses(rows, pairs[REMOVED].combine_chunks())
     has_failed = rows["status"] != "in_tolerance"
@@ -83,14 +86,22 @@ def _at_or_below(rows: pl.DataFrame, places: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_refusals(
-    rows: pl.DataFrame, rules: Sequence[Rule], of_pair: pa.ChunkedArray
+    rows: pl.DataFrame, rules: Sequence[Rule], of_pair: pa.ChunkedArray, batch: BatchRules
 ) -> tuple[pl.DataFrame, Counter[int]]:
     """A device may echo a value that it refused. So at and below that path, agreeing is failing."""
     if of_pair.null_count == len(of_pair):
         return rows, Counter()
+
+    def in_the_report(pair: int, path: str) -> str:
+        return at.new_path(path) if (at := batch.of_keys(batch.of_pair[pair])) else path
+
     listed = enumerate(of_pair.to_pylist())
     refusals = pl.DataFrame(
-        [(pair, path, code) for pair, found in listed for path, code in found or ()],
+        [
+            (pair, in_the_report(pair, path), code)
+            for pair, found in listed
+            for path, code in found or ()
+        ],
         {"owner": rows["pair"].dtype, "place": pl.String, "code": pl.Int32},
         orient="row",
     )

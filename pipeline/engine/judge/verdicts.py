@@ -52,7 +52,7 @@ def judge(
     checked = check_values(rows.frame, rows.rules, run_date)
     faults = checked.faults | table.faults | batch.faults
     sound = checked.frame.filter(~pl.col("pair").is_in(list(faults))) if faults else checked.frame
-    decided = decide(sound, rows.rules, pairs)
+    decided = decide(sound, rows.rules, pairs, batch)
     shown, paths, of_secrets = without_secrets(decided.frame, rows.rules, table, batch)
     leaves, of_waivers = waive(shown, rows.rules, pairs, batch, run_date)
 

@@ -26,7 +26,7 @@ from pipeline.engine.reshape.documents import reshape_contents
 from pipeline.engine.reshape.guards import MOVES_A_GUARDED_PATH, GuardedPaths
 from pipeline.engine.reshape.pairing import Partners
 from pipeline.rules.book import Rulebook
-from pipeline.rules.effects import Effect, EntryOf, Outcome
+from pipeline.rules.effects import Effect, EntryOf, Outcome, chosen_and_applied
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.ruleset import Ruleset
 from pipeline.rules.values import Listed
@@ -87,6 +87,8 @@ def _signs(ruleset: Ruleset) -> Iterator[str]:
         yield r"\["  # an array, whose guarded paths the record could move
     if ruleset.null_is_absent or file.null_is_absent:
         yield r":\s*null"
+    if any(layer.key_rewrites for layer in ruleset.layers):
+        yield ":"
     if any(layer.opens_strings for layer in ruleset.layers):
         yield r'"(?: |\\[nrt])*[\[{]'  # a string that starts with a bracket
     for entry in (entry for layer in ruleset.layers for entry in layer.options.arrays):
@@ -118,9 +120,9 @@ def _reshape(
 ) -> Reshaped:
     """`work` has the ruleset and the target of each pair to reshape, and then the pair."""
     faults: dict[int, RecordError] = {}
-    emptied, opened, size = [], Counter[str](), 0
+    emptied, effects, size = [], list[Effect](), 0
     for number, of_ruleset in groupby(work, itemgetter(0)):
-        reshaper = _Reshaper(book, rulesets[number], opened)
+        reshaper = _Reshaper(book, rulesets[number])
         for _, of_target in groupby(of_ruleset, itemgetter(1)):
             pairs = [pair for _, _, pair in of_target]
             try:
@@ -139,6 +141,7 @@ def _reshape(
                     emptied.append(pair)
                 targets[pair], observed[pair] = target, text
                 require_room(size := size + len(text), _MOST_BYTES, len(observed))
+        effects += reshaper.effects()
     for pair in faults:
         targets[pair] = observed[pair] = b"{}"
     of_pair, distinct = encode_objects(targets)
@@ -148,9 +151,7 @@ def _reshape(
         has_changed=True,
         faults=faults,
         emptied=emptied,
-        effects=[
-            Effect(EntryOf(Listed.JSON, one), Outcome.APPLIED, n) for one, n in opened.items()
-        ],
+        effects=effects,
     )
 
 
@@ -161,10 +162,17 @@ class _Reshaper:
     document, by the file's options alone, to lay beside the first.
     """
 
-    def __init__(self, book: Rulebook, ruleset: Ruleset, opened: Counter[str]) -> None:
+    def __init__(self, book: Rulebook, ruleset: Ruleset) -> None:
         self._guarded = GuardedPaths(book, ruleset) if ruleset.guards_against_own_paths else None
         self._roots = self._guarded.roots if self._guarded else [PathRules.of_root(book, ruleset)]
-        self._counters = [opened, Counter()]
+        self._opened = [Counter[str]() for _ in self._roots]
+
+    def effects(self) -> Iterator[Effect]:
+        for pattern, count in self._opened[0].items():
+            yield Effect(EntryOf(Listed.JSON, pattern), Outcome.APPLIED, count)
+        for keys in self._roots[0].all_new_keys:
+            for rewrite, changed in keys.changed_by.items():
+                yield from chosen_and_applied(rewrite, len(keys), changed)
 
     def target(self, text: bytes) -> tuple[bytes, list[Partners]]:
         try:
@@ -184,7 +192,7 @@ class _Reshaper:
 
     def _versions(self, text: bytes) -> list[Any]:
         versions = []
-        for root, opened in zip(self._roots, self._counters, strict=False):
+        for root, opened in zip(self._roots, self._opened, strict=True):
             versions.append(document := parsed(text))
             if root.changes_below:
                 reshape_contents(document, root, opened)

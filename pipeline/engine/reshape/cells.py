@@ -18,6 +18,7 @@ from pipeline.base.patterns import Place
 from pipeline.base.pointers import escape
 from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
+from pipeline.rules.path_rules import PathRules
 from pipeline.rules.values import as_leaf
 
 _NUMBER = re.compile(r"(?:\+|(-))?(?=[.,]?[0-9])0*([0-9]*)(?:([.,])([0-9]*))?([eE][+-]?[0-9]+)?")
@@ -63,7 +64,9 @@ def with_typed_cells(pairs: pa.Table, rules: BatchRules) -> list[pa.ChunkedArray
         documents = [(_parsed if of_sides[n] else shared)(texts[n][pair]) for n in (0, 1)]
         for own, other in ((0, 1), (1, 0)):
             walk = _Walk(column_at, number, of_sides[own], is_other_typed=not of_sides[other])
-            if of_sides[own] and walk.retype(documents[own], documents[other], ""):
+            if of_sides[own] and walk.retype(
+                documents[own], documents[other], "", rules.of_keys(number)
+            ):
                 texts[own][pair] = msgspec.json.encode(documents[own])
     return [
         side if column.null_count == len(pairs) else pa.chunked_array([text], pa.large_binary())
@@ -85,21 +88,24 @@ class _Walk(NamedTuple):
     marks: str
     is_other_typed: bool
 
-    def retype(self, cells: dict[str, Any], other: Any, path: str) -> bool:
-        """Returns whether any cell has changed."""
+    def retype(self, cells: dict[str, Any], other: Any, path: str, at: PathRules | None) -> bool:
+        """Returns whether any cell has changed. `at` is given where keys may be rewritten."""
         column_at, ruleset, marks, is_other_typed = self
         others, has_changed = other if type(other) is dict else {}, False
-        for key, cell in cells.items():
+        if at:
+            others = {at.new_key(key): value for key, value in others.items()}
+        for written, cell in cells.items():
+            key = at.new_key(written) if at else written
             below, types, by_rules = column_at(ruleset, path, key)
             if type(cell) is dict:
-                has_changed |= self.retype(cell, others.get(key), below)
+                has_changed |= self.retype(cell, others.get(key), below, at and at.member(key))
             elif type(cell) is str:
                 if types is None:
                     kind = type(others.get(key))
                     types = () if kind is str and is_other_typed else _TYPES.get(kind, by_rules)
                 for type_ in types:
                     if (typed := _typed(cell, type_, marks)) is not None:
-                        cells[key], has_changed = Raw(typed), True
+                        cells[written], has_changed = Raw(typed), True
         return has_changed
 
 

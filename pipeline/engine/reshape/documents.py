@@ -1,17 +1,22 @@
-r"""Reshapes one parsed document, in place, from the top down.
+r"""Reshapes one parsed document in place, from the top down.
 
-{"policy": "{\"allow\": \"get\", \"deny\": null}"}
-{"policy": {"allow": "get", "deny": null}}            by json_strings: [/policy]
-{"policy": {"allow": "get"}}                          by null_is_absent: true
-{"policy": {"allow": ["get"]}}                        by {field: /policy/allow, lone: true}
+Each line is what one option makes of the line before:
+
+    {"iam:policy": "{\"allow\": \"get\", \"deny\": null}"}
+    {"policy": "{\"allow\": \"get\", \"deny\": null}"}    rewrites, with keys: true
+    {"policy": {"allow": "get", "deny": null}}            json_strings: [/policy]
+    {"policy": {"allow": "get"}}                          null_is_absent: true
+    {"policy": {"allow": ["get"]}}                        {field: /policy/allow, lone: true}
 """
 
 from collections import Counter
+from itertools import repeat
 from typing import Any
 
 from pipeline.base.errors import RecordError
 from pipeline.base.json_text import parsed, validated
 from pipeline.rules.path_rules import PathRules
+from pipeline.rules.spellings import NewKeys
 
 
 class _Wrapper(list[Any]):
@@ -23,46 +28,52 @@ CONTAINERS = frozenset({dict, list, _Wrapper})
 
 def reshape_contents(container: Any, at: PathRules, opened: Counter[str]) -> None:
     """Counts in `opened` the strings that each pattern of `json_strings` opens."""
+    inert_types = at.inert_types
     if type(container) is not dict:
-        _reshape_elements(container, at, opened)
+        if not inert_types.issuperset(map(type, container)):
+            _reshape_elements(container, at, opened)
         return
-    _reshape_members(container, at)
+    if at.new_keys is not None and not at.new_keys.unchanged.issuperset(container):
+        _rewrite_keys(container, at.new_keys)
+    if at.drops_nulls and None in container.values():
+        for key in [key for key, value in container.items() if value is None]:
+            del container[key]
     for key, child in container.items():
-        if type(child) not in at.inert_types:
-            below = at.member(key)
+        if type(child) not in inert_types:
+            below, value = at.member(key), child
             if below.converts:
-                container[key] = _converted(child, below, opened)
-            if below.changes_below and type(container[key]) in CONTAINERS:
-                reshape_contents(container[key], below, opened)
+                container[key] = value = _converted(child, below, opened)
+            if below.changes_below and type(value) in CONTAINERS:
+                reshape_contents(value, below, opened)
 
 
-def _reshape_members(members: dict[str, Any], at: PathRules) -> None:
-    if at.drops_nulls and None in members.values():
-        for key in [key for key, value in members.items() if value is None]:
-            del members[key]
+def _rewrite_keys(members: dict[str, Any], new_keys: NewKeys) -> None:
+    written = members.copy()
+    members.clear()
+    for key, value in written.items():
+        members[new_keys[key]] = value
+    if len(members) < len(written):
+        raise RecordError("invalid_record", "rewrites make two keys of one object the same")
 
 
 def _reshape_elements(array: list[Any], at: PathRules, opened: Counter[str]) -> None:
     """A name cannot depend on itself, so what makes it goes by an element that has no name."""
     unnamed, may_wrap = at.element(), type(array) is not _Wrapper
-    if at.inert_types.issuperset(map(type, array)):
-        return
-    for index, below in enumerate([unnamed] * len(array) if at.naming else at.elements(array)):
-        if below.converts:
-            array[index] = _converted(array[index], below, opened, may_wrap=may_wrap)
-    named = array
-    if at.naming and at.tells_elements_apart:
-        named = [one.copy() if type(one) is dict else one for one in array]
-        for members in (one for one in named if type(one) is dict):
-            _reshape_members(members, unnamed)
-    for element, below in zip(array, at.elements(named), strict=True):
+    if at.converts_below:
+        each = zip(array, repeat(unnamed) if at.naming else at.elements(array), strict=False)
+        array[:] = [
+            _converted(one, below, opened, may_wrap=may_wrap) if below.converts else one
+            for one, below in each
+        ]
+    named = map(unnamed.members_that_count, array) if at.naming else array
+    for element, below in zip(array, at.elements(named), strict=False):
         if below.changes_below and type(element) in CONTAINERS:
             reshape_contents(element, below, opened)
 
 
 def _converted(value: Any, at: PathRules, opened: Counter[str], *, may_wrap: bool = True) -> Any:
-    may_be_json = at.openers and type(value) is str and value.lstrip().startswith(("{", "["))
-    if may_be_json and (inner := _container_in(value.encode())) is not None:
+    may_be_json = at.openers and type(value) is str and ("{" in value or "[" in value)
+    if may_be_json and (inner := _container_in(value)) is not None:
         value = inner
         for pattern in at.openers:
             opened[pattern] += 1
@@ -70,10 +81,12 @@ def _converted(value: Any, at: PathRules, opened: Counter[str], *, may_wrap: boo
     return _Wrapper([value]) if is_lone else value
 
 
-def _container_in(text: bytes) -> Any:
-    """Takes text that starts with a bracket. Returns None if it is no JSON."""
+def _container_in(string: str) -> Any:
+    """Returns the JSON object or array that a string holds, if it holds one."""
+    if not string.lstrip().startswith(("{", "[")):
+        return None
     try:
-        validated(text, "the string")
+        validated(text := string.encode(), "the string")
     except RecordError as error:
         if error.reason == "too_large":
             raise RecursionError from None

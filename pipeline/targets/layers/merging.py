@@ -147,7 +147,7 @@ def _patched(
         members = Members(dict.fromkeys(members, Node(source, _REMOVED)))
     for key, value in patch.items():
         earlier = members[key].value if key in members else None
-        node = _patched(earlier, value, source, at and at.member(key))
+        node = _patched(earlier, value, source, at and at.member(at.new_key(key)))
         members[key] = Node(source, _REMOVED) if value is None else node
     return Node(source, members)
 
@@ -161,7 +161,7 @@ def _merged(
     if _REPLACE in patch:
         elements = Elements(dict.fromkeys(elements, Node(source, _REMOVED)))
     for element in (element for element in patch if element != _REPLACE):
-        name = _name_of(element, naming)
+        name = _name_of(element, naming, at.element())
         if name is None and type(element) is dict and element.get(_DIRECTIVE) == "delete":
             raise PatchError(f"an element with {_DIRECTIVE}: delete lacks the key of its array")
         uses[name] += 1
@@ -183,8 +183,8 @@ def _require_no_directive(value: Any) -> None:
         _require_no_directive(child)
 
 
-def _name_of(element: Any, naming: Naming) -> str | None:
+def _name_of(element: Any, naming: Naming, unnamed: PathRules) -> str | None:
     """A key that is null is removed, as any member is, and so names nothing."""
-    if type(element) is dict and None in map(element.get, naming.entry.members):
-        return None
-    return naming.name_of_element(element)
+    if type(element) is dict:
+        element = {key: value for key, value in element.items() if value is not None}
+    return naming.name_of_element(unnamed.members_that_count(element))

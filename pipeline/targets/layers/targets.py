@@ -56,7 +56,7 @@ class Recipe(NamedTuple):
 
     files: Files
     overrides: Overrides
-    """They may say which arrays are merged."""
+    """They may say which arrays are merged, and which keys are rewritten."""
     record: bytes
 
 
@@ -81,16 +81,15 @@ class LayeredTargets(TargetSource):
     ) -> Iterator[ComparedBatch]:
         layers = _opened(self)
         files = layers.files_of(batch, tally)
-        overrides = overrides_of(batch, book) if book.merges_arrays else [0] * len(batch)
+        needs_rules = book.merges_arrays or bool(book.key_rewrites.patterns)
+        overrides = overrides_of(batch, book) if needs_rules else [0] * len(batch)
         records = batch["target"].cast(pa.large_binary()).to_pylist()
         of_pair, recipes = encode_objects(map(Recipe, files, overrides, records))
         root = cache(lambda overrides: PathRules.of_root(book, book.ruleset(overrides)))
         # Targets may be far larger than the devices' records, so only some are made at a time.
         first, targets, size = 0, [], 0
         for stop, recipe in enumerate(recipes, start=1):
-            targets.append(
-                layers.target(recipe, root(recipe.overrides) if book.merges_arrays else None)
-            )
+            targets.append(layers.target(recipe, root(recipe.overrides) if needs_rules else None))
             if (size := size + len(targets[-1].json)) >= BATCH_BYTES or stop == len(recipes):
                 is_wanted = (first <= of_pair) & (of_pair < stop)
                 pairs = batch if is_wanted.all() else batch.filter(is_wanted)
@@ -187,7 +186,9 @@ class _Layers:
             node = self._merged[key]
         node = self._patched(node, recipe.record, len(self.sources) - 1, at)
         text, sources, removed = flattened(node)
-        target = Target(text, np.array(sources, np.int32), removed)
+        target = Target(
+            text, np.array(sources, np.int32), list(map(at.new_path, removed)) if at else removed
+        )
         if recipe.record == _NO_RECORD:
             self._targets[recipe] = target
             self._size += len(text)

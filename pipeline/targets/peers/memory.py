@@ -137,6 +137,9 @@ def _shaping(rules: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((pattern, "opened") for pattern in patterns("json_strings"))
     if any(policy.get("null_is_absent") for policy in policies):
         yield "/*", "without nulls"
+    for entry in chain(*(policy.get("rewrites", ()) for policy in policies)):
+        if entry.get("keys"):
+            yield entry["field"], "with its keys rewritten"
     respelled = PatternSet(patterns("case_insensitive_fields", "compare_as", "rewrites"))
     folds = any(policy.get("case_insensitive_strings") for policy in policies)
     for entry in chain(*(policy.get("arrays", ()) for policy in policies)):
