@@ -8,11 +8,9 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from pipeline.base.arrays.columns import is_utf_8
 from pipeline.base.errors import RecordError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.units import NOT_ONE_RECORD, TOO_LARGE, Chunk, InputFile, Slice
-from pipeline.read.records.bulk import parse_records
 from pipeline.read.records.raw import Members, parse_record
 
 ENDS_INSIDE_A_RECORD = "it ends inside a record; has the command before the pipe failed?"
@@ -24,11 +22,7 @@ def chunk_of_lines(block: bytes, *, is_piped: bool = False) -> Chunk:
     """Parses each line as a record. It takes one of the blocks that `whole_lines` yields."""
     if block.isspace() and len(block) <= MAX_RECORD_BYTES:
         return Chunk(block.count(b"\n"), 0, [])
-    lines = io.BytesIO(block).readlines()
-    is_plain = len(block) <= MAX_RECORD_BYTES and is_utf_8(pa.array([block], pa.large_binary()))
-    if is_plain and (records := parse_records(lines)):
-        return Chunk(len(lines), len(block), list(enumerate(records, start=1)))
-    lines = [line.removeprefix(BOM_UTF8) for line in lines]
+    lines = [line.removeprefix(BOM_UTF8) for line in io.BytesIO(block)]
     parsed = enumerate(map(_entry, lines), start=1)
     entries = [(number, entry) for number, entry in parsed if entry is not None]
     is_open = lines[-1].lstrip().startswith(b"{") and not block.endswith(b"\n")

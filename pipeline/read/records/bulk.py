@@ -16,18 +16,10 @@ from msgspec import Raw
 
 from pipeline.base.pointers import Pointer
 from pipeline.base.vocabulary import MAX_NAME_BYTES
-from pipeline.read.records.raw import MEMBERS, Members, Value, at
+from pipeline.read.records.raw import Members, Value, at
 
 _STRINGS = msgspec.json.Decoder(list[str])
 _ANY_OBJECT = msgspec.json.Decoder(msgspec.defstruct("AnyObject", []))
-
-
-def parse_records(lines: list[bytes]) -> list[Members] | None:
-    """`parse_record` for many lines in UTF-8 at once, or None if one needs a closer look."""
-    try:
-        return list(map(MEMBERS.decode, lines))
-    except (ValueError, RecursionError):
-        return None
 
 
 def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:

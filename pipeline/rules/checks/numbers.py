@@ -17,9 +17,6 @@ from pipeline.base.errors import RecordError
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
 from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
 
-Steps = list[dict[str, pl.Expr]]
-"""Columns to add in turn. They are built once, as that takes longer than judging a pair."""
-
 BEYOND_A_DOUBLE = RecordError("too_large", "a compared number lies beyond the range of a double")
 
 _ZERO = Decimal(0)
@@ -80,14 +77,10 @@ class Numbers(Check, frozen=True):
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
-        taken = rows.collect(engine="in-memory")
-        is_alike = taken["target_value"] == taken["observed_value"]
-        if is_alike.all() or not is_alike.any():
-            return _judged_by(_written_alike() if is_alike.all() else _in_doubles(), taken)
-        alike, different = taken.filter(is_alike), taken.filter(~is_alike)
-        return pl.concat(
-            [_judged_by(_written_alike(), alike), _judged_by(_in_doubles(), different)]
-        )
+        wanted = [*rows.collect_schema(), *Verdict._fields]
+        for columns in _in_doubles():
+            rows = rows.with_columns_seq(**columns)
+        return rows.select_seq(wanted)
 
     def settle(self, target: str, observed: str) -> Verdict:
         wanted, found = within_range(target), within_range(observed)
@@ -142,23 +135,8 @@ def plain_decimals(leaves: pl.DataFrame, is_number: pl.Expr) -> pl.Series:
 
 
 @cache
-def _written_alike() -> Steps:
-    """Most numbers are written the same on both sides, and need no subtraction."""
-    target = pl.col("target")
-    is_ordinary = target.is_finite() & ~_may_have_underflowed("target")
-    return [
-        {"target": as_double(TARGET)},
-        {
-            "agrees": pl.when(is_ordinary).then(True),
-            "delta": pl.lit(0.0),
-            "allowed": _allowed(target),
-        },
-    ]
-
-
-@cache
-def _in_doubles() -> Steps:
-    """Judges numbers that are written differently.
+def _in_doubles() -> list[dict[str, pl.Expr]]:
+    """Returns columns to add in turn. They are built once, as that takes longer than a pair does.
 
     A double tells apart all numbers of 15 digits. Scaled to whole numbers, such short ones
     subtract exactly, so that 4.15 - 4 is 0.15 and not 0.15000000000000036.
@@ -187,25 +165,17 @@ def _in_doubles() -> Steps:
     ]
 
 
-def _judged_by(steps: Steps, taken: pl.DataFrame) -> pl.LazyFrame:
-    rows, wanted = taken.lazy(), [*taken.columns, *Verdict._fields]
-    for columns in steps:
-        rows = rows.with_columns_seq(**columns)
-    return rows.select_seq(wanted)
-
-
 def _is_close_call() -> pl.Expr:
     distance, allowed, larger = pl.col("delta").abs(), pl.col("allowed"), pl.col("larger")
     is_short = pl.col("is_short")
     is_on_the_line = (distance - allowed).abs() <= _ROUNDING * (larger + allowed) + _UNDERFLOW
-    is_surely_equal = is_short & (distance == 0)
+    is_surely_equal = (TARGET == OBSERVED) | (is_short & (distance == 0))
     has_cancelled = ~is_short & (distance <= _CANCELLATION * larger)
     return (
         ~distance.is_finite()
         | _may_have_underflowed("target")
         | _may_have_underflowed("observed")
-        | (is_on_the_line & ~is_surely_equal)
-        | has_cancelled
+        | ((is_on_the_line | has_cancelled) & ~is_surely_equal)
     )
 
 
