@@ -22,7 +22,8 @@ from tests.engine.strategies import write
 from tests.support import Report, lines, pair
 
 seeds = st.integers(0, 2**32)
-ANCHOR = pair("anchor", {"sure": "there"}, {"sure": "there"}, model="of no override")
+ANCHOR = pair("anchor", {"sure": []}, {"sure": []}, model="of no override")
+"""A run needs something to judge. No rule can move an empty array to where it is ignored."""
 
 
 def run_and_check(folder, file, records, rules):
@@ -187,8 +188,8 @@ def test_parquet_with_structs_and_maps(data, type_, rules, padding):
     sides = data.draw(
         st.lists(st.tuples(values_of(type_), values_of(type_)), min_size=1, max_size=5)
     )
-    type_ = pa.struct([*type_, ("sure", pa.bool_())])
-    empty = dict.fromkeys(type_.names) | {"sure": True}
+    type_ = pa.struct([*type_, ("sure", pa.list_(pa.bool_()))])
+    empty = dict.fromkeys(type_.names) | {"sure": []}
     sides = [(empty | a, empty | b) for a, b in sides] + [(empty, empty)] * padding
     rows = [pair(str(number), *both) for number, both in enumerate(sides)]
     schema = pa.schema([("doc_id", pa.string()), ("target", type_), ("observed", type_)])

@@ -10,6 +10,7 @@ from tests.reference.paths import (
 )
 from tests.reference.rules import (
     RUN_DATE,
+    above,
     as_read,
     best_first,
     expectations,
@@ -134,8 +135,11 @@ def waive(row, path, shown_path, value, whose, rules):
         row["deviates"] = row["waiver"] is None
 
 
-def compare(record, rules=None, labels=None):
-    """The rows of one parsed record, by path. Raises `RejectError` for a reject."""
+def compare(record, rules=None, labels=None, removed=()):
+    """The rows of one parsed record, by path. Raises `RejectError` for a reject.
+
+    `removed` has the paths that a layer took out of the target.
+    """
     file_rules, labels = with_places(as_read(rules or {}), ""), labels or {}
     for index, override in enumerate(file_rules.get("overrides", [])):
         if has_labels(override["when"], labels):
@@ -164,6 +168,8 @@ def compare(record, rules=None, labels=None):
         in_force = file_rules if is_guarded(path, file_rules) else rules
         row = row_of(path, target, observed, in_force)
         if row and not is_ignored(path, in_force):
+            is_back = row["status"] == "unexpected_in_observed" and row["observed_type"] != "null"
+            row["deviates"] |= is_back and any(one in removed for one in [path, *above(path)])
             rows[path] = row
     shown = without_secrets(rows, sources, rules)
     for (path, row), shown_path in zip(rows.items(), shown, strict=True):

@@ -12,6 +12,8 @@ class Set(NamedTuple):
 
     value: object
     layer: str
+    removed: frozenset = frozenset()
+    """The keys that a layer has taken out of an object."""
 
 
 def tagged(value, layer):
@@ -41,13 +43,15 @@ def names_in(array, path, rules, entry):
 def merge(below, patch, layer, path, rules):
     if isinstance(patch, dict):
         members = dict(below.value) if below and isinstance(below.value, dict) else {}
+        removed = below.removed - patch.keys() if below else frozenset()
         for key, value in patch.items():
             if value is None:
+                removed |= {key}
                 members.pop(key, None)
             else:
                 at = path.child(escape(new_key(key, path, rules)))
                 members[key] = merge(members.get(key), value, layer, at, rules)
-        return Set(members, layer)
+        return Set(members, layer, frozenset(removed))
     entry = next(iter(best_first(rules.get("arrays", []), path, subtree=False)), {})
     if not (isinstance(patch, list) and entry.get("merge")):
         return tagged(patch, layer)
@@ -72,17 +76,25 @@ def nodes(node):
 def less_null_members(node):
     if isinstance(node.value, dict):
         kept = {key: one for key, one in node.value.items() if one.value is not None}
-        return Set({key: less_null_members(one) for key, one in kept.items()}, node.layer)
+        return node._replace(value={key: less_null_members(one) for key, one in kept.items()})
     is_list = isinstance(node.value, list)
     return Set(list(map(less_null_members, node.value)), node.layer) if is_list else node
 
 
 def target_of(layers, rules):
-    """Takes documents by their names, in order. Returns the target, and each path's layer."""
+    """Takes documents by their names, in order.
+
+    Returns the target, each path's layer, and the paths that a layer removed.
+    """
     target, rules = Set({}, ""), rules | {"keys": keys_in(rules)}
     for name, document in layers.items():
         target = merge(target, document, name, as_path(""), rules)
     judged = less_null_members(target) if rules.get("null_is_absent") else target
     paths = [path for path, _ in walk(shaped(plain(target), as_path(""), rules), "", rules)]
-    layer_of = [node.layer for node in nodes(judged)][1:]
-    return plain(target), dict(zip(paths, layer_of, strict=True))
+    node_at = dict(zip([as_path(""), *paths], nodes(judged), strict=True))
+    removed = {
+        f"{path}/{escape(new_key(key, path, rules))}"
+        for path, node in node_at.items()
+        for key in node.removed
+    }
+    return plain(target), {path: node.layer for path, node in node_at.items()}, removed

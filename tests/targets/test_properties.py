@@ -88,8 +88,9 @@ def test_layers(base, rules, rng):
         for doc_id, model, observed in map(dict.values, devices):
             names = [name for name in ("base", f"model/{model}", f"host/{doc_id}") if name in files]
             chosen = {f"{folder}/{name}.json": files[name] for name in names}
-            target, layer_of = layers.target_of(chosen | {"target": own.get(doc_id, {})}, rules)
-            rows = reference.compare({"target": target, "observed": observed}, rules)
+            chosen["target"] = own.get(doc_id, {})
+            target, layer_of, removed = layers.target_of(chosen, rules)
+            rows = reference.compare({"target": target, "observed": observed}, rules, None, removed)
             expected[doc_id] = {
                 path: row
                 | {"target_source": None if row["target_value"] is None else layer_of[path]}
