@@ -6,13 +6,9 @@ Work is done once for a group of pairs, and then handed to each of them:
 >>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
 >>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
 [(1, '/a'), (1, '/b'), (0, '/c'), (2, '/c')]
-
-A frame's own `drop`, `filter` and `with_columns` plan a query and hand it to another thread, which
-for a single pair costs far more than the work. The steps that every pair takes use `altered` and
-`filtered` instead, and the `_seq` methods for expressions.
 """
 
-from collections.abc import Collection, Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 
 import numpy as np
 import polars as pl
@@ -24,27 +20,6 @@ from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, TYPE_NAMES
 TYPE = pl.Enum(TYPE_NAMES)
 STATUS = pl.Enum(STATUS_NAMES)
 SEVERITY = pl.Enum(SEVERITIES)
-
-
-def altered(
-    rows: pl.DataFrame, *, without: Collection[str] = (), **columns: pl.Series | Ints | Flags
-) -> pl.DataFrame:
-    """Drops any columns of some names, and sets others, which come last."""
-    changed = rows.clone()
-    for name in {*without, *columns}.intersection(rows.columns):
-        changed.drop_in_place(name)
-    added = [
-        column.alias(name) if isinstance(column, pl.Series) else pl.Series(name, column)
-        for name, column in columns.items()
-    ]
-    return changed.hstack(added, in_place=True)
-
-
-def filtered(rows: pl.DataFrame, is_kept: pl.Series | Flags) -> pl.DataFrame:
-    flags = is_kept if isinstance(is_kept, pl.Series) else pl.Series(is_kept)
-    if flags.sum() == len(rows):
-        return rows
-    return pl.DataFrame([column.filter(flags) for column in rows.get_columns()])
 
 
 def gathered(rows: pl.DataFrame, row: Ints) -> pl.DataFrame:
@@ -60,13 +35,14 @@ def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.Da
     """
     pairs_by_group = np.argsort(group_of_pair, kind="stable").astype(np.int32)
     row, place = spread(np.bincount(group_of_pair), rows[group].to_numpy())
-    return altered(gathered(altered(rows, without=[group]), row), pair=pairs_by_group.take(place))
+    pair = pl.Series("pair", pairs_by_group.take(place))
+    return gathered(rows.drop(group), row).hstack([pair])
 
 
 def copy_groups(rows: pl.DataFrame, group: str, wanted: Ints) -> tuple[Ints, pl.DataFrame]:
     """Returns the rows of each wanted group in turn, and for each row its position in `wanted`."""
     position, row = spread(np.bincount(rows[group].to_numpy(), minlength=wanted.max() + 1), wanted)
-    return position, gathered(altered(rows, without=[group]), row)
+    return position, gathered(rows.drop(group), row)
 
 
 def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:

@@ -4,7 +4,7 @@ import polars as pl
 
 from pipeline.engine.explode.documents import NO_VALUE, REORDERED
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import collect, filtered
+from pipeline.engine.frames import collect
 
 TARGET_IS_LEAF = pl.col("target_slot") != NO_VALUE
 OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
@@ -36,10 +36,9 @@ def join(table: LongTable) -> pl.DataFrame:
         coalesce=True,
         maintain_order="left_right",
     )
-    joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).with_columns_seq(kept=IS_JOINED)
+    joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).filter(IS_JOINED)
     rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
-    is_kept = rows.drop_in_place("kept")
-    return filtered(rows, is_kept).sort("template", maintain_order=True).rechunk()
+    return rows.sort("template", maintain_order=True).rechunk()
 
 
 def _reordered(elements: pl.DataFrame) -> pl.DataFrame:

@@ -33,7 +33,7 @@ from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import nodes_of
 from pipeline.engine.explode.paths import TOO_LONG, Paths, number_paths
 from pipeline.engine.explode.templates import Templates
-from pipeline.engine.frames import TYPE, altered, faults_by_pair, for_every_pair
+from pipeline.engine.frames import TYPE, faults_by_pair, for_every_pair
 from pipeline.rules.effects import Effect
 
 _AS_TYPES = pl.col("type").cat.to(TYPE)
@@ -200,7 +200,7 @@ def _sides(
     document = nodes.document.take(node)
     targets = int(document.searchsorted(template_count))
     rows.insert_column(0, pl.Series("template", document % template_count))
-    return rows[:targets], altered(rows[targets:], without=numbers)
+    return rows[:targets], rows[targets:, ["template", *columns]]
 
 
 def _names(namer: ElementNamer, paths: Paths) -> pl.DataFrame:

@@ -16,11 +16,9 @@ from pipeline.base.vocabulary import SIDES, Status
 from pipeline.engine.frames import (
     STATUS,
     TYPE,
-    altered,
     by_rule,
     collect,
     count_by_rule,
-    filtered,
     gathered,
     words,
     written_over,
@@ -159,11 +157,11 @@ def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: dat
     # Picking rows out costs more for each than testing them in place does.
     if has_check is not None and np.count_nonzero(has_check) < len(rows) / 3:
         row = np.flatnonzero(has_check).astype(np.uint32)
-        rows = altered(gathered(rows, row), row=row)
+        rows = gathered(rows, row).with_columns_seq(row=row)
     else:
         rows = rows.with_row_index("row")
         takes = takes if has_check is None else takes & pl.Series(has_check)
-    taken = filtered(rows[["row", *_QUESTION, *kind.also_reads]], rows.select(takes).to_series())
+    taken = rows[["row", *_QUESTION, *kind.also_reads]].filter(rows.select(takes).to_series())
     if taken.is_empty():
         return taken.hstack(_VERDICT.to_frame())
     judged = kind.judge(kind.with_settings(taken, checks, run_date).lazy())
@@ -238,8 +236,7 @@ class _Verdicts:
         self._patterns += [check.field if check else None for check in checks]
 
     def added_to(self, rows: pl.DataFrame) -> pl.DataFrame:
-        return altered(
-            rows,
+        return rows.with_columns_seq(
             status=pl.Series(self._status).cat.to(STATUS),
             delta=pl.Series(self._delta, nan_to_null=True),
             allowed=pl.Series(self._allowed, nan_to_null=True),

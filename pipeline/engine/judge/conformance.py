@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from pipeline.base.arrays.codes import Flags
 from pipeline.engine.batch_rules import BatchRules
-from pipeline.engine.frames import SEVERITY, STATUS, altered, by_rule, nulls, sparse, words
+from pipeline.engine.frames import SEVERITY, STATUS, by_rule, nulls, sparse, words
 from pipeline.rules.ruleset import Rule
 
 REMOVED = "removed"
@@ -40,9 +40,7 @@ def decide(
     failed = has_failed.arg_true()
     expected = words([rule.expected for rule in rules])
     no_word = nulls(_NO_WORDS, len(rows))
-    rows = altered(
-        rows,
-        without=["is_excused"],
+    rows = rows.drop("is_excused").with_columns_seq(
         deviates=has_failed & ~rows["is_excused"],
         severity=sparse(severities[rows["rule_id"][failed]], failed, len(rows)),
         expected=expected[rows["rule_id"]] if expected.count() else no_word,
@@ -71,7 +69,9 @@ def _without_excuses(rows: pl.DataFrame, removed: pa.DictionaryArray) -> pl.Data
     excused = rows.with_row_index("row").filter("is_excused", has_a_value)
     owner = pl.Series("owner", removed.indices, pl.UInt32)[excused["pair"]]
     found = _at_or_below(excused.select("row", "path", owner), places.explode("place").drop_nulls())
-    return altered(rows, is_excused=rows["is_excused"].clone().scatter(found["row"].sort(), False))
+    return rows.with_columns(
+        is_excused=rows["is_excused"].clone().scatter(found["row"].sort(), False)
+    )
 
 
 def _at_or_below(rows: pl.DataFrame, places: pl.DataFrame) -> pl.DataFrame:

@@ -18,11 +18,9 @@ from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNA
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import (
     STATUS,
-    altered,
     by_rule,
     copy_groups,
     count_by_rule,
-    filtered,
     for_every_pair,
     words,
 )
@@ -74,7 +72,7 @@ def rows_to_judge(
     group_of_pair, template, ruleset = batch.groups(table.template_of_pair)
     _require_room(joined["template"], template)
     group, rows = copy_groups(joined, "template", template)
-    rows = altered(rows, group=group, template=template.astype(np.int32).take(group))
+    rows = rows.with_columns_seq(group=group, template=template.astype(np.int32).take(group))
     if required:
         rows = expectations.with_required_rows(rows, required, table, template)
     rows, sizes = table.with_marks(rows), np.bincount(group_of_pair)
@@ -86,8 +84,8 @@ def rows_to_judge(
     match, matches = batch.match(ruleset, rows, table.paths)
     rule_id, rules = batch.answers_by_match(Ruleset.rule, ruleset, match, matches)
     effects = list(_matched(matches, np.bincount(match, pairs_with(rows)), batch.book))
-    rows = altered(rows, without=[*MARKS, WRITTEN], rule_id=rule_id)
-    rows = filtered(rows, ~by_rule((rule.ignored for rule in rules), rows))
+    rows = rows.drop(*MARKS, WRITTEN, strict=False).with_columns_seq(rule_id=rule_id)
+    rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
     effects += _chosen(rules, count_by_rule(rows, rules, pairs_with(rows)))
 
@@ -107,18 +105,17 @@ def rows_to_judge(
     targeted = rows["group"].filter(found["counts"])
     is_targeted = np.bincount(targeted.to_numpy(), minlength=len(template)) > 0
 
-    rows = filtered(altered(rows, status=found["status"]), found["has_row"])
-    rows = altered(
-        rows,
+    rows = rows.with_columns_seq(found["status"]).filter(found["has_row"])
+    rows = rows.with_columns_seq(
         unit=words([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=are_excused(rows, rules, table),
     )
     if any(rule.default for rule in rules):
         rows = rows.with_columns(takes_default=_take_defaults(rows, rules, table))
-    if (more := altered(table.target, without=["type", "slot"])).width > len(_PLACE):
+    if (more := table.target.drop("type", "slot")).width > len(_PLACE):
         rows = rows.join(more, _PLACE, "left", maintain_order="left")
     _require_room(rows["group"], group_of_pair)
-    frame = for_every_pair(altered(rows, without=["template"]), "group", group_of_pair)
+    frame = for_every_pair(rows.drop("template"), "group", group_of_pair)
     if has_conditions:
         frame, of_fallbacks = expectations.without_unfit_rows(frame, rules, table)
         effects += expectations.effects_of(rules, count_by_rule(rows, rules, pairs_with(rows)))
@@ -167,10 +164,11 @@ def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:
 
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     pair = rows["pair"].to_numpy()
-    for side in SIDES:
-        values = table.documents.values_of(side, pair, rows[f"{side}_slot"].to_numpy())
-        rows = altered(rows, without=[f"{side}_slot"], **{f"{side}_value": values})
-    return rows
+    values = {
+        f"{side}_value": table.documents.values_of(side, pair, rows[f"{side}_slot"].to_numpy())
+        for side in SIDES
+    }
+    return rows.drop("target_slot", "observed_slot").with_columns_seq(**values)
 
 
 def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
