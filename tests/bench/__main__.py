@@ -38,6 +38,10 @@ def peer(source):
     return script("peer_loop.py", source, inputs.RULES, inputs.FOLDER / "out/peer")
 
 
+def keyed_rules():
+    return inputs.rules_with("keyed", arrays=[{"field": "/sensors", "key": "id"}])
+
+
 def table(title, commands, rounds):
     """Each command against the first."""
     inputs.scratch().mkdir()
@@ -69,8 +73,9 @@ def speed(rounds):
 def baseline(rounds):
     """By CPU time, which repeats far better than the clock does."""
     print(f"\nCPU seconds for {PAIRS:,} pairs\n{'':12}{BASELINE:>9}{'now':>9}{'time':>8}")
-    for kind in ("uniform", "ragged"):
-        now = twindiff(inputs.fleet(kind, PAIRS))
+    runs = {kind: twindiff(inputs.fleet(kind, PAIRS)) for kind in ("uniform", "ragged")}
+    runs["keyed"] = twindiff(inputs.fleet("uniform", PAIRS), rules=keyed_rules())
+    for kind, now in runs.items():
         then = [*inputs.released(BASELINE), *now[len(TODAY) :]]
         old, new = (
             one.cpu_seconds for one in in_turn({BASELINE: then, "now": now}, rounds).values()
@@ -80,14 +85,13 @@ def baseline(rounds):
 
 def options(rounds):
     source = inputs.fleet("uniform", PAIRS)
-    keyed = inputs.rules_with("keyed", arrays=[{"field": "/sensors", "key": "id"}])
     commands = {
         "JSONL, every leaf": twindiff(source),
         "--only-deviations": twindiff(source, "--only-deviations"),
         "Parquet with JSON text": twindiff(inputs.json_text(PAIRS)),
         "Parquet structs": twindiff(inputs.structs(PAIRS)),
         "two shuffled feeds": twindiff(*feeds(lambda side: inputs.feed(side, PAIRS))),
-        "/sensors keyed by id": twindiff(source, rules=keyed),
+        "/sensors keyed by id": twindiff(source, rules=keyed_rules()),
         "10,000 entries": twindiff(source, rules=inputs.many_rules()),
         "20 expectations, 1,000 waivers": twindiff(source, rules=inputs.policy(PAIRS)),
         "other rules on every record": twindiff(inputs.with_own_rules(PAIRS)),
@@ -154,6 +158,7 @@ def spellings(rounds):
         "compare_as": run(inputs.two_spellings, compare_as=compare_as),
     }
     table(f"{PAIRS:,} uniform pairs with seven more leaves", commands, rounds)
+    without_prefixes = {"field": "/*", "keys": True, "match": "^[a-z-]+:", "to": ""}
     commands = {
         "as they are": twindiff(inputs.fleet("uniform", PAIRS)),
         "json_strings": run(inputs.pump_as_text, json_strings=["/pump"]),
@@ -161,6 +166,9 @@ def spellings(rounds):
         "unordered objects": run(
             inputs.shuffled_sensors, arrays=[{"field": "/sensors", "unordered": True}]
         ),
+        "null_is_absent": run(inputs.with_a_null, null_is_absent=True),
+        "rewritten keys": run(inputs.with_prefixes, rewrites=[without_prefixes]),
+        "one record 60 strings deep": run(inputs.one_deep_record, json_strings=["/*"]),
     }
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
 

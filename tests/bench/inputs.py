@@ -253,9 +253,27 @@ def shuffled_sensors(target, observed, _, rng):
     rng.shuffle(observed["sensors"])
 
 
+def with_a_null(target, observed, *_):
+    observed["pump"]["fault"] = None
+
+
+def with_prefixes(target, observed, *_):
+    for key in list(observed):
+        observed[f"acme-pump:{key}"] = observed.pop(key)
+
+
+def one_deep_record(target, observed, number, _):
+    """The first has JSON in a string, 60 deep. Escapes by code point keep it small."""
+    if not number:
+        text = "[]"
+        for _ in range(59):
+            text = '["{}"]'.format(text.replace("\\", r"\u005c").replace('"', r"\u0022"))
+        target["nested"] = observed["nested"] = text
+
+
 def rules_with(name, **more):
     rules = json.loads(RULES.read_text())
-    rules |= {option: rules.get(option, []) + entries for option, entries in more.items()}
+    rules |= {name: rules[name] + value if name in rules else value for name, value in more.items()}
     return kept(f"{name}.json", lambda path: path.write_text(json.dumps(rules)))
 
 

@@ -24,11 +24,12 @@ COUNTS = ("conforming", "drifting", "not_judged")
 FIGURES = (*COUNTS, "judged", "documents", "seen", "seen_conforming_share", "silent")
 TROUBLES = ("drift", "silent", "absent", "left", "untargeted", "bad", "cut", "twice", "conflicting")
 
-SECRETS = ["/wifi/psk", "**/token", "/env/DB_PASS/value", "/keys"]
+SECRETS = ["/wifi/psk", "/radio/ieee:psk", "**/token", "/env/DB_PASS/value", "/keys"]
 SHAPES = [
     {"wifi": {"psk": "S3CR", "ssid": "plant"}},
     {"wifi": [{"name": "Main", "psk": "S3CR"}, {"name": "Main", "psk": "S3CR"}, {"psk": "S3CR"}]},
     {"wifi": "psk=S3CR"},
+    {"radio": {"ieee:psk": "S3CR"}},
     {"wifi": ["psk=S3CR"]},
     {"wifi": {"psk": {"old": ["S3CR"]}}},
     {"env": [{"name": "DB_PASS", "value": "S3CR"}, {"name": "TZ", "value": "UTC"}]},
@@ -63,6 +64,7 @@ POLICY = {
     "rewrites": [
         {"field": "/env/*/name", "match": "^DB_", "to": "DATABASE_"},
         {"field": "/keys/*", "match": "S3CR-a", "to": "S3CR-c"},
+        {"field": "/*", "keys": True, "match": "^[a-z]+:", "to": ""},
     ],
     "defaults": [{"field": "/rpm", "value": 900}, {"field": "/wifi/psk", "value": "S3CR"}],
     "waivers": [{"fields": ["/note"], "until": "2026-03-04", "reason": "known"}],
@@ -111,8 +113,11 @@ def inputs_of(form, night, records, targets):
     }[form]
 
 
-def draw(rng, form):
-    """Yields the nights of a fleet whose devices all have a `site`, and the same `fleet`."""
+def draw(rng, form, last_reported):
+    """Yields the nights of a fleet whose devices all have a `site`, and the same `fleet`.
+
+    After each night, the caller brings `last_reported` up to date.
+    """
     # Under peers, five sound devices outvote the three that may be in trouble.
     count, sound = (8, 5) if form == "peers" else (5, 1)
     ids = [f"d{number}" for number in range(count)]
@@ -124,7 +129,6 @@ def draw(rng, form):
     side = {"pairs": "/observed", "preset": "/state/reported"}.get(form, "/state")
     flags += some(rng, [f"--label=wifi={side}/wifi", f"--label=state={side}"])
     flags += ["--inventory", "in/list.csv"] if has_inventory else []
-    last_reported = {}
     for night, day in enumerate(map(date.fromisoformat, DAYS)):
         targets, records, listed, presence, drifting = [], [], [], {}, set()
         troubles = some(rng, TROUBLES, rng.choice([0.1, 0.5]))
@@ -165,7 +169,9 @@ def draw(rng, form):
             else:
                 # An expectation is a target too.
                 presence[doc_id] = {"compared", trouble} & {"compared", "untargeted"}
-                last_reported[doc_id] = day
+            if record.get("arrays") and trouble not in ("absent", "left", "cut"):
+                # They may move a guarded path.
+                presence[doc_id].add("rejected")
         write("in/list.csv", "".join(["id,site,fleet\n", *listed]))
         yield Night([*inputs_of(form, night, records, targets), *flags], presence, drifting)
 
@@ -187,8 +193,8 @@ def test_any_mix_of_options(cli, seed):
         return ask("query", "out/report", query, "--format", "json").json
 
     Path("out").mkdir()
-    seen_before = set()
-    for day, night in zip(DAYS, draw(rng, FORMS[seed % len(FORMS)]), strict=True):
+    seen_before, last_reported = set(), {}
+    for day, night in zip(DAYS, draw(rng, FORMS[seed % len(FORMS)], last_reported), strict=True):
         to = "--out", "out/report", "--run-date", day, "--metrics", "out/metrics.prom"
         tried = ask("run", *night.arguments, *to, "--dry-run", "--json").json
         ran = ask("run", *night.arguments, *to, "--json")
@@ -199,7 +205,7 @@ def test_any_mix_of_options(cli, seed):
         assert all(found[doc_id] in night.presence[doc_id] for doc_id in found)
         judged = {doc_id for doc_id in found if found[doc_id] == "compared"}
         drifting = {row["doc_id"] for row in rows(f"FROM deviations {tonight}")}
-        assert night.drifting <= drifting <= judged
+        assert night.drifting & judged <= drifting <= judged
         # Without the label `model`, a device may have other arrays, and so other paths.
         unproven = rows(f"FROM open_drift WHERE last_seen < '{day}'")
         unproven = [row for row in unproven if row["doc_id"] in judged]
@@ -231,6 +237,7 @@ def test_any_mix_of_options(cli, seed):
         )
         assert gate(*STRICT) == (3 if has_lost_some else checked.code)
         seen_before = {doc_id for doc_id in found if found[doc_id] in ("compared", "untargeted")}
+        last_reported |= dict.fromkeys(seen_before, date.fromisoformat(day))
         assert is_fine or {gate("--where", f"site={site}") for site in SITES} != {0}
     limits = [limit.replace("0", rng.choice(["1", "15%", "20%", "40%"])) for limit in STRICT]
     limits += [
