@@ -35,7 +35,7 @@ from pipeline.base.arrays.codes import (
 from pipeline.base.errors import RecordError
 from pipeline.base.patterns import REGEX, Patterns, Place
 from pipeline.engine.batch_size import NoRoomError, require_room
-from pipeline.engine.frames import codes_of, faults_by_pair, gathered
+from pipeline.engine.frames import codes_of, faults_by_pair
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
 from pipeline.rules.files import load_rules
 from pipeline.rules.options import Options
@@ -259,10 +259,10 @@ class BatchRules:
         if marks and self.book.respells:
             marks.append(self.naming_of_ruleset.take(ruleset))
         place_of_row, example = encode_rows(places["path"].to_numpy(), *marks)
-        places = gathered(places, example)
+        places = places[example]
         used = paths.take(places["path"].to_numpy())
         candidates = self._candidates(used, places[loose].to_numpy() != 0 if marks else False)
-        places = gathered(places, candidates)
+        places = places[candidates]
         wanted = self.places_of(ruleset[example[candidates]].tolist(), places, paths)
         find = self.find if self._own.rows.patterns else self.book.find
         # Code 0 is for no patterns at all.

@@ -22,12 +22,6 @@ STATUS = pl.Enum(STATUS_NAMES)
 SEVERITY = pl.Enum(SEVERITIES)
 
 
-def gathered(rows: pl.DataFrame, row: Ints) -> pl.DataFrame:
-    # Unsigned, so that Polars need not look for positions that count from the end.
-    positions = pl.Series(row.view(np.uint32) if row.itemsize == 4 else row.astype(np.uint32))
-    return pl.DataFrame([column[positions] for column in rows.get_columns()])
-
-
 def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
     """Repeats each row for every `pair` of its group.
 
@@ -36,23 +30,18 @@ def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.Da
     pairs_by_group = np.argsort(group_of_pair, kind="stable").astype(np.int32)
     row, place = spread(np.bincount(group_of_pair), rows[group].to_numpy())
     pair = pl.Series("pair", pairs_by_group.take(place))
-    return gathered(rows.drop(group), row).hstack([pair])
+    return rows.drop(group)[row].hstack([pair])
 
 
 def copy_groups(rows: pl.DataFrame, group: str, wanted: Ints) -> tuple[Ints, pl.DataFrame]:
     """Returns the rows of each wanted group in turn, and for each row its position in `wanted`."""
     position, row = spread(np.bincount(rows[group].to_numpy(), minlength=wanted.max() + 1), wanted)
-    return position, gathered(rows.drop(group), row)
+    return position, rows.drop(group)[row]
 
 
 def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
     pairs = np.flatnonzero(np.isin(group_of_pair, list(faults))).tolist()
     return {pair: faults[group_of_pair[pair]] for pair in pairs}
-
-
-def collect(rows: pl.LazyFrame) -> pl.DataFrame:
-    """A batch is small enough that planning and streaming would cost more than they save."""
-    return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
 
 
 def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:

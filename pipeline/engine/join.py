@@ -4,7 +4,6 @@ import polars as pl
 
 from pipeline.engine.explode.documents import NO_VALUE, REORDERED
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import collect
 
 TARGET_IS_LEAF = pl.col("target_slot") != NO_VALUE
 OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
@@ -13,8 +12,6 @@ IS_JOINED = TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER
 
 _PLACE = ["template", "path"]
 _SLOTS = pl.col("target_slot", "observed_slot")
-_FEW_ROWS = 2000
-"""The streaming engine joins in two thirds of the time, but takes longer to start."""
 
 
 def join(table: LongTable) -> pl.DataFrame:
@@ -37,8 +34,7 @@ def join(table: LongTable) -> pl.DataFrame:
         maintain_order="left_right",
     )
     joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).filter(IS_JOINED)
-    rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
-    return rows.sort("template", maintain_order=True).rechunk()
+    return joined.collect(engine="streaming").sort("template", maintain_order=True).rechunk()
 
 
 def _reordered(elements: pl.DataFrame) -> pl.DataFrame:
@@ -50,5 +46,4 @@ def _reordered(elements: pl.DataFrame) -> pl.DataFrame:
 
 
 def _of_side(rows: pl.DataFrame, side: str) -> pl.LazyFrame:
-    renamed = [rows[name].alias(f"{side}_{name}") for name in ("type", "slot")]
-    return pl.DataFrame([rows["template"], rows["path"], *renamed]).lazy()
+    return rows.lazy().select(*_PLACE, pl.col("type", "slot").name.prefix(f"{side}_"))

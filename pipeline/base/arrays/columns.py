@@ -70,15 +70,6 @@ def scalar_text(array: pa.Array) -> pa.Array:
     raise UnreadableTypeError(f"{type_} has no counterpart in JSON")
 
 
-def is_utf_8(texts: pa.Array) -> bool:
-    """Takes large binaries. Arrow checks them many times faster than Python decodes them."""
-    try:
-        texts.cast(TEXT)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
 def quote(text: str) -> str:
     return msgspec.json.encode(text).decode()
 

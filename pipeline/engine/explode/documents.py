@@ -76,9 +76,4 @@ class Documents:
         in_pool = self.scalars.take(self.first_scalar.take(document) + slot, mode="clip")
         not_scalars = np.flatnonzero(slot < 0)
         in_pool[not_scalars] = -1 - slot[not_scalars]
-        # This is `pa.array(in_pool, mask=slot <= NO_VALUE)`, several times faster.
-        present = pa.py_buffer(np.packbits(slot > NO_VALUE, bitorder="little"))
-        indices = pa.Array.from_buffers(
-            pa.from_numpy_dtype(in_pool.dtype), len(slot), [present, pa.py_buffer(in_pool)]
-        )
-        return take(self.pool, indices).view(pa.large_string())
+        return take(self.pool, pa.array(in_pool, mask=slot <= NO_VALUE)).view(pa.large_string())

@@ -68,8 +68,6 @@ def _segments(step: Ints, keys: pa.Array) -> tuple[Ints, pa.Array]:
     shift = max(-int(step.min()), 0)
     codes, shifted = encode(step + shift)
     distinct = shifted - shift
-    if not shift:  # No step is an index.
-        return np.array(codes), keys.take(distinct)
     is_index = distinct < 0
     indexes = pa.array(-1 - distinct, mask=~is_index).cast(TEXT)
     return np.array(codes), pc.coalesce(indexes, keys.take(pa.array(distinct, mask=is_index)))

@@ -17,9 +17,7 @@ from pipeline.engine.frames import (
     STATUS,
     TYPE,
     by_rule,
-    collect,
     count_by_rule,
-    gathered,
     words,
     written_over,
 )
@@ -43,7 +41,6 @@ Checks = Sequence[Check | None]
 """One kind's check for each `rule_id`, or None where the kind does not apply."""
 
 _VERDICT = pl.Schema({"agrees": pl.Boolean, "delta": pl.Float64, "allowed": pl.Float64})
-_AS_VERDICT = [pl.col(name).cast(type_) for name, type_ in _VERDICT.items()]
 _STATUS_CODE, _ARE_UNLIKE = pl.col("status").to_physical(), TARGET.ne_missing(OBSERVED)
 _QUESTION = ["rule_id", "target_value", "observed_value"]
 
@@ -152,20 +149,15 @@ def _by_kind(rules: Sequence[Rule]) -> dict[type[Check], list[Check | None]]:
 
 def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: date) -> pl.DataFrame:
     """Returns the rows that one kind judges, each with its `row` number and its verdict."""
-    takes, has_check = kind.takes, None if all(checks) else by_rule(checks, rows)
-    rows = rows[[*_QUESTION, "target_type", "observed_type", "status"]]
-    # Picking rows out costs more for each than testing them in place does.
-    if has_check is not None and np.count_nonzero(has_check) < len(rows) / 3:
-        row = np.flatnonzero(has_check).astype(np.uint32)
-        rows = gathered(rows, row).with_columns_seq(row=row)
-    else:
-        rows = rows.with_row_index("row")
-        takes = takes if has_check is None else takes & pl.Series(has_check)
-    taken = rows[["row", *_QUESTION, *kind.also_reads]].filter(rows.select(takes).to_series())
+    takes = kind.takes if all(checks) else kind.takes & pl.Series(by_rule(checks, rows))
+    taken = rows[[*_QUESTION, *kind.also_reads]].with_row_index("row")
+    taken = taken.filter(rows.select_seq(takes).to_series())
     if taken.is_empty():
         return taken.hstack(_VERDICT.to_frame())
     judged = kind.judge(kind.with_settings(taken, checks, run_date).lazy())
-    return collect(judged.with_columns_seq(_AS_VERDICT))
+    # A batch is small enough that planning and streaming would cost more than they save.
+    as_it_stands = pl.QueryOptFlags.none()
+    return judged.cast(_VERDICT).collect(engine="in-memory", optimizations=as_it_stands)
 
 
 def _settled(

@@ -22,7 +22,7 @@ from pipeline.base.pointers import ancestors
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import copy_groups, gathered
+from pipeline.engine.frames import copy_groups
 from pipeline.rules.ruleset import Ruleset
 
 
@@ -96,10 +96,10 @@ def _in_parents(table: LongTable, rules: BatchRules) -> _Lists:
     row = np.flatnonzero(np.array(list(map(bool, keys))).take(answer))
     if not len(row):
         return none
-    columns = (encode_arrow(column.to_arrow())[0] for column in gathered(parents, row))
+    columns = (encode_arrow(column.to_arrow())[0] for column in parents[row])
     code, example = encode_rows(ruleset[row], *columns)
     example = row.take(example)
-    numbers, parents = ruleset[example].tolist(), gathered(parents, example)
+    numbers, parents = ruleset[example].tolist(), parents[example]
     places = rules.places_of(numbers, parents, table.paths)
     cases = zip(numbers, places, parents["is_array"], answer[example], strict=True)
     demands = [

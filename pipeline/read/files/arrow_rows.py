@@ -16,7 +16,6 @@ from pipeline.base.errors import RecordError, UsageError
 from pipeline.base.vocabulary import MAX_RECORD_BYTES
 from pipeline.read.files.units import STRUCT_TO_JSON, TOO_LARGE, Chunk
 from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.bulk import are_valid_objects
 from pipeline.read.records.nesting import nested_columns
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
 
@@ -72,23 +71,17 @@ def json_bytes_a_byte(schema: pa.Schema) -> int:
 def _sides_in_arrow(
     arrays: dict[str, pa.Array], wanted: Wanted, source: str
 ) -> tuple[pa.Array, ...] | None:
-    """Returns both sides if the engine can take them as they are: as structs, or as valid text."""
+    """Returns both sides if they are structs or maps, which the engine can take as they are."""
     if len(wanted.sides) < 2 or wanted.others is None or not wanted.others.isdisjoint(wanted.sides):
         return None
     sides = tuple(arrays.get(name, pa.nulls(0)) for name in wanted.sides)
     if not all(map(_holds_objects, (side.type for side in sides))):
-        texts = tuple(map(_as_text, sides))
-        return texts if all(text is not None and _is_valid_json(text) for text in texts) else None
+        return None
     for name, side in zip(wanted.sides, sides, strict=True):
         with _naming_the_column(name, side, source):
             side.validate(full=True)
             _require_readable(side.type)
     return sides
-
-
-def _is_valid_json(texts: pa.Array) -> bool:
-    """Whether every one is an object, with no NaN or anything else that needs a closer look."""
-    return not texts.null_count and columns.is_utf_8(texts) and are_valid_objects(texts.to_pylist())
 
 
 @contextmanager
