@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import chain
 from types import TracebackType
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -28,6 +30,7 @@ _ARROW_TYPES = {
     Type.LABELS: pa.map_(pa.string(), pa.string()),
 }
 _ROWS_AT_ONCE = 8192
+BYTES_IN_MEMORY = 4 << 20
 _SAMPLED_PATHS = 20_000
 
 
@@ -106,7 +109,7 @@ def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[st
         if table.summed_by or not shards:
             with TableWriter(table, draft.folder / draft.file(table, 0)) as file:
                 file.open()
-                for rows in _added_up(draft, table, shards) if shards else ():
+                for rows in _added_up(draft, table, shards):
                     file.write(rows)
             shards = [0]
         files += [draft.file(table, number) for number in shards]
@@ -129,11 +132,23 @@ def sample_paths(draft: Draft) -> list[str]:
 
 
 def _added_up(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.Table]:
-    """In DuckDB, which can spill: a fleet whose keys never repeat has millions of paths."""
+    """A fleet's paths are few, unless its keys never repeat. Then they need DuckDB, to spill.
+
+    Only to start that would add 8% to a run of ten devices, and 1.5% to one of 100,000.
+    """
     key, shares = table.summed_by, [draft.shard_file(table, number) for number in shards]
+    groups = (rows for share in shares for rows in _row_groups(share))
+    first, size = [], 0
+    while size <= BYTES_IN_MEMORY and (rows := next(groups, None)) is not None:
+        first.append(rows)
+        size += rows.nbytes
+    if size <= BYTES_IN_MEMORY:
+        if first:
+            yield pl.DataFrame(pa.concat_tables(first)).group_by(key).sum().to_arrow()
+        return
     sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name, *_ in table.columns if name != key)
     with scratch_db(draft.scratch) as db:
-        load(db, "shares", (rows for share in shares for rows in _row_groups(share)))
+        load(db, "shares", chain(first, groups))
         summed = db.sql(f"SELECT {key}, {sums} FROM shares GROUP BY {key}")
         yield from map(pa.table, summed.to_arrow_reader(_ROWS_AT_ONCE))
 

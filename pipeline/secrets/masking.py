@@ -15,6 +15,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.base.arrays.codes import unpack
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.secrets.defaults import MAY_BE_NAMED, SECRET_TEXT, is_secret_name
 from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
@@ -146,7 +147,9 @@ def secret_flags(texts: pa.Array) -> list[str]:
     >>> secret_flags(pa.array(["--db-password", "password", "--port", "-1"]))
     ['--db-password']
     """
-    dashed = texts.filter(pc.starts_with(texts, "-"))
+    # Every value of a run comes through here, and Arrow's `starts_with` takes thrice as long.
+    text, cuts = unpack(texts.cast(pa.large_binary()))
+    dashed = texts.filter(text.take(cuts[:-1], mode="clip") == ord("-")) if len(text) else texts
     flags = dashed.filter(pc.match_substring_regex(dashed, _FLAG)).unique().cast(pa.large_string())
     return [flag for flag in flags.to_pylist() if is_secret_name(flag.lstrip("-"))]
 

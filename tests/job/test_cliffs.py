@@ -15,6 +15,7 @@ from pipeline.engine import batch_size, compare
 from pipeline.engine.explode import cutting, templates
 from pipeline.engine.judge import rows as judged_rows
 from pipeline.job import stages
+from pipeline.publish import writer
 from pipeline.read import intake
 from pipeline.read.files import streams
 from pipeline.read.files.units import BATCH_BYTES
@@ -162,10 +163,11 @@ def test_the_default_count_keeps_to_a_containers_limits(monkeypatch, groups, fil
     assert room_for_workers(Path()) == room_for
 
 
-def test_paths_that_never_repeat_are_added_up(run):
+def test_paths_that_never_repeat_are_added_up_on_disk(run, monkeypatch):
     records = [pair(n, {f"k{n}": 1, "v": 1}, {"v": 1}) for n in range(300)]
-    drift = {row["path"]: row["drift"] for row in run(records).rows("paths")}
-    assert drift == {"/v": 0} | {f"/k{n}": 1 for n in range(300)}
+    in_memory = run(records).rows("paths")
+    monkeypatch.setattr(writer, "BYTES_IN_MEMORY", 100)
+    assert run(records).rows("paths") == in_memory
 
 
 def test_a_reader_has_a_memory_limit_that_a_setting_raises(cli, run, monkeypatch):

@@ -11,8 +11,8 @@ later uses in one array are numbered, and so are the elements that lack a source
 >>> concat(names, suffixes).take(codes).to_pylist()
 ['inlet', 'inlet~#2', '~#1']
 
-This is the only rule that the explode knows. It is no part of the reshape because most fleets have
-it, and only to parse and write every document in Python takes FIGURE of a run.
+This is the only rule that the explode knows. Most fleets have it, and here it adds a twentieth to a
+run. In the reshape, just to parse and write every document would add a half.
 """
 
 from collections.abc import Callable, Sequence
