@@ -1,6 +1,7 @@
 """What a value means under `compare_as`, worked out the long way."""
 
 import ipaddress
+import math
 import re
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -27,7 +28,8 @@ def plain(number):
 def number(value):
     if value in SPECIAL or not re.fullmatch(rf"[+-]?{DECIMAL}([eE][+-]?\d+)?", value, re.ASCII):
         return None
-    return plain(Fraction(value))
+    # The address 02005e1000000002 looks like a number, but no double can hold it.
+    return None if math.isinf(float(value)) else plain(Fraction(value))
 
 
 def duration(value):
