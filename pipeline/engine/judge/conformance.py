@@ -40,7 +40,8 @@ def decide(
     failed = has_failed.arg_true()
     expected = words([rule.expected for rule in rules])
     no_word = nulls(_NO_WORDS, len(rows))
-    rows = rows.drop("is_excused").with_columns_seq(
+    rows = rows.select_seq(
+        pl.exclude("is_excused"),
         deviates=has_failed & ~rows["is_excused"],
         severity=sparse(severities[rows["rule_id"][failed]], failed, len(rows)),
         expected=expected[rows["rule_id"]] if expected.count() else no_word,

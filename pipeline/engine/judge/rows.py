@@ -84,7 +84,7 @@ def rows_to_judge(
     match, matches = batch.match(ruleset, rows, table.paths)
     rule_id, rules = batch.answers_by_match(Ruleset.rule, ruleset, match, matches)
     effects = list(_matched(matches, np.bincount(match, pairs_with(rows)), batch.book))
-    rows = rows.drop(*MARKS, WRITTEN, strict=False).with_columns_seq(rule_id=rule_id)
+    rows = rows.select_seq(pl.exclude(*MARKS, WRITTEN), rule_id=rule_id)
     rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
     effects += _chosen(rules, count_by_rule(rows, rules, pairs_with(rows)))
@@ -112,10 +112,11 @@ def rows_to_judge(
     )
     if any(rule.default for rule in rules):
         rows = rows.with_columns(takes_default=_take_defaults(rows, rules, table))
-    if (more := table.target.drop("type", "slot")).width > len(_PLACE):
-        rows = rows.join(more, _PLACE, "left", maintain_order="left")
+    if table.target.width > table.observed.width:
+        rows = rows.join(table.target.drop("type", "slot"), _PLACE, "left", maintain_order="left")
+    rows.drop_in_place("template")
     _require_room(rows["group"], group_of_pair)
-    frame = for_every_pair(rows.drop("template"), "group", group_of_pair)
+    frame = for_every_pair(rows, "group", group_of_pair)
     if has_conditions:
         frame, of_fallbacks = expectations.without_unfit_rows(frame, rules, table)
         effects += expectations.effects_of(rules, count_by_rule(rows, rules, pairs_with(rows)))
@@ -164,11 +165,12 @@ def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:
 
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     pair = rows["pair"].to_numpy()
-    values = {
-        f"{side}_value": table.documents.values_of(side, pair, rows[f"{side}_slot"].to_numpy())
-        for side in SIDES
-    }
-    return rows.drop("target_slot", "observed_slot").with_columns_seq(**values)
+    for side in SIDES:
+        values = table.documents.values_of(
+            side, pair, rows.drop_in_place(f"{side}_slot").to_numpy()
+        )
+        rows = rows.hstack([values.alias(f"{side}_value")])
+    return rows
 
 
 def are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) -> pl.Series:
