@@ -46,6 +46,14 @@ def _respelled(rules: Rules) -> Iterator[str]:
         yield from (book.place(ruleset, pattern).path for pattern in patterns)
 
 
+def secrecy_of_labels(
+    rules: Rules, secrets: Secrets, layout: Layout, feeds: Iterable[Feed]
+) -> LabelSecrecy:
+    rewrites_keys = any(policy.key_rewrites for _, policy in rules.policies())
+    respell = rules.with_rewritten_keys if rewrites_keys else None
+    return LabelSecrecy(secrets, vars(layout), has_feeds="pairs" not in feeds, respell=respell)
+
+
 def require_open_ids(labels: LabelSecrecy, layout: Layout, feeds: Iterable[Feed]) -> None:
     """A record that is the document loses its id, which a final `/*` therefore leaves open."""
     addresses = [Addresses(layout, feed) for feed in feeds]
