@@ -100,21 +100,25 @@ def options(rounds):
 
 
 def streams(rounds):
+    def run(source):
+        # The Delta table has other ids than the run that it replaces.
+        return twindiff(source, "--replace")
+
     def piped(source):
-        return ["bash", "-c", 'cat "$0" | "$@"', source, *twindiff("-")]
+        return ["bash", "-c", 'cat "$0" | "$@"', source, *run("-")]
 
     source = inputs.fleet("uniform", PAIRS)
     commands = {
-        "a JSONL file": twindiff(source),
+        "a JSONL file": run(source),
         "standard input": piped(source),
-        "a Parquet file": twindiff(inputs.json_text(PAIRS)),
-        "a Delta table": twindiff(inputs.delta(1)),
+        "a Parquet file": run(inputs.json_text(PAIRS)),
+        "a Delta table": run(inputs.delta(1)),
     }
     table(f"{PAIRS:,} uniform pairs", commands, rounds)
     commands = {
-        "a JSONL file": twindiff(million := inputs.repeated(source, 10, source.stem)),
+        "a JSONL file": run(million := inputs.repeated(source, 10, source.stem)),
         "standard input": piped(million),
-        "a Delta table": twindiff(inputs.delta(10)),
+        "a Delta table": run(inputs.delta(10)),
     }
     table(f"{10 * PAIRS:,} uniform pairs, run once", commands, 1)
 

@@ -11,8 +11,8 @@ later uses in one array are numbered, and so are the elements that lack a source
 >>> concat(names, suffixes).take(codes).to_pylist()
 ['inlet', 'inlet~#2', '~#1']
 
-This is the only rule that the explode knows. Most fleets have it, and here it adds a twentieth to a
-run. In the reshape, just to parse and write every document would add a half.
+This is the only rule that the explode knows. Most fleets have it, and here it adds under a tenth to
+a run. In the reshape, just to parse and write every document would add two fifths.
 """
 
 from collections.abc import Callable, Sequence
