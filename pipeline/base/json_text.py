@@ -22,7 +22,7 @@ _MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
 def parsed(text: bytes) -> Any:
     """Takes valid JSON. A number is a `Raw`, or an `int` if that is written in the same way.
 
-    msgspec saves a seventh of a run that reshapes every document, but knows no `-0` or NaN.
+    msgspec saves an eighth of a run that reshapes every document, but knows no `-0` or NaN.
 
     >>> [bytes(encode(parsed(text))) for text in (b"[1.50, 7]", b"[-0, NaN]")]
     [b'[1.50,7]', b'[-0,NaN]']
