@@ -9,7 +9,11 @@ is valid here means the same in a Polars expression.
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import polars as pl
 
 Matcher = Callable[[str], bool]
 
@@ -17,6 +21,8 @@ _GROUPS = 4
 MIB_TOGETHER = 10 * _GROUPS
 """The crate compiles up to 10 MiB at once. That is about 200 of `\\w`, which knows all scripts."""
 _AT_A_TIME = 25
+REFERENCE = re.compile(r"\$(?:\$|([0-9]+)|\{(\w+)\}|(\w+))", re.ASCII)
+"""To a group, in a replacement."""
 _GROUP_NAME = re.compile(r"\(\?P?<[\w.]+>")
 
 
@@ -37,6 +43,26 @@ def whole(expression: str) -> str:
 def matcher(expression: str) -> Matcher:
     """Few are remembered, as each may take megabytes."""
     return _compile(expression)
+
+
+def replaced(texts: "pl.Series", expression: str, to: str) -> "pl.Series":
+    """Replaces the first match in each."""
+    # To Rust, `$1m` would be the group that is named `1m`.
+    to = REFERENCE.sub(lambda found: f"${{{found[1]}}}" if found[1] else found[0], to)
+    return texts.str.replace(grouped(expression), to)
+
+
+def replaced_in(text: str, expression: str, to: str) -> str:
+    """To see that there is no match takes a hundredth of the time of a call to Polars."""
+    import polars as pl
+
+    has_a_match = _of_a_rewrite(expression)(text)
+    return str(replaced(pl.Series([text]), expression, to).item()) if has_a_match else text
+
+
+@cache
+def _of_a_rewrite(expression: str) -> Matcher:
+    return _compile(grouped(expression))
 
 
 def _compile(expression: str) -> Matcher:

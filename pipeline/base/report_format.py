@@ -66,15 +66,26 @@ class Secrets(msgspec.Struct, frozen=True):
     """The patterns of the arrays whose elements have names, which `fields` may spell."""
     labels: list[str] = []
     """Those that were masked in some document."""
+    key_rewrites: list[tuple[str, str]] = []
+    """The `match` and `to` of each. Labels and older dates have keys as they were written."""
 
     @classmethod
     def of(
-        cls, fields: Iterable[str], not_secret: Iterable[str], arrays: Iterable[str] = ()
+        cls,
+        fields: Iterable[str],
+        not_secret: Iterable[str],
+        arrays: Iterable[str] = (),
+        key_rewrites: Iterable[tuple[str, str]] = (),
     ) -> "Secrets":
         """Gives equal secrets one spelling."""
         patterns = sorted(set(fields))
         named = sorted(set(arrays)) if patterns else []
-        return cls({pattern: [{}] for pattern in patterns}, sorted(set(not_secret)), named)
+        return cls(
+            fields={pattern: [{}] for pattern in patterns},
+            not_secret=sorted(set(not_secret)),
+            arrays=named,
+            key_rewrites=list(dict.fromkeys(key_rewrites)),
+        )
 
 
 class ArrayNames(msgspec.Struct, frozen=True):

@@ -20,7 +20,7 @@ from pipeline.base.report_format import (
     today,
 )
 from pipeline.base.storage import Location
-from pipeline.job.secrets import require_open_ids, secrecy_of_labels, secrets_of_run
+from pipeline.job.secrets import require_open_ids, secrets_of_run
 from pipeline.job.settings import Job, checked_feeds, listed, peers_of
 from pipeline.read.files.finding import FeedFiles, OwnFiles, find_files, reading_of, template_in
 from pipeline.read.files.formats import FORMATS
@@ -104,7 +104,7 @@ def preflight(job: Job) -> CheckedJob:
     report.require_bucket()
     require_same_fleet(report, job.name)
     secrets = secrets_of_run(rules, report)
-    labels = secrecy_of_labels(rules, secrets, layout, inputs)
+    labels = LabelSecrecy(secrets, vars(layout), has_feeds="pairs" not in inputs)
     require_open_ids(labels, layout, inputs)
     settings = [*rules_files(job.rules), *map(Location.of, filter(None, [job.file, job.inventory]))]
     own = OwnFiles(report.real_path(), frozenset(file.real_path() for file in settings))

@@ -26,7 +26,9 @@ from pipeline.secrets.secrecy import Secrecy
 def secrets_of_run(rules: Rules, report: Location) -> Secrets:
     own = rules.secrets()
     if own.arrays and any(policy.respells_values for _, policy in rules.policies()):
-        own = Secrets.of([*own.fields, *_respelled(rules)], rules.not_secret, own.arrays)
+        own = Secrets.of(
+            [*own.fields, *_respelled(rules)], rules.not_secret, own.arrays, own.key_rewrites
+        )
     both = own
     if folder_dates(report):
         # The folder may have only what a killed run has left.
@@ -34,7 +36,9 @@ def secrets_of_run(rules: Rules, report: Location) -> Secrets:
             both = carried_on(Snapshot.of(report).secrets, own)
     # A pattern that only the report remembers has to follow its keys, too.
     remembered = rules.with_rewritten_keys(both.fields.keys() - own.fields.keys())
-    return Secrets.of([*own.fields, *remembered], rules.not_secret, both.arrays or ())
+    return Secrets.of(
+        [*own.fields, *remembered], rules.not_secret, both.arrays or (), both.key_rewrites
+    )
 
 
 def _respelled(rules: Rules) -> Iterator[str]:
@@ -44,14 +48,6 @@ def _respelled(rules: Rules) -> Iterator[str]:
         ruleset = book.ruleset(as_set([level - 1] if level else []))
         patterns = (pattern for pattern in policy.secret_fields if pattern.startswith("/"))
         yield from (book.place(ruleset, pattern).path for pattern in patterns)
-
-
-def secrecy_of_labels(
-    rules: Rules, secrets: Secrets, layout: Layout, feeds: Iterable[Feed]
-) -> LabelSecrecy:
-    rewrites_keys = any(policy.key_rewrites for _, policy in rules.policies())
-    respell = rules.with_rewritten_keys if rewrites_keys else None
-    return LabelSecrecy(secrets, vars(layout), has_feeds="pairs" not in feeds, respell=respell)
 
 
 def require_open_ids(labels: LabelSecrecy, layout: Layout, feeds: Iterable[Feed]) -> None:

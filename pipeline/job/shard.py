@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from pipeline.base.tables import DOCUMENTS, REJECTS, TABLES, Table
 from pipeline.job.counts import PairTally
-from pipeline.job.secrets import secrecy_of_labels
 from pipeline.publish.draft import Draft
 from pipeline.publish.rows import tables_of, without_empty_labels
 from pipeline.publish.writer import TableWriter
@@ -16,6 +15,7 @@ from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.pairing.shard import Shard, open_shard
 from pipeline.rules.files import rulebook_of
+from pipeline.secrets.labels import LabelSecrecy
 from pipeline.targets.source import TargetSource
 
 
@@ -39,7 +39,9 @@ class ShardResult(NamedTuple):
 
 def compare_shard(task: ShardTask) -> ShardResult:
     draft, book, records, pairs = task.draft, rulebook_of(task.rules), FeedTally(), PairTally()
-    labels = secrecy_of_labels(book.rules, book.secrets, task.layout, [task.shard.file.feed])
+    labels = LabelSecrecy(
+        book.secrets, vars(task.layout), has_feeds=task.shard.file.feed != "pairs"
+    )
     with ExitStack() as stack:
         writers = {
             table: stack.enter_context(

@@ -47,11 +47,18 @@ def idle_rules(
     # A string that is opened has no row. So the same pattern in another list matches nothing.
     openers = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
     for_paths -= Counter(one for one in openers if _has_opened(one, effects))
+    around = effects.rules(Outcome.MATCHED_CONTAINER)
     for_paths -= Counter(
         pattern
         for _, policy in rules.policies()
-        for pattern in (*policy.container_patterns(), *policy.secret_fields)
-        if effects.has(pattern, Outcome.MATCHED_CONTAINER)
+        for pattern in policy.container_patterns()
+        if pattern in around
+    )
+    for_paths -= Counter(
+        pattern
+        for _, policy in rules.policies()
+        for pattern in policy.secret_fields
+        if not around.isdisjoint(rules.with_rewritten_keys([pattern]))
     )
     for_arrays = _distinct(naming.field for naming in namings)
     return [

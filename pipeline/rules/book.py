@@ -7,6 +7,7 @@ from itertools import chain
 from types import NoneType
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Raw
 
 from pipeline.base.json_text import encode
@@ -131,7 +132,8 @@ class Rulebook:
         self.rules = rules
         self._policies = policies = [policy for _, policy in rules.policies()]
         self.secrets = secrets or rules.secrets()
-        self.secrecy = Secrecy(self.secrets)
+        self.secrecy = Secrecy(msgspec.structs.replace(self.secrets, key_rewrites=[]))
+        """For the engine's paths, whose keys are rewritten already."""
         self.layers = [
             PolicyLayer(policy, level, self.secrecy) for level, policy in enumerate(policies)
         ]

@@ -278,7 +278,8 @@ class Rules(Policy):
         policies = [policy for _, policy in self.policies()]
         fields = (pattern for policy in policies for pattern in policy.secret_fields)
         named = (entry.field for policy in policies for entry in policy.arrays if entry.gives_names)
-        return Secrets.of(self.with_rewritten_keys(fields), self.not_secret, named)
+        rewrites = ((one.match, one.to) for policy in policies for one in policy.key_rewrites)
+        return Secrets.of(self.with_rewritten_keys(fields), self.not_secret, named, rewrites)
 
     def with_rewritten_keys(self, patterns: Iterable[str]) -> Iterator[str]:
         """Yields secret patterns in every spelling that `rewrites` could give their keys.

@@ -10,7 +10,7 @@ r"""The options for one value in two spellings, and what they come to at one pat
 
 import re
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 import polars as pl
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 else:
     _KindName = Literal[tuple(KINDS)]
 
-_REFERENCE = re.compile(r"\$(?:\$|([0-9]+)|\{(\w+)\}|(\w+))", re.ASCII)
 _REMEMBERED = 1 << 12
 
 
@@ -57,21 +56,24 @@ class Rewrite(Strict):
             pl.Series([""]).str.extract_groups(f"({regexes.grouped(self.match)})").struct.fields
         )
         known = {*(name for name in groups if not name.isdigit()), *map(str, range(len(groups)))}
-        if not known.issuperset(filter(None, map("".join, _REFERENCE.findall(self.to)))):
+        if not known.issuperset(filter(None, map("".join, regexes.REFERENCE.findall(self.to)))):
             raise ValueError("to refers to a group that match lacks; for a dollar sign, write $$")
         return self
 
     def applied(self, texts: pl.Series) -> pl.Series:
-        # To Rust, `$1m` would be the group that is named `1m`.
-        to = _REFERENCE.sub(lambda found: f"${{{found[1]}}}" if found[1] else found[0], self.to)
-        return texts.str.replace(regexes.grouped(self.match), to)
+        return regexes.replaced(texts, self.match, self.to)
 
     def applied_to_key(self, key: str) -> str:
-        """A key that is named like a secret stays so, or the rewrite would show its values."""
-        if not _matcher(self.match)(key):
-            return key
-        new: str = self.applied(pl.Series([key])).item()
-        return key if is_secret_name(key) and not is_secret_name(new) else new
+        """A key keeps its part in what is secret by default, or the rewrite would show values."""
+        new = regexes.replaced_in(key, self.match, self.to)
+        return key if new == key or _loses_its_part(key, new) else new
+
+
+def _loses_its_part(key: str, new: str) -> bool:
+    parts = (("name", "key"), ("value", "values"))
+    return (is_secret_name(key) and not is_secret_name(new)) or any(
+        key.lower() in part and new.lower() not in part for part in parts
+    )
 
 
 class NewKeys(dict[str, str]):
@@ -141,12 +143,6 @@ class Spelling(NamedTuple):
 
 
 AS_WRITTEN = Spelling()
-
-
-@cache
-def _matcher(expression: str) -> regexes.Matcher:
-    """It answers in a hundredth of the time that Polars takes for one string."""
-    return regexes.matcher(regexes.grouped(expression))
 
 
 @lru_cache(_REMEMBERED)

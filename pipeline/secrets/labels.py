@@ -1,7 +1,7 @@
 """Which labels are secret. A label is read from a record, so it may point into a document."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
@@ -25,21 +25,10 @@ _IN_A_THING = {
 
 
 class LabelSecrecy:
-    """`layout` is as in a manifest. A label that it lacks is a column of the inventory.
+    """`layout` is as in a manifest. A label that it lacks is a column of the inventory."""
 
-    A pointer has the keys as they are written. If rules rewrite keys, `respell` takes such paths
-    and adds those that the patterns may know them by.
-    """
-
-    def __init__(
-        self,
-        secrets: Secrets,
-        layout: Mapping[str, Any],
-        *,
-        has_feeds: bool,
-        respell: Callable[[Iterable[str]], Iterable[str]] | None = None,
-    ) -> None:
-        self.secrecy, self._respell = Secrecy(secrets), respell
+    def __init__(self, secrets: Secrets, layout: Mapping[str, Any], *, has_feeds: bool) -> None:
+        self.secrecy = Secrecy(secrets)
         self._outside = Secrecy(Secrets(not_secret=secrets.not_secret))
         """Patterns are about the documents. The defaults hold for the rest of a record too."""
         self._pointers: Mapping[str, str] = layout.get("labels", {})
@@ -57,25 +46,19 @@ class LabelSecrecy:
 
     def hides(self, name: str, text: str = "") -> bool:
         """With no text: whether it hides the label whatever that holds."""
-        if self._respell and self.secrecy.patterns and re.search(r'"\s*:', text):
-            # It holds keys, which no pattern need match until they are rewritten.
-            return True
         pointer = self._pointers.get(name, f"/{escape(name)}")
         if name in self._pointers and (paths := list(self.paths_at(pointer))):
             return any(
                 self.secrecy.hides(Place(path), text)
-                or (re.search(MAY_BE_A_VARIABLE, path) and not self.secrecy.shows(path))
+                or (re.search(MAY_BE_A_VARIABLE, spelling) and not self.secrecy.shows(path))
                 for path in paths
+                for spelling in self.secrecy.spellings(path)
             )
         may_hold_a_document = text.startswith("{") and self.secrecy.may_be_within(text)
         return may_hold_a_document or self._outside.hides(Place(pointer), text)
 
-    def paths_at(self, pointer: str) -> Iterable[str]:
+    def paths_at(self, pointer: str) -> Iterator[str]:
         """Yields the paths of the documents that a pointer into a record may stand for."""
-        written = self._written_paths_at(pointer)
-        return self._respell(written) if self._respell else written
-
-    def _written_paths_at(self, pointer: str) -> Iterator[str]:
         for match in re.finditer(_IN_A_THING[self._preset], pointer, re.S) if self._preset else ():
             path = "".join(match.groups())
             # A `value` on the way may be an acknowledgement's, which is no part of the path.

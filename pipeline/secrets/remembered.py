@@ -26,7 +26,8 @@ def carried_on(earlier: Secrets, later: Secrets) -> Secrets:
     ]
     # Rules that have lost a pattern may also have lost the `arrays` whose names it spells.
     arrays = [*(later.arrays or ()), *((earlier.arrays or ()) if dropped else ())]
-    return Secrets.of([*later.fields, *dropped], later.not_secret or (), arrays)
+    rewrites = [*later.key_rewrites, *earlier.key_rewrites]
+    return Secrets.of([*later.fields, *dropped], later.not_secret or (), arrays, rewrites)
 
 
 def secrets_of_report(manifests: Iterable[Manifest]) -> Secrets:
@@ -40,6 +41,7 @@ def have_grown(now: Secrets, since: Secrets) -> bool:
         have_defaults_grown(now, since)
         or not now.fields.keys() <= since.fields.keys()
         or not set(now.arrays or ()) <= set(since.arrays or ())
+        or not set(now.key_rewrites) <= set(since.key_rewrites)
     )
 
 

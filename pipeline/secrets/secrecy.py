@@ -18,9 +18,10 @@ import re
 from collections.abc import Iterable, Iterator
 from enum import Enum, IntEnum, auto
 from functools import cached_property, lru_cache
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
+from pipeline.base import regexes
 from pipeline.base.patterns import (
     ANY_DEPTH,
     REGEX,
@@ -32,7 +33,7 @@ from pipeline.base.patterns import (
     keys_of,
     likely_mends,
 )
-from pipeline.base.pointers import ancestors, escape
+from pipeline.base.pointers import ancestors, escape, unescape
 from pipeline.base.report_format import Secrets
 from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.secrets.defaults import MAY_BE_NAMED, is_secret_name, is_secret_text
@@ -114,6 +115,8 @@ class Secrecy:
         self._last_keys = {
             pattern.rstrip("/*$").rpartition("/")[2].casefold() for pattern in self._all.patterns
         }
+        self._key_rewrites = secrets.key_rewrites
+        self._new_key = lru_cache(_REMEMBERED)(_new_key)
         self._followed = lru_cache(_REMEMBERED)(self._follow)
         self.cover = lru_cache(_REMEMBERED)(self._cover)
 
@@ -126,10 +129,24 @@ class Secrecy:
             return True
         return self.is_within(place.path, string)
 
+    def spellings(self, path: str) -> list[str]:
+        """Returns a path as it is, and with its keys rewritten: by all rules, and by each alone.
+
+        >>> Secrecy(Secrets(key_rewrites=[("^oc:", "")])).spellings("/oc:lock/0/oc:pin")
+        ['/oc:lock/0/oc:pin', '/lock/0/pin']
+        """
+        if not self._key_rewrites:
+            return [path]
+        found, segments = [path], path.split("/")[1:]
+        for rewrites in (tuple(self._key_rewrites), *zip(self._key_rewrites)):
+            found.append("".join(f"/{self._new_key(one, rewrites)}" for one in segments))
+        return list(dict.fromkeys(found))
+
     def shows(self, path: str) -> bool:
         """Whether `not_secret` takes a path out of what is secret by default."""
         patterns = self._not_secret
-        paths = (path, *ancestors(path)) if patterns.patterns else ()
+        spellings = self.spellings(path) if patterns.patterns else ()
+        paths = (one for spelling in spellings for one in (spelling, *ancestors(spelling)))
         return any(patterns.matching(one, _ANY_CASE) for one in paths)
 
     def tells(self, pattern: str, strings: Iterable[str]) -> bool:
@@ -141,7 +158,7 @@ class Secrecy:
     def may_hide(self, paths: "pl.Series") -> "pl.Series":
         """Rules out most paths at once, so that Python need not ask about each."""
         found = paths.str.contains(MAY_BE_NAMED)
-        if not self.patterns:
+        if not (self.patterns or self._key_rewrites):
             return found
         if self._keys is None:
             return found | True
@@ -188,15 +205,22 @@ class Secrecy:
     def _keys(self) -> list[str] | None:
         """A path that a pattern bears on has one of these in it. None if there is no telling."""
         keys = [keys_of(pattern) for pattern in self._all.patterns]
-        if self._regexes.patterns or not all(keys):
+        if self._regexes.patterns or self._key_rewrites or not all(keys):
             return None
         return list({f"/{key.casefold()}" for some in keys for key in some})
 
     @cached_property
     def _telltales(self) -> set[str] | None:
-        return _telltales(self._all.patterns)
+        return None if self.patterns and self._key_rewrites else _telltales(self._all.patterns)
 
     def _cover(self, place: Place) -> Cover:
+        covers = [self._cover_of_a_spelling(one) for one in self._spelled(place)]
+        return Cover(*(tuple(dict.fromkeys(chain(*part))) for part in zip(*covers, strict=True)))
+
+    def _spelled(self, place: Place) -> Iterator[Place]:
+        return (place._replace(path=path) for path in self.spellings(place.path))
+
+    def _cover_of_a_spelling(self, place: Place) -> Cover:
         names = () if self.shows(place.path) else tuple(_secret_keys(place))
         if not self.patterns:
             return Cover(names=names)
@@ -209,7 +233,9 @@ class Secrecy:
 
     def could_match_below(self, place: Place) -> bool:
         anywhere = self._all.starts_again or self._regexes.patterns
-        return place.path.count("/") <= _DEEPEST and bool(anywhere or self._followed(place)[0])
+        return place.path.count("/") <= _DEEPEST and bool(
+            anywhere or any(self._followed(one)[0] for one in self._spelled(place))
+        )
 
     def _follow(self, place: Place) -> tuple[frozenset[_Reached], frozenset[str]]:
         """Follows all patterns down a path at once. Returns where they stand, and the matches."""
@@ -257,6 +283,13 @@ class Secrecy:
         )
         for path in {place.path, first_use(place.path), keys_alone}:
             yield from self._regexes.matching(path, _ANY_CASE)
+
+
+def _new_key(segment: str, rewrites: tuple[tuple[str, str], ...]) -> str:
+    key = unescape(segment)
+    for expression, to in () if segment.isdigit() else rewrites:
+        key = regexes.replaced_in(key, expression, to)
+    return segment if key == unescape(segment) else escape(key)
 
 
 def _with_empty_stars(reached: Iterable[_Reached]) -> frozenset[_Reached]:

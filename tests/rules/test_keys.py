@@ -76,6 +76,45 @@ def test_a_secret_that_only_the_report_remembers_follows_its_keys(run):
     assert "S3CR" not in everything_in("report")
 
 
+@pytest.mark.parametrize("first", [RULES, {"secret_fields": ["/sys/door"]}, {}])
+def test_older_dates_and_their_labels_are_masked_by_the_new_keys(cli, run, first):
+    records = [pair("d", {"sys": {"door": "S3CR-a"}}, {"oc:sys": {"oc:door": "S3CR-b"}})]
+    labels = {"door": "/observed/oc:sys/oc:door", "all": "/observed"}
+    run(records, rules=first, labels=labels)
+    run(records, rules=RULES | {"secret_fields": ["/sys/door"]}, labels=labels, day=2)
+    assert "S3CR" not in cli("show", "report", "d", "--run-date", "2026-03-01").out
+    assert cli("scrub", "report").code == 0
+    assert "S3CR" not in everything_in("report")
+
+
+def test_a_label_is_secret_by_its_new_name_unless_not_secret_has_that(run):
+    document = {"oc:bgp": {"oc:community": "65000:1", "oc:pin": "S3CR"}, "oc:ports": [{"oc:n": 1}]}
+    labels = {name: f"/observed/oc:bgp/oc:{name}" for name in ("community", "pin")}
+    rules = RULES | {"not_secret": ["/bgp/community"], "secret_fields": ["/door"]}
+    report = run(
+        [pair("d", document, document)],
+        rules=rules,
+        labels=labels | {"ports": "/observed/oc:ports"},
+    )
+    shown = {"community": "65000:1", "pin": "***", "ports": '[{"oc:n":1}]'}
+    assert report.rows("documents", "labels") == [(shown,)]
+
+
+def test_a_secret_with_the_old_keys_is_neither_idle_nor_unexplained(cli, run):
+    rules, document = RULES | {"secret_fields": ["/oc:door"]}, {"oc:door": 1}
+    assert run([pair("d", document, document)], rules=rules).warnings == []
+    explained = cli("explain", write("rules.json", json.dumps(rules)), "/door").out
+    assert "secret_fields /oc:door" in explained
+
+
+@pytest.mark.parametrize("key", ["name", "value"])
+def test_a_variable_keeps_the_keys_that_make_it_secret(run, key):
+    document = {"env": [{"name": "password", "value": "S3CR"}]}
+    rules = {"rewrites": [PREFIXES | {"match": f"^{key}$", "to": "other"}]}
+    assert run([pair("d", document, document)], rules=rules).counts["in_tolerance"] == 2
+    assert "S3CR" not in everything_in("report")
+
+
 def test_a_key_keeps_the_name_that_makes_it_secret(run):
     rules = {"rewrites": [PREFIXES | {"match": "_(password|name)$"}]}
     document = {"db_password": "S3CR", "host_name": "a"}
