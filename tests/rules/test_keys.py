@@ -50,6 +50,7 @@ def test_two_keys_that_become_one_make_a_reject_that_quotes_neither(run):
     ]
     report = run(records, rules=RULES)
     assert report.rejects() == [(1, "clash", "invalid_record")]
+    assert report.rows("rejects", "message")[0][0].endswith("in the observed document")
     assert report.statuses() == [("ok", "/v", "in_tolerance")]
     assert "S3CR" not in everything_in("report")
 

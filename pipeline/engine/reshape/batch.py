@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -22,7 +23,7 @@ from pipeline.base.vocabulary import GAP
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.batch_size import require_room
 from pipeline.engine.reshape.cells import with_typed_cells
-from pipeline.engine.reshape.documents import reshape_contents
+from pipeline.engine.reshape.documents import SameKeysError, reshape_contents
 from pipeline.engine.reshape.guards import MOVES_A_GUARDED_PATH, GuardedPaths
 from pipeline.engine.reshape.pairing import Partners
 from pipeline.rules.book import Rulebook
@@ -175,20 +176,16 @@ class _Reshaper:
                 yield from chosen_and_applied(rewrite, len(keys), changed)
 
     def target(self, text: bytes) -> tuple[bytes, list[Partners]]:
-        try:
+        with _faults_of("the target document"):
             versions = self._versions(text)
             return self._text(versions), list(map(Partners, versions, self._roots))
-        except RecursionError:
-            raise too_deep("the target document") from None
 
     def observed(self, text: bytes, partners: list[Partners]) -> bytes:
-        try:
+        with _faults_of("the observed document"):
             versions = self._versions(text)
             for target, document in zip(partners, versions, strict=True):
                 target.pair_with(document)
             return self._text(versions)
-        except RecursionError:
-            raise too_deep("the observed document") from None
 
     def _versions(self, text: bytes) -> list[Any]:
         versions = []
@@ -202,3 +199,14 @@ class _Reshaper:
         if self._guarded and self._guarded.are_moved(*versions):
             raise MOVES_A_GUARDED_PATH.bare()
         return _WITH_GAPS.encode(versions[0])
+
+
+@contextmanager
+def _faults_of(document: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise too_deep(document) from None
+    except SameKeysError:
+        cause = f"rewrites make two keys of one object the same in {document}"
+        raise RecordError("invalid_record", cause) from None

@@ -19,6 +19,10 @@ from pipeline.rules.path_rules import PathRules
 from pipeline.rules.spellings import NewKeys
 
 
+class SameKeysError(Exception):
+    """Rewrites have made two keys of one object the same."""
+
+
 class _Wrapper(list[Any]):
     """The array around a lone value, which is not wrapped again."""
 
@@ -53,7 +57,7 @@ def _rewrite_keys(members: dict[str, Any], new_keys: NewKeys) -> None:
     for key, value in written.items():
         members[new_keys[key]] = value
     if len(members) < len(written):
-        raise RecordError("invalid_record", "rewrites make two keys of one object the same")
+        raise SameKeysError
 
 
 def _reshape_elements(array: list[Any], at: PathRules, opened: Counter[str]) -> None:
