@@ -15,7 +15,6 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import unpack
 from pipeline.base.vocabulary import MASK, SIDES
 from pipeline.secrets.defaults import MAY_BE_NAMED, SECRET_TEXT, is_secret_name
 from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
@@ -147,9 +146,7 @@ def secret_flags(texts: pa.Array) -> list[str]:
     >>> secret_flags(pa.array(["--db-password", "password", "--port", "-1"]))
     ['--db-password']
     """
-    # Every value of a run comes through here, and Arrow's `starts_with` takes thrice as long.
-    text, cuts = unpack(texts.cast(pa.large_binary()))
-    dashed = texts.filter(text.take(cuts[:-1], mode="clip") == ord("-")) if len(text) else texts
+    dashed = texts.filter(pc.starts_with(texts, "-"))
     flags = dashed.filter(pc.match_substring_regex(dashed, _FLAG)).unique().cast(pa.large_string())
     return [flag for flag in flags.to_pylist() if is_secret_name(flag.lstrip("-"))]
 
