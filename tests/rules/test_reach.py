@@ -246,6 +246,19 @@ def test_present_holds_where_all_peers_lack_the_member(run):
     assert report.warnings == []
 
 
+def test_a_required_element_has_a_row_for_each_use_of_its_name(run):
+    rules = {
+        "arrays": [{"field": "/users", "key": "id"}],
+        "expect": [{"field": "/*/root", "present": True}],
+        "ignore_fields": ["**/id"],
+    }
+    root = {"id": "root"}
+    assert run([pair("d", {"users": [root, root]}, {"users": [root]})], rules=rules).statuses() == [
+        ("d", "/users/root", "in_tolerance"),
+        ("d", "/users/root~#2", "missing_in_observed"),
+    ]
+
+
 def test_a_record_cannot_rename_a_parent_away(run):
     document = {"racks": [{"id": "a", "psu": {"left": {"w": 1}}}]}
     ignoring = pair("d", document, document, ignore_fields=["**/fan"])

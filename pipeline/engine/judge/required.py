@@ -25,6 +25,9 @@ from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import copy_groups
 from pipeline.rules.ruleset import Ruleset
 
+_LaterUses = Mapping[str, Sequence[str]]
+"""The paths with a repeated name in them, by the path that has its first use."""
+
 
 class _Demand(NamedTuple):
     place: Place
@@ -64,7 +67,12 @@ class _Lists(NamedTuple):
 def required_paths(table: LongTable, rules: BatchRules) -> Required | None:
     if not (rules.book.parents.patterns or rules.required_rows()):
         return None
-    members, literal = _in_parents(table, rules), _without_wildcards(table, rules)
+    later_uses = defaultdict[str, list[str]](list)
+    for element in table.paths.filter(pc.match_substring(table.paths, "~#")).to_pylist():
+        if first_use(element) != element:
+            later_uses[first_use(element)].append(element)
+    members = _in_parents(table, rules, later_uses)
+    literal = _without_wildcards(table, rules, later_uses)
     code = np.concatenate([members.code, literal.code + len(members.demands)])
     lists = members.demands + literal.demands
     require_room(np.take(list(map(len, lists)), code).sum(), MOST_ROWS, len(rules.of_pair))
@@ -77,7 +85,7 @@ def required_paths(table: LongTable, rules: BatchRules) -> Required | None:
     return Required(group, code, pl.DataFrame(rows, _SCHEMA, orient="row")) if rows else None
 
 
-def _in_parents(table: LongTable, rules: BatchRules) -> _Lists:
+def _in_parents(table: LongTable, rules: BatchRules, later_uses: _LaterUses) -> _Lists:
     """Returns a list for each distinct observed container that needs members."""
     none = _Lists(np.empty(0, np.int32), np.empty(0, np.int32), [])
     if not rules.book.parents.patterns:
@@ -103,20 +111,27 @@ def _in_parents(table: LongTable, rules: BatchRules) -> _Lists:
     places = rules.places_of(numbers, parents, table.paths)
     cases = zip(numbers, places, parents["is_array"], answer[example], strict=True)
     demands = [
-        [demand for key in keys[found] for demand in _member(rules, number, place, is_array, key)]
+        [
+            demand
+            for key in keys[found]
+            for demand in _member(rules, number, place, is_array, key, later_uses)
+        ]
         for number, place, is_array, found in cases
     ]
     return _Lists(group.take(row), code, demands)
 
 
 def _member(
-    rules: BatchRules, ruleset: int, parent: Place, is_array: bool, key: str
+    rules: BatchRules, ruleset: int, parent: Place, is_array: bool, key: str, later_uses: _LaterUses
 ) -> Iterator[_Demand]:
     written = parent.below(key)
     if not (is_array and (naming := rules.naming(rules.rulesets[ruleset].of_the_file, parent))):
         yield _Demand(written)
         return
     element = parent.element(naming.respelled(key), naming.folds)
+    for repeat in later_uses.get(first_use(element.path), ()):
+        if repeat.startswith(f"{element.path}~#"):
+            yield _Demand(element._replace(path=repeat), repeat, "there")
     if element.path == written.path:
         yield _Demand(element)
     else:
@@ -124,16 +139,12 @@ def _member(
         yield _Demand(element._replace(path=written.path), written.path, "there")
 
 
-def _without_wildcards(table: LongTable, rules: BatchRules) -> _Lists:
+def _without_wildcards(table: LongTable, rules: BatchRules, later_uses: _LaterUses) -> _Lists:
     """Returns a list for each distinct ruleset."""
     rulesets = [ruleset.of_the_file for ruleset in rules.rulesets]
     keys = [(ruleset.required_paths, ruleset.naming_options()) for ruleset in rulesets]
     code_of_ruleset, distinct = encode_objects(keys)
     examples = dict(zip(keys, rulesets, strict=True))
-    later_uses = defaultdict[str, list[str]](list)
-    for element in table.paths.filter(pc.match_substring(table.paths, "~#")).to_pylist():
-        if first_use(element) != element:
-            later_uses[first_use(element)].append(element)
     demands = [
         [
             demand
@@ -146,9 +157,7 @@ def _without_wildcards(table: LongTable, rules: BatchRules) -> _Lists:
     return _Lists(np.arange(len(ruleset), dtype=np.int32), code_of_ruleset.take(ruleset), demands)
 
 
-def _demands(
-    written: str, place: Place, later_uses: Mapping[str, Sequence[str]]
-) -> Iterator[_Demand]:
+def _demands(written: str, place: Place, later_uses: _LaterUses) -> Iterator[_Demand]:
     if place.path == written:
         yield _Demand(place)
     else:
