@@ -12,6 +12,8 @@ IS_JOINED = TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER
 
 _PLACE = ["template", "path"]
 _SLOTS = pl.col("target_slot", "observed_slot")
+_FEW_ROWS = 2000
+"""The streaming engine joins in half the time, but to start it adds 7% to a request."""
 
 
 def join(table: LongTable) -> pl.DataFrame:
@@ -34,7 +36,11 @@ def join(table: LongTable) -> pl.DataFrame:
         maintain_order="left_right",
     )
     joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).filter(IS_JOINED)
-    return joined.collect(engine="streaming").sort("template", maintain_order=True).rechunk()
+    if len(table.target) > _FEW_ROWS:
+        rows = joined.collect(engine="streaming")
+    else:
+        rows = joined.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+    return rows.sort("template", maintain_order=True).rechunk()
 
 
 def _reordered(elements: pl.DataFrame) -> pl.DataFrame:
