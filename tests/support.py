@@ -39,6 +39,14 @@ def fleet(count, observed=1, leaves=1):
     ]
 
 
+def nested_strings(depth):
+    """JSON in a string, in JSON, and so on. Escapes by code point keep it from doubling."""
+    text = "[]"
+    for _ in range(depth - 1):
+        text = '["{}"]'.format(text.replace("\\", r"\u005c").replace('"', r"\u0022"))
+    return text
+
+
 def lines(records):
     """A record that is text or bytes already is written as it is."""
     texts = (

@@ -44,6 +44,11 @@ def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[
     return {pair: faults[group_of_pair[pair]] for pair in pairs}
 
 
+def collect(rows: pl.LazyFrame) -> pl.DataFrame:
+    """A batch is small enough that planning and streaming would cost more than they save."""
+    return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+
+
 def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:
     """Takes something for each rule. Returns whether that of each row's `rule_id` is true."""
     return np.array([bool(thing) for thing in things], np.bool_).take(rows["rule_id"].to_numpy())

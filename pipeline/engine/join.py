@@ -4,6 +4,7 @@ import polars as pl
 
 from pipeline.engine.explode.documents import NO_VALUE, REORDERED
 from pipeline.engine.explode.table import LongTable
+from pipeline.engine.frames import collect
 
 TARGET_IS_LEAF = pl.col("target_slot") != NO_VALUE
 OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
@@ -36,10 +37,7 @@ def join(table: LongTable) -> pl.DataFrame:
         maintain_order="left_right",
     )
     joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).filter(IS_JOINED)
-    if len(table.target) > _FEW_ROWS:
-        rows = joined.collect(engine="streaming")
-    else:
-        rows = joined.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+    rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
     return rows.sort("template", maintain_order=True).rechunk()
 
 

@@ -54,12 +54,7 @@ def idle_rules(
         for pattern in policy.container_patterns()
         if pattern in around
     )
-    for_paths -= Counter(
-        pattern
-        for _, policy in rules.policies()
-        for pattern in policy.secret_fields
-        if not around.isdisjoint(rules.with_rewritten_keys([pattern]))
-    )
+    for_paths -= Counter(rules.secret_fields_among(around))
     for_arrays = _distinct(naming.field for naming in namings)
     return [
         *_unmatched(

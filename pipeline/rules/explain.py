@@ -75,12 +75,7 @@ def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
 
 
 def _why_secret(place: Place, found: Found, book: Rulebook) -> Iterator[str]:
-    written = (
-        pattern
-        for _, policy in book.rules.policies()
-        for pattern in policy.secret_fields
-        if set(book.rules.with_rewritten_keys([pattern])).intersection(found.secrets.any_value)
-    )
+    written = book.rules.secret_fields_among(found.secrets.any_value)
     yield from _placed(Listed.SECRET, list(written), book.layers)
     for key in found.secrets.names:
         yield f"{key} is named like a secret; to show its values, list the path in not_secret"

@@ -4,7 +4,7 @@ Each kind of check and of condition brings its own options, which are gathered h
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -280,6 +280,13 @@ class Rules(Policy):
         named = (entry.field for policy in policies for entry in policy.arrays if entry.gives_names)
         rewrites = ((one.match, one.to) for policy in policies for one in policy.key_rewrites)
         return Secrets.of(self.with_rewritten_keys(fields), self.not_secret, named, rewrites)
+
+    def secret_fields_among(self, matched: Collection[str]) -> Iterator[str]:
+        """Yields the patterns, as they are written, of which some spelling has matched."""
+        for _, policy in self.policies():
+            for pattern in policy.secret_fields:
+                if any(one in matched for one in self.with_rewritten_keys([pattern])):
+                    yield pattern
 
     def with_rewritten_keys(self, patterns: Iterable[str]) -> Iterator[str]:
         """Yields secret patterns in every spelling that `rewrites` could give their keys.

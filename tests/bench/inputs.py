@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pipeline
 from pipeline.base.vocabulary import SIDES
 from tests.bench import make_fleet
+from tests.support import nested_strings
 
 HERE = Path(__file__).parent
 FOLDER = HERE.parent.parent / "build/bench"
@@ -263,17 +264,14 @@ def with_prefixes(target, observed, *_):
 
 
 def one_deep_record(target, observed, number, _):
-    """The first has JSON in a string, 60 deep. Escapes by code point keep it small."""
     if not number:
-        text = "[]"
-        for _ in range(59):
-            text = '["{}"]'.format(text.replace("\\", r"\u005c").replace('"', r"\u0022"))
-        target["nested"] = observed["nested"] = text
+        target["nested"] = observed["nested"] = nested_strings(60)
 
 
 def rules_with(name, **more):
     rules = json.loads(RULES.read_text())
-    rules |= {name: rules[name] + value if name in rules else value for name, value in more.items()}
+    for option, value in more.items():
+        rules[option] = rules[option] + value if option in rules else value
     return kept(f"{name}.json", lambda path: path.write_text(json.dumps(rules)))
 
 

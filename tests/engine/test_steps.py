@@ -14,7 +14,7 @@ from pipeline.read.records.reader import Record
 from pipeline.rules.book import Rulebook
 from pipeline.rules.effects import EntryOf, Outcome
 from pipeline.rules.files import load_rules
-from tests.support import pair
+from tests.support import nested_strings, pair
 
 OPENS_ALL = {"json_strings": ["/*"]}
 
@@ -29,14 +29,6 @@ def effects_of(batch, rules):
     return {(row.rule, row.outcome): row.count for row in compared.effects}
 
 
-def nested(depth):
-    """Escapes by code point keep it from doubling at each level."""
-    text = "[]"
-    for _ in range(depth - 1):
-        text = '["{}"]'.format(text.replace("\\", r"\u005c").replace('"', r"\u0022"))
-    return json.dumps({"p": text})
-
-
 @pytest.mark.parametrize("number", ["1.50", "1E+2", "-0", "-0.0", "1e999", "NaN", "9" * 30])
 def test_numbers_stay_as_written(number):
     side = f'{{"n": {number}, "p": "[{number}]"}}'
@@ -45,7 +37,7 @@ def test_numbers_stay_as_written(number):
 
 
 def test_a_deep_record_leaves_the_text_of_the_others_as_it_is():
-    deep, plain = nested(60), '{"p":  1}'
+    deep, plain = json.dumps({"p": nested_strings(60)}), '{"p":  1}'
     batch = batch_of((plain, plain), (deep, deep))
     reshaped = reshape(batch, BatchRules.of_options(OPENS_ALL, pairs=2))
     assert reshaped.observed.to_pylist() == [plain.encode(), b'{"p":%b%b}' % (b"[" * 60, b"]" * 60)]

@@ -17,6 +17,7 @@ from pipeline.engine.frames import (
     STATUS,
     TYPE,
     by_rule,
+    collect,
     count_by_rule,
     words,
     written_over,
@@ -155,9 +156,7 @@ def _judged(rows: pl.DataFrame, kind: type[Check], checks: Checks, run_date: dat
     if taken.is_empty():
         return taken.hstack(_VERDICT.to_frame())
     judged = kind.judge(kind.with_settings(taken, checks, run_date).lazy())
-    # A batch is small enough that planning and streaming would cost more than they save.
-    as_it_stands = pl.QueryOptFlags.none()
-    return judged.cast(_VERDICT).collect(engine="in-memory", optimizations=as_it_stands)
+    return collect(judged.cast(_VERDICT))
 
 
 def _settled(

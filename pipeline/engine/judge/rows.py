@@ -166,9 +166,8 @@ def _require_room(owner_of_row: pl.Series, wanted: Ints) -> None:
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     pair = rows["pair"].to_numpy()
     for side in SIDES:
-        values = table.documents.values_of(
-            side, pair, rows.drop_in_place(f"{side}_slot").to_numpy()
-        )
+        slot = rows.drop_in_place(f"{side}_slot").to_numpy()
+        values = table.documents.values_of(side, pair, slot)
         rows = rows.hstack([values.alias(f"{side}_value")])
     return rows
 
