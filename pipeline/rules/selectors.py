@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-When = Mapping[str, Sequence[str]]
+LabelSelector = Mapping[str, Sequence[str]]
 
 _VALUES_REMEMBERED = 1 << 14
 
@@ -29,7 +29,7 @@ def members(bits: int) -> list[int]:
 
 
 class Selectors:
-    def __init__(self, selectors: Sequence[Sequence[When]]) -> None:
+    def __init__(self, selectors: Sequence[Sequence[LabelSelector]]) -> None:
         """Each selector has any number of `when`s, which all have to match."""
         self._all = (1 << len(selectors)) - 1
         naming = defaultdict[str, list[int]](list)

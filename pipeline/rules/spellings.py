@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 else:
     _KindName = Literal[tuple(KINDS)]
 
-_REMEMBERED = 1 << 12
+_NAMES_CACHED = 1 << 12
 
 
 class CompareAs(Strict):
@@ -145,6 +145,6 @@ class Spelling(NamedTuple):
 AS_WRITTEN = Spelling()
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_NAMES_CACHED)
 def name_of(text: str, type_: str, spelling: Spelling, fold_case: bool) -> str:
     return spelling.names([text], [type_], fold_case=fold_case)[0]

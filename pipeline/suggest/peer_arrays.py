@@ -62,7 +62,7 @@ def peer_namings(survey: Survey, by: list[str]) -> Iterator[Proposal]:
             continue
         own = rows.filter(pl.col("family").str.starts_with(f"{array}/"))
         own = own.filter(pl.col("deviates").any().over("device"))
-        if best := _best(own, array, votes):
+        if best := _best_by_peers(own, array, votes):
             reordered = best.reordered_devices()
             doubt = first_that_holds(
                 (_is_per_device(best, array, votes), "some peers each have their own values here"),
@@ -104,7 +104,7 @@ def _likeness_to_a_name(member: str) -> int:
     return len(_NAMES) * (1 if others else 2) - _NAMES.index(last.lower())
 
 
-def _best(rows: pl.DataFrame, array: str, votes: dict[str, _Votes]) -> Matching | None:
+def _best_by_peers(rows: pl.DataFrame, array: str, votes: dict[str, _Votes]) -> Matching | None:
     """Takes a pair of members only if no single one is a name."""
 
     def is_sound(matching: Matching) -> bool:
