@@ -30,7 +30,7 @@ lint: .venv/dev
 
 fuzz: .venv/dev  ## The property tests on fresh examples, for many minutes
 	$(BIN)/pytest -q tests/engine/test_properties.py tests/targets/test_properties.py \
-		tests/job/test_accept.py --hypothesis-profile long
+		tests/advise/test_accept.py --hypothesis-profile long
 
 test-integration: .venv/dev .venv/integration .venv-airflow/ready build/seaweedfs/bin/weed \
 		build/anvil/anvil build/geckodriver/bin/geckodriver browsers

@@ -7,16 +7,17 @@ help starts without Polars, DuckDB or pyarrow.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pipeline.base.errors import TransientError, TwindiffError, TwindiffWarning, UsageError
-from pipeline.base.version import VERSION as __version__  # noqa: N811
+from pipeline.support.errors import TransientError, TwindiffError, TwindiffWarning, UsageError
 
 if TYPE_CHECKING:
     from pipeline.job.frames import Comparison, compare, compare_pairs, explode_documents
     from pipeline.job.run import run
     from pipeline.job.settings import Job
     from pipeline.job.summary import DryRunSummary, Summary
+    from pipeline.query.connection import open_report
     from pipeline.read.layout import Layout
-    from pipeline.report.connection import open_report
+
+__version__ = "0.11.0"
 
 __all__ = [
     "Comparison",
@@ -45,7 +46,7 @@ _HOMES = {
     "compare": "job.frames",
     "compare_pairs": "job.frames",
     "explode_documents": "job.frames",
-    "open_report": "report.connection",
+    "open_report": "query.connection",
     "run": "job.run",
 }
 

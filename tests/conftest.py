@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 import pipeline
 from pipeline.cli import main
 from pipeline.cli import run as run_command
-from pipeline.workers.process import collect_garbage_seldom
+from pipeline.support.workers import collect_garbage_seldom
 from tests.support import IS_THOROUGH, Report, write_lines
 
 settings.register_profile(

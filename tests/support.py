@@ -17,7 +17,7 @@ from pathlib import Path
 import duckdb
 
 import pipeline
-from pipeline.history import partitions
+from pipeline.history import frames
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "data/samples"
@@ -114,8 +114,8 @@ def without_history(report, but=lambda file: False):
 
 def in_small_partitions(monkeypatch, rows):
     """Makes the history's step treat a few devices as it does millions."""
-    monkeypatch.setattr(partitions, "ROWS_A_PARTITION", rows)
-    monkeypatch.setattr(partitions, "BYTES_IN_MEMORY", 20 * rows)
+    monkeypatch.setattr(frames, "ROWS_A_PARTITION", rows)
+    monkeypatch.setattr(frames, "BYTES_IN_MEMORY", 20 * rows)
 
 
 def history_files(report="report", pattern="**/*"):

@@ -1,1 +1,1 @@
-"""`twindiff init`: the one place that guesses how an export is meant. It changes nothing."""
+"""The commands that propose or explain, and change nothing: init, suggest, accept, explain."""

@@ -12,13 +12,12 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from pipeline.base.errors import TwindiffError, UsageError, where_it_arose
-from pipeline.base.storage import redact, s3_errors
-from pipeline.base.version import VERSION
-from pipeline.cli import diff, reports, rules, run, serve, summaries
-from pipeline.cli.stopping import Stopped, stopped_by_signals
-from pipeline.cli.terminal import Exit, say
-from pipeline.workers.process import collect_garbage_seldom
+from pipeline import __version__
+from pipeline.cli import reports, rules, run, summaries
+from pipeline.cli.terminal import Exit, Stopped, say, stopped_by_signals
+from pipeline.support.errors import TwindiffError, UsageError, where_it_arose
+from pipeline.support.storage import redact, s3_errors
+from pipeline.support.workers import collect_garbage_seldom
 
 
 class _Command(TyperCommand):
@@ -43,7 +42,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(run.init, run.run, diff.diff, serve.serve),
+    *(run.init, run.run, run.diff, run.serve),
     *(summaries.summary, summaries.problems, summaries.show, summaries.html),
     *(reports.query, reports.views, reports.check, reports.refresh, reports.prune),
     reports.scrub,
@@ -54,7 +53,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"twindiff {VERSION}")
+        print(f"twindiff {__version__}")
         raise typer.Exit
 
 

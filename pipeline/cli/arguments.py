@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pipeline.base.errors import UsageError
+from pipeline.support.errors import UsageError
 
 Report = Annotated[str, typer.Argument(metavar="DIR", help="The report: a folder or a URL.")]
 RulesFiles = Annotated[

@@ -8,12 +8,6 @@ from typing import Annotated
 
 import typer
 
-from pipeline.base.errors import UsageError
-from pipeline.base.figures import counted
-from pipeline.base.json_text import to_json
-from pipeline.base.report_format import today
-from pipeline.base.storage import Location
-from pipeline.base.vocabulary import Severity
 from pipeline.cli.arguments import (
     AsJson,
     Chosen,
@@ -23,9 +17,14 @@ from pipeline.cli.arguments import (
     parse_date_or_latest,
     parse_where,
 )
-from pipeline.cli.formats import PRINTERS
-from pipeline.cli.terminal import Exit, say, showing_progress, warn
+from pipeline.cli.terminal import PRINTERS, Exit, say, showing_progress, warn
 from pipeline.history.snapshot import Snapshot
+from pipeline.report.format import today
+from pipeline.report.tables import Severity
+from pipeline.support.errors import UsageError
+from pipeline.support.formatting import counted
+from pipeline.support.storage import Location
+from pipeline.syntax.json_text import to_json
 
 
 def query(
@@ -46,8 +45,8 @@ def query(
       twindiff query report "FROM drift_changes WHERE change = 'new'"
       twindiff query report --file weekly.sql --format csv > weekly.csv
     """
-    from pipeline.report.connection import query as run_query
-    from pipeline.report.views import meanings
+    from pipeline.query.connection import query as run_query
+    from pipeline.query.views import meanings
 
     location = Location.of(report)
     if file is not None:
@@ -108,8 +107,8 @@ def check(
     Example:
       twindiff check report --max-nonconforming 2% --max-rejects 10 --max-absent 1%
     """
-    from pipeline.report.gate import Limit, Limits
-    from pipeline.report.gate import check as hold_to
+    from pipeline.query.gate import Limit, Limits
+    from pipeline.query.gate import check as hold_to
 
     limits = Limits(
         max_nonconforming=Limit("--max-nonconforming", max_nonconforming),
@@ -179,7 +178,7 @@ def scrub(
     Example:
       twindiff scrub report
     """
-    from pipeline.job.scrub import scrub as write_masked
+    from pipeline.job.upkeep import scrub as write_masked
 
     dates = []
 

@@ -5,9 +5,6 @@ from typing import Annotated
 
 import typer
 
-from pipeline.base.escaping import visible
-from pipeline.base.figures import counted
-from pipeline.base.storage import Location
 from pipeline.cli.arguments import (
     Chosen,
     Report,
@@ -20,6 +17,8 @@ from pipeline.cli.arguments import (
 )
 from pipeline.cli.terminal import say, warn, warn_of_all
 from pipeline.read.layout import PresetName
+from pipeline.support.formatting import counted, visible
+from pipeline.support.storage import Location
 
 
 def suggest(report: Report, run_date: RunDate = "latest") -> None:
@@ -29,7 +28,7 @@ def suggest(report: Report, run_date: RunDate = "latest") -> None:
     Example:
       twindiff suggest report > draft.yaml
     """
-    from pipeline.suggest.draft import suggest as draft_rules
+    from pipeline.advise.suggest.draft import suggest as draft_rules
 
     draft = draft_rules(Location.of(report), parse_date_or_latest(run_date))
     warn_of_all(draft.warnings)
@@ -57,7 +56,7 @@ def accept(
     Example:
       twindiff accept report P260305-f219 --reason 'replaced under warranty' --to accepted.yaml
     """
-    from pipeline.job.accept import accept as accept_problems
+    from pipeline.advise.accept import accept as accept_problems
 
     file = None if to is None else Location.of(to)
     accepted = accept_problems(
@@ -95,7 +94,7 @@ def explain(
     Example:
       twindiff explain rules.yaml /pump/pressure_bar --label model=PX-200
     """
-    from pipeline.rules.explain import explain as explain_path
+    from pipeline.advise.explain import explain as explain_path
 
     for heading, text in explain_path([rules, *(more or ())], path, parse_labels(label, "VALUE")):
         print(f"{heading:11}{visible(text)}")

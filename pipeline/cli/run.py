@@ -1,23 +1,41 @@
-"""The commands that draft a job, and run it."""
+"""The commands that draft a job, and run it.
 
+The command that compares one pair.
+
+The command that answers pairs over HTTP.
+"""
+
+import logging
+import os
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from inspect import Parameter, Signature
 from itertools import starmap
 from typing import Annotated, Any, Literal
 
 import typer
 
-from pipeline.base.json_text import to_json
-from pipeline.base.options import Kind, Option
-from pipeline.base.report_format import folder_dates
-from pipeline.base.storage import Location
-from pipeline.cli.arguments import parse_date, parse_labels
-from pipeline.cli.terminal import say, say_changes, say_summary, showing_progress
+from pipeline.cli.arguments import AsJson, Labels, RulesFiles, option, parse_date, parse_labels
+from pipeline.cli.terminal import (
+    Exit,
+    Stopped,
+    print_table,
+    say,
+    say_changes,
+    say_summary,
+    showing_progress,
+    warn_of_all,
+)
 from pipeline.job.settings import RUN_OPTIONS, job_of
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.workers.pools import room_for_workers
-from pipeline.workers.process import become_a_worker
+from pipeline.read.layout import Layout
+from pipeline.read.options import Kind, Option
+from pipeline.report.format import folder_dates, today
+from pipeline.support.errors import UsageError
+from pipeline.support.storage import Location
+from pipeline.support.workers import become_a_worker, room_for_workers
+from pipeline.syntax.json_text import to_json
 
 _MOST_THREADS = 4
 
@@ -73,7 +91,7 @@ def init(
       twindiff init export.json > job.yaml
       twindiff run --job job.yaml
     """
-    from pipeline.advise.init import draft_job
+    from pipeline.advise.init.draft import draft_job
 
     print(draft_job(export, targets))
 
@@ -128,3 +146,134 @@ def _say_next_steps(summary: Summary, report: Location, *, has_rules: bool) -> N
     if not has_rules and 2 * summary.drifting > summary.documents:
         command = f"twindiff suggest {folder}{of_this_date}"
         say(f"Most devices drift, and there are no rules yet. For a draft: {command}")
+
+
+_POLICY_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
+"""`diff` shows each of these only if some row has another value than the usual one."""
+
+
+def diff(
+    files: Annotated[
+        list[str], typer.Argument(metavar="REQUEST | TARGET OBSERVED", help="JSON or YAML files.")
+    ],
+    rules: RulesFiles = None,
+    label: Labels = None,
+    run_date: Annotated[
+        str | None, option("YYYY-MM-DD", "For waivers and offsets. Today in UTC if not given.")
+    ] = None,
+    yaml: Annotated[str | None, option("1.1|1.2", "The version of YAML in which they are.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare one pair. Exits with 3 unless it was judged and conforms.
+
+    \b
+    Examples:
+      twindiff diff request.json
+      twindiff diff desired.json reported.json --rules rules.yaml
+    """
+    if len(files) > 2:
+        raise UsageError("diff takes one request, or a target and an observed document")
+    from pipeline.job.diff import diff as compare_files
+
+    day = today() if run_date is None else parse_date(run_date)
+    layout = Layout(labels=parse_labels(label, "POINTER"), yaml=yaml)
+    found = compare_files(list(map(Location.of, files)), rules, layout, day)
+    warn_of_all(found.warnings)
+    if as_json:
+        why = {"not_judged": found.not_judged} if found.not_judged else {}
+        answer = {"conforms": found.conforms, **why, "counts": found.counts, "leaves": found.leaves}
+        print(to_json(answer))
+    else:
+        columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
+        more = [
+            name
+            for name, usual in _POLICY_COLUMNS.items()
+            if any(leaf[name] not in (None, usual) for leaf in found.leaves)
+        ]
+        print_table(
+            columns + more, (_row(leaf) + [leaf[name] for name in more] for leaf in found.leaves)
+        )
+        counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
+        verdict = f"{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}"
+        print(f"\nNot judged: {found.not_judged}" if found.not_judged else f"\n{verdict}")
+    raise typer.Exit(Exit.DONE if found.conforms else Exit.DOES_NOT_CONFORM)
+
+
+def _row(leaf: dict[str, Any]) -> list[object]:
+    def side(name: str) -> object:
+        type_, value = leaf[f"{name}_type"], leaf[f"{name}_value"]
+        if type_ == "string":
+            return f'"{value}"'
+        return f"({type_})" if type_ and value is None else value
+
+    figures = (
+        None if leaf[name] is None else float(f"{leaf[name]:.12g}") for name in ("delta", "allowed")
+    )
+    return [leaf["path"], leaf["status"], side("target"), side("observed"), *figures, leaf["unit"]]
+
+
+_PRICE, _NETWORK, _SECONDS = "0.003", "eip155:8453", 30
+
+
+def serve(
+    host: Annotated[str, typer.Option(metavar="H", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any that is free.")
+    ] = 8000,
+    rules: RulesFiles = None,
+    label: Labels = None,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=1, max=64, help="How many pairs are compared at once.")
+    ] = 2,
+    pay_to: Annotated[
+        str | None, option("ADDRESS", "Sell each answer by x402, for this wallet.")
+    ] = None,
+    facilitator: Annotated[
+        str | None, option("URL", "The x402 service that checks and settles payments.")
+    ] = None,
+    price: Annotated[str | None, option("USDC", f"Of one answer. {_PRICE} if not given.")] = None,
+    network: Annotated[str | None, option("CHAIN", f"{_NETWORK}, Base, if not given.")] = None,
+    facilitator_auth: Annotated[
+        str | None, option("MODULE:FUNCTION", "Gives the headers for each call to the facilitator.")
+    ] = None,
+    facilitator_timeout: Annotated[
+        int | None,
+        typer.Option(metavar="SECONDS", min=1, max=300, help=f"{_SECONDS} if not given."),
+    ] = None,
+) -> None:
+    """Answer single pairs at POST /v1/twin-diff, for free or for a payment.
+
+    TWINDIFF_FACILITATOR_TOKEN is sent to the facilitator as a bearer token.
+
+    \b
+    Examples:
+      twindiff serve --rules rules.yaml
+      twindiff serve --pay-to "$WALLET" --facilitator "$FACILITATOR" --facilitator-auth auth:headers
+    """
+    try:
+        from pipeline.serve.payment import Offer
+        from pipeline.serve.server import serve as serve_pairs
+    except ImportError:
+        raise UsageError("serve needs its extra: pip install 'twindiff[serve]'") from None
+
+    offer = None
+    if pay_to is not None and facilitator is not None:
+        offer = Offer(
+            pay_to,
+            facilitator,
+            _PRICE if price is None else price.removeprefix("$"),
+            _NETWORK if network is None else network,
+            facilitator_timeout or _SECONDS,
+            facilitator_auth,
+            os.environ.get("TWINDIFF_FACILITATOR_TOKEN", "").strip(),
+        )
+    elif {pay_to, facilitator, price, network, facilitator_auth, facilitator_timeout} != {None}:
+        raise UsageError("to sell answers, give both --pay-to and --facilitator")
+    terms = f"for {offer.price} USDC on {offer.network}" if offer else "for free"
+    layout = Layout(labels=parse_labels(label, "POINTER"))
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    # A signal is the usual end of a server, and no failure.
+    with suppress(Stopped):
+        serve_pairs(
+            (host, port), rules, layout, workers, offer, lambda url: say(f"Serving {url} {terms}")
+        )

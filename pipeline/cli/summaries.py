@@ -4,9 +4,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pipeline.base.figures import contrasted, counted, figure, rounded, spelled, typed_sides
-from pipeline.base.json_text import to_json
-from pipeline.base.storage import Location
 from pipeline.cli.arguments import (
     AsJson,
     Chosen,
@@ -18,12 +15,14 @@ from pipeline.cli.arguments import (
     parse_date_or_latest,
     parse_where,
 )
-from pipeline.cli.formats import PRINTERS, print_table
-from pipeline.cli.terminal import say, warn
+from pipeline.cli.terminal import PRINTERS, print_table, say, warn
+from pipeline.support.formatting import contrasted, counted, figure, rounded, spelled, typed_sides
+from pipeline.support.storage import Location
+from pipeline.syntax.json_text import to_json
 
 if TYPE_CHECKING:
-    from pipeline.report.date_reader import DateReader
-    from pipeline.report.questions import Device
+    from pipeline.query.date_reader import DateReader
+    from pipeline.query.questions import Device
 
 _LEAF_COLUMNS = ["path", "severity", "wanted", "observed", "delta", "allowed", "unit"]
 _PROBLEM_TABLE = "problem_id, state, severity, devices, joined, recovered, title"
@@ -50,8 +49,8 @@ def summary(
       twindiff summary report --where site=Oslo --format markdown
     """
     from pipeline.present.sentences import as_markdown, as_text
-    from pipeline.report.date_reader import ask
-    from pipeline.report.questions import digest_for_programs, digest_of
+    from pipeline.query.date_reader import ask
+    from pipeline.query.questions import digest_for_programs, digest_of
 
     def summarise(reader: "DateReader") -> str:
         if format_ == "json":
@@ -78,8 +77,8 @@ def problems(
       twindiff problems report --where site=Oslo
       twindiff problems report P260305-f219 --format csv > devices.csv
     """
-    from pipeline.report.date_reader import ask
-    from pipeline.report.questions import deviations_of, problems_of
+    from pipeline.query.date_reader import ask
+    from pipeline.query.questions import deviations_of, problems_of
 
     def print_rows(reader: "DateReader") -> None:
         if problem_id is None:
@@ -106,8 +105,8 @@ def show(
       twindiff show report pump-12
       twindiff show report pump-12 --run-date 2026-03-05
     """
-    from pipeline.report.date_reader import ask
-    from pipeline.report.questions import device_of
+    from pipeline.query.date_reader import ask
+    from pipeline.query.questions import device_of
 
     wanted = parse_date_or_latest(run_date)
     device = ask(Location.of(report), wanted, {}, lambda reader: device_of(reader, doc_id), warn)

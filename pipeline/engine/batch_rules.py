@@ -23,8 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.base import regexes
-from pipeline.base.arrays.codes import (
+from pipeline.engine.arrays import (
     Ints,
     encode_arrow,
     encode_objects,
@@ -32,16 +31,15 @@ from pipeline.base.arrays.codes import (
     encode_together,
     encode_with_examples,
 )
-from pipeline.base.errors import RecordError
-from pipeline.base.patterns import REGEX, Patterns, Place
-from pipeline.engine.batch_size import NoRoomError, require_room
-from pipeline.engine.frames import codes_of, faults_by_pair
-from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook
-from pipeline.rules.files import load_rules
+from pipeline.engine.frames import NoRoomError, codes_of, faults_by_pair, require_room
+from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook, load_rules
 from pipeline.rules.options import Options
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.ruleset import Found, Rule, Ruleset
 from pipeline.rules.values import RECORD_ENTRIES
+from pipeline.support.errors import RecordError
+from pipeline.syntax import regexes
+from pipeline.syntax.patterns import REGEX, Patterns, Place
 
 Answer = TypeVar("Answer", bound=Hashable)
 

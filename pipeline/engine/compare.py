@@ -11,18 +11,17 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Flags
-from pipeline.base.vocabulary import EMPTY_DOCUMENT
+from pipeline.engine.arrays import Flags
 from pipeline.engine.batch_rules import BatchRules, overrides_of
-from pipeline.engine.batch_size import MOST_ROWS, in_parts, require_room
 from pipeline.engine.explode.agreed import Agreement
 from pipeline.engine.explode.documents import Documents
 from pipeline.engine.explode.table import NO_DEMANDS, Demands, LongTable, explode
+from pipeline.engine.frames import MOST_ROWS, in_parts, require_room
 from pipeline.engine.join import join
-from pipeline.engine.judge.conformance import presence_of
-from pipeline.engine.judge.verdicts import Judged, judge
+from pipeline.engine.judge.verdicts import Judged, judge, presence_of
 from pipeline.engine.reshape.batch import Reshaped, reshape
 from pipeline.rules.book import Rulebook
+from pipeline.syntax.values import EMPTY_DOCUMENT
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,24 @@ Work is done once for a group of pairs, and then handed to each of them:
 >>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
 >>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
 [(1, '/a'), (1, '/b'), (0, '/c'), (2, '/c')]
+
+Keeps a batch within memory, where its rows far outnumber its bytes.
+
+That happens when many devices share one large target, when expectations demand many rows, and when
+a long key stands above many leaves. A step that is about to grow asks for room first.
 """
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
-from pipeline.base.arrays.codes import Flags, Ints, spread
-from pipeline.base.errors import RecordError
-from pipeline.base.vocabulary import SEVERITIES, STATUS_NAMES, TYPE_NAMES
+from pipeline.engine.arrays import Flags, Ints, spread
+from pipeline.report.tables import SEVERITIES, STATUS_NAMES
+from pipeline.support.errors import RecordError
+from pipeline.syntax.values import TYPE_NAMES
 
 TYPE = pl.Enum(TYPE_NAMES)
 STATUS = pl.Enum(STATUS_NAMES)
@@ -90,3 +98,39 @@ def written_over(rows: pl.DataFrame, parts: list[pl.DataFrame]) -> pl.DataFrame:
     changed = pl.concat(parts).sort("row")
     row, columns = changed["row"], changed.drop("row")
     return rows.with_columns(rows[column.name].clone().scatter(row, column) for column in columns)
+
+
+GAP = "?"
+"""In a reshaped document and its shape: a scalar that only uses up the number of an element."""
+
+
+Result = TypeVar("Result")
+
+MOST_ROWS = 1 << 20
+MOST_SHAPE_BYTES = 16 << 20
+
+
+class NoRoomError(Exception):
+    def __init__(self, parts: int = 2) -> None:
+        """`parts` is how many the batch should be cut into."""
+        super().__init__(parts)
+        self.parts = parts
+
+
+def require_room(needed: int, most: int, pairs: int) -> None:
+    """A single pair always has room: it is held to limits of its own."""
+    if needed > most and pairs > 1:
+        raise NoRoomError(2 * needed // most)
+
+
+def in_parts(batch: pa.Table, work: Callable[[pa.Table], Result]) -> Iterator[Result]:
+    """Yields the result for the whole batch or, if it has no room, for each of its parts."""
+    try:
+        results = [work(batch)] if len(batch) else []
+    except NoRoomError as error:
+        rows = -(-len(batch) // error.parts)
+    else:
+        yield from results
+        return
+    for start in range(0, len(batch), rows):
+        yield from in_parts(batch[start : start + rows], work)

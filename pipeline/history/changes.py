@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from pipeline.base.report_format import Manifest
-from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import IS_COMPARED
 from pipeline.history.frames import first_that_holds, no_rows, schema_of, word
-from pipeline.history.join import (
+from pipeline.history.leaves import (
     KEY,
     join_with_earlier,
     left_join,
@@ -21,6 +19,8 @@ from pipeline.history.join import (
 from pipeline.history.proof import Policy, without_proof
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import DRIFT
+from pipeline.report.format import Manifest
+from pipeline.report.tables import MASK
 
 _TONIGHT, _BEFORE = "", "previous_"
 _COLUMNS = ["device", *schema_of(DRIFT).names()[1:], "previous_size", "has_target_moved"]

@@ -10,11 +10,10 @@ from datetime import date
 
 import polars as pl
 
-from pipeline.history.frames import first_that_holds
-from pipeline.history.inherited import FIRST_KEY
-from pipeline.history.join import KEY, left_join
+from pipeline.history.frames import COUNT, ONE, Partitions, first_that_holds
 from pipeline.history.kinds import DEVIATION, Unsettled, is_most
-from pipeline.history.partitions import COUNT, ONE, Partitions
+from pipeline.history.leaves import KEY, left_join
+from pipeline.history.old_states import FIRST_KEY
 from pipeline.history.tables import MANY, MILD
 
 _CAUSES = ("target", "peers", "device", "rules", "waiver")

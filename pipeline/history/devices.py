@@ -5,11 +5,11 @@ from datetime import date
 
 import polars as pl
 
-from pipeline.base.report_format import Manifest
-from pipeline.base.tables import DOCUMENTS, REJECTS
 from pipeline.history.frames import run_frames, word
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import DAYS_MISSED, DAYS_REMEMBERED
+from pipeline.report.format import Manifest
+from pipeline.report.tables import DOCUMENTS, REJECTS
 
 IS_COMPARED = pl.col("presence") == "compared"
 

@@ -16,14 +16,12 @@ from typing import NamedTuple
 
 import polars as pl
 
-from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import days_since
-from pipeline.history.frames import word
-from pipeline.history.join import KEY, left_join
-from pipeline.history.partitions import COUNT, ONE, Partitions, Totals
-from pipeline.history.parts import PART
+from pipeline.history.frames import COUNT, ONE, Partitions, Totals, word
+from pipeline.history.leaves import KEY, PART, left_join
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.tables import DAYS_TO_RETURN, MANY, MILD
+from pipeline.report.tables import MASK
 
 DEVIATION = ("row", *KEY, "status", "cause")
 """The `row` is its number in its partition of the changes."""

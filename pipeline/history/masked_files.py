@@ -10,19 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.base.patterns import PatternSet
-from pipeline.base.report_format import Manifest, Secrets
-from pipeline.base.storage import Location, scratch_folder_of
-from pipeline.base.tables import DOCUMENTS, LEAVES, PATHS
-from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.history.frames import scan, write_part
 from pipeline.history.state_folders import State, StateWriter
 from pipeline.history.tables import CAUSES, STATE_TABLES
-from pipeline.secrets.labels import LabelSecrecy
+from pipeline.report.format import Manifest, Secrets
+from pipeline.report.tables import DOCUMENTS, LEAVES, PATHS, STATUS_NAMES
+from pipeline.secrets.labels import LabelSecrecy, masked_rules, patterns_with_values
 from pipeline.secrets.masking import VALUES
 from pipeline.secrets.remembered import have_defaults_grown
-from pipeline.secrets.rules import masked_rules, patterns_with_values
 from pipeline.secrets.stored import StoredSecrecy
+from pipeline.support.storage import Location, scratch_folder_of
+from pipeline.syntax.patterns import PatternSet
 
 _GROUP_ROWS = 80_000
 _OF_A_STATE = (*STATE_TABLES, CAUSES)

@@ -6,9 +6,8 @@ from datetime import date
 import polars as pl
 
 from pipeline.history.devices import days_since
-from pipeline.history.frames import conformed, first_that_holds, word
-from pipeline.history.join import KEY, left_join
-from pipeline.history.partitions import Scratch, Totals
+from pipeline.history.frames import Scratch, Totals, conformed, first_that_holds, word
+from pipeline.history.leaves import KEY, left_join
 from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
 
 IS_OPEN = pl.col("deviates") & pl.col("change").is_not_null()

@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import msgspec
 import polars as pl
 
-from pipeline.base.patterns import PatternSet, specificity
-from pipeline.base.report_format import Manifest, RulesInForce, WaiverTerms, pin_of
-from pipeline.base.tables import EXPECTATIONS_MET
-from pipeline.base.vocabulary import MASK
 from pipeline.history.devices import days_since
 from pipeline.history.frames import word
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import DAYS_MISSED
+from pipeline.report.format import Manifest, RulesInForce, WaiverTerms, pin_of
+from pipeline.report.tables import EXPECTATIONS_MET, MASK
+from pipeline.syntax.patterns import PatternSet, specificity
 
 Labels = tuple[tuple[str, str], ...]
 When = Mapping[str, Sequence[str]]

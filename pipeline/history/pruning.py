@@ -6,8 +6,6 @@ from datetime import date
 
 import polars as pl
 
-from pipeline.base.report_format import HISTORY
-from pipeline.base.storage import Location
 from pipeline.history.devices import IS_COMPARED
 from pipeline.history.frames import conformed, no_rows, scan, state_frames, write
 from pipeline.history.leaves import IS_OPEN_OR_WAIVED
@@ -25,6 +23,8 @@ from pipeline.history.tables import (
     PROBLEMS,
     TOTALS,
 )
+from pipeline.report.format import HISTORY
+from pipeline.support.storage import Location
 
 
 def write_pruned(last: State, kept: Sequence[State], out: StateWriter) -> None:

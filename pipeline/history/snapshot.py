@@ -14,8 +14,8 @@ from datetime import date
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from pipeline.base.errors import TransientError, TwindiffError, UsageError
-from pipeline.base.report_format import (
+from pipeline.history.state_folders import EARLIER_FILE
+from pipeline.report.format import (
     HISTORY,
     MANIFEST,
     DamagedDateError,
@@ -28,9 +28,9 @@ from pipeline.base.report_format import (
     parse_manifest,
     require_report,
 )
-from pipeline.base.storage import REQUESTS_AT_ONCE, Location
-from pipeline.history.state_folders import EARLIER_FILE
 from pipeline.secrets.remembered import fingerprint, have_grown, secrets_of_report
+from pipeline.support.errors import TransientError, TwindiffError, UsageError
+from pipeline.support.storage import REQUESTS_AT_ONCE, Location
 
 if TYPE_CHECKING:
     from pipeline.history.masked_files import MaskedDate

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from pipeline.base.figures import percent
+from pipeline.support.formatting import percent
 
 NOT_JUDGED = ("silent", "absent", "rejected", "untargeted")
 """The reasons why a known device is not judged, as `sightings.presence` has them."""

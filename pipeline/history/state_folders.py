@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from pipeline.base.storage import Location
-from pipeline.base.tables import Table
 from pipeline.history.tables import VERSION
+from pipeline.report.tables import Table
+from pipeline.support.storage import Location
 
 MARKER = "state.json"
 FOLDER = re.compile(r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f-]+)\.([0-9a-f]{8})")

@@ -18,8 +18,6 @@ from datetime import date
 from functools import cache, cached_property, partial
 from tempfile import TemporaryDirectory
 
-from pipeline.base.report_format import HISTORY, DamagedDateError
-from pipeline.base.storage import Location, remove, scratch_folder_of
 from pipeline.history.snapshot import Run, Snapshot, for_each
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import (
@@ -32,6 +30,8 @@ from pipeline.history.state_folders import (
     state_in,
 )
 from pipeline.history.tables import DRIFT, TOTALS, VERSION
+from pipeline.report.format import HISTORY, DamagedDateError
+from pipeline.support.storage import Location, remove, scratch_folder_of
 
 Progress = Callable[[int, int], None]
 """Is called after each step with the steps done and those to do in all."""

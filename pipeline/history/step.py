@@ -9,8 +9,6 @@ from typing import Any
 
 import polars as pl
 
-from pipeline.base.storage import Location
-from pipeline.base.tables import Table
 from pipeline.history import leaves, problems
 from pipeline.history.changes import Inputs, Night, changes_of
 from pipeline.history.clustering import cluster, new_problems
@@ -21,11 +19,18 @@ from pipeline.history.devices import (
     presences,
     with_unproven,
 )
-from pipeline.history.frames import no_rows, scan, state_frames, write, write_part
-from pipeline.history.inherited import ids_in, with_inherited_ids
+from pipeline.history.frames import (
+    Partitions,
+    Scratch,
+    no_rows,
+    scan,
+    state_frames,
+    write,
+    write_part,
+)
 from pipeline.history.kinds import sort_into_kinds
+from pipeline.history.old_states import ids_in, with_inherited_ids
 from pipeline.history.overview import Overview
-from pipeline.history.partitions import Partitions, Scratch
 from pipeline.history.proof import Policy
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.history.standing import Standing
@@ -42,6 +47,8 @@ from pipeline.history.tables import (
     PROBLEMS,
     TOTALS,
 )
+from pipeline.report.tables import Table
+from pipeline.support.storage import Location
 
 _LARGE_FILE = 1 << 20
 

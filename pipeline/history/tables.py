@@ -1,6 +1,6 @@
 """The tables of a state. `docs/design.md` follows one device through them."""
 
-from pipeline.base.tables import LEAVES, Column, Table, Type, columns_of
+from pipeline.report.tables import LEAVES, Column, Table, Type, columns_of
 
 VERSION = 5
 """Raise it when a step gives other results than before. Stored steps are then taken again."""

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from pipeline.base.figures import counted, excerpts, figure, typed
-from pipeline.base.vocabulary import MASK
 from pipeline.history.tables import MILD
+from pipeline.report.tables import MASK
+from pipeline.support.formatting import counted, excerpts, figure, typed
 
 if TYPE_CHECKING:
     import polars as pl

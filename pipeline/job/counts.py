@@ -8,13 +8,12 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.report_format import MOST_OWN_ARRAYS
-from pipeline.base.tally import Tally
-from pipeline.base.vocabulary import STATUS_NAMES
 from pipeline.engine.compare import ComparedBatch
-from pipeline.read.inventory.matching import Coverage
+from pipeline.read.inventory import Coverage
 from pipeline.read.layout import Feed
-from pipeline.read.outcomes import FeedTally
+from pipeline.read.outcomes import FeedTally, Tally
+from pipeline.report.format import MOST_OWN_ARRAYS
+from pipeline.report.tables import STATUS_NAMES
 from pipeline.rules.effects import Effects
 from pipeline.rules.options import ArrayNaming
 from pipeline.targets.layers.files import ReadLayers

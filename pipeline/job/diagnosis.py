@@ -2,23 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from pipeline.base import pointers
-from pipeline.base.errors import SEE_INIT, UsageError
-from pipeline.base.figures import counted, some_of
-from pipeline.base.vocabulary import MASK
 from pipeline.job.counts import RunTally
 from pipeline.job.preflight import CheckedJob
-from pipeline.publish.draft import Draft
-from pipeline.publish.writer import sample_paths
 from pipeline.read.files.formats import FORMAT_FLAG
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
 from pipeline.read.records.addresses import Addresses
-from pipeline.read.records.headers import some_names
-from pipeline.rules.advice import idle_rules
-from pipeline.rules.effects import Effects
+from pipeline.read.records.flat import some_names
+from pipeline.report.stores.store import Draft
+from pipeline.report.tables import MASK
+from pipeline.report.writer import sample_paths
+from pipeline.rules.effects import Effects, idle_rules
 from pipeline.rules.effects import Outcome as RuleOutcome
-from pipeline.targets.layers.listing import Listing
+from pipeline.support.errors import SEE_INIT, UsageError
+from pipeline.support.formatting import counted, some_of
+from pipeline.syntax import pointers
+from pipeline.targets.layers.files import Listing
 from pipeline.targets.settings import FEWEST_PEERS, Peers
 from pipeline.targets.source import TargetTally
 

@@ -9,14 +9,6 @@ from typing import Any
 
 import msgspec
 
-from pipeline.base import pointers
-from pipeline.base.errors import RecordError, TransientError, UsageError
-from pipeline.base.figures import some_of, spelled
-from pipeline.base.json_text import encode
-from pipeline.base.options import RulesSource
-from pipeline.base.storage import Location
-from pipeline.base.tables import LEAVES
-from pipeline.base.vocabulary import MAX_RECORD_BYTES, SIDES, STATUS_NAMES
 from pipeline.engine.compare import compare
 from pipeline.job.diagnosis import about_yaml
 from pipeline.read.files.formats.yaml import Yaml
@@ -27,11 +19,17 @@ from pipeline.read.pairing.batch import batch_of_one
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Addresses
 from pipeline.read.records.reader import Record, RecordReader
-from pipeline.rules.advice import idle_rules, require_secrets_found
-from pipeline.rules.book import Rulebook
-from pipeline.rules.effects import Effects, TypesMet
-from pipeline.rules.files import load_rules
+from pipeline.report.tables import LEAVES, SIDES, STATUS_NAMES
+from pipeline.rules import RulesSource
+from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.effects import Effects, TypesMet, idle_rules, require_secrets_found
 from pipeline.rules.options import RecordOptions
+from pipeline.support.errors import RecordError, TransientError, UsageError
+from pipeline.support.formatting import some_of, spelled
+from pipeline.support.storage import Location
+from pipeline.syntax import pointers
+from pipeline.syntax.json_text import encode
+from pipeline.syntax.values import MAX_RECORD_BYTES
 
 _WHY_NOT_JUDGED = {
     "silent": "the observed document is empty, so there is nothing to judge",

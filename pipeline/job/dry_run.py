@@ -5,17 +5,17 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from pipeline.base.report_format import DamagedDateError, Manifest, published_dates
-from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS, LEAVES
 from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History
 from pipeline.history.step import Step
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.publish.draft import Draft
-from pipeline.publish.writer import paths_by_drift
-from pipeline.report.connection import last_date
-from pipeline.report.database import table_rows
+from pipeline.query.connection import last_date
+from pipeline.query.database import table_rows
+from pipeline.report.format import DamagedDateError, Manifest, published_dates
+from pipeline.report.stores.store import Draft
+from pipeline.report.tables import DOCUMENTS, LEAVES
+from pipeline.report.writer import paths_by_drift
+from pipeline.support.storage import Location
 
 # An element whose name is secret has a number instead, and each run gives out its own. So a
 # numbered deviation that goes is set off against a like one that comes.

@@ -8,34 +8,33 @@ from datetime import date
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base import pointers
-from pipeline.base.errors import RecordError, TwindiffWarning, UsageError
-from pipeline.base.escaping import visible
-from pipeline.base.options import ArrowStream, RulesSource
-from pipeline.base.report_format import plain_date
-from pipeline.base.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.engine import compare as engine
-from pipeline.engine.batch_size import in_parts
+from pipeline.engine.frames import in_parts
 from pipeline.job.diagnosis import warnings_of
 from pipeline.job.manifest import Stopwatch
 from pipeline.job.preflight import preflight
 from pipeline.job.settings import Job
+from pipeline.job.shard import tables_of
 from pipeline.job.stages import write_tables
-from pipeline.publish.draft import draft_in_memory
-from pipeline.publish.rows import tables_of
-from pipeline.publish.writer import schema_of
 from pipeline.read.files.openers import python_object, require_rows
 from pipeline.read.files.units import Slice
 from pipeline.read.layout import Feed, Layout, check_layout
+from pipeline.read.options import ArrowStream
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import NO_ID, Origin, Part, numbered, to_batch
 from pipeline.read.records.reader import RecordReader
-from pipeline.rules.advice import idle_rules, require_secrets_found
-from pipeline.rules.book import Rulebook
-from pipeline.rules.effects import Effects
-from pipeline.rules.files import load_rules
+from pipeline.report.format import plain_date
+from pipeline.report.stores.store import draft_in_memory
+from pipeline.report.tables import DOCUMENTS, LEAVES, REJECTS
+from pipeline.report.writer import schema_of
+from pipeline.rules import RulesSource
+from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.effects import Effects, idle_rules, require_secrets_found
 from pipeline.rules.options import FILE_FIELDS
-from pipeline.workers.pools import LocalWorkers
+from pipeline.support.errors import RecordError, TwindiffWarning, UsageError
+from pipeline.support.formatting import visible
+from pipeline.support.workers import LocalWorkers
+from pipeline.syntax import pointers
 
 _FAULTS_SHOWN = 20
 _LONG_TABLE = dict.fromkeys(("doc_id", "path", "value", "type"), pl.String)

@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, create_model
 
-from pipeline.base.options import STANDARD_INPUT, Kind, Option
-from pipeline.base.report_format import plain_date
-from pipeline.base.storage import Location
-from pipeline.base.times import with_dates
 from pipeline.job.settings import RUN_OPTIONS
-from pipeline.rules.parsing import parse_file
-from pipeline.rules.validation import fault_in_words, refusal
+from pipeline.read.options import STANDARD_INPUT, Kind, Option
+from pipeline.report.format import plain_date
+from pipeline.rules.validation import fault_in_words, parse_file, refusal
 from pipeline.rules.values import Day, Strict, as_written
+from pipeline.support.storage import Location
+from pipeline.syntax.values import with_dates
 
 _PATHS = [name for name, option in RUN_OPTIONS.items() if option.kind in (Kind.PATH, Kind.PATHS)]
 _OF_PEERS = ("peers", "peers_by", "agreement")

@@ -7,7 +7,14 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from pipeline.base.report_format import (
+from pipeline import __version__
+from pipeline.job.counts import RunTally
+from pipeline.job.preflight import CheckedJob, pins_of, suspect_patterns
+from pipeline.job.summary import Summary, WorstPath
+from pipeline.read.files.finding import FeedFiles
+from pipeline.read.layout import Feed
+from pipeline.read.outcomes import Outcome
+from pipeline.report.format import (
     MOST_OWN_ARRAYS,
     ArrayNames,
     Counts,
@@ -15,20 +22,12 @@ from pipeline.base.report_format import (
     PeerTerms,
     date_folder,
 )
-from pipeline.base.version import VERSION
-from pipeline.base.vocabulary import STATUS_NAMES
-from pipeline.job.counts import RunTally
-from pipeline.job.preflight import CheckedJob
-from pipeline.job.secrets import pins_of, suspect_patterns
-from pipeline.job.summary import Summary, WorstPath
-from pipeline.publish.draft import Draft
-from pipeline.publish.writer import paths_by_drift
-from pipeline.read.files.finding import FeedFiles
-from pipeline.read.layout import Feed
-from pipeline.read.outcomes import Outcome
-from pipeline.rules.files import rules_hash, rules_in_force
+from pipeline.report.stores.store import Draft
+from pipeline.report.tables import STATUS_NAMES
+from pipeline.report.writer import paths_by_drift
+from pipeline.rules.book import rules_hash, rules_in_force
 from pipeline.rules.options import ArrayNaming
-from pipeline.secrets.rules import masked_rules
+from pipeline.secrets.labels import masked_rules
 
 _WORST_PATHS = 5
 _OF_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
@@ -95,7 +94,7 @@ def manifest_of(
     rules = msgspec.Raw(_ENCODER.encode(rules_in_force(checked.rules)))
     suspects = suspect_patterns(checked.rules, checked.secrets, tally.pairs.effects)
     return Manifest(
-        tool_version=VERSION,
+        tool_version=__version__,
         name=checked.job.name,
         run_id=summary.run_id,
         run_date=summary.run_date,

@@ -12,8 +12,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from pipeline.base.errors import UsageError
 from pipeline.job.summary import Summary
+from pipeline.support.errors import UsageError
 
 _OF_THE_LAST_RUN = "twindiff_last_run_"
 _COUNTS = {

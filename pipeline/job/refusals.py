@@ -4,27 +4,26 @@ import difflib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from pipeline.base.errors import SEE_INIT, TransientError, UsageError
-from pipeline.base.figures import counted, spelled
-from pipeline.base.report_format import DamagedDateError, is_published
-from pipeline.base.storage import Location
-from pipeline.base.tables import DOCUMENTS
-from pipeline.base.vocabulary import MASK
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.counts import RunTally
 from pipeline.job.diagnosis import TARGETS_AS_LAYERS, id_place
 from pipeline.job.preflight import CheckedJob
-from pipeline.publish.draft import Draft
-from pipeline.read.layout import Feed, Layout, id_parts
-from pipeline.read.outcomes import FeedTally
-from pipeline.read.records.headers import about_the_masked
-from pipeline.report.database import (
+from pipeline.query.database import (
     ReportFiles,
     explaining_failures,
     open_database,
     run_rows,
     table_rows,
 )
+from pipeline.read.layout import Feed, Layout, id_parts
+from pipeline.read.outcomes import FeedTally
+from pipeline.read.records.flat import about_the_masked
+from pipeline.report.format import DamagedDateError, is_published
+from pipeline.report.stores.store import Draft
+from pipeline.report.tables import DOCUMENTS, MASK
+from pipeline.support.errors import SEE_INIT, TransientError, UsageError
+from pipeline.support.formatting import counted, spelled
+from pipeline.support.storage import Location
 
 _FEWEST_LOST, _MOST_LOST_SHARE = 5, 0.1
 """A rerun may lack a few devices, as an export that is taken later does."""

@@ -5,15 +5,14 @@ from datetime import UTC, datetime
 
 import pyarrow as pa
 
-from pipeline.base.errors import TransientError
-from pipeline.base.storage import redact, s3_errors
 from pipeline.job.preflight import preflight, require_likely_date
 from pipeline.job.settings import Job
 from pipeline.job.summary import Summary
-from pipeline.publish.draft import temporary_draft
-from pipeline.publish.stores import store_at
-from pipeline.publish.stores.store import Store
-from pipeline.workers.pools import Progress, start_workers
+from pipeline.report.stores import store_at
+from pipeline.report.stores.store import Store, temporary_draft
+from pipeline.support.errors import TransientError
+from pipeline.support.storage import redact, s3_errors
+from pipeline.support.workers import Progress, start_workers
 
 
 def run(job: Job, *, progress: Progress | None = None) -> Summary:

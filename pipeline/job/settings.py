@@ -6,18 +6,10 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Annotated, Any, cast
 
-from pipeline.base.errors import SEE_INIT, UsageError
-from pipeline.base.options import (
-    STANDARD_INPUT,
-    ArrowStream,
-    Input,
-    Kind,
-    Option,
-    Path,
-    RulesSource,
-    options_of,
-)
 from pipeline.read.layout import Feed, Layout, check_layout
+from pipeline.read.options import STANDARD_INPUT, ArrowStream, Input, Kind, Option, Path, options_of
+from pipeline.rules import RulesSource
+from pipeline.support.errors import SEE_INIT, UsageError
 from pipeline.targets.settings import DEFAULT_AGREEMENT, WAYS_TO_A_TARGET, Peers, agreement_of
 
 Inputs = Input | Sequence[Input]

@@ -6,32 +6,32 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from pipeline.base.scratch_db import read_batches, scratch_db
-from pipeline.base.tables import DOCUMENTS, PEER_PATHS, Table
 from pipeline.job.counts import RunTally
-from pipeline.job.diagnosis import require_something_compared, warnings_of
+from pipeline.job.diagnosis import (
+    require_something_compared,
+    warnings_of,
+)
 from pipeline.job.manifest import Stopwatch, manifest_of, summary_of
 from pipeline.job.preflight import CheckedJob, require_same_fleet
 from pipeline.job.refusals import require_labels_found, require_no_loss, require_sound_feeds
-from pipeline.job.shard import ShardTask, compare_shard
+from pipeline.job.shard import ShardTask, compare_shard, documents_without_records
 from pipeline.job.summary import Summary
-from pipeline.publish.draft import Draft
-from pipeline.publish.rows import documents_without_records
-from pipeline.publish.stores.store import Store
-from pipeline.publish.writer import TableWriter, finish_tables
 from pipeline.read.files.finding import unchanged
 from pipeline.read.intake import take_in
-from pipeline.read.inventory.matching import Coverage, Inventory
+from pipeline.read.inventory import Coverage, Inventory
+from pipeline.read.pairing.batch import SpillFile, read_batches
 from pipeline.read.pairing.ids import settle_ids
-from pipeline.read.pairing.shard import Shard
-from pipeline.read.pairing.shuffle import make_shards
-from pipeline.read.pairing.spill import SpillFile
-from pipeline.rules.advice import require_secrets_found
-from pipeline.rules.files import pack_rules, rules_in_force
+from pipeline.read.pairing.shards import Shard, make_shards
+from pipeline.report.stores.store import Draft, Store
+from pipeline.report.tables import DOCUMENTS, PEER_PATHS, Table
+from pipeline.report.writer import TableWriter, finish_tables
+from pipeline.rules.book import pack_rules, rules_in_force
+from pipeline.rules.effects import require_secrets_found
+from pipeline.support.sql import scratch_db
+from pipeline.support.workers import Workers
 from pipeline.targets.layers.files import read_layers
 from pipeline.targets.layers.targets import LayeredTargets, stems_of_devices
 from pipeline.targets.source import TargetSource
-from pipeline.workers.pools import Workers
 
 _SILENT, _LAYERS = "silent", "layers"
 """Files in scratch space."""

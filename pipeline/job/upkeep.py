@@ -1,4 +1,7 @@
-"""Keeps a report up: stores its history, also for a stock DuckDB, and removes old dates."""
+"""Keeps a report up: stores its history, also for a stock DuckDB, and removes old dates.
+
+Writes the dates again that hold what has become secret since they ran.
+"""
 
 import errno
 import hashlib
@@ -6,17 +9,27 @@ import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import date
 from typing import NamedTuple
 
-from pipeline.base.errors import TransientError, TwindiffError
-from pipeline.base.figures import counted
-from pipeline.base.report_format import HISTORY, DamagedDateError, published_dates, today
-from pipeline.base.storage import Location, redact, s3_errors
-from pipeline.history.snapshot import Snapshot, read_report
+import msgspec
+
+from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History, Progress, sweep
-from pipeline.publish.stores import store_at
-from pipeline.publish.stores.store import Store
+from pipeline.report.format import (
+    HISTORY,
+    MANIFEST,
+    DamagedDateError,
+    published_dates,
+    read_manifest,
+    today,
+)
+from pipeline.report.stores import store_at
+from pipeline.report.stores.store import Store
+from pipeline.support.errors import TransientError, TwindiffError
+from pipeline.support.formatting import counted
+from pipeline.support.storage import Location, redact, s3_errors
 
 
 class Pruned(NamedTuple):
@@ -76,7 +89,7 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
 def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> str:
     """Stores the history first: in the report or, if that cannot be written, in the cache."""
     # A run comes through this module, and most do without DuckDB.
-    from pipeline.report.views import stock_sql
+    from pipeline.query.views import stock_sql
 
     store, cache = store_at(Snapshot.of(report).report), None
     try:
@@ -180,3 +193,49 @@ def _fill(cache: Location, report: Location) -> bool:
         if folder.parent() == cache:
             folder.remove_folder()
     return not history.is_stored()
+
+
+def scrub(report: Location, tell: Callable[[date, list[str]], None], *, dry_run: bool) -> None:
+    """Tells each date, once it is done, with the tables that held secrets.
+
+    A damaged date cannot be vouched for. It is raised, but only after all the others.
+    """
+    snapshot, store = Snapshot.of(report), store_at(report)
+    damage = []
+    # Each is a new `Run`, whose copies go when it does. Scratch space then holds one date.
+    for run in map(replace, snapshot.runs):
+        try:
+            if changed := _holding_secrets(run):
+                if not dry_run:
+                    _publish_masked(run, store)
+                tell(run.run_date, changed)
+        except DamagedDateError as error:
+            if run.manifest and read_manifest(report, run.run_date) != run.manifest:
+                raise TransientError(f"{report} changed while it was read; try again") from None
+            damage.append(error)
+    if not dry_run:
+        # Killed runs have left their input, and a killed scrub the files that it had replaced.
+        store.sweep()
+        refresh(store)
+    if damage:
+        raise damage[0]
+
+
+def _holding_secrets(run: Run) -> list[str]:
+    if run.manifest is None:
+        raise run.damage(MANIFEST)
+    if not run.may_be_exposed:
+        return []
+    tables = [table for table in run.tables if any(map(run.masked.copy_of, run.files_of(table)))]
+    return tables + ["manifest"] * (run.masked.manifest().rules != run.manifest.rules)
+
+
+def _publish_masked(run: Run, store: Store) -> None:
+    """It is published as a rerun is, with new names for its files."""
+    manifest, names = run.masked.manifest(), []
+    with store.draft(run.run_date, shared=False) as draft:
+        for number, name in enumerate(run.files):
+            names.append(draft.file_named(name.partition("/")[0], number))
+            run.file(name).copy_to(draft.folder / names[-1])
+        masked = msgspec.structs.replace(manifest, run_id=draft.run_id, files=names)
+        store.publish(draft, masked, instead_of=manifest.run_id)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from datetime import date
 from itertools import combinations
 
-from pipeline.base.figures import counted, look_alike, spelled
-from pipeline.report.date_reader import Row
-from pipeline.report.questions import Digest
+from pipeline.query.date_reader import Row
+from pipeline.query.questions import Digest
+from pipeline.support.formatting import counted, look_alike, spelled
 
 
 class Quoted(str):

@@ -1,22 +1,35 @@
-"""The first pass over the input: validates every record, and stores it in a spill file."""
+"""The first pass over the input: validates every record, and stores it in a spill file.
+
+Decides to which of a run's feeds `--records-at` applies.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
-from pipeline.base.errors import RecordError, TransientError
-from pipeline.base.storage import Location
-from pipeline.read.files.envelopes import with_envelopes
-from pipeline.read.files.units import BATCH_BYTES, Chunk, Format, InputFile, Slice, cut, reading
-from pipeline.read.layout import Feed, Layout
+from pipeline.read.files.units import (
+    BATCH_BYTES,
+    NO_RECORDS,
+    Chunk,
+    Format,
+    InputFile,
+    Slice,
+    cut,
+    reading,
+)
+from pipeline.read.layout import Envelope, Feed, Layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.batch import Origin, Part
-from pipeline.read.pairing.spill import SpillFile, SpillWriter
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.pairing.batch import Origin, Part, SpillFile, SpillWriter
+from pipeline.read.records.addresses import Addresses, Wanted
+from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import Record, RecordReader
-from pipeline.workers.pools import Workers
+from pipeline.support.errors import SEE_INIT, RecordError, TransientError, TwindiffError, UsageError
+from pipeline.support.storage import Location
+from pipeline.support.workers import Workers
+from pipeline.syntax import pointers
 
 SMALLEST_TASK, LARGEST_TASK = 1 << 20, 8 * BATCH_BYTES
 _TASKS_A_WORKER = 4
@@ -154,3 +167,55 @@ def _only_record(file: InputFile, format_: Format, wanted: Wanted) -> Members | 
         return format_.read_whole(file, wanted)
     except RecordError as fault:
         return fault.bare()
+
+
+_FILES_LOOKED_AT = 8
+
+Feeds = Mapping[Feed, Sequence[InputFile]]
+
+
+def with_envelopes(feeds: Feeds, layout: Layout) -> Feeds:
+    """In a feed that has the pointer, a value that lacks it, as an error does, is a reject."""
+    if layout.records_at is None:
+        envelope = PRESETS[layout.preset].envelope if layout.preset else None
+        return (
+            {feed: _within(envelope, files) for feed, files in feeds.items()} if envelope else feeds
+        )
+    envelope = Envelope(pointers.parse(layout.records_at))
+    wrapped = {feed: _within(envelope, files) for feed, files in feeds.items()}
+    having = {
+        feed: files
+        for feed, files in wrapped.items()
+        if any(file.envelope for file in files)
+        and (len(feeds) == 1 or _has_records(files, layout, feed))
+    }
+    if not having:
+        raise UsageError(
+            f"no file of JSON or YAML has records at --records-at {layout.records_at!r}; {SEE_INIT}"
+        )
+    return {**feeds, **having}
+
+
+def _within(envelope: Envelope, files: Sequence[InputFile]) -> list[InputFile]:
+    return [
+        replace(file, envelope=envelope)
+        if file.format.has_envelopes and file.doc_id is None
+        else file
+        for file in files
+    ]
+
+
+def _has_records(files: Sequence[InputFile], layout: Layout, feed: Feed) -> bool:
+    """Any object has members at the root. They are records if most are objects, and none the id."""
+    wanted, lacking, lead = Addresses(layout, feed).wanted, 0, []
+    for file in [file for file in files if file.envelope][:_FILES_LOOKED_AT]:
+        # The run itself says what is wrong with a damaged file.
+        with suppress(TwindiffError), reading(file):
+            chunks = file.format.for_run(layout, FeedTally()).read(Slice(file), wanted)
+            if chunk := next((chunk for chunk in chunks if chunk.entries), None):
+                if not wanted.ids.isdisjoint(chunk.keys.values()):
+                    return False
+                entries = [entry for _, entry in chunk.entries if entry is not NO_RECORDS]
+                lacking += len(chunk.entries) - len(entries)
+                lead += [-1 if isinstance(entry, RecordError) else 1 for entry in entries]
+    return sum(lead) > 0 or not (lead or lacking)

@@ -7,13 +7,12 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Annotated, Literal, NamedTuple, get_args
 
-from pipeline.base import pointers
-from pipeline.base.canonical import EXACT, exact_number
-from pipeline.base.errors import UsageError
-from pipeline.base.options import Kind, Option, options_of
-from pipeline.base.pointers import Pointer
-from pipeline.base.times import seconds_at_offset, seconds_since_1970
-from pipeline.base.yaml_text import VERSIONS
+from pipeline.read.options import Kind, Option, options_of
+from pipeline.support.errors import UsageError
+from pipeline.syntax import pointers
+from pipeline.syntax.pointers import Pointer
+from pipeline.syntax.values import EXACT, exact_number, seconds_at_offset, seconds_since_1970
+from pipeline.syntax.yaml_text import VERSIONS
 
 Feed = Literal["pairs", "target", "observed"]
 PresetName = Literal["aws-shadow", "azure-twin", "ditto", "kubernetes"]

@@ -1,15 +1,56 @@
-"""What can become of a record, and what was counted and noticed in one feed."""
+"""What a task counted and noticed. Tallies add up, and stay small whatever the input.
+
+What can become of a record, and what was counted and noticed in one feed.
+"""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from enum import StrEnum, auto
+from itertools import islice
 from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from pipeline.base.errors import RecordError
-from pipeline.base.tally import Names, Tally
-from pipeline.base.vocabulary import Reason
+from pipeline.support.errors import Reason, RecordError
+
+_NAMES_KEPT = 40
+_LONGEST_NAME = 300
+
+
+class Names:
+    """The first few distinct names, in the order in which they were seen."""
+
+    def __init__(self, most: int = _NAMES_KEPT) -> None:
+        self._most = most
+        self._names: dict[str, None] = {}
+
+    def __iadd__(self, names: Iterable[str]) -> Self:
+        if len(self._names) < self._most:
+            self._names.update((name[:_LONGEST_NAME], None) for name in islice(names, self._most))
+        return self
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@dataclass
+class Tally:
+    """`+=` adds field by field: numbers, counters, `Names` and tallies add up, and sets unite."""
+
+    def __iadd__(self, other: Self) -> Self:
+        for name in (member.name for member in fields(self)):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if isinstance(mine, set):
+                mine |= theirs
+            else:
+                mine += theirs
+            setattr(self, name, mine)
+        return self
+
 
 DAYS_TO_GO_STALE = 7
 SCALARS_KEPT = 500

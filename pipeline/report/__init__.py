@@ -1,1 +1,1 @@
-"""The analysts' side. It reads the report, and knows nothing of the engine."""
+"""The report's format, what old dates lack of it, and how a run is published."""

@@ -5,18 +5,33 @@
 [Effect(rule='/pump/*', outcome=<Outcome.MATCHED_PATH: 'matched_path'>, count=6)]
 >>> batch.rules(Outcome.MATCHED_PATH), batch.rules(Outcome.APPLIED)
 ({'/pump/*'}, set())
+
+Names the parts of a rules file that did nothing, with the likely fix.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date
 from enum import StrEnum, auto
+from functools import cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from pipeline.rules.options import ArrayNaming
+from pipeline.report.format import DAYS_OF_NOTICE
+from pipeline.rules.checks import CHECKS
+from pipeline.rules.conditions.presence import Presence
+from pipeline.rules.meanings import KINDS
+from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
+from pipeline.rules.values import Listed, as_leaf
+from pipeline.rules.waivers import Waiver
+from pipeline.secrets.secrecy import Secrecy
+from pipeline.support.errors import UsageError
+from pipeline.support.formatting import counted
+from pipeline.syntax import pointers
+from pipeline.syntax.patterns import PatternSet, Place, likely_mends
 
 
 class Outcome(StrEnum):
@@ -92,3 +107,222 @@ class Effects:
 
     def rules(self, wanted: Outcome) -> set[Any]:
         return {rule for rule, outcome in self._counts if outcome == wanted}
+
+
+Thing = TypeVar("Thing")
+
+_MEMBERS_SHOWN = 8
+
+
+def idle_rules(
+    rules: Rules,
+    effects: Effects,
+    sample_paths: Callable[[], Iterable[str]],
+    run_date: date,
+    *,
+    of_a_fleet: bool = True,
+) -> list[str]:
+    """`sample_paths` gives some of the report's paths, among which to look for a likely fix.
+
+    Unless the `effects` are those of a whole fleet, an override or waiver for others is no mistake.
+    """
+    about_waivers = list(_about_waivers(rules, effects, run_date, of_a_fleet=of_a_fleet))
+    if not of_a_fleet:
+        rules = rules.model_copy(update={"overrides": []})
+    layers: list[Options] = [rules, *rules.overrides]
+    paths = cache(lambda: list(sample_paths()))
+    namings = _distinct(naming for layer in layers for naming in layer.arrays)
+    for_paths = Counter(pattern for layer in layers for pattern in layer.path_patterns())
+    # A string that is opened has no row. So the same pattern in another list matches nothing.
+    openers = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
+    for_paths -= Counter(one for one in openers if _has_opened(one, effects))
+    around = effects.rules(Outcome.MATCHED_CONTAINER)
+    for_paths -= Counter(
+        pattern
+        for _, policy in rules.policies()
+        for pattern in policy.container_patterns()
+        if pattern in around
+    )
+    for_paths -= Counter(rules.secret_fields_among(around))
+    for_arrays = _distinct(naming.field for naming in namings)
+    return [
+        *_unmatched(
+            [one for one in for_paths if not effects.has(one, Outcome.MATCHED_PATH)], "path", paths
+        ),
+        *_unmatched(
+            [one for one in for_arrays if not effects.has(one, Outcome.MATCHED_ARRAY)],
+            "array",
+            paths,
+        ),
+        *_idle_tolerances(rules, effects),
+        *_distinct(_idle_expectations(rules, effects)),
+        *(
+            _idle_naming(naming, paths())
+            for naming in namings
+            if naming.key is not None and _is_idle(naming, effects)
+        ),
+        *_distinct(_idle_spellings(rules, effects)),
+        *(
+            f"overrides[{index}] of the rules applied to no document"
+            for index in range(len(rules.overrides))
+            if not effects.has(f"overrides[{index}]", Outcome.MATCHED_DOCUMENT)
+        ),
+        *about_waivers,
+    ]
+
+
+def require_secrets_found(rules: Rules, effects: Effects) -> None:
+    """A misspelt pattern hides nothing, and a warning would come after the secret was shown."""
+    matched = effects.rules(Outcome.MATCHED_CONTAINER)
+    for mend, pattern in Secrecy(rules.secrets()).mends.items():
+        if mend in matched and pattern not in matched:
+            raise UsageError(
+                f"the pattern {pattern} of secret_fields matches no path; did you mean {mend}?"
+            )
+
+
+def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> Iterator[str]:
+    if not idle:
+        return
+    # An array has no row of its own, so a guess at one is tried on the rows below it.
+    below = "/*" if what == "array" else ""
+    guesses = {pattern: likely_mends(pattern, [""] if below else ["", "/*"]) for pattern in idle}
+    candidates = PatternSet(guess + below for found in guesses.values() for guess in found)
+    hits = {hit for path in paths() for hit in candidates.matching(path)}
+    spellings = {path.casefold(): path for path in paths()}
+    for pattern, found in guesses.items():
+        fix = next((guess for guess in found if guess + below in hits), None)
+        fix = fix or (None if below else spellings.get(pattern.casefold()))
+        hint = f"; did you mean {fix}?" if fix and fix != pattern else ""
+        yield f"the pattern {pattern} of the rules matched no {what}{hint}"
+
+
+def _idle_tolerances(rules: Rules, effects: Effects) -> Iterator[str]:
+    """An entry whose paths were all on one side only is not idle: the rows tell of that."""
+    types_met: defaultdict[object, list[str]] = defaultdict(list)
+    for row in effects:
+        if isinstance(row.outcome, TypesMet):
+            types_met[row.rule].append(" against ".join(_distinct(row.outcome)))
+    in_file = _entry_checks(rules)
+    for entry in _distinct(
+        [*in_file, *(check for o in rules.overrides for check in _entry_checks(o))]
+    ):
+        if effects.has(entry, Outcome.APPLIED) or not effects.has(
+            entry.field, Outcome.MATCHED_PATH
+        ):
+            continue
+        idle = f"the tolerance for {entry.field} never applied"
+        if types := types_met.get(entry):
+            yield f"{idle}: its values are {', '.join(sorted(types))}, and {entry.needs}"
+        elif not effects.has(entry, Outcome.CHOSEN) and entry in in_file:
+            yield f"{idle}: its paths are ignored, or won by other entries; see twindiff explain"
+
+
+def _entry_checks(options: Options) -> dict[EntryCheck, None]:
+    checks = (kind.chosen([entry], options, ()) for entry in options.tolerances for kind in CHECKS)
+    return {EntryCheck(check.field, check.needs): None for check in checks if check and check.field}
+
+
+def _idle_expectations(rules: Rules, effects: Effects) -> Iterator[str]:
+    for prefix, policy in rules.policies():
+        for field, entry in {entry.field: entry for entry in policy.expect}.items():
+            rule, idle = EntryOf("expect", field), f"the expectation for {field} never applied"
+            if effects.has(rule, Outcome.DOUBTED) and (caution := entry.kind.caution(entry)):
+                yield caution
+            if entry.wants_presence and not entry.is_required:
+                yield (
+                    f"present: true at {field} cannot see a path that both sides lack;"
+                    " end the pattern in the key to require, as in /disks/*/serial"
+                )
+            # `present` also acts on what lies in a container, which has no row in `effects`.
+            acts_below = entry.kind is Presence and not entry.is_required
+            has_matched = effects.has(field, Outcome.MATCHED_PATH, Outcome.MATCHED_CONTAINER)
+            if acts_below or effects.has(rule, Outcome.APPLIED) or not has_matched:
+                continue
+            if effects.has(rule, Outcome.CHOSEN):
+                yield f"{idle}: {entry.kind.needs}"
+            elif not prefix:
+                yield (
+                    f"{idle}: its paths hold containers, are ignored, or are won by other"
+                    " entries; see twindiff explain"
+                )
+
+
+def _about_waivers(
+    rules: Rules, effects: Effects, run_date: date, *, of_a_fleet: bool
+) -> Iterator[str]:
+    """`accept` may write thousands with one reason, so those that are alike share a warning."""
+    places = defaultdict[str, list[str]](list)
+    secrecy = Secrecy(rules.secrets())
+    for place, waiver, _ in rules.all_waivers():
+        has_matched = not of_a_fleet or effects.has(place, Outcome.MATCHED_DOCUMENT)
+        for remark in _remarks(waiver, secrecy, run_date, has_matched):
+            places[f"({waiver.reason}) {remark}"].append(place)
+    for text, (first, *others) in places.items():
+        yield f"{first} {text}" + (f", like {counted(len(others), 'other')}" if others else "")
+
+
+def _remarks(waiver: Waiver, secrecy: Secrecy, run_date: date, has_matched: bool) -> Iterator[str]:
+    days_left = ((waiver.until or date.max) - run_date).days
+    if days_left < 0:
+        yield f"ended on {waiver.until}"
+        return
+    if days_left <= DAYS_OF_NOTICE:
+        yield f"ends on {waiver.until}"
+    if not has_matched:
+        yield "matched no document"
+    for path, (type_, text) in waiver.pins():
+        if type_ in ("string", "number") and secrecy.hides(
+            Place(path), text if type_ == "string" else None
+        ):
+            yield "cannot be pinned to a secret; for that, write a waiver with fields and until"
+            return
+
+
+def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
+    arrays = PatternSet([naming.field], subtrees=False)
+    in_elements = (path for path in paths if arrays.matching(path.rsplit("/", 2)[0]))
+    found = Counter(pointers.parse(path)[-1] for path in in_elements)
+    keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN) if not name.isdigit())
+    key = " and ".join(map(repr, naming.members))
+    idle = f"no element of {naming.field} has a scalar at its key {key}"
+    if not paths:
+        return idle
+    return f"{idle}; " + (
+        f"its members are {keys}" if keys else "for arrays as for scalars, use unordered: true"
+    )
+
+
+def _idle_spellings(rules: Rules, effects: Effects) -> Iterator[str]:
+    is_idle = partial(_is_idle, effects=effects)
+    for prefix, policy in rules.policies():
+        for index, rewrite in enumerate(policy.rewrites):
+            if is_idle(rewrite):
+                what = "key" if rewrite.of_keys else "string"
+                yield f"{prefix}rewrites[{index}] changed no {what} at {rewrite.field}"
+        for entry in filter(is_idle, policy.compare_as):
+            yield (
+                f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"
+                f" like {KINDS[entry.kind].example}; rewrites can bring values to that form"
+            )
+        for default in filter(is_idle, policy.defaults):
+            yield (
+                f"the default for {default.field} never applied, as it is a"
+                f" {as_leaf(default.value)[0]} and the values there are not"
+            )
+        is_in_force = not prefix or effects.has(prefix.rstrip("."), Outcome.MATCHED_DOCUMENT)
+        for pattern in policy.json_strings if is_in_force else ():
+            if effects.has(pattern, Outcome.MATCHED_PATH) and not _has_opened(pattern, effects):
+                yield f"no string at {pattern} of json_strings holds a JSON object or array"
+
+
+def _is_idle(entry: object, effects: Effects) -> bool:
+    return effects.has(entry, Outcome.CHOSEN) and not effects.has(entry, Outcome.APPLIED)
+
+
+def _has_opened(pattern: str, effects: Effects) -> bool:
+    return effects.has(EntryOf(Listed.JSON, pattern), Outcome.APPLIED)
+
+
+def _distinct(things: Iterable[Thing]) -> list[Thing]:
+    return list(dict.fromkeys(things))

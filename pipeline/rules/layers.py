@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from pipeline.base.patterns import Patterns, literal_path, specificity
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import Listed
 from pipeline.secrets.defaults import is_secret_text
 from pipeline.secrets.secrecy import Secrecy
+from pipeline.syntax.patterns import Patterns, literal_path, specificity
 
 Entry = TypeVar("Entry", Tolerance, Expectation, ArrayNaming, Rewrite, CompareAs, Default)
 

@@ -11,7 +11,7 @@ from decimal import Decimal
 from functools import lru_cache, reduce
 from typing import Literal, NamedTuple
 
-from pipeline.base.canonical import EXACT, exact_number, plain_decimal
+from pipeline.syntax.values import EXACT, exact_number, plain_decimal
 
 Reader = Callable[[str], str | None]
 

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from pipeline.base.errors import UsageError
-from pipeline.base.patterns import REGEX, literal_path, parent_and_key
-from pipeline.base.pointers import escape, unescape
-from pipeline.base.report_format import Secrets
+from pipeline.report.format import Secrets
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions import CONDITIONS
 from pipeline.rules.conditions.condition import Condition
@@ -36,6 +33,9 @@ from pipeline.rules.values import (
     whole_number,
 )
 from pipeline.rules.waivers import PlacedWaiver, Waiver
+from pipeline.support.errors import UsageError
+from pipeline.syntax.patterns import REGEX, literal_path, parent_and_key
+from pipeline.syntax.pointers import escape, unescape
 
 RECORD_FIELDS = 2000
 FILE_FIELDS = 1_000_000

@@ -1,6 +1,6 @@
 """Follows the rules down a parsed document, for the code that reshapes or merges one.
 
->>> from pipeline.rules.files import load_rules
+>>> from pipeline.rules.book import load_rules
 >>> options = {"arrays": [{"field": "/env", "key": "name"}], "json_strings": ["/env/CFG/value"]}
 >>> book = Rulebook(load_rules(options, labels=()))
 >>> env = PathRules.of_root(book, book.ruleset(overrides=0)).member("env")
@@ -13,13 +13,12 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any, NamedTuple, Self
 
-from pipeline.base.canonical import canonical_string
-from pipeline.base.patterns import Place
-from pipeline.base.pointers import escape, unescape
-from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.rules.book import ANY_OTHER, TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
 from pipeline.rules.ruleset import Found, Ruleset
 from pipeline.rules.spellings import NewKeys, Rewrite
+from pipeline.syntax.patterns import Place
+from pipeline.syntax.pointers import escape, unescape
+from pipeline.syntax.values import MAX_DEPTH, canonical_string
 
 _SCALARS: frozenset[type] = frozenset(TYPE_OF_SCALAR)
 

@@ -4,8 +4,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from pipeline.base.patterns import ANY_DEPTH, ANY_PARENT, Patterns, literal_path, specificity
-from pipeline.base.vocabulary import MASK, Severity
+from pipeline.report.tables import MASK, Severity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
 from pipeline.rules.conditions.condition import Condition
@@ -14,6 +13,7 @@ from pipeline.rules.options import SCALARS, ArrayNaming, Expectation, Tolerance
 from pipeline.rules.spellings import AS_WRITTEN, CompareAs, Default, Rewrite, Spelling
 from pipeline.rules.values import COVERING, Listed, Unexpected
 from pipeline.secrets.secrecy import Cover, Hides
+from pipeline.syntax.patterns import ANY_DEPTH, ANY_PARENT, Patterns, literal_path, specificity
 
 _ALL_LISTS = frozenset(Listed)
 _GUARDING = frozenset({Listed.CRITICAL, Listed.CLOSED})

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 import polars as pl
 from pydantic import AfterValidator, Field, model_serializer, model_validator
 
-from pipeline.base import regexes
-from pipeline.base.canonical import element_name
 from pipeline.rules.meanings import KINDS, Kind
 from pipeline.rules.values import AnyScalar, Pattern, Strict
 from pipeline.secrets.defaults import is_secret_name
+from pipeline.syntax import regexes
+from pipeline.syntax.values import element_name
 
 if TYPE_CHECKING:
     _KindName = str

@@ -22,9 +22,9 @@ from pydantic import (
     WrapValidator,
 )
 
-from pipeline.base import regexes
-from pipeline.base.canonical import EXACT
-from pipeline.base.patterns import ANY_DEPTH, LONGEST_PATTERN, REGEX
+from pipeline.syntax import regexes
+from pipeline.syntax.patterns import ANY_DEPTH, LONGEST_PATTERN, REGEX
+from pipeline.syntax.values import EXACT
 
 Scalar = str | bool | Decimal | None
 Unexpected = bool | Literal["members"]

@@ -13,7 +13,7 @@ r"""What is secret with no rules at all: what is named like a secret, and text t
 import re
 from functools import cache
 
-from pipeline.base import regexes
+from pipeline.syntax import regexes
 
 _KINDS_OF_KEY = (
     "access|account|activation|admin|aes|api|app|apps|auth|authentication|authorization|client"

@@ -1,6 +1,6 @@
 """Masks a table of rows: those that the engine has just judged, or those of a stored file.
 
->>> from pipeline.base.report_format import Secrets
+>>> from pipeline.report.format import Secrets
 >>> rows = pl.DataFrame({"doc_id": "a", "path": ["/psk", "/hub"], "observed_value": ["x", "y"]})
 >>> known = Known("doc_id", hides=pl.Series([Hides.STRINGS_AND_NUMBERS, Hides.NOTHING]))
 >>> mask(rows, Secrecy(Secrets()), known)["observed_value"].to_list()
@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.vocabulary import MASK, SIDES
+from pipeline.report.tables import MASK, SIDES
 from pipeline.secrets.defaults import MAY_BE_NAMED, SECRET_TEXT, is_secret_name
 from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
 
@@ -110,7 +110,7 @@ def are_among(rows: pl.DataFrame, places: pl.DataFrame | None) -> pl.Series:
 def named_values(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
     """Takes distinct paths. Returns each `path` in a `value` with the `name` that is beside that.
 
-    >>> from pipeline.base.report_format import Secrets
+    >>> from pipeline.report.format import Secrets
     >>> paths = pl.Series(["/env/0/name", "/env/0/value", "/site/name", "/dial/value"])
     >>> named_values(paths, Secrecy(Secrets())).rows()
     [('/env/0/name', '/env/0/value')]

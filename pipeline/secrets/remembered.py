@@ -13,7 +13,7 @@ from functools import reduce
 
 import msgspec
 
-from pipeline.base.report_format import Manifest, Secrets
+from pipeline.report.format import Manifest, Secrets
 
 
 def carried_on(earlier: Secrets, later: Secrets) -> Secrets:

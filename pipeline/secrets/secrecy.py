@@ -21,8 +21,10 @@ from functools import cached_property, lru_cache
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.base import regexes
-from pipeline.base.patterns import (
+from pipeline.report.format import Secrets
+from pipeline.secrets.defaults import MAY_BE_NAMED, is_secret_name, is_secret_text
+from pipeline.syntax import regexes
+from pipeline.syntax.patterns import (
     ANY_DEPTH,
     REGEX,
     Branch,
@@ -33,10 +35,8 @@ from pipeline.base.patterns import (
     keys_of,
     likely_mends,
 )
-from pipeline.base.pointers import ancestors, escape, unescape
-from pipeline.base.report_format import Secrets
-from pipeline.base.vocabulary import MAX_DEPTH
-from pipeline.secrets.defaults import MAY_BE_NAMED, is_secret_name, is_secret_text
+from pipeline.syntax.pointers import ancestors, escape, unescape
+from pipeline.syntax.values import MAX_DEPTH
 
 if TYPE_CHECKING:
     import polars as pl

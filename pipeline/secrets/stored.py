@@ -7,9 +7,7 @@ from functools import cache
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.patterns import PatternSet, Place, first_use
-from pipeline.base.pointers import escape, unescape
-from pipeline.base.report_format import ArrayNames
+from pipeline.report.format import ArrayNames
 from pipeline.secrets.defaults import MAY_BE_A_VARIABLE, SECRET_TEXT
 from pipeline.secrets.masking import (
     FIGURES,
@@ -24,6 +22,8 @@ from pipeline.secrets.masking import (
     side_of,
 )
 from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
+from pipeline.syntax.patterns import PatternSet, Place, first_use
+from pipeline.syntax.pointers import escape, unescape
 
 _MAY_CHANGE = ["path", *VALUES, *FIGURES, "expected"]
 _READ = ["doc_id", "target_type", "observed_type", *_MAY_CHANGE]

@@ -14,12 +14,12 @@ from starlette.types import Receive, Scope, Send
 from x402.http.utils import encode_payment_required_header, encode_payment_response_header
 from x402.schemas import SettleResponse
 
-from pipeline.base.errors import RecordError, TransientError, TwindiffError, where_it_arose
-from pipeline.base.json_text import to_json
 from pipeline.serve.comparers import Comparers
 from pipeline.serve.facilitator import RefusedError
 from pipeline.serve.payment import MalformedPaymentError, Seller
 from pipeline.serve.schemas import ROUTE, Schema
+from pipeline.support.errors import RecordError, TransientError, TwindiffError, where_it_arose
+from pipeline.syntax.json_text import to_json
 
 MAX_BODY_BYTES = 4 << 20
 MOST_AT_ONCE = 64

@@ -16,15 +16,15 @@ from functools import cache
 from queue import SimpleQueue
 from typing import NamedTuple, Self
 
-from pipeline.base import patterns, regexes
-from pipeline.base.errors import RecordError, TwindiffError, where_it_arose
-from pipeline.base.escaping import visible
-from pipeline.base.json_text import to_json
-from pipeline.base.report_format import today
 from pipeline.job.diff import diff_request
 from pipeline.read.layout import Layout
-from pipeline.rules.files import rulebook_of
-from pipeline.workers.process import Call, Helper
+from pipeline.report.format import today
+from pipeline.rules.book import rulebook_of
+from pipeline.support.errors import RecordError, TwindiffError, where_it_arose
+from pipeline.support.formatting import visible
+from pipeline.support.workers import Call, Helper
+from pipeline.syntax import patterns, regexes
+from pipeline.syntax.json_text import to_json
 
 CPU_SECONDS = 5
 """2,000 leaves under 600 patterns take 0.1 s, or up to 2 s if all are regular expressions."""

@@ -26,10 +26,9 @@ from x402.schemas import (
     SettleResponse,
 )
 
-from pipeline.base.errors import TransientError, UsageError
-from pipeline.serve.credentials import Credentials
-from pipeline.serve.facilitator import Facilitator, RefusedError
+from pipeline.serve.facilitator import Credentials, Facilitator, RefusedError
 from pipeline.serve.schemas import DESCRIPTION, EXAMPLE, Schema, brief
+from pipeline.support.errors import TransientError, UsageError
 
 Identity = tuple[int, int]
 """A payer and a nonce. The token takes each once, however the payment around them is spelled."""

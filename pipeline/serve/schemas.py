@@ -2,12 +2,12 @@
 
 from typing import Any, get_args
 
-from pipeline.base import pointers
-from pipeline.base.tables import LEAVES, Column, Type
-from pipeline.base.version import VERSION
-from pipeline.base.vocabulary import SIDES, STATUS_NAMES, Reason
+from pipeline import __version__
 from pipeline.read.layout import Layout
+from pipeline.report.tables import LEAVES, SIDES, STATUS_NAMES, Column, Type
 from pipeline.rules.options import RecordOptions
+from pipeline.support.errors import Reason
+from pipeline.syntax import pointers
 
 Schema = dict[str, Any]
 
@@ -99,7 +99,7 @@ def openapi(layout: Layout, *, is_paid: bool) -> Schema:
     health = {"operationId": "health", "responses": {"200": {"description": "It is running."}}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "twindiff", "version": VERSION},
+        "info": {"title": "twindiff", "version": __version__},
         "paths": {ROUTE: {"post": compare}, "/health": {"get": health}},
     }
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from pipeline.base.errors import UsageError
-from pipeline.read.files.templates import Template
+from pipeline.read.files.walk import Template
+from pipeline.support.errors import UsageError
 
 FEWEST_PEERS = 5
 """In a smaller group, four fifths are all of it. So a device can stand out only from its past."""

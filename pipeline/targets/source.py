@@ -7,8 +7,8 @@ from datetime import date
 
 import pyarrow as pa
 
-from pipeline.base.tally import Tally
 from pipeline.engine.compare import ComparedBatch, compare
+from pipeline.read.outcomes import Tally
 from pipeline.rules.book import Rulebook
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from pipeline.advise.sample import MOST_RECORDS
+from pipeline.advise.init.sample import MOST_RECORDS
 from tests.read.test_inventory import parquet
 from tests.read.test_kubernetes import MANIFESTS, cluster
 from tests.support import SAMPLES, lines, query, write, write_lines

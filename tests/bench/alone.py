@@ -3,7 +3,7 @@
 import sys
 import time
 
-from pipeline.workers.process import become_a_worker, collect_garbage_seldom
+from pipeline.support.workers import become_a_worker, collect_garbage_seldom
 
 if __name__ == "__main__":
     started = time.perf_counter()

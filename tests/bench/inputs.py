@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import pipeline
-from pipeline.base.vocabulary import SIDES
+from pipeline.report.tables import SIDES
 from tests.bench import make_fleet
 from tests.support import nested_strings
 

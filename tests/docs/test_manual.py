@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 import pipeline
 from pipeline.cli import app
-from pipeline.report.views import meanings
+from pipeline.query.views import meanings
 from pipeline.rules.options import ArrayNaming, Expectation, Rules, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.waivers import Waiver

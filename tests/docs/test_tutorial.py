@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pipeline.base.report_format import today
+from pipeline.report.format import today
 from tests.support import ROOT, SAMPLES, write
 
 BIN = Path(sys.executable).parent

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.base.errors import RecordError
 from pipeline.read.files.formats.json import as_lines
 from pipeline.read.records.raw import parse_record
+from pipeline.support.errors import RecordError
 from tests import reference
 from tests.engine import strategies
 from tests.engine.strategies import write

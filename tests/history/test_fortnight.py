@@ -9,7 +9,7 @@ from datetime import date
 import pytest
 
 import pipeline
-from pipeline.base.report_format import today
+from pipeline.report.format import today
 from tests.support import ROOT, pair, write_lines
 
 DAYS = range(1, 15)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline.base.report_format import today
+from pipeline.report.format import today
 from tests.history.model import Model, Night
 from tests.support import (
     ROOT,

@@ -15,9 +15,9 @@ import duckdb
 import pytest
 
 import pipeline
-from pipeline.base.report_format import today
-from pipeline.report.views import VIEWS
-from tests.job.test_secrets import RULES, assert_no_secret_in, device, everything_in
+from pipeline.query.views import VIEWS
+from pipeline.report.format import today
+from tests.secrets.test_secrets import RULES, assert_no_secret_in, device, everything_in
 from tests.support import (
     IS_THOROUGH,
     fleet,

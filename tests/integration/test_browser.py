@@ -14,7 +14,7 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 import pipeline
-from pipeline.base.figures import counted
+from pipeline.support.formatting import counted
 from tests.support import ROOT, fleet, pair, run_the_demo, unpacked, write, write_lines
 
 PHONE = {"width": 375, "height": 700}

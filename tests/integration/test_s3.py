@@ -13,12 +13,12 @@ import duckdb
 import pytest
 
 import pipeline
-from pipeline.base.report_format import today
-from pipeline.base.storage import Location
-from pipeline.publish.draft import new_run_id
-from pipeline.publish.stores import objects
+from pipeline.report.format import today
+from pipeline.report.stores import objects
+from pipeline.report.stores.store import new_run_id
+from pipeline.support.storage import Location
 from tests.integration.conftest import KEY, SECRET, free_ports
-from tests.job.test_secrets import assert_no_secret_in, everything_in
+from tests.secrets.test_secrets import assert_no_secret_in, everything_in
 from tests.support import FAULTS, SAMPLES, fleet, lines, pair, start, wait_until, write, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.base.report_format import today
+from pipeline.report.format import today
 from tests.support import ROOT, fleet, write, write_lines
 
 AIRFLOW = ROOT / ".venv-airflow/bin"

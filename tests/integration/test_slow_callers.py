@@ -1,8 +1,8 @@
 """The endpoint's real time limits, which take most of a minute to run out."""
 
 from pipeline.serve.app import MOST_BYTES_HELD, SECONDS_FOR_A_BODY
-from pipeline.serve.connections import SECONDS_TO_READ
 from pipeline.serve.schemas import EXAMPLE
+from pipeline.serve.server import SECONDS_TO_READ
 from tests.serve.slow_callers import KINDS, besiege
 from tests.serve.support import endpoint, with_long_rows
 

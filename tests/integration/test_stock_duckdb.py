@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.report.views import meanings
+from pipeline.query.views import meanings
 from tests.bench.inputs import released
-from tests.report.test_growing_reports import grow
+from tests.query.test_growing_reports import grow
 from tests.support import ROOT, TWINDIFF, fleet, write, write_lines
 
 COUNT = "SELECT count(*), count(DISTINCT COLUMNS(*)) FROM {}"

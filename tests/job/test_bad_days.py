@@ -2,7 +2,7 @@
 
 import gzip
 
-from pipeline.engine.explode import limits
+from pipeline.engine.explode import table
 from tests.support import fleet, lines, pair, write
 
 GOOD = pair("good", {"v": 1}, {"v": 1})
@@ -19,8 +19,8 @@ def test_a_line_that_swells_far_past_the_limit(run):
 
 
 def test_a_long_key_above_many_leaves(run, monkeypatch):
-    monkeypatch.setattr(limits, "BATCH_PATH_BYTES", 500_000)
-    monkeypatch.setattr(limits, "PAIR_PATH_BYTES", 1_000_000)
+    monkeypatch.setattr(table, "BATCH_PATH_BYTES", 500_000)
+    monkeypatch.setattr(table, "PAIR_PATH_BYTES", 1_000_000)
     sizes = {"a": 100, "b": 100, "c": 900, "d": 100}
     report = run([pair(name, {name * 4000: [0] * size}, {}) for name, size in sizes.items()])
     assert report.rejects() == [(3, "c", "too_large")]

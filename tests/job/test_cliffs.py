@@ -11,16 +11,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline.engine import batch_size, compare
-from pipeline.engine.explode import cutting, templates
+from pipeline.engine import compare, frames
+from pipeline.engine.explode import cutting, documents
 from pipeline.engine.judge import rows as judged_rows
 from pipeline.job import stages
-from pipeline.publish import writer
 from pipeline.read import intake
 from pipeline.read.files import streams
 from pipeline.read.files.units import BATCH_BYTES
-from pipeline.read.pairing import shuffle
-from pipeline.workers.pools import room_for_workers
+from pipeline.read.pairing import shards
+from pipeline.report import writer
+from pipeline.support.workers import room_for_workers
 from tests.bench.bad_days import parquet_pairs, small_then_large, wide_struct
 from tests.support import fleet, in_small_partitions, pair, write, write_lines
 
@@ -100,20 +100,20 @@ def test_a_golden_target_is_cut_once_for_all_its_devices(run, watch):
 @pytest.mark.parametrize("observed", [lambda _: {}, lambda number: {f"own{number}": 1}])
 def test_a_batch_whose_rows_outgrow_it_is_compared_in_parts(run, watch, monkeypatch, observed):
     monkeypatch.setattr(judged_rows, "MOST_ROWS", 50_000)
-    monkeypatch.setattr(templates, "MOST_SHAPE_BYTES", 500_000)
+    monkeypatch.setattr(documents, "MOST_SHAPE_BYTES", 500_000)
     sizes = watch(compare, "judge", lambda *_, result: len(result.rows))
     joined = watch(compare, "join", lambda _, result: len(result))
     report = run(**golden(40, observed), rules={"max_fields": 10_000})
     assert report.rows("documents", "count(*)", "missing_in_observed = 5000") == [(40,)]
-    assert max(*sizes, *joined) <= 50_000 < batch_size.MOST_ROWS
+    assert max(*sizes, *joined) <= 50_000 < frames.MOST_ROWS
 
 
 def test_a_shuffle_of_many_shards_takes_several_passes_and_few_pieces(run, watch, monkeypatch):
     monkeypatch.setattr(intake, "SMALLEST_TASK", 1)
     monkeypatch.setattr(intake, "LARGEST_TASK", 1000)
-    monkeypatch.setattr(shuffle, "TARGET_BYTES", 1000)
-    monkeypatch.setattr(shuffle, "MOST_WAYS", 4)
-    pieces = watch(shuffle, "Piece", lambda file, *_, result: Path(file.path).name)
+    monkeypatch.setattr(shards, "TARGET_BYTES", 1000)
+    monkeypatch.setattr(shards, "MOST_WAYS", 4)
+    pieces = watch(shards, "Piece", lambda file, *_, result: Path(file.path).name)
     order = [number * 37 % 800 for number in range(800)]
     report = run(
         target=write_lines("t.jsonl", ({"doc_id": n, "v": f"v{n}", "s": n} for n in range(800))),

@@ -10,9 +10,9 @@ import typer.main
 from prometheus_client.parser import text_string_to_metric_families
 
 import pipeline
-from pipeline.base.report_format import today
 from pipeline.cli import app
 from pipeline.job.job_file import JobFile
+from pipeline.report.format import today
 from tests.support import Report, fleet, pair, write, write_lines
 
 YAML = """\

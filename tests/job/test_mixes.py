@@ -11,8 +11,8 @@ from typing import NamedTuple
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pipeline.base.figures import counted
-from tests.job.test_secrets import everything_in
+from pipeline.support.formatting import counted
+from tests.secrets.test_secrets import everything_in
 from tests.support import write, write_lines
 
 FORMS = ("pairs", "feeds", "preset", "layers", "peers")

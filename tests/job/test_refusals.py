@@ -9,7 +9,7 @@ import pytest
 
 import pipeline
 from pipeline import TransientError, UsageError
-from pipeline.base.report_format import today
+from pipeline.report.format import today
 from tests.support import Report, fleet, pair, write, write_lines
 
 SAME = {"v": 1}, {"v": 1}

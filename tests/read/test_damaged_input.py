@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.base.errors import RecordError, TwindiffError
-from pipeline.base.storage import Location
 from pipeline.read.files.formats import FORMATS
 from pipeline.read.files.units import InputFile, Slice
 from pipeline.read.layout import Envelope
 from pipeline.read.records.addresses import Wanted
+from pipeline.support.errors import RecordError, TwindiffError
+from pipeline.support.storage import Location
 from tests.support import FAULTS, fleet, lines, pair, write
 
 TRICKY = ["", "}", "{", '"', "\\", "]", ",", ":", '{"doc_id": 1}', "é"]

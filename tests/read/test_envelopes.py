@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.read.files.formats.brackets import NO_RECORDS_LINE, as_lines
+from pipeline.read.files.formats.json import NO_RECORDS_LINE, as_lines
 from pipeline.read.layout import Envelope
 from tests.support import fleet, lines, pair, query, write, write_lines
 

@@ -13,10 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import UsageError
-from pipeline.base.vocabulary import MAX_RECORD_BYTES
-from pipeline.read.files.finding import OwnFiles, find_files
+from pipeline.read.files.finding import OwnFiles, Reading, find_files
 from pipeline.read.files.formats.csv import CsvTable
-from pipeline.read.files.names import Reading
+from pipeline.syntax.values import MAX_RECORD_BYTES
 from tests.read.test_inventory import parquet
 from tests.support import Report, fleet, lines, pair, start, write, write_lines
 

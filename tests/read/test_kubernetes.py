@@ -7,7 +7,7 @@ from base64 import b64encode
 import pytest
 
 import pipeline
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import query, write
 
 MANIFESTS = """\

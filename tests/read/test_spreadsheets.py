@@ -3,7 +3,7 @@
 import pytest
 
 import pipeline
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import fleet, write, write_lines
 
 TABLE = "Tag,Site,Bar\np1,Oslo,4\np2,Lyon,5\n"

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.report.views import meanings
-from tests.job.test_secrets import everything_in
+from pipeline.query.views import meanings
+from tests.secrets.test_secrets import everything_in
 from tests.support import IS_THOROUGH, ROOT, fleet, history_files, pair, query, write, write_lines
 
 REPORTS = ROOT / "tests/reports"

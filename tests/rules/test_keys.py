@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pipeline import UsageError
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import pair, query, write, write_lines
 
 PREFIXES = {"field": "/*", "keys": True, "match": "^[a-z-]+:", "to": ""}

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from pipeline.rules.meanings import KINDS
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import pair, query, write, write_lines
 
 PORTS = {

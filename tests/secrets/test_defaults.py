@@ -8,11 +8,11 @@ import polars as pl
 import pytest
 
 import pipeline
-from pipeline.base.report_format import Secrets
+from pipeline.report.format import Secrets
 from pipeline.secrets.defaults import is_secret_name
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.secrets.stored import StoredSecrecy
-from tests.job.test_secrets import NUMBER, assert_no_secret_in, everything_in
+from tests.secrets.test_secrets import NUMBER, assert_no_secret_in, everything_in
 from tests.support import ROOT, pair, query, write, write_lines
 
 SECRET_NAMES = [

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.base.report_format import today
-from pipeline.base.storage import Location
-from pipeline.job.scrub import scrub
-from pipeline.report.views import meanings
-from tests.job.test_secrets import assert_no_secret_in, everything_in
+from pipeline.job.upkeep import scrub
+from pipeline.query.views import meanings
+from pipeline.report.format import today
+from pipeline.support.storage import Location
+from tests.secrets.test_secrets import assert_no_secret_in, everything_in
 from tests.support import IS_THOROUGH, pair, query, write, write_lines
 
 DOOR = {"secret_fields": ["/door"]}

@@ -17,8 +17,8 @@ import pytest
 
 from pipeline.serve.app import MAX_BODY_BYTES, MOST_AT_ONCE, MOST_BYTES_HELD
 from pipeline.serve.comparers import MAX_ANSWER_BYTES
-from pipeline.serve.connections import MOST_CONNECTIONS
 from pipeline.serve.schemas import EXAMPLE, ROUTE
+from pipeline.serve.server import MOST_CONNECTIONS
 from tests.docs.test_manual import blocks
 from tests.engine.test_cases import CASES, POLICIES
 from tests.serve.support import endpoint, with_long_rows

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import query, write_lines
 from tests.targets.test_peers import deviations, devices, having
 

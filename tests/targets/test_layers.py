@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import UsageError
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import query, write, write_lines
 
 LABELS = {"role": "/role", "site": "/site"}

@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.targets.peers import majority
-from tests.job.test_secrets import everything_in
+from tests.secrets.test_secrets import everything_in
 from tests.support import write, write_lines
 
 AGREED = "path, agreed, target_value, agreeing, distinct_values"

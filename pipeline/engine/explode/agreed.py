@@ -11,12 +11,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.arrays.codes import Flags, Ints, starts_of
+from pipeline.engine.arrays import Flags, Ints, starts_of
 from pipeline.engine.batch_rules import MARKS, merged_marks
-from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNASKED
 from pipeline.engine.explode.table import Demands, LongTable
-from pipeline.engine.frames import TYPE, copy_groups
+from pipeline.engine.frames import MOST_ROWS, TYPE, copy_groups, require_room
 
 GROUP = "peer_group"
 """The column of a batch that has each pair's group, as a position in `Agreement.groups`."""

@@ -24,7 +24,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import (
+from pipeline.engine.arrays import (
     Flags,
     Ints,
     earlier_uses,
@@ -33,15 +33,15 @@ from pipeline.base.arrays.codes import (
     encode_rows,
     encode_together,
 )
-from pipeline.base.arrays.columns import TEXT, concat
-from pipeline.base.pointers import escape
-from pipeline.base.vocabulary import TYPE_NAMES, JsonType
 from pipeline.engine.batch_rules import WRITTEN, BatchRules
+from pipeline.engine.columns import TEXT, concat
+from pipeline.engine.explode.documents import Templates
 from pipeline.engine.explode.nodes import Nodes
-from pipeline.engine.explode.templates import Templates
 from pipeline.rules.book import Naming, Part
 from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.spellings import AS_WRITTEN
+from pipeline.syntax.pointers import escape
+from pipeline.syntax.values import TYPE_NAMES, JsonType
 
 _NO_SOURCE = -1
 _NO_KEY = -1

@@ -11,8 +11,6 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from pipeline.base.errors import RecordError
-from pipeline.base.vocabulary import SIDES, Status
 from pipeline.engine.frames import (
     STATUS,
     TYPE,
@@ -24,6 +22,7 @@ from pipeline.engine.frames import (
 )
 from pipeline.engine.judge.respelling import respelled, respelled_side
 from pipeline.engine.judge.rows import STATUS_BY_TYPES
+from pipeline.report.tables import SIDES, Status
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
@@ -37,6 +36,7 @@ from pipeline.rules.effects import (
 )
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.values import as_leaf
+from pipeline.support.errors import RecordError
 
 Checks = Sequence[Check | None]
 """One kind's check for each `rule_id`, or None where the kind does not apply."""

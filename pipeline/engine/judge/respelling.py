@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from pipeline.base.arrays.codes import encode_objects
-from pipeline.base.vocabulary import SIDES
+from pipeline.engine.arrays import encode_objects
 from pipeline.engine.frames import TYPE, written_over
+from pipeline.report.tables import SIDES
 from pipeline.rules.effects import Effect, chosen_and_applied
 from pipeline.rules.meanings import Kind
 from pipeline.rules.ruleset import Rule

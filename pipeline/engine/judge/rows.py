@@ -10,23 +10,24 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from pipeline.base.arrays.codes import Flags, Ints
-from pipeline.base.vocabulary import SIDES
+from pipeline.engine.arrays import Flags, Ints
 from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules
-from pipeline.engine.batch_size import MOST_ROWS, require_room
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNASKED
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import (
+    MOST_ROWS,
     STATUS,
     by_rule,
     copy_groups,
     count_by_rule,
     for_every_pair,
+    require_room,
     words,
 )
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
-from pipeline.engine.judge.required import Required
+from pipeline.engine.judge.expectations import Required
+from pipeline.report.tables import SIDES
 from pipeline.rules.book import Rulebook
 from pipeline.rules.effects import Effect, EntryCheck, Outcome
 from pipeline.rules.ruleset import Found, Rule, Ruleset

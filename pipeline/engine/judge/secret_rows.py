@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.arrays.codes import unpack
-from pipeline.base.vocabulary import SIDES
+from pipeline.engine.arrays import unpack
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import for_every_pair
+from pipeline.report.tables import SIDES
 from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import (

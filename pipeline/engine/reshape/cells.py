@@ -13,13 +13,13 @@ import msgspec
 import pyarrow as pa
 from msgspec import Raw
 
-from pipeline.base.json_text import WHOLE
-from pipeline.base.patterns import Place
-from pipeline.base.pointers import escape
-from pipeline.base.vocabulary import SIDES
 from pipeline.engine.batch_rules import BatchRules
+from pipeline.report.tables import SIDES
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.values import as_leaf
+from pipeline.syntax.json_text import WHOLE
+from pipeline.syntax.patterns import Place
+from pipeline.syntax.pointers import escape
 
 _NUMBER = re.compile(r"(?:\+|(-))?(?=[.,]?[0-9])0*([0-9]*)(?:([.,])([0-9]*))?([eE][+-]?[0-9]+)?")
 _TYPES = {Raw: ("number",), bool: ("boolean",)}

@@ -7,16 +7,30 @@ Each line is what one option makes of the line before:
     {"policy": {"allow": "get", "deny": null}}            json_strings: [/policy]
     {"policy": {"allow": "get"}}                          null_is_absent: true
     {"policy": {"allow": ["get"]}}                        {field: /policy/allow, lone: true}
+
+Pairs the objects and arrays in `unordered` arrays, which have no names and go by their numbers.
+
+The observed ones move to the places of their partners. A gap keeps the number of a target's element
+that has no partner:
+
+    target     [{"p": 80}, {"p": 443}, {"p": 22}]
+    observed   [{"p": 22}, {"p": 80}]
+    becomes    [{"p": 80}, ?, {"p": 22}]
 """
 
-from collections import Counter
-from itertools import repeat
+from collections import Counter, defaultdict
+from itertools import count, repeat
 from typing import Any
 
-from pipeline.base.errors import RecordError
-from pipeline.base.json_text import parsed, validated
+import msgspec
+from msgspec import Raw
+
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.spellings import NewKeys
+from pipeline.support.errors import RecordError
+from pipeline.syntax import regexes
+from pipeline.syntax.json_text import parsed, validated
+from pipeline.syntax.values import canonical_string, exact_number, plain_decimal
 
 
 class SameKeysError(Exception):
@@ -96,3 +110,87 @@ def _container_in(string: str) -> Any:
             raise RecursionError from None
         return None
     return parsed(text)
+
+
+GAP_ELEMENT = object()
+
+_SORTED = msgspec.json.Encoder(order="sorted")
+_MAY_HAVE_ANOTHER_SPELLING = r"\.[0-9]*0[,\]}]|[0-9][eE]|-0|[^\x00-\x7f]"
+"""JSON with no match has only plain numbers and ASCII, and so is canonical as it stands."""
+
+
+class Partners:
+    """A container of a target, ready to meet that of any number of observed documents."""
+
+    def __init__(self, target: Any, at: PathRules) -> None:
+        self._folds_case = bool(at.naming and at.naming.folds)
+        self._numbers = defaultdict[bytes, list[int]](list)
+        """The numbers of the elements, by their content."""
+        if at.is_unordered and isinstance(target, list):
+            containers = (element for element in target if type(element) in CONTAINERS)
+            for number, element in enumerate(containers):
+                self._numbers[_canonical_json(element, self._folds_case)].append(number)
+        self._at = at
+        self._below = {
+            segment: Partners(child, below)
+            for segment, child, below in (at.children(target) if at.is_unordered_below else ())
+            if (below.is_unordered or below.is_unordered_below) and type(child) in CONTAINERS
+        }
+
+    def pair_with(self, observed: Any) -> None:
+        """Takes the observed value at the same path, and moves the elements in it."""
+        if self._numbers and isinstance(observed, list):
+            observed[:] = self._in_order(observed)
+        if self._below and type(observed) in CONTAINERS:
+            for segment, child in self._at.segments(observed):
+                if segment in self._below:
+                    self._below[segment].pair_with(child)
+
+    def _in_order(self, observed: list[Any]) -> list[Any]:
+        """Each element meets an equal one, the rest meet in their order, and scalars stay put."""
+        by_number, others, uses = {}, [], defaultdict[bytes, int](int)
+        for element in observed:
+            if type(element) in CONTAINERS:
+                content = _canonical_json(element, self._folds_case)
+                if uses[content] < len(numbers := self._numbers.get(content, ())):
+                    by_number[numbers[uses[content]]] = element
+                    uses[content] += 1
+                else:
+                    others.append(element)
+        unused = (number for number in count() if number not in by_number)
+        by_number |= dict(zip(unused, others, strict=False))
+
+        ordered, numbers_in_order, last = [], iter(sorted(by_number)), -1
+        for element in observed:
+            if type(element) in CONTAINERS:
+                number = next(numbers_in_order)
+                ordered += [GAP_ELEMENT] * (number - last - 1) + [by_number[number]]
+                last = number
+            else:
+                ordered.append(element)
+        return ordered
+
+
+def _canonical_json(element: Any, folds_case: bool) -> bytes:
+    """Returns the same text for equal elements.
+
+    >>> _canonical_json({"b": Raw("4.50"), "a": "Up"}, folds_case=True)
+    b'{"a":"up","b":4.5}'
+    """
+    text = _SORTED.encode(element)
+    if folds_case or regexes.matcher(_MAY_HAVE_ANOTHER_SPELLING)(text.decode()):
+        return _SORTED.encode(_canonical(element, folds_case))
+    return text
+
+
+def _canonical(value: Any, folds_case: bool) -> Any:
+    if type(value) is str:
+        return canonical_string(value, folds_case)
+    if type(value) is Raw:
+        text = bytes(value).decode()
+        return value if exact_number(text) is None else Raw(plain_decimal(text))
+    if type(value) is dict:
+        return {key: _canonical(child, folds_case) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_canonical(child, folds_case) for child in value]
+    return value

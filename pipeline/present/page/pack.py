@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from pipeline.base.figures import excerpts, rounded, typed_sides
 from pipeline.history.titles import source_of
 from pipeline.present.sentences import sentence_of
-from pipeline.report.date_reader import DateReader
-from pipeline.report.questions import closed_problems
+from pipeline.query.date_reader import DateReader
+from pipeline.query.questions import closed_problems
+from pipeline.support.formatting import excerpts, rounded, typed_sides
 
 _MOST_ROWS = 400_000
 _LIKELY_TO_FIT = 150_000

@@ -1,9 +1,14 @@
-"""Fills the template with the digest, the worst of each kind and the packs, in bounded space."""
+"""Lays out the page's chart of the devices that conform, night by night.
+
+Fills the template with the digest, the worst of each kind and the packs, in bounded space.
+"""
 
 import base64
 import hashlib
+import math
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
 from importlib.resources import files
@@ -12,16 +17,71 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from pipeline.base import figures
-from pipeline.base.errors import UsageError
-from pipeline.base.storage import Location
-from pipeline.base.version import VERSION
+from pipeline import __version__
+from pipeline.history.standing import Standing
+from pipeline.history.tables import DEVICES, TOTALS
 from pipeline.present import sentences
 from pipeline.present.page.pack import ENDING, Packs, packs_of
-from pipeline.present.page.trend import chart_of
-from pipeline.report.connection import Warn
-from pipeline.report.date_reader import DateReader, Where, ask
-from pipeline.report.questions import digest_of, waivers_of
+from pipeline.query.connection import Warn
+from pipeline.query.date_reader import DateReader, Row, Where, ask
+from pipeline.query.questions import digest_of, waivers_of
+from pipeline.support import formatting
+from pipeline.support.errors import UsageError
+from pipeline.support.storage import Location
+
+_DATES = 90
+_DATE_TICKS = 5
+
+
+class Point(NamedTuple):
+    """Its places are percentages of the chart, so that its text keeps its size at any width."""
+
+    x: float
+    y: float
+    """The share of all known devices that conform. Silence lowers it."""
+    y_of_judged: float | None
+    """Their share of the judged. It rises when drifting devices go silent."""
+    run: Row
+
+
+def chart_of(reader: DateReader) -> dict[str, object]:
+    """Dates lie in proportion to time, so that a night with no run shows as a gap."""
+    runs = [run for run in _runs(reader) if run["known"]]
+    first = runs[0]["run_date"]
+    days = (runs[-1]["run_date"] - first).days
+    shortfall = 100 * (1 - min(run["conforming"] / run["known"] for run in runs))
+    step = next(step for step in (0.25, 0.5, 1, 2.5, 5, 10, 20) if 5 * step >= shortfall)
+    steps = min(math.floor(shortfall / step) + 1, round(100 / step))
+
+    def height(percent: float) -> float:
+        return round(100 * (100 - percent) / (steps * step), 1)
+
+    points = []
+    for run in runs:
+        x = round(100 * (run["run_date"] - first).days / days, 1) if days else 50
+        of_judged = height(100 * run["conforming"] / run["judged"]) if run["judged"] else None
+        points.append(Point(x, height(100 * run["conforming"] / run["known"]), of_judged, run))
+    date_ticks = [points[-1]]
+    for point in reversed(points):
+        if date_ticks[-1].x - point.x >= 100 / _DATE_TICKS:
+            date_ticks.append(point)
+    percents = (100 - number * step for number in range(steps + 1))
+    share_ticks = [(height(percent), percent) for percent in percents]
+    return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks}
+
+
+def _runs(reader: DateReader) -> Iterator[Row]:
+    """Yields the totals of each date, with the standing of the chosen devices."""
+    steps, counts = reader.steps[-_DATES:], defaultdict(list)
+    if reader.where:
+        devices = reader.chosen(f"({reader.state_rows(DEVICES, steps)})")
+        query = f"SELECT run_date, presence, conforms, count(*) FROM {devices} GROUP BY ALL"
+        for run_date, presence, conforms, count in reader.db.execute(query).fetchall():
+            counts[run_date].append((presence, conforms, count))
+    for run in reader.rows(f"FROM ({reader.state_rows(TOTALS, steps)}) ORDER BY run_date"):
+        run |= vars(Standing.of(counts[run["run_date"]])) if reader.where else {}
+        yield run | {"known": run["judged"] + run["not_judged"]}
+
 
 MAX_BYTES = 1_950_000
 _MOST_PROBLEMS = 5000
@@ -94,7 +154,7 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "style": Markup((folder / "page.css").read_text("utf-8")),
-        "version": VERSION,
+        "version": __version__,
     }
     template = _environment().get_template("page.html", globals=content)
 
@@ -115,11 +175,11 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "text": figures.spelled,
+        "text": formatting.spelled,
         "quoted": shlex.quote,
         "count": "{:,}".format,
-        "counted": figures.counted,
-        "percent": figures.percent,
+        "counted": formatting.counted,
+        "percent": formatting.percent,
         "sentence": sentences.sentence_of,
         "severity": sentences.severity_of,
         "news": partial(sentences.news_of, joined="newly affected"),

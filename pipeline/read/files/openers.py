@@ -17,13 +17,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.columns import TEXT
-from pipeline.base.errors import TransientError, UsageError, type_of
-from pipeline.base.options import ArrowStream
-from pipeline.base.storage import Location, redact
+from pipeline.engine.columns import TEXT
 from pipeline.read.files.formats import DEFAULT_FORMAT
 from pipeline.read.files.streams import Stream
 from pipeline.read.files.units import Format, InputFile
+from pipeline.read.options import ArrowStream
+from pipeline.support.errors import TransientError, UsageError, type_of
+from pipeline.support.storage import Location, redact
 
 if TYPE_CHECKING:
     from deltalake import DeltaTable

@@ -1,17 +1,245 @@
-"""Streams of Arrow batches: the one way by which rows come in, from a file, a table or a frame."""
+"""Arrow has several layouts for the same values. Here they become the few that the rest knows.
 
+Arrays are rebuilt by hand, as Arrow's casts of nested types cannot be trusted: they lose the
+elements of a list view, and refuse a null struct in a map if it has a required field.
+
+Arrow rows as records, whatever table they are of.
+
+Streams of Arrow batches: the one way by which rows come in, from a file, a table or a frame.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Raw
+from pyarrow import types
 
-from pipeline.base.errors import TransientError, UsageError, type_of
-from pipeline.base.options import ArrowStream
-from pipeline.read.files.arrow_layouts import with_usual_layouts
-from pipeline.read.files.arrow_rows import TEXT_TYPES, chunk_of, json_bytes_a_byte
-from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, Chunk, Format, Slice, evenly
+from pipeline.engine import columns
+from pipeline.engine.arrays import starts_of
+from pipeline.engine.columns import (
+    TEXT,
+    holds_variants,
+    is_shredded,
+    may_be_variant,
+    to_json,
+    variant_text,
+)
+from pipeline.read.files.units import (
+    BATCH_BYTES,
+    BATCH_RECORDS,
+    STRUCT_TO_JSON,
+    TOO_LARGE,
+    Chunk,
+    Format,
+    Slice,
+    evenly,
+)
+from pipeline.read.options import ArrowStream
 from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.flat import nested_columns
+from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
+from pipeline.support.errors import RecordError, TransientError, UsageError, type_of
+from pipeline.syntax.values import MAX_RECORD_BYTES
+
+_REFUSED = ("arrow.opaque", "pandas.period")
+"""What these store is not what they mean, so they keep their type until they are refused."""
+
+
+def with_usual_layouts(
+    batches: Iterable[pa.RecordBatch], wanted: Wanted
+) -> Iterator[pa.RecordBatch]:
+    """Takes batches of one schema. An unusual column that is not `wanted` becomes nulls."""
+    unusual: list[int] | None = None
+    for batch in batches:
+        if unusual is None:
+            unusual = [
+                index for index, type_ in enumerate(batch.schema.types) if _is_unusual(type_)
+            ]
+        for index in unusual:
+            name = batch.schema.field(index).name
+            column = _usual(batch[index]) if wanted.has(name) else pa.nulls(len(batch))
+            batch = batch.set_column(index, name, column)
+        yield batch
+
+
+def _is_unusual(type_: pa.DataType) -> bool:
+    """A string view counts too, as a slice of it would keep all the text of its batch."""
+    if types.is_dictionary(type_):
+        return _is_unusual(type_.value_type)
+    return (
+        isinstance(type_, pa.BaseExtensionType | pa.ListViewType | pa.LargeListViewType)
+        or types.is_string_view(type_)
+        or types.is_binary_view(type_)
+        or types.is_run_end_encoded(type_)
+        or any(_is_unusual(type_.field(index).type) for index in range(type_.num_fields))
+    )
+
+
+def _usual(array: pa.Array) -> pa.Array:
+    type_ = array.type
+    if types.is_string_view(type_) or types.is_binary_view(type_):
+        return array.cast(TEXT if types.is_string_view(type_) else pa.large_binary())
+    if not _is_unusual(type_) or types.is_union(type_):
+        return array
+    if isinstance(type_, pa.BaseExtensionType):
+        return _without_extension(array)
+    if types.is_dictionary(type_):
+        return pa.DictionaryArray.from_arrays(array.indices, _usual(array.dictionary))
+    if types.is_run_end_encoded(type_):
+        first, count = array.find_physical_offset(), array.find_physical_length()
+        rows = np.arange(array.offset, array.offset + len(array))
+        runs = np.searchsorted(array.run_ends.slice(first, count), rows, side="right")
+        return _usual(array.values.slice(first, count)).take(runs)
+    return with_children(array, _usual)
+
+
+def _without_extension(array: pa.Array) -> pa.Array:
+    """Returns what an extension type stores. JSON and UUIDs keep their types."""
+    type_ = array.type
+    # PostgreSQL's driver hands NUMERIC over as text, so that no digit is lost.
+    is_numeric = isinstance(type_, pa.OpaqueType) and type_.type_name == "numeric"
+    if is_numeric or isinstance(type_, pa.JsonType):
+        return pa.json_(TEXT).wrap_array(array.storage.cast(TEXT))
+    if isinstance(type_, pa.Bool8Type):
+        return pc.not_equal(array.storage, 0)
+    is_kept = isinstance(type_, pa.UuidType) or type_.extension_name in _REFUSED
+    return array if is_kept else _usual(array.storage)
+
+
+def with_children(array: pa.Array, changed: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Changes the fields of a struct, the keys and values of a map, or the elements of a list."""
+    is_null = array.is_null()
+    if types.is_struct(array.type):
+        children = [changed(array.field(index)) for index in range(array.type.num_fields)]
+        fields = [old.with_type(new.type) for old, new in zip(array.type, children, strict=True)]
+        return pa.StructArray.from_arrays(children, fields=fields, mask=is_null)
+    items, lengths = columns.children(array)
+    if types.is_map(array.type):
+        keys, values = map(changed, items.flatten())
+        return pa.MapArray.from_arrays(starts_of(lengths), keys, values, mask=is_null)
+    return pa.LargeListArray.from_arrays(starts_of(lengths), changed(items), mask=is_null)
+
+
+_NOT_READ = Raw(b"null")
+_MOST_FIELDS = 500
+"""The engine pays for each field of a struct in every batch, so wider ones go to it as text."""
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
+    arrays = _columns_of(batch, wanted, source)
+    is_large = batch.nbytes * json_bytes_a_byte(batch.schema) > MAX_RECORD_BYTES
+    sides = _sides_in_arrow(arrays, wanted, source) if keep_in_arrow and not is_large else None
+    values: dict[str, list[Any]] = {}
+    for name, array in arrays.items():
+        with _naming_the_column(name, array, source):
+            if sides and name in wanted.sides:
+                is_there = array.is_valid().to_pylist()
+                values[name] = [EMPTY_OBJECT if there else None for there in is_there]
+            elif name in wanted.sides and (text := _as_text(array)) is not None:
+                values[name] = [None if cell is None else Text(cell) for cell in text.to_pylist()]
+            elif wanted.has(name):
+                array.validate(full=True)
+                texts = to_json(array).cast(pa.large_binary()).to_pylist()
+                values[name] = [text and Raw(text) for text in texts]
+            else:
+                values[name] = [_NOT_READ] * len(batch)
+    records: list[Members] = [{} for _ in range(len(batch))]
+    for name, column in values.items():
+        for record, value in zip(records, column, strict=True):
+            if value is not None:
+                record[name] = value
+    entries = [_within_limit(record) for record in records] if is_large else records
+    return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), sides)
+
+
+def _columns_of(batch: pa.RecordBatch, wanted: Wanted, source: str) -> dict[str, pa.Array]:
+    uses = Counter(batch.schema.names)
+    if repeated := [name for name, count in uses.items() if count > 1 and wanted.has(name)]:
+        raise UsageError(f"{source}: two columns are named {repeated[0]!r}")
+    arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
+    try:
+        return nested_columns(arrays, wanted.nest) if wanted.nest else arrays
+    except RecordError as fault:
+        raise UsageError(f"{source}: {fault.message}") from None
+
+
+def json_bytes_a_byte(schema: pa.Schema) -> int:
+    """Returns about how much JSON a byte of such rows stands for. Structs leave out the keys."""
+    return STRUCT_TO_JSON if any(map(pa.types.is_nested, schema.types)) else 1
+
+
+def _sides_in_arrow(
+    arrays: dict[str, pa.Array], wanted: Wanted, source: str
+) -> tuple[pa.Array, ...] | None:
+    """Returns both sides if they are structs or maps, which the engine can take as they are."""
+    if len(wanted.sides) < 2 or wanted.others is None or not wanted.others.isdisjoint(wanted.sides):
+        return None
+    sides = tuple(arrays.get(name, pa.nulls(0)) for name in wanted.sides)
+    if not all(map(_holds_objects, (side.type for side in sides))):
+        return None
+    for name, side in zip(wanted.sides, sides, strict=True):
+        with _naming_the_column(name, side, source):
+            side.validate(full=True)
+            _require_readable(side.type)
+    return sides
+
+
+@contextmanager
+def _naming_the_column(name: str, array: pa.Array, source: str) -> Iterator[None]:
+    try:
+        yield
+    except (columns.UnreadableTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        # Arrow's own messages may quote a value.
+        cause = {
+            pa.ArrowInvalid: "its values are not valid for that type, as text that is not UTF-8",
+            pa.ArrowNotImplementedError: "it has no counterpart in JSON",
+        }.get(type(error), error)
+        raise UsageError(
+            f"{source}: cannot read the column {name!r} of type {array.type}: {cause}"
+        ) from None
+
+
+def _within_limit(record: Members) -> Members | RecordError:
+    return record if sum(map(len, record.values())) <= MAX_RECORD_BYTES else TOO_LARGE
+
+
+def _holds_objects(type_: pa.DataType) -> bool:
+    is_object = pa.types.is_struct(type_) or pa.types.is_map(type_)
+    return is_object and _field_count(type_) <= _MOST_FIELDS and _is_plain_data(type_)
+
+
+def _field_count(type_: pa.DataType) -> int:
+    return 1 + sum(_field_count(type_.field(index).type) for index in range(type_.num_fields))
+
+
+def _is_plain_data(type_: pa.DataType) -> bool:
+    """Embedded JSON has to be parsed, and dictionaries cannot change within a scratch file."""
+    if isinstance(type_, pa.JsonType) or may_be_variant(type_) or pa.types.is_dictionary(type_):
+        return False
+    return all(_is_plain_data(type_.field(index).type) for index in range(type_.num_fields))
+
+
+@lru_cache(maxsize=16)
+def _require_readable(type_: pa.DataType) -> None:
+    to_json(pa.nulls(0, type_))
+
+
+def _as_text(array: pa.Array) -> pa.Array | None:
+    """Writers that know no JSON type store a side as a string, and some as bare bytes."""
+    if isinstance(array.type, pa.JsonType):
+        array = array.storage
+    elif holds_variants(array) and not is_shredded(array.type):
+        array = variant_text(array)
+    return array.cast(pa.large_binary()) if array.type in TEXT_TYPES else None
+
 
 Mend = Callable[[pa.Field], pa.Field]
 """Returns the type that a column should be read as, or raises a `UsageError`."""

@@ -2,22 +2,30 @@
 
 Only keys pass through DuckDB, which spills them to disk if it must. Records themselves are read
 only where several are the latest of one id, to see whether they differ.
+
+Tells whether records of one id have the same content.
 """
 
-from collections.abc import Iterator, Sequence
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from itertools import chain
 from typing import TYPE_CHECKING
 
+import msgspec
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.scratch_db import load, scratch_db
-from pipeline.base.storage import Location
+from pipeline.engine.columns import as_json
 from pipeline.read.layout import NO_RANK, Layout, days_before, oldest_allowed
 from pipeline.read.outcomes import DAYS_TO_GO_STALE, Outcome
-from pipeline.read.pairing.digests import digests_of, in_one_spelling
-from pipeline.read.pairing.spill import SpillFile
+from pipeline.read.pairing.batch import SpillFile
 from pipeline.read.records.presets import has_manifests
+from pipeline.report.tables import SIDES
+from pipeline.support.sql import load, scratch_db
+from pipeline.support.storage import Location
+from pipeline.syntax.values import EXACT
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -204,3 +212,36 @@ def keys_of(files: Sequence[SpillFile]) -> Iterator[pa.Table]:
                 **{name: keys[name] for name in ("doc_id", "rank", "target_id", "size")},
             }
         ).filter(keys["doc_id"].is_valid())
+
+
+def _number(text: str) -> msgspec.Raw:
+    return msgspec.Raw(str(EXACT.normalize(Decimal(text))))
+
+
+_DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=msgspec.Raw)
+
+
+def digests_of(
+    file: SpillFile, wanted: pl.DataFrame, spelling: Callable[[bytes], bytes]
+) -> pa.Table:
+    """Adds to each wanted `row` of a file a `digest` of all that its verdict depends on."""
+    records = pa.concat_tables(file.batches()).take(wanted["row"].to_arrow())
+    texts = [as_json(records[side]) for side in SIDES] + [records["options"].fill_null(b"{}")]
+    columns = [map(spelling, column.to_pylist()) for column in texts]
+    columns += [records[name].to_pylist() for name in ("labels", "target_id", "refusals")]
+    contents = map(msgspec.msgpack.encode, zip(*columns, strict=True))
+    digests = pl.Series("digest", [hashlib.sha256(content).digest() for content in contents])
+    return wanted.with_columns(digests).to_arrow()
+
+
+def in_one_spelling(text: bytes) -> bytes:
+    """Spaces, escapes, the order of keys and the way a number is written do not count.
+
+    >>> in_one_spelling(b'{"b": 4.0, "a": "1"}') == in_one_spelling(b'{"a":"1","b":4}')
+    True
+    """
+    try:
+        return msgspec.json.encode(_DECODER.decode(text.decode()), order="sorted")
+    except (ValueError, ArithmeticError, RecursionError):
+        # The engine rejects such a record anyway.
+        return text

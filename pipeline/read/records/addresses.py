@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeline.base import pointers
-from pipeline.base.pointers import Pointer
-from pipeline.base.vocabulary import SIDES
 from pipeline.read.layout import Feed, Layout, goes_by_path, id_parts
 from pipeline.read.records import raw
-from pipeline.read.records.columns import columns_of
+from pipeline.read.records.flat import columns_of
 from pipeline.read.records.raw import Members
+from pipeline.report.tables import SIDES
 from pipeline.rules.options import Policy
+from pipeline.syntax import pointers
+from pipeline.syntax.pointers import Pointer
 
 _OPTIONS = frozenset(Policy.model_fields) | {"overrides", "not_secret"}
 """What is read of a record as its options. One that only a rules file may have then rejects it."""

@@ -9,10 +9,6 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from pipeline.base import pointers
-from pipeline.base.errors import RecordError
-from pipeline.base.pointers import Pointer
-from pipeline.base.vocabulary import SIDES
 from pipeline.read.layout import (
     KINDS,
     NO_RANK,
@@ -24,15 +20,16 @@ from pipeline.read.layout import (
     rank_of,
 )
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.records import bulk, raw
+from pipeline.read.records import raw
 from pipeline.read.records.addresses import Addresses
-from pipeline.read.records.columns import Columns
-from pipeline.read.records.headers import masked_unless_a_name
-from pipeline.read.records.nesting import nested_entries
+from pipeline.read.records.flat import Columns, masked_unless_a_name, nested_entries
 from pipeline.read.records.presets import PRESETS
-from pipeline.read.records.presets.preset import Preset, Refusals, Twin
-from pipeline.read.records.presets.things import twins_in
+from pipeline.read.records.presets.preset import Preset, Refusals, Twin, twins_in
 from pipeline.read.records.raw import EMPTY_OBJECT, Entries, Members, Value
+from pipeline.report.tables import SIDES
+from pipeline.support.errors import RecordError
+from pipeline.syntax import pointers
+from pipeline.syntax.pointers import Pointer
 
 _DEEPEST_SAMPLED = 4
 
@@ -147,12 +144,12 @@ class RecordReader:
         if self._preset or not at.id or set(map(type, things)) != {dict}:
             return None
         try:
-            strings = len(at.id) == 1 and bulk.all_names(bulk.at_each(things, at.id[0]))
+            strings = len(at.id) == 1 and raw.all_names(raw.at_each(things, at.id[0]))
             ids: Sequence[str | None] = strings or [at.id_in(thing) for thing in things]
             sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
         except RecordError:
             return None
-        if None in ids or not all(map(bulk.are_objects, sides.values())):
+        if None in ids or not all(map(raw.are_objects, sides.values())):
             return None
         if at.taken_out and not at.is_document:
             sides = {side: list(map(self._less_taken_out, found)) for side, found in sides.items()}
@@ -171,7 +168,7 @@ class RecordReader:
         columns = []
         for name, pointer in self._at.labels:
             try:
-                values = bulk.all_names(bulk.at_each(things, pointer))
+                values = raw.all_names(raw.at_each(things, pointer))
             except RecordError:
                 return False
             if values is None:
@@ -183,7 +180,7 @@ class RecordReader:
 
     def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
         if pointer is not None:
-            return bulk.at_each(things, pointer)
+            return raw.at_each(things, pointer)
         return [raw.without(thing, self._at.taken_out) for thing in things]
 
     def _less_taken_out(self, document: Raw) -> Raw:

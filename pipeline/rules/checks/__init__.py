@@ -2,8 +2,7 @@
 
 from pipeline.rules.checks.check import Check
 from pipeline.rules.checks.empties import Empties
-from pipeline.rules.checks.numbers import Numbers
-from pipeline.rules.checks.numeric_strings import NumericStrings
+from pipeline.rules.checks.numbers import Numbers, NumericStrings
 from pipeline.rules.checks.strings import Strings
 from pipeline.rules.checks.timestamps import Timestamps
 

@@ -1,6 +1,8 @@
 """Numbers agree within an absolute or a relative tolerance, in exact decimal arithmetic.
 
 Doubles judge nearly all rows. Those that rounding could turn are settled in `Decimal`.
+
+Under `numeric_strings`, a string that holds a JSON number is compared as that number.
 """
 
 import math
@@ -12,10 +14,10 @@ from typing import ClassVar, Self
 import polars as pl
 from pydantic import Field, model_validator
 
-from pipeline.base.canonical import EXACT, exact_number, plain_decimal
-from pipeline.base.errors import RecordError
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
 from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
+from pipeline.support.errors import RecordError
+from pipeline.syntax.values import EXACT, exact_number, plain_decimal
 
 BEYOND_A_DOUBLE = RecordError("too_large", "a compared number lies beyond the range of a double")
 
@@ -189,3 +191,34 @@ def _allowed(larger: pl.Expr) -> pl.Expr:
 
 def _may_have_underflowed(side: str) -> pl.Expr:
     return (pl.col(side) == 0) & (pl.col(f"{side}_value").str.len_bytes() >= len("1e-400"))
+
+
+JSON_NUMBER = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?$"
+
+
+def is_numeric(side: str) -> pl.Expr:
+    type_, value = pl.col(f"{side}_type"), pl.col(f"{side}_value")
+    return (type_ == "number") | ((type_ == "string") & value.str.contains(JSON_NUMBER))
+
+
+class NumericStrings(Numbers, frozen=True):
+    takes = is_numeric("target") & is_numeric("observed") & ~both_are("number")
+
+    @classmethod
+    def chosen(
+        cls, entries: Sequence[Members], options: Options, lists: Collection[Listed]
+    ) -> Self | None:
+        return super().chosen(entries, options, lists) if Listed.NUMERIC in lists else None
+
+    def settle(self, target: str, observed: str) -> Verdict:
+        """A hash such as `12e4567` reads as a number that is out of range, and is still itself."""
+        if target == observed and exact_number(target) is None:
+            return Verdict(agrees=True)
+        return super().settle(target, observed)
+
+    @staticmethod
+    def meanings(leaves: pl.DataFrame) -> pl.Series:
+        return plain_decimals(leaves, is_numeric("observed"))
+
+    def explain(self) -> tuple[str, str]:
+        return "in quotes", "a string that holds a number is compared as that number"

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import polars as pl
 from pydantic import Field
 
-from pipeline.base.canonical import canonical_string
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
 from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.syntax.values import canonical_string
 
 
 class Options(Strict):

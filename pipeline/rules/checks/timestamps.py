@@ -7,9 +7,9 @@ from typing import ClassVar, Self
 import polars as pl
 from pydantic import Field
 
-from pipeline.base.canonical import EXACT
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, both_are
 from pipeline.rules.values import Amount, Entry, Listed, Strict
+from pipeline.syntax.values import EXACT
 
 RFC_3339 = (
     r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?"

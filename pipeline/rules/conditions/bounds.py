@@ -13,8 +13,7 @@ import polars as pl
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from pipeline.rules.checks.check import OBSERVED, TARGET, Verdict
-from pipeline.rules.checks.numbers import Numbers, as_double, within_range
-from pipeline.rules.checks.numeric_strings import is_numeric
+from pipeline.rules.checks.numbers import Numbers, as_double, is_numeric, within_range
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
 from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict, exact

@@ -5,10 +5,11 @@ from typing import Any, ClassVar, Self
 
 import polars as pl
 
-from pipeline.base.vocabulary import TYPE_NAMES, Status
+from pipeline.report.tables import Status
 from pipeline.rules.checks.check import Check
 from pipeline.rules.spellings import AS_WRITTEN, Spelling
 from pipeline.rules.values import Listed
+from pipeline.syntax.values import TYPE_NAMES
 
 FROM_TARGET = "target"
 """The word that stands in an entry for the target's value at the path."""

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, Self
 import polars as pl
 from pydantic import AfterValidator, Field
 
-from pipeline.base import regexes
 from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.syntax import regexes
 
 _Regex = Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
 

@@ -12,14 +12,14 @@ from typing import Annotated, Self
 import polars as pl
 from pydantic import Field
 
-from pipeline.base.canonical import canonical_string, exact_number, plain_decimal
 from pipeline.rules.checks.check import OBSERVED, Verdict
-from pipeline.rules.checks.numeric_strings import JSON_NUMBER
+from pipeline.rules.checks.numbers import JSON_NUMBER
 from pipeline.rules.checks.strings import folds_case, is_ascii
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.meanings import Kind
 from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import FILE_ENTRIES, AnyScalar, Entry, Listed, Strict, as_json, as_leaf
+from pipeline.syntax.values import canonical_string, exact_number, plain_decimal
 
 _VALUES_SHOWN = 20
 

@@ -6,7 +6,7 @@ from typing import Self
 import polars as pl
 from pydantic import Field
 
-from pipeline.base.vocabulary import Status
+from pipeline.report.tables import Status
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict

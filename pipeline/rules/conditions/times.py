@@ -10,13 +10,12 @@ from typing import Annotated, Self
 import polars as pl
 from pydantic import BeforeValidator, Field, model_validator
 
-from pipeline.base.canonical import EXACT
-from pipeline.base.times import seconds_at_offset, seconds_since_1970
 from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.checks.timestamps import RFC_3339, nanoseconds_of
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.syntax.values import EXACT, seconds_at_offset, seconds_since_1970
 
 _DAY = len("2026-03-01")
 _EPOCH = date(1970, 1, 1)

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from pipeline.base.json_text import WHOLE
-from pipeline.base.pointers import escape
-from pipeline.base.vocabulary import MAX_DEPTH
 from pipeline.rules.book import Naming
 from pipeline.rules.path_rules import PathRules
+from pipeline.syntax.json_text import WHOLE
+from pipeline.syntax.pointers import escape
+from pipeline.syntax.values import MAX_DEPTH
 
 _DIRECTIVE = "$patch"
 _REPLACE = {_DIRECTIVE: "replace"}

@@ -12,23 +12,22 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.arrays.codes import Ints, encode_objects, encode_together, starts_of
-from pipeline.base.errors import RecordError, UsageError
-from pipeline.base.json_text import WHOLE, validated
-from pipeline.base.scratch_db import read_batches
-from pipeline.base.storage import Location
+from pipeline.engine.arrays import Ints, encode_objects, encode_together, starts_of
 from pipeline.engine.batch_rules import overrides_of
 from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.engine.explode.table import Demands
 from pipeline.engine.frames import words
-from pipeline.engine.judge.conformance import REMOVED
-from pipeline.read.files.templates import ID, Template
+from pipeline.engine.judge.verdicts import REMOVED
 from pipeline.read.files.units import BATCH_BYTES
-from pipeline.read.pairing.spill import SpillFile
+from pipeline.read.files.walk import ID, Template
+from pipeline.read.pairing.batch import SpillFile, read_batches
 from pipeline.read.records import raw
 from pipeline.rules.book import Overrides, Rulebook
 from pipeline.rules.path_rules import PathRules
-from pipeline.targets.layers.listing import Listing
+from pipeline.support.errors import RecordError, UsageError
+from pipeline.support.storage import Location
+from pipeline.syntax.json_text import WHOLE, validated
+from pipeline.targets.layers.files import Listing
 from pipeline.targets.layers.merging import (
     EMPTY,
     Node,

@@ -15,22 +15,19 @@ from typing import NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from pipeline.base.scratch_db import load, scratch_db
-from pipeline.base.sql_text import sql_file
-from pipeline.base.storage import Location
+from pipeline.query.database import Database
 from pipeline.read.pairing.batch import LABELS
-from pipeline.read.pairing.shard import Shard
-from pipeline.report.database import Database
+from pipeline.read.pairing.shards import Shard
+from pipeline.rules.book import rulebook_of
 from pipeline.rules.checks.numbers import Numbers
-from pipeline.rules.files import rulebook_of
-from pipeline.targets.peers.groups import AllGroups, Groups, find_groups
-from pipeline.targets.peers.holding import PLACE, Holding
-from pipeline.targets.peers.memory import Tonight, remember
-from pipeline.targets.peers.parts import Part, PartWriter
+from pipeline.support.sql import load, scratch_db, sql_file
+from pipeline.support.storage import Location
+from pipeline.support.workers import Workers
+from pipeline.targets.peers.groups import AllGroups, Groups, Part, PartWriter, find_groups
+from pipeline.targets.peers.memory import PLACE, Holding, Tonight, remember
 from pipeline.targets.peers.targets import AGREED, PeerTargets, Terms, WaivedTask, count_waived
 from pipeline.targets.peers.votes import PATH_VOTES, VALUE_VOTES, Turnout, VoteTask, count_votes
 from pipeline.targets.settings import FEWEST_PEERS, FEWEST_VOTERS, Peers
-from pipeline.workers.pools import Workers
 
 SHARE_BYTES = 16 << 20
 """Of input. DuckDB can spill the values of a few paths, but not all that it keeps for millions."""

@@ -15,12 +15,10 @@ from pipeline.engine.batch_rules import MARKS
 from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.shard import Shard, open_shard
-from pipeline.rules.book import Rulebook
+from pipeline.read.pairing.shards import Shard, open_shard
+from pipeline.rules.book import Rulebook, rulebook_of
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
-from pipeline.rules.files import rulebook_of
-from pipeline.targets.peers.groups import NO_GROUP, Group, Groups, label_of
-from pipeline.targets.peers.parts import Part
+from pipeline.targets.peers.groups import NO_GROUP, Group, Groups, Part, label_of
 from pipeline.targets.source import TargetSource, TargetTally
 
 PEERS = "peers"

@@ -12,26 +12,23 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.base.arrays.codes import Ints, encode_rows
-from pipeline.base.storage import Location
+from pipeline.engine.arrays import Ints, encode_rows
 from pipeline.engine.batch_rules import MARKS, BatchRules
-from pipeline.engine.batch_size import in_parts
 from pipeline.engine.compare import exploded
 from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import by_rule, codes_of, for_every_pair
+from pipeline.engine.frames import by_rule, codes_of, for_every_pair, in_parts
 from pipeline.engine.judge.checking import meanings_of
 from pipeline.engine.judge.secret_rows import hides_of, secret_elements, secret_values
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.shard import Shard, open_shard
-from pipeline.rules.book import Overrides, Rulebook
+from pipeline.read.pairing.shards import Shard, open_shard
+from pipeline.rules.book import Overrides, Rulebook, rulebook_of
 from pipeline.rules.checks.numbers import Numbers
-from pipeline.rules.files import rulebook_of
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import are_among, are_secret
-from pipeline.targets.peers.groups import Groups, leaves_of
-from pipeline.targets.peers.parts import Part, PartWriter
+from pipeline.support.storage import Location
+from pipeline.targets.peers.groups import Groups, Part, PartWriter, leaves_of
 from pipeline.targets.settings import FEWEST_VOTERS
 
 _PLACE = pa.schema({"group_id": pa.int32(), "path": pa.large_string()})

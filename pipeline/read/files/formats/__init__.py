@@ -1,8 +1,7 @@
 """The input formats. To add one, write its `Format` and list it here."""
 
 from pipeline.read.files.formats.csv import Csv
-from pipeline.read.files.formats.json import Json
-from pipeline.read.files.formats.jsonl import JsonLines
+from pipeline.read.files.formats.json import Json, JsonLines
 from pipeline.read.files.formats.parquet import Parquet
 from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.units import Format

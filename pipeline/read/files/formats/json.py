@@ -1,28 +1,204 @@
-"""A `.json` file: one record, an array or envelope of them, records end to end, or JSONL.
+r"""Finds the records in JSON text by its brackets, a block at a time, and gives each one a line.
+
+Only white space and the gaps between records change. The parser says whether a record is valid.
+
+>>> b"".join(as_lines(iter([b'[{"a":\n"},', b'{"}, {"b": 2}]'])))
+b'{"a":\r"},{"}\n {"b": 2}\n'
+>>> b"".join(as_lines(iter([b'{"n": 2, "hosts": {"a": {}, "b": {}}}']), Envelope(("hosts",))))
+b'"a": {}\n "b": {}\n'
+
+A `.json` file: one record, an array or envelope of them, records end to end, or JSONL.
 
 Where brackets alone part the records, a lost bracket or quote can make one piece of several. So a
 damaged piece is a reject only if it shows no sign of another record. Otherwise the run fails.
+
+JSON Lines: one record a line.
 """
 
 import io
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
-from typing import ClassVar
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, dropwhile, pairwise
+from typing import ClassVar, NamedTuple
 
-from pipeline.base.errors import RecordError
-from pipeline.base.vocabulary import MAX_RECORD_BYTES
-from pipeline.read.files.formats.brackets import (
-    NO_RECORDS_LINE,
-    UnbalancedError,
-    as_lines,
-    without_keys,
+import msgspec
+import numpy as np
+
+from pipeline.engine import lexer
+from pipeline.engine.arrays import Bytes, Ints
+from pipeline.read.files.units import (
+    NO_RECORDS,
+    Chunk,
+    Format,
+    InputFile,
+    Slice,
+    chunk_of_lines,
+    evenly,
+    one_record,
+    read_blocks,
+    whole_lines,
 )
-from pipeline.read.files.text import chunk_of_lines, one_record, read_blocks, whole_lines
-from pipeline.read.files.units import NO_RECORDS, Chunk, Format, InputFile, Slice
+from pipeline.read.layout import Envelope
 from pipeline.read.records.addresses import Wanted
 from pipeline.read.records.raw import Members, parse_record
+from pipeline.support.errors import RecordError
+from pipeline.syntax.values import MAX_PATH_BYTES, MAX_RECORD_BYTES
+
+NO_RECORDS_LINE = b"no records\n"
+"""Stands for a value that has nothing where its records should be."""
+
+_NEWLINE, _COMMA, _ARRAY = b"\n,["
+_CLOSES = dict(zip(b"]}", b"[{", strict=True))
+_KEY = re.compile(rb'\s*+("(?:[^"\\]++|\\.)*+")\s*+:')
+
+
+class UnbalancedError(Exception):
+    """A bracket or a quote has no partner, so the records after it cannot be told apart."""
+
+
+class _Block(NamedTuple):
+    text: Bytes
+    """With CR for LF: that is white space too, and just as wrong inside a string."""
+    marks: Ints
+    """The positions of the brackets and commas that are in no string."""
+    steps: Ints
+    """For each mark: 1 if it opens, -1 if it closes, and 0 for a comma."""
+    depths: Ints
+    """How many brackets are open after each mark."""
+
+
+def as_lines(blocks: Iterator[bytes], envelope: Envelope | None = None) -> Iterator[bytes]:
+    """With no envelope, the text is an array of records, or records one after another."""
+    stripped = (block.removeprefix(BOM_UTF8) for block in blocks)
+    first = next(dropwhile(lambda block: not block.strip(), stripped), b"")
+    marked, is_array = _marked(chain([first], blocks)), first.lstrip().startswith(b"[")
+    if envelope or is_array:
+        yield from _Unwrapper(envelope or Envelope(()), is_array=is_array).lines(marked)
+        return
+    for text, marks, steps, depths in marked:
+        yield np.insert(text, marks[(steps < 0) & (depths == 0)] + 1, _NEWLINE).tobytes()
+
+
+def without_keys(lines: bytes) -> tuple[dict[int, str], bytes]:
+    """Takes the keys off the lines that were members of an object. Returns them by line number."""
+    keys, values = {}, []
+    for number, line in enumerate(io.BytesIO(lines), start=1):
+        if key := _KEY.match(line):
+            with suppress(ValueError):
+                keys[number] = msgspec.json.decode(key[1])
+                # With no value after it, it must not pass for a blank line.
+                line = line if line[key.end() :].isspace() else line[key.end() :]
+        values.append(line)
+    return keys, b"".join(values) if keys else lines
+
+
+def _marked(blocks: Iterator[bytes]) -> Iterator[_Block]:
+    depth, context = 0, b""
+    for block in filter(None, blocks):
+        # The context reopens a string or an escape that the block before left open,
+        # and the two last bytes show whether this one does.
+        padded = np.frombuffer(context + block.replace(b"\n", b"\r") + b'" ', np.uint8)
+        quotes, backslash = lexer.masks(padded, lexer.is_quote, lexer.is_backslash)
+        in_string = lexer.strings(quotes, lexer.positions(backslash))
+        is_inside = np.unpackbits(in_string, count=len(padded)).view(np.bool_)
+        text, is_outside = padded[len(context) : -2], ~is_inside[len(context) : -2]
+        context = (b'"\\' if is_inside[-1] else b'"') if is_inside[-3] else b""
+        # Setting this bit turns square brackets into braces.
+        opens, closes = ((text | 0x20) == brace for brace in b"{}")
+        marks = np.flatnonzero((opens | closes | (text == _COMMA)) & is_outside)
+        steps = opens[marks].view(np.int8) - closes[marks].view(np.int8)
+        depths = depth + np.cumsum(steps)
+        depth = int(depths[-1]) if len(depths) else depth
+        yield _Block(text, marks, steps, depths)
+
+
+@dataclass
+class _Container:
+    bracket: int
+    is_on_the_way: bool
+    commas: int = 0
+
+
+class _Unwrapper:
+    """Python looks at the few marks of the envelope. Those within its records are left to NumPy."""
+
+    def __init__(self, envelope: Envelope, *, is_array: bool) -> None:
+        self._envelope = envelope
+        self._top = int(is_array and envelope.is_in_each_element)
+        """How many brackets are open between two envelopes."""
+        self._inner = self._top + len(envelope.pointer) + 1
+        """How many are open between two records."""
+        self._open: list[_Container] = []
+        self._gap = b""
+        """The text since the last mark, which before a bracket is its key."""
+        self._unfit: bytearray | None = None
+        """The envelope so far, until its records are found."""
+
+    def lines(self, blocks: Iterator[_Block]) -> Iterator[bytes]:
+        for block in blocks:
+            pieces: list[bytes] = []
+            try:
+                pieces.extend(self._pieces(block))
+            finally:
+                # The records before a fault show where it is.
+                yield b"".join(pieces)
+        if self._open:
+            raise UnbalancedError
+        yield self._stray_text()
+
+    def _pieces(self, block: _Block) -> Iterator[bytes]:
+        text, parted = block.text.tobytes(), block.text.copy()
+        parted[block.marks[(block.steps == 0) & (block.depths == self._inner)]] = _NEWLINE
+        start = 0
+        for stop in [*block.marks[block.depths - (block.steps > 0) < self._inner].tolist(), None]:
+            if len(self._open) == self._inner and self._open[-1].is_on_the_way:
+                yield parted[start:stop].tobytes() + (b"" if stop is None else b"\n")
+            else:
+                self._gap = (self._gap + text[start:stop]).lstrip()[: 2 * MAX_PATH_BYTES]
+            end = len(text) if stop is None else stop + 1
+            if self._unfit is not None and len(self._unfit) <= MAX_RECORD_BYTES:
+                self._unfit += text[start:end]
+            if stop is not None:
+                yield from self._take(text[stop])
+            start = end
+
+    def _take(self, mark: int) -> Iterator[bytes]:
+        if len(self._open) <= self._top:
+            yield self._stray_text()
+        gap, self._gap = self._gap, b""
+        if mark in _CLOSES:
+            if not self._open or self._open.pop().bracket != _CLOSES[mark]:
+                raise UnbalancedError
+            if len(self._open) == self._top and self._unfit is not None:
+                yield bytes(self._unfit) + b"\n" if self._envelope.is_optional else NO_RECORDS_LINE
+                self._unfit = None
+        elif mark != _COMMA:
+            if len(self._open) == self._top:
+                self._unfit = bytearray([mark])
+            self._open.append(_Container(mark, self._leads_on(gap)))
+            if len(self._open) == self._inner and self._open[-1].is_on_the_way:
+                self._unfit = None
+        elif self._open:
+            self._open[-1].commas += 1
+
+    def _stray_text(self) -> bytes:
+        """Text between two values is a bad record. With a quote, it may be the rest of many."""
+        if b'"' in self._gap:
+            raise UnbalancedError
+        return self._gap and self._gap + b"\n"
+
+    def _leads_on(self, gap: bytes) -> bool:
+        """Whether the container that opens after this gap is the next on the way to the records."""
+        if len(self._open) <= self._top:
+            return True
+        parent, step = self._open[-1], self._envelope.pointer[len(self._open) - self._top - 1]
+        if parent.bracket == _ARRAY:
+            return parent.is_on_the_way and str(parent.commas) == step
+        return parent.is_on_the_way and without_keys(gap + b"{}")[0].get(1) == step
+
 
 _LINES_LOOKED_AT = 16
 _STARTS_AN_ARRAY = re.compile(rb"\s*\[\s*(\{|$)")
@@ -153,3 +329,17 @@ def _is_record(line: bytes) -> bool:
     except RecordError:
         return False
     return True
+
+
+class JsonLines(Json):
+    name = "jsonl"
+    extensions = ("jsonl", "ndjson")
+
+    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+        if slice_.file.envelope:
+            return super().read(slice_, wanted)
+        blocks = whole_lines(read_blocks(slice_))
+        return (chunk_of_lines(block, is_piped=slice_.file.is_piped) for block in blocks)
+
+    def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
+        return [0] if file.codec else evenly(file.size, count)

@@ -11,12 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.base.arrays.variants import is_shredded, with_shredded_read
-from pipeline.base.errors import UsageError
-from pipeline.read.files.arrow_layouts import with_children
-from pipeline.read.files.streams import chunks_of, decoded_size, dictionaries, usual_bytes
+from pipeline.engine.columns import is_shredded, with_shredded_read
+from pipeline.read.files.streams import (
+    chunks_of,
+    decoded_size,
+    dictionaries,
+    usual_bytes,
+    with_children,
+)
 from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, evenly
 from pipeline.read.records.addresses import Wanted
+from pipeline.support.errors import UsageError
 
 _FIRST_ROWS, _ROWS_A_READ = 16, 128
 _FEWEST_ROWS_KEPT_IN_ARROW = 1000

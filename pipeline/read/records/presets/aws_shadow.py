@@ -1,10 +1,6 @@
 """AWS IoT: shadows, the messages of `/update/documents`, and things from `search-index`."""
 
-from pipeline.base.errors import RecordError
-from pipeline.base.json_text import encode
-from pipeline.base.vocabulary import MAX_DEPTH
-from pipeline.read.records.presets.preset import Preset, Twin
-from pipeline.read.records.presets.things import refuse_error_body
+from pipeline.read.records.presets.preset import Preset, Twin, refuse_error_body
 from pipeline.read.records.raw import (
     Members,
     Value,
@@ -13,6 +9,9 @@ from pipeline.read.records.raw import (
     is_object,
     members_of,
 )
+from pipeline.support.errors import RecordError
+from pipeline.syntax.json_text import encode
+from pipeline.syntax.values import MAX_DEPTH
 
 _BODIES = ("state", "desired", "reported")
 

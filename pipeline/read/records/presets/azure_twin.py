@@ -1,14 +1,128 @@
-"""Azure IoT Hub: the bulk export `devices.txt`, twins, and query results."""
+"""Azure IoT Edge, whose two system modules do not report what they were asked in the same words.
+
+Azure IoT Hub: the bulk export `devices.txt`, twins, and query results.
+"""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from pipeline.base import pointers
-from pipeline.base.json_text import encode
-from pipeline.base.pointers import Pointer
 from pipeline.read.records import raw
-from pipeline.read.records.presets.iot_edge import make_comparable
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.raw import Members, Value, id_text, is_object, members_of
+from pipeline.support.errors import RecordError
+from pipeline.syntax import pointers
+from pipeline.syntax.json_text import encode
+from pipeline.syntax.pointers import Pointer
+
+_NOT_COMPARABLE: dict[str | None, list[Pointer]] = {
+    "$edgeAgent": [
+        ("schemaVersion",),
+        ("integrity",),
+        ("runtime", "settings", "registryCredentials"),
+        *(("systemModules", "edgeAgent", key) for key in ("status", "restartPolicy", "version")),
+    ],
+    "$edgeHub": [
+        ("schemaVersion",),
+        ("integrity",),
+        ("routes",),
+        ("storeAndForwardConfiguration",),
+        ("mqttBroker",),
+    ],
+}
+"""These are never reported, or as "1.0" whatever was desired."""
+_APPLIED = encode({"code": 200})
+_CREATE_OPTIONS = re.compile(r"createOptions([0-9]{2})?")
+"""Long ones are cut into several strings: `createOptions`, `createOptions01` and so on."""
+_UPSTREAM = "$upstream"
+"""Stands for the host of a gateway's parent, which the twin does not name."""
+_HOST = re.compile(r"^[^/:]+(?=:[0-9]+/)")
+
+
+def make_comparable(module: str | None, desired: Members, reported: Members) -> None:
+    """Changes the sides of `$edgeAgent` and `$edgeHub` so that they agree on a healthy gateway."""
+    if module not in _NOT_COMPARABLE:
+        return
+    if any(not key.startswith("$") for key in desired):
+        desired["lastDesiredStatus"] = _APPLIED
+        if "$version" in desired:
+            desired["lastDesiredVersion"] = desired["$version"]
+    for group in ("modules", "systemModules"):
+        with _opened(group, desired, reported) as modules:
+            for name in modules[0] | modules[1]:
+                with _opened(name, *modules) as sides:
+                    _align_module(name, *sides)
+    for side in (desired, reported):
+        for pointer in _NOT_COMPARABLE[module]:
+            raw.remove(side, pointer)
+
+
+@contextmanager
+def _opened(key: str, desired: Members, reported: Members) -> Iterator[list[Members]]:
+    """Yields the object at `key` of each side, and writes back what has become of it."""
+    sides = desired, reported
+    inner = [members_of(side[key], "") if is_object(side.get(key)) else {} for side in sides]
+    yield inner
+    for side, members in zip(sides, inner, strict=True):
+        if members:
+            side[key] = encode(members)
+    # An empty `env` or `modules` asks for nothing, and need not be reported.
+    if is_object(desired.get(key)) and not inner[0]:
+        del desired[key]
+
+
+def _align_module(name: str, desired: Members, reported: Members) -> None:
+    # The reported `status` only repeats the desired one.
+    if "status" in desired:
+        desired["runtimeStatus"] = desired["status"]
+    elif name == "edgeAgent" and desired and "runtimeStatus" in reported:
+        # A deployment has no status for the agent itself, which always has to run.
+        desired["runtimeStatus"] = encode("running")
+    with _opened("settings", desired, reported) as settings:
+        _align_images(*settings)
+        for side in settings:
+            _open_create_options(side)
+    with _opened("env", desired, reported) as variables:
+        for variable in list(variables[0]):
+            with _opened(variable, *variables) as sides:
+                _align_variable(*sides)
+
+
+def _align_images(desired: Members, reported: Members) -> None:
+    """The agent reports `$upstream:443/m` as `parent.example:443/m:latest`."""
+    is_upstream = _image(desired).startswith(f"{_UPSTREAM}:")
+    for side in (desired, reported):
+        if image := _image(side):
+            tag = "" if ":" in image.rpartition("/")[2] else ":latest"
+            side["image"] = encode((_HOST.sub(_UPSTREAM, image) if is_upstream else image) + tag)
+
+
+def _image(settings: Members) -> str:
+    image = settings.get("image")
+    return raw.scalar_text(image).strip() if image and raw.first_byte(image) == raw.QUOTE else ""
+
+
+def _align_variable(desired: Members, reported: Members) -> None:
+    """The agent reports each value as a string: 0 as "0", null as "", true as "true" or "True"."""
+    if "value" not in desired:
+        return
+    is_boolean = bytes(desired["value"]) in (b"true", b"false")
+    for side in (desired, reported):
+        if (value := side.get("value")) is not None:
+            text = "" if raw.is_absent(value) else raw.scalar_text(value)
+            side["value"] = encode(text.lower() if is_boolean else text)
+
+
+def _open_create_options(settings: Members) -> None:
+    """The agent writes their JSON anew, with labels added, so it is compared leaf by leaf."""
+    if keys := sorted(filter(_CREATE_OPTIONS.fullmatch, settings)):
+        text = "".join(raw.scalar_text(settings[key]) for key in keys).strip()
+        with suppress(RecordError):
+            options = raw.as_object(raw.Text(b"{}" if text in ("", "null") else text.encode()), "")
+            for key in keys:
+                del settings[key]
+            settings["createOptions"] = options
+
 
 _BOOKKEEPING = frozenset({"$metadata", "$version"})
 _ACKNOWLEDGEMENT = frozenset({"value", "ac", "av"})

@@ -1,8 +1,8 @@
 """Eclipse Ditto: things, alone or from a search."""
 
-from pipeline.base.json_text import encode
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.raw import Members, Value, id_text, members_of
+from pipeline.syntax.json_text import encode
 
 
 def _name(thing: Members) -> str | None:

@@ -2,12 +2,12 @@
 
 from base64 import b64encode
 
-from pipeline.base.errors import RecordError
-from pipeline.base.json_text import encode
 from pipeline.read.layout import Envelope
 from pipeline.read.records import raw
 from pipeline.read.records.presets.preset import Preset, Twin
 from pipeline.read.records.raw import Members, id_text, members_of
+from pipeline.support.errors import RecordError
+from pipeline.syntax.json_text import encode
 
 _LAST_APPLIED = ("metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration")
 """It repeats the whole object, secrets included, so not even a label may reach it."""

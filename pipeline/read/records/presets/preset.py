@@ -1,11 +1,15 @@
-"""What a platform's adapter has to say about its records."""
+"""What a platform's adapter has to say about its records.
 
-from collections.abc import Callable
+Takes a platform's record apart into its documents, with any preset.
+"""
+
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipeline.read.layout import Envelope
-from pipeline.read.records.raw import Members, Value
+from pipeline.read.records.raw import Members, Value, elements_of, members_of, require_short
+from pipeline.support.errors import RecordError
 
 Refusals = tuple[tuple[str, int], ...]
 """The paths at which a device says that it refused the desired value, each with its code."""
@@ -42,3 +46,68 @@ class Preset:
     yaml: str | None = None
     has_manifests: bool = False
     """Whether a record is one side, and only the live objects that have a manifest count."""
+
+
+_ERROR_MEMBERS = frozenset({"code", "error", "errors", "errorcode", "message", "__type"})
+
+
+class Thing(NamedTuple):
+    thing: Members
+    """What the user's pointers lead into."""
+    doc_id: str | None
+    twin: Twin | RecordError
+
+
+def twins_in(
+    record: Members, preset: Preset, own_id: Callable[[Members], str | None], file_stem: str | None
+) -> Iterator[Thing]:
+    """One bad thing on a page does not spoil the others."""
+    if preset.page is None or preset.page not in record:
+        yield from _of_thing(record, preset, own_id, file_stem if preset.named_after_file else None)
+        return
+    try:
+        things = elements_of(record[preset.page], preset.page)
+    except RecordError as fault:
+        yield Thing(record, None, fault)
+        return
+    for thing in things:
+        try:
+            yield from _of_thing(members_of(thing, "a thing"), preset, own_id, None)
+        except RecordError as fault:
+            yield Thing({}, None, fault)
+
+
+def refuse_error_body(members: Members, bodies: Collection[str]) -> None:
+    """A script that asks for each device in turn saves the platform's errors with the answers."""
+    if members.keys().isdisjoint(bodies) and not _ERROR_MEMBERS.isdisjoint(map(str.lower, members)):
+        raise RecordError("invalid_record", "the record is an error message in place of a document")
+
+
+def _of_thing(
+    thing: Members, preset: Preset, own_id: Callable[[Members], str | None], fallback: str | None
+) -> list[Thing]:
+    is_a_thing = _is_a_thing(thing, preset)
+    if preset.secret:
+        thing.pop(preset.secret, None)
+    name = None
+    try:
+        name = own_id(thing) or preset.name_of(thing) or fallback
+        refuse_error_body(thing, preset.bodies)
+        if not is_a_thing:
+            raise RecordError("invalid_record", f"the record has no {' or '.join(preset.bodies)}")
+        twins = preset.twins_of(thing)
+        if name is None and any(twin.suffix for twin in twins):
+            raise RecordError("invalid_record", "the record has several documents but no id")
+        ids = (name and require_short(name + twin.suffix, "the id") for twin in twins)
+        return [Thing(thing, doc_id, twin) for doc_id, twin in zip(ids, twins, strict=True)]
+    except RecordError as fault:
+        return [Thing(thing, name, fault)]
+
+
+def _is_a_thing(record: Members, preset: Preset) -> bool:
+    """A device that has never had a twin is listed with its id alone, or with some details."""
+    fields = record.keys()
+    if not fields.isdisjoint(preset.bodies):
+        return True
+    has_id = not fields.isdisjoint(preset.ids)
+    return has_id and (fields <= set(preset.ids) or not fields.isdisjoint(preset.details))

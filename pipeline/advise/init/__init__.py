@@ -1,0 +1,1 @@
+"""`twindiff init`: the one place that guesses how an export is meant."""

@@ -1,1 +1,0 @@
-"""What every stage shares: errors, words, storage and the report's format."""

@@ -1,1 +1,0 @@
-"""Small tools for NumPy and Arrow arrays, which the readers and the engine both use."""

@@ -1,3 +1,0 @@
-"""The release number. The build reads it from here."""
-
-VERSION = "0.11.0"

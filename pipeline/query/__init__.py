@@ -1,0 +1,1 @@
+"""Opens a report in DuckDB, and asks it questions. It knows nothing of the engine."""

@@ -1,0 +1,206 @@
+"""DuckDB over a report's files: a connection that can spill, its failures, and its scans."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from functools import partial
+from threading import Lock, get_ident
+from typing import Any
+
+import duckdb
+from fsspec import AbstractFileSystem
+
+from pipeline.history.snapshot import Run, Snapshot
+from pipeline.report.format import Counts, DamagedDateError
+from pipeline.report.tables import Table
+from pipeline.support.errors import TransientError, TwindiffError, UsageError
+from pipeline.support.sql import identifier, list_literal, literal
+from pipeline.support.storage import Location
+
+Database = duckdb.DuckDBPyConnection
+Columns = Mapping[str, str]
+"""Names with their types in DuckDB."""
+
+NO_HIVE = "hive_partitioning = false"
+MEMORY_SETTING = "TWINDIFF_MEMORY"
+_BYTES_A_THREAD = 200 << 20
+"""Each thread needs some memory that it cannot spill."""
+_ROWS_FOR_ONE_THREAD = 250_000
+"""Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
+
+
+class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
+    """Gives DuckDB the files that it cannot open itself: those in a bucket, and those `add`ed."""
+
+    protocol = "twindiff"
+    cachable = False
+
+    def __init__(self, report: Location) -> None:
+        super().__init__()
+        self.report = report
+        self.in_use: object = None
+        """What owns scratch files that the database reads, and so has to live as long as it."""
+        self.failure: TwindiffError | None = None
+        self._finders: dict[str, Callable[[], Location]] = {}
+        self._sizes: dict[str, int] = {}
+        self._one_at_a_time = Lock()
+        """DuckDB asks from several threads, and to find a file may be to mask it."""
+
+    def register_with(self, db: Database) -> None:
+        db.register_filesystem(self)
+        if not self.report.is_local:
+            db.register_filesystem(self.report.fs)
+
+    def add(self, run_date: date, find: Callable[[], Location]) -> str:
+        """Returns an address whose file is looked for only if a query needs that date."""
+        path = f"{len(self._finders)}/run_date={run_date}/file"
+        self._finders[path] = find
+        return f"{self.protocol}://{path}"
+
+    def glob(self, path: str, **_: Any) -> list[str]:
+        return [self._strip_protocol(path)]
+
+    def size(self, path: str) -> int:
+        if path not in self._sizes:
+            file = self._find(path)
+            self._sizes[path] = file.fs.size(file.path)
+        return self._sizes[path]
+
+    def modified(self, path: str) -> datetime:
+        """No file of a report is ever changed."""
+        return datetime.fromtimestamp(0, UTC)
+
+    def open(self, path: str, *_: Any, **__: Any) -> "_SharedFile":
+        return _SharedFile(self._find(path))
+
+    def _find(self, address: str) -> Location:
+        path = self._strip_protocol(address)
+        try:
+            with self._one_at_a_time:
+                return self._finders.get(path, lambda: replace(self.report, path=path))()
+        except TwindiffError as error:
+            self.failure = error
+            raise
+
+
+class _SharedFile:
+    """DuckDB's threads seek and read through one handle at once, so each has its own position."""
+
+    def __init__(self, file: Location) -> None:
+        self._read = partial(file.fs.cat_file, file.path)
+        self._positions: dict[int, int] = {}
+
+    def seek(self, position: int) -> None:
+        self._positions[get_ident()] = position
+
+    def read(self, size: int) -> bytes:
+        start = self._positions[get_ident()]
+        self._positions[get_ident()] += size
+        return bytes(self._read(start=start, end=start + size)) if size else b""
+
+
+def open_database(files: ReportFiles, default_memory: str | None) -> Database:
+    # By default DuckDB spills into the working folder, which under cron may be anywhere.
+    spill = os.path.join(tempfile.gettempdir(), f"twindiff-{os.urandom(8).hex()}")
+    db = duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False})
+    db.execute("SET enable_progress_bar = false")
+    files.register_with(db)
+    if limit := os.environ.get(MEMORY_SETTING) or default_memory:
+        try:
+            ((size, threads),) = db.execute(
+                "SELECT parse_formatted_bytes(?), current_setting('threads')", [limit]
+            ).fetchall()
+        except duckdb.Error:
+            wanted = "takes a size such as 4GB or 512MiB"
+            raise UsageError(f"{MEMORY_SETTING} {wanted}, not {limit!r}") from None
+        threads = max(min(threads, size // _BYTES_A_THREAD), 1)
+        db.execute(f"SET threads = {threads}; SET memory_limit = '{size}B'")
+    return db
+
+
+def fit_threads(db: Database, report: Location, counts: Counts) -> None:
+    """For work on one date's devices and drift. A bucket keeps its threads, which mostly wait."""
+    if report.is_local and counts.documents + counts.deviations <= _ROWS_FOR_ONE_THREAD:
+        db.execute("SET threads = 1")
+
+
+@contextmanager
+def explaining_failures(db: Database, snapshot: Snapshot) -> Iterator[None]:
+    """Within the block, a failure that lies with the report or the machine is raised as such."""
+    try:
+        yield
+    except duckdb.OutOfMemoryException as error:
+        cause = str(error).partition("\n")[0]
+        way_out = f"set {MEMORY_SETTING} higher, as to 8GB, or make room in TMPDIR"
+        raise TransientError(f"{cause}; {way_out}") from None
+    except duckdb.Error as error:
+        if snapshot.is_outdated():
+            changed = f"{snapshot.report} changed while it was read; try again"
+            raise TransientError(changed) from None
+        if damage := next(_damage_behind(error, snapshot, db), None):
+            raise damage from None
+        if isinstance(error, duckdb.IOException):
+            raise TransientError(str(error)) from None
+        raise
+
+
+def _damage_behind(
+    error: duckdb.Error, snapshot: Snapshot, db: Database
+) -> Iterator[DamagedDateError]:
+    listed = [(run, name) for run in reversed(snapshot.runs) for name in run.files]
+    suspects = [(run, name) for run, name in listed if (run.folder / name).path in str(error)]
+    if not suspects and type(error) is duckdb.Error:
+        # For a broken footer or page header, DuckDB names neither the file nor a kind of error.
+        suspects = [(run, name) for run, name in listed if name not in run.gone]
+    for run, name in suspects:
+        file = literal(address(run.folder / name))
+        try:
+            db.execute(f"SELECT max(hash(rows)) FROM read_parquet({file}) rows").fetchall()
+        except duckdb.Error:
+            yield run.damage(name)
+
+
+def can_glob(folder: Location) -> bool:
+    """DuckDB's globs cannot pass through a folder with a backslash in its name."""
+    return folder.is_local and "\\" not in folder.path
+
+
+def address(location: Location) -> str:
+    """Returns a report's file as our DuckDB takes it, which reads brackets and stars as a glob."""
+    if can_glob(location):
+        return re.sub(r"[*?\[]", r"[\g<0>]", location.path)
+    return location.path if location.is_local else f"{ReportFiles.protocol}://{location.path}"
+
+
+def no_rows(columns: Columns) -> str:
+    nulls = ", ".join(f"NULL::{type_} AS {identifier(name)}" for name, type_ in columns.items())
+    return f"SELECT {nulls} WHERE false"
+
+
+def schema_option(columns: Columns) -> str:
+    """Told the columns, DuckDB gives NULL for those that a file lacks, and opens no file early."""
+    entries = (
+        f"{name}: {{name: {name}, type: {literal(type_)}, default_value: NULL}}"
+        for name, type_ in zip(map(literal, columns), columns.values(), strict=True)
+    )
+    return f"schema = MAP {{{', '.join(entries)}}}"
+
+
+def run_rows(run: Run, table: Table) -> str:
+    return scan(map(run.file, run.files_of(table.name)), table.sql_types)
+
+
+def table_rows(folder: Location, files: Iterable[str], table: Table) -> str:
+    """Takes the files of a draft, as a manifest would list them."""
+    names = (name for name in files if name.startswith(f"{table.name}/"))
+    return scan((folder / name for name in names), table.sql_types)
+
+
+def scan(parquet_files: Iterable[Location], columns: Columns) -> str:
+    if not (addresses := list(map(address, parquet_files))):
+        return no_rows(columns)
+    return f"FROM read_parquet({list_literal(addresses)}, {schema_option(columns)}, {NO_HIVE})"

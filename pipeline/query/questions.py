@@ -1,0 +1,271 @@
+"""What an owner asks about one date: how the fleet stands, its problems, and one device."""
+
+from dataclasses import dataclass, fields
+from datetime import date
+
+from pipeline.history.standing import Standing
+from pipeline.history.tables import DAYS_TO_RETURN, DRIFT, EPISODES
+from pipeline.history.titles import SOURCE, source_of
+from pipeline.query.connection import Table
+from pipeline.query.date_reader import DateReader, Row, Where
+from pipeline.query.views import last_of_each_month
+from pipeline.report.format import DAYS_OF_NOTICE
+from pipeline.support.errors import UsageError
+from pipeline.support.formatting import counted
+from pipeline.support.sql import literal
+
+_PROBLEM = "problem_id, opened_by AS cause"
+_LEAF = (
+    "path, status, target_type, target_value, observed_type, observed_value,"
+    " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity,"
+    " target_source, peers, agreeing, last_agreed"
+)
+
+
+@dataclass(frozen=True)
+class Waiver:
+    reason: str
+    until: date | None
+    place: str
+    """Where it stands in the rules, as `overrides[2].waivers[0]`."""
+    ends_soon: bool
+    leaves: int = 0
+    devices: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digest(Standing):
+    """The facts of one date that an owner reads first, in `summary` and on the page."""
+
+    run_date: date
+    where: Where
+    history_start: date
+    damaged_date: date | None
+    numbered_ids: bool
+    previous_run_date: date | None
+    rules_changed: bool
+    only_deviations: bool
+    """Whether this date or the one before left out leaves, so that a moved target may go unseen."""
+
+    # These count devices.
+    missed_with_drift: int
+    awaiting_rollouts: int
+    """Those that were compared, and whose deviations are all in rollouts."""
+
+    # These count leaves.
+    new: int
+    persisting: int
+    fixed: int
+    fixed_by_target: int
+    """Of the fixed, those where the target moved to meet the device."""
+    excused: int
+    unknown: int
+    waived: int
+
+    rejects: int
+    """Records. Under `where`, those that may be of the chosen devices."""
+    rejects_without_label: int
+    """Of those, the ones that may as well be of other devices."""
+    moved_paths: list[str]
+    """Where most of a group of peers has moved at once. Those of the most devices come first."""
+    open_problems: int
+    new_problems: int
+    reopened_problems: int
+    closed_problems: int
+    problems: list[Row]
+    waivers: list[Waiver]
+    """Those that end soon."""
+    warnings: list[str]
+
+
+def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
+    """It has the `top` problems. Their `paths` may be many, and are left out unless asked for."""
+    totals = reader.overview()
+    (counts,) = reader.rows(
+        f"""FROM (
+            SELECT count(*) AS rejects, count(*) FILTER (lacks_a_label) AS rejects_without_label
+            FROM rejects
+        ),
+        (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {reader.chosen("documents")}),
+        (SELECT
+            count(*) FILTER (devices > 0) AS open_problems,
+            count(*) FILTER (devices > 0 AND state = 'opened') AS new_problems,
+            count(*) FILTER (devices > 0 AND state = 'reopened') AS reopened_problems,
+            count(*) FILTER (devices = 0) AS closed_problems
+        FROM problems)"""
+    )
+    problems = reader.rows(
+        f"""SELECT problems.* {"" if with_paths else "EXCLUDE (paths)"}, title_parts
+        FROM problems JOIN (FROM _history.all_problems WHERE urgency <= $top) USING (urgency)
+        WHERE problems.urgency <= $top ORDER BY urgency""",
+        top=top,
+    )
+    moves = reader.rows(f"{reader.moves()} ORDER BY devices DESC, path")
+    stored = {field.name: totals[field.name] for field in fields(Digest) if field.name in totals}
+    stored["only_deviations"] = reader.may_miss_moved_targets(days=1)
+    return Digest(
+        **(stored | counts),
+        where=reader.where,
+        damaged_date=reader.damaged_date,
+        numbered_ids=bool(reader.manifest.numbered_ids),
+        problems=problems,
+        waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
+        warnings=_warnings(reader),
+        moved_paths=[row["path"] for row in moves],
+    )
+
+
+def digest_for_programs(reader: DateReader, top: int) -> Digest:
+    digest = digest_of(reader, top, with_paths=True)
+    for problem in digest.problems:
+        del problem["title_parts"]
+    return digest
+
+
+def waivers_of(reader: DateReader) -> list[Waiver]:
+    """Returns those that excuse a leaf and, unless under `where`, those that end soon.
+
+    Those that end soon come first, and then those of the most devices.
+    """
+    if not (in_rules := reader.manifest.waivers()):
+        return []
+    counts = {
+        (row.pop("place"), row.pop("reason")): row
+        for row in reader.rows(
+            """SELECT waiver_place AS place, waiver AS reason,
+                count(*) AS leaves, count(DISTINCT doc_id) AS devices
+            FROM (FROM _history.latest_drift WHERE waiver IS NOT NULL)
+            SEMI JOIN (FROM _history.latest_devices WHERE presence = 'compared') USING (doc_id)
+            GROUP BY ALL"""
+        )
+    }
+    waivers = []
+    for place, terms, _ in in_rules:
+        days_left = ((terms.until or date.max) - reader.run_date).days
+        ends_soon = days_left <= DAYS_OF_NOTICE
+        # On a date from before `waiver_place`, the waivers with one reason share their count.
+        found = counts.get((place, terms.reason)) or counts.get((None, terms.reason))
+        if days_left >= 0 and (found or (ends_soon and not reader.where)):
+            waivers.append(Waiver(terms.reason, terms.until, place, ends_soon, **found or {}))
+    return sorted(
+        waivers,
+        key=lambda one: (not one.ends_soon, -one.devices, one.until or date.max, one.reason),
+    )
+
+
+def _warnings(reader: DateReader) -> list[str]:
+    """A run's warnings may name any device, so `where` shows only that there are some."""
+    if not ((warnings := reader.manifest.warnings) and reader.where):
+        return warnings
+    count = counted(len(warnings), "warning")
+    return [f"the run gave {count} about the whole fleet, shown only without --where"]
+
+
+def closed_problems(reader: DateReader, most: int, most_ids: int) -> list[Row]:
+    """Returns those that lost their last device in the past week, the latest first.
+
+    Each has the date on which it `closed`, and its title and the `ids` of its devices on that date.
+    """
+    found: dict[str, Row] = {}
+    for step in reversed(reader.steps):
+        if (reader.run_date - step.run_date).days >= DAYS_TO_RETURN or len(found) >= most:
+            break
+        closed = reader.rows(
+            f"""SELECT problem_id, title_parts, $day AS closed, recovered
+            FROM ({reader.problems_on(step)}) WHERE devices = 0
+                AND problem_id NOT IN (SELECT problem_id FROM problems WHERE devices > 0)
+                AND problem_id NOT IN (SELECT unnest($found::VARCHAR[]))
+            ORDER BY urgency LIMIT {most - len(found)}""",
+            day=step.run_date,
+            found=list(found),
+        )
+        if not closed:
+            continue
+        found |= {row["problem_id"]: row for row in closed}
+        last_devices = f"""SELECT problem_id, min(doc_id, {most_ids}) AS ids FROM (
+            SELECT DISTINCT previous_problem_id AS problem_id, doc_id
+            FROM {reader.chosen(f"({reader.state_rows(DRIFT, [step])})")}
+            WHERE ending IS NOT NULL AND previous_problem_id IN (SELECT unnest($ids))
+        ) GROUP BY ALL"""
+        for row in reader.rows(last_devices, ids=[row["problem_id"] for row in closed]):
+            found[row["problem_id"]] |= row
+    return list(found.values())
+
+
+def problems_of(reader: DateReader, columns: str) -> Table:
+    reader.overview()
+    return reader.table(f"SELECT {columns} FROM problems ORDER BY urgency")
+
+
+def require_problem(reader: DateReader, *problem_ids: str) -> None:
+    """A problem that has closed within the last week is still known."""
+    query = "SELECT problem_id FROM _history.all_problems WHERE problem_id IN (SELECT unnest($ids))"
+    known = {row["problem_id"] for row in reader.rows(query, ids=list(problem_ids))}
+    for problem_id in (one for one in problem_ids if one not in known):
+        raise UsageError(
+            f"no problem has the id {problem_id} on {reader.run_date};"
+            " for one that closed long before, give its --run-date"
+        )
+
+
+def deviations_of(reader: DateReader, columns: str, problem_id: str, *, with_source: bool) -> Table:
+    require_problem(reader, problem_id)
+    rows = f"FROM open_drift WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
+    if not with_source:
+        return reader.table(f"SELECT {columns} {rows}")
+    names, found = reader.table(f"SELECT {columns}, struct_pack({', '.join(SOURCE)}) {rows}")
+    return [*names[:-1], "source"], (
+        (*row, source_of(leaf, reader.run_date)) for *row, leaf in found
+    )
+
+
+@dataclass(frozen=True)
+class Device:
+    """One device, as it stood on a date."""
+
+    doc_id: str
+    run_date: date
+    history_start: date
+    damaged_date: date | None
+    presence: str
+    """On that date, as in `sightings`."""
+    labels: dict[str, str]
+    last_seen: date | None
+    deviations: list[Row]
+    """Those that it had when last seen, each `since` some date."""
+    waived: list[Row]
+    episodes: list[Row]
+    """Those that have closed, the latest first."""
+    rejects: list[Row]
+
+
+def device_of(reader: DateReader, doc_id: str) -> Device:
+    def rows(columns: str, source: str, condition: str = "true", order: str = "ALL") -> list[Row]:
+        query = f"SELECT {columns} FROM {source} WHERE doc_id = $id AND {condition}"
+        return reader.rows(f"{query} ORDER BY {order}", id=doc_id)
+
+    def leaves(columns: str, condition: str) -> list[Row]:
+        found = rows(f"{_LEAF}, {columns}", "_history.latest_drift", condition)
+        return [leaf | {"source": source_of(leaf, reader.run_date)} for leaf in found]
+
+    start, pruned = reader.totals["history_start"], reader.history.pruned
+    presence = "if(presence = 'gone', 'absent', presence) AS presence"
+    if not (found := rows(f"{presence}, labels, last_seen", "_history.latest_devices")):
+        raise UsageError(f"no date from {start} on has a device with the id {doc_id}")
+    episodes = rows(
+        "path, since AS opened, closed, runs, may_be_older, problem_id",
+        f"({reader.state_rows(EPISODES, last_of_each_month(reader.steps))})",
+        f"closed > '{pruned.run_date if pruned else date.min}'",
+        "closed DESC, path",
+    )
+    return Device(
+        doc_id=doc_id,
+        run_date=reader.run_date,
+        history_start=start,
+        damaged_date=reader.damaged_date,
+        **found[0],
+        deviations=leaves(f"since, runs, may_be_older, {_PROBLEM}, last_deviated", "deviates"),
+        waived=leaves("waiver", "waiver IS NOT NULL"),
+        episodes=episodes,
+        rejects=rows("source, record, reason, message", "rejects"),
+    )

@@ -1,0 +1,330 @@
+"""What a listing says of a file or a folder, on a disk and in a bucket alike.
+
+Files on a local disk or behind a URL, through one small interface.
+"""
+
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import uuid
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from pipeline.support.errors import TransientError, UsageError
+
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
+"""What fsspec's file systems call the facts that change with an object."""
+
+
+class FileInfo(NamedTuple):
+    """What lies at a path. A link is described by what it leads to."""
+
+    is_folder: bool = False
+    is_link: bool = False
+    size: int | None = None
+    """None for what is no plain file: a folder, a pipe, a link to nothing."""
+    version: Hashable = None
+    """Changes when a file is written or replaced. None for a link to nothing."""
+
+
+def on_disk(path: str) -> FileInfo:
+    found = os.lstat(path)
+    is_link = stat.S_ISLNK(found.st_mode)
+    try:
+        found = os.stat(path) if is_link else found
+    except FileNotFoundError:
+        return FileInfo(is_link=True)
+    size = found.st_size if stat.S_ISREG(found.st_mode) else None
+    # Unlike the time of writing, the time of change cannot be set back.
+    version = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return FileInfo(stat.S_ISDIR(found.st_mode), is_link, size, version)
+
+
+def in_bucket(info: dict[str, Any]) -> FileInfo:
+    if info["type"] == "directory":
+        return FileInfo(is_folder=True)
+    return FileInfo(size=info["size"], version=tuple(str(info.get(key)) for key in _VERSION_KEYS))
+
+
+def by_folder(top: str, found: Iterable[dict[str, Any]]) -> dict[str, dict[str, FileInfo]]:
+    """Sorts what fsspec found below `top` into folders, which in a bucket are only prefixes."""
+    listing: dict[str, dict[str, FileInfo]] = {top: {}}
+    for info in found:
+        *folders, name = info["name"].removeprefix(top.rstrip("/")).removeprefix("/").split("/")
+        folder = top
+        for step in folders:
+            listing[folder][step] = FileInfo(is_folder=True)
+            folder = f"{folder.rstrip('/')}/{step}"
+            listing.setdefault(folder, {})
+        if name:
+            listing[folder].setdefault(name, in_bucket(info))
+    return listing
+
+
+REQUESTS_AT_ONCE = 16
+"""How many small requests to object storage may be under way together."""
+
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_READ_AHEAD = 8 << 20
+_URL = re.compile(r"[a-z][a-z0-9+]*://")
+# In Azure's `abfss://container@account`, what stands before the @ is no credential.
+_USER_INFO = re.compile(
+    r"(?<=://)[^/\s:@]*:\S*@|(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!az://)[^/\s]*@"
+)
+_SIGNED_QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """Without the passwords and signatures that URLs may carry."""
+    return _SIGNED_QUERY.sub(r"\1", _USER_INFO.sub("", text))
+
+
+@contextmanager
+def s3_errors() -> Iterator[None]:
+    """s3fs turns a server's refusals into `OSError`, but lets botocore's own errors through."""
+    try:
+        yield
+    except Exception as error:
+        boto = sys.modules.get("botocore.exceptions")
+        if boto is None or not isinstance(error, boto.BotoCoreError | boto.ClientError):
+            raise
+        is_wrong = isinstance(error, boto.ParamValidationError | boto.ProfileNotFound)
+        raise (UsageError if is_wrong else TransientError)(redact(f"S3: {error}")) from error
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    shown: str
+    """As the user wrote it, less credentials: the only form for logs and reports."""
+    url: str | None = None
+    is_private: bool = False
+    """Whether, on a disk, the files made here are for their owner alone."""
+
+    @classmethod
+    def of(cls, given: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(given).removeprefix("file://")
+        if not text:
+            raise UsageError("a path is empty; is a variable unset?")
+        if not _URL.match(text):
+            return cls(os.path.abspath(os.path.expanduser(text)), printable(text))
+        if text.startswith("s3") and _USER_INFO.search(text):
+            raise UsageError("give S3 credentials in the environment or a profile, not in the URL")
+        return cls(_connect(text)[1], redact(text), text)
+
+    def __str__(self) -> str:
+        return self.shown
+
+    def __truediv__(self, name: str) -> "Location":
+        path, shown = self.path.rstrip("/"), self.shown.rstrip("/")
+        return replace(self, path=f"{path}/{name}", shown=f"{shown}/{printable(name)}")
+
+    def beside(self, path: str) -> str:
+        """Returns a path as this file means it: from the file's folder, unless it is absolute."""
+        if _URL.match(path) or path.startswith(("/", "~")):
+            return path
+        folder, slash, _ = (self.shown if self.is_local else self.url or "").rpartition("/")
+        return folder + slash + path
+
+    def private(self) -> "Location":
+        return replace(self, is_private=True)
+
+    def suffixed(self, suffix: str) -> "Location":
+        return replace(self, path=self.path + suffix, shown=self.shown + suffix)
+
+    @property
+    def is_local(self) -> bool:
+        return self.url is None
+
+    @property
+    def fs(self) -> Any:
+        return _connect(self.url or "file://")[0]
+
+    def is_dir(self) -> bool:
+        return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
+
+    def real_path(self) -> str:
+        """Equal for all the ways to reach one file or folder."""
+        path = os.path.realpath(self.path) if self.is_local else self.fs.unstrip_protocol(self.path)
+        return str(path).rstrip("/")
+
+    def parent(self) -> "Location | None":
+        """Returns None for a bucket, for a folder in the root, and on the web, which has none."""
+        path, shown = self.path.rpartition("/")[0], self.shown.rpartition("/")[0]
+        return replace(self, path=path, shown=shown) if path and "://" not in path else None
+
+    def require_bucket(self) -> None:
+        """A file that is not there may be late, but a bucket that is not there is misspelt."""
+        if self.url and self.url.startswith("s3"):
+            bucket = self.path.partition("/")[0]
+            # Any other refusal proves nothing: a job may have rights to only a part of a bucket.
+            with suppress(OSError):
+                try:
+                    self.fs.call_s3("head_bucket", Bucket=bucket)
+                except FileNotFoundError:
+                    raise UsageError(f"there is no bucket {bucket}, which {self} names") from None
+
+    def entry(self) -> FileInfo | None:
+        try:
+            return on_disk(self.path) if self.is_local else in_bucket(self.fs.info(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def listing(self, *, at_any_depth: bool) -> dict[str, dict[str, FileInfo]]:
+        """Returns the entries of this folder by name, under its path.
+
+        In a bucket, one listing `at_any_depth` costs far less than one for each folder, so the
+        folders below come along.
+        """
+        if self.is_local:
+            entries = {name: (self / name).entry() for name in os.listdir(self.path)}
+            # A temporary file may be gone by the time that it is looked at.
+            return {self.path: {name: entry for name, entry in entries.items() if entry}}
+        root = self.path.rstrip("/")
+        found = (
+            self.fs.find(root, detail=True).values()
+            if at_any_depth
+            else self.fs.ls(root, detail=True)
+        )
+        return by_folder(self.path, found)
+
+    def names(self) -> list[str]:
+        """What lies directly in this folder; nothing if there is no such folder."""
+        try:
+            found = os.listdir(self.path) if self.is_local else self.fs.ls(self.path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in found)
+
+    def walk(self) -> list[str]:
+        """Returns the relative names of the files below this folder."""
+        if self.is_local:
+            levels = os.walk(self.path, onerror=_raise)
+            paths = [f"{folder}/{name}" for folder, _, names in levels for name in names]
+        else:
+            paths = [path for path in self.fs.find(self.path) if not path.endswith("/")]
+        # For a folder with nothing in it, some servers find the folder itself.
+        below = self.path.rstrip("/") + "/"
+        return [path.removeprefix(below) for path in paths if path.startswith(below)]
+
+    def files_below(self) -> list[str]:
+        """As `walk`, for a folder that may not be there, or that others are changing."""
+        if not self.is_local:
+            return self.walk()
+        below = len(self.path) + 1
+        levels = os.walk(self.path)
+        return [f"{folder}/{name}"[below:] for folder, _, names in levels for name in names]
+
+    def remove_folder(self) -> None:
+        """Another process may be removing it too, or adding to it."""
+        remove(self / name for name in self.files_below())
+        if self.is_local:
+            with suppress(OSError):
+                os.rmdir(self.path)
+
+    def read(self) -> bytes:
+        """Returns the whole file: the old or the new, if another run replaces it meanwhile."""
+        return Path(self.path).read_bytes() if self.is_local else bytes(self.fs.cat_file(self.path))
+
+    def open(self, *, read_ahead: bool = True) -> BinaryIO:
+        """In a bucket, reading fails with an `OSError` once the file is replaced or removed."""
+        if self.is_local:
+            return open(self.path, "rb")
+        cache = "readahead" if read_ahead else "none"
+        stream: BinaryIO = self.fs.open(self.path, "rb", block_size=_READ_AHEAD, cache_type=cache)
+        return stream
+
+    def ready_to_write(self) -> "Location":
+        """For a file that a user has named: makes its folder, and follows a symbolic link."""
+        if not self.is_local:
+            return self
+        os.makedirs(os.path.dirname(path := self.real_path()), exist_ok=True)
+        return replace(self, path=path)
+
+    @contextmanager
+    def create(self, *, durable: bool = False) -> Iterator[BinaryIO]:
+        """The file appears whole or not at all, so a task may safely run twice at once."""
+        if not self.is_local:
+            upload = self.fs.open(self.path, "wb", autocommit=False)
+            try:
+                with upload:
+                    yield upload
+            except BaseException:
+                upload.discard()
+                raise
+            upload.commit()
+            return
+        partial = Path(self.path).with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with open(
+                os.open(partial, _NEW_FILE, 0o600 if self.is_private else 0o666), "wb"
+            ) as stream:
+                yield stream
+                stream.flush()
+                if durable:
+                    os.fsync(stream.fileno())
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def copy_to(self, target: "Location") -> "Location":
+        with self.open() as source, target.create(durable=True) as copy:
+            shutil.copyfileobj(source, copy)
+        return target
+
+    def move_to(self, target: "Location") -> None:
+        """Moves a local file into a bucket, or within its disk. It appears whole or not at all."""
+        if target.is_local:
+            os.makedirs(os.path.dirname(target.path), exist_ok=True)
+            with self.open() as stream:
+                os.fsync(stream.fileno())
+            os.replace(self.path, target.path)
+        else:
+            target.fs.put_file(self.path, target.path)
+            os.unlink(self.path)
+
+
+def scratch_folder_of(owner: object, within: Location | None = None) -> Location:
+    """Makes a private folder on a disk, which is removed when its owner is."""
+    path = tempfile.mkdtemp(prefix="twindiff-", dir=within.path if within else None)
+    weakref.finalize(owner, shutil.rmtree, path, ignore_errors=True)
+    return Location.of(path)
+
+
+def remove(files: Iterable[Location]) -> None:
+    """Removes files, of which another process may have removed some already."""
+
+    def remove_one(file: Location) -> None:
+        with suppress(FileNotFoundError):
+            (os.unlink if file.is_local else file.fs.rm_file)(file.path)
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(remove_one, files))
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    from fsspec.core import url_to_fs
+
+    try:
+        # Other runs change the folders that we list, so no listing may be remembered.
+        fs, path = url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UsageError(redact(f"cannot reach {url}: {error}")) from None
+    return fs, path
+
+
+def printable(name: str) -> str:
+    """A file's name need not be UTF-8, but the report's text must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,0 +1,1 @@
+"""The notations that users write: JSON, YAML, pointers, patterns and regular expressions."""

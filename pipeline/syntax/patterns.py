@@ -1,0 +1,301 @@
+"""Which of many patterns match a path. Only regular expressions cost more as they grow in number.
+
+>>> patterns = PatternSet(["/pump/*", "/*/rpm", "**/rpm", "^/pu", "/pump"])
+>>> sorted(patterns.matching("/pump/rpm"))
+['**/rpm', '/*/rpm', '/pump/*', '^/pu']
+>>> sorted(patterns.matching_above("/pump/rpm"))
+['/pump', '^/pu']
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import chain, islice
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.syntax import regexes
+from pipeline.syntax.pointers import ancestors, from_dots
+from pipeline.syntax.values import canonical_string
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Patterns = tuple[str, ...]
+
+ANY_DEPTH = "**"
+ANY_PARENT = f"{ANY_DEPTH}/*"
+REGEX = "^"
+LONGEST_PATTERN = 400
+_MOST_SPELLINGS = 256
+"""They multiply where named arrays lie in one another."""
+_LATER_USE = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
+
+
+class Place(NamedTuple):
+    """A path, with what its text does not tell. Bit 0 is for the first segment.
+
+    With `/env` keyed by a name whose case is folded, `/env/db_host/value` has 0b010 for both.
+    """
+
+    path: str
+    names: int = 0
+    """The segments that are names of elements."""
+    folded: int = 0
+    """Those of them whose case was folded, and which a pattern therefore matches in any case."""
+    also: tuple[str, ...] = ()
+    """Where rules respell its names: the same path with other spellings of them."""
+
+    def below(self, segment: str) -> "Place":
+        also = tuple(f"{path}/{segment}" for path in self.also)
+        return Place(f"{self.path}/{segment}", self.names, self.folded, also)
+
+    def element(self, name: str, is_folded: bool, also: Iterable[str] = ()) -> "Place":
+        """Takes the segment of a named element of this array, and other spellings of it."""
+        bit, segments = 1 << self.path.count("/"), dict.fromkeys([name, *also])
+        paths = (f"{path}/{segment}" for path in (self.path, *self.also) for segment in segments)
+        path, *others = islice(paths, _MOST_SPELLINGS)
+        return Place(path, self.names | bit, self.folded | bit * is_folded, tuple(others))
+
+    @classmethod
+    def of_any_shape(cls, path: str) -> "Place":
+        """For the sake of secrets, takes every segment that could be a folded name for one."""
+        segments = enumerate(path.split("/")[1:])
+        names = sum(1 << depth for depth, segment in segments if depth and not segment.isdigit())
+        return cls(path, names, names)
+
+    def is_element(self, depth: int, segment: str) -> bool:
+        return bool(self.names >> depth & 1) or (
+            depth > 0 and (segment.isdigit() or segment.startswith("~#"))
+        )
+
+
+def first_use(path: str) -> str:
+    """Returns the same path in the first element of each name.
+
+    >>> first_use("/users/root~#2/keys/~#2")
+    '/users/root/keys/~#2'
+    """
+    return _LATER_USE.sub("", path) if "~#" in path else path
+
+
+class Branch:
+    """A node of a trie of patterns, one level a segment."""
+
+    def __init__(self) -> None:
+        self.literal: dict[str, Branch] = {}
+        self.any: Branch | None = None
+        self.here: Patterns = ()
+        self.below: Patterns = ()
+
+    def grow(self, segment: str) -> "Branch":
+        if segment == "*":
+            self.any = self.any or Branch()
+            return self.any
+        key = segment.replace("~2", "*")
+        if key not in self.literal:
+            self.literal[key] = Branch()
+        return self.literal[key]
+
+    def children(self, segment: str, *, in_any_case: bool) -> Sequence["Branch"]:
+        if in_any_case:
+            return self.by_folded_key.get(canonical_string(segment, fold_case=True), ())
+        return (self.literal[segment],) if segment in self.literal else ()
+
+    @cached_property
+    def deeper(self) -> Patterns:
+        """The patterns that go on below this branch."""
+        by_a_star = self.any.here + self.any.deeper if self.any else ()
+        return self.below + by_a_star + self.deeper_by_a_key
+
+    @cached_property
+    def deeper_by_a_key(self) -> Patterns:
+        return tuple(
+            number for child in self.literal.values() for number in child.here + child.deeper
+        )
+
+    @cached_property
+    def keys_on_the_way(self) -> list["Branch"]:
+        """The children that are no index, and below which a pattern spells out another key."""
+        children = self.literal.items()
+        return [child for key, child in children if child.has_a_key_below and not key.isdigit()]
+
+    @property
+    def has_a_key_below(self) -> bool:
+        return bool(self.literal or (self.any and self.any.has_a_key_below))
+
+    @cached_property
+    def by_folded_key(self) -> dict[str, list["Branch"]]:
+        children = defaultdict(list)
+        for key, child in self.literal.items():
+            children[canonical_string(key, fold_case=True)].append(child)
+        return children
+
+
+class PatternSet:
+    """Two tries of patterns: those from the top, and those at any depth.
+
+    A final `/*` matches every path below its prefix, unless `subtrees` is off: the patterns
+    that select arrays take it for one segment, like any other star.
+    """
+
+    def __init__(self, patterns: Iterable[str], *, subtrees: bool = True) -> None:
+        self.patterns = frozenset(patterns)
+        self.top, self._anywhere = Branch(), Branch()
+        self._regexes = []
+        for pattern in sorted(self.patterns):
+            if pattern.startswith(REGEX):
+                self._regexes.append((pattern, regexes.matcher(regexes.at_start(pattern))))
+                continue
+            is_prefix = subtrees and pattern.endswith("/*")
+            branch = self._anywhere if pattern.startswith(ANY_DEPTH) else self.top
+            for segment in pattern.split("/")[1 : -1 if is_prefix else None]:
+                branch = branch.grow(segment)
+            if is_prefix:
+                branch.below += (pattern,)
+            else:
+                branch.here += (pattern,)
+        any_depth = [pattern for pattern in self.patterns if pattern.startswith(ANY_DEPTH)]
+        self._keys_anywhere = list({key for pattern in any_depth for key in keys_of(pattern)})
+        self.starts_again = [self._anywhere] if any_depth else []
+
+    def matching(self, path: str, folded: int = 0) -> Patterns:
+        """`folded` is as in a `Place`. A regular expression then matches all in any case."""
+        found, branches = self._walk(path, folded)
+        for branch in branches:
+            found += branch.here
+        if self._regexes:
+            found += tuple(
+                pattern
+                for pattern, matches in self._regexes
+                if matches(path) or (folded and self._in_any_case[pattern](path))
+            )
+        return tuple(dict.fromkeys(found)) if self.starts_again else found
+
+    def matching_at(self, place: Place) -> Patterns:
+        found = (self.matching(path, place.folded) for path in (place.path, *place.also))
+        return tuple(dict.fromkeys(chain.from_iterable(found)))
+
+    def matching_above(self, path: str, folded: int = 0) -> Patterns:
+        """Returns the patterns that match a container in which the path lies."""
+        above = ancestors(path) if self.patterns else ()
+        found = (pattern for container in above for pattern in self.matching(container, folded))
+        return tuple(dict.fromkeys(found))
+
+    def covering(self, path: str) -> Patterns:
+        """Returns the patterns that match the path, or a container in which it lies."""
+        return self.matching(path) + self.matching_above(path)
+
+    def may_match_below(self, place: Place) -> bool:
+        """Whether a pattern could match in a container, whatever that holds.
+
+        >>> [PatternSet(["/a/*/c"]).may_match_below(Place(path)) for path in ("/a/b", "/b")]
+        [True, False]
+        """
+        walks = (self._walk(path, place.folded) for path in (place.path, *place.also))
+        return bool(self._regexes or self.starts_again) or any(
+            found or any(branch.deeper for branch in branches) for found, branches in walks
+        )
+
+    def keys_below(self, place: Place) -> list[Container[str]] | None:
+        """Returns the next segments that patterns spell out, folded. None if any could matter."""
+        if self._regexes:
+            return None
+        walks = (self._walk(path, place.folded)[1] for path in (place.path, *place.also))
+        return [one.by_folded_key for one in chain(self.starts_again, *walks) if one.literal]
+
+    def may_cover(self, paths: "pa.Array") -> "pa.Array":
+        """Rules out paths by single keys. Where keys never repeat, this spares Python most.
+
+        It does not know of folded names, so paths that have one must not be ruled out by it.
+        """
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        if self._regexes or any(root.any or root.below for root in (self.top, self._anywhere)):
+            return pa.repeat(True, len(paths))
+        keys = pc.split_pattern(paths, "/", max_splits=None if self.starts_again else 2)
+        found = pc.is_in(pc.list_element(keys, 1), pa.array(self.top.literal, paths.type))
+        if self.starts_again:
+            is_wanted = pc.is_in(keys.flatten(), pa.array(self._keys_anywhere, paths.type))
+            rows = keys.value_parent_indices().filter(is_wanted)
+            found = pc.or_(found, pc.is_in(pa.arange(0, len(paths)), rows))
+            found = pc.or_(found, pc.match_substring(paths, "~#"))
+        return found
+
+    @cached_property
+    def _in_any_case(self) -> dict[str, regexes.Matcher]:
+        return {
+            pattern: regexes.matcher(f"(?i){regexes.at_start(pattern)}")
+            for pattern, _ in self._regexes
+        }
+
+    def _walk(self, path: str, folded: int) -> tuple[Patterns, list[Branch]]:
+        """Returns the patterns whose final `/*` covers a path, and the branches that it reaches."""
+        found: Patterns = ()
+        branches = [self.top]
+        for segment in path.split("/")[1:]:
+            deeper: list[Branch] = []
+            for branch in branches + self.starts_again:
+                found += branch.below
+                if folded & 1:
+                    deeper += branch.children(segment, in_any_case=True)
+                elif segment in branch.literal:
+                    deeper.append(branch.literal[segment])
+                if branch.any:
+                    deeper.append(branch.any)
+            if not deeper and not self.starts_again:
+                return found, deeper
+            branches, folded = deeper, folded >> 1
+        return found, branches
+
+
+def keys_of(pattern: str) -> list[str]:
+    return [segment.replace("~2", "*") for segment in pattern.split("/")[1:] if segment != "*"]
+
+
+@lru_cache(maxsize=1 << 14)
+def specificity(pattern: str) -> tuple[int, bool]:
+    """Greater wins: more literal segments, then not ending in `/*`."""
+    if pattern.startswith(REGEX):
+        return 0, True
+    segments = pattern.split("/")[1:]
+    return len(segments) - segments.count("*"), segments[-1] != "*"
+
+
+def parent_and_key(pattern: str) -> tuple[str, str] | None:
+    """Splits a pattern whose last segment is literal. A final star in the parent is one segment.
+
+    >>> [parent_and_key(pattern) for pattern in ("/disks/*/serial", "**/id", "/disks/*", "^/a")]
+    [('/disks/*', 'serial'), ('**/*', 'id'), None, None]
+    """
+    parent, _, key = pattern.rpartition("/")
+    if pattern.startswith(REGEX) or key == "*":
+        return None
+    return ANY_PARENT if parent == ANY_DEPTH else parent, key.replace("~2", "*")
+
+
+def likely_mends(pattern: str, ends: Sequence[str]) -> list[str]:
+    """Returns what a pattern that matches nothing may have been meant to be.
+
+    >>> likely_mends("/pump.rpm", ends=[""]), likely_mends("/**/etag", ends=[""])
+    (['/pump/rpm'], ['**/etag'])
+    """
+    if pattern.startswith(REGEX):
+        return []
+    bare = pattern.strip().removesuffix("*").removesuffix("/")
+    stems = [bare]
+    if bare.startswith(f"/{ANY_DEPTH}/"):
+        stems.append(bare.removeprefix("/"))
+    elif bare:
+        anywhere = ANY_DEPTH if bare.startswith(ANY_DEPTH) else ""
+        stems.append(anywhere + from_dots(bare.removeprefix(ANY_DEPTH)))
+    mends = dict.fromkeys(stem + end for stem in stems for end in ends if stem != ANY_DEPTH)
+    return [mend for mend in mends if mend and mend != pattern]
+
+
+def literal_path(pattern: str) -> str | None:
+    """Returns the one path that a pattern with no wildcard matches."""
+    if not pattern.startswith("/") or "*" in pattern.split("/"):
+        return None
+    return pattern.replace("~2", "*")

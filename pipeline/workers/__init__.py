@@ -1,1 +1,0 @@
-"""Runs tasks in local processes or on a Dask cluster."""
