@@ -57,16 +57,10 @@ _OCTAL_OR_NOT = (
     " file is written as for Ansible or Kubernetes, and else --yaml 1.2, or put it in quotes"
 )
 _DIRECTIVE = re.compile(r"^%YAML[ \t]+([0-9.]+)", re.MULTILINE)
-_PARSER_ERROR = re.compile(
-    r"YAML parse error: (.*?)(?:: `.*)? at char (\d+) (line \d+) (column \d+)"
+_PARSER_MESSAGE = re.compile(
+    r"YAML parse error: (.*?)(?:: `.*)? at char \d+ (line \d+) (column \d+)"
 )
-_MENDS = {
-    "invalid indentation in multiline quoted scalar": " " * 64,
-    "comments must be separated from other tokens by whitespace": " ",
-}
-"""White space that the standard demands and most parsers do not. Adding it changes no value."""
-_MOST_MENDS, _MOST_PARSED = 1000, 64 << 20
-"""After each one the text is parsed again, so a large text gets fewer."""
+"""It may quote a character after a colon, which could be of a secret."""
 _KNOWN_TAG = re.compile(
     r"(?:!!|!?<?tag:yaml\.org,2002:)"
     r"(str|int|float|bool|null|map|seq|merge|timestamp|binary|set|omap|pairs)>?"
@@ -264,21 +258,16 @@ def _events(text: str) -> Iterator[Event]:
     # It loads in a tenth of a second, which a run with no YAML need not pay.
     from pyrs_yaml import YamlParseError, parse_stream
 
-    tries_left = min(_MOST_MENDS, _MOST_PARSED // (len(text) + 1))
-    while True:
-        try:
-            return cast(Iterator[Event], parse_stream(text))
-        except YamlParseError as error:
-            fault, offset = parser_fault(error)
-        if fault.problem not in _MENDS or not tries_left:
-            raise fault
-        text, tries_left = text[:offset] + _MENDS[fault.problem] + text[offset:], tries_left - 1
+    try:
+        return cast(Iterator[Event], parse_stream(text))
+    except YamlParseError as error:
+        raise parser_fault(error) from None
 
 
-def parser_fault(error: Exception) -> tuple[YamlError, int]:
-    """Also returns its offset. The parser's messages are fixed phrases, up to a colon."""
-    if not (parts := _PARSER_ERROR.match(str(error))):
-        return YamlError("it cannot be parsed"), 0
+def parser_fault(error: Exception) -> YamlError:
+    """Rewords the parser's error for people. It has no attributes, only its message."""
+    if not (parts := _PARSER_MESSAGE.match(str(error))):
+        return YamlError("it cannot be parsed")
     if parts[1].startswith("recursion limit"):
-        return YamlError(TOO_DEEP, kind="size"), 0
-    return YamlError(parts[1], f"{parts[3]}, {parts[4]}"), int(parts[2])
+        return YamlError(TOO_DEEP, kind="size")
+    return YamlError(parts[1], f"{parts[2]}, {parts[3]}")

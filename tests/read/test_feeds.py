@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.read.layout import rank_of
-from pipeline.read.pairing import shuffle as shards
+from pipeline.read.pairing import shards
 from tests.bench.make_fleet import observed_state, target_state
 from tests.support import pair, write_lines
 

@@ -75,7 +75,7 @@ def target_of(cli, text, *flags):
         ("a: &x.y 5\nv: *x.y", "5"),
         ("a: &p old\nb: &p new\nv: *p", '"new"'),
         ("%YAML 1.3\n---\nv: +.5", "0.5"),
-        ('a:\n  b: &b "é\n  x\ny"# as most parsers allow\nv: *b', '"é x y"'),
+        ('a:\n  b: &b "é\n   x\n   y" # folded\nv: *b', '"é x y"'),
         ("a: &k v\n*k : 1\n~: 2\n: 3", "1"),
         ("v: !!str 12", '"12"'),
         ("v: !!int '12'", "12"),
@@ -89,6 +89,20 @@ def test_what_yaml_allows_is_read_without_a_word(cli, text, value):
     found, warnings = target_of(cli, text)
     assert found["/v"] == value
     assert warnings == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('v: "S3CR\nET"', "invalid indentation in multiline quoted scalar (line 2, column 1)"),
+        ('v: "S3CR"# note', "separated from other tokens by whitespace (line 1, column 10)"),
+    ],
+)
+def test_white_space_that_the_standard_demands_is_asked_for(cli, text, cause):
+    refused = cli("diff", write("t.yaml", text), write("o.json", "{}"))
+    assert refused.code == 2
+    assert cause in refused.err
+    assert "S3CR" not in refused.err
 
 
 BY_VERSION = {

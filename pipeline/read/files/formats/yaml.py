@@ -95,7 +95,6 @@ class YamlRecords(YamlText):
                 yield from self._unwrapped(root, envelope)
 
     def _parse(self) -> Iterator[Event]:
-        """Only a text that is in memory can have its white space mended."""
         if not self._content.is_large:
             yield from super()._parse()
             return
@@ -104,7 +103,7 @@ class YamlRecords(YamlText):
         try:
             yield from cast(Iterator[Event], YAML().load_stream(self._content))
         except YamlParseError as error:
-            raise self._content.failure or parser_fault(error)[0] from None
+            raise self._content.failure or parser_fault(error) from None
 
     def _counted(self, events: Iterator[Event]) -> Iterator[Event]:
         for event in events:
