@@ -124,8 +124,10 @@ def schema(
       twindiff schema > rules.schema.json
       twindiff schema --job > job.schema.json
     """
-    from pipeline.job.job_file import JobFile
+    from pipeline.job.job_file import job_file_model
+    from pipeline.job.settings import RUN_OPTIONS
     from pipeline.rules.options import Rules
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print(json.dumps(dialect | (JobFile if job else Rules).model_json_schema(), indent=2))
+    model = job_file_model(RUN_OPTIONS) if job else Rules
+    print(json.dumps(dialect | model.model_json_schema(), indent=2))

@@ -120,9 +120,9 @@ def run(job: str | None, **given: Any) -> None:
         flags["run_date"] = parse_date(flags["run_date"])
     flags["labels"] = parse_labels(flags.get("labels"), "POINTER")
     if job is not None:
-        from pipeline.job.job_file import with_job_file
+        from pipeline.job.job_file import read_job_file
 
-        flags = with_job_file(job, flags)
+        flags = read_job_file(job, RUN_OPTIONS, flags)
     with showing_progress() as progress:
         summary = run_job(job_of(flags), progress=progress)
     say_summary(summary)

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, create_model
 
-from pipeline.job.settings import RUN_OPTIONS
 from pipeline.read.options import STANDARD_INPUT, Kind, Option
 from pipeline.report.format import plain_date
 from pipeline.rules.validation import fault_in_words, parse_file, refusal
@@ -16,7 +15,6 @@ from pipeline.rules.values import Day, Strict, as_written
 from pipeline.support.storage import Location
 from pipeline.syntax.values import with_dates
 
-_PATHS = [name for name, option in RUN_OPTIONS.items() if option.kind in (Kind.PATH, Kind.PATHS)]
 _OF_PEERS = ("peers", "peers_by", "agreement")
 _REPLACED_WITH = {
     "inputs": ("target", "observed", "layers", *_OF_PEERS),
@@ -73,30 +71,35 @@ def _key(name: str, option: Option) -> Any:
     return type_ | None, Field(default=None, alias=name, description=option.help)
 
 
-JobFile = create_model(
-    "JobFile",
-    __base__=Strict,
-    __doc__="A twindiff job file. Paths are relative to it, and take {date} and {date-7d}.",
-    json_schema=(
-        str | None,
-        Field(default=None, alias="$schema", exclude=True, description="For editors."),
-    ),
+def job_file_model(options: Mapping[str, Option]) -> type[Strict]:
+    """Returns the model of a file that has a key for each of the options."""
     # Pydantic keeps the name `json` for itself.
-    **{"as_json" if name == "json" else name: _key(name, key) for name, key in RUN_OPTIONS.items()},
-)
+    keys = {"as_json" if name == "json" else name: _key(name, key) for name, key in options.items()}
+    return create_model(
+        "JobFile",
+        __base__=Strict,
+        __doc__="A twindiff job file. Paths are relative to it, and take {date} and {date-7d}.",
+        json_schema=(
+            str | None,
+            Field(default=None, alias="$schema", exclude=True, description="For editors."),
+        ),
+        **keys,
+    )
 
 
-def with_job_file(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> dict[str, Any]:
+def read_job_file(
+    path: str | os.PathLike[str], options: Mapping[str, Option], flags: Mapping[str, Any]
+) -> dict[str, Any]:
     """Returns the file's keys with the flags laid over them. Labels are laid over one by one."""
     file = Location.of(path)
-    keys = _validated(file).model_dump(exclude_none=True, by_alias=True)
+    keys = _validated(file, options).model_dump(exclude_none=True, by_alias=True)
     # The date is settled here, so that the paths and the report agree even across midnight.
     run_date = plain_date(flags.get("run_date") or keys.get("run_date"))
 
     def beside_the_file(path: str) -> str:
         return path if path == STANDARD_INPUT else file.beside(with_dates(path, run_date))
 
-    for name in keys.keys() & _PATHS:
+    for name in [name for name in keys if options[name].kind in (Kind.PATH, Kind.PATHS)]:
         paths = keys[name]
         keys[name] = (
             beside_the_file(paths) if isinstance(paths, str) else [*map(beside_the_file, paths)]
@@ -108,10 +111,10 @@ def with_job_file(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> dic
     return {**keys, **flags, "labels": labels, "run_date": run_date, "file": path}
 
 
-def _validated(file: Location) -> Strict:
+def _validated(file: Location, options: Mapping[str, Option]) -> Strict:
     try:
-        return JobFile.model_validate(parse_file(file, "job file"))
+        return job_file_model(options).model_validate(parse_file(file, "job file"))
     except ValidationError as error:
-        names = [*RUN_OPTIONS, "$schema"]
+        names = [*options, "$schema"]
         faults = [fault_in_words(detail, names) for detail in error.errors()]
         raise refusal(f"the job file {file}", faults) from None

@@ -111,9 +111,10 @@ class Job:
     @staticmethod
     def from_file(file: Path, **flags: Any) -> "Job":
         """Reads a job file. `flags` are keys of such a file, and beat its own."""
-        from pipeline.job.job_file import with_job_file
+        # `--help` needs the options above, and should not wait for pydantic.
+        from pipeline.job.job_file import read_job_file
 
-        return job_of(with_job_file(file, flags))
+        return job_of(read_job_file(file, RUN_OPTIONS, flags))
 
 
 RUN_OPTIONS = options_of(Job) | {

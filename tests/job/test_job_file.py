@@ -11,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import pipeline
 from pipeline.cli import app
-from pipeline.job.job_file import JobFile
+from pipeline.job.job_file import job_file_model
+from pipeline.job.settings import RUN_OPTIONS
 from pipeline.report.format import today
 from tests.support import Report, fleet, pair, write, write_lines
 
@@ -125,7 +126,7 @@ def test_the_schema_has_every_flag_and_fits_the_file(cli):
     keys = {flag.removeprefix("--").replace("-", "_") for flag in flags} - {"job", "label", "layer"}
     assert set(schema["properties"]) == keys | {"labels", "layers", "$schema"}
     fields = {*pipeline.Job.__annotations__, *pipeline.Layout.__annotations__} - {"file", "layout"}
-    assert set(JobFile.model_fields) == fields | {"as_json", "json_schema"}
+    assert set(job_file_model(RUN_OPTIONS).model_fields) == fields | {"as_json", "json_schema"}
 
 
 def test_a_named_report_refuses_other_fleets(run):
