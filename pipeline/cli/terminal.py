@@ -171,6 +171,7 @@ def _print_wrapped(header: list[str], is_number: list[bool], rows: Iterable[list
 
 
 def _print_lines(header: list[str], is_number: list[bool], rows: Iterable[list[str]]) -> None:
+    """The first rows set the widths. rich and tabulate would hold millions of rows in memory."""
     from rich.cells import cell_len
 
     first = list(islice(rows, _ROWS_LAID_OUT))

@@ -102,6 +102,11 @@ def s3_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Location:
+    """A file or a folder. fsspec reaches those behind a URL.
+
+    A `UPath` would not do: it prints a URL's credentials, and writes no file whole or not at all.
+    """
+
     path: str
     shown: str
     """As the user wrote it, less credentials: the only form for logs and reports."""

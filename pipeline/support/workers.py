@@ -1,9 +1,9 @@
-"""A helper process that runs tasks sent through a pipe.
+"""Runs tasks in this process and its helpers, or on a Dask cluster.
 
-The standard pools import the caller's main script again, cannot give a child its own
-environment, and leave their children behind after `kill -9`. A helper ends when its pipe does.
-
-Where tasks run: in this process and its helpers, or on a Dask cluster.
+The local pool is our own, as a job that is killed must leave nothing running. The workers of
+`concurrent.futures` and of loky outlive a `kill -9` of their parent, but a helper ends when its
+pipe does. The standard pools also import the caller's main script again, and cannot give a child
+its own environment.
 """
 
 import atexit
@@ -262,7 +262,11 @@ def start_workers(
 
 
 def room_for_workers(root: Path = Path("/")) -> int:
-    """In a container, its cgroup's limits count. `root` has the machine's `proc` and `sys`."""
+    """Returns how many workers the cores and the memory allow. `root` has `proc` and `sys`.
+
+    loky's `cpu_count` reads only the topmost cgroup, so it misses the quota of a systemd service
+    or slice. Nor does it know of memory, whose limit kills a run where a quota only slows it.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [
         cores or 1,

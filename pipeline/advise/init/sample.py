@@ -61,6 +61,8 @@ _SIGNATURES = {
     rb"Obj\x01": f"Avro: {_EXPORT}",
     rb"\{.*\}\r\{": "text whose lines end with CR alone: save it with LF or CRLF",
 }
+"""Files that no flag makes readable. The library `filetype` knows only half of these, and it takes
+a CSV file whose first column is `SQLi_count` for a database."""
 _STARTS_JSON = re.compile(r"\s*(\{|\[\s*[{\]])")
 _STARTS_YAML = re.compile(r"(\s*#(?!TYPE ).*\n)*\s*(---|%YAML|- |[\w\"'./-]+:\s)")
 _USUAL_LISTS = re.compile(r"(?i)value|items|results?|data|records|rows|devices|hosts|hits|nodes")
