@@ -1,12 +1,9 @@
 -- One row is a leaf that counts against a device that was judged, with that device's labels.
 SELECT
-    leaves.* EXCLUDE (deviates, expected, severity, waiver, waiver_place, target_source),
+    leaves.* EXCLUDE (deviates, waiver, waiver_place),
     abs(delta) / nullif(allowed, 0) AS allowance_used,
     labels,
-    expected,
-    coalesce(leaves.severity, 'major') AS severity,
-    coalesce(presence, 'compared') AS presence,
-    target_source
-FROM leaves
-JOIN documents USING (run_date, doc_id)
-WHERE deviates AND coalesce(presence, 'compared') = 'compared'
+    presence
+FROM _today.leaves
+JOIN _today.documents USING (run_date, doc_id)
+WHERE deviates AND presence = 'compared'

@@ -11,7 +11,7 @@ SELECT
     if(is_judged, target_value, NULL) AS target_value,
     if(is_judged, observed_value, NULL) AS observed_value,
     labels,
-    coalesce(if(deviates, severity, previous_severity), 'major') AS severity,
+    if(deviates, severity, previous_severity) AS severity,
     cause,
     seen_before AS last_seen,
     previous_target_value,

@@ -2,7 +2,7 @@
 WITH labelled AS (
     SELECT
         run_date,
-        conforms AND presence = 'compared' AS conforms,
+        conforms,
         unnest(map_keys(coalesce(silent_labels, labels))) AS label,
         unnest(map_values(coalesce(silent_labels, labels))) AS value
     FROM _history.all_devices

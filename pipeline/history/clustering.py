@@ -12,8 +12,7 @@ import polars as pl
 
 from pipeline.history.frames import COUNT, ONE, Partitions, first_that_holds
 from pipeline.history.kinds import DEVIATION, Unsettled, is_most
-from pipeline.history.leaves import KEY, left_join
-from pipeline.history.old_states import FIRST_KEY
+from pipeline.history.leaves import FIRST_KEY, KEY, left_join
 from pipeline.history.tables import MANY, MILD
 
 _CAUSES = ("target", "peers", "device", "rules", "waiver")

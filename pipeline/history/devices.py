@@ -24,7 +24,7 @@ def days_since(column: str, run_date: date) -> pl.Expr:
 def named_devices(run: Run, manifest: Manifest) -> Iterator[pl.DataFrame]:
     """Yields a row for each document, and for each reject that has an id."""
     of_a_document = {
-        "presence": pl.col("presence").fill_null("compared").cast(pl.Categorical),
+        "presence": pl.col("presence").cast(pl.Categorical),
         "source": pl.lit(None, pl.String),
         "record": pl.lit(None, pl.Int64),
     }

@@ -12,6 +12,7 @@ from uuid import uuid4
 
 import polars as pl
 
+from pipeline.history.old_reports import FILLS
 from pipeline.history.snapshot import Run
 from pipeline.history.state_folders import State, StateWriter
 from pipeline.report.tables import Table, Type
@@ -287,7 +288,7 @@ def run_frames(run: Run, table: Table, query: Query = lambda rows: rows) -> Iter
 
 def run_file_rows(run: Run, file: str, table: Table, query: Query) -> pl.DataFrame:
     try:
-        return query(_with_all_columns(run.file(file), table)).collect(engine="in-memory")
+        return query(_as_todays(run.file(file), table)).collect(engine="in-memory")
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         if isinstance(error, OSError) and file not in run.gone and not run.report.is_local:
             raise
@@ -306,17 +307,22 @@ def state_frames(
 
 
 def file_rows(file: Location, table: Table, keep: pl.Expr | bool = True) -> pl.DataFrame:
-    rows = _with_all_columns(file, table).filter(keep)
+    rows = _as_todays(file, table).filter(keep)
     return rows.select(schema_of(table).names()).collect(engine="in-memory")
 
 
-def _with_all_columns(file: Location, table: Table) -> pl.LazyFrame:
-    """A column that has been added since the file was written is null."""
-    rows = scan(file)
+def _as_todays(file: Location, table: Table) -> pl.LazyFrame:
+    """Scans a file that any release may have written, and fills in what it lacks."""
+    rows, schema = scan(file), schema_of(table)
     found = rows.collect_schema()
-    lacking = {name: type_ for name, type_ in schema_of(table).items() if name not in found}
-    nulls = (pl.lit(None, type_).alias(name) for name, type_ in lacking.items())
-    return rows.with_columns(nulls) if lacking else rows
+    nulls = [pl.lit(None, type_).alias(name) for name, type_ in schema.items() if name not in found]
+    return rows.with_columns(nulls).with_columns(_fills(table))
+
+
+@cache
+def _fills(table: Table) -> list[pl.Expr]:
+    fills, schema = FILLS.get(table.name, {}), schema_of(table)
+    return [pl.sql_expr(value).cast(schema[name]).alias(name) for name, value in fills.items()]
 
 
 def write_part(out: StateWriter, table: Table, rows: pl.DataFrame) -> None:

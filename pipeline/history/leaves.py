@@ -62,6 +62,8 @@ IS_OPEN_OR_WAIVED = pl.col("deviates") | pl.col("waiver").is_not_null()
 IS_NUMBERED = pl.col("path").cast(pl.String).str.contains("/~#", literal=True)
 UNNUMBERED_PATH = pl.col("path").cast(pl.String).str.replace_all("/~#[0-9]+", "/~#")
 """An element whose name is secret has a number instead, and each run gives out its own."""
+FIRST_KEY = pl.col("path").cast(pl.String).str.extract("^/([^/]*)").fill_null("")
+"""A later key may be named after a secret, and then changes when it is masked."""
 
 _PATH_HASH = pl.col("path").cast(pl.String).hash(2)
 LEAF_HASH = (pl.col("id") & (2**64 - 1)).cast(pl.UInt64) ^ _PATH_HASH

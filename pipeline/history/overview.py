@@ -64,7 +64,7 @@ _DEVICE_COUNTS = ("devices", "joined", "recovered", "missed", "unrepaired", *SEV
 
 
 def _rank_of(severity: str) -> pl.Expr:
-    """Dates from before there were severities have none, which counts as major."""
+    """Returns the position in `SEVERITIES`: 0 for minor, 1 for major and 2 for critical."""
     is_minor, is_critical = (pl.col(severity).eq_missing(name) for name in SEVERITIES[::2])
     return 1 - is_minor.cast(pl.Int8) + is_critical
 

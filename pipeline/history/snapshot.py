@@ -5,7 +5,6 @@ under the report's newest secrets.
 """
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +13,7 @@ from datetime import date
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from pipeline.history.state_folders import EARLIER_FILE
+from pipeline.history.old_reports import OldFile, old_files
 from pipeline.report.format import (
     HISTORY,
     MANIFEST,
@@ -176,9 +175,8 @@ class Snapshot:
         return fingerprint(self.secrets)
 
     @cached_property
-    def earlier_files(self) -> list[re.Match[str]]:
-        """The history's files from before 0.11."""
-        return list(filter(None, map(EARLIER_FILE.fullmatch, sorted(self.history_files))))
+    def old_files(self) -> list[OldFile]:
+        return old_files(self.history_files)
 
     def until(self, run_date: date | None) -> Self:
         """Ends the snapshot with this date, which has to be there. None is the newest."""

@@ -33,10 +33,7 @@ class Standing:
 
     @classmethod
     def of(cls, counts: Iterable[tuple[str, bool | None, int]]) -> Self:
-        """Takes each `presence` and `conforms` of the history's devices, with how many have them.
-
-        Earlier releases stored some untargeted devices as conforming, so `presence` decides first.
-        """
+        """Takes each `presence` and `conforms` of the devices, with how many have them."""
         devices = Counter[str]()
         for presence, conforms, count in counts:
             verdict = "conforming" if conforms else "drifting"

@@ -22,11 +22,6 @@ from pipeline.support.storage import Location
 
 MARKER = "state.json"
 FOLDER = re.compile(r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f-]+)\.([0-9a-f]{8})")
-EARLIER_FILE = re.compile(
-    r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f-]+)\.([0-9a-f]+)"
-    r"\.([a-z_]+)\.([0-9a-f]{8})\.parquet"
-)
-"""Before 0.11, a table of a state was the file `KIND.DATE.PARENT.KEY.TABLE.CHECKSUM.parquet`."""
 
 
 class Name(NamedTuple):

@@ -18,10 +18,10 @@ from datetime import date
 from functools import cache, cached_property, partial
 from tempfile import TemporaryDirectory
 
+from pipeline.history.old_reports import old_files
 from pipeline.history.snapshot import Run, Snapshot, for_each
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import (
-    EARLIER_FILE,
     MARKER,
     Name,
     Origin,
@@ -208,9 +208,8 @@ class History:
             for names in folders.values()
             if name.kind == "pruned"
         ]
-        for match in self.snapshot.earlier_files:
-            if name := Name.of(f"{match[1]}.{match[2]}.{match[4]}.{match[6]}"):
-                found += [(name, match[5] == "notes")] if name.kind == "pruned" else []
+        old = self.snapshot.old_files
+        found += [(file.state, file.is_marker) for file in old if file.state.kind == "pruned"]
         first = min(self.runs, default=date.max)
         ranked = [
             (name.run_date, is_whole, name)
@@ -285,16 +284,17 @@ class History:
                 if state and (state.marker.inherits or state.marker.version < VERSION):
                     files = state.facts_of(DRIFT).items()
                     return [(file, facts.checksum) for file, facts in files if file.entry()]
-        wanted = "step", run_date.isoformat(), DRIFT.name
-        found = [match for match in self.snapshot.earlier_files if match.group(1, 2, 5) == wanted]
-        return [(self.snapshot.report / HISTORY / match[0], match[6]) for match in found[:1]]
+        for old in self.snapshot.old_files:
+            if (old.state.kind, old.state.run_date, old.table) == ("step", run_date, DRIFT.name):
+                return [(self.snapshot.report / HISTORY / old.name, old.checksum)]
+        return []
 
     def _migrated(self, name: Name) -> State:
         """Returns what a release before 0.11 kept of the pruned dates, if that is intact."""
-        from pipeline.history.pruning import migrate
+        from pipeline.history.old_reports.migration import migrate_pruned
 
         with suppress(FileNotFoundError):
-            return self._store(name, Origin(), lambda out: migrate(self.snapshot, name, out))
+            return self._store(name, Origin(), partial(migrate_pruned, self.snapshot, name))
         folder, day = self.snapshot.report / HISTORY, name.run_date
         lost = f"the files {folder}/pruned.*, kept of the dates up to {day}, are damaged"
         way_out = "restore them, or remove them to start the history after that date"
@@ -343,10 +343,9 @@ def sweep(report: Location) -> None:
     digests += [_digest(history.pruned)] if history.pruned else []
     notes = {snapshot.note_of(digest, found) for digest in digests for found in (True, False)}
     files = [name for name in names if _NOTE.fullmatch(name) and name not in notes]
-    earlier = {name: match[2] for name in names if (match := EARLIER_FILE.fullmatch(name))}
-    if earlier and history.is_stored(history.pruned):
-        needed = {str(day) for day in history.steps if history.has_yet_to_inherit(day)}
-        files += [name for name, day in earlier.items() if day not in needed]
+    if (old := old_files(names)) and history.is_stored(history.pruned):
+        needed = {day for day in history.steps if history.has_yet_to_inherit(day)}
+        files += [file.name for file in old if file.state.run_date not in needed]
     remove(folder / name for name in files)
 
 

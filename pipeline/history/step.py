@@ -29,7 +29,7 @@ from pipeline.history.frames import (
     write_part,
 )
 from pipeline.history.kinds import sort_into_kinds
-from pipeline.history.old_states import ids_in, with_inherited_ids
+from pipeline.history.old_reports.migration import ids_in, with_inherited_ids
 from pipeline.history.overview import Overview
 from pipeline.history.proof import Policy
 from pipeline.history.snapshot import Run, Snapshot

@@ -2,7 +2,7 @@
 
 from pipeline.report.tables import LEAVES, Column, Table, Type, columns_of
 
-VERSION = 5
+VERSION = 6
 """Raise it when a step gives other results than before. Stored steps are then taken again."""
 
 DAYS_MISSED = 30

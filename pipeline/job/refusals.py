@@ -28,7 +28,7 @@ from pipeline.support.storage import Location
 _FEWEST_LOST, _MOST_LOST_SHARE = 5, 0.1
 """A rerun may lack a few devices, as an export that is taken later does."""
 _MEMORY = "384MiB"
-_REPORTED = "SELECT doc_id FROM ({}) WHERE presence IS DISTINCT FROM 'silent'"
+_REPORTED = "SELECT doc_id FROM ({}) WHERE presence <> 'silent'"
 
 
 def require_sound_feeds(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) -> None:

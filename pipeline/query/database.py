@@ -14,6 +14,7 @@ from typing import Any
 import duckdb
 from fsspec import AbstractFileSystem
 
+from pipeline.history.old_reports import filled_in
 from pipeline.history.snapshot import Run, Snapshot
 from pipeline.report.format import Counts, DamagedDateError
 from pipeline.report.tables import Table
@@ -191,7 +192,8 @@ def schema_option(columns: Columns) -> str:
 
 
 def run_rows(run: Run, table: Table) -> str:
-    return scan(map(run.file, run.files_of(table.name)), table.sql_types)
+    """Returns a query for one table of a date, as today's release would have written it."""
+    return filled_in(table.name, scan(map(run.file, run.files_of(table.name)), table.sql_types))
 
 
 def table_rows(folder: Location, files: Iterable[str], table: Table) -> str:

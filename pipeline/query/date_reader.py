@@ -26,7 +26,7 @@ Where = Mapping[str, Sequence[str]]
 
 _VALUES_SHOWN = 10
 _SEVERITY_RANK = """CREATE MACRO severity_rank(severity) AS
-    CASE severity WHEN 'critical' THEN 3 WHEN 'minor' THEN 1 ELSE 2 END"""
+    CASE severity WHEN 'critical' THEN 3 WHEN 'major' THEN 2 WHEN 'minor' THEN 1 END"""
 
 
 class DateReader(Reader):

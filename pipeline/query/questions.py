@@ -17,7 +17,7 @@ from pipeline.support.sql import literal
 _PROBLEM = "problem_id, opened_by AS cause"
 _LEAF = (
     "path, status, target_type, target_value, observed_type, observed_value,"
-    " delta, allowed, unit, expected, coalesce(severity, 'major') AS severity,"
+    " delta, allowed, unit, expected, severity,"
     " target_source, peers, agreeing, last_agreed"
 )
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import groupby
 from string import Template
 
+from pipeline.history.old_reports import filled_in
 from pipeline.history.snapshot import Snapshot
 from pipeline.history.state_folders import MARKER, Name, State
 from pipeline.history.states import History
 from pipeline.history.tables import DEVICES, DRIFT, EPISODES, PROBLEMS, TOTALS, VERSION
 from pipeline.query.database import NO_HIVE, address, can_glob, no_rows
 from pipeline.report.format import HISTORY, MANIFEST, DamagedDateError
-from pipeline.report.tables import STATUS_NAMES, TABLES, Table
+from pipeline.report.tables import DOCUMENTS, LEAVES, STATUS_NAMES, TABLES, Table
 from pipeline.support.sql import identifier, list_literal, literal, sql_file
 from pipeline.support.storage import Location
 
@@ -68,11 +69,17 @@ def known_columns(snapshot: Snapshot) -> dict[str, dict[str, str]]:
 
 
 def script(tables: Mapping[str, str], states: Mapping[str, str], options: str = "") -> str:
-    """Takes a query for each table and each private view. Returns SQL that makes all views."""
+    """Takes a query for each table and each private view. Returns SQL that makes all views.
+
+    Analysts get the tables as they are stored. `sql/` builds on those in the schema `_today`,
+    which have filled in what old dates lack.
+    """
     queries = {identifier(name): query for name, query in tables.items()}
+    filled = (name for name in (LEAVES.name, DOCUMENTS.name) if name in tables)
+    queries |= {f"_today.{name}": filled_in(name, f"FROM main.{name}") for name in filled}
     queries |= {f"_history.{name}": query for name, query in states.items()}
     queries |= {identifier(name): sql_file(name) for name in VIEWS}
-    return "CREATE SCHEMA IF NOT EXISTS _history;\n" + "".join(
+    return "CREATE SCHEMA IF NOT EXISTS _history;\nCREATE SCHEMA IF NOT EXISTS _today;\n" + "".join(
         f"\nCREATE OR REPLACE VIEW {name}{options} AS\n{query.strip()};\n"
         for name, query in queries.items()
     )

@@ -135,7 +135,8 @@ def _earlier_leaves(db: Database, snapshot: Snapshot) -> str | None:
         with suppress(UsageError), explaining_failures(db, snapshot):
             run.require_whole()
             rows = run_rows(run, LEAVES)
-            db.execute(f"SELECT max(hash(doc_id, path, observed_type, observed_value)) {rows}")
+            checksum = "max(hash(doc_id, path, observed_type, observed_value))"
+            db.execute(f"SELECT {checksum} FROM ({rows})")
             return rows
     return None
 

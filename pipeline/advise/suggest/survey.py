@@ -132,7 +132,7 @@ _MANY_KEYS = 20
 _MADE_UP = "[0-9]|^[a-fA-F:-]{6,}$"
 _TABLES = """
 CREATE VIEW earlier AS {earlier};
-CREATE VIEW compared AS FROM documents WHERE coalesce(presence, 'compared') = 'compared';
+CREATE VIEW compared AS FROM documents WHERE presence = 'compared';
 CREATE TABLE sampled AS SELECT *, row_number() OVER (ORDER BY doc_id) - 1 AS device
 FROM (SELECT doc_id, labels FROM compared ORDER BY hash(doc_id), 1 LIMIT {count})
 """

@@ -1,26 +1,93 @@
-"""Keeps the ids that an earlier release gave to a date's problems, as tickets go by them.
+"""Carries over the two things in an earlier release's history that cannot be worked out again.
 
-That release may have grouped by other rules. So where a state replaces one of that release, each
-open deviation gets the problem that it had there. The new state says that it `inherits`, and hands
-the ids on in turn if it is ever worked out again.
+One is what `prune` kept. The other is the ids of problems, as tickets go by them. That release may
+have grouped by other rules. So where a state replaces one of that release, each open deviation gets
+the problem that it had there. The new state says that it `inherits`, and hands the ids on in turn
+if it is ever worked out again.
 """
 
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import date
 
 import polars as pl
 
-from pipeline.history.frames import no_rows
+from pipeline.history.frames import conformed, no_rows, scan, write
 from pipeline.history.kinds import DEVIATION
-from pipeline.history.leaves import IS_NUMBERED, KEY
+from pipeline.history.leaves import FIRST_KEY, IS_NUMBERED, KEY
 from pipeline.history.problems import IS_OPEN
-from pipeline.history.state_folders import checksum
-from pipeline.history.tables import EPISODES
+from pipeline.history.pruning import causes_in
+from pipeline.history.snapshot import Snapshot
+from pipeline.history.state_folders import Name, StateWriter, checksum
+from pipeline.history.tables import (
+    CAUSES,
+    DEVICES,
+    DRIFT,
+    EPISODES,
+    FOLLOWERS,
+    FORMER,
+    PROBLEMS,
+    TOTALS,
+)
+from pipeline.report.format import HISTORY
 from pipeline.support.storage import Location
 
 _COLUMNS = ["doc_id", "path", "problem_id"]
-FIRST_KEY = pl.col("path").cast(pl.String).str.extract("^/([^/]*)").fill_null("")
-"""A later key may be named after a secret, and then changes when it is masked."""
+
+
+def migrate_pruned(snapshot: Snapshot, name: Name, out: StateWriter) -> None:
+    """Writes what a release before 0.11 kept. Raises `FileNotFoundError` if it is not intact."""
+    pruned, *steps = _earlier_states(snapshot, name)
+    if "notes" not in pruned:
+        raise FileNotFoundError
+    notes = scan(pruned["notes"]).collect()
+    has_problems = "version" in notes and notes["version"].item() >= 3
+    tables = [DEVICES, DRIFT, *((PROBLEMS, FORMER, FOLLOWERS) if has_problems else ())]
+    if any(table.name not in pruned for table in tables):
+        raise FileNotFoundError
+
+    write(out, TOTALS, [notes.rename({"start": "history_start"})])
+    for table in (DEVICES, DRIFT, PROBLEMS, FORMER, FOLLOWERS, EPISODES):
+        frames = scan(pruned[table.name]).collect_batches() if table in tables else ()
+        rows = (conformed(batch, table) for batch in (no_rows(table), *frames))
+        write(
+            out,
+            table,
+            (_filled(batch, name.run_date) for batch in rows) if table is DEVICES else rows,
+        )
+    for first in (step for step in steps[:1] if "followers" in step):
+        write(out, FOLLOWERS, [scan(first["followers"]).collect()])
+    files = [
+        (step["devices"], step["drift"]) for step in steps if {"devices", "drift"} <= step.keys()
+    ]
+    write(out, CAUSES, causes_in(files, name.run_date))
+
+
+def _filled(devices: pl.DataFrame, pruned: date) -> pl.DataFrame:
+    """Works out the columns that an earlier release did not keep."""
+    reported = pl.coalesce("last_reported", "last_seen")
+    is_unnamed = pl.col("presence").is_in(["absent", "gone"])
+    return devices.with_columns(
+        last_reported=reported,
+        last_named=pl.when(is_unnamed).then(reported).fill_null(pruned),
+        known_labels=pl.coalesce("known_labels", "labels"),
+    )
+
+
+def _earlier_states(snapshot: Snapshot, name: Name) -> list[dict[str, Location]]:
+    """Returns the intact file of each table: for the pruned state, and then for each later step.
+
+    A pruned state was stored again whenever it was masked, with the time in place of a parent.
+    """
+    states = defaultdict[tuple[str, ...], dict[str, Location]](dict)
+    for old in snapshot.old_files:
+        if old.state == name or (old.state.kind == "step" and old.state.run_date > name.run_date):
+            file = snapshot.report / HISTORY / old.name
+            if checksum(file.read()) == old.checksum:
+                states[old.state.kind, str(old.state.run_date), old.parent][old.table] = file
+    own = [states[key] for key in sorted(states) if key[0] == "pruned" and "notes" in states[key]]
+    return [own[-1] if own else {}, *(states[key] for key in sorted(states) if key[0] == "step")]
 
 
 def ids_in(drift_files: Iterable[tuple[Location, str]]) -> Iterator[pl.DataFrame]:

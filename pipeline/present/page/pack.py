@@ -47,10 +47,11 @@ found AS (
     SELECT * EXCLUDE (problem_id, since, opened_by), false AS is_open, 'waived' AS state
     FROM drift WHERE compared AND waiver IS NOT NULL
     UNION ALL BY NAME
-    SELECT doc_id, path, problem_id, since, may_be_older, false AS is_open, {ENDING} AS state
+    SELECT doc_id, path, problem_id, since, may_be_older, false AS is_open, {ENDING} AS state,
+        'major' AS severity  -- The page marks the other severities, and only on what is open.
     FROM drift WHERE compared AND change IN ('fixed', 'excused', 'unknown') AND deviates IS NOT TRUE
 )
-SELECT doc_id, is_open, problem_id, path, status, coalesce(severity, 'major') AS severity, unit,
+SELECT doc_id, is_open, problem_id, path, status, severity, unit,
     waiver, waiver_place, expected,
     if(is_open AND presence = 'gone', 'gone', state) AS state, since, may_be_older, opened_by,
     target_type, target_value, observed_type, observed_value, delta, allowed, size,
