@@ -43,6 +43,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in left_out]
 
 
+def pytest_terminal_summary(terminalreporter):
+    if not IS_THOROUGH:
+        terminalreporter.write_line(
+            "The slowest tests ran some of their cases. For all: THOROUGH=1"
+        )
+
+
 class Outcome(NamedTuple):
     code: int
     out: str

@@ -28,6 +28,11 @@ IS_THOROUGH = bool(os.environ.get("THOROUGH"))
 """`make test THOROUGH=1`, as CI runs it, takes no short cut."""
 
 
+def all_if_thorough(cases, *, else_every):
+    """For the cases within one test, what the mark `sample` is for a test's parameters."""
+    return cases if IS_THOROUGH else cases[::else_every]
+
+
 def pair(doc_id, target, observed, **more):
     return {"doc_id": doc_id, "target": target, "observed": observed, **more}
 

@@ -18,6 +18,7 @@ from pipeline.report.format import today
 from tests.history.model import Model, Night
 from tests.support import (
     ROOT,
+    all_if_thorough,
     history_files,
     in_small_partitions,
     query,
@@ -314,7 +315,7 @@ def test_the_history(cli, run, caplog, monkeypatch, seed):
         assert problems_now(fleet) == problems
 
     model = Model(fleet.nights, fleet.secrets)
-    for day in kept[::2]:
+    for day in all_if_thorough(kept, else_every=2):
         outcome = cli("summary", "report", "--run-date", day, "--format", "json")
         assert outcome.err == ""
         counts = Counter(change for date_, _, _, change in model.changes() if date_ == day)

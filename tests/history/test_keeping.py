@@ -20,6 +20,7 @@ from pipeline.report.format import today
 from tests.secrets.test_secrets import RULES, assert_no_secret_in, device, everything_in
 from tests.support import (
     IS_THOROUGH,
+    all_if_thorough,
     fleet,
     history_files,
     pair,
@@ -229,7 +230,8 @@ def test_readers_work_out_what_is_missing_or_damaged_and_refresh_stores_it(
     assert cli("summary", "report").err.count(BEHIND) == 1
     assert cli("query", "report", "FROM open_drift").err.count(BEHIND) == 1
     assert cli("query", "report", "FROM leaves").err == ""
-    assert told(cli, COMMANDS[::3]) == before[:8:3]
+    commands = all_if_thorough(COMMANDS, else_every=3)
+    assert told(cli, commands) == all_if_thorough(before[: len(COMMANDS)], else_every=3)
     assert files() == untouched
     assert "Stored the history" in cli("refresh", "report").err
     assert cli("summary", "report")[1:] == (cli("summary", "report").out, "")

@@ -11,6 +11,7 @@ from pathlib import Path
 import botocore.session
 import duckdb
 import pytest
+from botocore.validate import ParamValidationDecorator
 
 import pipeline
 from pipeline.report.format import today
@@ -109,13 +110,13 @@ def before_each_download(s3, monkeypatch):
     """Takes a function, which gets the file's name between this process's HEAD and its GET."""
 
     def interrupt(cut_in):
-        async def request(fs, method, *arguments, **options):
-            if method == "get_object":
-                cut_in(f"{options['Bucket']}/{options['Key']}")
-            return await original(fs, method, *arguments, **options)
+        def serialize(validator, parameters, operation):
+            if operation.name == "GetObject":
+                cut_in(f"{parameters['Bucket']}/{parameters['Key']}")
+            return original(validator, parameters, operation)
 
-        original = type(s3)._call_s3
-        monkeypatch.setattr(type(s3), "_call_s3", request)
+        original = ParamValidationDecorator.serialize_to_request
+        monkeypatch.setattr(ParamValidationDecorator, "serialize_to_request", serialize)
 
     return interrupt
 

@@ -12,7 +12,16 @@ import pytest
 import pipeline
 from pipeline.query.views import meanings
 from tests.secrets.test_secrets import everything_in
-from tests.support import IS_THOROUGH, ROOT, fleet, history_files, pair, query, write, write_lines
+from tests.support import (
+    ROOT,
+    all_if_thorough,
+    fleet,
+    history_files,
+    pair,
+    query,
+    write,
+    write_lines,
+)
 
 REPORTS = ROOT / "tests/reports"
 
@@ -48,7 +57,8 @@ def test_the_answers_of_def4c54_stay(cli, is_stored):
         assert "Stored the history of 4 dates." in cli("refresh", "report").err
     answers = [asked for asked in answers_of("def4c54") if asked["command"][0] != "check"]
     answers = [asked for asked in answers if "FROM findings ORDER BY ALL" not in asked["command"]]
-    for asked in answers if is_stored or IS_THOROUGH else answers[::8]:
+    # Where the history is not stored, each command works it out again, which is slow.
+    for asked in answers if is_stored else all_if_thorough(answers, else_every=8):
         command, *arguments = asked["command"]
         outcome = cli(command, "report", *arguments)
         assert outcome.code == asked["exit"], outcome.err
