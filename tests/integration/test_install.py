@@ -1,5 +1,7 @@
 """The package away from its checkout, with none of its dev dependencies."""
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,10 +28,14 @@ def git_url():
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_it_runs_the_job_a_query_and_the_page(source):
+def test_it_runs_init_the_job_a_query_and_the_page(source):
     call(sys.executable, "-m", "venv", "env")
     call("env/bin/pip", "install", "--quiet", source())
     twindiff = "env/bin/twindiff"
+    shutil.copy(SAMPLES / "chargers/export/2026-03-01.jsonl", "export.jsonl")
+    Path("job.yaml").write_text(call(twindiff, "init", "export.jsonl"))
+    summary = json.loads(call(twindiff, "run", "--job", "job.yaml", "--out", "chargers", "--json"))
+    assert (summary["conforming"], summary["drifting"]) == (195, 4)
     call(
         twindiff,
         "run",
