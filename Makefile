@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 TWINDIFF := $(BIN)/twindiff
 SAMPLES := data/samples
+# CI gives CONSTRAINTS=constraints.txt. Without it, pip takes the newest versions that fit.
+INSTALL := $(BIN)/pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint fuzz test-integration bench bad-days browsers clean
+.PHONY: demo test coverage lint fuzz test-integration bench bad-days constraints browsers clean
 
 demo: .venv/base  ## Six nights of the sample fleet, its page and its summary
 	@rm -rf build/demo && mkdir -p build/demo
@@ -20,7 +23,10 @@ demo: .venv/base  ## Six nights of the sample fleet, its page and its summary
 	$(TWINDIFF) summary build/demo/report
 
 test: .venv/dev
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+coverage: .venv/dev
+	$(PYTEST) --cov --cov-report term:skip-covered --cov-report html:build/coverage
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -42,17 +48,23 @@ bench: .venv/bench  ## All benchmarks, or some: make bench ONLY="speed options"
 bad-days: .venv/bench
 	$(BIN)/python -m tests.bench.bad_days $(ONLY)
 
+constraints:  ## Pins the newest versions that fit pyproject.toml
+	$(PYTHON) -m venv --clear build/constraints
+	build/constraints/bin/pip install --quiet --editable ".[dev,bench,integration]"
+	echo "# The versions that CI installs. To renew them: make constraints" > constraints.txt
+	build/constraints/bin/pip freeze --exclude-editable >> constraints.txt
+
 clean:
 	rm -rf .venv .venv-airflow build
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	$(BIN)/python -m compileall -q pipeline
 	@touch $@
 
 .venv/dev .venv/bench .venv/integration: .venv/base
-	$(BIN)/pip install --quiet --editable ".[$(@F)]"
+	$(INSTALL) --editable ".[$(@F)]"
 	@touch $@
 
 .venv-airflow/ready:
