@@ -1,1 +1,1 @@
-"""Takes a report's dates in order, and keeps what each adds. It knows nothing of the engine."""
+"""Follows drift from date to date in a report. This package knows nothing of the engine."""

@@ -1,4 +1,4 @@
-"""The heart of a step: says of each joined row what changed, and why."""
+"""The heart of a step: works out the `change` of each leaf since the last date, and its `cause`."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from pipeline.history.devices import IS_COMPARED
-from pipeline.history.frames import first_that_holds, no_rows, schema_of, word
+from pipeline.history.frames import case_when, category, empty_frame, schema_of
 from pipeline.history.leaves import (
     KEY,
     join_with_earlier,
@@ -16,7 +16,7 @@ from pipeline.history.leaves import (
     with_elements,
     with_peer_targets,
 )
-from pipeline.history.proof import Policy, without_proof
+from pipeline.history.proof import ManifestRules, find_unproven
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import DRIFT
 from pipeline.report.format import Manifest
@@ -24,64 +24,64 @@ from pipeline.report.tables import MASK
 
 _TONIGHT, _BEFORE = "", "previous_"
 _COLUMNS = ["device", *schema_of(DRIFT).names()[1:], "previous_size", "has_target_moved"]
-_LARGEST_SIZE = 1e300
+_MAX_SIZE = 1e300
 
 
-class Night(NamedTuple):
+class NightContext(NamedTuple):
     run: Run
     manifest: Manifest
-    policy: Policy
+    rules: ManifestRules
     dates_with_every_leaf: Sequence[date]
-    """Those of the earlier dates that were looked back at."""
+    """The earlier dates that were read for `last_values`, and that left out no leaf."""
     last_pruned: date | None
 
 
-class Inputs(NamedTuple):
-    """One partition of each. In place of an id, the rows have the number of their `device`."""
+class PartitionInputs(NamedTuple):
+    """One partition of each input. In place of an id, a row has the number of its `device`."""
 
     leaves: pl.DataFrame
     met: pl.DataFrame
     carried: pl.DataFrame
     """The rows that deviated or were waived after the date before."""
-    looked_back: pl.DataFrame
+    last_values: pl.DataFrame
     causes: pl.DataFrame
 
 
-def _is_secret(when: str) -> pl.Expr:
-    return pl.any_horizontal(
-        pl.col(f"{when}target_value", f"{when}observed_value").eq_missing(MASK)
-    )
+def _is_secret(prefix: str) -> pl.Expr:
+    values = pl.col(f"{prefix}target_value", f"{prefix}observed_value")
+    return pl.any_horizontal(values.eq_missing(MASK))
 
 
-def _lacks_what_most_have(when: str) -> pl.Expr:
-    """Only peers ask for a path without giving it a value or a condition."""
-    asks_no_value = pl.col(f"{when}target_type").is_null() & pl.col(f"{when}expected").is_null()
-    return pl.col(f"{when}status").eq_missing("missing_in_observed") & asks_no_value
+def _lacks_peer_path(prefix: str) -> pl.Expr:
+    """Whether a path is missing that peers have. Only peers ask for a path with no value."""
+    asks_no_value = pl.col(f"{prefix}target_type").is_null() & pl.col(f"{prefix}expected").is_null()
+    return pl.col(f"{prefix}status").eq_missing("missing_in_observed") & asks_no_value
 
 
-def _is_reordered(when: str) -> pl.Expr:
-    """The row of an `ordered` array has no values, so it does not tell which side has moved."""
-    are_arrays = pl.col(f"{when}target_type", f"{when}observed_type").eq_missing("array")
-    has_nothing = pl.col(f"{when}target_value", f"{when}expected").is_null()
+def _is_reordered(prefix: str) -> pl.Expr:
+    """Whether the row is that of an `ordered` array. With no values, it shows no side's change."""
+    are_arrays = pl.col(f"{prefix}target_type", f"{prefix}observed_type").eq_missing("array")
+    has_nothing = pl.col(f"{prefix}target_value", f"{prefix}expected").is_null()
     return pl.all_horizontal(are_arrays, has_nothing)
 
 
-def _is_no_empty_container(when: str) -> pl.Expr:
-    target = pl.col(f"{when}target_value")
+def _is_not_empty(prefix: str) -> pl.Expr:
+    target = pl.col(f"{prefix}target_value")
     return target.ne_missing("{}") & target.ne_missing("[]")
 
 
-_DEVIATES, _DEVIATED = (pl.col(f"{when}deviates").eq_missing(True) for when in (_TONIGHT, _BEFORE))
-_HAS_NO_ROW, _HAD_NO_ROW = (pl.col(f"{when}status").is_null() for when in (_TONIGHT, _BEFORE))
+_DEVIATES = pl.col("deviates").eq_missing(True)
+_DEVIATED = pl.col("previous_deviates").eq_missing(True)
+_HAS_NO_ROW, _HAD_NO_ROW = (pl.col(f"{prefix}status").is_null() for prefix in (_TONIGHT, _BEFORE))
 _IS_NEW = pl.col("change").eq_missing("new")
 _IS_UNASKED = pl.col("previous_expected").is_null() & (
-    pl.col("asks_nothing") | (pl.col("asks_presence") & ~_lacks_what_most_have(_BEFORE))
+    pl.col("asks_nothing") | (pl.col("asks_presence") & ~_lacks_peer_path(_BEFORE))
 )
-"""Whether peers ask nothing of a path that could tell if the earlier deviation was repaired."""
+"""Whether peers ask too little of a path to show if the earlier deviation was repaired."""
 
 
 def _distance() -> pl.Expr:
-    """A number within the bounds of an expectation has no delta."""
+    """Returns how far a number is from its target, also if it met a bound and so has no delta."""
     are_numbers = (pl.col("target_type") == "number") & (pl.col("observed_type") == "number")
     is_needed = are_numbers & pl.col("delta").is_null() & pl.col("previous_allowed").is_not_null()
     target, observed = (
@@ -92,29 +92,29 @@ def _distance() -> pl.Expr:
 
 
 _IS_EQUAL = pl.col("has_same_sides") & pl.col("target_value").is_not_null() & ~_is_secret(_TONIGHT)
-_HAS_GAINED_A_DELTA = pl.col("delta").is_not_null() & pl.col("previous_delta").is_null()
-_IS_ONLY_READ_ANEW = _HAS_GAINED_A_DELTA & pl.col("has_same_target") & pl.col("has_same_observed")
-"""`1h` and `60m` have no distance once a rule reads them, though nothing was repaired."""
-_IS_AS_NEAR_AS_WAS_ASKED = (pl.col("delta") == 0) | (_distance() <= pl.col("previous_allowed"))
-_MEETS_THE_SAME_CONDITION = (pl.col("expected") == pl.col("previous_expected")) & (
+_HAS_NEW_DELTA = pl.col("delta").is_not_null() & pl.col("previous_delta").is_null()
+_IS_ONLY_REINTERPRETED = _HAS_NEW_DELTA & pl.col("has_same_target") & pl.col("has_same_observed")
+"""Whether only a new rule made the values agree, as when `1h` and `60m` are read as durations."""
+_IS_WITHIN_OLD_ALLOWANCE = (pl.col("delta") == 0) | (_distance() <= pl.col("previous_allowed"))
+_MEETS_OLD_EXPECTATION = (pl.col("expected") == pl.col("previous_expected")) & (
     pl.col("expected") != MASK
 )
-_HAS_OUTLIVED_ITS_EXPECTATION = (
+_HAS_ONLY_EXPECTATION_CHANGED = (
     pl.col("has_same_observed")
     & pl.col("previous_expected").is_not_null()
     & pl.col("expected").ne_missing(pl.col("previous_expected"))
 )
-"""Such a value may well equal its target, as it did while it deviated."""
-_SHOWS_IT_RIGHT = (
+"""Equalling the target is then no repair: the value may have done so while it deviated."""
+_PROVES_REPAIR = (
     (pl.col("status") == "in_tolerance")
     & pl.col("has_same_target")
     & pl.when(pl.col("previous_expected").is_null())
-    .then(_IS_EQUAL | (_IS_AS_NEAR_AS_WAS_ASKED & ~_IS_ONLY_READ_ANEW))
-    .otherwise(_MEETS_THE_SAME_CONDITION)
+    .then(_IS_EQUAL | (_IS_WITHIN_OLD_ALLOWANCE & ~_IS_ONLY_REINTERPRETED))
+    .otherwise(_MEETS_OLD_EXPECTATION)
 ).fill_null(False)
-"""Whether the value would have passed as the deviation was judged, whatever holds tonight."""
+"""Whether tonight's value would have passed the rule that the deviation broke."""
 
-_CHANGE_RULES: list[tuple[pl.Expr, str | None]] = [
+_CHANGE_CASES: list[tuple[pl.Expr, str | None]] = [
     (_DEVIATES & _DEVIATED, "persisting"),
     (_DEVIATES, "new"),
     (~_DEVIATED, None),
@@ -122,34 +122,32 @@ _CHANGE_RULES: list[tuple[pl.Expr, str | None]] = [
     (pl.col("outcome") == "excused", "excused"),
     ((pl.col("status") != "in_tolerance") | pl.col("accepted").is_not_null(), "excused"),
     (_HAS_NO_ROW & _IS_UNASKED, "unknown"),
-    # While a deviation was out of sight, the rules may have changed.
+    # While a deviation was open for lack of proof, the rules may have changed.
     (
         pl.col("has_same_rules") & (pl.col("previous_last_deviated").is_null() | _HAS_NO_ROW),
         "fixed",
     ),
     (_HAS_NO_ROW, "unknown"),
-    (_HAS_OUTLIVED_ITS_EXPECTATION, "excused"),
+    (_HAS_ONLY_EXPECTATION_CHANGED, "excused"),
     (_IS_EQUAL, "fixed"),
-    (_IS_ONLY_READ_ANEW, "excused"),
-    (_IS_AS_NEAR_AS_WAS_ASKED | _MEETS_THE_SAME_CONDITION, "fixed"),
+    (_IS_ONLY_REINTERPRETED, "excused"),
+    (_IS_WITHIN_OLD_ALLOWANCE | _MEETS_OLD_EXPECTATION, "fixed"),
     (pl.lit(True), "excused"),
 ]
 
 _HAS_DEVICE_CHANGED = ~pl.col("has_same_observed") | (
-    # Where peers ask only that a path is there, no row says that it is.
+    # Where peers ask only that a path is present, a device that has the path has no row.
     pl.col("asks_presence").eq_missing(True)
     & (_HAS_NO_ROW | (_HAD_NO_ROW & pl.col("target_change").is_null()))
 )
-
-
-IS_A_NUMERIC_SETTING = pl.col("rule").is_null() & pl.all_horizontal(
+IS_NUMERIC_SETTING = pl.col("rule").is_null() & pl.all_horizontal(
     pl.col("target_value", "observed_value").str.contains("^-?[0-9]+$")
 )
-"""QoS 0 for 1 is wrong, not far off: both are whole numbers, with no tolerance of their own."""
+"""Whether both are whole numbers with no tolerance of their own. QoS 0 for 1 is not "far off"."""
 
 
 def _size() -> pl.Expr:
-    """How far off a reading is, in allowances. What is no reading has no size.
+    """Returns how far off a reading is, in allowances. A setting has no size.
 
     A bound has no allowance, so a twentieth of it stands in: 9.5 against at most 4.5 has the size
     1 + 5 / 0.225.
@@ -159,42 +157,47 @@ def _size() -> pl.Expr:
     twentieth = (observed - delta).abs() / 20
     beyond_a_bound = 1 + delta.abs() / pl.when(twentieth > 0).then(twentieth).otherwise(1)
     in_allowances = delta.abs() / pl.col("allowed")
-    has_an_allowance = (pl.col("allowed") > 0) & ~IS_A_NUMERIC_SETTING
+    has_an_allowance = (pl.col("allowed") > 0) & ~IS_NUMERIC_SETTING
     size = pl.when(has_an_allowance).then(in_allowances).when(has_a_bound).then(beyond_a_bound)
-    return size.fill_nan(_LARGEST_SIZE).clip(1, _LARGEST_SIZE)
+    return size.fill_nan(_MAX_SIZE).clip(1, _MAX_SIZE)
 
 
-_CHANGE, _SIZE = first_that_holds(_CHANGE_RULES), pl.when(_DEVIATES).then(_size())
+_CHANGE, _SIZE = case_when(_CHANGE_CASES), pl.when(_DEVIATES).then(_size())
 
 
-def changes_of(devices: pl.DataFrame, inputs: Inputs, night: Night) -> pl.DataFrame:
-    """Returns the rows of `DRIFT`, as yet with the `problem_id` that each had before."""
+def compute_changes(
+    devices: pl.DataFrame, inputs: PartitionInputs, night: NightContext
+) -> pl.DataFrame:
+    """Returns the rows of `DRIFT`, each still with the `problem_id` that it had before."""
     is_compared = devices.select(IS_COMPARED).to_series()
     leaves = inputs.leaves.filter(is_compared[inputs.leaves["device"]])
     carried = renumber_secret_elements(inputs.carried, leaves)
     carried = carried.with_columns(problem_id=pl.when("deviates").then("problem_id"))
-    is_in_sight = is_compared[carried["device"]]
-    paired = join_with_earlier(leaves, carried.filter(is_in_sight), inputs.looked_back, devices)
-    paired = with_elements(with_peer_targets(paired, devices, night.run), leaves, inputs.met)
+    is_judged = is_compared[carried["device"]]
+    joined = join_with_earlier(leaves, carried.filter(is_judged), inputs.last_values, devices)
+    joined = with_elements(with_peer_targets(joined, devices, night.run), leaves, inputs.met)
 
-    unproven = without_proof(paired, devices, inputs.met, _SHOWS_IT_RIGHT, night.policy)
-    paired = left_join(paired, unproven)
+    unproven = find_unproven(joined, devices, inputs.met, _PROVES_REPAIR, night.rules)
+    joined = left_join(joined, unproven)
     # A date from before 0.11 has no verdict where the peers had lost their majority.
     is_undecided = pl.col("held_nothing") & _DEVIATED & _HAS_NO_ROW & _IS_UNASKED
     has_no_verdict = (pl.col("outcome").eq_missing("open") | is_undecided).fill_null(False)
-    stays_open = paired.select(has_no_verdict).to_series()
-    parts = [_judged(paired.filter(~stays_open), inputs.causes, night)]
-    if not is_in_sight.all():
-        parts.append(_as_they_were(carried.filter(~is_in_sight), devices))
+    stays_open = joined.select(has_no_verdict).to_series()
+    frames = [_classify_changes(joined.filter(~stays_open), inputs.causes, night)]
+    if not is_judged.all():
+        frames.append(_carry_forward(carried.filter(~is_judged), devices))
     if stays_open.any():
-        notes = paired[*KEY, "last_deviated", "label_names"].filter(stays_open)
+        notes = joined[*KEY, "last_deviated", "label_names"].filter(stays_open)
         left_open = carried.drop("last_deviated", "label_names").join(notes, KEY)
-        parts.append(_as_they_were(left_open, devices))
-    return pl.concat(parts, rechunk=len(parts) > 1)
+        frames.append(_carry_forward(left_open, devices))
+    return pl.concat(frames, rechunk=len(frames) > 1)
 
 
-def _are_values_known(night: Night) -> pl.Expr:
-    """A path with no row was on neither side, unless it was left out, ignored or a container."""
+def _are_values_known(night: NightContext) -> pl.Expr:
+    """Whether the values of both dates are known.
+
+    A path with no row was on neither side, unless it was left out, ignored or a container.
+    """
     had_every_leaf = pl.col("seen_before").is_in(list(night.dates_with_every_leaf))
     return (
         pl.when(_is_secret(_TONIGHT) | _is_secret(_BEFORE))
@@ -202,24 +205,24 @@ def _are_values_known(night: Night) -> pl.Expr:
         .when(_is_reordered(_TONIGHT) | _is_reordered(_BEFORE))
         .then(False)
         .when(_HAS_NO_ROW)
-        .then(_is_no_empty_container(_BEFORE) & (not night.manifest.only_deviations))
+        .then(_is_not_empty(_BEFORE) & (not night.manifest.only_deviations))
         .when(~_HAD_NO_ROW)
         .then(True)
         .when(pl.col("target_change") == "new")
         .then(False)
-        .when(_lacks_what_most_have(_TONIGHT))
+        .when(_lacks_peer_path(_TONIGHT))
         .then(True)
-        .otherwise(pl.col("has_same_rules") & had_every_leaf & _is_no_empty_container(_TONIGHT))
+        .otherwise(pl.col("has_same_rules") & had_every_leaf & _is_not_empty(_TONIGHT))
     )
 
 
-def _cause(night: Night, has_waived_rows: bool) -> pl.Expr:
+def _cause(night: NightContext, has_waived_rows: bool) -> pl.Expr:
     has_peers, are_known = night.manifest.peers is not None, pl.col("are_values_known")
     was_waived = _IS_NEW & pl.col("previous_waiver").is_not_null()
-    reasons = night.policy.reasons if has_waived_rows else []
+    reasons = night.rules.waiver_reasons if has_waived_rows else []
     is_unchanged = are_known & pl.col("has_same_target") & ~_HAS_DEVICE_CHANGED
-    has_presence_moved = _lacks_what_most_have(_TONIGHT) != _lacks_what_most_have(_BEFORE)
-    return first_that_holds(
+    has_presence_moved = _lacks_peer_path(_TONIGHT) != _lacks_peer_path(_BEFORE)
+    return case_when(
         [
             (~(_IS_NEW | pl.col("change").eq_missing("fixed")), None),
             (was_waived & (is_unchanged | ~pl.col("previous_waiver").is_in(reasons)), "waiver"),
@@ -232,13 +235,15 @@ def _cause(night: Night, has_waived_rows: bool) -> pl.Expr:
     )
 
 
-def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.DataFrame:
-    rows = paired.with_columns(change=_CHANGE, are_values_known=_are_values_known(night))
+def _classify_changes(
+    joined: pl.DataFrame, causes: pl.DataFrame, night: NightContext
+) -> pl.DataFrame:
+    rows = joined.with_columns(change=_CHANGE, are_values_known=_are_values_known(night))
     rows = rows.with_columns(cause=_cause(night, rows["previous_waiver"].count() > 0))
     if len(causes):
-        rows = _with_kept_causes(rows, causes, night.last_pruned)
+        rows = _with_pruned_causes(rows, causes, night.last_pruned)
 
-    def of_the_episode(if_new: pl.Expr, name: str) -> pl.Expr:
+    def episode_column(if_new: pl.Expr, name: str) -> pl.Expr:
         return pl.when(_IS_NEW).then(if_new).otherwise(f"previous_{name}")
 
     change = pl.col("change")
@@ -246,10 +251,10 @@ def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.Data
     return rows.with_columns(
         pl.when(is_held_to_peers).then(pl.col("peers", "agreeing", "last_agreed")),
         accepted=pl.when(change == "excused").then(pl.coalesce("waiver", "accepted", "covered_by")),
-        since=of_the_episode(pl.lit(night.run.run_date), "since"),
+        since=episode_column(pl.lit(night.run.run_date), "since"),
         runs=pl.when(_IS_NEW).then(1).otherwise(pl.col("previous_runs") + _DEVIATES),
-        may_be_older=of_the_episode(pl.col("seen_before").is_null(), "may_be_older"),
-        opened_by=of_the_episode(pl.col("cause"), "opened_by"),
+        may_be_older=episode_column(pl.col("seen_before").is_null(), "may_be_older"),
+        opened_by=episode_column(pl.col("cause"), "opened_by"),
         size=_SIZE,
         part_depth=pl.when(_DEVIATES).then("part_depth").otherwise("previous_part_depth"),
         problem_id="previous_problem_id",
@@ -258,7 +263,7 @@ def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.Data
         has_target_moved=(change == "persisting")
         & pl.col("are_values_known")
         & ~pl.col("has_same_target"),
-        ending=first_that_holds(
+        ending=case_when(
             [
                 (_DEVIATES | ~_DEVIATED, None),
                 (pl.col("outcome") == "silence", "silence"),
@@ -273,10 +278,10 @@ def _judged(paired: pl.DataFrame, causes: pl.DataFrame, night: Night) -> pl.Data
     )[_COLUMNS]
 
 
-def _with_kept_causes(
+def _with_pruned_causes(
     rows: pl.DataFrame, causes: pl.DataFrame, last_pruned: date | None
 ) -> pl.DataFrame:
-    """A date that is run again gets what it once read from a date that has been pruned since."""
+    """Gives a date that is run again the causes that it once read from a date since pruned."""
     kept = ("cause", "previous_target_value", "previous_observed_value")
     causes = causes.rename({name: f"kept_{name}" for name in kept}).unique(KEY, keep="first")
     rows = left_join(rows, causes, [*KEY, "target_value", "observed_value"])
@@ -289,15 +294,15 @@ def _with_kept_causes(
     )
 
 
-def _as_they_were(carried: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
-    """A date says nothing of these rows. They go on, unless their device has left the fleet."""
+def _carry_forward(carried: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
+    """Carries on the rows that tonight says nothing of, unless their device has left the fleet."""
     rows = carried.hstack(devices["presence", "was_gone", "has_left"][carried["device"]])
     is_gone, has_left = pl.col("presence") == "gone", pl.col("has_left")
     rows = rows.with_columns(
         deviates=_DEVIATES & ~has_left,
         waiver=pl.when(~has_left).then("waiver"),
-        change=pl.when(_DEVIATES & ~is_gone).then(word("unknown")),
-        ending=pl.when(_DEVIATES & is_gone).then(word("silence")),
+        change=pl.when(_DEVIATES & ~is_gone).then(category("unknown")),
+        ending=pl.when(_DEVIATES & is_gone).then(category("silence")),
         previous_status=pl.when(_DEVIATES).then("status"),
         previous_severity="severity",
         previous_target_value="target_value",
@@ -306,4 +311,4 @@ def _as_they_were(carried: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
         previous_problem_id=pl.when(~pl.col("was_gone")).then("problem_id"),
         has_target_moved=False,
     )
-    return pl.concat([rows, no_rows(DRIFT)], how="diagonal")[_COLUMNS]
+    return pl.concat([rows, empty_frame(DRIFT)], how="diagonal")[_COLUMNS]

@@ -6,12 +6,12 @@ from datetime import date
 import polars as pl
 
 from pipeline.history.devices import days_since
-from pipeline.history.frames import Scratch, Totals, conformed, first_that_holds, word
+from pipeline.history.frames import Scratch, Totals, case_when, cast_to_table, category
 from pipeline.history.leaves import KEY, left_join
 from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
 
 IS_OPEN = pl.col("deviates") & pl.col("change").is_not_null()
-"""The deviations of a device that has gone are kept, but have no `change`."""
+"""Whether a deviation is open. Those of a device that has gone are kept, but have no `change`."""
 
 _FOLLOWER = ["problem_id", "device"]
 
@@ -21,23 +21,22 @@ def with_problems(
 ) -> pl.DataFrame:
     """Returns the rows with tonight's `problem_id`, and the `ending` in their previous problem."""
     new_ids = opened.select("bundle", new_id="problem_id").drop_nulls()
-    placed = left_join(assigned, new_ids, ["bundle"]).select(
+    given = left_join(assigned, new_ids, ["bundle"]).select(
         "row", "is_gain", pl.coalesce("problem_id", "new_id")
     )
+    nulls = pl.repeat(None, len(changes), dtype=pl.Boolean, eager=True)
     rows = changes.with_columns(
-        problem_id=changes["problem_id"].clone().scatter(placed["row"], placed["problem_id"]),
-        is_gain=pl.repeat(None, len(changes), dtype=pl.Boolean, eager=True).scatter(
-            placed["row"], placed["is_gain"]
-        ),
+        problem_id=changes["problem_id"].clone().scatter(given["row"], given["problem_id"]),
+        is_gain=nulls.scatter(given["row"], given["is_gain"]),
     )
     has_left = pl.col("problem_id") != pl.col("previous_problem_id")
     return rows.with_columns(
         ending=pl.when(pl.col("previous_problem_id").is_null())
-        .then(word(None))
+        .then(category(None))
         .when(has_left & pl.col("has_target_moved"))
-        .then(word("target"))
+        .then(category("target"))
         .when(has_left)
-        .then(word("unknown"))
+        .then(category("unknown"))
         .otherwise("ending")
     )
 
@@ -47,26 +46,26 @@ class Lifecycles:
 
     def __init__(self, scratch: Scratch) -> None:
         flags = pl.col("is_open", "is_gain").any()
-        self._held = Totals(scratch, ["problem_id"], flags)
+        self._members = Totals(scratch, ["problem_id"], flags)
         self._ended = Totals(scratch, ["problem_id"], pl.col("endings", *ENDINGS).sum())
 
     def add(self, drift: pl.DataFrame) -> None:
-        held = drift.select("problem_id", "deviates", "is_gain", is_open=IS_OPEN)
-        self._held.add(held.filter("deviates"))
+        members = drift.select("problem_id", "deviates", "is_gain", is_open=IS_OPEN)
+        self._members.add(members.filter("deviates"))
         ended = drift["previous_problem_id", "ending"].drop_nulls("ending")
-        kinds = {name: pl.col("ending") == name.removeprefix("by_") for name in ENDINGS}
-        self._ended.add(ended.select(problem_id="previous_problem_id", endings=True, **kinds))
+        flags = {name: pl.col("ending") == name.removeprefix("by_") for name in ENDINGS}
+        self._ended.add(ended.select(problem_id="previous_problem_id", endings=True, **flags))
 
-    def next(self, earlier: pl.DataFrame, new: pl.DataFrame, run_date: date) -> pl.DataFrame:
-        """Keeps those that are open, closed within 7 days, or have a device that may yet return.
+    def advance(self, earlier: pl.DataFrame, new: pl.DataFrame, run_date: date) -> pl.DataFrame:
+        """Returns the problems that are open, closed within 7 days, or whose device may return.
 
-        `state` is null for one that closed on an earlier date. Endings count since it last opened.
+        `state` is null if a problem closed on an earlier date. Endings count since it last opened.
         """
         rows = pl.concat([earlier, new.with_columns(opened=run_date)], how="diagonal")
-        rows = rows.join(self._held.result(), "problem_id", "left")
+        rows = rows.join(self._members.result(), "problem_id", "left")
         rows = rows.join(self._ended.result(), "problem_id", "left", suffix="_tonight")
         is_open, was_open = pl.col("is_open"), pl.col("closed").is_null()
-        state = first_that_holds(
+        state = case_when(
             [
                 (pl.col("reopenings").is_null(), "opened"),
                 (is_open & was_open, "ongoing"),
@@ -92,7 +91,7 @@ class Lifecycles:
                 **endings,
             )
         )
-        return conformed(rows, LIFECYCLES)
+        return cast_to_table(rows, LIFECYCLES)
 
 
 def may_reopen(run_date: date) -> pl.Expr:
@@ -100,20 +99,20 @@ def may_reopen(run_date: date) -> pl.Expr:
     return days_since("closed", run_date).fill_null(0) < DAYS_TO_RETURN
 
 
-def former_deviations(earlier: pl.DataFrame, drift: pl.DataFrame, run_date: date) -> pl.DataFrame:
-    """Takes out of the earlier ones those that are back, and adds those that have left tonight."""
-    placed = drift["problem_id", *KEY].filter(drift["is_gain"].is_not_null())
+def update_former(earlier: pl.DataFrame, drift: pl.DataFrame, run_date: date) -> pl.DataFrame:
+    """Drops the former deviations that are back, and adds those that left a problem tonight."""
+    assignments = drift["problem_id", *KEY].filter(drift["is_gain"].is_not_null())
     columns = "status", "target_value", "observed_value", "size", "problem_id"
     left = drift.select(
         *KEY, "ending", "change", "part_depth", **{name: f"previous_{name}" for name in columns}
     )
     left = left.drop_nulls(["ending", "change"]).with_columns(left_on=run_date)
-    stay = earlier.join(placed, placed.columns, "anti", maintain_order="left")
+    stay = earlier.join(assignments, assignments.columns, "anti", maintain_order="left")
     return pl.concat([stay, left[earlier.columns]])
 
 
-def still_known(former: pl.DataFrame, problems: pl.DataFrame, run_date: date) -> pl.DataFrame:
-    """One goes when its problem gains a device 7 days later, or noise would keep them all."""
+def expire_former(former: pl.DataFrame, problems: pl.DataFrame, run_date: date) -> pl.DataFrame:
+    """Drops a former deviation once its problem gains a device 7 days later, or noise piles up."""
     live = problems.filter(may_reopen(run_date))["problem_id", "last_gain"]
     days = (pl.col("last_gain") - pl.col("left_on")).dt.total_days()
     return former.join(live, "problem_id", maintain_order="left").filter(days < DAYS_TO_RETURN)
@@ -121,10 +120,10 @@ def still_known(former: pl.DataFrame, problems: pl.DataFrame, run_date: date) ->
 
 def closed_episodes(drift: pl.DataFrame, run_date: date) -> pl.DataFrame:
     has_closed = drift["previous_status"].is_not_null() & drift["deviates"].ne_missing(True)
-    return conformed(drift.with_columns(closed=run_date), EPISODES).filter(has_closed)
+    return cast_to_table(drift.with_columns(closed=run_date), EPISODES).filter(has_closed)
 
 
-def standing_in_rollouts(drift: pl.DataFrame, rollouts: pl.Series) -> pl.DataFrame:
+def rollout_progress(drift: pl.DataFrame, rollouts: pl.Series) -> pl.DataFrame:
     """Returns each rollout and `device` that is behind, or that `has_followed` tonight."""
     behind = drift["problem_id", "device"].filter(drift["deviates"])
     left = drift.select("device", "ending", problem_id="previous_problem_id").drop_nulls("ending")
@@ -135,11 +134,11 @@ def standing_in_rollouts(drift: pl.DataFrame, rollouts: pl.Series) -> pl.DataFra
     return pl.concat(both).filter(pl.col("problem_id").is_in(rollouts.implode()))
 
 
-def followers_of(
-    standing: pl.DataFrame, candidates: Iterable[pl.DataFrame], rollouts: pl.Series
+def find_followers(
+    progress: pl.DataFrame, known_followers: Iterable[pl.DataFrame], rollouts: pl.Series
 ) -> pl.DataFrame:
-    """`candidates` have followed before, or at once. They count while nothing of them is behind."""
-    others = (rows.select(*_FOLLOWER, has_followed=True) for rows in candidates)
-    rows = pl.concat([standing, *others]).filter(pl.col("problem_id").is_in(rollouts.implode()))
+    """Returns the devices that have followed a rollout, and no longer lag at any of its paths."""
+    others = (rows.select(*_FOLLOWER, has_followed=True) for rows in known_followers)
+    rows = pl.concat([progress, *others]).filter(pl.col("problem_id").is_in(rollouts.implode()))
     rows = rows.group_by(_FOLLOWER).agg(pl.col("has_followed").all())
     return rows.filter("has_followed").sort("device", "problem_id")

@@ -1,7 +1,6 @@
 """A report at one moment: one run for each date, as its manifest describes it, and its history.
 
-`Run.file` is the door by which a date's rows reach every reader, and the history. It shows them
-under the report's newest secrets.
+Every reader gets a date's rows through `Run.file`, which masks the report's newest secrets.
 """
 
 import hashlib
@@ -13,7 +12,7 @@ from datetime import date
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from pipeline.history.old_reports import OldFile, old_files
+from pipeline.history.old_reports import OldStateFile, old_files
 from pipeline.report.format import (
     HISTORY,
     MANIFEST,
@@ -34,11 +33,11 @@ from pipeline.support.storage import REQUESTS_AT_ONCE, Location
 if TYPE_CHECKING:
     from pipeline.history.masked_files import MaskedDate
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
-_TRIES = 10
-_PARQUET_MARK = b"PAR1"
+_MAX_TRIES = 10
+_PARQUET_MAGIC = b"PAR1"
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,12 @@ class Run:
     manifest: Manifest | None = None
     digest: str = ""
     """The MD5 of the manifest's text, which tells this run from any other."""
-    fault: str = ""
+    error_message: str = ""
     """If there is no manifest, the whole message that says why."""
     secrets: Secrets = field(default_factory=Secrets)
-    """The report's."""
-    verdict: bool | None = None
-    """Whether it `is_exposed`, if the history has a note of that."""
+    """The report's newest secrets, which may be more than the run knew."""
+    noted_exposed: bool | None = None
+    """The answer to `is_exposed`, if the history has a note of it."""
     draft: Location | None = None
     """Where a dry run has its files."""
 
@@ -85,16 +84,16 @@ class Run:
 
     @cached_property
     def may_be_exposed(self) -> bool:
-        """This is known without opening a file."""
+        """Whether the files may hold what has become secret since. This opens no file."""
         is_behind = self.manifest is not None and have_grown(self.secrets, self.manifest.secrets)
-        return is_behind and self.verdict is not False
+        return is_behind and self.noted_exposed is not False
 
     @cached_property
     def is_exposed(self) -> bool | None:
-        """Whether its files hold a secret. None if it is too damaged to tell."""
+        """Whether the files hold a secret. None if the date is too damaged to tell."""
         if self.manifest is not None:
             with suppress(DamagedDateError):
-                return self.may_be_exposed and (self.verdict or self.masked.differs())
+                return self.may_be_exposed and (self.noted_exposed or self.masked.holds_secrets())
         return None
 
     @cached_property
@@ -111,21 +110,21 @@ class Run:
         if self.manifest is None:
             raise self.damage(MANIFEST)
         names = [name for name in self.files if name.endswith(".parquet")]
-        for name in filter(None, for_each(self.report, self._if_cut_short, names)):
+        for name in filter(None, map_requests(self.report, self._name_if_truncated, names)):
             raise self.damage(name)
         return self.manifest
 
     def damage(self, name: str) -> DamagedDateError:
-        """Returns the error for one of its files that is gone or cannot be read."""
+        """Returns the error for a file of the run that is gone or cannot be read."""
         if self.manifest is None:
-            return DamagedDateError(self.run_date, self.fault)
-        fault = "is gone" if name in self.gone else "cannot be read"
-        return DamagedDateError.of(self.report, self.run_date, f"{name} {fault}")
+            return DamagedDateError(self.run_date, self.error_message)
+        reason = "is gone" if name in self.gone else "cannot be read"
+        return DamagedDateError.of(self.report, self.run_date, f"{name} {reason}")
 
-    def _if_cut_short(self, name: str) -> str | None:
+    def _name_if_truncated(self, name: str) -> str | None:
         with suppress(FileNotFoundError), (self.folder / name).open(read_ahead=False) as stream:
-            stream.seek(max(stream.seek(0, 2) - len(_PARQUET_MARK), 0))
-            return None if stream.read() == _PARQUET_MARK else name
+            stream.seek(max(stream.seek(0, 2) - len(_PARQUET_MAGIC), 0))
+            return None if stream.read() == _PARQUET_MAGIC else name
         return name
 
 
@@ -136,14 +135,14 @@ class Snapshot:
     """Oldest first."""
     history_files: frozenset[str]
     secrets: Secrets
-    """The report's newest, wherever the snapshot is made to end."""
+    """The report's newest secrets, even if the snapshot ends at an earlier date."""
     version: int
     """Changes with any date or any file of the history."""
 
     @classmethod
     def of(cls, report: Location) -> Self:
         dates = folder_dates(require_report(report))
-        runs = tuple(filter(None, for_each(report, partial(_run_of, report), dates)))
+        runs = tuple(filter(None, map_requests(report, partial(_read_run, report), dates)))
         if not runs:
             raise UsageError(f"there is no report at {report}: it has no published date")
         # In this order: `prune` stores what it keeps of a date before it removes that date.
@@ -155,19 +154,20 @@ class Snapshot:
     def under(self, secrets: Secrets) -> Self:
         shown = replace(self, secrets=secrets)
         runs = (
-            replace(run, secrets=secrets, verdict=shown.verdict_on(run.digest)) for run in self.runs
+            replace(run, secrets=secrets, noted_exposed=shown.noted_exposure(run.digest))
+            for run in self.runs
         )
         return replace(shown, runs=tuple(runs))
 
-    def verdict_on(self, digest: str) -> bool | None:
+    def noted_exposure(self, digest: str) -> bool | None:
         """Whether a run, or what `prune` kept, was found to hold a secret. None if unknown."""
         for is_exposed in (True, False):
-            if self.note_of(digest, is_exposed) in self.history_files:
+            if self.note_name(digest, is_exposed) in self.history_files:
                 return is_exposed
         return None
 
-    def note_of(self, digest: str, is_exposed: bool) -> str:
-        """Returns the name of the empty file in the history that says so."""
+    def note_name(self, digest: str, is_exposed: bool) -> str:
+        """Returns the name of the empty file that notes whether a run holds a secret."""
         return f"{'exposed' if is_exposed else 'clean'}.{digest}.{self.fingerprint}"
 
     @cached_property
@@ -175,7 +175,7 @@ class Snapshot:
         return fingerprint(self.secrets)
 
     @cached_property
-    def old_files(self) -> list[OldFile]:
+    def old_files(self) -> list[OldStateFile]:
         return old_files(self.history_files)
 
     def until(self, run_date: date | None) -> Self:
@@ -196,9 +196,9 @@ class Snapshot:
         return Snapshot.of(self.report).version != self.version
 
 
-def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
+def read_report(report: Location, read: Callable[[Snapshot], _Result]) -> _Result:
     """Calls `read`, and again on a new snapshot if it fails because the report has changed."""
-    for _ in range(_TRIES):
+    for _ in range(_MAX_TRIES):
         snapshot = Snapshot.of(report)
         try:
             return read(snapshot)
@@ -208,7 +208,7 @@ def read_report(report: Location, read: Callable[[Snapshot], Result]) -> Result:
     raise TransientError(f"{report} kept changing while it was read; try again")
 
 
-def _run_of(report: Location, run_date: date) -> Run | None:
+def _read_run(report: Location, run_date: date) -> Run | None:
     # A manifest is gone for a moment if its date is rerun just then, so it is looked for twice.
     text = manifest_text(report, run_date) or manifest_text(report, run_date)
     if text is None and not is_published(report, run_date):
@@ -219,13 +219,13 @@ def _run_of(report: Location, run_date: date) -> Run | None:
         digest = hashlib.md5(text, usedforsecurity=False).hexdigest()
         return Run(report, run_date, parse_manifest(text, report, run_date), digest)
     except DamagedDateError as error:
-        return Run(report, run_date, fault=str(error))
+        return Run(report, run_date, error_message=str(error))
 
 
-def for_each(
-    report: Location, ask: Callable[[Item], Result], items: Iterable[Item]
-) -> list[Result]:
+def map_requests(
+    report: Location, request: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> list[_Result]:
     if report.is_local:
-        return list(map(ask, items))
+        return list(map(request, items))
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(ask, items))
+        return list(pool.map(request, items))

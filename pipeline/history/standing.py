@@ -24,11 +24,11 @@ class Standing:
     rejected: int
     untargeted: int
     judged: int
-    """The conforming and the drifting."""
+    """The conforming and the drifting devices."""
     seen: int
-    """The judged and the untargeted."""
+    """The judged and the untargeted devices."""
     documents: int
-    """The seen and the silent."""
+    """The seen and the silent devices."""
     seen_conforming_share: float | None
 
     @classmethod

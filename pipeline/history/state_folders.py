@@ -1,4 +1,4 @@
-"""How a state lies in `_history/`: a folder of Parquet files, and a marker that is written last.
+"""Stores a state in `_history/`: a folder of Parquet files, and a marker that is written last.
 
 A folder is named after what went into it, and after its marker's checksum. So its content never
 changes, and two runs that store one state at once cannot spoil it.
@@ -21,11 +21,13 @@ from pipeline.report.tables import Table
 from pipeline.support.storage import Location
 
 MARKER = "state.json"
-FOLDER = re.compile(r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f-]+)\.([0-9a-f]{8})")
+_FOLDER_NAME = re.compile(
+    r"(step|pruned)\.([0-9]{4}-[0-9]{2}-[0-9]{2})\.([0-9a-f-]+)\.([0-9a-f]{8})"
+)
 
 
 class Name(NamedTuple):
-    """A state's folder is `KIND.DATE.KEY.CHECKSUM`."""
+    """Names a state, whose folder is `KIND.DATE.KEY.CHECKSUM`."""
 
     kind: str
     """`step`, or `pruned` for what is kept of the last pruned date."""
@@ -36,25 +38,25 @@ class Name(NamedTuple):
         return f"{self.kind}.{self.run_date}.{self.key}"
 
     @classmethod
-    def of(cls, folder: str) -> "Name | None":
-        """Returns None for what is not ours."""
-        if match := FOLDER.fullmatch(folder):
+    def parse(cls, folder: str) -> "Name | None":
+        """Returns None for a folder that is not a state's."""
+        if match := _FOLDER_NAME.fullmatch(folder):
             with suppress(ValueError):
                 return cls(match[1], date.fromisoformat(match[2]), match[3])
         return None
 
 
-class Origin(msgspec.Struct, frozen=True):
-    """The runs that a state came from: its own, and those of the state that it follows."""
+class StateOrigin(msgspec.Struct, frozen=True):
+    """What a state was made from: its own run, and the state that it follows."""
 
     run_id: str | None = None
     follows: str | None = None
-    """The key of that state. The first of a history has none."""
+    """The key of the state before. The first state of a history has none."""
     secrets: str = ""
-    """The fingerprint of those under which its run had to be masked."""
+    """The fingerprint of the report's secrets, if the run had to be masked."""
 
 
-class FileFacts(NamedTuple):
+class FileInfo(NamedTuple):
     rows: int
     size: int
     checksum: str
@@ -62,10 +64,10 @@ class FileFacts(NamedTuple):
 
 class Marker(msgspec.Struct, frozen=True):
     version: int
-    origin: Origin
-    files: dict[str, FileFacts]
+    origin: StateOrigin
+    files: dict[str, FileInfo]
     inherits: bool = False
-    """Whether the ids of its problems came from an earlier release."""
+    """Whether the state's problem ids came from an earlier release."""
 
 
 @dataclass(frozen=True)
@@ -74,24 +76,24 @@ class State:
     folder: Location
     marker: Marker
 
-    def facts_of(self, table: Table) -> dict[Location, FileFacts]:
+    def file_infos(self, table: Table) -> dict[Location, FileInfo]:
         files = self.marker.files.items()
         return {
-            self.folder / name: facts for name, facts in files if name.startswith(f"{table.name}.")
+            self.folder / name: info for name, info in files if name.startswith(f"{table.name}.")
         }
 
     def files_of(self, table: Table) -> list[Location]:
-        return list(self.facts_of(table))
+        return list(self.file_infos(table))
 
     def rows(self, table: Table) -> int:
-        return sum(facts.rows for facts in self.facts_of(table).values())
+        return sum(info.rows for info in self.file_infos(table).values())
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.marker.files.values())
 
     def is_intact(self) -> bool:
-        """Reads all of it."""
+        """Reads every file, and compares its checksum."""
         try:
             files = self.marker.files.items()
             return all(
@@ -101,7 +103,7 @@ class State:
             return False
 
     def looks_intact(self, listed: Iterable[str]) -> bool:
-        """Goes by the files' names. On a disk, it reads them if one is newer than the marker."""
+        """Checks the files' names. On a disk, reads them if one has a new size or time."""
         if not self.marker.files.keys() <= set(listed):
             return False
         if not self.folder.is_local:
@@ -116,7 +118,7 @@ class State:
         return False
 
 
-def state_in(folder: Location, run_date: date) -> State | None:
+def read_state(folder: Location, run_date: date) -> State | None:
     """Returns None if the marker is missing or damaged."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         if folder.path.endswith(checksum(text := (folder / MARKER).read())):
@@ -125,24 +127,24 @@ def state_in(folder: Location, run_date: date) -> State | None:
 
 
 class StateWriter:
-    """Collects a state's files in an empty folder on a disk, and then moves them to their place."""
+    """Collects a state's files in an empty local folder, and then moves them into the history."""
 
     def __init__(self, scratch: Location) -> None:
         self._scratch = scratch
-        self._files: dict[str, FileFacts] = {}
+        self._files: dict[str, FileInfo] = {}
         self.inherits = False
 
     def add(self, table: Table, rows: int, content: bytes) -> None:
         number = sum(name.startswith(f"{table.name}.") for name in self._files)
         name = f"{table.name}.{number}.parquet"
         Path(self._scratch.path, name).write_bytes(content)
-        self._files[name] = FileFacts(rows, len(content), checksum(content))
+        self._files[name] = FileInfo(rows, len(content), checksum(content))
 
     def copy(self, table: Table, state: State) -> None:
-        for file, facts in state.facts_of(table).items():
-            self.add(table, facts.rows, file.read())
+        for file, info in state.file_infos(table).items():
+            self.add(table, info.rows, file.read())
 
-    def store(self, name: Name, origin: Origin, within: Location) -> State:
+    def store(self, name: Name, origin: StateOrigin, within: Location) -> State:
         marker = Marker(VERSION, origin, self._files, self.inherits)
         text = msgspec.json.encode(marker)
         Path(self._scratch.path, MARKER).write_bytes(text)

@@ -1,20 +1,20 @@
-"""The tables of a state. `docs/design.md` follows one device through them."""
+"""The tables of a state of the history. `docs/design.md` follows one device through them."""
 
 from pipeline.report.tables import LEAVES, Column, Table, Type, columns_of
 
 VERSION = 6
-"""Raise it when a step gives other results than before. Stored steps are then taken again."""
+"""Raise this when a step gives other results than before, so that stored states are rebuilt."""
 
-DAYS_MISSED = 30
-"""For so long, a device or a value that is no longer reported keeps its drift open."""
-DAYS_REMEMBERED = 365
-"""For so long, a device that has gone is kept, in case it returns."""
+MAX_DAYS_MISSED = 30
+"""How long the drift of a device or a value that is no longer reported stays open."""
+MAX_DAYS_GONE = 365
+"""How long a device that has gone is kept, in case it returns."""
 DAYS_TO_RETURN = 7
-"""For so long, a closed problem can reopen, and an open one takes in more devices."""
-MANY = 10
-"""So many devices do not share a value, or a set of paths, by chance."""
-MILD = 3
-"""Noise seldom reaches three times its allowance. Sizes within this factor count as alike."""
+"""How long a closed problem can reopen, and an open one takes in more devices."""
+MANY_DEVICES = 10
+"""From this many devices on, sharing a value or a set of paths is not chance."""
+MILD_FACTOR = 3
+"""Noise seldom reaches three times its allowance, and sizes within this factor count as alike."""
 
 DEVICES = Table(
     "devices",
@@ -24,7 +24,7 @@ DEVICES = Table(
         *columns_of(Type.WORD, "presence", "rules_hash"),
         *columns_of(Type.FLAG, "seen", "conforms", "own_rules"),
         *columns_of(Type.LABELS, "labels", "silent_labels", "seen_labels", "known_labels"),
-        # It was `named` by any record, `reported` unless silent or rejected, and `seen` if judged.
+        # A device is `named` by any record, `reported` unless silent or rejected, `seen` if judged.
         *columns_of(Type.DAY, "last_named", "last_reported", "last_seen", "seen_before"),
         Column("deviations", Type.COUNT),
     ),
@@ -36,7 +36,7 @@ _EPISODE = (
     Column("may_be_older", Type.FLAG),
     Column("problem_id", Type.WORD),
 )
-OPEN_ROWS = Table(
+CARRIED_DRIFT = Table(
     "drift",
     "The columns with which a row that deviates, or is waived, goes on to the next date.",
     (
@@ -44,13 +44,13 @@ OPEN_ROWS = Table(
         *_EPISODE,
         Column("opened_by", Type.WORD),
         Column("size", Type.DOUBLE),
-        # If all of an object or element around it is missing or unexpected: that one's depth.
+        # The depth of the wholly missing or unexpected subtree that the leaf lies in, if any.
         Column("part_depth", Type.COUNT),
         *columns_of(Type.COUNT, "peers", "agreeing"),
         Column("last_agreed", Type.DAY),
-        # Under an expectation in a secret array: how many elements reported such a value.
+        # Under an expectation in a secret array: how many elements reported the value.
         Column("elements", Type.COUNT),
-        # Only a deviation that is open for lack of proof has these, of when it was last seen.
+        # For a deviation that is open for lack of proof: the date and labels of its last sighting.
         Column("last_deviated", Type.DAY),
         Column("label_names", Type.TEXTS),
     ),
@@ -59,7 +59,7 @@ DRIFT = Table(
     "drift",
     "One row is a leaf that deviates or is waived, or that deviated until this date.",
     (
-        *OPEN_ROWS.columns,
+        *CARRIED_DRIFT.columns,
         *columns_of(Type.WORD, "change", "cause", "ending", "accepted"),
         *columns_of(Type.WORD, "previous_status", "previous_severity", "previous_problem_id"),
         *columns_of(Type.VALUE, "previous_target_value", "previous_observed_value"),
@@ -110,8 +110,8 @@ FOLLOWERS = Table(
     (Column("doc_id", Type.TEXT), Column("problem_id", Type.WORD)),
 )
 
-LEAF_COUNTS = ("new", "persisting", "fixed", "fixed_by_target", "excused", "unknown")
-DEVICE_COUNTS = ("missed_with_drift", "awaiting_rollouts")
+_LEAF_COUNTS = ("new", "persisting", "fixed", "fixed_by_target", "excused", "unknown")
+_DEVICE_COUNTS = ("missed_with_drift", "awaiting_rollouts")
 TOTALS = Table(
     "totals",
     "The one row has a date's counts, and what the next step has to know of its run.",
@@ -119,7 +119,7 @@ TOTALS = Table(
         *columns_of(Type.COUNT, "conforming", "drifting", "judged", "not_judged", "seen"),
         *columns_of(Type.COUNT, "silent", "absent", "rejected", "untargeted", "documents"),
         Column("seen_conforming_share", Type.DOUBLE),
-        *columns_of(Type.COUNT, *LEAF_COUNTS, *DEVICE_COUNTS),
+        *columns_of(Type.COUNT, *_LEAF_COUNTS, *_DEVICE_COUNTS),
         *columns_of(Type.DAY, "history_start", "previous_run_date"),
         Column("rules_hash", Type.TEXT),
         Column("rules_changed", Type.FLAG),

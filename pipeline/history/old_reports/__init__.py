@@ -1,4 +1,4 @@
-"""The one door for reports of earlier releases. Code behind it sees today's tables.
+"""Fills in what reports of earlier releases lack, so that all other code sees today's tables.
 
 A table that a date lacks has no rows, a column is NULL, and a member of the manifest has its
 default. Where NULL would be wrong, `FILLS` has the right value, as SQL for DuckDB and Polars alike:
@@ -8,7 +8,7 @@ default. Where NULL would be wrong, `FILLS` has the right value, as SQL for Duck
 >>> duckdb.sql(filled_in("leaves", old)).fetchall()
 [(True, 'major')]
 
-The history lay in `OldFile`s before 0.11. Of those, `migration` converts what `prune` kept, and
+Before 0.11 each table of a state was an `OldStateFile`. `migration` converts what `prune` kept, and
 carries over the ids of problems. All else is worked out again from the dates.
 
 One thing cannot be filled in here, as it takes the next night's votes. Before 0.11 peers held no
@@ -42,14 +42,14 @@ _OLD_FILE = re.compile(
 
 
 def filled_in(table: str, rows: str) -> str:
-    """Takes a query for a table's stored rows, and returns one for them as today's."""
+    """Wraps a query for a table's stored rows, so that it gives them as today's release would."""
     if table not in FILLS:
         return rows
     columns = ", ".join(f"{value} AS {name}" for name, value in FILLS[table].items())
     return f"SELECT * REPLACE ({columns}) FROM ({rows})"
 
 
-class OldFile(NamedTuple):
+class OldStateFile(NamedTuple):
     """One table of a state before 0.11: `KIND.DATE.PARENT.KEY.TABLE.CHECKSUM.parquet`."""
 
     name: str
@@ -60,16 +60,16 @@ class OldFile(NamedTuple):
 
     @property
     def is_marker(self) -> bool:
-        """Whether it is the table that was written last, so that its state is whole."""
+        """Whether this is the table that was written last, which shows that its state is whole."""
         return self.table == "notes"
 
 
-def old_files(names: Iterable[str]) -> list[OldFile]:
+def old_files(names: Iterable[str]) -> list[OldStateFile]:
     """Picks the old files out of the names in a history's folder."""
     files = []
     for match in filter(None, map(_OLD_FILE.fullmatch, sorted(names))):
         kind, day, parent, key, table, checksum = match.groups()
         with suppress(ValueError):
             state = Name(kind, date.fromisoformat(day), key)
-            files.append(OldFile(match[0], state, parent, table, checksum))
+            files.append(OldStateFile(match[0], state, parent, table, checksum))
     return files

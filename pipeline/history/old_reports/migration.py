@@ -13,58 +13,50 @@ from datetime import date
 
 import polars as pl
 
-from pipeline.history.frames import conformed, no_rows, scan, write
-from pipeline.history.kinds import DEVIATION
-from pipeline.history.leaves import FIRST_KEY, IS_NUMBERED, KEY
+from pipeline.history import tables
+from pipeline.history.frames import cast_to_table, empty_frame, scan, write_table
+from pipeline.history.kinds import DEVIATION_COLUMNS
+from pipeline.history.leaves import FIRST_SEGMENT, IS_NUMBERED, KEY
 from pipeline.history.problems import IS_OPEN
-from pipeline.history.pruning import causes_in
+from pipeline.history.pruning import read_causes
 from pipeline.history.snapshot import Snapshot
 from pipeline.history.state_folders import Name, StateWriter, checksum
-from pipeline.history.tables import (
-    CAUSES,
-    DEVICES,
-    DRIFT,
-    EPISODES,
-    FOLLOWERS,
-    FORMER,
-    PROBLEMS,
-    TOTALS,
-)
 from pipeline.report.format import HISTORY
 from pipeline.support.storage import Location
 
 _COLUMNS = ["doc_id", "path", "problem_id"]
+_FIRST_VERSION_WITH_PROBLEMS = 3
+_PROBLEM_TABLES = (tables.PROBLEMS, tables.FORMER, tables.FOLLOWERS)
 
 
 def migrate_pruned(snapshot: Snapshot, name: Name, out: StateWriter) -> None:
     """Writes what a release before 0.11 kept. Raises `FileNotFoundError` if it is not intact."""
-    pruned, *steps = _earlier_states(snapshot, name)
+    pruned, *steps = _old_states(snapshot, name)
     if "notes" not in pruned:
         raise FileNotFoundError
     notes = scan(pruned["notes"]).collect()
-    has_problems = "version" in notes and notes["version"].item() >= 3
-    tables = [DEVICES, DRIFT, *((PROBLEMS, FORMER, FOLLOWERS) if has_problems else ())]
-    if any(table.name not in pruned for table in tables):
+    stored = [tables.DEVICES, tables.DRIFT]
+    if "version" in notes and notes["version"].item() >= _FIRST_VERSION_WITH_PROBLEMS:
+        stored += _PROBLEM_TABLES
+    if any(table.name not in pruned for table in stored):
         raise FileNotFoundError
 
-    write(out, TOTALS, [notes.rename({"start": "history_start"})])
-    for table in (DEVICES, DRIFT, PROBLEMS, FORMER, FOLLOWERS, EPISODES):
-        frames = scan(pruned[table.name]).collect_batches() if table in tables else ()
-        rows = (conformed(batch, table) for batch in (no_rows(table), *frames))
-        write(
-            out,
-            table,
-            (_filled(batch, name.run_date) for batch in rows) if table is DEVICES else rows,
-        )
+    write_table(out, tables.TOTALS, [notes.rename({"start": "history_start"})])
+    for table in (tables.DEVICES, tables.DRIFT, *_PROBLEM_TABLES, tables.EPISODES):
+        frames = scan(pruned[table.name]).collect_batches() if table in stored else ()
+        rows = (cast_to_table(batch, table) for batch in (empty_frame(table), *frames))
+        if table is tables.DEVICES:
+            rows = (_fill_devices(batch, name.run_date) for batch in rows)
+        write_table(out, table, rows)
     for first in (step for step in steps[:1] if "followers" in step):
-        write(out, FOLLOWERS, [scan(first["followers"]).collect()])
+        write_table(out, tables.FOLLOWERS, [scan(first["followers"]).collect()])
     files = [
         (step["devices"], step["drift"]) for step in steps if {"devices", "drift"} <= step.keys()
     ]
-    write(out, CAUSES, causes_in(files, name.run_date))
+    write_table(out, tables.CAUSES, read_causes(files, name.run_date))
 
 
-def _filled(devices: pl.DataFrame, pruned: date) -> pl.DataFrame:
+def _fill_devices(devices: pl.DataFrame, pruned: date) -> pl.DataFrame:
     """Works out the columns that an earlier release did not keep."""
     reported = pl.coalesce("last_reported", "last_seen")
     is_unnamed = pl.col("presence").is_in(["absent", "gone"])
@@ -75,7 +67,7 @@ def _filled(devices: pl.DataFrame, pruned: date) -> pl.DataFrame:
     )
 
 
-def _earlier_states(snapshot: Snapshot, name: Name) -> list[dict[str, Location]]:
+def _old_states(snapshot: Snapshot, name: Name) -> list[dict[str, Location]]:
     """Returns the intact file of each table: for the pruned state, and then for each later step.
 
     A pruned state was stored again whenever it was masked, with the time in place of a parent.
@@ -90,9 +82,9 @@ def _earlier_states(snapshot: Snapshot, name: Name) -> list[dict[str, Location]]
     return [own[-1] if own else {}, *(states[key] for key in sorted(states) if key[0] == "step")]
 
 
-def ids_in(drift_files: Iterable[tuple[Location, str]]) -> Iterator[pl.DataFrame]:
+def read_problem_ids(drift_files: Iterable[tuple[Location, str]]) -> Iterator[pl.DataFrame]:
     """Takes files with their checksums. Yields the problem of each deviation in the intact ones."""
-    none = no_rows(EPISODES)[_COLUMNS]
+    none = empty_frame(tables.EPISODES)[_COLUMNS]
     yield none
     for file, wanted in drift_files:
         if checksum(content := file.read()) == wanted:
@@ -105,19 +97,19 @@ def ids_in(drift_files: Iterable[tuple[Location, str]]) -> Iterator[pl.DataFrame
 def with_inherited_ids(
     assigned: pl.DataFrame, changes: pl.DataFrame, inherited: pl.DataFrame
 ) -> pl.DataFrame:
-    """Takes one partition of each. Deviations that `assigned` leaves where they were move too."""
+    """Gives each open deviation of a partition its inherited id, even if it is not `assigned`."""
     rows = changes.with_row_index("row").filter(IS_OPEN)
     inherited = inherited.rename({"problem_id": "inherited"})
     # An element that has become secret since has a number in place of its name.
-    near = [pl.col("device"), FIRST_KEY]
+    loose_key = [pl.col("device"), FIRST_SEGMENT]
     renamed = inherited.join(rows, KEY, "anti").sort("path")
-    renamed = renamed.group_by(near).agg(pl.col("inherited").first())
+    renamed = renamed.group_by(loose_key).agg(pl.col("inherited").first())
     masked = rows.filter(IS_NUMBERED).join(inherited, KEY, "anti")
-    masked = masked.join(renamed, left_on=near, right_on=KEY)
+    masked = masked.join(renamed, left_on=loose_key, right_on=KEY)
     given = pl.concat([rows.join(inherited, KEY), masked], how="diagonal")
 
     assigned = assigned.join(given["row", "inherited"], "row", "left")
-    moved = given.join(assigned, "row", "anti")[*DEVIATION, "problem_id", "inherited"]
+    moved = given.join(assigned, "row", "anti")[*DEVIATION_COLUMNS, "problem_id", "inherited"]
     is_elsewhere = pl.col("problem_id").ne_missing(pl.coalesce("inherited", "problem_id"))
     return (
         pl.concat([assigned, moved.filter(is_elsewhere)], how="diagonal")
