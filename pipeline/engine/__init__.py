@@ -1,1 +1,1 @@
-"""Compares a batch of pairs: explode, join, judge. It reads and writes no file."""
+"""Compares a batch of pairs in memory: reshape, explode, join, judge."""

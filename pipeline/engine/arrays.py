@@ -1,6 +1,6 @@
 """Dictionary encoding and run-length helpers.
 
-To encode an array is to number its distinct values. Work is then done once for each of those,
+To encode an array is to number its distinct values. Work is then done once for each distinct value,
 and `take` hands the results back to the rows:
 
 >>> codes, distinct = encode(np.array([70, 30, 70]))
@@ -17,24 +17,24 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer[Any]]
-Flags = NDArray[np.bool_]
+Bools = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
-Thing = TypeVar("Thing", bound=Hashable)
+_Item = TypeVar("_Item", bound=Hashable)
 
-_DENSE_SLOTS_PER_ROW = 4
+_MAX_TABLE_SIZE_PER_ROW = 4
 
 
 def encode(numbers: Ints) -> tuple[Ints, Ints]:
-    """Returns a code for each natural number, and the distinct numbers that the codes index."""
-    slots = int(numbers.max(initial=0)) + 1
-    if slots > _DENSE_SLOTS_PER_ROW * len(numbers):
+    """Returns a code for each non-negative integer, and the distinct integers by their code."""
+    table_size = int(numbers.max(initial=0)) + 1
+    if table_size > _MAX_TABLE_SIZE_PER_ROW * len(numbers):
         codes, distinct = encode_arrow(pa.array(numbers))
         return codes, distinct.to_numpy()
-    # Small numbers need no hashing: each has its own place in a table.
-    seen = np.zeros(slots, np.bool_)
+    # Small numbers need no hashing: each is an index into a table.
+    seen = np.zeros(table_size, np.bool_)
     seen[numbers] = True
     present = np.flatnonzero(seen)
-    code_of = np.empty(slots, np.int32)
+    code_of = np.empty(table_size, np.int32)
     code_of[present] = np.arange(len(present))
     return code_of.take(numbers), present
 
@@ -42,7 +42,7 @@ def encode(numbers: Ints) -> tuple[Ints, Ints]:
 def encode_together(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
     """Encodes two columns as one. Returns the codes, and the two columns of the distinct rows.
 
-    >>> [one.tolist() for one in encode_together(np.array([0, 1, 0]), np.array([2, 2, 2]))]
+    >>> [array.tolist() for array in encode_together(np.array([0, 1, 0]), np.array([2, 2, 2]))]
     [[0, 1, 0], [0, 1], [2, 2]]
     """
     width = int(second.max(initial=0)) + 1
@@ -56,27 +56,27 @@ def encode_arrow(array: pa.Array) -> tuple[Ints, pa.Array]:
     return encoded.indices.to_numpy(), encoded.dictionary
 
 
-def encode_objects(things: Iterable[Thing]) -> tuple[Ints, list[Thing]]:
+def encode_objects(items: Iterable[_Item]) -> tuple[Ints, list[_Item]]:
     """Returns a code for each Python object, and the distinct objects in order of appearance."""
-    distinct: dict[Thing, int] = {}
-    codes = [distinct.setdefault(thing, len(distinct)) for thing in things]
+    distinct: dict[_Item, int] = {}
+    codes = [distinct.setdefault(item, len(distinct)) for item in items]
     return np.array(codes, np.int32), list(distinct)
 
 
 def encode_runs(numbers: Ints, lengths: Ints) -> Ints:
-    """Returns a code for each run of numbers. The runs lie end to end, with these lengths.
+    """Returns a code for each run of numbers. The runs are concatenated, and have these lengths.
 
     >>> encode_runs(np.array([4, 5, 9, 4, 5]), np.array([2, 1, 2])).tolist()
     [0, 1, 0]
     """
-    cuts = starts_of(lengths) * numbers.itemsize
-    return encode_arrow(pieces(np.ascontiguousarray(numbers).view(np.uint8), cuts))[0]
+    offsets = starts_of(lengths) * numbers.itemsize
+    return encode_arrow(pieces(np.ascontiguousarray(numbers).view(np.uint8), offsets))[0]
 
 
 def encode_with_examples(numbers: Ints) -> tuple[Ints, Ints]:
-    """Returns a code for each natural number, and for each code one position that has it.
+    """Returns a code for each non-negative integer, and for each code one position that has it.
 
-    >>> [one.tolist() for one in encode_with_examples(np.array([3, 1, 3]))]
+    >>> [array.tolist() for array in encode_with_examples(np.array([3, 1, 3]))]
     [[1, 0, 1], [1, 2]]
     """
     codes, distinct = encode(numbers)
@@ -86,16 +86,16 @@ def encode_with_examples(numbers: Ints) -> tuple[Ints, Ints]:
 
 
 def encode_rows(first: Ints, *others: Ints) -> tuple[Ints, Ints]:
-    """Like `encode_with_examples`, for the rows of several columns."""
+    """Returns a code for each row of several columns, and for each code one row that has it."""
     for other in others:
         first, _, _ = encode_together(first, other)
     return encode_with_examples(first)
 
 
-def earlier_uses(numbers: Ints) -> Ints:
+def count_earlier_uses(numbers: Ints) -> Ints:
     """Counts how often each number has occurred before.
 
-    >>> earlier_uses(np.array([7, 3, 7, 7])).tolist()
+    >>> count_earlier_uses(np.array([7, 3, 7, 7])).tolist()
     [0, 0, 1, 2]
     """
     order = np.argsort(numbers, kind="stable")
@@ -107,7 +107,7 @@ def earlier_uses(numbers: Ints) -> Ints:
 
 
 def starts_of(lengths: Ints) -> Ints:
-    """Returns where runs of these lengths start when laid end to end, and where the last ends.
+    """Returns the offsets of concatenated runs: where each starts, and where the last one ends.
 
     >>> starts_of(np.array([2, 3])).tolist()
     [0, 2, 5]
@@ -115,51 +115,51 @@ def starts_of(lengths: Ints) -> Ints:
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
-def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """Returns `range(start, start + length)` for each start, end to end.
+def concat_ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Returns `range(start, start + length)` for each start, concatenated.
 
-    >>> ranges(np.array([10, 4]), np.array([3, 1])).tolist()
+    >>> concat_ranges(np.array([10, 4]), np.array([3, 1])).tolist()
     [10, 11, 12, 4]
     """
-    laid = starts_of(lengths)
-    found = np.repeat((starts - laid[:-1]).astype(np.int32), lengths)
-    found += np.arange(laid[-1], dtype=np.int32)
-    return found
+    offsets = starts_of(lengths)
+    numbers = np.repeat((starts - offsets[:-1]).astype(np.int32), lengths)
+    numbers += np.arange(offsets[-1], dtype=np.int32)
+    return numbers
 
 
-def spread(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
+def join_indices(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
     """Returns the indices of a one-to-many join: each member with each row of its group.
 
-    The groups' rows lie end to end, with these sizes. Below, group 0 has the rows 0 and 1, and
+    The groups' rows are concatenated, with these sizes. Below, group 0 has the rows 0 and 1, and
     group 1 has row 2. Member 0 is in group 1, and member 1 in group 0.
 
-    >>> members, rows = spread(np.array([2, 1]), np.array([1, 0]))
+    >>> members, rows = join_indices(np.array([2, 1]), np.array([1, 0]))
     >>> members.tolist(), rows.tolist()
     ([0, 1, 1], [2, 0, 1])
     """
     lengths = sizes.take(group_of_member)
     members = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    return members, ranges(starts_of(sizes).take(group_of_member), lengths)
+    return members, concat_ranges(starts_of(sizes).take(group_of_member), lengths)
 
 
-def pieces(data: Bytes, cuts: Ints) -> pa.Array:
-    """Returns the bytes between neighbouring cuts, as an Arrow array that shares their memory.
+def pieces(data: Bytes, offsets: Ints) -> pa.Array:
+    """Returns the bytes between neighbouring offsets, as an Arrow array that shares their memory.
 
     >>> pieces(np.frombuffer(b"abcde", np.uint8), np.array([0, 2, 5])).to_pylist()
     [b'ab', b'cde']
     """
-    buffers = [None, pa.py_buffer(cuts.astype(np.int64, copy=False)), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, buffers)
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64, copy=False)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def unpack(array: pa.Array) -> tuple[Bytes, Ints]:
-    """Returns the bytes and the cuts of large binaries or strings: the reverse of `pieces`."""
-    _, offsets, data = array.buffers()
-    cuts = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-    data = np.frombuffer(data or b"", np.uint8)[cuts[0] : cuts[-1]]
-    return data, cuts - cuts[0] if cuts[0] else cuts
+    """Returns the bytes and offsets of large binaries or strings. It reverses `pieces`."""
+    _, buffer, data = array.buffers()
+    offsets = np.frombuffer(buffer, np.int64)[array.offset : array.offset + len(array) + 1]
+    data = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return data, offsets - offsets[0] if offsets[0] else offsets
 
 
-def take(array: pa.Array, positions: Ints | pa.Array) -> pa.Array:
+def take_unchecked(array: pa.Array, positions: Ints | pa.Array) -> pa.Array:
     """Arrow's `take` without its check that the positions are in range."""
     return pc.take(array, positions, boundscheck=False)

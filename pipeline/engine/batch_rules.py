@@ -21,9 +21,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from pipeline.engine.arrays import (
+    Bools,
     Ints,
     encode_arrow,
     encode_objects,
@@ -31,7 +31,7 @@ from pipeline.engine.arrays import (
     encode_together,
     encode_with_examples,
 )
-from pipeline.engine.frames import NoRoomError, codes_of, faults_by_pair, require_room
+from pipeline.engine.frames import BatchTooLargeError, check_size, codes_of, errors_by_pair
 from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook, load_rules
 from pipeline.rules.options import Options
 from pipeline.rules.path_rules import PathRules
@@ -41,40 +41,40 @@ from pipeline.support.errors import RecordError
 from pipeline.syntax import regexes
 from pipeline.syntax.patterns import REGEX, Patterns, Place
 
-Answer = TypeVar("Answer", bound=Hashable)
+_Answer = TypeVar("_Answer", bound=Hashable)
 
-_MOST_OWN_REGEXES = 4 * RECORD_ENTRIES
-"""As many as the four lists of one record can hold."""
+_MAX_OWN_REGEXES = 4 * RECORD_ENTRIES
+"""As many regular expressions as the four lists of one record can hold."""
 
-Profile = tuple[Overrides, bytes | None, bool]
+_Profile = tuple[Overrides, bytes | None, bool]
 """What decides a pair's ruleset: its overrides, its own options, and whether it is silent."""
 
 MARKS = ["names", "folded"]
-"""The columns that make a `path` a `Place`. A frame may do without them if all would be 0."""
+"""The bit sets that turn a `path` into a `Place`. A frame may omit them if all would be 0."""
 WRITTEN = "written"
-"""One more, where names are respelled: a position in `BatchRules.written`."""
+"""A further column where rules respell names: an index into `BatchRules.written`."""
 
-Written = tuple[tuple[int, tuple[str, ...]], ...]
+_WrittenNames = tuple[tuple[int, tuple[str, ...]], ...]
 """The depth of each respelled name in a path, with how the two sides wrote it."""
 
 
-def merged_marks(places: pl.DataFrame) -> pl.DataFrame:
-    """Returns one row for each `template` and `path`."""
+def merge_name_bits(places: pl.DataFrame) -> pl.DataFrame:
+    """Merges the `MARKS` of the rows that have the same `template` and `path`."""
     written = [pl.col(WRITTEN).max().fill_null(0)] if WRITTEN in places else []
     return places.group_by("template", "path").agg(pl.col(MARKS).bitwise_or(), *written)
 
 
 def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
-    """They are looked up once for each distinct set of labels."""
+    """Returns the overrides of each pair, looked up once for each distinct set of labels."""
     if not book.rules.overrides:
         return repeat(0, len(pairs))
     return map(cache(book.overrides_for), map(tuple, pairs["labels"].to_pylist()))
 
 
-def count_members(sets: Sequence[int], set_of_pair: Ints) -> dict[int, int]:
-    """Takes sets of overrides or waivers, as bits. Returns how many pairs each of those is for.
+def count_pairs_by_bit(sets: Sequence[int], set_of_pair: Ints) -> dict[int, int]:
+    """Returns how many pairs each override or waiver applies to. Each set is a bit set.
 
-    >>> count_members([0b101, 0b100], set_of_pair=np.array([0, 1, 1]))
+    >>> count_pairs_by_bit([0b101, 0b100], set_of_pair=np.array([0, 1, 1]))
     {0: 1, 2: 3}
     """
     size = (max(sets).bit_length() + 7) // 8
@@ -85,70 +85,68 @@ def count_members(sets: Sequence[int], set_of_pair: Ints) -> dict[int, int]:
     return {number: count for number, count in enumerate(counts.tolist()) if count}
 
 
-def _require_room_for_regexes(owns: Sequence[Options], pairs: int) -> None:
-    """A batch holds all its records' expressions at once, and has the room of one record."""
-    arrays = (naming.field for options in owns for naming in options.arrays)
-    patterns = chain(arrays, *(options.path_patterns() for options in owns))
+def _check_regex_limit(own_options: Sequence[Options], pairs: int) -> None:
+    """Holds a batch to one record's limit on regexes, as it compiles all its records' at once."""
+    arrays = (naming.field for options in own_options for naming in options.arrays)
+    patterns = chain(arrays, *(options.path_patterns() for options in own_options))
     expressions = frozenset(pattern for pattern in patterns if pattern.startswith(REGEX))
-    require_room(len(expressions), _MOST_OWN_REGEXES, pairs)
+    check_size(len(expressions), _MAX_OWN_REGEXES, pairs)
     if pairs > 1 and not regexes.fit_together(expressions):
-        raise NoRoomError
+        raise BatchTooLargeError
 
 
 class BatchRules:
-    def __init__(self, book: Rulebook, profiles: Iterable[Profile]) -> None:
-        """There is a profile for each pair."""
+    def __init__(self, book: Rulebook, profile_of_pair: Iterable[_Profile]) -> None:
         self.book = book
-        self.of_pair, stacks = encode_objects(profiles)
-        """For each pair, a position in `rulesets`."""
+        self.of_pair, distinct_profiles = encode_objects(profile_of_pair)
+        """For each pair, an index into `rulesets`."""
         self.rulesets: list[Ruleset] = []
-        faults: dict[int, RecordError] = {}
-        of_the_file = cache(book.ruleset)
-        for number, (overrides, own, is_silent) in enumerate(stacks):
-            ruleset = of_the_file(overrides, is_silent=is_silent)
+        errors: dict[int, RecordError] = {}
+        file_ruleset = cache(book.ruleset)
+        for index, (overrides, own, is_silent) in enumerate(distinct_profiles):
+            ruleset = file_ruleset(overrides, is_silent=is_silent)
             try:
                 self.rulesets.append(ruleset.under(book.own_layer(own)) if own else ruleset)
             except RecordError as error:
                 self.rulesets.append(ruleset)
-                faults[number] = error
-        self.faults = faults_by_pair(faults, self.of_pair)
+                errors[index] = error
+        self.faults = errors_by_pair(errors, self.of_pair)
         """The pairs whose own options are not valid."""
-        owns = [ruleset.layers[-1].options for ruleset in self.rulesets if ruleset.has_own_options]
-        _require_room_for_regexes(owns, len(self.of_pair))
-        self._own = Matcher(owns)
+        own_options = [one.layers[-1].options for one in self.rulesets if one.has_own_options]
+        _check_regex_limit(own_options, len(self.of_pair))
+        self._own_matcher = Matcher(own_options)
         """Matches the records' patterns, as the book's matcher does the file's."""
-        self.names_elements = bool(book.matcher.arrays.patterns or self._own.arrays.patterns)
-        self.overrides = [overrides for overrides, _, _ in stacks]
-        """Those of each ruleset."""
-        self.written: list[Written] = [()]
-        self._code_of_written: dict[Written, int] = {}
+        self.has_namings = bool(book.matcher.arrays.patterns or self._own_matcher.arrays.patterns)
+        self.overrides = [overrides for overrides, _, _ in distinct_profiles]
+        """The overrides of each ruleset."""
+        self.written: list[_WrittenNames] = [()]
+        self._code_of_written: dict[_WrittenNames, int] = {}
         # A cached method would be a cycle, and keep the records' compiled expressions in memory.
         self._spellings: dict[tuple[int, Place, int], Place] = {}
         self._roots: dict[Ruleset, PathRules] = {}
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
-        """The same options for every pair."""
+        """Builds rules that give every pair the same options."""
         return cls.of_overrides(Rulebook(load_rules(options, ())), [0] * pairs)
 
     @classmethod
     def of_overrides(cls, book: Rulebook, overrides: Iterable[Overrides]) -> Self:
-        """For pairs that reported, and have no options of their own."""
-        return cls(book, ((of_pair, None, False) for of_pair in overrides))
+        """Builds the rules of pairs that are not silent, and have no options of their own."""
+        return cls(book, ((bits, None, False) for bits in overrides))
 
-    def required_rows(self) -> int:
-        """Counts the rows that expectations demand, whatever the documents hold."""
-        return int(
-            np.take([len(ruleset.required_paths) for ruleset in self.rulesets], self.of_pair).sum()
-        )
+    def count_required_rows(self) -> int:
+        """Counts the rows that expectations require, whatever the documents hold."""
+        counts = [len(ruleset.required_paths) for ruleset in self.rulesets]
+        return int(np.take(counts, self.of_pair).sum())
 
-    def groups(self, template_of_pair: Ints) -> tuple[Ints, Ints, Ints]:
+    def group_pairs(self, template_of_pair: Ints) -> tuple[Ints, Ints, Ints]:
         """Returns the group of each pair, and the template and the ruleset of each group."""
         return encode_together(template_of_pair, self.of_pair)
 
-    def of_keys(self, number: int) -> PathRules | None:
-        """Returns what knows the keys that a ruleset rewrites, if any rule does."""
-        ruleset = self.rulesets[number].of_the_file
+    def key_rules_of(self, index: int) -> PathRules | None:
+        """Returns a ruleset's rules at the root of a document, or None if no key is rewritten."""
+        ruleset = self.rulesets[index].of_the_file
         if self.book.key_rewrites.patterns and ruleset not in self._roots:
             self._roots[ruleset] = PathRules.of_root(self.book, ruleset)
         return self._roots.get(ruleset)
@@ -161,19 +159,20 @@ class BatchRules:
 
     @cached_property
     def naming_of_ruleset(self) -> Ints:
-        """Equal codes for the rulesets that give equal documents the same paths."""
+        """A code for each ruleset. Rulesets with one code give equal documents the same paths."""
         return encode_objects(ruleset.naming_options() for ruleset in self.rulesets)[0]
 
     def array_patterns(self, array: Place) -> Patterns:
-        return self.book.matcher.arrays.matching_at(array) + self._own.arrays.matching_at(array)
+        in_file = self.book.matcher.arrays.matching_at(array)
+        return in_file + self._own_matcher.arrays.matching_at(array)
 
     def naming(self, ruleset: Ruleset, array: Place) -> Naming | None:
         """Returns how the elements of an array are named; None for by index."""
         return self.book.naming(ruleset, array, self.array_patterns(array))
 
-    def with_written(self, above: int, depth: int, names: tuple[str, ...]) -> int:
-        """Returns the position in `written` of another's names and these."""
-        written = (*self.written[above], (depth, names))
+    def add_written(self, parent: int, depth: int, names: tuple[str, ...]) -> int:
+        """Adds a respelled name to its parent's entry of `written`. Returns the new index."""
+        written = (*self.written[parent], (depth, names))
         if written not in self._code_of_written:
             self._code_of_written[written] = len(self.written)
             self.written.append(written)
@@ -182,29 +181,30 @@ class BatchRules:
     def places_of(
         self, ruleset: Iterable[int], places: pl.DataFrame, paths: pa.Array
     ) -> list[Place]:
-        """Takes the ruleset, the `path` and any `MARKS` of each."""
+        """Returns the `Place` of each row, from its ruleset, its `path` and any `MARKS`."""
         texts = paths.take(codes_of(places["path"])).fill_null("").to_pylist()
         names, folded, written = (
             places[name].to_list() if name in places else repeat(0) for name in (*MARKS, WRITTEN)
         )
-        found = map(Place, texts, names, folded)
-        return list(map(self._spelled, ruleset, found, written) if self.book.respells else found)
+        plain_places = map(Place, texts, names, folded)
+        if not self.book.respells:
+            return list(plain_places)
+        return list(map(self._cached_spellings, ruleset, plain_places, written))
 
-    def _spelled(self, number: int, place: Place, written: int) -> Place:
-        if (case := (number, place, written)) not in self._spellings:
+    def _cached_spellings(self, ruleset: int, place: Place, written: int) -> Place:
+        if (case := (ruleset, place, written)) not in self._spellings:
             self._spellings[case] = self._with_other_spellings(*case)
         return self._spellings[case]
 
-    def _with_other_spellings(self, number: int, place: Place, written: int) -> Place:
+    def _with_other_spellings(self, ruleset: int, place: Place, written: int) -> Place:
         if not place.names:
             return place
-        above, _, segment = place.path.rpartition("/")
-        depth = above.count("/")
-        lower = (1 << depth) - 1
-        array = self._spelled(
-            number, Place(above, place.names & lower, place.folded & lower), written
-        )
-        if place.names >> depth & 1 and (naming := self.naming(self.rulesets[number], array)):
+        parent, _, segment = place.path.rpartition("/")
+        depth = parent.count("/")
+        parent_bits = (1 << depth) - 1
+        above = Place(parent, place.names & parent_bits, place.folded & parent_bits)
+        array = self._cached_spellings(ruleset, above, written)
+        if place.names >> depth & 1 and (naming := self.naming(self.rulesets[ruleset], array)):
             names = dict(self.written[written]).get(depth + 1, ())
             return place._replace(also=self.book.element(array, naming, segment, names).also)
         return place._replace(also=array.below(segment).also)
@@ -218,26 +218,27 @@ class BatchRules:
 
     def hides(self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array) -> pl.Series:
         """Returns what is secret at each place, as a `Hides`."""
-        match, matches = self.match(ruleset, places, paths)
+        match, matches = self.match_patterns(ruleset, places, paths)
         return pl.Series(np.array([found.secrets.hides for found in matches], np.int8).take(match))
 
     def answers(
         self,
-        question: Callable[[Ruleset, Found], Answer],
+        question: Callable[[Ruleset, Found], _Answer],
         ruleset: Ints,
         places: pl.DataFrame,
         paths: pa.Array,
-    ) -> tuple[Ints, list[Answer]]:
-        """Takes each row's ruleset and place. Returns a code for its answer, and the answers."""
-        return self.answers_by_match(question, ruleset, *self.match(ruleset, places, paths))
+    ) -> tuple[Ints, list[_Answer]]:
+        """Asks each row's ruleset about its place. Returns a code for each row, and the answers."""
+        match, matches = self.match_patterns(ruleset, places, paths)
+        return self.look_up_by_match(question, ruleset, match, matches)
 
-    def answers_by_match(
+    def look_up_by_match(
         self,
-        question: Callable[[Ruleset, Found], Answer],
+        question: Callable[[Ruleset, Found], _Answer],
         ruleset: Ints,
         match: Ints,
         matches: Sequence[Found],
-    ) -> tuple[Ints, list[Answer]]:
+    ) -> tuple[Ints, list[_Answer]]:
         case_of_row, ruleset_of_case, match_of_case = encode_together(ruleset, match)
         answer_of_case, answers = encode_objects(
             question(self.rulesets[ruleset], matches[match])
@@ -245,42 +246,43 @@ class BatchRules:
         )
         return answer_of_case.take(case_of_row), answers
 
-    def match(
+    def match_patterns(
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
     ) -> tuple[Ints, list[Found]]:
         """Returns a code for the patterns that match at each place, and the distinct sets."""
         names = [name for name in (*MARKS, WRITTEN) if name in places]
-        marks = [encode_arrow(places[name].to_arrow())[0] for name in names]
+        key_columns = [encode_arrow(places[name].to_arrow())[0] for name in names]
         places = pl.DataFrame([places["path"].to_physical(), *map(places.get_column, names)])
         # A name that is folded, or respelled, may match a key that it does not look like.
-        loose = MARKS[0] if self.book.respells else MARKS[1]
-        if marks and self.book.respells:
-            marks.append(self.naming_of_ruleset.take(ruleset))
-        place_of_row, example = encode_rows(places["path"].to_numpy(), *marks)
+        inexact = MARKS[0] if self.book.respells else MARKS[1]
+        if key_columns and self.book.respells:
+            key_columns.append(self.naming_of_ruleset.take(ruleset))
+        place_of_row, example = encode_rows(places["path"].to_numpy(), *key_columns)
         places = places[example]
         used = paths.take(places["path"].to_numpy())
-        candidates = self._candidates(used, places[loose].to_numpy() != 0 if marks else False)
+        is_inexact = places[inexact].to_numpy() != 0 if key_columns else False
+        candidates = self._candidates(used, is_inexact)
         places = places[candidates]
         wanted = self.places_of(ruleset[example[candidates]].tolist(), places, paths)
-        find = self.find if self._own.rows.patterns else self.book.find
+        find = self.find if self._own_matcher.rows.patterns else self.book.find
         # Code 0 is for no patterns at all.
-        found, matches = encode_objects([Found(), *map(find, wanted)])
+        codes, matches = encode_objects([Found(), *map(find, wanted)])
         match_of_place = np.zeros(len(used), np.int32)
-        match_of_place[candidates] = found[1:]
+        match_of_place[candidates] = codes[1:]
         return match_of_place.take(place_of_row), matches
 
-    def _candidates(self, paths: pa.Array, is_folded: NDArray[np.bool_] | bool) -> Ints:
-        """Returns the positions of the paths that a pattern may bear on."""
+    def _candidates(self, paths: pa.Array, is_inexact: Bools | bool) -> Ints:
+        """Returns the indexes of the paths to which some pattern may apply."""
         may_match = self.book.matcher.rows.may_cover(paths)
-        for others in (self._own.rows, self.book.parents):
+        for others in (self._own_matcher.rows, self.book.parents):
             if others.patterns:
                 may_match = pc.or_(may_match, others.may_cover(paths))
         may_hide = self.book.secrecy.may_hide(pl.Series(paths)).fill_null(False).to_numpy()
-        return np.flatnonzero(np.asarray(may_match) | may_hide | is_folded)
+        return np.flatnonzero(np.asarray(may_match) | may_hide | is_inexact)
 
     def find(self, place: Place) -> Found:
-        """Returns the patterns that bear on a place: the file's, and those of the records."""
-        paths, containers = (place.path, *place.also), self._own.containers
+        """Returns the patterns that apply to a place, from the rules file and from the records."""
+        paths, containers = (place.path, *place.also), self._own_matcher.containers
         above = chain(*(containers.matching_above(path, place.folded) for path in paths))
-        own = Found(here=self._own.rows.matching_at(place), above=tuple(above))
+        own = Found(here=self._own_matcher.rows.matching_at(place), above=tuple(above))
         return self.book.find(place).joined(own)

@@ -11,39 +11,39 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.engine.arrays import Flags
+from pipeline.engine.arrays import Bools
 from pipeline.engine.batch_rules import BatchRules, overrides_of
 from pipeline.engine.explode.agreed import Agreement
 from pipeline.engine.explode.documents import Documents
-from pipeline.engine.explode.table import NO_DEMANDS, Demands, LongTable, explode
-from pipeline.engine.frames import MOST_ROWS, in_parts, require_room
+from pipeline.engine.explode.table import DEFAULT_OPTIONS, Demands, LongTable, explode
+from pipeline.engine.frames import MOST_ROWS, check_size, in_parts
 from pipeline.engine.join import join
-from pipeline.engine.judge.verdicts import Judged, judge, presence_of
-from pipeline.engine.reshape.batch import Reshaped, reshape
+from pipeline.engine.judge.verdicts import JudgedBatch, judge, presence_of
+from pipeline.engine.reshape.batch import ReshapedBatch, reshape
 from pipeline.rules.book import Rulebook
 from pipeline.syntax.values import EMPTY_DOCUMENT
 
 
 @dataclass(frozen=True)
-class ComparedBatch(Judged):
+class ComparedBatch(JudgedBatch):
     pairs: pa.Table
-    reshaped: Reshaped
+    reshaped: ReshapedBatch
     presence: pl.Series
     """For each pair: `compared`, or why it is not judged."""
 
 
-class Exploded(NamedTuple):
+class _Exploded(NamedTuple):
     rules: BatchRules
-    reshaped: Reshaped
+    reshaped: ReshapedBatch
     table: LongTable
 
 
 def compare(
-    batch: pa.Table, book: Rulebook, run_date: date, extra: Demands | Agreement = NO_DEMANDS
+    batch: pa.Table, book: Rulebook, run_date: date, extra: Demands | Agreement = DEFAULT_OPTIONS
 ) -> Iterator[ComparedBatch]:
-    """`batch` has a row for each pair, with its `target`, `observed`, `labels` and `options`.
+    """Compares a batch that has a row for each pair: `target`, `observed`, `labels`, `options`.
 
-    An `Agreement` takes the place of the targets, which have to be empty.
+    An `Agreement` replaces the targets, which then have to be empty.
     """
     return in_parts(batch, lambda pairs: _compare(pairs, book, run_date, extra))
 
@@ -55,29 +55,31 @@ def _compare(
     judged = judge(join(table), table, pairs, rules, run_date)
     if isinstance(extra, Agreement):
         judged = replace(judged, is_targeted=judged.is_targeted & extra.have_targets(pairs))
-    presence = presence_of(pairs, judged.is_targeted, _observe_nothing(reshaped, table.documents))
+    presence = presence_of(pairs, judged.is_targeted, _is_observed_empty(reshaped, table.documents))
     return ComparedBatch(**vars(judged), pairs=pairs, reshaped=reshaped, presence=presence)
 
 
-def exploded(pairs: pa.Table, book: Rulebook, extra: Demands | Agreement = NO_DEMANDS) -> Exploded:
-    """The first two steps. Call it through `in_parts`, as the pairs may be too many at once."""
-    demands = extra.demands(pairs) if isinstance(extra, Agreement) else extra
+def exploded(
+    pairs: pa.Table, book: Rulebook, extra: Demands | Agreement = DEFAULT_OPTIONS
+) -> _Exploded:
+    """Runs the first two steps. Call it through `in_parts`, as the batch may be too large."""
+    options = extra.explode_options(pairs) if isinstance(extra, Agreement) else extra
     overrides = overrides_of(pairs, book)
     is_silent = pairs["is_silent"].to_pylist() if book.treats_silence_apart else repeat(False)
     rules = BatchRules(book, zip(overrides, pairs["options"].to_pylist(), is_silent, strict=False))
-    require_room(rules.required_rows(), MOST_ROWS, len(pairs))
+    check_size(rules.count_required_rows(), MOST_ROWS, len(pairs))
     reshaped = reshape(pairs, rules)
-    table = explode(reshaped.target, reshaped.observed, rules, demands)
+    table = explode(reshaped.target, reshaped.observed, rules, options)
     table = replace(
         table, faults=table.faults | reshaped.faults, effects=[*reshaped.effects, *table.effects]
     )
     if isinstance(extra, Agreement):
-        table = extra.laid_into(table, pairs)
-    return Exploded(rules, reshaped, table)
+        table = extra.fill_targets(table, pairs)
+    return _Exploded(rules, reshaped, table)
 
 
-def _observe_nothing(reshaped: Reshaped, documents: Documents) -> Flags:
+def _is_observed_empty(reshaped: ReshapedBatch, documents: Documents) -> Bools:
     is_empty = pc.match_substring_regex(documents.shapes, EMPTY_DOCUMENT)
-    of_pair: Flags = np.asarray(is_empty).take(documents.shape[documents.pairs :])
+    of_pair: Bools = np.asarray(is_empty).take(documents.shape[documents.pairs :])
     of_pair[list(reshaped.emptied)] = False
     return of_pair

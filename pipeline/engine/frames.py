@@ -1,16 +1,11 @@
-"""What the engine's Polars frames have in common.
+"""What the engine's Polars frames have in common: types, helpers and limits on their size.
 
-Paths, types and statuses are enums: they print as words, and are joined and copied as integers.
-Work is done once for a group of pairs, and then handed to each of them:
+Paths, types and statuses are enums: they print as text, and are joined and copied as integers. Work
+is done once for a group of pairs, and then repeated for each pair:
 
 >>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
 >>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
 [(1, '/a'), (1, '/b'), (0, '/c'), (2, '/c')]
-
-Keeps a batch within memory, where its rows far outnumber its bytes.
-
-That happens when many devices share one large target, when expectations demand many rows, and when
-a long key stands above many leaves. A step that is about to grow asks for room first.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -20,7 +15,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.arrays import Flags, Ints, spread
+from pipeline.engine.arrays import Bools, Ints, join_indices
 from pipeline.report.tables import SEVERITIES, STATUS_NAMES
 from pipeline.support.errors import RecordError
 from pipeline.syntax.values import TYPE_NAMES
@@ -29,106 +24,106 @@ TYPE = pl.Enum(TYPE_NAMES)
 STATUS = pl.Enum(STATUS_NAMES)
 SEVERITY = pl.Enum(SEVERITIES)
 
+GAP = "?"
+"""A placeholder in a reshaped document and its shape, which only uses up an element's number."""
+MOST_ROWS = 1 << 20
+MOST_SHAPE_BYTES = 16 << 20
+_Result = TypeVar("_Result")
+
 
 def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
     """Repeats each row for every `pair` of its group.
 
-    A row's copies stand together. Such runs are quicker to judge, and make far smaller files.
+    A row's copies stand together, as runs of one path are quicker to judge and compress far better.
     """
     pairs_by_group = np.argsort(group_of_pair, kind="stable").astype(np.int32)
-    row, place = spread(np.bincount(group_of_pair), rows[group].to_numpy())
-    pair = pl.Series("pair", pairs_by_group.take(place))
+    row, position = join_indices(np.bincount(group_of_pair), rows[group].to_numpy())
+    pair = pl.Series("pair", pairs_by_group.take(position))
     return rows.drop(group)[row].hstack([pair])
 
 
 def copy_groups(rows: pl.DataFrame, group: str, wanted: Ints) -> tuple[Ints, pl.DataFrame]:
     """Returns the rows of each wanted group in turn, and for each row its position in `wanted`."""
-    position, row = spread(np.bincount(rows[group].to_numpy(), minlength=wanted.max() + 1), wanted)
+    sizes = np.bincount(rows[group].to_numpy(), minlength=wanted.max() + 1)
+    position, row = join_indices(sizes, wanted)
     return position, rows.drop(group)[row]
 
 
-def faults_by_pair(faults: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
-    pairs = np.flatnonzero(np.isin(group_of_pair, list(faults))).tolist()
-    return {pair: faults[group_of_pair[pair]] for pair in pairs}
+def errors_by_pair(errors: dict[int, RecordError], group_of_pair: Ints) -> dict[int, RecordError]:
+    pairs = np.flatnonzero(np.isin(group_of_pair, list(errors))).tolist()
+    return {pair: errors[group_of_pair[pair]] for pair in pairs}
 
 
 def collect(rows: pl.LazyFrame) -> pl.DataFrame:
-    """A batch is small enough that planning and streaming would cost more than they save."""
+    """Collects without planning or streaming, which cost more than they save on one batch."""
     return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
 
 
-def by_rule(things: Iterable[object], rows: pl.DataFrame) -> Flags:
-    """Takes something for each rule. Returns whether that of each row's `rule_id` is true."""
-    return np.array([bool(thing) for thing in things], np.bool_).take(rows["rule_id"].to_numpy())
+def by_rule(values: Iterable[object], rows: pl.DataFrame) -> Bools:
+    """Takes a value for each rule. Returns for each row whether its rule's value is true."""
+    return np.array([bool(value) for value in values], np.bool_).take(rows["rule_id"].to_numpy())
 
 
 def count_by_rule(
-    rows: pl.DataFrame, rules: Sized, weights: Ints | Flags | None = None
+    rows: pl.DataFrame, rules: Sized, weights: Ints | Bools | None = None
 ) -> list[int]:
     """Returns how many rows each `rule_id` has, each row counting as its weight."""
-    counts: list[int] = (
-        np.bincount(rows["rule_id"].to_numpy(), weights, len(rules)).astype(int).tolist()
-    )
+    sums = np.bincount(rows["rule_id"].to_numpy(), weights, len(rules))
+    counts: list[int] = sums.astype(int).tolist()
     return counts
 
 
-def sparse(values: pl.Series, row: pl.Series, length: int) -> pl.Series:
+def sparse_column(values: pl.Series, row: pl.Series, length: int) -> pl.Series:
     """Returns an enum column that has these values at these rows, and is null elsewhere."""
-    return nulls(values.dtype, length).scatter(row, values)
+    return null_column(values.dtype, length).scatter(row, values)
 
 
 def codes_of(column: pl.Series) -> Ints:
-    """Takes an enum, or its codes."""
+    """Returns the codes of an enum column, or an integer column as it is."""
     return (column if column.dtype.is_integer() else column.to_physical()).to_numpy()
 
 
-def nulls(type_: pl.DataType, length: int) -> pl.Series:
+def null_column(type_: pl.DataType, length: int) -> pl.Series:
     return pl.Series([None], dtype=type_).new_from_index(0, length)
 
 
 def words(texts: Sequence[str | None]) -> pl.Series:
-    """Returns texts as an enum of just those."""
+    """Returns the texts as an enum column, whose categories are just these texts."""
     return pl.Series(texts, dtype=pl.Enum(sorted({text for text in texts if text is not None})))
 
 
-def written_over(rows: pl.DataFrame, parts: list[pl.DataFrame]) -> pl.DataFrame:
-    """Each of the parts has some columns for some of the rows, by their `row`."""
-    if not parts:
+def overwrite_rows(rows: pl.DataFrame, updates: list[pl.DataFrame]) -> pl.DataFrame:
+    """Overwrites cells of `rows`. Each update has the `row` numbers, and some of the columns."""
+    if not updates:
         return rows
-    changed = pl.concat(parts).sort("row")
+    changed = pl.concat(updates).sort("row")
     row, columns = changed["row"], changed.drop("row")
     return rows.with_columns(rows[column.name].clone().scatter(row, column) for column in columns)
 
 
-GAP = "?"
-"""In a reshaped document and its shape: a scalar that only uses up the number of an element."""
+class BatchTooLargeError(Exception):
+    def __init__(self, partitions: int = 2) -> None:
+        super().__init__(partitions)
+        self.partitions = partitions
 
 
-Result = TypeVar("Result")
-
-MOST_ROWS = 1 << 20
-MOST_SHAPE_BYTES = 16 << 20
-
-
-class NoRoomError(Exception):
-    def __init__(self, parts: int = 2) -> None:
-        """`parts` is how many the batch should be cut into."""
-        super().__init__(parts)
-        self.parts = parts
+def check_size(needed: int, limit: int, pairs: int) -> None:
+    """Raises if the batch has to be split. A single pair is held to limits of its own."""
+    if needed > limit and pairs > 1:
+        raise BatchTooLargeError(2 * needed // limit)
 
 
-def require_room(needed: int, most: int, pairs: int) -> None:
-    """A single pair always has room: it is held to limits of its own."""
-    if needed > most and pairs > 1:
-        raise NoRoomError(2 * needed // most)
+def in_parts(batch: pa.Table, work: Callable[[pa.Table], _Result]) -> Iterator[_Result]:
+    """Yields the result for the whole batch or, if that is too large, for each partition.
 
-
-def in_parts(batch: pa.Table, work: Callable[[pa.Table], Result]) -> Iterator[Result]:
-    """Yields the result for the whole batch or, if it has no room, for each of its parts."""
+    A batch's rows can far outnumber its bytes: when many devices share one large target, when
+    expectations require many rows, or when a long key stands above many leaves. So each step that
+    multiplies rows calls `check_size` first.
+    """
     try:
         results = [work(batch)] if len(batch) else []
-    except NoRoomError as error:
-        rows = -(-len(batch) // error.parts)
+    except BatchTooLargeError as error:
+        rows = -(-len(batch) // error.partitions)
     else:
         yield from results
         return

@@ -11,10 +11,10 @@ OBSERVED_IS_LEAF = pl.col("observed_slot") != NO_VALUE
 TYPES_DIFFER = (pl.col("target_type") != pl.col("observed_type")).fill_null(False)
 IS_JOINED = TARGET_IS_LEAF | OBSERVED_IS_LEAF | TYPES_DIFFER
 
-_PLACE = ["template", "path"]
+_KEY = ["template", "path"]
 _SLOTS = pl.col("target_slot", "observed_slot")
-_FEW_ROWS = 2000
-"""The streaming engine joins in half the time, but to start it adds 7% to a request."""
+_MAX_ROWS_WITHOUT_STREAMING = 2000
+"""The streaming engine joins in half the time, but starting it adds 7% to a small request."""
 
 
 def join(table: LongTable) -> pl.DataFrame:
@@ -24,30 +24,25 @@ def join(table: LongTable) -> pl.DataFrame:
     are in the order of its target, with those that only the observed document has at the end.
     """
     target, observed = table.target, table.observed
-    if table.in_order is not None:
-        arrays = _reordered(table.in_order).with_columns(
-            slot=pl.lit(REORDERED, target["slot"].dtype)
-        )
-        target, observed = (side.update(arrays, on=_PLACE) for side in (target, observed))
-    joined = _of_side(target, "target").join(
-        _of_side(observed, "observed"),
-        on=_PLACE,
-        how="full",
-        coalesce=True,
-        maintain_order="left_right",
-    )
+    if table.ordered_elements is not None:
+        slot = pl.lit(REORDERED, target["slot"].dtype)
+        arrays = _find_reordered_arrays(table.ordered_elements).with_columns(slot=slot)
+        target, observed = (side.update(arrays, on=_KEY) for side in (target, observed))
+    left, right = _prefix_columns(target, "target"), _prefix_columns(observed, "observed")
+    joined = left.join(right, on=_KEY, how="full", coalesce=True, maintain_order="left_right")
     joined = joined.with_columns_seq(_SLOTS.fill_null(NO_VALUE)).filter(IS_JOINED)
-    rows = joined.collect(engine="streaming") if len(table.target) > _FEW_ROWS else collect(joined)
+    is_large = len(table.target) > _MAX_ROWS_WITHOUT_STREAMING
+    rows = joined.collect(engine="streaming") if is_large else collect(joined)
     return rows.sort("template", maintain_order=True).rechunk()
 
 
-def _reordered(elements: pl.DataFrame) -> pl.DataFrame:
+def _find_reordered_arrays(elements: pl.DataFrame) -> pl.DataFrame:
     """Returns the `ordered` arrays whose shared elements stand in two different orders."""
-    observed = elements.filter("is_observed").select(*_PLACE, rank=pl.int_range(pl.len()))
-    shared = elements.filter(is_observed=False).join(observed, _PLACE, maintain_order="left")
+    observed = elements.filter("is_observed").select(*_KEY, rank=pl.int_range(pl.len()))
+    shared = elements.filter(is_observed=False).join(observed, _KEY, maintain_order="left")
     goes_back = pl.col("rank").diff().over("template", "array") < 0
     return shared.filter(goes_back).select("template", path="array").unique()
 
 
-def _of_side(rows: pl.DataFrame, side: str) -> pl.LazyFrame:
-    return rows.lazy().select(*_PLACE, pl.col("type", "slot").name.prefix(f"{side}_"))
+def _prefix_columns(rows: pl.DataFrame, side: str) -> pl.LazyFrame:
+    return rows.lazy().select(*_KEY, pl.col("type", "slot").name.prefix(f"{side}_"))

@@ -1,42 +1,7 @@
-r"""Cuts JSON text into shapes and values. A real parser has passed the text, so none is checked.
+"""Cuts documents into shapes and values, and shapes into tokens.
 
-The text is scalars with gaps between them. The scalars are the values, and stay where they are, so
-numbers stay as they were written. The gaps, joined by one letter for each scalar, are the shapes.
-
-    text     {"rpm": 9e2, "tags": ["a\n"]}
-    gaps     {"rpm":    , "tags": [     ]}
-    shape    {"rpm": n, "tags": [s]}
-
->>> target = pa.array([rb'{"rpm": 9e2, "tags": ["a\n"]}'], pa.large_binary())
->>> documents = cut_text(target, pa.array([b"{}"], pa.large_binary()))
->>> documents.shapes.to_pylist()
-[b'{"rpm": n, "tags": [s]}', b'{}']
->>> documents.values(document=np.array([0, 0]), slot=np.array([0, 1])).to_pylist()
-['9e2', 'a\n']
-
-Cuts Arrow structs and maps into shapes and values, without a detour through JSON text.
-
-It walks the columns twice. Going up from the scalars, each column works out its rows' shapes and
-how many scalars each row holds. Coming down, each is told at which slot its rows start.
-
->>> side = pa.array([{"rpm": 900, "tags": ["a", None]}, {"rpm": None, "tags": []}])
->>> documents = cut_structs(side, side)
->>> documents.shapes.take(documents.shape[:2]).to_pylist()
-[b'{"rpm":n,"tags":[s,z]}', b'{"tags":[]}']
->>> documents.values(document=np.array([0, 0, 0]), slot=np.array([0, 1, 2])).to_pylist()
-['900', 'a', 'null']
-
-Cuts shapes into tokens and keys.
-
->>> tokens = cut_shapes(pa.array([b'{"rpm": n, "tags": [s]}'], pa.large_binary()))
->>> tokens.kinds.tolist()  # object, number, array, string, and two closing brackets
-[4, 0, 5, 1, 6, 6]
->>> tokens.keys.take(tokens.key_codes).to_pylist()
-['rpm', 'tags']
-
-Cuts documents into shapes and values, and shapes into tokens.
-
-This is the engine's only work on single bytes and bits. The rest needs just the functions here.
+This is the engine's only work on single bytes and bits. A real parser has accepted the text, so
+nothing here validates it.
 """
 
 from collections.abc import Callable
@@ -49,18 +14,18 @@ import pyarrow.compute as pc
 
 from pipeline.engine import columns, lexer
 from pipeline.engine.arrays import (
+    Bools,
     Bytes,
-    Flags,
     Ints,
+    concat_ranges,
     encode,
     encode_arrow,
     encode_runs,
     encode_together,
     encode_with_examples,
     pieces,
-    ranges,
     starts_of,
-    take,
+    take_unchecked,
     unpack,
 )
 from pipeline.engine.explode.documents import EMPTY_CONTAINERS, LETTERS, Documents
@@ -72,11 +37,42 @@ _LETTER_BY_FIRST_BYTE = bytes(ord(_LETTERS.get(chr(byte), "n")) for byte in rang
 _HEAD = np.frombuffer(b"".join(EMPTY_CONTAINERS), np.uint8)
 _HEAD_CUTS = [0, len(EMPTY_CONTAINERS[0]), len(_HEAD)]
 _GAP_STARTS, _SCALAR_STARTS, _SCALAR_ENDS = slice(2, -1, 2), slice(3, -1, 2), slice(4, -1, 2)
-"""Which of the cuts are which."""
+"""Where the edges of the gaps and the scalars stand among the `cuts` of `cut_text`."""
+
+
+def cut_documents(target: pa.Array, observed: pa.Array) -> Documents:
+    """Cuts both sides, which are either JSON text in large binaries, or Arrow structs or maps.
+
+    Targets that many pairs share come as a dictionary of text, and each is cut once.
+    """
+    if not pa.types.is_dictionary(target.type):
+        return (cut_text if target.type == pa.large_binary() else _cut_structs)(target, observed)
+    codes, used = encode(target.indices.to_numpy())
+    distinct = cut_text(target.dictionary.take(used), observed)
+    document = np.concatenate([codes, np.arange(len(observed)) + len(used)])
+    return replace(
+        distinct, shape=distinct.shape[document], first_scalar=distinct.first_scalar[document]
+    )
 
 
 def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
-    text, document_cuts = _end_to_end(target, observed)
+    r"""Cuts JSON text, which is scalars with gaps between them.
+
+    The scalars are the values, and stay where they are, so numbers stay as they were written. The
+    gaps, joined by one letter for each scalar, are the shapes.
+
+        text     {"rpm": 9e2, "tags": ["a\n"]}
+        gaps     {"rpm":    , "tags": [     ]}
+        shape    {"rpm": n, "tags": [s]}
+
+    >>> target = pa.array([rb'{"rpm": 9e2, "tags": ["a\n"]}'], pa.large_binary())
+    >>> documents = cut_text(target, pa.array([b"{}"], pa.large_binary()))
+    >>> documents.shapes.to_pylist()
+    [b'{"rpm": n, "tags": [s]}', b'{}']
+    >>> documents.values(document=np.array([0, 0]), slot=np.array([0, 1])).to_pylist()
+    ['9e2', 'a\n']
+    """
+    text, document_cuts = _concat_texts(target, observed)
     scalar_edges, backslashes = _find_scalars(text)
     first_scalar = np.searchsorted(scalar_edges, document_cuts.astype(scalar_edges.dtype)) // 2
 
@@ -89,7 +85,7 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
     # Each gap borrows the first byte of the next scalar, and its copy gets the letter there:
     #   {"a": 9|e2|, "b": "|x"|}   gives   {"a": n, "b": s}
     cuts[_SCALAR_STARTS] += 1
-    shape_text, gap_cuts = unpack(take(pieces(text, cuts), gap_pieces))
+    shape_text, gap_cuts = unpack(take_unchecked(pieces(text, cuts), gap_pieces))
     shape_text[gap_cuts[1:-1] - 1] = letters
     # A document starts in the gap before its first scalar, and its shape as far into the copy.
     into_gap = document_cuts - cuts[_GAP_STARTS][first_scalar]
@@ -106,12 +102,12 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
 
 
 def count_leaves(documents: pa.Array) -> Ints:
-    """Between any two leaves stands one comma. A document with no members counts as none.
+    """Counts each document's leaves by the commas between them. An empty document has none.
 
     >>> count_leaves(pa.array([b'{"a": "x,y", "b": [[], 1]}', b"{}"], pa.large_binary())).tolist()
     [3, 0]
     """
-    text, cuts = _end_to_end(documents)
+    text, cuts = _concat_texts(documents)
     quotes, backslash, comma = lexer.masks(text, lexer.is_quote, lexer.is_backslash, _is_comma)
     commas = lexer.positions(comma & ~lexer.strings(quotes, lexer.positions(backslash)))
     has_members = ~np.asarray(pc.match_substring_regex(documents, EMPTY_DOCUMENT))
@@ -119,11 +115,11 @@ def count_leaves(documents: pa.Array) -> Ints:
     return leaves
 
 
-def _is_comma(text: Bytes) -> Flags:
+def _is_comma(text: Bytes) -> Bools:
     return np.equal(text, ord(","))
 
 
-def _end_to_end(*sides: pa.Array) -> tuple[Bytes, Ints]:
+def _concat_texts(*sides: pa.Array) -> tuple[Bytes, Ints]:
     """Returns a copy of all the text, after `_HEAD`, and the cuts between its documents."""
     texts, cuts = zip(*map(unpack, sides), strict=True)
     lengths = np.concatenate([[len(_HEAD)], *map(np.diff, cuts)])
@@ -140,8 +136,8 @@ def _find_scalars(text: Bytes) -> tuple[Ints, Ints]:
         text,
         lexer.is_quote,
         lexer.is_backslash,
-        lambda part: part == ord(":"),
-        lambda part: part <= ord(" "),
+        lambda window: window == ord(":"),
+        lambda window: window <= ord(" "),
         lexer.is_bracket,
         _is_comma,
     )
@@ -175,13 +171,13 @@ def _without_keys(runs: Bytes, colons: Bytes) -> Bytes:
 
 
 def _unescape_in_place(text: Bytes, cuts: Ints, backslashes: Ints) -> None:
-    """A string never grows when it is unescaped, so it fits where it stood."""
+    """Unescapes the strings within the text. A string never grows, so it fits where it stood."""
     piece = np.searchsorted(cuts, backslashes, "right") - 1
     is_first_in_a_scalar = (piece % 2 == 1) & (np.diff(piece, prepend=0) > 0)
     escaped = piece[is_first_in_a_scalar]
-    plain, plain_cuts = unpack(lexer.unescape(take(pieces(text, cuts), escaped)))
-    lengths = np.diff(plain_cuts)
-    text[ranges(cuts[escaped], lengths)] = plain
+    unescaped, unescaped_cuts = unpack(lexer.unescape(take_unchecked(pieces(text, cuts), escaped)))
+    lengths = np.diff(unescaped_cuts)
+    text[concat_ranges(cuts[escaped], lengths)] = unescaped
     cuts[escaped + 1] = cuts[escaped] + lengths
 
 
@@ -191,8 +187,8 @@ _NULL = chr(LETTERS[JsonType.NULL])
 _NULL_IN_POOL = len(EMPTY_CONTAINERS)
 
 
-class _Column(NamedTuple):
-    """A column, or a field or the elements of one, after the way up."""
+class _CutColumn(NamedTuple):
+    """The shapes of a column, or of a field or the elements of a column."""
 
     shape: Ints
     """For each row, a position in `shapes`."""
@@ -200,10 +196,10 @@ class _Column(NamedTuple):
     scalar_counts: Ints
     """How many scalars each row holds."""
     fill: Callable[[Ints, Ints], None]
-    """The way down. It takes `Documents.scalars`, to fill in, and where each row starts in it."""
+    """Fills in `Documents.scalars`. It takes that array, and where each row starts in it."""
 
 
-class _Pool:
+class _ValuePool:
     """Collects the text of every value."""
 
     def __init__(self) -> None:
@@ -211,15 +207,28 @@ class _Pool:
         self._size = len(self.texts[0])
 
     def add(self, texts: pa.Array) -> np.int32:
-        """Returns the position of the first."""
+        """Appends the texts, and returns the position of the first."""
         self.texts.append(texts)
         self._size += len(texts)
         return np.int32(self._size - len(texts))
 
 
-def cut_structs(target_side: pa.Array, observed_side: pa.Array) -> Documents:
-    pool, pairs = _Pool(), len(target_side)
-    target, observed = _column(target_side, pool), _column(observed_side, pool)
+def _cut_structs(target_side: pa.Array, observed_side: pa.Array) -> Documents:
+    """Cuts Arrow structs and maps, without a detour through JSON text.
+
+    It walks the columns twice. Going up from the scalars, each column works out its rows' shapes
+    and how many scalars each row holds. Going down, each column learns at which slot its rows
+    start.
+
+    >>> side = pa.array([{"rpm": 900, "tags": ["a", None]}, {"rpm": None, "tags": []}])
+    >>> documents = _cut_structs(side, side)
+    >>> documents.shapes.take(documents.shape[:2]).to_pylist()
+    [b'{"rpm":n,"tags":[s,z]}', b'{"tags":[]}']
+    >>> documents.values(document=np.array([0, 0, 0]), slot=np.array([0, 1, 2])).to_pylist()
+    ['900', 'a', 'null']
+    """
+    pool, pairs = _ValuePool(), len(target_side)
+    target, observed = _cut_column(target_side, pool), _cut_column(observed_side, pool)
     first_scalar = starts_of(np.concatenate([target.scalar_counts, observed.scalar_counts]))
     # A slot that no column fills is a null in a list or a map.
     scalars = np.full(first_scalar[-1] + 1, _NULL_IN_POOL, np.int32)
@@ -234,14 +243,16 @@ def cut_structs(target_side: pa.Array, observed_side: pa.Array) -> Documents:
     )
 
 
-def _column(array: pa.Array, pool: _Pool) -> _Column:
+def _cut_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
     array = columns.plain(array)
     if pa.types.is_struct(array.type):
-        return _structs(array, pool)
-    return _lists(array, pool) if columns.is_list(array.type) else _scalars(array, pool)
+        return _cut_struct_column(array, pool)
+    if columns.is_list(array.type):
+        return _cut_list_column(array, pool)
+    return _cut_scalar_column(array, pool)
 
 
-def _scalars(array: pa.Array, pool: _Pool) -> _Column:
+def _cut_scalar_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
     is_valid = _validity(array)
     valid_rows = np.flatnonzero(is_valid) if array.null_count else slice(None)
     if pa.types.is_floating(array.type) or not pa.types.is_primitive(array.type):
@@ -256,11 +267,11 @@ def _scalars(array: pa.Array, pool: _Pool) -> _Column:
 
     letter = chr(LETTERS[columns.scalar_type(array.type)])
     one_if_valid = is_valid.view(np.int8)
-    return _Column(one_if_valid, [_ABSENT, letter], one_if_valid, fill)
+    return _CutColumn(one_if_valid, [_ABSENT, letter], one_if_valid, fill)
 
 
-def _structs(array: pa.Array, pool: _Pool) -> _Column:
-    is_valid, fields = _validity(array), [_column(child, pool) for child in array.flatten()]
+def _cut_struct_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
+    is_valid, fields = _validity(array), [_cut_column(child, pool) for child in array.flatten()]
     # Rows have one shape if all their fields do. One example of each shape is spelled out.
     shape: Ints = is_valid.view(np.int8)
     for field in fields:
@@ -268,7 +279,7 @@ def _structs(array: pa.Array, pool: _Pool) -> _Column:
             shape, _, _ = encode_together(shape, field.shape)
     shape, examples = encode_with_examples(shape)
 
-    def members(name: str, field: _Column) -> list[str]:
+    def members(name: str, field: _CutColumn) -> list[str]:
         key, values = columns.quote(name), (field.shapes[n] for n in field.shape[examples].tolist())
         return [_ABSENT if value == _ABSENT else f"{key}:{value}" for value in values]
 
@@ -284,15 +295,15 @@ def _structs(array: pa.Array, pool: _Pool) -> _Column:
             starts = starts + field.scalar_counts
 
     counts = sum((field.scalar_counts for field in fields), np.zeros(len(array), np.int64))
-    return _Column(shape, shapes, counts, fill)
+    return _CutColumn(shape, shapes, counts, fill)
 
 
-def _lists(array: pa.Array, pool: _Pool) -> _Column:
-    """A map is a list whose items have keys."""
+def _cut_list_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
+    """Cuts a column of lists or maps. A map is a list whose items have keys."""
     is_valid, is_map = _validity(array), pa.types.is_map(array.type)
     values, lengths = columns.children(array)
     keys, values = values.flatten() if is_map else (None, values)
-    items = _column(values, pool)
+    items = _cut_column(values, pool)
     item_shape, item_shapes = items.shape, [text or _NULL for text in items.shapes]
     if is_map:
         item_shape, item_shapes = _with_keys(keys, item_shape, item_shapes)
@@ -302,11 +313,11 @@ def _lists(array: pa.Array, pool: _Pool) -> _Column:
     first_item = starts_of(lengths)
     opening, closing = "{}" if is_map else "[]"
 
-    def spell(row: int) -> str:
+    def shape_of_row(row: int) -> str:
         run = item_shape[first_item[row] : first_item[row + 1]].tolist()
         return opening + ",".join(map(item_shapes.__getitem__, run)) + closing
 
-    shapes = [spell(row) if is_valid[row] else _ABSENT for row in examples.tolist()]
+    shapes = [shape_of_row(row) if is_valid[row] else _ABSENT for row in examples.tolist()]
     # Unlike a null field, a null item is a scalar, and so takes a slot.
     is_null_item = ~_validity(values)
     scalars_before_item = starts_of(items.scalar_counts + is_null_item)
@@ -316,7 +327,7 @@ def _lists(array: pa.Array, pool: _Pool) -> _Column:
         shift = np.repeat(starts - scalars_before_row[:-1], lengths)
         items.fill(scalars, scalars_before_item[:-1] + shift)
 
-    return _Column(shape, shapes, np.diff(scalars_before_row), fill)
+    return _CutColumn(shape, shapes, np.diff(scalars_before_row), fill)
 
 
 def _with_keys(keys: pa.Array, shape: Ints, shapes: list[str]) -> tuple[Ints, list[str]]:
@@ -327,10 +338,10 @@ def _with_keys(keys: pa.Array, shape: Ints, shapes: list[str]) -> tuple[Ints, li
     return member, [f"{text}:{shapes[n]}" for text, n in zip(quoted, shape, strict=True)]
 
 
-def _validity(array: pa.Array) -> Flags:
+def _validity(array: pa.Array) -> Bools:
     if not array.null_count:
         return np.ones(len(array), np.bool_)
-    is_valid: Flags = array.is_valid().to_numpy(zero_copy_only=False)
+    is_valid: Bools = array.is_valid().to_numpy(zero_copy_only=False)
     return is_valid
 
 
@@ -340,51 +351,43 @@ _KINDS = {byte: kind for kind, byte in enumerate(LETTERS)} | {ord(GAP): JsonType
 _KIND_OF_BYTE = bytes(_KINDS.get(byte, CLOSING_BRACKET) for byte in range(256))
 
 
-class Tokens(NamedTuple):
+class _Tokens(NamedTuple):
     kinds: Ints
     """The `JsonType` of each scalar and opening bracket, or `CLOSING_BRACKET`, in order."""
     key_codes: Ints
     """For each member of an object, in order, the position of its key in `keys`."""
     keys: pa.Array
-    is_gap: Flags
+    is_gap: Bools
 
 
-def cut_shapes(shapes: pa.Array) -> Tokens:
+def cut_shapes(shapes: pa.Array) -> _Tokens:
+    """Cuts shapes into tokens and keys.
+
+    >>> tokens = cut_shapes(pa.array([b'{"rpm": n, "tags": [s]}'], pa.large_binary()))
+    >>> tokens.kinds.tolist()  # object, number, array, string, and two closing brackets
+    [4, 0, 5, 1, 6, 6]
+    >>> tokens.keys.take(tokens.key_codes).to_pylist()
+    ['rpm', 'tags']
+    """
     text, _ = unpack(shapes)
-    # Outside its keys, a shape has no byte above the colon but letters, brackets and gaps.
+    # Outside its keys, a shape has no byte above the colon but letters, brackets and `GAP`.
     quotes, backslashes, is_token = lexer.masks(
-        text, lexer.is_quote, lexer.is_backslash, lambda part: part > ord(":")
+        text, lexer.is_quote, lexer.is_backslash, lambda window: window > ord(":")
     )
     in_key = lexer.strings(quotes, lexer.positions(backslashes))
     tokens = text.take(lexer.positions(is_token & ~in_key))
     kinds = np.frombuffer(tokens.tobytes().translate(_KIND_OF_BYTE), np.uint8)
-    return Tokens(kinds, *_keys(text, in_key), is_gap=tokens == ord(GAP))
+    return _Tokens(kinds, *_cut_keys(text, in_key), is_gap=tokens == ord(GAP))
 
 
-def _keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:
+def _cut_keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:
     # With a cut after each opening quote and before each closing one, every other piece is a key.
     cuts = np.append(lexer.positions(lexer.edges(in_key)), len(text))
     cuts[:-1:2] += 1
-    written = take(pieces(text, cuts), np.arange(0, len(cuts) - 1, 2, dtype=np.int32))
+    written = take_unchecked(pieces(text, cuts), np.arange(0, len(cuts) - 1, 2, dtype=np.int32))
     spelling, spellings = encode_arrow(written)
     if not pc.any(pc.match_substring(spellings, "\\")).as_py():
         return spelling, spellings.view(pa.large_string())
     # With escapes, one key can have several spellings.
     key, keys = encode_arrow(lexer.unescape(spellings))
     return key.take(spelling), keys
-
-
-__all__ = ["CLOSING_BRACKET", "count_leaves", "cut_documents", "cut_shapes"]
-
-
-def cut_documents(target: pa.Array, observed: pa.Array) -> Documents:
-    """Both sides are valid JSON text in large binaries, or both are Arrow structs or maps.
-
-    Targets that many pairs share come as a dictionary of text, and each is cut once.
-    """
-    if not pa.types.is_dictionary(target.type):
-        return (cut_text if target.type == pa.large_binary() else cut_structs)(target, observed)
-    codes, used = encode(target.indices.to_numpy())
-    once = cut_text(target.dictionary.take(used), observed)
-    document = np.concatenate([codes, np.arange(len(observed)) + len(used)])
-    return replace(once, shape=once.shape[document], first_scalar=once.first_scalar[document])

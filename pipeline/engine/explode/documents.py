@@ -16,19 +16,6 @@ found by its slot: the scalars of a document have the slots 0, 1, 2 and so on.
 ... )
 >>> documents.values(np.array([0, 1, 1, 1]), np.array([0, 0, EMPTY_ARRAY, NO_VALUE])).to_pylist()
 ['900', '880', '[]', None]
-
-Templates: pairs with the same paths and types are exploded and joined once, as one pair.
-
-Below, the first two of three pairs have the same shapes, and so share a template. They part if the
-value in slot 0 of their targets matters, as it does when it names an array's element.
-
->>> from pipeline.engine.explode.cutting import cut_documents
->>> side = pa.array([b'{"id": "a"}', b'{"id": "b"}', b"{}"], pa.large_binary())
->>> templates = Templates.by_shape(cut_documents(side, side), np.zeros(3, int))
->>> templates.of_pair.tolist()
-[0, 0, 1]
->>> templates.split_by_values(document=np.array([0]), slot=np.array([0])).of_pair.tolist()
-[0, 1, 2]
 """
 
 from dataclasses import dataclass, replace
@@ -44,23 +31,26 @@ from pipeline.engine.arrays import (
     encode_runs,
     encode_together,
     encode_with_examples,
-    spread,
-    take,
+    join_indices,
+    take_unchecked,
     unpack,
 )
-from pipeline.engine.frames import MOST_ROWS, MOST_SHAPE_BYTES, require_room
+from pipeline.engine.frames import MOST_ROWS, MOST_SHAPE_BYTES, check_size
 from pipeline.report.tables import SIDES
 
 LETTERS = b"nsbz{["
-"""What stands for each `JsonType` in a shape."""
+"""The letter or bracket that stands for each `JsonType` in a shape."""
 
 EMPTY_CONTAINERS = (b"{}", b"[]")
 EMPTY_OBJECT, EMPTY_ARRAY, NO_VALUE = -1, -2, -3
-"""The slots of what is no scalar. A container with content has `NO_VALUE`."""
-ANY_LEAF, UNASKED = -4, -5
-"""Those of a target from peers, where it asks only that a path is there, or says nothing."""
+"""The slots of containers. A container with content has `NO_VALUE`."""
+ANY_LEAF, UNDECIDED = -4, -5
+"""The slots of a target from peers that agree only that a path is there, or agree on nothing."""
 REORDERED = -6
-"""That of an `ordered` array, on both sides, if its elements stand in another order."""
+"""The slot of an `ordered` array, on both sides, if its elements stand in another order."""
+
+_MAX_NAME_VALUES = 4 * MOST_ROWS
+"""The limit on the values that are read at once to split templates."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +72,7 @@ class Documents:
         return len(self.shape) // 2
 
     def with_target_values(self, values: pa.Array, first_of_pair: Ints) -> "Documents":
-        """Gives the targets other scalars: each pair's start at a position in `values`."""
+        """Replaces the targets' scalars. Those of a pair start at `first_of_pair` in `values`."""
         first_scalar = self.first_scalar.copy()
         first_scalar[: self.pairs] = len(self.scalars) + first_of_pair
         added = len(self.pool) + np.arange(len(values), dtype=self.scalars.dtype)
@@ -100,11 +90,25 @@ class Documents:
         in_pool = self.scalars.take(self.first_scalar.take(document) + slot, mode="clip")
         not_scalars = np.flatnonzero(slot < 0)
         in_pool[not_scalars] = -1 - slot[not_scalars]
-        return take(self.pool, pa.array(in_pool, mask=slot <= NO_VALUE)).view(pa.large_string())
+        positions = pa.array(in_pool, mask=slot <= NO_VALUE)
+        return take_unchecked(self.pool, positions).view(pa.large_string())
 
 
 class Templates:
-    """With `count` templates, template `t` has the documents `t` and `count + t`: its two sides."""
+    """Groups the pairs that have the same paths and types, to explode and join each group once.
+
+    With `count` templates, template `t` has the documents `t` and `count + t`: its two sides.
+    Below, the first two of three pairs share a template. It is split if the value in slot 0 of
+    their targets matters, as when that value names an array's element.
+
+    >>> from pipeline.engine.explode.cutting import cut_documents
+    >>> side = pa.array([b'{"id": "a"}', b'{"id": "b"}', b"{}"], pa.large_binary())
+    >>> templates = Templates.by_shape(cut_documents(side, side), np.zeros(3, int))
+    >>> templates.of_pair.tolist()
+    [0, 0, 1]
+    >>> templates.split_by_values(document=np.array([0]), slot=np.array([0])).of_pair.tolist()
+    [0, 1, 2]
+    """
 
     def __init__(self, documents: Documents, codes: Ints) -> None:
         """Pairs with equal `codes` share a template."""
@@ -112,14 +116,14 @@ class Templates:
         self.of_pair, examples = encode_with_examples(codes)
         self.count = len(examples)
         self.pair_of_document = np.tile(examples, 2)
-        """The pair that stands for the document's template."""
+        """For each document, the pair that stands for its template."""
         self._in_batch = np.concatenate([examples, examples + documents.pairs])
         sizes = np.diff(unpack(documents.shapes)[1]).take(documents.shape[self._in_batch])
-        require_room(sizes.sum(), MOST_SHAPE_BYTES, self.count)
+        check_size(sizes.sum(), MOST_SHAPE_BYTES, self.count)
 
     @classmethod
     def by_shape(cls, documents: Documents, options: Ints) -> Self:
-        """`options` is equal for the pairs whose rules give equal documents the same paths."""
+        """Groups by shape and by `options`: a code for how each pair's rules name its paths."""
         target_shape, observed_shape = np.split(documents.shape, 2)
         shapes, _, _ = encode_together(target_shape, observed_shape)
         return cls(documents, encode_together(shapes, options)[0])
@@ -131,11 +135,11 @@ class Templates:
         return self.documents.values(self._in_batch.take(document), slot)
 
     def documents_in(self, coarser: "Templates") -> Ints:
-        """Returns for each document the one that it was split from."""
+        """Returns for each document the document of `coarser` that it was split from."""
         template = coarser.of_pair.take(self.pair_of_document)
         return np.concatenate([template[: self.count], template[self.count :] + coarser.count])
 
-    def pairs_with(self, document: Ints) -> Ints:
+    def count_pairs(self, document: Ints) -> Ints:
         """Returns how many pairs each of these documents stands for."""
         return np.bincount(self.of_pair).take(document % self.count)
 
@@ -144,11 +148,11 @@ class Templates:
         if not len(slot) or self.count == self.documents.pairs:
             return self
         side, template = np.divmod(document, self.count)
-        slots_of_template = np.bincount(template, minlength=self.count)
-        require_room(slots_of_template.take(self.of_pair).sum(), 4 * MOST_ROWS, len(self.of_pair))
+        slot_counts = np.bincount(template, minlength=self.count)
+        check_size(slot_counts.take(self.of_pair).sum(), _MAX_NAME_VALUES, len(self.of_pair))
         # Every pair is asked for its values in all the slots of its template.
-        pair, place = spread(slots_of_template, self.of_pair)
-        asked = np.argsort(template, kind="stable").take(place)
+        pair, position = join_indices(slot_counts, self.of_pair)
+        asked = np.argsort(template, kind="stable").take(position)
         values = self.documents.values(pair + side[asked] * self.documents.pairs, slot[asked])
-        signature = encode_runs(encode_arrow(values)[0], slots_of_template.take(self.of_pair))
+        signature = encode_runs(encode_arrow(values)[0], slot_counts.take(self.of_pair))
         return Templates(self.documents, encode_together(self.of_pair, signature)[0])

@@ -1,6 +1,8 @@
-"""Shapes as trees in flat columns. Every scalar and container is a node, in document order.
+"""Turns shapes into trees in flat columns, and rejects the pairs that are too deep or too large.
 
->>> nodes = nodes_of(pa.array([b'{"rpm": n, "tags": [s, s]}'], pa.large_binary()))
+Every scalar and container is a node, in document order.
+
+>>> nodes = build_nodes(pa.array([b'{"rpm": n, "tags": [s, s]}'], pa.large_binary()))
 >>> nodes.depth.tolist()  # the root, rpm, tags, and the two elements of tags
 [0, 1, 1, 2, 2]
 >>> nodes.parent.tolist()
@@ -11,8 +13,6 @@
 [0, 1, 2]
 >>> [level.tolist() for level in nodes.levels]
 [[0], [1, 2], [3, 4]]
-
-Holds pairs to the limits on depth, leaves and paths. Those over one become rejects.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.arrays import Flags, Ints, spread
+from pipeline.engine.arrays import Bools, Ints, join_indices
 from pipeline.engine.explode.cutting import CLOSING_BRACKET, cut_shapes
 from pipeline.report.tables import SIDES
 from pipeline.rules.options import FILE_FIELDS
@@ -31,58 +31,61 @@ from pipeline.syntax.values import MAX_DEPTH, MAX_PATH_BYTES, JsonType
 
 _OBJECT = JsonType.OBJECT.value
 
+_Errors = dict[int, RecordError]
+"""An error for each rejected template."""
+
 
 @dataclass(frozen=True)
 class Nodes:
     document: Ints
-    """Which of the shapes the node is in."""
+    """The index of the shape that the node is in."""
     depth: Ints
     type: Ints
     slot: Ints
     """A scalar's number among its document's scalars. It means nothing for a container."""
     parent: Ints
-    """The position of the container. A root's is its own."""
+    """The position of the node's container. A root is its own parent."""
     step: Ints
-    """From the parent: a member's key as a position in `keys`, or `-1 - index` for an element."""
+    """The step from the parent: a key as an index into `keys`, or `-1 - index` in an array."""
     keys: pa.Array
     levels: list[Ints]
     """The positions at each depth, roots first."""
-    is_gap: Flags
+    is_gap: Bools
 
     @cached_property
-    def is_container(self) -> Flags:
+    def is_container(self) -> Bools:
         return self.type >= _OBJECT
 
     @cached_property
-    def is_leaf(self) -> Flags:
-        """A node has children if the next one is deeper. A root is never a leaf."""
+    def is_leaf(self) -> Bools:
+        """Whether each node is a leaf. A root is not, nor is a node that a deeper one follows."""
         return (np.diff(self.depth, append=0) <= 0) & (self.depth > 0)
 
     @property
     def sizes(self) -> Ints:
-        """How many nodes each document has, of those that have any."""
+        """How many nodes each document has, leaving out the documents that were dropped."""
         return np.diff(self.levels[0], append=len(self.type))
 
     def numbers(self) -> Ints:
         """Numbers each document's nodes from 0."""
         return np.arange(len(self.type)) - self.levels[0].repeat(self.sizes)
 
-    def keep(self, wanted: Flags) -> "Nodes":
+    def keep(self, wanted: Bools) -> "Nodes":
         """Drops the unwanted nodes, and all that lies below them."""
         wanted = wanted.copy()
         for level in self.levels[1:]:
             wanted[level] &= wanted[self.parent[level]]
         kept, new_position = np.flatnonzero(wanted), np.cumsum(wanted, dtype=np.int32) - 1
-        return self._taken(kept, self.document[kept], new_position[self.parent[kept]])
+        return self._take(kept, self.document[kept], new_position[self.parent[kept]])
 
-    def copies(self, documents: Ints) -> tuple["Nodes", Ints]:
-        """Returns the nodes of each of these documents in turn, and the origin of each node."""
+    def copy_documents(self, documents: Ints) -> tuple["Nodes", Ints]:
+        """Returns the nodes of each of these documents in turn, and the original of each node."""
         sizes = np.bincount(self.document, minlength=documents.max() + 1)
-        document, origin = spread(sizes, documents)
-        parent = self.parent.take(origin) + (np.arange(len(origin)) - origin).astype(np.int32)
-        return self._taken(origin, document.astype(np.int32), parent), origin
+        document, original = join_indices(sizes, documents)
+        parent = self.parent.take(original) + (np.arange(len(original)) - original).astype(np.int32)
+        return self._take(original, document.astype(np.int32), parent), original
 
-    def _taken(self, node: Ints, document: Ints, parent: Ints) -> "Nodes":
+    def _take(self, node: Ints, document: Ints, parent: Ints) -> "Nodes":
         depth = self.depth.take(node)
         return Nodes(
             document=document,
@@ -92,16 +95,16 @@ class Nodes:
             parent=parent,
             step=self.step.take(node),
             keys=self.keys,
-            levels=_levels(depth),
+            levels=_split_into_levels(depth),
             is_gap=self.is_gap.take(node),
         )
 
     def without_repeated_keys(self) -> "Nodes":
-        """Of a key that is repeated in an object, the last value counts."""
+        """Keeps only the last value of a key that is repeated in an object."""
         members = np.flatnonzero(self.step >= 0)
         parent_and_key = self.parent.take(members) * np.int64(len(self.keys))
         parent_and_key += self.step.take(members)
-        # They are nearly in order already, which only the stable sort makes use of.
+        # The keys are nearly in order already, which only the stable sort makes use of.
         ordered = np.sort(parent_and_key, kind="stable")
         if not (ordered[1:] == ordered[:-1]).any():
             return self
@@ -110,7 +113,7 @@ class Nodes:
         return self.keep(wanted)
 
 
-def nodes_of(shapes: pa.Array) -> Nodes:
+def build_nodes(shapes: pa.Array) -> Nodes:
     tokens = cut_shapes(shapes)
     closes = tokens.kinds == CLOSING_BRACKET
     opens = (tokens.kinds >= _OBJECT) & ~closes
@@ -119,7 +122,7 @@ def nodes_of(shapes: pa.Array) -> Nodes:
     token = np.flatnonzero(~closes)
     depth, type_ = depth.take(token), tokens.kinds.take(token)
 
-    levels = _levels(depth)
+    levels = _split_into_levels(depth)
     parent, step = _parents_and_indexes(levels, depth)
     is_member = (type_.take(parent) == _OBJECT) & (depth > 0)
     step[is_member] = tokens.key_codes
@@ -140,7 +143,7 @@ def nodes_of(shapes: pa.Array) -> Nodes:
     )
 
 
-def _levels(depth: Ints) -> list[Ints]:
+def _split_into_levels(depth: Ints) -> list[Ints]:
     deepest = int(depth.max(initial=0))
     # NumPy sorts narrow integers in linear time.
     narrow = depth.astype(np.min_scalar_type(deepest))
@@ -150,7 +153,7 @@ def _levels(depth: Ints) -> list[Ints]:
 
 
 def _parents_and_indexes(levels: list[Ints], depth: Ints) -> tuple[Ints, Ints]:
-    """Returns each node's parent, and its place among its siblings as `-1 - index`.
+    """Returns each node's parent, and its position among its siblings as `-1 - index`.
 
     A first child directly follows its parent, and within a level siblings stand together.
     """
@@ -166,22 +169,13 @@ def _parents_and_indexes(levels: list[Ints], depth: Ints) -> tuple[Ints, Ints]:
     return parent, step
 
 
-BATCH_PATH_BYTES = 16 << 20
-PAIR_PATH_BYTES = 128 << 20
-TOO_MANY_PATH_BYTES = RecordError(
-    "too_large", f"the pair's paths add up to more than {PAIR_PATH_BYTES >> 20} MiB"
-)
-
-Faults = dict[int, RecordError]
-"""By template."""
-
-
-def within_limits(nodes: Nodes, max_fields: Ints) -> tuple[Nodes, Faults]:
-    """Takes a limit for each template. Drops the documents of those that are too deep or large."""
+def enforce_limits(nodes: Nodes, max_fields: Ints) -> tuple[Nodes, _Errors]:
+    """Drops the templates that are too deep, or have more leaves than their `max_fields`."""
     count = len(max_fields)
     is_too_deep = (nodes.depth >= MAX_DEPTH) & nodes.is_container
-    faults = _too_large(nodes.document[is_too_deep], count, f"is nested deeper than {MAX_DEPTH}")
-    nodes = _without(nodes, faults, count).without_repeated_keys()
+    cause = f"is nested deeper than {MAX_DEPTH}"
+    errors = _too_large_errors(nodes.document[is_too_deep], count, cause)
+    nodes = _drop_templates(nodes, errors, count).without_repeated_keys()
 
     in_document, roots = np.zeros(2 * count, np.int64), nodes.levels[0]
     is_leaf = nodes.is_leaf & ~nodes.is_gap
@@ -195,23 +189,23 @@ def within_limits(nodes: Nodes, max_fields: Ints) -> tuple[Nodes, Faults]:
         )
         for template in np.flatnonzero(leaves > max_fields).tolist()
     }
-    return _without(nodes, too_many, count), faults | too_many
+    return _drop_templates(nodes, too_many, count), errors | too_many
 
 
-def with_too_long_a_path(nodes: Nodes, is_too_long: Flags, count: int) -> Faults:
-    fault = f"has a path over {MAX_PATH_BYTES >> 10} KiB"
-    return _too_large(nodes.document[is_too_long], count, fault)
+def long_path_errors(nodes: Nodes, is_too_long: Bools, count: int) -> _Errors:
+    cause = f"has a path over {MAX_PATH_BYTES >> 10} KiB"
+    return _too_large_errors(nodes.document[is_too_long], count, cause)
 
 
-def _too_large(documents: Ints, count: int, fault: str) -> Faults:
-    """Of two faulty sides, the target is named."""
+def _too_large_errors(documents: Ints, count: int, cause: str) -> _Errors:
+    """Returns an error for each document's template. If both sides fail, it names the target."""
     return {
         document % count: RecordError(
-            "too_large", f"the {SIDES[document // count]} document {fault}"
+            "too_large", f"the {SIDES[document // count]} document {cause}"
         )
         for document in np.unique(documents)[::-1].tolist()
     }
 
 
-def _without(nodes: Nodes, faults: Faults, count: int) -> Nodes:
-    return nodes.keep(~np.isin(nodes.document % count, list(faults))) if faults else nodes
+def _drop_templates(nodes: Nodes, errors: _Errors, count: int) -> Nodes:
+    return nodes.keep(~np.isin(nodes.document % count, list(errors))) if errors else nodes

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from pipeline.engine.arrays import encode_objects
-from pipeline.engine.frames import TYPE, written_over
+from pipeline.engine.frames import TYPE, overwrite_rows
 from pipeline.report.tables import SIDES
 from pipeline.rules.effects import Effect, chosen_and_applied
 from pipeline.rules.meanings import Kind
@@ -20,72 +20,73 @@ from pipeline.rules.spellings import AS_WRITTEN, Spelling
 _NOT_FINITE = ["NaN", "Infinity", "-Infinity"]
 
 
-def respelled(rows: pl.DataFrame, rules: Sequence[Rule]) -> tuple[pl.DataFrame, list[Effect]]:
-    """Two values are read only if both can be. Under a condition, each is read by itself."""
-    parts, effects = [], []
-    for spelling, has_condition, row in _by_spelling(rows, rules):
+def respell(rows: pl.DataFrame, rules: Sequence[Rule]) -> tuple[pl.DataFrame, list[Effect]]:
+    """Respells both sides. `compare_as` needs both to be readable, except under a condition."""
+    updates, effects = [], []
+    for spelling, has_condition, row in _group_by_spelling(rows, rules):
         sides = []
         for side in SIDES:
-            values, of_rewrites = _rewritten(_side(rows, side)[row], spelling)
+            values, rewrite_effects = _rewrite(_select_side(rows, side)[row], spelling)
             sides.append(values)
-            effects += of_rewrites
+            effects += rewrite_effects
         status = rows["status"][row]
         if (kind := spelling.kind) and spelling.reading:
             # Most values are written alike, and only numbers then have a `delta` to work out.
-            is_wanted = ~_are_one_string(*sides) | (kind.compares_as == "number")
-            target, observed = meanings = [_meanings(side, kind, is_wanted) for side in sides]
+            is_wanted = ~_are_equal_strings(*sides) | (kind.compares_as == "number")
+            target, observed = meanings = [_read_meanings(side, kind, is_wanted) for side in sides]
             is_read = observed.is_not_null() & (target.is_not_null() | has_condition)
-            read = int(is_read.sum()) or _reads_any(pl.concat(sides), kind)
+            read = int(is_read.sum()) or _can_read_any(pl.concat(sides), kind)
             effects += chosen_and_applied(spelling.reading, len(row), read)
             if not has_condition:
                 meanings = [meaning.set(~is_read, None) for meaning in meanings]
-            sides = [_as_meant(*both, kind) for both in zip(sides, meanings, strict=True)]
+            sides = [_use_meanings(*both, kind) for both in zip(sides, meanings, strict=True)]
             status = status.set(is_read, "in_tolerance")
-        target_side, observed_side = map(_of_side, sides, SIDES)
-        parts.append(target_side.with_columns(*observed_side, status, row))
-    return written_over(rows, parts), effects
+        target_side, observed_side = map(_prefix_columns, sides, SIDES)
+        updates.append(target_side.with_columns(*observed_side, status, row))
+    return overwrite_rows(rows, updates), effects
 
 
-def respelled_side(rows: pl.DataFrame, side: str, rules: Sequence[Rule]) -> pl.DataFrame:
-    """The same for one side by itself. Only that side's columns and `rule_id` are needed."""
-    parts = []
-    for spelling, _, row in _by_spelling(rows, rules):
-        values, _ = _rewritten(_side(rows, side)[row], spelling)
+def respell_side(rows: pl.DataFrame, side: str, rules: Sequence[Rule]) -> pl.DataFrame:
+    """Respells one side by itself. Only that side's columns and `rule_id` are needed."""
+    updates = []
+    for spelling, _, row in _group_by_spelling(rows, rules):
+        values, _ = _rewrite(_select_side(rows, side)[row], spelling)
         if kind := spelling.kind:
-            values = _as_meant(values, _meanings(values, kind, values["type"].is_not_null()), kind)
-        parts.append(_of_side(values, side).with_columns(row))
-    return written_over(rows, parts)
+            meanings = _read_meanings(values, kind, values["type"].is_not_null())
+            values = _use_meanings(values, meanings, kind)
+        updates.append(_prefix_columns(values, side).with_columns(row))
+    return overwrite_rows(rows, updates)
 
 
-def _by_spelling(
+def _group_by_spelling(
     rows: pl.DataFrame, rules: Sequence[Rule]
 ) -> Iterator[tuple[Spelling, bool, pl.Series]]:
-    """Yields the rows that have one spelling, and whether they have a condition."""
+    """Yields each spelling, whether its rules have a condition, and the numbers of its rows."""
     code, cases = encode_objects((rule.spelling, bool(rule.condition)) for rule in rules)
     is_respelled = np.array([spelling != AS_WRITTEN for spelling, _ in cases], np.bool_)
     if is_respelled.any():
         rule_id = rows["rule_id"].to_numpy()
         row = np.flatnonzero(is_respelled.take(code).take(rule_id)).astype(np.uint32)
-        found = pl.DataFrame({"case": code.take(rule_id.take(row)), "row": row})
-        for (case,), some in found.partition_by("case", as_dict=True).items():
-            yield (*cases[int(case)], some["row"])
+        numbered = pl.DataFrame({"case": code.take(rule_id.take(row)), "row": row})
+        for (case,), group in numbered.partition_by("case", as_dict=True).items():
+            yield (*cases[int(case)], group["row"])
 
 
-def _side(rows: pl.DataFrame, side: str) -> pl.DataFrame:
+def _select_side(rows: pl.DataFrame, side: str) -> pl.DataFrame:
     return rows.select(type=f"{side}_type", value=f"{side}_value")
 
 
-def _of_side(values: pl.DataFrame, side: str) -> pl.DataFrame:
+def _prefix_columns(values: pl.DataFrame, side: str) -> pl.DataFrame:
     return values.select(pl.all().name.prefix(f"{side}_"))
 
 
-def _are_one_string(target: pl.DataFrame, observed: pl.DataFrame) -> pl.Series:
+def _are_equal_strings(target: pl.DataFrame, observed: pl.DataFrame) -> pl.Series:
     are_strings = target["type"].eq_missing("string") & observed["type"].eq_missing("string")
     return are_strings & target["value"].eq_missing(observed["value"])
 
 
-def _rewritten(values: pl.DataFrame, spelling: Spelling) -> tuple[pl.DataFrame, list[Effect]]:
-    """Each distinct string is rewritten, and counted, once."""
+def _rewrite(values: pl.DataFrame, spelling: Spelling) -> tuple[pl.DataFrame, list[Effect]]:
+    """Applies the rewrites. Each distinct string is rewritten, and counted, once."""
     if not spelling.rewrites:
         return values, []
     is_string, effects = values["type"].eq_missing("string"), []
@@ -97,9 +98,9 @@ def _rewritten(values: pl.DataFrame, spelling: Spelling) -> tuple[pl.DataFrame, 
     return values.with_columns(value=rewritten.zip_with(is_string, values["value"])), effects
 
 
-def _meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Series:
-    """Null where it cannot be read. Python reads each distinct value once."""
-    found = pl.repeat(None, len(values), dtype=pl.String, eager=True)
+def _read_meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Series:
+    """Returns each value's meaning, or null if it has none. Each distinct value is read once."""
+    result = pl.repeat(None, len(values), dtype=pl.String, eager=True)
     for type_ in kind.types:
         is_of_type = (is_wanted & (values["type"] == type_)).fill_null(False)
         if type_ == kind.compares_as == "number":
@@ -110,17 +111,17 @@ def _meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Seri
             meanings = values["value"].replace_strict(texts, spelled, default=None)
         else:
             continue
-        found = meanings.zip_with(is_of_type, found)
-    return found
+        result = meanings.zip_with(is_of_type, result)
+    return result
 
 
-def _as_meant(values: pl.DataFrame, meaning: pl.Series, kind: Kind) -> pl.DataFrame:
+def _use_meanings(values: pl.DataFrame, meaning: pl.Series, kind: Kind) -> pl.DataFrame:
     type_ = pl.when(meaning.is_not_null()).then(pl.lit(kind.compares_as or "string", TYPE))
     # With a sign before it, no check takes the set `7` for a number in quotes.
     text = meaning if kind.compares_as else "=" + meaning
     return values.select(type=type_.otherwise("type"), value=pl.coalesce(text, "value"))
 
 
-def _reads_any(values: pl.DataFrame, kind: Kind) -> bool:
+def _can_read_any(values: pl.DataFrame, kind: Kind) -> bool:
     distinct = values.drop_nulls().unique().iter_rows()
     return any(kind.meaning(type_, text) is not None for type_, text in distinct)

@@ -1,4 +1,4 @@
-"""Tells `secrets.masking` what it knows of the judged rows, to mask them."""
+"""Finds the secrets that only the documents reveal, and has `secrets.masking` mask the rows."""
 
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -27,39 +27,41 @@ from pipeline.secrets.masking import (
 from pipeline.secrets.secrecy import Secrecy
 
 
-def without_secrets(
-    rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, batch: BatchRules
+def mask_secrets(
+    rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, batch_rules: BatchRules
 ) -> tuple[pl.DataFrame, pa.Array, list[Effect]]:
-    """Returns the rows, the words of their `path`, and the patterns that met a secret here."""
-    values = secret_values(table, batch)
+    """Returns the masked rows, the categories of their `path`, and what the patterns matched."""
+    values = secret_values(table, batch_rules)
     effects = [
         Effect(pattern, Outcome.MATCHED_SECRET, count)
         for path, count in ([] if values is None else values["path"].value_counts().iter_rows())
-        for pattern in batch.book.matcher.rows.matching(path)
+        for pattern in batch_rules.book.matcher.rows.matching(path)
     ]
-    elements = secret_elements(table, batch, values)
+    elements = secret_elements(table, batch_rules, values)
     if "is_secret" in rows:
-        # What is secret for one of the peers is so in the target of all.
+        # A value that is secret for one of the peers is secret in the target of all.
         of_peers = rows.filter("is_secret").select("pair", pl.col("path").cast(pl.String))
         values = of_peers if values is None else pl.concat([values, of_peers])
-    shown = mask(rows, batch.book.secrecy, Known("pair", hides_of(rows, rules), values, elements))
+    known = Known("pair", hides_of(rows, rules), values, elements)
+    masked = mask(rows, batch_rules.book.secrecy, known)
     if elements is None:
-        return shown, table.paths, effects
-    words = cast(pl.Enum, shown["path"].dtype).categories
-    return shown, words.to_arrow().cast(table.paths.type), effects
+        return masked, table.paths, effects
+    categories = cast(pl.Enum, masked["path"].dtype).categories
+    return masked, categories.to_arrow().cast(table.paths.type), effects
 
 
 def hides_of(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
+    """Returns what each row's rule hides, as a `Hides`."""
     hides = np.array([rule.hides for rule in rules], np.int8)
     return pl.Series(hides.take(rows["rule_id"].to_numpy()))
 
 
-def secret_values(table: LongTable, batch: BatchRules) -> pl.DataFrame | None:
-    """Returns each `pair` and `path` that is secret for what stands next to it, on either side.
+def secret_values(table: LongTable, batch_rules: BatchRules) -> pl.DataFrame | None:
+    """Returns each `pair` and `path` that a neighbouring name or flag makes secret, on either side.
 
-    It looks in the documents, as a name or a flag that is ignored has no row.
+    It searches the documents, as a name or a flag that is ignored has no row.
     """
-    secrecy = batch.book.secrecy
+    secrecy = batch_rules.book.secrecy
     found = [*_beside_secret_names(table, secrecy), *_after_secret_flags(table, secrecy)]
     return pl.concat(found) if found else None
 
@@ -72,27 +74,29 @@ def _beside_secret_names(table: LongTable, secrecy: Secrecy) -> Iterator[pl.Data
     for side in SIDES:
         nodes = getattr(table, side).filter(is_a_name).select("template", "path", "slot")
         rows = for_every_pair(nodes, "template", table.template_of_pair)
-        names = rows.select("pair", "path", value=_text(table, side, rows, "slot"))
+        names = rows.select("pair", "path", value=_values_at(table, side, rows, "slot"))
         yield beside_secret_names(names, named, "pair")
 
 
 def _after_secret_flags(table: LongTable, secrecy: Secrecy) -> Iterator[pl.DataFrame]:
-    """It goes by slots, as the paths in an `unordered` array do not tell what came next."""
+    """Yields the values that follow a flag such as `--password`.
+
+    It goes by slots, as the paths in an `unordered` array do not say what came next.
+    """
     # NumPy finds the values that start with a dash in a third of the time that Arrow takes.
     text, cuts = unpack(values := table.documents.pool)
     if not (flags := secret_flags(values.filter(text.take(cuts[:-1], mode="clip") == ord("-")))):
         return
     for side in SIDES:
-        rows = for_every_pair(
-            _after_strings(getattr(table, side)), "template", table.template_of_pair
-        )
-        rows = rows.filter(_text(table, side, rows, "flag").is_in(flags))
-        rows = rows.filter(~_text(table, side, rows, "slot").str.starts_with("-"))
+        nodes = _after_strings(getattr(table, side))
+        rows = for_every_pair(nodes, "template", table.template_of_pair)
+        rows = rows.filter(_values_at(table, side, rows, "flag").is_in(flags))
+        rows = rows.filter(~_values_at(table, side, rows, "slot").str.starts_with("-"))
         yield rows.filter(~ask(secrecy.shows, rows[["path"]])).select("pair", "path")
 
 
 def _after_strings(nodes: pl.DataFrame) -> pl.DataFrame:
-    """Returns the scalars that follow a string in an array, with the slot of that as `flag`."""
+    """Returns the scalars that follow a string in an array, with that string's slot as `flag`."""
     path, slot, in_array = pl.col("path").cast(pl.String), pl.col("slot"), ["template", "array"]
     arrays = nodes.filter(type="array").select("template", array=path)
     scalars = nodes.filter(slot >= 0).with_columns(path, array=path.str.replace("/[^/]*$", ""))
@@ -101,20 +105,20 @@ def _after_strings(nodes: pl.DataFrame) -> pl.DataFrame:
     return elements.join(strings, [*in_array, "slot"]).select("template", "path", "slot", "flag")
 
 
-def _text(table: LongTable, side: str, rows: pl.DataFrame, slot: str) -> pl.Series:
+def _values_at(table: LongTable, side: str, rows: pl.DataFrame, slot: str) -> pl.Series:
     return table.documents.values_of(side, rows["pair"].to_numpy(), rows[slot].to_numpy())
 
 
 def secret_elements(
-    table: LongTable, batch: BatchRules, values: pl.DataFrame | None
+    table: LongTable, batch_rules: BatchRules, values: pl.DataFrame | None
 ) -> pl.DataFrame | None:
     """Returns each `pair` and `element` whose name has a secret in it, in order."""
     found = []
-    if table.secret_elements is not None and len(table.secret_elements):
-        known = for_every_pair(table.secret_elements, "template", table.template_of_pair)
+    if table.known_secret_elements is not None and len(table.known_secret_elements):
+        known = for_every_pair(table.known_secret_elements, "template", table.template_of_pair)
         found.append(known.select("pair", pl.col("path").to_physical()))
     if table.names is not None:
-        found.append(_named_by_secrets(table.names, table, batch, values))
+        found.append(_named_by_secrets(table.names, table, batch_rules, values))
     if not any(map(len, found)):
         return None
     names = pl.concat(found, how="vertical_relaxed").unique(keep="first", maintain_order=True)
@@ -122,14 +126,14 @@ def secret_elements(
 
 
 def _named_by_secrets(
-    names: pl.DataFrame, table: LongTable, batch: BatchRules, values: pl.DataFrame | None
+    names: pl.DataFrame, table: LongTable, batch_rules: BatchRules, values: pl.DataFrame | None
 ) -> pl.DataFrame:
-    """The pairs of a template have the same names, so each template is asked about once."""
-    ruleset = table.of_templates(batch.of_pair).take(names["template"].to_numpy())
+    """Returns the elements named by a secret. Each template is checked once, for all its pairs."""
+    ruleset = table.of_templates(batch_rules.of_pair).take(names["template"].to_numpy())
     sources = names.with_columns(path="source")
-    hides = batch.hides(ruleset, sources, table.paths)
+    hides = batch_rules.hides(ruleset, sources, table.paths)
     paths = pl.Series(table.paths)[names["source"]]
-    is_secret = are_secret([sources.with_columns(path=paths)], hides, batch.book.secrecy)
+    is_secret = are_secret([sources.with_columns(path=paths)], hides, batch_rules.book.secrecy)
     names = names.select("template", element="path", path=paths, is_secret=is_secret)
     may_be_secret = is_secret | paths.is_in([] if values is None else values["path"].implode())
     names = for_every_pair(names.filter(may_be_secret), "template", table.template_of_pair)

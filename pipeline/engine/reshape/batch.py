@@ -1,10 +1,4 @@
-"""Reshapes the pairs of a batch to which a rule may apply, and leaves the text of the others.
-
-Finds the records whose own options move a path that the rules file guards.
-
-With `critical_fields: [/valves/0/open]`, a record that keyed `/valves` by `id` would have no such
-path. So each of its documents is laid beside the one that the file's options alone would give.
-"""
+"""Reshapes the pairs of a batch to which a rule may apply, and leaves the text of the others."""
 
 import re
 from collections import Counter
@@ -21,16 +15,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.arrays import Flags, encode_objects
+from pipeline.engine.arrays import Bools, encode_objects
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.columns import as_json
-from pipeline.engine.frames import GAP, require_room
+from pipeline.engine.frames import GAP, check_size
 from pipeline.engine.reshape.cells import with_typed_cells
 from pipeline.engine.reshape.documents import (
     CONTAINERS,
     GAP_ELEMENT,
-    Partners,
-    SameKeysError,
+    ElementPairer,
+    KeyCollisionError,
     reshape_contents,
 )
 from pipeline.rules.book import Rulebook
@@ -45,16 +39,22 @@ from pipeline.syntax.values import MAX_DEPTH, canonical_string
 
 _WITH_GAPS = msgspec.json.Encoder(enc_hook=lambda _: msgspec.Raw(GAP))
 _PLAIN_KEY = re.compile(r"(?!\d+$)[\w.:-]+", re.ASCII)
-_MOST_SIGNS = 100
-_MOST_BYTES = 64 << 20
+_MAX_TRIGGERS = 100
+_MAX_BYTES = 64 << 20
+_MOVES_A_GUARDED_PATH = RecordError(
+    "invalid_rules",
+    "the record's own arrays, null_is_absent or case_insensitive_strings would move a path that"
+    " expect, critical_fields, forbid_unexpected or secret_fields matches; set that option in the"
+    " rules file",
+)
 
 
 @dataclass(frozen=True)
-class Reshaped:
+class ReshapedBatch:
     target: pa.Array
     observed: pa.Array
     has_changed: bool = False
-    """If so, the targets are a dictionary of text, and the observed documents are text."""
+    """If true, the targets are a dictionary of text, and the observed documents are text."""
     faults: dict[int, RecordError] = field(default_factory=dict)
     """The pairs that are rejects. Both their sides are empty."""
     emptied: Sequence[int] = ()
@@ -62,38 +62,37 @@ class Reshaped:
     effects: Sequence[Effect] = ()
 
 
-def reshape(pairs: pa.Table, rules: BatchRules) -> Reshaped:
+def reshape(pairs: pa.Table, rules: BatchRules) -> ReshapedBatch:
     target, observed = with_typed_cells(pairs, rules)
-    as_they_are = Reshaped(_in_one_piece(target), _in_one_piece(observed))
+    unchanged = ReshapedBatch(_single_chunk(target), _single_chunk(observed))
     options, examples = rules.by_reshaping_options()
-    signs = [set(_signs(ruleset)) for ruleset in examples]
-    if not any(signs):
-        return as_they_are
+    triggers = [set(_signs(ruleset)) for ruleset in examples]
+    if not any(triggers):
+        return unchanged
     if pa.types.is_dictionary(target.type):
-        targets, of_pair = as_they_are.target.dictionary, as_they_are.target.indices.to_numpy()
+        targets, target_id = unchanged.target.dictionary, unchanged.target.indices.to_numpy()
     else:
-        targets, of_pair = as_json(target), np.arange(len(pairs))
-    observed, any_sign = as_json(observed), set[str]().union(*signs)
-    has_a_sign = _show(any_sign, targets).take(of_pair) | _show(any_sign, observed)
-    wanted = np.flatnonzero(has_a_sign & np.take(list(map(bool, signs)), options))
+        targets, target_id = as_json(target), np.arange(len(pairs))
+    observed, all_triggers = as_json(observed), set[str]().union(*triggers)
+    in_target = _match_triggers(all_triggers, targets).take(target_id)
+    is_triggered = in_target | _match_triggers(all_triggers, observed)
+    wanted = np.flatnonzero(is_triggered & np.take(list(map(bool, triggers)), options))
     if not len(wanted):
-        return as_they_are
-    # Pairs with the same options and the same target come in a row, so each is worked out once.
-    work = sorted(
-        zip(*(one.tolist() for one in (options[wanted], of_pair[wanted], wanted)), strict=True)
-    )
+        return unchanged
+    # Pairs with the same options and the same target are adjacent, so that target is reshaped once.
+    keys = options[wanted], target_id[wanted], wanted
+    work = sorted(zip(*(key.tolist() for key in keys), strict=True))
     texts = targets.to_pylist()
-    return _reshape(
-        work, examples, rules.book, [texts[n] for n in of_pair.tolist()], observed.to_pylist()
-    )
+    target_texts = [texts[n] for n in target_id.tolist()]
+    return _reshape_pairs(work, examples, rules.book, target_texts, observed.to_pylist())
 
 
-def _in_one_piece(side: pa.ChunkedArray) -> pa.Array:
+def _single_chunk(side: pa.ChunkedArray) -> pa.Array:
     return side.chunk(0) if side.num_chunks == 1 else side.combine_chunks()
 
 
 def _signs(ruleset: Ruleset) -> Iterator[str]:
-    """Yields regular expressions. Unless a pair's text matches one, no rule can change it."""
+    """Yields regular expressions, one of which a pair's text must match for a rule to change it."""
     file = ruleset.of_the_file if ruleset.guards_against_own_paths else ruleset
     if ruleset.naming_options() != file.naming_options():
         yield r"\["  # an array, whose guarded paths the record could move
@@ -105,134 +104,126 @@ def _signs(ruleset: Ruleset) -> Iterator[str]:
         yield r'"(?: |\\[nrt])*[\[{]'  # a string that starts with a bracket
     for entry in (entry for layer in ruleset.layers for entry in layer.options.arrays):
         if entry.lone:
-            yield _before_the_value(entry.field) + r"[^\s\[\]n]"  # neither an array nor null
+            yield _before_value(entry.field) + r"[^\s\[\]n]"  # neither an array nor null
         if entry.unordered:
             scalars = r'(?:"(?:[^"\\]|\\.)*"|[^"\[\]{])*'
-            yield _before_the_value(entry.field) + rf"\[{scalars}[\[{{]"  # a container in an array
+            yield _before_value(entry.field) + rf"\[{scalars}[\[{{]"  # a container in an array
 
 
-def _before_the_value(pattern: str) -> str:
+def _before_value(pattern: str) -> str:
     key = pattern.rpartition("/")[2]
     is_a_key = _PLAIN_KEY.fullmatch(key) and not pattern.startswith(REGEX)
     return rf'"{key}"\s*:\s*' if is_a_key else r"[:,\[]\s*"
 
 
-def _show(signs: set[str], texts: pa.Array) -> Flags:
-    """Returns which texts match a sign, or could hide one by writing ASCII as an escape."""
-    any_of_them = "|".join([*signs, r"\\u00[0-7]"]) if len(signs) <= _MOST_SIGNS else ""
+def _match_triggers(triggers: set[str], texts: pa.Array) -> Bools:
+    """Returns which texts match a trigger, or could hide one by writing ASCII as an escape."""
+    any_of_them = "|".join([*triggers, r"\\u00[0-7]"]) if len(triggers) <= _MAX_TRIGGERS else ""
     return pl.Series(texts.view(pa.large_string())).str.contains(any_of_them).to_numpy()
 
 
-def _reshape(
+def _reshape_pairs(
     work: list[tuple[int, int, int]],
     rulesets: list[Ruleset],
     book: Rulebook,
     targets: list[bytes],
     observed: list[bytes],
-) -> Reshaped:
-    """`work` has the ruleset and the target of each pair to reshape, and then the pair."""
-    faults: dict[int, RecordError] = {}
+) -> ReshapedBatch:
+    """Reshapes the pairs in `work`, which has the numbers of a ruleset, a target and a pair."""
+    errors: dict[int, RecordError] = {}
     emptied, effects, size = [], list[Effect](), 0
     for number, of_ruleset in groupby(work, itemgetter(0)):
         reshaper = _Reshaper(book, rulesets[number])
         for _, of_target in groupby(of_ruleset, itemgetter(1)):
             pairs = [pair for _, _, pair in of_target]
             try:
-                target, partners = reshaper.target(targets[pairs[0]])
-            except RecordError as fault:
-                faults |= dict.fromkeys(pairs, fault.bare())
+                target, pairers = reshaper.reshape_target(targets[pairs[0]])
+            except RecordError as error:
+                errors |= dict.fromkeys(pairs, error.bare())
                 continue
             size += len(target)
             for pair in pairs:
                 try:
-                    text = reshaper.observed(observed[pair], partners)
-                except RecordError as fault:
-                    faults[pair] = fault.bare()
+                    text = reshaper.reshape_observed(observed[pair], pairers)
+                except RecordError as error:
+                    errors[pair] = error.bare()
                     continue
                 if text == b"{}" and b":" in observed[pair]:
                     emptied.append(pair)
                 targets[pair], observed[pair] = target, text
-                require_room(size := size + len(text), _MOST_BYTES, len(observed))
+                check_size(size := size + len(text), _MAX_BYTES, len(observed))
         effects += reshaper.effects()
-    for pair in faults:
+    for pair in errors:
         targets[pair] = observed[pair] = b"{}"
-    of_pair, distinct = encode_objects(targets)
-    return Reshaped(
-        target=pa.DictionaryArray.from_arrays(of_pair, pa.array(distinct, pa.large_binary())),
+    target_id, distinct = encode_objects(targets)
+    return ReshapedBatch(
+        target=pa.DictionaryArray.from_arrays(target_id, pa.array(distinct, pa.large_binary())),
         observed=pa.array(observed, pa.large_binary()),
         has_changed=True,
-        faults=faults,
+        faults=errors,
         emptied=emptied,
         effects=effects,
     )
 
 
 class _Reshaper:
-    """Takes documents from text to text, under one ruleset. Raises `RecordError` for a reject.
+    """Reshapes documents from text to text, under one ruleset. Raises `RecordError` for a reject.
 
     Where a record's own options could move a guarded path, it makes a second version of each
-    document, by the file's options alone, to lay beside the first.
+    document, by the file's options alone, and compares the two.
     """
 
     def __init__(self, book: Rulebook, ruleset: Ruleset) -> None:
-        self._guarded = GuardedPaths(book, ruleset) if ruleset.guards_against_own_paths else None
+        self._guarded = _GuardedPaths(book, ruleset) if ruleset.guards_against_own_paths else None
         self._roots = self._guarded.roots if self._guarded else [PathRules.of_root(book, ruleset)]
-        self._opened = [Counter[str]() for _ in self._roots]
+        self._parse_counts = [Counter[str]() for _ in self._roots]
 
     def effects(self) -> Iterator[Effect]:
-        for pattern, count in self._opened[0].items():
+        for pattern, count in self._parse_counts[0].items():
             yield Effect(EntryOf(Listed.JSON, pattern), Outcome.APPLIED, count)
         for keys in self._roots[0].all_new_keys:
             for rewrite, changed in keys.changed_by.items():
                 yield from chosen_and_applied(rewrite, len(keys), changed)
 
-    def target(self, text: bytes) -> tuple[bytes, list[Partners]]:
-        with _faults_of("the target document"):
-            versions = self._versions(text)
-            return self._text(versions), list(map(Partners, versions, self._roots))
+    def reshape_target(self, text: bytes) -> tuple[bytes, list[ElementPairer]]:
+        with _errors_as_rejects("the target document"):
+            versions = self._make_versions(text)
+            return self._encode(versions), list(map(ElementPairer, versions, self._roots))
 
-    def observed(self, text: bytes, partners: list[Partners]) -> bytes:
-        with _faults_of("the observed document"):
-            versions = self._versions(text)
-            for target, document in zip(partners, versions, strict=True):
-                target.pair_with(document)
-            return self._text(versions)
+    def reshape_observed(self, text: bytes, pairers: list[ElementPairer]) -> bytes:
+        with _errors_as_rejects("the observed document"):
+            versions = self._make_versions(text)
+            for pairer, document in zip(pairers, versions, strict=True):
+                pairer.pair_with(document)
+            return self._encode(versions)
 
-    def _versions(self, text: bytes) -> list[Any]:
+    def _make_versions(self, text: bytes) -> list[Any]:
         versions = []
-        for root, opened in zip(self._roots, self._opened, strict=True):
+        for root, parse_counts in zip(self._roots, self._parse_counts, strict=True):
             versions.append(document := parsed(text))
             if root.changes_below:
-                reshape_contents(document, root, opened)
+                reshape_contents(document, root, parse_counts)
         return versions
 
-    def _text(self, versions: list[Any]) -> bytes:
+    def _encode(self, versions: list[Any]) -> bytes:
         if self._guarded and self._guarded.are_moved(*versions):
-            raise MOVES_A_GUARDED_PATH.bare()
+            raise _MOVES_A_GUARDED_PATH.bare()
         return _WITH_GAPS.encode(versions[0])
 
 
 @contextmanager
-def _faults_of(document: str) -> Iterator[None]:
+def _errors_as_rejects(document: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
         raise too_deep(document) from None
-    except SameKeysError:
+    except KeyCollisionError:
         cause = f"rewrites make two keys of one object the same in {document}"
         raise RecordError("invalid_record", cause) from None
 
 
-MOVES_A_GUARDED_PATH = RecordError(
-    "invalid_rules",
-    "the record's own arrays, null_is_absent or case_insensitive_strings would move a path that"
-    " expect, critical_fields, forbid_unexpected or secret_fields matches; set that option in the"
-    " rules file",
-)
-
-
 class _Guards(NamedTuple):
-    """The patterns that guard one path, by what it holds."""
+    """The patterns that guard one path, by the type of value there."""
 
     of_a_container: set[str]
     of_a_string: set[str]
@@ -243,14 +234,14 @@ class _Guards(NamedTuple):
 
 class _Guarded(NamedTuple):
     outline: object
-    """All that the row at its path could depend on."""
+    """Everything that the row at the value's path could depend on."""
     patterns: set[str]
     is_required: bool
 
 
 @dataclass(frozen=True)
-class _Segments:
-    """The folded segments on which a guard may depend: its own keys, indexes and numbers."""
+class _SegmentSet:
+    """The case-folded segments on which a guard may depend: its own keys, indexes and numbers."""
 
     keys: set[str]
 
@@ -259,22 +250,28 @@ class _Segments:
         return is_a_number or segment in self.keys or first_use(segment) in self.keys
 
 
-class GuardedPaths:
+class _GuardedPaths:
+    """Finds the records whose own options move a path that the rules file guards.
+
+    With `critical_fields: [/valves/0/open]`, a record that keyed `/valves` by `id` would have no
+    such path.
+    """
+
     def __init__(self, book: Rulebook, ruleset: Ruleset) -> None:
         rulesets = ruleset, ruleset.of_the_file
-        self.roots = [PathRules.of_root(book, one, _segments(book)) for one in rulesets]
+        self.roots = [PathRules.of_root(book, one, _guarded_segments(book)) for one in rulesets]
         self._guards_at = cache(_guards_at)
 
     def are_moved(self, by_the_record: Any, by_the_file: Any) -> bool:
-        """Takes a document in the two shapes. To fill a required path is a way round it, too."""
-        after = dict(self._in(by_the_record, self.roots[0], ""))
-        for path, old in self._in(by_the_file, self.roots[1], ""):
+        """Compares a document's two versions. Filling a required path also counts as a move."""
+        after = dict(self._walk(by_the_record, self.roots[0], ""))
+        for path, old in self._walk(by_the_file, self.roots[1], ""):
             new = after.pop(path, None)
             if not new or new.outline != old.outline or not new.patterns >= old.patterns:
                 return True
         return any(new.is_required for new in after.values())
 
-    def _in(self, container: Any, at: PathRules, path: str) -> Iterator[tuple[str, _Guarded]]:
+    def _walk(self, container: Any, at: PathRules, path: str) -> Iterator[tuple[str, _Guarded]]:
         for segment, child, below in at.children(container):
             guards = self._guards_at(below)
             if type(child) in CONTAINERS:
@@ -283,7 +280,7 @@ class GuardedPaths:
                     outline = "object" if type(child) is dict else ("array", is_ordered)
                     yield f"{path}/{segment}", _Guarded(outline, patterns, guards.is_required)
                 if patterns or guards.may_have_more_below:
-                    yield from self._in(child, below, f"{path}/{segment}")
+                    yield from self._walk(child, below, f"{path}/{segment}")
                 continue
             patterns = guards.of_a_string if type(child) is str else guards.of_another_scalar
             if patterns and child is not GAP_ELEMENT:
@@ -291,11 +288,11 @@ class GuardedPaths:
 
 
 @lru_cache(maxsize=1)
-def _segments(book: Rulebook) -> Container[str] | None:
+def _guarded_segments(book: Rulebook) -> Container[str] | None:
     patterns = {*book.guarding.patterns, *book.secrecy.patterns, *book.secrecy.mends}
     if any(pattern.startswith(REGEX) for pattern in patterns):
         return None
-    return _Segments({canonical_string(key, True) for one in patterns for key in keys_of(one)})
+    return _SegmentSet({canonical_string(key, True) for one in patterns for key in keys_of(one)})
 
 
 def _guards_at(at: PathRules) -> _Guards:

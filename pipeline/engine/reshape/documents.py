@@ -7,15 +7,6 @@ Each line is what one option makes of the line before:
     {"policy": {"allow": "get", "deny": null}}            json_strings: [/policy]
     {"policy": {"allow": "get"}}                          null_is_absent: true
     {"policy": {"allow": ["get"]}}                        {field: /policy/allow, lone: true}
-
-Pairs the objects and arrays in `unordered` arrays, which have no names and go by their numbers.
-
-The observed ones move to the places of their partners. A gap keeps the number of a target's element
-that has no partner:
-
-    target     [{"p": 80}, {"p": 443}, {"p": 22}]
-    observed   [{"p": 22}, {"p": 80}]
-    becomes    [{"p": 80}, ?, {"p": 22}]
 """
 
 from collections import Counter, defaultdict
@@ -33,23 +24,24 @@ from pipeline.syntax.json_text import parsed, validated
 from pipeline.syntax.values import canonical_string, exact_number, plain_decimal
 
 
-class SameKeysError(Exception):
+class KeyCollisionError(Exception):
     """Rewrites have made two keys of one object the same."""
 
 
-class _Wrapper(list[Any]):
+class _LoneArray(list[Any]):
     """The array around a lone value, which is not wrapped again."""
 
 
-CONTAINERS = frozenset({dict, list, _Wrapper})
+CONTAINERS = frozenset({dict, list, _LoneArray})
+GAP_ELEMENT = object()
 
 
-def reshape_contents(container: Any, at: PathRules, opened: Counter[str]) -> None:
-    """Counts in `opened` the strings that each pattern of `json_strings` opens."""
+def reshape_contents(container: Any, at: PathRules, counts: Counter[str]) -> None:
+    """Reshapes a container, and counts the strings that each pattern of `json_strings` parses."""
     inert_types = at.inert_types
     if type(container) is not dict:
         if not inert_types.issuperset(map(type, container)):
-            _reshape_elements(container, at, opened)
+            _reshape_elements(container, at, counts)
         return
     if at.new_keys is not None and not at.new_keys.unchanged.issuperset(container):
         _rewrite_keys(container, at.new_keys)
@@ -60,9 +52,9 @@ def reshape_contents(container: Any, at: PathRules, opened: Counter[str]) -> Non
         if type(child) not in inert_types:
             below, value = at.member(key), child
             if below.converts:
-                container[key] = value = _converted(child, below, opened)
+                container[key] = value = _convert(child, below, counts)
             if below.changes_below and type(value) in CONTAINERS:
-                reshape_contents(value, below, opened)
+                reshape_contents(value, below, counts)
 
 
 def _rewrite_keys(members: dict[str, Any], new_keys: NewKeys) -> None:
@@ -71,35 +63,35 @@ def _rewrite_keys(members: dict[str, Any], new_keys: NewKeys) -> None:
     for key, value in written.items():
         members[new_keys[key]] = value
     if len(members) < len(written):
-        raise SameKeysError
+        raise KeyCollisionError
 
 
-def _reshape_elements(array: list[Any], at: PathRules, opened: Counter[str]) -> None:
-    """A name cannot depend on itself, so what makes it goes by an element that has no name."""
-    unnamed, may_wrap = at.element(), type(array) is not _Wrapper
+def _reshape_elements(array: list[Any], at: PathRules, counts: Counter[str]) -> None:
+    """Reshapes an array. A name cannot depend on itself, so it is made under `unnamed` rules."""
+    unnamed, may_wrap = at.element(), type(array) is not _LoneArray
     if at.converts_below:
-        each = zip(array, repeat(unnamed) if at.naming else at.elements(array), strict=False)
+        with_rules = zip(array, repeat(unnamed) if at.naming else at.elements(array), strict=False)
         array[:] = [
-            _converted(one, below, opened, may_wrap=may_wrap) if below.converts else one
-            for one, below in each
+            _convert(item, below, counts, may_wrap=may_wrap) if below.converts else item
+            for item, below in with_rules
         ]
     named = map(unnamed.members_that_count, array) if at.naming else array
     for element, below in zip(array, at.elements(named), strict=False):
         if below.changes_below and type(element) in CONTAINERS:
-            reshape_contents(element, below, opened)
+            reshape_contents(element, below, counts)
 
 
-def _converted(value: Any, at: PathRules, opened: Counter[str], *, may_wrap: bool = True) -> Any:
+def _convert(value: Any, at: PathRules, counts: Counter[str], *, may_wrap: bool = True) -> Any:
     may_be_json = at.openers and type(value) is str and ("{" in value or "[" in value)
-    if may_be_json and (inner := _container_in(value)) is not None:
+    if may_be_json and (inner := _parse_json_string(value)) is not None:
         value = inner
         for pattern in at.openers:
-            opened[pattern] += 1
+            counts[pattern] += 1
     is_lone = at.is_lone and may_wrap and value is not None and type(value) is not list
-    return _Wrapper([value]) if is_lone else value
+    return _LoneArray([value]) if is_lone else value
 
 
-def _container_in(string: str) -> Any:
+def _parse_json_string(string: str) -> Any:
     """Returns the JSON object or array that a string holds, if it holds one."""
     if not string.lstrip().startswith(("{", "[")):
         return None
@@ -112,15 +104,21 @@ def _container_in(string: str) -> Any:
     return parsed(text)
 
 
-GAP_ELEMENT = object()
-
 _SORTED = msgspec.json.Encoder(order="sorted")
 _MAY_HAVE_ANOTHER_SPELLING = r"\.[0-9]*0[,\]}]|[0-9][eE]|-0|[^\x00-\x7f]"
 """JSON with no match has only plain numbers and ASCII, and so is canonical as it stands."""
 
 
-class Partners:
-    """A container of a target, ready to meet that of any number of observed documents."""
+class ElementPairer:
+    """Pairs the containers in a target's `unordered` arrays with those of observed documents.
+
+    These elements have no names, and go by their numbers. So each observed element moves to the
+    position of its partner, and a gap keeps the number of a target's element that has no partner:
+
+        target     [{"p": 80}, {"p": 443}, {"p": 22}]
+        observed   [{"p": 22}, {"p": 80}]
+        becomes    [{"p": 80}, ?, {"p": 22}]
+    """
 
     def __init__(self, target: Any, at: PathRules) -> None:
         self._folds_case = bool(at.naming and at.naming.folds)
@@ -132,22 +130,22 @@ class Partners:
                 self._numbers[_canonical_json(element, self._folds_case)].append(number)
         self._at = at
         self._below = {
-            segment: Partners(child, below)
+            segment: ElementPairer(child, below)
             for segment, child, below in (at.children(target) if at.is_unordered_below else ())
             if (below.is_unordered or below.is_unordered_below) and type(child) in CONTAINERS
         }
 
     def pair_with(self, observed: Any) -> None:
-        """Takes the observed value at the same path, and moves the elements in it."""
+        """Moves the elements in the observed value that has the same path as this target."""
         if self._numbers and isinstance(observed, list):
-            observed[:] = self._in_order(observed)
+            observed[:] = self._reorder(observed)
         if self._below and type(observed) in CONTAINERS:
             for segment, child in self._at.segments(observed):
                 if segment in self._below:
                     self._below[segment].pair_with(child)
 
-    def _in_order(self, observed: list[Any]) -> list[Any]:
-        """Each element meets an equal one, the rest meet in their order, and scalars stay put."""
+    def _reorder(self, observed: list[Any]) -> list[Any]:
+        """Pairs equal elements first, and the rest in their order. Scalars stay where they are."""
         by_number, others, uses = {}, [], defaultdict[bytes, int](int)
         for element in observed:
             if type(element) in CONTAINERS:
@@ -179,18 +177,18 @@ def _canonical_json(element: Any, folds_case: bool) -> bytes:
     """
     text = _SORTED.encode(element)
     if folds_case or regexes.matcher(_MAY_HAVE_ANOTHER_SPELLING)(text.decode()):
-        return _SORTED.encode(_canonical(element, folds_case))
+        return _SORTED.encode(_canonicalize(element, folds_case))
     return text
 
 
-def _canonical(value: Any, folds_case: bool) -> Any:
+def _canonicalize(value: Any, folds_case: bool) -> Any:
     if type(value) is str:
         return canonical_string(value, folds_case)
     if type(value) is Raw:
         text = bytes(value).decode()
         return value if exact_number(text) is None else Raw(plain_decimal(text))
     if type(value) is dict:
-        return {key: _canonical(child, folds_case) for key, child in value.items()}
+        return {key: _canonicalize(child, folds_case) for key, child in value.items()}
     if isinstance(value, list):
-        return [_canonical(child, folds_case) for child in value]
+        return [_canonicalize(child, folds_case) for child in value]
     return value
