@@ -1,1 +1,1 @@
-"""Files and formats in, batches of pairs and rejects out. No later stage knows of either."""
+"""Reads the input files into batches of pairs and rejects. No later stage knows the formats."""

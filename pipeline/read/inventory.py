@@ -1,6 +1,6 @@
-"""Reads an inventory, in any of its formats, as tables of devices with their labels.
+"""Reads an inventory of devices and their labels, and matches it with the ids of a run.
 
-Matches an inventory with the ids of a run, in DuckDB, so that it may be larger than memory.
+The matching is done in DuckDB, so that the inventory may be larger than memory.
 """
 
 import re
@@ -23,7 +23,7 @@ from pipeline.read.pairing.batch import LABELS, SpillFile, write_batches
 from pipeline.read.pairing.ids import keys_of
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Addresses, Wanted
-from pipeline.read.records.flat import masked_unless_a_name, some_names, spelled_as
+from pipeline.read.records.flat import mask_unless_a_name, match_name, some_names
 from pipeline.support.errors import RecordError, UsageError
 from pipeline.support.sql import load
 from pipeline.support.storage import Location
@@ -32,45 +32,48 @@ from pipeline.syntax.values import MAX_NAME_BYTES
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-Row = tuple[int, dict[str, str]]
+_Row = tuple[int, dict[str, str]]
 """A line's number, and its cells by their column."""
 
-SCHEMA = pa.schema({"line": pa.int64(), "doc_id": pa.string(), "labels": LABELS})
+_SCHEMA = pa.schema({"line": pa.int64(), "doc_id": pa.string(), "labels": LABELS})
 
-_ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+")
+_ROUNDED_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+")
+_MAX_IDS_SHOWN = 5
 
 
-class DeviceReader:
-    """Its errors say what is wrong, and leave it to the caller to name the file."""
+class _DeviceReader:
+    """Reads an inventory file in any format. The caller adds the file's name to the errors."""
 
     def __init__(self, file: InputFile, id_column: str | None, usual_ids: Collection[str]) -> None:
         """With no `id_column`, a CSV file's header is known by one of the `usual_ids`."""
         self._file, self.id_column = file, id_column
         self._ids = [id_column] if id_column else usual_ids
         self.left_out: list[str] = []
-        self.id_place = f"its column {id_column!r}" if id_column else "its first column"
-        """For messages. If a CSV file has no header, what stands above that column is a value."""
+        self.id_column_shown = f"its column {id_column!r}" if id_column else "its first column"
+        """How messages name the id column. They quote no header cell, which may be a value."""
         self.labels: set[str] = set()
         """The names of the other columns, in the rows so far."""
 
     def tables(self) -> Iterator[pa.Table]:
-        devices = (self._device(*row) for row in self._rows() if any(row[1].values()))
-        while some := list(islice(devices, BATCH_RECORDS)):
-            yield pa.table(list(map(list, zip(*some, strict=True))), schema=SCHEMA)
+        devices = (self._parse_device(*row) for row in self._rows() if any(row[1].values()))
+        while batch := list(islice(devices, BATCH_RECORDS)):
+            yield pa.table(list(map(list, zip(*batch, strict=True))), schema=_SCHEMA)
 
-    def _device(self, line: int, cells: dict[str, str]) -> tuple[int, str, list[tuple[str, str]]]:
+    def _parse_device(
+        self, line: int, cells: dict[str, str]
+    ) -> tuple[int, str, list[tuple[str, str]]]:
         self.id_column = self.id_column or next(iter(cells))
         if self.id_column not in cells:
             names = list(cells)
             if isinstance(self._file.format, Csv):
-                names = [masked_unless_a_name(name, self.id_column) for name in names]
+                names = [mask_unless_a_name(name, self.id_column) for name in names]
             raise UsageError(
                 f"line {line} has no column {self.id_column!r}, only"
                 f" {some_names(names)}; name the ids' with --inventory-id"
             )
         if not (doc_id := cells.pop(self.id_column)):
-            raise UsageError(f"line {line} has no id in {self.id_place}")
-        if _ROUNDED.fullmatch(doc_id):
+            raise UsageError(f"line {line} has no id in {self.id_column_shown}")
+        if _ROUNDED_NUMBER.fullmatch(doc_id):
             raise UsageError(
                 f"a spreadsheet has rounded the id on line {line}, as in 3.52E+14;"
                 " format the column as text, and fill it in again"
@@ -83,27 +86,27 @@ class DeviceReader:
         self.labels.update(cells)
         return line, doc_id, [label for label in cells.items() if label[1]]
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[_Row]:
         with reading(self._file):
             if not isinstance(self._file.format, Csv):
-                yield from self._records()
+                yield from self._record_rows()
                 return
             table = CsvTable(self._file, self._ids)
             rows, self.left_out = table.rows(), table.left_out
             _, names = next(rows)
-            self.id_column = self.id_column and spelled_as(self.id_column, names)
+            self.id_column = self.id_column and match_name(self.id_column, names)
             for line, cells in rows:
                 yield line, dict(zip(names, map(str.strip, cells), strict=True))
 
-    def _records(self) -> Iterator[Row]:
-        """Records are read as any input is, so a value is the text that a label would get."""
+    def _record_rows(self) -> Iterator[_Row]:
+        """Reads any format but CSV as input is read, so a value has the text that a label would."""
         blank, lines = dict.fromkeys(self._columns(), ""), 0
         for chunk in self._file.format.read(Slice(self._file), Wanted((), None)):
             for number, record in chunk.entries:
                 try:
                     yield lines + number, blank | self._cells(record)
-                except RecordError as fault:
-                    raise UsageError(f"line {lines + number}: {fault.message}") from None
+                except RecordError as error:
+                    raise UsageError(f"line {lines + number}: {error.message}") from None
             lines += chunk.length
 
     def _cells(self, record: raw.Members | RecordError) -> dict[str, str]:
@@ -114,15 +117,14 @@ class DeviceReader:
         return {name: "" if raw.is_absent(v) else raw.scalar_text(v) for name, v in record.items()}
 
     def _columns(self) -> list[str]:
-        """A record leaves out what is null, so only the schema tells which column is the first."""
+        """Returns a Parquet file's columns. A record omits nulls, so it cannot show the first."""
         if self._file.format.is_text:
             return []
         with self._file.location.open(read_ahead=False) as stream:
             return [name for name in pq.read_schema(stream).names if name != "__index_level_0__"]
 
 
-_NAMES_SHOWN = 5
-_REPEATED = """
+_REPEATED_ID = """
 SELECT min(line), max(line) FROM listed
 SEMI JOIN (SELECT doc_id FROM listed GROUP BY doc_id HAVING count(*) > 1 LIMIT 1) USING (doc_id)
 GROUP BY doc_id
@@ -131,7 +133,7 @@ _UNMATCHED = """
 CREATE TABLE silent AS SELECT doc_id, labels FROM listed ANTI JOIN keys USING (doc_id);
 CREATE TABLE unlisted AS SELECT DISTINCT doc_id FROM keys ANTI JOIN listed USING (doc_id)
 """
-_RESPELLED = """
+_NEARLY_EQUAL_IDS = """
 SELECT silent.doc_id, unlisted.doc_id FROM silent JOIN unlisted
     ON ltrim(lower(trim(silent.doc_id)), '0') = ltrim(lower(trim(unlisted.doc_id)), '0')
 ORDER BY ALL LIMIT 1
@@ -153,30 +155,32 @@ class Coverage:
     without_record: int
     unlisted: int
     unlisted_ids: list[str]
-    """The first few."""
+    """The first few of the unlisted ids."""
     spelling: str | None
-    """Tells of a listed id and an unlisted one that differ only in case or leading zeros."""
+    """A message about a listed and an unlisted id that differ only in case or leading zeros."""
     left_out: list[str]
     """The rows of a CSV file that are no devices."""
 
 
 class Inventory:
+    """An inventory that has been validated and loaded into the DuckDB table `listed`."""
+
     def __init__(
         self, db: "DuckDBPyConnection", found: FeedFiles, id_column: str | None, layout: Layout
     ) -> None:
         (file,) = found.files
-        reader = DeviceReader(file, id_column, Addresses(layout, "observed").wanted.ids)
+        reader = _DeviceReader(file, id_column, Addresses(layout, "observed").wanted.ids)
         self._db, self._file, self._layout = db, file.location, layout
         with unchanged([found]), self._naming_the_file():
-            load(db, "listed", chain([SCHEMA.empty_table()], reader.tables()))
+            load(db, "listed", chain([_SCHEMA.empty_table()], reader.tables()))
             if not self._count("listed"):
                 raise UsageError("it lists no device below the names of its columns")
-            if repeated := db.execute(_REPEATED).fetchone():
+            if repeated := db.execute(_REPEATED_ID).fetchone():
                 raise UsageError(
                     "lines {} and {} have the same id".format(*repeated)
-                    + f"; if {reader.id_place} is not the ids' column, give --inventory-id"
+                    + f"; if {reader.id_column_shown} is not the ids' column, give --inventory-id"
                 )
-        self._id_column, self._id_place = str(reader.id_column), reader.id_place
+        self._id_column, self._id_column_shown = str(reader.id_column), reader.id_column_shown
         self.labels, self._left_out = frozenset(reader.labels), reader.left_out
 
     def match(
@@ -196,7 +200,7 @@ class Inventory:
                     f"it starts with the device {self._id_column}; put a line above that names"
                     " the columns"
                 )
-            coverage = self._figures()
+            coverage = self._measure_coverage()
             if coverage.unlisted and coverage.without_record == coverage.devices:
                 raise UsageError(f"it lists none of the devices; {self._likely_fix(coverage)}")
         write_batches(silent, self._batches("FROM silent"))
@@ -210,7 +214,7 @@ class Inventory:
         if found := self._db.execute(_COLUMN_OF_IDS).fetchall():
             return f"their ids are in its column {found[0][0]!r}, so name that with --inventory-id"
         return coverage.spelling or (
-            f"no id such as {coverage.unlisted_ids[0]!r} is in {self._id_place}"
+            f"no id such as {coverage.unlisted_ids[0]!r} is in {self._id_column_shown}"
             " or in any other, so check --inventory-id and --id-at"
         )
 
@@ -218,17 +222,17 @@ class Inventory:
         rows = self._batches(
             "SELECT file, row, labels FROM keys JOIN listed USING (doc_id) ORDER BY file"
         )
-        parts = (
+        partitions = (
             (number, batch.filter(pc.field("file") == number))
             for batch in rows
             for number in batch["file"].unique().to_pylist()
         )
-        for number, of_file in groupby(parts, key=itemgetter(0)):
+        for number, of_file in groupby(partitions, key=itemgetter(0)):
             write_batches(spilled[number].inventory_rows, (batch for _, batch in of_file))
 
-    def _figures(self) -> Coverage:
-        first = self._db.execute(f"FROM unlisted ORDER BY doc_id LIMIT {_NAMES_SHOWN}").fetchall()
-        respelled = self._db.execute(_RESPELLED).fetchall()
+    def _measure_coverage(self) -> Coverage:
+        first = self._db.execute(f"FROM unlisted ORDER BY doc_id LIMIT {_MAX_IDS_SHOWN}").fetchall()
+        near_misses = self._db.execute(_NEARLY_EQUAL_IDS).fetchall()
         spelling = "it has {!r} where a record has {!r}, and ids have to be equal"
         return Coverage(
             file=self._file.shown,
@@ -237,7 +241,7 @@ class Inventory:
             without_record=self._count("silent"),
             unlisted=self._count("unlisted"),
             unlisted_ids=[doc_id for (doc_id,) in first],
-            spelling=spelling.format(*respelled[0]) if respelled else None,
+            spelling=spelling.format(*near_misses[0]) if near_misses else None,
             left_out=self._left_out,
         )
 

@@ -20,19 +20,21 @@ PresetName = Literal["aws-shadow", "azure-twin", "ditto", "kubernetes"]
 _FORMATS = ("jsonl", "json", "parquet", "yaml", "csv")
 
 Rank = str
-"""A number or timestamp behind `--latest-by`, as text that sorts exactly as it does.
+"""The number or timestamp at `--latest-by`, as text that sorts exactly as the value does.
 
-Its first letter is its kind, as ranks of two kinds cannot be ordered.
+The first letter is the value's kind, a key of `RANK_KINDS`. Ranks of two kinds cannot be ordered.
 """
 
 NO_RANK: Rank = ""
-KINDS = {"n": "number", "t": "timestamp"}
+RANK_KINDS = {"n": "number", "t": "timestamp"}
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
+_EXPONENT_BIAS = 500
+"""Added to a rank's exponent, so that it is three digits with no sign."""
 
 
-def _pointer(help_: str) -> Option:
+def _pointer_option(help_: str) -> Option:
     return Option(Kind.POINTER, "P", help_)
 
 
@@ -66,20 +68,24 @@ class Layout:
         bool, Option(Kind.SWITCH, None, "Each file is one document, named by its path.")
     ] = False
     records_at: Annotated[
-        str | None, _pointer("Where in each JSON or YAML value its records are. '' is the root.")
+        str | None,
+        _pointer_option("Where in each JSON or YAML value its records are. '' is the root."),
     ] = None
     id_at: Annotated[
         str | Sequence[str] | None,
         Option(Kind.POINTERS, "P", "Where the id is, or one part of it, if not at /doc_id."),
     ] = None
-    target_id_at: Annotated[str | None, _pointer("Where a target's id is, if that differs.")] = None
-    target_at: Annotated[str | None, _pointer("Where the target is.")] = None
-    observed_at: Annotated[str | None, _pointer("Where the observed document is.")] = None
+    target_id_at: Annotated[
+        str | None, _pointer_option("Where a target's id is, if that differs.")
+    ] = None
+    target_at: Annotated[str | None, _pointer_option("Where the target is.")] = None
+    observed_at: Annotated[str | None, _pointer_option("Where the observed document is.")] = None
     target_key: Annotated[
-        str | None, _pointer("Where an observed record names its golden target.")
+        str | None, _pointer_option("Where an observed record names its golden target.")
     ] = None
     latest_by: Annotated[
-        str | None, _pointer("Of one id's records, take the one with the greatest value here.")
+        str | None,
+        _pointer_option("Of one id's records, take the one with the greatest value here."),
     ] = None
     not_before: Annotated[
         str | None,
@@ -100,11 +106,11 @@ class Envelope(NamedTuple):
 
     pointer: Pointer
     is_optional: bool = False
-    """Whether a value with nothing there is itself a record."""
+    """Whether a value that has nothing at the pointer is itself a record."""
 
     @property
     def is_in_each_element(self) -> bool:
-        """Of a value that is an array, as when pages were gathered into one."""
+        """Whether the pointer applies to each element of an array, as of pages saved together."""
         return bool(self.pointer) and not self.pointer[0].isdigit()
 
 
@@ -140,13 +146,13 @@ def check_layout(layout: Layout, *, has_feeds: bool) -> None:
     if layout.not_before is not None and layout.latest_by is None:
         raise UsageError("--not-before needs --latest-by, to say where a record's time is")
     feeds: list[Feed] = ["target", "observed"] if has_feeds else ["pairs"]
-    if layout.id_from_path and not any(goes_by_path(layout, feed) for feed in feeds):
+    if layout.id_from_path and not any(has_ids_from_path(layout, feed) for feed in feeds):
         raise UsageError("give either --id-from-path or --id-at, not both")
     oldest_allowed(layout)
 
 
-def goes_by_path(layout: Layout, feed: Feed) -> bool:
-    """Whether each file of a feed is one record. A feed that is told where its ids are, is not."""
+def has_ids_from_path(layout: Layout, feed: Feed) -> bool:
+    """Whether `--id-from-path` applies to a feed. A feed with its own id pointer is exempt."""
     pointer = layout.target_id_at if feed == "target" else layout.id_at
     return layout.id_from_path and pointer is None
 
@@ -177,13 +183,13 @@ def oldest_allowed(layout: Layout) -> Rank | None:
 def rank_of(text: str, *, is_number: bool) -> Rank | None:
     if is_number:
         number = exact_number(text) if _NUMBER.fullmatch(text) else None
-        return None if number is None else "n" + _sortable(number)
+        return None if number is None else "n" + _sortable_text(number)
     seconds = seconds_since_1970(text)
-    return None if seconds is None else "t" + _sortable(seconds)
+    return None if seconds is None else "t" + _sortable_text(seconds)
 
 
 def days_before(time: Rank, days: int) -> Rank:
-    """Takes and returns the rank of a timestamp.
+    """Returns the rank of the timestamp that lies `days` before the one with the rank `time`.
 
     >>> days = [rank_of(day, is_number=False) for day in ("1969-12-25", "1970-01-01", "1970-01-08")]
     >>> [days_before(day, 7) for day in days[1:]] == days[:-1], days_before(days[0], -7) == days[1]
@@ -192,13 +198,14 @@ def days_before(time: Rank, days: int) -> Rank:
     sign, magnitude = time[1], time[2:]
     if sign == "0":
         magnitude = magnitude.removesuffix("~").translate(_COMPLEMENT)
-    seconds = Decimal(f"0.{magnitude[3:]}0e{int(magnitude[:3] or 0) - 499}")
-    return "t" + _sortable(EXACT.subtract(-seconds if sign == "0" else seconds, days * 86_400))
+    seconds = Decimal(f"0.{magnitude[3:]}0e{int(magnitude[:3] or 0) - _EXPONENT_BIAS + 1}")
+    return "t" + _sortable_text(EXACT.subtract(-seconds if sign == "0" else seconds, days * 86_400))
 
 
-def _sortable(number: Decimal) -> str:
+def _sortable_text(number: Decimal) -> str:
+    """Encodes the sign (0, 1 or 2), the exponent and the digits. Negatives are complemented."""
     if not number:
         return "1"
     digits = "".join(map(str, number.as_tuple().digits)).rstrip("0")
-    magnitude = f"{number.adjusted() + 500:03}{digits}"
+    magnitude = f"{number.adjusted() + _EXPONENT_BIAS:03}{digits}"
     return f"2{magnitude}" if number > 0 else f"0{magnitude.translate(_COMPLEMENT)}~"

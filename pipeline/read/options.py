@@ -1,4 +1,4 @@
-"""How an option of `run` is declared, once: on its field of `Job` or `Layout`.
+"""Declares each option of `run` once, on its field of `Job` or `Layout`.
 
 The command's flags, the job file's keys and its JSON Schema are all made from these.
 
@@ -49,7 +49,7 @@ class Option:
     metavar: str | None
     help: str
     spelling: str | None = None
-    """Its flag, if that is not the field's name. The positional argument has `""`."""
+    """The flag, if it differs from the field's name. The positional argument has `""`."""
     choices: tuple[str, ...] = ()
 
     def flag(self, name: str) -> str:
@@ -57,7 +57,7 @@ class Option:
 
 
 def options_of(settings: Any) -> dict[str, Option]:
-    """Returns a dataclass's options by name, with those of a dataclass within it in its place."""
+    """Returns a dataclass's options by name. A nested dataclass is replaced by its own options."""
     found: dict[str, Option] = {}
     for field in fields(settings):
         if is_dataclass(field.type):

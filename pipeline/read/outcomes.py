@@ -1,6 +1,6 @@
-"""What a task counted and noticed. Tallies add up, and stay small whatever the input.
+"""What can become of a record, and the tallies of what tasks count while they read.
 
-What can become of a record, and what was counted and noticed in one feed.
+Tallies add up, and stay small whatever the input.
 """
 
 from collections import Counter
@@ -14,51 +14,15 @@ import pyarrow as pa
 
 from pipeline.support.errors import Reason, RecordError
 
-_NAMES_KEPT = 40
-_LONGEST_NAME = 300
-
-
-class Names:
-    """The first few distinct names, in the order in which they were seen."""
-
-    def __init__(self, most: int = _NAMES_KEPT) -> None:
-        self._most = most
-        self._names: dict[str, None] = {}
-
-    def __iadd__(self, names: Iterable[str]) -> Self:
-        if len(self._names) < self._most:
-            self._names.update((name[:_LONGEST_NAME], None) for name in islice(names, self._most))
-        return self
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-@dataclass
-class Tally:
-    """`+=` adds field by field: numbers, counters, `Names` and tallies add up, and sets unite."""
-
-    def __iadd__(self, other: Self) -> Self:
-        for name in (member.name for member in fields(self)):
-            mine, theirs = getattr(self, name), getattr(other, name)
-            if isinstance(mine, set):
-                mine |= theirs
-            else:
-                mine += theirs
-            setattr(self, name, mine)
-        return self
-
-
 DAYS_TO_GO_STALE = 7
-SCALARS_KEPT = 500
-_CAUSES_A_TASK = 40
+_MAX_NAMES = 40
+_MAX_NAME_LENGTH = 300
+_MAX_SCALARS = 500
+_MAX_CAUSES_PER_TASK = 40
 
 
 class Outcome(StrEnum):
-    """The SQL that settles the ids spells these in lower case."""
+    """What became of a record. The SQL in `pairing/ids.py` spells these names in lower case."""
 
     COMPARED = auto()
     DELIVERED = auto()
@@ -68,11 +32,11 @@ class Outcome(StrEnum):
     UNUSED = auto()
     """A golden target that no observed record names."""
     LEFT = auto()
-    """Of a device that did not report, and that the inventory does not list."""
+    """The device has left the fleet: it did not report, and the inventory does not list it."""
     UNMANAGED = auto()
     """A live object with no manifest."""
     REJECTED = auto()
-    """Bad in itself. The outcomes below reject a good record."""
+    """The record is bad in itself. The outcomes below reject a good record."""
     CONFLICTING = auto()
     TIED = auto()
     UNORDERED = auto()
@@ -109,17 +73,53 @@ REJECTIONS = {
 }
 
 
-class Cause(NamedTuple):
+class _NameSample:
+    """The first few distinct names, in the order in which they were seen."""
+
+    def __init__(self, limit: int = _MAX_NAMES) -> None:
+        self._limit = limit
+        self._names: dict[str, None] = {}
+
+    def __iadd__(self, names: Iterable[str]) -> Self:
+        if len(self._names) < self._limit:
+            self._names.update(
+                (name[:_MAX_NAME_LENGTH], None) for name in islice(names, self._limit)
+            )
+        return self
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@dataclass
+class Tally:
+    """Counts that `+=` merges field by field: sets are united, and all other fields are added."""
+
+    def __iadd__(self, other: Self) -> Self:
+        for name in (member.name for member in fields(self)):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if isinstance(mine, set):
+                mine |= theirs
+            else:
+                mine += theirs
+            setattr(self, name, mine)
+        return self
+
+
+class _RejectCause(NamedTuple):
     reason: Reason
     text: str
 
 
-class Causes:
+class _RejectCauses:
     """Why records were rejected: how often for each cause, and where each was first seen."""
 
     def __init__(self) -> None:
-        self.counts: Counter[Cause] = Counter()
-        self.examples: dict[Cause, str] = {}
+        self.counts: Counter[_RejectCause] = Counter()
+        self.examples: dict[_RejectCause, str] = {}
 
     def __iadd__(self, other: Self) -> Self:
         self.counts += other.counts
@@ -133,37 +133,39 @@ class FeedTally(Tally):
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     """What became of the records that were not rejected."""
     rejects: Counter[Reason] = field(default_factory=Counter)
-    causes: Causes = field(default_factory=Causes)
+    causes: _RejectCauses = field(default_factory=_RejectCauses)
     with_an_id: int = 0
     without_an_id: int = 0
-    """Only records that are otherwise good."""
+    """How many records are good but for the missing id."""
     flags_found: set[str] = field(default_factory=set)
-    """Of the flags that point at an id or a time, those that found something in some record."""
+    """The flags that point at an id or a time, and found one in some record."""
     flags_missed: set[str] = field(default_factory=set)
-    """Those that found nothing in some record."""
+    """The flags that point at an id or a time, and found none in some record."""
     pages: int = 0
     last_pages: int = 0
-    """Those of a platform's pages that do not point to a next one."""
-    scalars: Names = field(default_factory=lambda: Names(SCALARS_KEPT))
+    """How many of a platform's pages do not point to a next page."""
+    scalars: _NameSample = field(default_factory=lambda: _NameSample(_MAX_SCALARS))
     """Pointers into the first record that lacks an id, a time or a label, from the top down."""
-    fields_passed_over: Names = field(default_factory=Names)
-    empty_files: Names = field(default_factory=Names)
-    misread_files: Names = field(default_factory=Names)
-    """Those that were assumed to be JSONL, and in which most lines are no JSON."""
-    rows_left_out: Names = field(default_factory=Names)
-    """Of CSV files: units and totals."""
-    unused_targets: Names = field(default_factory=Names)
+    fields_passed_over: _NameSample = field(default_factory=_NameSample)
+    empty_files: _NameSample = field(default_factory=_NameSample)
+    misread_files: _NameSample = field(default_factory=_NameSample)
+    """The files that were assumed to be JSONL, and in which most lines are not JSON."""
+    rows_left_out: _NameSample = field(default_factory=_NameSample)
+    """The rows of CSV files that hold units or totals."""
+    unused_targets: _NameSample = field(default_factory=_NameSample)
     ambiguous_values: int = 0
-    """The plain values that YAML 1.1 and 1.2 read differently, where neither was named."""
-    ambiguous_places: Names = field(default_factory=Names)
+    """How many unquoted values YAML 1.1 and 1.2 read differently, where no version was given."""
+    ambiguous_places: _NameSample = field(default_factory=_NameSample)
 
     def count_rejects(self, rejects: pa.Table) -> None:
-        """Takes rows of `rejects` that also have their `cause`."""
-        causes = list(map(Cause, rejects["reason"].to_pylist(), rejects["cause"].to_pylist()))
+        """Counts rows of the `rejects` table, which must also have the column `cause`."""
+        causes = list(
+            map(_RejectCause, rejects["reason"].to_pylist(), rejects["cause"].to_pylist())
+        )
         examples = self.causes.examples
         for cause, count in Counter(causes).items():
             self.rejects[cause.reason] += count
-            if cause not in examples and len(examples) < _CAUSES_A_TASK:
+            if cause not in examples and len(examples) < _MAX_CAUSES_PER_TASK:
                 (first,) = rejects.slice(causes.index(cause), 1).to_pylist()
                 examples[cause] = "{source}:{record}: {message}".format_map(first)
             if cause in examples:

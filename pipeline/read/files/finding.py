@@ -1,7 +1,4 @@
-"""What a file's name tells: its format, its compression and its partitions.
-
-Decides which of the files behind a feed's INPUTs are read.
-"""
+"""Decides which files behind a feed's INPUTs are read, and with which format and compression."""
 
 import os
 import re
@@ -15,136 +12,49 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from pipeline.read.files.formats import DEFAULT_FORMAT, FORMATS
-from pipeline.read.files.openers import delta_table, python_object, standard_input
+from pipeline.read.files.openers import open_delta_table, open_standard_input, python_object
 from pipeline.read.files.units import Format, InputFile
 from pipeline.read.files.walk import ID, FoundFile, Template, walk
-from pipeline.read.layout import Feed, Layout, goes_by_path
+from pipeline.read.layout import Feed, Layout, has_ids_from_path
 from pipeline.read.options import STANDARD_INPUT, Input
 from pipeline.read.records.presets import has_manifests
 from pipeline.report.format import HISTORY, RUNS
 from pipeline.support.errors import SEE_INIT, TransientError, UsageError
 from pipeline.support.storage import REQUESTS_AT_ONCE, Location, printable
 
+_FORMAT_OF_EXTENSION = {end: format_ for format_ in FORMATS.values() for end in format_.extensions}
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
-_NAME = re.compile(
+_FILE_NAME = re.compile(
     rf"(?:.*/)?(?P<stem>.*?)(?:\.(?P<extension>[^./]*?))??(?:\.(?P<codec>{'|'.join(_CODECS)}))?",
     re.IGNORECASE | re.DOTALL,
 )
 _NEVER_RECORDS = re.compile(r"md|rst|html|pdf|xlsx|zip|toml|py|sh|prom|crc|md5|sha256|metadata")
-"""Extensions that tell of something else, so that `--format` does not apply to them."""
+"""The extensions of files that never hold records, so that `--format` does not apply to them."""
 _UNFINISHED = re.compile(
     r"(.*/)?[^_./][^/]*\.(part|partial|tmp|crdownload)", re.IGNORECASE | re.DOTALL
 )
 _AZURE_EXPORT = ("devices", "txt")
+_MAX_NAMES_SHOWN = 5
 
 
 class Reading(NamedTuple):
-    """What the flags say of a feed's files."""
+    """The options that decide which of a feed's files are read, and how."""
 
     format: Format | None = None
     by_path: bool = False
-    """Whether each is one record, with its path for an id."""
+    """Whether each file is one record, with its path for an id."""
     has_manifests: bool = False
 
 
-def is_unfinished(found: FoundFile) -> bool:
-    """Whether it is named as a download or a copy is until it ends, and was not asked for."""
-    return not found.is_named and bool(_UNFINISHED.fullmatch(found.name))
-
-
-def may_hold_records(hidden: FoundFile) -> bool:
-    """A file with a dot in front is a tool's, as `.gitignore` is, unless it ends as data does."""
-    if hidden.entry.is_folder or not hidden.name.rpartition("/")[2].startswith("."):
-        return True
-    return _format_by_name(_parts(hidden.name)[1], Reading()) is not None
-
-
-def may_need_format(found: FoundFile) -> bool:
-    return not _NEVER_RECORDS.fullmatch(_parts(found.name)[1])
-
-
-def _parts(name: str) -> tuple[str, str, str]:
-    """Returns the stem, the extension and that of the compression.
-
-    >>> _parts("oslo/pump.1.JSON.gz"), _parts("part-0.gz")
-    (('pump.1', 'json', 'gz'), ('part-0', '', 'gz'))
-    """
-    parts = _NAME.fullmatch(name)
-    assert parts, "every name matches"
-    return parts["stem"], (parts["extension"] or "").lower(), (parts["codec"] or "").lower()
-
-
-def _format_by_name(extension: str, reading: Reading, *, is_named: bool = False) -> Format | None:
-    format_ = next(
-        (format_ for format_ in FORMATS.values() if extension in format_.extensions), None
-    )
-    if format_ and format_.only_if_given and format_ is not reading.format:
-        are_documents = reading.by_path or reading.has_manifests
-        return format_ if is_named or (are_documents and format_.is_for_documents) else None
-    return format_
-
-
-def _path_id(name: str, reading: Reading) -> str:
-    """Only a format's extension is left off, so that a host's name stays whole.
-
-    >>> _path_id("oslo/sw1.JSON.gz", Reading()), _path_id("sw1.example.com", Reading())
-    ('oslo/sw1', 'sw1.example.com')
-    """
-    _, extension, codec = _parts(name)
-    name = name.rpartition(".")[0] if codec else name
-    return name.rpartition(".")[0] if _format_by_name(extension, reading, is_named=True) else name
-
-
-def input_file(found: FoundFile, reading: Reading) -> InputFile | None:
-    """Returns None for a file that is passed over."""
-    if found.entry.version is None:
-        raise TransientError(f"the input {found.location} is a link to nothing")
-    name = printable(found.name)
-    stem, extension, codec = _parts(name)
-    format_ = _format_by_name(extension, reading, is_named=found.is_named)
-    is_meant = (
-        found.is_named or (stem.lower(), extension) == _AZURE_EXPORT or (codec and not extension)
-    )
-    tells_of_another = _NEVER_RECORDS.fullmatch(extension) or any(
-        extension in format_.extensions for format_ in FORMATS.values()
-    )
-    if format_ is None and (is_meant or not tells_of_another):
-        format_ = reading.format
-    if format_ is None and not is_meant:
-        return None
-    if found.entry.size is None:
-        raise UsageError(
-            f"{found.location} is a pipe or a device; save it to a file first, or pipe it into -"
-        )
-    folders = (folder.partition("=") for folder in name.split("/")[:-1])
-    return InputFile(
-        location=found.location,
-        name=name,
-        size=found.entry.size,
-        version=found.entry.version,
-        stem=stem,
-        format=format_ or DEFAULT_FORMAT,
-        is_format_assumed=format_ is None,
-        codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
-        partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
-        doc_id=_path_id(name, reading) if reading.by_path else None,
-    )
-
-
-_NAMES_SHOWN = 5
-_EXPORTS = {
-    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB. Or give the"
-    " table's own folder as the input, which needs the extra twindiff[delta]",
-    "an Iceberg": "COPY (FROM iceberg_scan('TABLE')) TO 'export.parquet' in DuckDB",
-    "a Hudi": "spark.read.format('hudi').load('TABLE').write.parquet('export') in Spark",
-}
+def reading_of(layout: Layout, feed: Feed) -> Reading:
+    if layout.format not in (None, *FORMATS):
+        raise UsageError(f"--format is one of {', '.join(FORMATS)}")
+    format_ = FORMATS[layout.format] if layout.format else None
+    return Reading(format_, has_ids_from_path(layout, feed), has_manifests(layout))
 
 
 class OwnFiles(NamedTuple):
-    """The run's report and the files of its settings, by their real paths.
-
-    They may lie in an input folder.
-    """
+    """The real paths of the run's report and settings files, which may lie in an input folder."""
 
     report: str
     settings: frozenset[str]
@@ -163,38 +73,31 @@ class FeedFiles:
     given: list[str] = field(default_factory=list)
     """The inputs, as messages and the manifest show them."""
     walked: list[str | Template] = field(default_factory=list)
-    """Those of them that are files, folders of files, globs or templates."""
+    """The inputs that are files, folders of files, globs or templates."""
     files: list[InputFile] = field(default_factory=list)
-    """In the order of the inputs."""
+    """The files to read, in the order of the inputs."""
     hidden: list[str] = field(default_factory=list)
-    """What may hold records, but was passed over for a name that starts with `_` or `.`."""
+    """Files and folders that may hold records, but were skipped for a leading `_` or `.`."""
     other_extension: list[str] = field(default_factory=list)
     may_need_format: bool = False
-    """Whether `--format` could have some of the latter read."""
+    """Whether `--format` would make some of the files in `other_extension` readable."""
 
 
 def template_in(given: Input, run_date: date) -> Template | None:
-    """A path that exists as it is written is that path."""
+    """Returns the input as a template, if it has names in braces and is not an existing path."""
     if not isinstance(given, str | os.PathLike) or "{" not in os.fspath(given):
         return None
     template = Template.of(os.fspath(given), run_date)
     return template if template.names and not Location.of(given).entry() else None
 
 
-def reading_of(layout: Layout, feed: Feed) -> Reading:
-    if layout.format not in (None, *FORMATS):
-        raise UsageError(f"--format is one of {', '.join(FORMATS)}")
-    format_ = FORMATS[layout.format] if layout.format else None
-    return Reading(format_, goes_by_path(layout, feed), has_manifests(layout))
-
-
-def find_files(inputs: Sequence[Input | Template], reading: Reading, own: OwnFiles) -> FeedFiles:
+def find_files(inputs: Sequence[Input | Template], options: Reading, own: OwnFiles) -> FeedFiles:
     feed = FeedFiles(own)
     by_real_path: dict[str, InputFile] = {}
     for number, given in enumerate(inputs, start=1):
-        for real_path, file in _files_of(given, number, reading, feed).items():
+        for real_path, file in _files_of(given, number, options, feed).items():
             by_real_path.setdefault(real_path, file)
-    refuse_lake_tables(
+    _refuse_lake_tables(
         Location.of(real_path) if file.location.is_local else file.location
         for real_path, file in by_real_path.items()
         if file.is_listed and not file.format.is_text
@@ -208,77 +111,26 @@ def find_files(inputs: Sequence[Input | Template], reading: Reading, own: OwnFil
 
 
 def _files_of(
-    given: Input | Template, number: int, reading: Reading, feed: FeedFiles
+    given: Input | Template, number: int, options: Reading, feed: FeedFiles
 ) -> dict[str, InputFile]:
     if isinstance(given, Template):
-        return _readable(given, given.shown, reading, feed)
+        return _readable_files(given, given.shown, options, feed)
     if not isinstance(given, str | os.PathLike):
         file = python_object(given, number)
     elif given == STANDARD_INPUT:
-        file = standard_input(reading.format)
-    elif table := delta_table(Location.of(given)):
+        file = open_standard_input(options.format)
+    elif table := open_delta_table(Location.of(given)):
         file = table
     else:
-        return _readable(os.fspath(given), Location.of(given).shown, reading, feed)
-    if reading.by_path:
+        return _readable_files(os.fspath(given), Location.of(given).shown, options, feed)
+    if options.by_path:
         raise UsageError(f"--id-from-path needs files, and {file.location} has none to go by")
     feed.given.append(file.location.shown)
     return {file.location.path: file}
 
 
-@contextmanager
-def unchanged(feeds: Sequence[FeedFiles]) -> Iterator[None]:
-    """Fails if a file changes before the block ends, as what was read may then be a blend.
-
-    A change is also the likely cause of any other failure, so it is reported in its place.
-    """
-    try:
-        yield
-    except Exception:
-        _require_unchanged(feeds)
-        raise
-    _require_unchanged(feeds)
-
-
-def _require_unchanged(feeds: Sequence[FeedFiles]) -> None:
-    for feed in feeds:
-        found = (file for given in feed.walked for file in _walk(given, feed.own))
-        now = {(file.location.path, file.entry.version) for file in found}
-        for file in feed.files:
-            if file.is_listed and (file.location.path, file.version) not in now:
-                raise TransientError(
-                    f"{file.location} was changed or replaced while it was read;"
-                    " run again once the export is finished"
-                ) from None
-
-
-def _walk(given: str | Template, own: OwnFiles) -> list[FoundFile]:
-    if isinstance(given, str):
-        return walk(given, own.hold)
-    fitting = []
-    for found in given.files(own.hold, every_name=False):
-        is_named = given.stem_of(found.name) is not None
-        # A link to nothing may stand for a folder, as a hidden name may.
-        is_unknown = (found.is_hidden and found.entry.is_folder) or found.entry.version is None
-        if is_named or is_unknown or _values(given, found.name):
-            fitting.append(found._replace(is_named=is_named))
-    return fitting
-
-
-def _values(template: Template, name: str) -> dict[str, str]:
-    """A template with no id and no extension may name folders, which are read whole."""
-    takes_folders = ID not in template.names and not template.extension
-    stems = [template.stem_of(name), *(template.folders_of(name) if takes_folders else ())]
-    return next((template.values_in(stem) or {} for stem in stems if stem), {})
-
-
-def _with_values(file: InputFile, template: Template) -> InputFile:
-    values = _values(template, file.name)
-    return replace(file, doc_id=values.pop(ID, file.doc_id), labels=tuple(values.items()))
-
-
-def _readable(
-    given: str | Template, shown: str, reading: Reading, feed: FeedFiles
+def _readable_files(
+    given: str | Template, shown: str, options: Reading, feed: FeedFiles
 ) -> dict[str, InputFile]:
     """Returns the files of one INPUT by their real paths, and notes the others in `feed`."""
     feed.given.append(shown)
@@ -287,36 +139,36 @@ def _readable(
     if feed.own.in_report(location.real_path()):
         raise UsageError(f"the input {shown} is a part of the report that this run writes")
     readable: dict[str, InputFile] = {}
-    passed_over: list[str] = []
+    skipped: list[str] = []
     for found in _walk(given, feed.own):
-        if is_unfinished(found):
+        if _is_unfinished(found):
             raise TransientError(
                 f"{found.location} looks like a file that is still being written; run again once"
                 " the export is finished, or remove a leftover, or start its name with _"
             )
         if found.is_hidden:
-            if may_hold_records(found):
+            if _may_hold_records(found):
                 feed.hidden.append(found.location.shown)
-                passed_over.append(found.name)
-        elif file := input_file(found, reading):
-            file = file if isinstance(given, str) else _with_values(file, given)
+                skipped.append(found.name)
+        elif file := input_file(found, options):
+            file = file if isinstance(given, str) else _with_template_values(file, given)
             readable.setdefault(found.real_path, file)
         else:
             feed.other_extension.append(found.location.shown)
             feed.may_need_format |= may_need_format(found)
-            passed_over.append(found.name)
+            skipped.append(found.name)
     if not readable:
         is_a_folder = isinstance(given, str) and location.is_dir()
-        raise _nothing_to_read(shown, passed_over, is_a_folder=is_a_folder)
+        raise _nothing_to_read(shown, skipped, is_a_folder=is_a_folder)
     return readable
 
 
 def _nothing_to_read(
-    shown: str, passed_over: list[str], *, is_a_folder: bool
+    shown: str, skipped: list[str], *, is_a_folder: bool
 ) -> TransientError | UsageError:
-    """Only an input with nothing in it may be an export that is late."""
-    if passed_over:
-        names = ", ".join(map(printable, passed_over[:_NAMES_SHOWN]))
+    """Returns the error for an input with no readable file. An empty one may be a late export."""
+    if skipped:
+        names = ", ".join(map(printable, skipped[:_MAX_NAMES_SHOWN]))
         return UsageError(
             f"{shown} holds no file that can be read, only such as {names}. Names that start with"
             " _ or . are passed over, and other files than JSON and Parquet need --format or"
@@ -327,10 +179,123 @@ def _nothing_to_read(
     )
 
 
-def refuse_lake_tables(parquet_files: Iterable[Location]) -> None:
-    """A Delta, Iceberg or Hudi table's folder also holds rows that were overwritten or deleted.
+def _walk(given: str | Template, own: OwnFiles) -> list[FoundFile]:
+    if isinstance(given, str):
+        return walk(given, own.hold)
+    matching = []
+    for found in given.files(own.hold, every_name=False):
+        is_named = given.stem_of(found.name) is not None
+        # A link to nothing may stand for a folder, as a hidden name may.
+        is_unknown = (found.is_hidden and found.entry.is_folder) or found.entry.version is None
+        if is_named or is_unknown or _template_values(given, found.name):
+            matching.append(found._replace(is_named=is_named))
+    return matching
 
-    This looks at every folder above the files, as an INPUT may be just a part of a table.
+
+def _with_template_values(file: InputFile, template: Template) -> InputFile:
+    values = _template_values(template, file.name)
+    return replace(file, doc_id=values.pop(ID, file.doc_id), labels=tuple(values.items()))
+
+
+def _template_values(template: Template, name: str) -> dict[str, str]:
+    """Returns a template's values in a path. With no id or extension, it may match a folder."""
+    takes_folders = ID not in template.names and not template.extension
+    stems = [template.stem_of(name), *(template.folders_of(name) if takes_folders else ())]
+    return next((template.values_in(stem) or {} for stem in stems if stem), {})
+
+
+def input_file(found: FoundFile, options: Reading) -> InputFile | None:
+    """Works out a file's format, compression and partitions. Returns None if it is skipped."""
+    if found.entry.version is None:
+        raise TransientError(f"the input {found.location} is a link to nothing")
+    name = printable(found.name)
+    stem, extension, codec = _split_name(name)
+    format_ = _format_by_name(extension, options, is_named=found.is_named)
+    is_meant = (
+        found.is_named or (stem.lower(), extension) == _AZURE_EXPORT or (codec and not extension)
+    )
+    is_other_format = _NEVER_RECORDS.fullmatch(extension) or extension in _FORMAT_OF_EXTENSION
+    if format_ is None and (is_meant or not is_other_format):
+        format_ = options.format
+    if format_ is None and not is_meant:
+        return None
+    if found.entry.size is None:
+        raise UsageError(
+            f"{found.location} is a pipe or a device; save it to a file first, or pipe it into -"
+        )
+    folders = (folder.partition("=") for folder in name.split("/")[:-1])
+    return InputFile(
+        location=found.location,
+        name=name,
+        size=found.entry.size,
+        version=found.entry.version,
+        stem=stem,
+        format=format_ or DEFAULT_FORMAT,
+        is_format_assumed=format_ is None,
+        codec=_CODECS.get(codec) if (format_ or DEFAULT_FORMAT).is_text else None,
+        partitions=tuple((unquote(key), unquote(value)) for key, sign, value in folders if sign),
+        doc_id=_path_id(name, options) if options.by_path else None,
+    )
+
+
+def _is_unfinished(found: FoundFile) -> bool:
+    """Whether a file is named like a download in progress, and the user did not ask for it."""
+    return not found.is_named and bool(_UNFINISHED.fullmatch(found.name))
+
+
+def _may_hold_records(hidden: FoundFile) -> bool:
+    """A dotfile belongs to a tool, as `.gitignore` does, unless it has a format's extension."""
+    if hidden.entry.is_folder or not hidden.name.rpartition("/")[2].startswith("."):
+        return True
+    return _format_by_name(_split_name(hidden.name)[1], Reading()) is not None
+
+
+def may_need_format(found: FoundFile) -> bool:
+    return not _NEVER_RECORDS.fullmatch(_split_name(found.name)[1])
+
+
+def _split_name(name: str) -> tuple[str, str, str]:
+    """Returns a file's stem, its extension, and the extension of its compression.
+
+    >>> _split_name("oslo/pump.1.JSON.gz"), _split_name("part-0.gz")
+    (('pump.1', 'json', 'gz'), ('part-0', '', 'gz'))
+    """
+    parts = _FILE_NAME.fullmatch(name)
+    assert parts, "every name matches"
+    return parts["stem"], (parts["extension"] or "").lower(), (parts["codec"] or "").lower()
+
+
+def _format_by_name(extension: str, options: Reading, *, is_named: bool = False) -> Format | None:
+    format_ = _FORMAT_OF_EXTENSION.get(extension)
+    if format_ and format_.needs_format_flag and format_ is not options.format:
+        are_documents = options.by_path or options.has_manifests
+        return format_ if is_named or (are_documents and format_.is_for_documents) else None
+    return format_
+
+
+def _path_id(name: str, options: Reading) -> str:
+    """Returns the id that a path gives. Only a format's extension is cut, so host names stay whole.
+
+    >>> [_path_id(name, Reading()) for name in ("oslo/sw1.JSON.gz", "sw1.example.com")]
+    ['oslo/sw1', 'sw1.example.com']
+    """
+    _, extension, codec = _split_name(name)
+    name = name.rpartition(".")[0] if codec else name
+    return name.rpartition(".")[0] if _format_by_name(extension, options, is_named=True) else name
+
+
+_EXPORT_ADVICE = {
+    "a Delta": "COPY (FROM delta_scan('TABLE')) TO 'export.parquet' in DuckDB. Or give the"
+    " table's own folder as the input, which needs the extra twindiff[delta]",
+    "an Iceberg": "COPY (FROM iceberg_scan('TABLE')) TO 'export.parquet' in DuckDB",
+    "a Hudi": "spark.read.format('hudi').load('TABLE').write.parquet('export') in Spark",
+}
+
+
+def _refuse_lake_tables(parquet_files: Iterable[Location]) -> None:
+    """Refuses the files of a Delta, Iceberg or Hudi table, as they also hold deleted rows.
+
+    Every folder above the files is checked, as an INPUT may be just a part of a table.
     """
     folders = list(_folders_above(parquet_files))
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
@@ -338,7 +303,7 @@ def refuse_lake_tables(parquet_files: Iterable[Location]) -> None:
             if kind:
                 raise UsageError(
                     f"{folder} is {kind} table, whose folder also holds removed rows; export its"
-                    f" current rows to a new place and read those, as with {_EXPORTS[kind]}"
+                    f" current rows to a new place and read those, as with {_EXPORT_ADVICE[kind]}"
                 )
 
 
@@ -362,3 +327,29 @@ def _kind_of_table(folder: Location) -> str | None:
         if any(".metadata.json" in name for name in (folder / "metadata").names()):
             return "an Iceberg"
     return None
+
+
+@contextmanager
+def unchanged(feeds: Sequence[FeedFiles]) -> Iterator[None]:
+    """Fails if a file changes before the block ends, as what was read may then mix two versions.
+
+    A change is also the likely cause of any other error in the block, so it is reported instead.
+    """
+    try:
+        yield
+    except Exception:
+        _require_unchanged(feeds)
+        raise
+    _require_unchanged(feeds)
+
+
+def _require_unchanged(feeds: Sequence[FeedFiles]) -> None:
+    for feed in feeds:
+        found = (file for given in feed.walked for file in _walk(given, feed.own))
+        now = {(file.location.path, file.entry.version) for file in found}
+        for file in feed.files:
+            if file.is_listed and (file.location.path, file.version) not in now:
+                raise TransientError(
+                    f"{file.location} was changed or replaced while it was read;"
+                    " run again once the export is finished"
+                ) from None

@@ -1,4 +1,4 @@
-"""The inputs that are no files: standard input, Delta tables and Python's objects."""
+"""Opens the inputs that are not files: standard input, Delta tables and Python objects."""
 
 import os
 import re
@@ -29,24 +29,24 @@ if TYPE_CHECKING:
     from deltalake import DeltaTable
 
 _LOST_BY_DUCKDB = re.compile(r"\b(JSON|UHUGEINT|BIGNUM|BIT|TIME WITH TIME ZONE)(?=[,)\[]|$)")
-_LOG = "_delta_log"
+_DELTA_LOG = "_delta_log"
 _MISREAD_BY_DELTALAKE = re.compile(r"%[0-9A-Fa-f]{2}|\\")
 _UNSUPPORTED = re.compile(
     r"\w+ error: (?:Transaction failed: )?(Unsupported.*(?i:feature|version).*)"
 )
-"""Only by its words is a missing feature told from an outage, as both are a plain `DeltaError`."""
+"""Only the message sets a missing feature apart from an outage: both are a plain `DeltaError`."""
 
 
-def standard_input(format_: Format | None) -> InputFile:
-    """It can be read once it has been `saved`."""
+def open_standard_input(format_: Format | None) -> InputFile:
+    """Returns standard input as a file, which cannot be read until it is saved to scratch space."""
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("the input - is standard input, and nothing is piped into it")
-    file = _no_file(Location("stdin", "standard input"), "stdin", format_ or DEFAULT_FORMAT)
+    file = _virtual_file(Location("stdin", "standard input"), "stdin", format_ or DEFAULT_FORMAT)
     return replace(file, is_format_assumed=format_ is None, is_piped=True)
 
 
 def saved(piped: InputFile, copy: Location) -> InputFile:
-    """As a file, it can be in any format, and all the workers can share it."""
+    """Copies standard input to a file, which can have any format and be read by all workers."""
     with copy.create() as stream:
         shutil.copyfileobj(sys.stdin.buffer, stream)
         size = stream.tell()
@@ -62,15 +62,15 @@ def require_rows(rows: object) -> None:
 
 
 def python_object(rows: ArrowStream, number: int = 1) -> InputFile:
-    """`number` is its place among the inputs, which keeps the ids of numbered rows apart."""
+    """Wraps a table in memory. `number`, its position among the inputs, keeps ids apart."""
     require_rows(rows)
     name = "frame" if number == 1 else f"frame-{number}"
-    stream = Stream(lambda: rows, partial(_mended, _own_types(rows)))
-    return _no_file(Location(name, f"the {type(rows).__name__}"), name, stream)
+    stream = Stream(lambda: rows, partial(_fix_field, _native_types(rows)))
+    return _virtual_file(Location(name, f"the {type(rows).__name__}"), name, stream)
 
 
-def _own_types(rows: Any) -> dict[str, str]:
-    """Returns the columns' types in Polars' or DuckDB's words, which say more than their Arrow."""
+def _native_types(rows: Any) -> dict[str, str]:
+    """Returns the columns' Polars or DuckDB types, which say more than their Arrow types."""
     if isinstance(rows, pl.DataFrame):
         return {name: str(type_) for name, type_ in rows.schema.items()}
     if type(rows).__name__ == "DuckDBPyRelation":
@@ -78,24 +78,27 @@ def _own_types(rows: Any) -> dict[str, str]:
     return {}
 
 
-def _mended(own_types: dict[str, str], field: pa.Field) -> pa.Field:
-    """Polars hands over the addresses of objects. DuckDB drops a time's zone, and JSON's type."""
-    own = own_types.get(field.name, "")
-    if own == "Object":
+def _fix_field(native_types: dict[str, str], field: pa.Field) -> pa.Field:
+    """Restores a column's JSON type, or refuses a column that is damaged on its way to Arrow.
+
+    Polars hands over the addresses of objects. DuckDB drops a time's zone, and the type of JSON.
+    """
+    type_ = native_types.get(field.name, "")
+    if type_ == "Object":
         raise UsageError(f"the column {field.name!r} holds Python objects; give them as text")
-    if not _LOST_BY_DUCKDB.search(own) or "extension<" in str(field.type):
+    if not _LOST_BY_DUCKDB.search(type_) or "extension<" in str(field.type):
         return field
-    if own == "JSON":
+    if type_ == "JSON":
         return field.with_type(pa.json_(TEXT))
     raise UsageError(
-        f"DuckDB hands the column {field.name!r} of type {own} over with loss; cast it to JSON or"
+        f"DuckDB hands the column {field.name!r} of type {type_} over with loss; cast it to JSON or"
         " to text, or first SET arrow_lossless_conversion = true"
     )
 
 
-def delta_table(folder: Location) -> InputFile | None:
-    """Returns its current version, which later writes leave as it is. None for any other folder."""
-    if not (folder.is_dir() and (folder / _LOG).is_dir()):
+def open_delta_table(folder: Location) -> InputFile | None:
+    """Opens a Delta table at its current version, safe from later writes. None if no table."""
+    if not (folder.is_dir() and (folder / _DELTA_LOG).is_dir()):
         return None
     try:
         from deltalake import exceptions
@@ -103,29 +106,32 @@ def delta_table(folder: Location) -> InputFile | None:
         return None
     failure = f"cannot read the Delta table {folder}"
     try:
-        table = _opened_delta_table(folder)
+        table = _load_delta_table(folder)
         files = pa.table(table.get_add_actions())
-        # This reads no row yet, but meets the features that only a scan lacks.
+        # This reads no row yet, but fails on the features that only a scan does not support.
         table.scan()
     except exceptions.TableNotFoundError:
         return None
     except (exceptions.DeltaError, OSError) as error:
-        if lacking := _UNSUPPORTED.fullmatch(str(error)):
+        if unsupported := _UNSUPPORTED.fullmatch(str(error)):
             advice = "export its rows to Parquet with the engine that wrote it"
-            raise UsageError(f"{failure} (deltalake says: {lacking[1]}); {advice}") from error
-        kind = UsageError if isinstance(error, exceptions.DeltaProtocolError) else TransientError
-        # What it says of a damaged log quotes the log, which holds values.
-        cause = error if kind is UsageError or isinstance(error, OSError) else type_of(error)
-        raise kind(redact(f"{failure}: {cause}")) from error
-    file = _no_file(folder, folder.shown.rstrip("/").rpartition("/")[2], Stream(table.scan))
+            raise UsageError(f"{failure} (deltalake says: {unsupported[1]}); {advice}") from error
+        error_type = (
+            UsageError if isinstance(error, exceptions.DeltaProtocolError) else TransientError
+        )
+        # deltalake's message about a damaged log quotes the log, which holds values.
+        cause = error if error_type is UsageError or isinstance(error, OSError) else type_of(error)
+        raise error_type(redact(f"{failure}: {cause}")) from error
+    file = _virtual_file(folder, folder.shown.rstrip("/").rpartition("/")[2], Stream(table.scan))
     size = pc.sum(files["size_bytes"], min_count=0).as_py()
     return replace(file, size=size, version=table.version())
 
 
-def _opened_delta_table(folder: Location) -> "DeltaTable":
-    """deltalake takes `my%20twins` for `my twins`, however it is escaped or linked to.
+def _load_delta_table(folder: Location) -> "DeltaTable":
+    """Opens a table even if deltalake misreads its path, as it takes `my%20twins` for `my twins`.
 
-    So such a table is opened in a folder with a plain name, which links to each of its entries.
+    No escaping or link avoids that. So such a table is opened in a folder with a plain name, which
+    links to each of the table's entries.
     """
     from deltalake import DeltaTable
 
@@ -143,14 +149,14 @@ def _opened_delta_table(folder: Location) -> "DeltaTable":
         return DeltaTable(folder.path)
     with ExitStack() as stack:
         links = Path(stack.enter_context(TemporaryDirectory(prefix="twindiff-")))
-        (links / _LOG).symlink_to(Path(folder.path, _LOG))
+        (links / _DELTA_LOG).symlink_to(Path(folder.path, _DELTA_LOG))
         table = DeltaTable(links)
-        # Only now, so that no file of this version is missed.
-        for name in set(os.listdir(folder.path)) - {_LOG}:
+        # The data files are linked after the log is read, so that none of this version is missed.
+        for name in set(os.listdir(folder.path)) - {_DELTA_LOG}:
             (links / name).symlink_to(Path(folder.path, name))
         weakref.finalize(table, stack.pop_all().close)
     return table
 
 
-def _no_file(location: Location, name: str, format_: Format) -> InputFile:
+def _virtual_file(location: Location, name: str, format_: Format) -> InputFile:
     return InputFile(location, name, 0, None, name, format_, False, None, ())

@@ -1,6 +1,6 @@
-"""The units of reading: a file in some format, a slice of it, and a chunk of its records.
+"""The units of reading: a file in some format, a slice of the file, and a chunk of its records.
 
-Text files, plain or compressed: in blocks of bounded size, and as lines of JSON.
+A slice of a text file, plain or compressed, is read in blocks of bounded size.
 """
 
 import io
@@ -18,7 +18,7 @@ import pyarrow as pa
 from pipeline.read.layout import Envelope, Layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.flat import Columns
+from pipeline.read.records.flat import CsvColumns
 from pipeline.read.records.raw import Members, parse_record
 from pipeline.support.errors import RecordError, TransientError
 from pipeline.support.storage import Location, redact
@@ -32,9 +32,11 @@ STRUCT_TO_JSON = 2
 TOO_LARGE = RecordError("too_large", f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB")
 NOT_ONE_RECORD = RecordError("invalid_record", "the file holds no record, or more than one")
 NO_RECORDS = RecordError("invalid_record", "the value has no array or object at --records-at")
+ENDS_INSIDE_A_RECORD = "it ends inside a record; has the command before the pipe failed?"
 
 _TYPICAL_COMPRESSION = 8
-_COST_OF_A_FILE = 2048
+_FILE_OVERHEAD_BYTES = 2048
+_BLOCK_BYTES = 1 << 18
 
 
 class Format(ABC):
@@ -43,23 +45,23 @@ class Format(ABC):
     name: ClassVar[str]
     extensions: ClassVar[tuple[str, ...]]
     is_text: ClassVar[bool] = True
-    """Text may be compressed as a whole. Other formats see to that themselves."""
+    """Whether the format is text, which may be compressed whole. Others compress internally."""
     is_file: ClassVar[bool] = True
-    only_if_given: ClassVar[bool] = False
-    """Whether a file in a folder counts only under `--format`, as such files are seldom records."""
+    needs_format_flag: ClassVar[bool] = False
+    """Whether such files in a folder are read only under `--format`, as they are seldom records."""
     is_for_documents: ClassVar[bool] = False
-    """Whether it counts too where documents are kept as files: by path, or as manifests."""
+    """Whether they are also read under `--id-from-path`, and under a preset with manifests."""
     has_envelopes: ClassVar[bool] = False
-    """Whether `--records-at` applies to it."""
+    """Whether `--records-at` applies to the format."""
     effort: ClassVar[int] = 1
-    """How many times its size counts when work is shared out, if it is slow to parse."""
+    """How many times as slow to parse as JSONL the format is, for dividing the work into tasks."""
 
     def for_run(self, layout: Layout, tally: FeedTally) -> "Format":
-        """Returns the format as the flags set it. What it notices in a file goes into `tally`."""
+        """Returns the format as the flags configure it, with a `tally` for what it notices."""
         return self
 
-    def columns(self, file: "InputFile", wanted: Wanted) -> Columns | None:
-        """Returns those of a file whose cells have no types."""
+    def columns(self, file: "InputFile", wanted: Wanted) -> CsvColumns | None:
+        """Returns a file's columns if its cells have no types, as in CSV."""
         return None
 
     @abstractmethod
@@ -85,38 +87,36 @@ class Format(ABC):
 class InputFile:
     location: Location
     name: str
-    """Its path below the INPUT, or its own name: the FILE of a FILE:NUMBER id."""
+    """The path below the INPUT, or the file's own name: the FILE of a FILE:NUMBER id."""
     size: int
     version: Hashable
     """Equal for as long as the file is neither changed nor replaced. A Delta table's number."""
     stem: str
     format: Format
     is_format_assumed: bool
-    """Neither its name nor `--format` tells."""
+    """Whether neither the file's name nor `--format` gives the format."""
     codec: str | None
     partitions: tuple[tuple[str, str], ...]
     """The `key=value` folders between the INPUT and the file."""
     doc_id: str | None = None
-    """If its path gives an id: that of its one record."""
+    """The id of the file's one record, if the path gives an id."""
     labels: tuple[tuple[str, str], ...] = ()
-    """Those that a template finds in its path."""
+    """The labels that a template finds in the path."""
     envelope: Envelope | None = None
     is_piped: bool = False
-    """If so, a last record that is not whole tells of a writer that failed."""
+    """Whether this is standard input, where a truncated last record means a failed writer."""
 
     @property
     def is_listed(self) -> bool:
-        """Whether it is a file that was found in a folder, and so may change there."""
+        """Whether this file was found in a folder, and so may change there."""
         return self.format.is_file and not self.is_piped
 
     @property
     def weight(self) -> int:
         """About how many bytes of JSONL would be as much work."""
-        is_packed = self.codec or not self.format.is_text
-        return (
-            self.size * (_TYPICAL_COMPRESSION if is_packed else 1) * self.format.effort
-            + _COST_OF_A_FILE
-        )
+        is_compressed = self.codec or not self.format.is_text
+        unpacked = self.size * (_TYPICAL_COMPRESSION if is_compressed else 1)
+        return unpacked * self.format.effort + _FILE_OVERHEAD_BYTES
 
 
 @dataclass(frozen=True)
@@ -132,15 +132,15 @@ class Chunk(NamedTuple):
     """Some consecutive lines or rows of a slice."""
 
     length: int
-    """How many, blank ones included."""
+    """The number of lines or rows, blank ones included."""
     size: int
-    """The bytes that its entries keep in memory."""
+    """The bytes that the entries take in memory."""
     entries: list[tuple[int, Members | RecordError]]
-    """Those that are not blank, each with its number in the chunk, from 1."""
+    """The lines or rows that are not blank, each with its number in the chunk, from 1."""
     sides: tuple[pa.Array, ...] | None = None
     """The two sides of every entry, where they stay in Arrow. The entries then hold `{}`."""
     keys: Mapping[int, str] = {}
-    """By number: the keys of the entries that were members of an object."""
+    """The keys of the entries that were members of an object, by the entries' numbers."""
 
 
 def evenly(length: int, count: int) -> list[int]:
@@ -152,14 +152,16 @@ def evenly(length: int, count: int) -> list[int]:
     return sorted({length * number // count for number in range(count)})
 
 
-def cut(files: Sequence[InputFile], weight: int, workers: int) -> Iterator[list[Slice]]:
+def split_into_tasks(
+    files: Sequence[InputFile], weight: int, workers: int
+) -> Iterator[list[Slice]]:
     """Yields the slices of each task, which together have about this `weight`."""
     bundle: list[Slice] = []
-    gathered = 0
+    bundle_weight = 0
     for file in files:
-        if bundle and (gathered + file.weight > weight or not file.format.is_file):
+        if bundle and (bundle_weight + file.weight > weight or not file.format.is_file):
             yield bundle
-            bundle, gathered = [], 0
+            bundle, bundle_weight = [], 0
         starts = [0]
         if file.weight > weight and file.doc_id is None and file.envelope is None:
             with reading(file):
@@ -169,54 +171,19 @@ def cut(files: Sequence[InputFile], weight: int, workers: int) -> Iterator[list[
                 yield [Slice(file, start or 0, stop)]
         else:
             bundle.append(Slice(file))
-            gathered += file.weight
+            bundle_weight += file.weight
     if bundle:
         yield bundle
 
 
 @contextmanager
 def reading(file: InputFile) -> Iterator[None]:
-    """A file that is unreadable or cut short may be an export that is not finished yet."""
+    """Makes a read error a `TransientError`, as the file may be an unfinished export."""
     try:
         yield
     except (OSError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise TransientError(redact(f"cannot read {file.location}: {cause}")) from None
-
-
-ENDS_INSIDE_A_RECORD = "it ends inside a record; has the command before the pipe failed?"
-
-_BLOCK_BYTES = 1 << 18
-
-
-def chunk_of_lines(block: bytes, *, is_piped: bool = False) -> Chunk:
-    """Parses each line as a record. It takes one of the blocks that `whole_lines` yields."""
-    if block.isspace() and len(block) <= MAX_RECORD_BYTES:
-        return Chunk(block.count(b"\n"), 0, [])
-    lines = [line.removeprefix(BOM_UTF8) for line in io.BytesIO(block)]
-    parsed = enumerate(map(_entry, lines), start=1)
-    entries = [(number, entry) for number, entry in parsed if entry is not None]
-    is_open = lines[-1].lstrip().startswith(b"{") and not block.endswith(b"\n")
-    if is_piped and is_open and isinstance(entries[-1][1], RecordError):
-        raise OSError(ENDS_INSIDE_A_RECORD)
-    return Chunk(len(lines), len(block), entries)
-
-
-def one_record(file: InputFile) -> Members:
-    """Parses a whole file as one JSON object."""
-    if not (text := whole_text(file)).strip():
-        raise NOT_ONE_RECORD.bare()
-    return parse_record(text)
-
-
-def whole_text(file: InputFile) -> bytes:
-    """Raises a `RecordError` for more than one record may hold."""
-    content = bytearray()
-    for block in read_blocks(Slice(file)):
-        content += block
-        if len(content) > MAX_RECORD_BYTES:
-            raise TOO_LARGE.bare()
-    return bytes(content.removeprefix(BOM_UTF8))
 
 
 def read_blocks(slice_: Slice) -> Iterator[bytes]:
@@ -229,17 +196,6 @@ def read_blocks(slice_: Slice) -> Iterator[bytes]:
             yield from iter(partial(unpacked.read, _BLOCK_BYTES), b"")
         else:
             yield from _lines_in_range(stream, slice_.start, slice_.stop)
-
-
-def _entry(line: bytes) -> Members | RecordError | None:
-    if len(line) > MAX_RECORD_BYTES and len(line.rstrip(b"\r\n")) > MAX_RECORD_BYTES:
-        return TOO_LARGE
-    if not line or line.isspace():
-        return None
-    try:
-        return parse_record(line)
-    except RecordError as error:
-        return error.bare()
 
 
 def _lines_in_range(stream: BinaryIO, start: int, stop: int | None) -> Iterator[bytes]:
@@ -264,7 +220,7 @@ def _lines_in_range(stream: BinaryIO, start: int, stop: int | None) -> Iterator[
 
 
 def whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Yields blocks that end with a line. Of a line far over the limit, the middle is dropped."""
+    """Yields blocks that end with a line's end. A line far over the size limit loses its middle."""
     pending: list[bytes] = []
     size = 0
     for block in blocks:
@@ -276,3 +232,37 @@ def whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
             size += len(block)
     if size:
         yield b"".join(pending)
+
+
+def read_whole_text(file: InputFile) -> bytes:
+    """Returns a file's content, or raises a `RecordError` if it is too large for one record."""
+    content = bytearray()
+    for block in read_blocks(Slice(file)):
+        content += block
+        if len(content) > MAX_RECORD_BYTES:
+            raise TOO_LARGE.bare()
+    return bytes(content.removeprefix(BOM_UTF8))
+
+
+def parse_lines(block: bytes, *, is_piped: bool = False) -> Chunk:
+    """Parses each line of a block from `whole_lines` as a record."""
+    if block.isspace() and len(block) <= MAX_RECORD_BYTES:
+        return Chunk(block.count(b"\n"), 0, [])
+    lines = [line.removeprefix(BOM_UTF8) for line in io.BytesIO(block)]
+    parsed = enumerate(map(_parse_line, lines), start=1)
+    entries = [(number, entry) for number, entry in parsed if entry is not None]
+    is_open = lines[-1].lstrip().startswith(b"{") and not block.endswith(b"\n")
+    if is_piped and is_open and isinstance(entries[-1][1], RecordError):
+        raise OSError(ENDS_INSIDE_A_RECORD)
+    return Chunk(len(lines), len(block), entries)
+
+
+def _parse_line(line: bytes) -> Members | RecordError | None:
+    if len(line) > MAX_RECORD_BYTES and len(line.rstrip(b"\r\n")) > MAX_RECORD_BYTES:
+        return TOO_LARGE
+    if not line or line.isspace():
+        return None
+    try:
+        return parse_record(line)
+    except RecordError as error:
+        return error.bare()

@@ -1,20 +1,7 @@
-"""Lists the files behind an INPUT or a layer: a file, a folder or a glob.
+"""Lists the files behind an INPUT or a layer: a file, a folder, a glob or a template.
 
-Python's `glob` passes over a folder that it may not list, and follows links in circles. This walk
-fails on the first, and enters each folder once.
-
-A path with names in braces, for an input or a layer, and the files that fit it.
-
-The files are listed, and their names are matched. So a label such as `../keys` or `*` finds
-nothing, and never reaches the file system.
-
->>> template = Template.of("intent/{site}/role-{role}.yaml", date(2026, 3, 1))
->>> template.folder.shown, template.names
-('intent/', ('site', 'role'))
->>> template.stem_for({"site": "Oslo", "role": "web"})
-'Oslo/role-web'
->>> template.values_in("Oslo/role-web"), template.stem_of("Oslo/role-web.yml")
-({'site': 'Oslo', 'role': 'web'}, 'Oslo/role-web')
+Python's `glob` silently skips a folder that it may not list, and follows links in circles. This
+walk fails on an unlistable folder, and enters each folder once.
 """
 
 import glob
@@ -35,25 +22,25 @@ from pipeline.support.storage import FileInfo, Location, printable, redact
 from pipeline.syntax.pointers import ancestors
 from pipeline.syntax.values import with_dates
 
-_MARKER = re.compile(
+_TOOL_FILES = re.compile(
     r"_(SUCCESS|STARTED|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_.*)"
     r"|\._.*|.*_\$folder\$"
     r"|\.(git|github|hg|svn|dvc|venv|idea|vscode|snapshot|ipynb_checkpoints|hoodie|runs)|__pycache__"
 )
-"""What Spark, Hadoop, macOS and other tools put beside data. These never hold records."""
+"""The names that Spark, Hadoop, macOS and other tools put beside data. They never hold records."""
 
 
 class FoundFile(NamedTuple):
     location: Location
     name: str
-    """Its path below the INPUT, or its own name."""
+    """The path below the INPUT, or the file's own name."""
     entry: FileInfo
     real_path: str
-    """With the links to folders resolved. A link to a file stays, as its name may be a device's."""
+    """The path with links to folders resolved. A link to a file stays: its name may be an id."""
     is_named: bool = False
-    """Whether the user spelled out how its name ends, and so means it whatever its extension."""
+    """Whether the user spelled out the end of the name, so the file is read with any extension."""
     is_hidden: bool = False
-    """Such a name starts with `_` or `.`. It may be a folder's, which is then not entered."""
+    """Whether the name starts with `_` or `.`. A hidden folder is listed, but not entered."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +52,7 @@ class _Glob:
     (True, False)
     """
 
-    rests: frozenset[tuple[str, ...]]
+    remainders: frozenset[tuple[str, ...]]
     """The segments that remain: one tuple for each way in which the path so far can match."""
 
     @classmethod
@@ -74,70 +61,69 @@ class _Glob:
         return cls._of({tuple(part for part in parts if part not in ("", "."))})
 
     @classmethod
-    def _of(cls, rests: set[tuple[str, ...]]) -> "_Glob":
+    def _of(cls, remainders: set[tuple[str, ...]]) -> "_Glob":
         # `**` may also stand for no folder at all.
-        shorter = {rest[1:] for rest in rests if rest[:1] == ("**",)} - rests
-        return cls._of(rests | shorter) if shorter else cls(frozenset(rests))
+        shorter = {rest[1:] for rest in remainders if rest[:1] == ("**",)} - remainders
+        return cls._of(remainders | shorter) if shorter else cls(frozenset(remainders))
 
     def after(self, name: str) -> "_Glob":
-        rests = {rest for rest in self.rests if rest[:1] in ((), ("**",))}
-        return self._of(rests | {rest[1:] for rest in self._matching(name)})
+        remainders = {rest for rest in self.remainders if rest[:1] in ((), ("**",))}
+        return self._of(remainders | {rest[1:] for rest in self._matching(name)})
 
     def spells_the_start_of(self, name: str) -> bool:
         return any(rest[0][0] == name[0] for rest in self._matching(name))
 
     @property
     def is_match(self) -> bool:
-        return () in self.rests
+        return () in self.remainders
 
     @property
     def takes_any_depth(self) -> bool:
-        return any(rest[:1] in ((), ("**",)) for rest in self.rests)
+        return any(rest[:1] in ((), ("**",)) for rest in self.remainders)
 
     def _matching(self, name: str) -> list[tuple[str, ...]]:
         name = normalize("NFC", name)
         return [
-            rest for rest in self.rests if rest and rest[0] != "**" and fnmatchcase(name, rest[0])
+            rest
+            for rest in self.remainders
+            if rest and rest[0] != "**" and fnmatchcase(name, rest[0])
         ]
 
 
 def walk(given: str, is_left_out: Callable[[str], bool]) -> list[FoundFile]:
-    """Returns the files by name. `is_left_out` takes the real path of a file or folder in it."""
+    """Returns an input's files, sorted. `is_left_out` takes the real path of a file or folder."""
     location = Location.of(given)
-    with _listing(location):
+    with _listing_errors_as_transient(location):
         if location.is_dir():
             return below(location, "", is_left_out)
         # A file that exists is meant, even if its name has brackets.
         if entry := location.entry():
             name = location.shown.rpartition("/")[2]
             parent = location.parent()
-            real_path = (
-                f"{parent.real_path()}/{basename(location.path)}"
-                if parent
-                else location.real_path()
-            )
+            own_name = basename(location.path)
+            real_path = f"{parent.real_path()}/{own_name}" if parent else location.real_path()
             return [FoundFile(location, name, entry, real_path, is_named=True)]
         location.require_bucket()
         if not glob.has_magic(given):
             raise TransientError(f"the input {location} is not there")
-        return below(*split_pattern(given, r"[*?\[]"), is_left_out)
+        return below(*_split_pattern(given, r"[*?\[]"), is_left_out)
 
 
 def below(
     root: Location, pattern: str, is_left_out: Callable[[str], bool], *, every_name: bool = False
 ) -> list[FoundFile]:
-    """Returns the files that fit a glob, by name.
+    """Returns the files under `root` that match a glob, sorted by name.
 
-    Records are read once. Layers are picked by `every_name`, so two sites may link to one folder,
-    and a name may start with `_`.
+    By default a linked folder is listed once, so that no record is read twice. Layers are listed
+    with `every_name`: two sites may then link to one folder, and a name may start with `_`.
     """
-    with _listing(root):
-        found = _below(root, pattern, is_left_out, every_name) if root.is_dir() else ()
+    with _listing_errors_as_transient(root):
+        found = _walk_folders(root, pattern, is_left_out, every_name) if root.is_dir() else ()
         return sorted(found, key=lambda one: one.name)
 
 
 @contextmanager
-def _listing(location: Location) -> Iterator[None]:
+def _listing_errors_as_transient(location: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -145,17 +131,17 @@ def _listing(location: Location) -> Iterator[None]:
         raise TransientError(redact(cause)) from None
 
 
-def _below(
+def _walk_folders(
     root: Location, pattern: str, is_left_out: Callable[[str], bool], every_name: bool
 ) -> Iterator[FoundFile]:
     spells_the_end = not pattern.endswith(("*", "/"))
     start = FoundFile(root, "", FileInfo(is_folder=True), root.real_path())
     whole = _Glob.of(pattern + "*" if pattern.endswith("/") else pattern)
-    waiting = deque([(start, whole, frozenset[str]())])
+    queue = deque([(start, whole, frozenset[str]())])
     entered: set[tuple[str, _Glob]] = set()
     listed: dict[str, dict[str, FileInfo]] = {}
-    while waiting:
-        folder, rest, above = waiting.popleft()
+    while queue:
+        folder, rest, above = queue.popleft()
         if folder.real_path in above if every_name else (folder.real_path, rest) in entered:
             continue
         entered.add((folder.real_path, rest))
@@ -166,10 +152,10 @@ def _below(
             after, child = rest.after(name), _child(folder, name, entry)
             # A link to nothing may stand for a folder on a disk that is not mounted.
             may_be_a_folder = entry.is_folder or entry.version is None
-            if not (after.rests if may_be_a_folder else after.is_match):
+            if not (after.remainders if may_be_a_folder else after.is_match):
                 continue
             leads_to = child.location.real_path() if entry.is_link else child.real_path
-            if is_left_out(leads_to) or _MARKER.fullmatch(name):
+            if is_left_out(leads_to) or _TOOL_FILES.fullmatch(name):
                 continue
             if (
                 name.startswith("." if every_name else ("_", "."))
@@ -180,10 +166,10 @@ def _below(
             elif not entry.is_folder:
                 yield child._replace(is_named=spells_the_end and not rest.is_match)
             elif entry.is_link:
-                # Links wait, so that a folder goes by its own name where it has one.
-                waiting.append((child, after, above))
+                # Links go last, so that a folder is found under its own name if it has one.
+                queue.append((child, after, above))
             else:
-                waiting.appendleft((child, after, above))
+                queue.appendleft((child, after, above))
 
 
 def _child(folder: FoundFile, name: str, entry: FileInfo) -> FoundFile:
@@ -195,8 +181,8 @@ def _child(folder: FoundFile, name: str, entry: FileInfo) -> FoundFile:
     return FoundFile(location, f"{folder.name}/{name}".lstrip("/"), entry, real_path)
 
 
-def split_pattern(given: str, special: str) -> tuple[Location, str]:
-    """Returns the folder where it starts. In a real folder's name, no character is `special`."""
+def _split_pattern(given: str, special: str) -> tuple[Location, str]:
+    """Splits off a pattern's leading folders. No character of an existing folder is `special`."""
     segments = given.split("/")
     for count, segment in enumerate(segments[:-1]):
         if (
@@ -220,6 +206,20 @@ _STARS = {r"\*\*/": "(?:.*/)?", r"\*": "[^/]*"}
 
 @dataclass(frozen=True)
 class Template:
+    """A path with names in braces, for an input or a layer.
+
+    Files are listed first, and their names are then matched. So a label such as `../keys` or `*`
+    finds nothing, and never reaches the file system.
+
+    >>> template = Template.of("intent/{site}/role-{role}.yaml", date(2026, 3, 1))
+    >>> template.folder.shown, template.names
+    ('intent/', ('site', 'role'))
+    >>> template.stem_for({"site": "Oslo", "role": "web"})
+    'Oslo/role-web'
+    >>> template.values_in("Oslo/role-web"), template.stem_of("Oslo/role-web.yml")
+    ({'site': 'Oslo', 'role': 'web'}, 'Oslo/role-web')
+    """
+
     shown: str
     folder: Location
     """The part before the first name."""
@@ -230,7 +230,7 @@ class Template:
 
     @classmethod
     def of(cls, given: str, run_date: date) -> Self:
-        folder, pattern = split_pattern(with_dates(given, run_date), "[{}*]")
+        folder, pattern = _split_pattern(with_dates(given, run_date), "[{}*]")
         texts, names = [""], []
         for number, piece in enumerate(_BRACES.split(re.sub(r"/+(\./+)*", "/", pattern))):
             if number % 2 and piece not in ("{{", "}}"):
@@ -248,11 +248,11 @@ class Template:
 
     @property
     def extensions(self) -> list[str]:
-        """YAML has two, and either finds both."""
+        """The extensions that match: either of YAML's two also finds the other."""
         return sorted({self.extension, *(YAML if self.extension.lower() in YAML else ())})
 
     def files(self, is_left_out: Callable[[str], bool], *, every_name: bool) -> list[FoundFile]:
-        """Returns all that may fit, and what lies in folders that may. The flag is `below`'s."""
+        """Returns the files that may match, and those in folders that may. See `below`."""
         texts = (*self.texts[: self.names.index(ID) + 1], "") if ID in self.names else self.texts
         glob = "*".join(re.sub(r"[?\[]", r"[\g<0>]", text) for text in texts)
         if ID not in self.names:
@@ -262,17 +262,17 @@ class Template:
         return below(self.folder, glob, is_left_out, every_name=every_name)
 
     def stem_for(self, values: Mapping[str, str]) -> str:
-        """Takes a value for each of its names. macOS decomposes accents, so both sides are NFC."""
+        """Fills in a value for each name. The result is in NFC, as macOS decomposes accents."""
         return normalize("NFC", self._format.format(*map(values.__getitem__, self.names)))
 
     def stem_of(self, name: str) -> str | None:
-        """Returns a file's name less the extension, if it fits."""
+        """Returns a file's name without the extension, if the name matches the template."""
         name = normalize("NFC", name)
         stems = (name.removesuffix(end) for end in self.extensions if name.endswith(end))
         return next((stem for stem in stems if self.values_in(stem) is not None), None)
 
     def folders_of(self, name: str) -> list[str]:
-        """Returns the folders above a file that fit, the nearest first. An id may span several."""
+        """Returns the matching folders above a file, the nearest first. An id may span several."""
         folders = (folder[1:] for folder in ancestors(f"/{normalize('NFC', name)}"))
         return [folder for folder in folders if self.values_in(folder) is not None]
 

@@ -1,1 +1,1 @@
-"""Decides which records count and which meet, and hands them on as batches of pairs."""
+"""Decides which record of an id counts and which target it meets, and makes batches of pairs."""

@@ -1,6 +1,6 @@
-"""A batch: some thousand records as an Arrow table, which is spilled and compared as one.
+"""Makes batches of records, and keeps them in spill files until the ids of the run are settled.
 
-Spill files: the records that were read wait in them until the ids of the run are settled.
+A batch is some thousand records as an Arrow table, which is spilled and compared as one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,11 +25,11 @@ from pipeline.support.errors import RecordError
 from pipeline.support.storage import Location
 
 LABELS = pa.map_(pa.string(), pa.string())
-FAULT_COLUMNS = ("reason", "message", "cause")
+ERROR_COLUMNS = ("reason", "message", "cause")
 """The attributes of a bad record's `RecordError`. They are null for a good one."""
 NO_ID = RecordError("invalid_record", "the record has no id, and others have one")
 
-_DETAILS = {
+_DETAIL_TYPES = {
     "rank": pa.string(),
     "target_id": pa.string(),
     "labels": LABELS,
@@ -39,9 +39,11 @@ _DETAILS = {
     "target_cells": pa.string(),
     "observed_cells": pa.string(),
 }
-_COMPARED = pa.schema(
-    {"doc_id": pa.string(), **_DETAILS, **dict.fromkeys(SIDES, pa.large_binary())}
+_COMPARED_SCHEMA = pa.schema(
+    {"doc_id": pa.string(), **_DETAIL_TYPES, **dict.fromkeys(SIDES, pa.large_binary())}
 )
+_KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id", "size"]
+_MAX_RECORDS_PER_FILE = 250_000
 
 
 class Origin(NamedTuple):
@@ -51,49 +53,48 @@ class Origin(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Some records of one file, and beside them their numbers in it."""
+    """Some records of one file, and their numbers in that file."""
 
     origin: Origin
     numbers: Sequence[int]
     records: Sequence[Record]
 
 
-def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> pa.Table:
-    """`sides` that have stayed in Arrow stand in for the records' own."""
-    records = list(chain.from_iterable(part.records for part in parts))
+def to_batch(groups: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> pa.Table:
+    """Builds a batch. `sides` that have stayed in Arrow replace the records' own."""
+    records = list(chain.from_iterable(group.records for group in groups))
     fields = dict(
         zip(Record.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
     )
 
     def column(name: str, type_: pa.DataType) -> pa.Array:
-        """Most fields are the same in every record, which is quickly seen."""
+        """Builds a column, quickly if the field is the same in every record, as most are."""
         values = fields[name]
         if values.count(values[0]) == len(values):
             return pa.array(values[:1], type_).take(np.zeros(len(values), np.int32))
         return pa.array(values, type_)
 
-    def fault(name: str) -> pa.Array:
+    def error_column(name: str) -> pa.Array:
         if not any(fields["fault"]):
             return pa.nulls(len(records), pa.string())
-        return pa.array([fault and getattr(fault, name) for fault in fields["fault"]], pa.string())
+        return pa.array([error and getattr(error, name) for error in fields["fault"]], pa.string())
 
-    part = np.repeat(np.arange(len(parts)), [len(part.records) for part in parts])
-    name, source = (
-        pa.array(column).take(part) for column in zip(*(p.origin for p in parts), strict=True)
-    )
-    doc_id, faults = column("doc_id", pa.string()), {name: fault(name) for name in FAULT_COLUMNS}
-    is_numbered = pc.and_(doc_id.is_null(), faults["reason"].is_null())
-    sides = sides or [_end_to_end(fields[side]) for side in SIDES]
+    of_record = np.repeat(np.arange(len(groups)), [len(group.records) for group in groups])
+    origins = zip(*(group.origin for group in groups), strict=True)
+    name, source = (pa.array(values).take(of_record) for values in origins)
+    numbers = list(chain.from_iterable(group.numbers for group in groups))
+    doc_id = column("doc_id", pa.string())
+    errors = {name: error_column(name) for name in ERROR_COLUMNS}
+    is_numbered = pc.and_(doc_id.is_null(), errors["reason"].is_null())
+    sides = sides or [_to_binary_array(fields[side]) for side in SIDES]
     return pa.table(
         {
-            "record": pa.array(
-                list(chain.from_iterable(part.numbers for part in parts)), pa.int64()
-            ),
+            "record": pa.array(numbers, pa.int64()),
             "doc_id": pc.if_else(is_numbered, name, doc_id),
             "is_numbered": is_numbered,
             "source": source,
-            **faults,
-            **{name: column(name, type_) for name, type_ in _DETAILS.items()},
+            **errors,
+            **{name: column(name, type_) for name, type_ in _DETAIL_TYPES.items()},
             "size": sum(map(_sizes, sides)),
             **dict(zip(SIDES, sides, strict=True)),
         }
@@ -101,13 +102,13 @@ def to_batch(parts: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> 
 
 
 def batch_of_one(record: Record, name: str) -> pa.Table:
-    """Takes a good record that is alone in its file. It gets only the columns that are compared."""
+    """Builds a batch, of only the compared columns, from the one good record of a file."""
     doc_id = f"{name}:1" if record.doc_id is None else record.doc_id
     sides = {side: bytes(getattr(record, side)) for side in SIDES}
-    return pa.Table.from_pylist([asdict(record) | sides | {"doc_id": doc_id}], _COMPARED)
+    return pa.Table.from_pylist([asdict(record) | sides | {"doc_id": doc_id}], _COMPARED_SCHEMA)
 
 
-def _end_to_end(texts: Sequence[Raw]) -> pa.Array:
+def _to_binary_array(texts: Sequence[Raw]) -> pa.Array:
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
     return pieces(np.frombuffer(b"".join(texts), np.uint8), starts_of(lengths))
 
@@ -119,11 +120,11 @@ def _sizes(side: pa.Array) -> Ints:
     return np.full(len(side), side.nbytes * STRUCT_TO_JSON // len(side))
 
 
-def rejecting_numbered(batch: pa.Table) -> pa.Table:
+def _reject_missing_ids(batch: pa.Table) -> pa.Table:
     """Makes a reject of each record that has no id. The batch may be just its keys."""
     if not pc.any(lacks_id := batch["is_numbered"]).as_py():
         return batch
-    cells = {name: getattr(NO_ID, name) for name in FAULT_COLUMNS}
+    cells = {name: getattr(NO_ID, name) for name in ERROR_COLUMNS}
     for name, cell in (cells | {"doc_id": None, "is_numbered": False}).items():
         if name in batch.column_names:
             column = pc.if_else(lacks_id, cell, batch[name])
@@ -141,10 +142,6 @@ def numbered(batch: pa.Table, lines_before: int) -> pa.Table:
     return batch.set_column(0, "record", number).set_column(1, "doc_id", doc_id)
 
 
-_KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id", "size"]
-_RECORDS_A_FILE = 250_000
-
-
 @dataclass(frozen=True)
 class SpillFile:
     feed: Feed
@@ -152,32 +149,31 @@ class SpillFile:
     length: int
     size: int
     lines_before: int = 0
-    """A slice numbers its lines from 1, as it cannot know how many the slices before it have."""
+    """The lines in the file's earlier slices. A slice cannot know them, and numbers from 1."""
     needs_ids: bool = False
     """Whether some record of its feed has an id, so that one without is a reject."""
     listed_labels: frozenset[str] | None = None
-    """The names of the inventory's labels, if there is one and these records are of devices."""
+    """The names of the inventory's labels, if there is an inventory and these are devices."""
 
     @property
     def inventory_rows(self) -> Location:
-        """Holds the `labels` of each `row` that the inventory lists. With none, it is not there."""
+        """The file with the `labels` of each `row` that the inventory lists, if it lists any."""
         return self.location.suffixed(".listed")
 
     def batches(self) -> Iterator[pa.Table]:
         with self.location.open(read_ahead=False) as stream:
             file = pa.ipc.open_file(stream)
             for index in range(file.num_record_batches):
-                yield self._named(pa.table(file.get_batch(index)))
+                yield self._complete_ids(pa.table(file.get_batch(index)))
 
     def keys(self) -> pa.Table:
         """Returns the few columns that settle ids, which lie in a small file of their own."""
         with self.location.suffixed(".keys").open() as stream:
-            return self._named(pa.ipc.open_stream(stream).read_all())
+            return self._complete_ids(pa.ipc.open_stream(stream).read_all())
 
-    def _named(self, records: pa.Table) -> pa.Table:
-        return numbered(
-            rejecting_numbered(records) if self.needs_ids else records, self.lines_before
-        )
+    def _complete_ids(self, records: pa.Table) -> pa.Table:
+        checked = _reject_missing_ids(records) if self.needs_ids else records
+        return numbered(checked, self.lines_before)
 
 
 class SpillWriter(ExitStack):
@@ -194,15 +190,15 @@ class SpillWriter(ExitStack):
         self._pending_records = self._pending_bytes = 0
         self._schema: pa.Schema | None = None
 
-    def add(self, part: Part, chunk: Chunk) -> None:
-        """Takes the records of one chunk."""
+    def add(self, group: Part, chunk: Chunk) -> None:
+        """Adds the records of one chunk."""
         if chunk.sides:
             self.flush()
-            self._write(to_batch([part], chunk.sides))
-        elif part.records:
-            self._pending.append(part)
-            self._pending_records += len(part.records)
-            sides = chain.from_iterable(map(attrgetter(*SIDES), part.records))
+            self._write(to_batch([group], chunk.sides))
+        elif group.records:
+            self._pending.append(group)
+            self._pending_records += len(group.records)
+            sides = chain.from_iterable(map(attrgetter(*SIDES), group.records))
             self._pending_bytes += max(sum(map(len, sides)), chunk.size)
             if self._pending_bytes >= BATCH_BYTES or self._pending_records >= BATCH_RECORDS:
                 self.flush()
@@ -214,7 +210,8 @@ class SpillWriter(ExitStack):
 
     def _write(self, batch: pa.Table) -> None:
         is_full = self.files and (
-            self.files[-1].size >= self._file_bytes or self.files[-1].length >= _RECORDS_A_FILE
+            self.files[-1].size >= self._file_bytes
+            or self.files[-1].length >= _MAX_RECORDS_PER_FILE
         )
         if is_full or batch.schema != self._schema:
             self._start_file(batch)
@@ -238,7 +235,7 @@ class SpillWriter(ExitStack):
 
 
 def write_batches(location: Location, batches: Iterator[pa.RecordBatch]) -> None:
-    """With no batches, there is no file."""
+    """Writes batches as an Arrow stream. With no batches, no file is made."""
     if (first := next(batches, None)) is not None:
         with location.create() as stream, pa.ipc.new_stream(stream, first.schema) as writer:
             for batch in chain([first], batches):

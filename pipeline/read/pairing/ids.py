@@ -2,8 +2,6 @@
 
 Only keys pass through DuckDB, which spills them to disk if it must. Records themselves are read
 only where several are the latest of one id, to see whether they differ.
-
-Tells whether records of one id have the same content.
 """
 
 import hashlib
@@ -30,9 +28,9 @@ from pipeline.syntax.values import EXACT
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_ROWS_AT_ONCE = 1 << 18
+_ROWS_PER_FETCH = 1 << 18
 
-_MEETING_LIVE_OBJECTS = """
+_MATCH_LIVE_OBJECTS = """
 CREATE TABLE live AS
 SELECT DISTINCT doc_id, regexp_replace(doc_id, '/[^/]*/', '//') AS bare
 FROM keys WHERE feed = 'observed';
@@ -47,10 +45,10 @@ GROUP BY ALL;
 UPDATE keys SET doc_id = meetings.doc_id FROM meetings
 WHERE keys.file = meetings.file AND keys.row = meetings.row AND NOT is_ambiguous
 """
-"""A manifest `KIND//NAME` takes the id of the one live object of its kind and name. So does one
-that names a namespace for a cluster-wide object, as the server drops that."""
+"""Gives a manifest `KIND//NAME` the id of the one live object of its kind and name. The same goes
+for a manifest that names a namespace for a cluster-wide object, as the server drops that."""
 
-_WITHOUT_THE_UNMANAGED = """
+_MARK_AMBIGUOUS_AND_UNMANAGED = """
 UPDATE within_feeds SET outcome = 'ambiguous'
 WHERE outcome = 'compared' AND (file, row) IN (SELECT (file, row) FROM meetings WHERE is_ambiguous);
 
@@ -59,7 +57,7 @@ WHERE feed = 'observed' AND outcome <> 'rejected'
     AND doc_id NOT IN (SELECT doc_id FROM within_feeds WHERE feed = 'target')
 """
 
-_CONTESTED = """
+_FIND_REPEATED_IDS = """
 CREATE TABLE contested AS
 SELECT feed, doc_id, min(kind) <> max(kind) AS has_two_kinds, max(rank) AS latest,
     arg_max((file, row), (rank, -file, -row)) AS head
@@ -72,9 +70,9 @@ SELECT feed, doc_id, file, row, is_bad FROM keys JOIN contested USING (feed, doc
 WHERE rank = latest
 QUALIFY count(*) OVER (PARTITION BY feed, doc_id) > 1
 """
-"""`rivals` are the records that tie for the latest of their id."""
+"""`contested` has the ids with several records, and `rivals` the records that tie for latest."""
 
-_WITHOUT_COPIES = """
+_DROP_EXACT_COPIES = """
 CREATE OR REPLACE TABLE rivals AS
 SELECT feed, doc_id, file, row, is_bad FROM rivals JOIN digests USING (file, row)
 WINDOW device AS (PARTITION BY feed, doc_id)
@@ -90,7 +88,7 @@ WITH latest AS (
 SELECT rank FROM latest ORDER BY rank LIMIT 1 OFFSET (SELECT count(*) // 2 FROM latest)
 """
 
-_WITHIN_FEEDS = """
+_SETTLE_WITHIN_FEEDS = """
 CREATE TABLE within_feeds AS
 SELECT feed, file, row, doc_id, target_id, size,
     coalesce((file, row) = head, true) AS is_head,
@@ -109,9 +107,9 @@ LEFT JOIN (SELECT file, row, true AS is_rival FROM rivals) USING (file, row)
 WHERE feed <> 'pairs' OR outcome <> 'compared'
 """
 
-_PAIRS = "SELECT file, row, outcome FROM within_feeds"
+_PAIR_OUTCOMES = "SELECT file, row, outcome FROM within_feeds"
 
-_FEEDS = """
+_TWO_FEED_OUTCOMES = """
 WITH targets AS (FROM within_feeds WHERE feed = 'target'),
 observed AS (
     SELECT *, if($golden, target_id, doc_id) AS wants FROM within_feeds WHERE feed = 'observed'
@@ -155,52 +153,39 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
         return pl.DataFrame(schema={"file": pl.Int32, "row": pl.Int32, "outcome": pl.String})
     with scratch_db(scratch) as db:
         load(db, "keys", keys_of(files))
-        meets_manifests = has_manifests(layout) and not has_one_feed and not layout.target_key
-        if meets_manifests:
-            db.execute(_MEETING_LIVE_OBJECTS)
-        db.execute(_CONTESTED)
+        matches_manifests = has_manifests(layout) and not has_one_feed and not layout.target_key
+        if matches_manifests:
+            db.execute(_MATCH_LIVE_OBJECTS)
+        db.execute(_FIND_REPEATED_IDS)
         _drop_copies(db, files)
         limits = {"oldest": oldest_allowed(layout) or NO_RANK, "oldest_time": NO_RANK}
         if layout.latest_by is not None and layout.not_before is None:
             for (median,) in db.execute(_MEDIAN_TIME).fetchall():
                 limits["oldest_time"] = days_before(median, DAYS_TO_GO_STALE)
-        db.execute(_WITHIN_FEEDS, limits)
-        if meets_manifests:
-            db.execute(_WITHOUT_THE_UNMANAGED)
+        db.execute(_SETTLE_WITHIN_FEEDS, limits)
+        if matches_manifests:
+            db.execute(_MARK_AMBIGUOUS_AND_UNMANAGED)
         if files[0].feed == "pairs":
-            outcomes = db.sql(_PAIRS)
+            outcomes = db.sql(_PAIR_OUTCOMES)
         else:
-            outcomes = db.sql(_FEEDS, params={"golden": layout.target_key is not None})
+            outcomes = db.sql(_TWO_FEED_OUTCOMES, params={"golden": layout.target_key is not None})
         # As text, the outcomes would take more memory than all the rest.
-        found = outcomes.order("file, row").to_arrow_reader(_ROWS_AT_ONCE)
+        found = outcomes.order("file, row").to_arrow_reader(_ROWS_PER_FETCH)
         tables = chain([found.schema.empty_table()], found)
         return pl.concat(
             pl.DataFrame(table).cast({"outcome": pl.Enum(Outcome)}) for table in tables
         )
 
 
-def _drop_copies(db: "DuckDBPyConnection", files: Sequence[SpillFile]) -> None:
-    """Leaves in `rivals` only the ids whose records differ.
-
-    Most copies are equal byte for byte, so only the rest are parsed.
-    """
-    for spelling in (bytes, in_one_spelling):
-        rivals = pl.DataFrame(db.sql("SELECT file, row FROM rivals ORDER BY ALL").to_arrow_table())
-        if len(rivals):
-            by_file = rivals.partition_by("file")
-            load(db, "digests", (digests_of(files[of["file"][0]], of, spelling) for of in by_file))
-            db.execute(_WITHOUT_COPIES)
-
-
 def _are_distinct(files: Sequence[SpillFile]) -> bool:
-    """On most nights no id repeats, which hashes can prove at eight bytes a record."""
+    """Whether no id repeats, as on most nights. Hashes prove that at eight bytes a record."""
     ids = (pl.Series(file.keys()["doc_id"]).drop_nulls() for file in files)
     hashes = pl.concat([column.hash() for column in ids]).sort()
     return not (hashes[1:] == hashes[:-1]).any()
 
 
 def keys_of(files: Sequence[SpillFile]) -> Iterator[pa.Table]:
-    """Yields a table for each file, with the records that have an id."""
+    """Yields a table for each spill file, with the keys of the records that have an id."""
     for number, file in enumerate(files):
         keys = file.keys()
         yield pa.table(
@@ -214,6 +199,36 @@ def keys_of(files: Sequence[SpillFile]) -> Iterator[pa.Table]:
         ).filter(keys["doc_id"].is_valid())
 
 
+def _drop_copies(db: "DuckDBPyConnection", files: Sequence[SpillFile]) -> None:
+    """Leaves in `rivals` only the ids whose records differ.
+
+    Most copies are equal byte for byte, so only the rest are parsed.
+    """
+    for normalize in (bytes, _canonical_json):
+        rivals = pl.DataFrame(db.sql("SELECT file, row FROM rivals ORDER BY ALL").to_arrow_table())
+        if len(rivals):
+            by_file = rivals.partition_by("file")
+            load(
+                db,
+                "digests",
+                (_add_digests(files[rows["file"][0]], rows, normalize) for rows in by_file),
+            )
+            db.execute(_DROP_EXACT_COPIES)
+
+
+def _add_digests(
+    file: SpillFile, wanted: pl.DataFrame, normalize: Callable[[bytes], bytes]
+) -> pa.Table:
+    """Adds to each wanted `row` of a file a `digest` of all that its verdict depends on."""
+    records = pa.concat_tables(file.batches()).take(wanted["row"].to_arrow())
+    texts = [as_json(records[side]) for side in SIDES] + [records["options"].fill_null(b"{}")]
+    columns = [map(normalize, column.to_pylist()) for column in texts]
+    columns += [records[name].to_pylist() for name in ("labels", "target_id", "refusals")]
+    contents = map(msgspec.msgpack.encode, zip(*columns, strict=True))
+    digests = pl.Series("digest", [hashlib.sha256(content).digest() for content in contents])
+    return wanted.with_columns(digests).to_arrow()
+
+
 def _number(text: str) -> msgspec.Raw:
     return msgspec.Raw(str(EXACT.normalize(Decimal(text))))
 
@@ -221,23 +236,10 @@ def _number(text: str) -> msgspec.Raw:
 _DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=msgspec.Raw)
 
 
-def digests_of(
-    file: SpillFile, wanted: pl.DataFrame, spelling: Callable[[bytes], bytes]
-) -> pa.Table:
-    """Adds to each wanted `row` of a file a `digest` of all that its verdict depends on."""
-    records = pa.concat_tables(file.batches()).take(wanted["row"].to_arrow())
-    texts = [as_json(records[side]) for side in SIDES] + [records["options"].fill_null(b"{}")]
-    columns = [map(spelling, column.to_pylist()) for column in texts]
-    columns += [records[name].to_pylist() for name in ("labels", "target_id", "refusals")]
-    contents = map(msgspec.msgpack.encode, zip(*columns, strict=True))
-    digests = pl.Series("digest", [hashlib.sha256(content).digest() for content in contents])
-    return wanted.with_columns(digests).to_arrow()
+def _canonical_json(text: bytes) -> bytes:
+    """Normalizes white space, escapes, the order of keys and the way numbers are written.
 
-
-def in_one_spelling(text: bytes) -> bytes:
-    """Spaces, escapes, the order of keys and the way a number is written do not count.
-
-    >>> in_one_spelling(b'{"b": 4.0, "a": "1"}') == in_one_spelling(b'{"a":"1","b":4}')
+    >>> _canonical_json(b'{"b": 4.0, "a": "1"}') == _canonical_json(b'{"a":"1","b":4}')
     True
     """
     try:

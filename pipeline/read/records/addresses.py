@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeline.read.layout import Feed, Layout, goes_by_path, id_parts
+from pipeline.read.layout import Feed, Layout, has_ids_from_path, id_parts
 from pipeline.read.records import raw
 from pipeline.read.records.flat import columns_of
 from pipeline.read.records.raw import Members
@@ -12,8 +12,8 @@ from pipeline.rules.options import Policy
 from pipeline.syntax import pointers
 from pipeline.syntax.pointers import Pointer
 
-_OPTIONS = frozenset(Policy.model_fields) | {"overrides", "not_secret"}
-"""What is read of a record as its options. One that only a rules file may have then rejects it."""
+_OPTION_FIELDS = frozenset(Policy.model_fields) | {"overrides", "not_secret"}
+"""The fields read as a record's options. One that only a rules file may have makes a reject."""
 
 _FEEDS: tuple[Feed, ...] = ("target", "observed")
 
@@ -22,9 +22,9 @@ class Wanted(NamedTuple):
     """The top-level fields, or the columns, that a run looks at."""
 
     sides: tuple[str, ...]
-    """Those that are a whole side."""
+    """The fields that are a whole side."""
     others: frozenset[str] | None
-    """Those that hold an id, a label or options, or have a side within. None is all."""
+    """The fields that hold an id, a label or options, or have a side within. None is all fields."""
     nest: str | None = None
     """The separator of `--nest`. The names above are those after it has been applied."""
     ids: frozenset[str] = frozenset()
@@ -36,11 +36,14 @@ class Wanted(NamedTuple):
 
 
 class Addresses:
-    """None is no pointer: the preset or the file's path tells, or the record is the document."""
+    """Where one feed's records have their id, sides and labels.
+
+    A missing pointer means that the preset or the path decides, or that the record is the document.
+    """
 
     def __init__(self, layout: Layout, feed: Feed) -> None:
         self.id = _id_of(layout, feed)
-        """Its parts."""
+        """A pointer for each part of the id."""
         self.is_id_given = bool(layout.id_at or (feed == "target" and layout.target_id_at))
         self.id_flag = "--target-id-at" if feed == "target" else "--id-at"
         self._id_names = [f"the id at {pointers.show(part)}" for part in self.id]
@@ -57,21 +60,21 @@ class Addresses:
         taken = [*(at for side in documents for at in _id_of(layout, side)), target_key, latest_by]
         has_documents = documents and feed != "pairs" and not layout.preset
         self.taken_out = list(dict.fromkeys(filter(None, taken))) if has_documents else []
-        """What a record that is the document loses. The other feed's documents lose it too."""
+        """The fields removed from a record that is the document, and from the other feed's too."""
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
-        self.has_details = (self.target_key, self.latest_by) != (None, None)
+        self.has_key_or_rank = (self.target_key, self.latest_by) != (None, None)
         pointed_at = [*self.sides.values(), *self._bookkeeping, *(at for _, at in self.labels)]
         data = {at[0] for at in pointed_at if at}
-        self.options = _OPTIONS - data if feed == "pairs" else frozenset()
-        """A field that a pointer leads into is data, as with `--target-at /defaults`."""
+        self.options = _OPTION_FIELDS - data if feed == "pairs" else frozenset()
+        """The fields read as options. One that a pointer leads into, as `/defaults`, is data."""
         self.is_document = not layout.preset and None in self.sides.values()
         """Whether a record is itself the document."""
         wanted = Wanted((), None) if layout.preset else self._wanted()
         self.wanted = wanted._replace(nest=layout.nest, ids=columns_of(self.id, layout.nest))
 
     def id_in(self, members: Members) -> str | None:
-        """Of several parts, one that the record lacks is empty."""
+        """Returns a record's id. Of an id in several parts, a part that is missing is empty."""
         if len(self.id) == 1:
             return raw.id_text(raw.at(members, self.id[0]), self._id_names[0])
         values = [raw.at(members, part) for part in self.id]
@@ -103,7 +106,7 @@ class Addresses:
 
 
 def _id_of(layout: Layout, feed: Feed) -> list[Pointer]:
-    if goes_by_path(layout, feed):
+    if has_ids_from_path(layout, feed):
         return []
     given = [layout.target_id_at] if feed == "target" and layout.target_id_at else id_parts(layout)
     return list(map(pointers.parse, given or ([] if layout.preset else ["/doc_id"])))

@@ -1,21 +1,4 @@
-"""The columns of a CSV file, which a pointer finds in any letter case.
-
->>> columns = Columns(["Serial", "Reported.Amps"], decimal_marks=".")
->>> given = Layout(id_at="/serial", observed_at="/reported", nest=".")
->>> layout = columns.respelled(given, "observed")
->>> layout.id_at, layout.observed_at
-('/Serial', '/Reported')
-
-Which cells of a CSV file's first row a message may quote.
-
-A file with no header has values there, and so perhaps secrets. A row that names the column of the
-ids is a header. Of any other row, only what is surely a name is quoted.
-
-`--nest`: makes objects of flat names, in a record's members and in a table's columns.
-
->>> tree_of(["id", "desired.pump.bar", "desired.fw"], ".")
-{'id': 'id', 'desired': {'pump': {'bar': 'desired.pump.bar'}, 'fw': 'desired.fw'}}
-"""
+"""Handles flat names: finds CSV columns in any letter case, masks them, and applies `--nest`."""
 
 import difflib
 import re
@@ -36,28 +19,37 @@ from pipeline.syntax import pointers
 from pipeline.syntax.json_text import encode
 from pipeline.syntax.pointers import Pointer
 
-_POINTERS = ("target_id_at", "target_at", "observed_at", "target_key", "latest_by")
-_OF_PAIRS = {"target_at": "/target", "observed_at": "/observed"}
+_POINTER_OPTIONS = ("target_id_at", "target_at", "observed_at", "target_key", "latest_by")
+_PAIR_DEFAULTS = {"target_at": "/target", "observed_at": "/observed"}
 
 
-class Columns(NamedTuple):
+class CsvColumns(NamedTuple):
+    """The columns of a CSV file, which a pointer finds in any letter case.
+
+    >>> columns = CsvColumns(["Serial", "Reported.Amps"], decimal_marks=".")
+    >>> given = Layout(id_at="/serial", observed_at="/reported", nest=".")
+    >>> layout = columns.match_case(given, "observed")
+    >>> layout.id_at, layout.observed_at
+    ('/Serial', '/Reported')
+    """
+
     names: list[str]
     decimal_marks: str
 
-    def respelled(self, layout: Layout, feed: Feed) -> Layout:
+    def match_case(self, layout: Layout, feed: Feed) -> Layout:
         """Returns the layout with its pointers, the default ones too, as these names spell them."""
 
-        def respell(pointer: str) -> str:
-            return pointers.show(self._spelled(pointers.parse(pointer), layout.nest))
+        def match(pointer: str) -> str:
+            return pointers.show(self._match_pointer(pointers.parse(pointer), layout.nest))
 
         is_plain = not (layout.preset or layout.id_from_path)
-        defaults = _OF_PAIRS if feed == "pairs" and not layout.preset else {}
-        given = {name: at for name in _POINTERS if (at := getattr(layout, name)) is not None}
-        changes: dict[str, Any] = {name: respell(at) for name, at in (defaults | given).items()}
+        defaults = _PAIR_DEFAULTS if feed == "pairs" and not layout.preset else {}
+        given = {name: at for name in _POINTER_OPTIONS if (at := getattr(layout, name)) is not None}
+        changes: dict[str, Any] = {name: match(at) for name, at in (defaults | given).items()}
         return replace(
             layout,
-            id_at=list(map(respell, id_parts(layout) or ["/doc_id"] * is_plain)),
-            labels={name: respell(pointer) for name, pointer in layout.labels.items()},
+            id_at=list(map(match, id_parts(layout) or ["/doc_id"] * is_plain)),
+            labels={name: match(pointer) for name, pointer in layout.labels.items()},
             **changes,
         )
 
@@ -65,18 +57,18 @@ class Columns(NamedTuple):
         """Whether an object of several columns lies there, and not one cell with JSON in it."""
         return any(path[: len(pointer)] == pointer != path for path in self._paths(nest))
 
-    def _spelled(self, pointer: Pointer, nest: str | None) -> Pointer:
+    def _match_pointer(self, pointer: Pointer, nest: str | None) -> Pointer:
         found: Pointer = ()
         for depth, key in enumerate(pointer):
             below = (path for path in self._paths(nest) if path[:depth] == found != path)
-            found += (spelled_as(key, {path[depth] for path in below}),)
+            found += (match_name(key, {path[depth] for path in below}),)
         return found
 
     def _paths(self, nest: str | None) -> list[Pointer]:
         return [tuple(name.split(nest)) if nest else (name,) for name in self.names]
 
 
-def spelled_as(name: str, names: Collection[str]) -> str:
+def match_name(name: str, names: Collection[str]) -> str:
     """Returns the one of `names` that differs from it in case alone, or else the name itself."""
     alike = [other for other in names if other.casefold() == name.casefold()]
     return alike[0] if len(alike) == 1 else name
@@ -92,26 +84,29 @@ def columns_of(parts: Iterable[Pointer], nest: str | None) -> frozenset[str]:
 TARGET_WORDS = "target|desired|expected|golden|intended|wanted|spec"
 OBSERVED_WORDS = "observed|reported|actual|measured|current"
 
-_USUAL = re.compile(
+_USUAL_WORDS = re.compile(
     f"({TARGET_WORDS}|{OBSERVED_WORDS}|config|state|properties|shadow|json"
     "|doc|device|thing|asset|host|serial|uuid|id|name|number)+"
 )
 _WORD = re.compile(r"[^\W_]+")
-_NEARLY = 0.8
+_MIN_SIMILARITY = 0.8
 
 
 @lru_cache(maxsize=4096)
-def masked_unless_a_name(text: str, given: str) -> str:
-    """Each word of a name is usual in names, or is nearly a word that the user has `given`.
+def mask_unless_a_name(text: str, given: str) -> str:
+    """Masks a cell of a CSV file's first row for a message, unless the cell is surely a name.
 
-    >>> [masked_unless_a_name(text, "/site") for text in ("deviceId", "/Sites", "site1", "id.x7")]
+    A file with no header has values there, and so perhaps secrets. A cell is surely a name if each
+    of its words is usual in names, or is nearly a word that the user has `given`.
+
+    >>> [mask_unless_a_name(text, "/site") for text in ("deviceId", "/Sites", "site1", "id.x7")]
     ['deviceId', '/Sites', '***', '***']
     """
     words, known = _WORD.findall(text.lower()), _WORD.findall(given.lower())
     are_names = (
-        _USUAL.fullmatch(word)
+        _USUAL_WORDS.fullmatch(word)
         or word in known
-        or (word.isalpha() and difflib.get_close_matches(word, known, cutoff=_NEARLY))
+        or (word.isalpha() and difflib.get_close_matches(word, known, cutoff=_MIN_SIMILARITY))
         for word in words
     )
     return text if words and all(are_names) else MASK
@@ -130,19 +125,25 @@ def some_names(names: Iterable[str]) -> str:
 Tree = dict[str, "Tree | str"]
 """Each leaf is the flat name whose value belongs there."""
 
-_MOST_PARTS = 32
+_MAX_NAME_PARTS = 32
 """Arrow cannot store structs much deeper."""
 
 
 def tree_of(
     names: Iterable[str], separator: str, show: Callable[[str], str] = lambda name: repr(name[:200])
 ) -> Tree:
-    """Raises a `RecordError` whose detail has the names at fault, as `show` gives them."""
+    """Splits flat names into a tree. If two clash, the `RecordError` has them as `show` gives them.
+
+    >>> tree_of(["id", "desired.pump.bar", "desired.fw"], ".")
+    {'id': 'id', 'desired': {'pump': {'bar': 'desired.pump.bar'}, 'fw': 'desired.fw'}}
+    """
     root: Tree = {}
     for name in names:
-        *above, last = name.split(separator, _MOST_PARTS)
-        if len(above) == _MOST_PARTS:
-            raise RecordError("too_large", f"--nest splits a name into over {_MOST_PARTS} parts")
+        *above, last = name.split(separator, _MAX_NAME_PARTS)
+        if len(above) == _MAX_NAME_PARTS:
+            raise RecordError(
+                "too_large", f"--nest splits a name into over {_MAX_NAME_PARTS} parts"
+            )
         branch: Tree | str = root
         for part in above:
             branch = branch.setdefault(part, {}) if isinstance(branch, dict) else branch
@@ -155,39 +156,39 @@ def tree_of(
     return root
 
 
-def nested_entries(entries: Entries, separator: str) -> tuple[Entries, dict[int, RecordError]]:
-    """Also returns the clashes by number. Such a record stays flat, and keeps its id and labels."""
+def nest_entries(entries: Entries, separator: str) -> tuple[Entries, dict[int, RecordError]]:
+    """Nests records, and returns clashes by number. Those records stay flat, with id and labels."""
     nested, clashes = [], {}
     for number, entry in entries:
         if isinstance(entry, dict) and any(separator in name for name in entry):
             try:
-                entry = _nested_members(entry, separator)
-            except RecordError as fault:
-                clashes[number] = RecordError(fault.reason, fault.cause)
+                entry = _nest_members(entry, separator)
+            except RecordError as error:
+                clashes[number] = RecordError(error.reason, error.cause)
         nested.append((number, entry))
     return nested, clashes
 
 
-def _nested_members(members: Members, separator: str) -> Members:
-    def filled(branch: Tree | str) -> object:
+def _nest_members(members: Members, separator: str) -> Members:
+    def build(branch: Tree | str) -> object:
         if isinstance(branch, str):
             return members[branch]
-        return {key: filled(child) for key, child in branch.items()}
+        return {key: build(child) for key, child in branch.items()}
 
     return {
-        key: members[branch] if isinstance(branch, str) else encode(filled(branch))
+        key: members[branch] if isinstance(branch, str) else encode(build(branch))
         for key, branch in tree_of(members, separator).items()
     }
 
 
-def nested_columns(columns: Mapping[str, pa.Array], separator: str) -> dict[str, pa.Array]:
-    """An object is absent from the rows that have none of its members."""
+def nest_columns(columns: Mapping[str, pa.Array], separator: str) -> dict[str, pa.Array]:
+    """Nests columns into structs. A struct is null in the rows that have none of its members."""
 
-    def filled(branch: Tree | str) -> pa.Array:
+    def build(branch: Tree | str) -> pa.Array:
         if isinstance(branch, str):
             return columns[branch]
-        fields = list(map(filled, branch.values()))
+        fields = list(map(build, branch.values()))
         is_empty = reduce(pc.and_, (field.is_null() for field in fields))
         return pa.StructArray.from_arrays(fields, list(branch), mask=is_empty)
 
-    return {key: filled(branch) for key, branch in tree_of(columns, separator).items()}
+    return {key: build(branch) for key, branch in tree_of(columns, separator).items()}

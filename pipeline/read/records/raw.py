@@ -1,9 +1,8 @@
-"""JSON values kept as text and opened only as far as needed, so that no number is rounded.
+"""Keeps JSON values as text and opens them only as far as needed, so that no number is rounded.
 
-What `raw` does to one value, done to many with no Python for each.
-
-Each function takes only the usual case. If any value is unusual, the caller goes one by one.
-This saves a quarter of a run on small records, of three leaves, and a twentieth on those of sixty.
+The functions from `at_each` on work on many values, with no Python for each. They take only the
+usual case, and otherwise the caller goes one by one. This saves a quarter of a run on small
+records, of three leaves, and a twentieth on those of sixty.
 """
 
 import re
@@ -31,14 +30,15 @@ Value = Raw | Text
 Members = dict[str, Value]
 Entries = Sequence[tuple[int, Members | RecordError]]
 """Records, or what is wrong with them, each with its number."""
-Decoded = TypeVar("Decoded")
+_Decoded = TypeVar("_Decoded")
 
 EMPTY_OBJECT = Raw(b"{}")
 
 QUOTE, _BRACE, _BRACKET = b'"{['
 
 _STRING = msgspec.json.Decoder(str)
-MEMBERS: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
+_STRINGS = msgspec.json.Decoder(list[str])
+_MEMBERS: msgspec.json.Decoder[Any] = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _EMPTY = re.compile(EMPTY_DOCUMENT.encode())
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
@@ -48,11 +48,11 @@ def parse_record(text: bytes) -> Members:
     """Validates all of a record, and opens its top level."""
     try:
         text.decode()
-        members: Members = MEMBERS.decode(text)
+        members: Members = _MEMBERS.decode(text)
     except (ValueError, RecursionError):
         if not is_object(value := validated(text, "the record")):
             raise RecordError("invalid_record", "the record is not a JSON object") from None
-        members = _open(value, MEMBERS)
+        members = _decode_level(value, _MEMBERS)
     return members
 
 
@@ -73,14 +73,14 @@ def is_empty(an_object: Raw) -> bool:
 
 
 def scalar_text(value: Value) -> str:
-    """A string's content, or any other value as it was written."""
+    """Returns a string's content, or any other value as it was written."""
     if isinstance(value, Text):
         return value.decode(errors="replace")
     return _STRING.decode(value) if memoryview(value)[0] == QUOTE else bytes(value).decode()
 
 
 def label_text(value: Value) -> str:
-    """A list has one spelling, however its export was indented."""
+    """Returns a value as a label. A list has one spelling, however its export was indented."""
     if first_byte(value) == _BRACKET:
         with suppress(ValueError, RecursionError):
             return msgspec.json.format(bytes(value), indent=-1).decode()
@@ -96,7 +96,7 @@ def id_text(value: Value | None, what: str) -> str | None:
 
 
 def is_short(name: str) -> bool:
-    """Whether it may be an id or a label."""
+    """Whether a text is short enough for an id or a label."""
     return len(name.encode()) <= MAX_NAME_BYTES
 
 
@@ -107,7 +107,7 @@ def require_short(name: str, what: str) -> str:
 
 
 def as_object(value: Value, what: str) -> Raw:
-    """An object, or the one that a string holds."""
+    """Returns an object as it is, or the object that a string holds. `what` names it in errors."""
     if isinstance(value, Text):
         value = validated(value, what)
     elif (first := memoryview(value)[0]) == _BRACE:
@@ -120,21 +120,21 @@ def as_object(value: Value, what: str) -> Raw:
 
 
 def members_of(value: Value | None, what: str) -> Members:
-    """Returns `{}` for an absent value or a null."""
+    """Opens the top level of an object. Returns `{}` for an absent value or a null."""
     if value is None or is_absent(value):
         return {}
-    members: Members = _open(as_object(value, what), MEMBERS)
+    members: Members = _decode_level(as_object(value, what), _MEMBERS)
     return members
 
 
 def elements_of(value: Value, what: str) -> list[Raw]:
     if isinstance(value, Text) or first_byte(value) != _BRACKET:
         raise RecordError("invalid_record", f"{what} is not a JSON array")
-    return _open(value, _ARRAY)
+    return _decode_level(value, _ARRAY)
 
 
 def at(members: Members, pointer: Pointer) -> Value | None:
-    """What a pointer points at. It leads through strings that hold an object, too."""
+    """Returns the value at a pointer, which also leads through strings that hold an object."""
     if not pointer:
         return encode(members)
     value = members.get(pointer[0])
@@ -145,9 +145,8 @@ def at(members: Members, pointer: Pointer) -> Value | None:
             break
         if first_byte(value) == _BRACKET:
             elements = elements_of(value, "")
-            value = (
-                elements[int(key)] if _INDEX.fullmatch(key) and int(key) < len(elements) else None
-            )
+            is_there = _INDEX.fullmatch(key) and int(key) < len(elements)
+            value = elements[int(key)] if is_there else None
         else:
             try:
                 value = members_of(value, "").get(key)
@@ -175,20 +174,17 @@ def remove(members: Members, pointer: Pointer) -> None:
             del members[key]
 
 
-def _open(value: Raw, decoder: msgspec.json.Decoder[Decoded]) -> Decoded:
-    """One level of a valid container, which may hold a NaN."""
+def _decode_level(value: Raw, decoder: msgspec.json.Decoder[_Decoded]) -> _Decoded:
+    """Decodes one level of a valid container, which may hold a NaN."""
     try:
         with suppress(msgspec.DecodeError):
             return decoder.decode(value)
         tree = WHOLE.decode(bytes(value).decode())
         if isinstance(tree, dict):
-            return cast(Decoded, {key: encode(child) for key, child in tree.items()})
-        return cast(Decoded, list(map(encode, tree)))
+            return cast(_Decoded, {key: encode(child) for key, child in tree.items()})
+        return cast(_Decoded, list(map(encode, tree)))
     except RecursionError:
         raise too_deep("the record") from None
-
-
-_STRINGS = msgspec.json.Decoder(list[str])
 
 
 def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
@@ -198,21 +194,21 @@ def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:
             return values
         if set(map(type, values)) == {Raw}:
             with suppress(ValueError, RecursionError):
-                decoder, member = _following(pointer[1:])
+                decoder, member = _pointer_decoder(pointer[1:])
                 return list(map(member, map(decoder.decode, values)))
     return [at(members, pointer) for members in records]
 
 
 @cache
-def _following(pointer: Pointer) -> tuple[msgspec.json.Decoder[Any], Callable[[Any], Any]]:
-    """Returns a decoder that builds only the objects on the way, and what takes the last member."""
+def _pointer_decoder(pointer: Pointer) -> tuple[msgspec.json.Decoder[Any], Callable[[Any], Any]]:
+    """Returns a decoder that builds only the objects along a pointer, and the value's getter."""
     field: tuple[Any, ...] = ("member", Raw, None)
     for key in reversed(pointer):
         field = ("member", msgspec.defstruct("Step", [field], rename={"member": key}, gc=False))
     return msgspec.json.Decoder(field[1]), attrgetter(".".join(["member"] * len(pointer)))
 
 
-def all_names(values: list[Any]) -> list[str] | None:
+def short_strings(values: list[Any]) -> list[str] | None:
     """Returns the content of each value, if all are strings in JSON that fit an id or a label."""
     try:
         if max(map(len, values)) > MAX_NAME_BYTES:

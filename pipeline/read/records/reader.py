@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.read.layout import (
-    KINDS,
     NO_RANK,
+    RANK_KINDS,
     Feed,
     Layout,
     Rank,
@@ -22,20 +22,20 @@ from pipeline.read.layout import (
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records import raw
 from pipeline.read.records.addresses import Addresses
-from pipeline.read.records.flat import Columns, masked_unless_a_name, nested_entries
+from pipeline.read.records.flat import CsvColumns, mask_unless_a_name, nest_entries
 from pipeline.read.records.presets import PRESETS
-from pipeline.read.records.presets.preset import Preset, Refusals, Twin, twins_in
+from pipeline.read.records.presets.preset import Preset, Refusals, Twin, split_into_twins
 from pipeline.read.records.raw import EMPTY_OBJECT, Entries, Members, Value
 from pipeline.report.tables import SIDES
 from pipeline.support.errors import RecordError
 from pipeline.syntax import pointers
 from pipeline.syntax.pointers import Pointer
 
-_DEEPEST_SAMPLED = 4
+_MAX_SAMPLE_DEPTH = 4
 
 
 class Record(msgspec.Struct, gc=False):
-    """A good record with no id is numbered later, when its place in the file is known."""
+    """One record, taken apart. A good one with no id is numbered once its position is known."""
 
     doc_id: str | None = None
     target: Raw = EMPTY_OBJECT
@@ -50,45 +50,45 @@ class Record(msgspec.Struct, gc=False):
     refusals: Refusals | None = None
     target_cells: str | None = None
     observed_cells: str | None = None
-    """If that side is made of cells, which have no types: the decimal marks that they may have."""
+    """The decimal marks that a side's cells may have, if that side is made of untyped CSV cells."""
 
 
 class RecordReader:
     """Reads the records of one feed. What it notices on the way goes into `tally`."""
 
     def __init__(
-        self, layout: Layout, feed: Feed, tally: FeedTally, columns: Columns | None = None
+        self, layout: Layout, feed: Feed, tally: FeedTally, columns: CsvColumns | None = None
     ) -> None:
-        """With the `columns` of a CSV file, it is for that file alone."""
-        layout = columns.respelled(layout, feed) if columns else layout
+        """With the `columns` of a CSV file, the reader is for that file alone."""
+        layout = columns.match_case(layout, feed) if columns else layout
         self._tally, self._at = tally, Addresses(layout, feed)
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self._oldest, self._is_csv = oldest_allowed(layout), columns is not None
-        self._cells = {
+        self._decimal_marks = {
             f"{side}_cells": columns.decimal_marks
             for side, pointer in self._at.sides.items()
             if columns and not self._preset and columns.has_cells_at(pointer or (), layout.nest)
         }
         given = (*id_parts(layout), layout.target_id_at, layout.target_at, layout.observed_at)
         given_too = (layout.target_key, layout.latest_by, *layout.labels.values())
-        self._given = " ".join(filter(None, given + given_too))
+        self._given_pointers = " ".join(filter(None, given + given_too))
         self.wanted = wanted = self._at.wanted
-        self._known = None if wanted.others is None else wanted.others.union(wanted.sides)
+        self._known_fields = None if wanted.others is None else wanted.others.union(wanted.sides)
 
     def read(
         self, entry: Members | RecordError, file_stem: str | None = None, doc_id: str | None = None
     ) -> list[Record]:
-        """One record, or one for each document on a platform's page.
+        """Returns one record, or one for each document on a platform's page.
 
         `file_stem` is given for a record that is the only one in its file, and `doc_id` for one
-        that goes by its file's path or by its key.
+        whose id is its file's path or its key.
         """
         if isinstance(entry, RecordError):
             return [Record(doc_id, fault=entry)]
         if self._preset:
             self._count_page(entry, self._preset)
             own_id = self._id_in if doc_id is None else lambda _: doc_id
-            found = twins_in(entry, self._preset, own_id, file_stem)
+            found = split_into_twins(entry, self._preset, own_id, file_stem)
             return [self._fill(Record(name), thing, twin) for thing, name, twin in found]
         self._note_fields(entry)
         return [self._fill(Record(doc_id), entry, None)]
@@ -96,26 +96,26 @@ class RecordReader:
     def read_all(
         self, entries: Entries, file_stem: str | None = None, ids: Mapping[int, str] = {}
     ) -> tuple[Sequence[int], list[Record]]:
-        """Takes entries with their numbers, and by those any ids that they have from outside.
+        """Returns the records of numbered entries, and the number of each.
 
-        Returns the records, and beside them their numbers.
+        `ids` has the ids that come from a path or a key, by the entries' numbers.
         """
         clashes: dict[int, RecordError] = {}
         if separator := self.wanted.nest:
-            entries, clashes = nested_entries(entries, separator)
-        numbers, records = self._read_all(entries, file_stem, ids)
-        for name, marks in self._cells.items():
+            entries, clashes = nest_entries(entries, separator)
+        numbers, records = self._read_entries(entries, file_stem, ids)
+        for name, marks in self._decimal_marks.items():
             for record in records:
                 setattr(record, name, marks)
         for number, record in zip(numbers, records, strict=True) if clashes else ():
             record.fault = clashes.get(number, record.fault)
-        lacking = [record for record in records if record.doc_id is None]
-        self._tally.with_an_id += len(records) - len(lacking)
-        self._tally.without_an_id += sum(not record.fault for record in lacking)
+        without_id = [record for record in records if record.doc_id is None]
+        self._tally.with_an_id += len(records) - len(without_id)
+        self._tally.without_an_id += sum(not record.fault for record in without_id)
         return numbers, records
 
     def ids_from_keys(self, entries: Entries, keys: Mapping[int, str]) -> dict[int, str]:
-        """A member goes by its key, unless it has something where a flag says that its id is."""
+        """Returns the keys as ids, but not of records that have an id where a flag points."""
         at = self._at
         return {
             number: keys[number]
@@ -125,11 +125,11 @@ class RecordReader:
             and not (at.is_id_given and isinstance(entry, dict) and at.has_id(entry))
         }
 
-    def _read_all(
+    def _read_entries(
         self, entries: Entries, file_stem: str | None, ids: Mapping[int, str]
     ) -> tuple[Sequence[int], list[Record]]:
-        numbers, things = zip(*entries, strict=True) if entries else ((), ())
-        if not ids and (records := self._all_alike(things)) is not None:
+        numbers, contents = zip(*entries, strict=True) if entries else ((), ())
+        if not ids and (records := self._read_by_column(contents)) is not None:
             return numbers, records
         found = [
             (n, record)
@@ -138,37 +138,37 @@ class RecordReader:
         ]
         return [number for number, _ in found], [record for _, record in found]
 
-    def _all_alike(self, things: Sequence[Any]) -> list[Record] | None:
+    def _read_by_column(self, entries: Sequence[Any]) -> list[Record] | None:
         """Takes the ids and the sides a column at a time, if no record has anything unusual."""
         at = self._at
-        if self._preset or not at.id or set(map(type, things)) != {dict}:
+        if self._preset or not at.id or set(map(type, entries)) != {dict}:
             return None
         try:
-            strings = len(at.id) == 1 and raw.all_names(raw.at_each(things, at.id[0]))
-            ids: Sequence[str | None] = strings or [at.id_in(thing) for thing in things]
-            sides = {side: self._sides(pointer, things) for side, pointer in at.sides.items()}
+            strings = len(at.id) == 1 and raw.short_strings(raw.at_each(entries, at.id[0]))
+            ids: Sequence[str | None] = strings or [at.id_in(entry) for entry in entries]
+            sides = {side: self._sides(pointer, entries) for side, pointer in at.sides.items()}
         except RecordError:
             return None
         if None in ids or not all(map(raw.are_objects, sides.values())):
             return None
         if at.taken_out and not at.is_document:
-            sides = {side: list(map(self._less_taken_out, found)) for side, found in sides.items()}
+            sides = {side: list(map(self._remove_fields, found)) for side, found in sides.items()}
         records = list(map(Record, ids, *(sides.get(side, repeat(EMPTY_OBJECT)) for side in SIDES)))
         self._tally.flags_found.add(at.id_flag)
-        fields = dict.fromkeys(chain.from_iterable(things))
+        fields = dict.fromkeys(chain.from_iterable(entries))
         self._note_fields(fields)
-        is_plain = not at.has_details and at.options.isdisjoint(fields)
-        if not (is_plain and self._set_labels(records, things)):
-            for record, members in zip(records, things, strict=True):
+        is_plain = not at.has_key_or_rank and at.options.isdisjoint(fields)
+        if not (is_plain and self._set_labels(records, entries)):
+            for record, members in zip(records, entries, strict=True):
                 self._fill(record, members, None, has_sides=True)
         return records
 
-    def _set_labels(self, records: list[Record], things: Sequence[Members]) -> bool:
-        """Returns whether it could: every record has to have a string for every label."""
+    def _set_labels(self, records: list[Record], entries: Sequence[Members]) -> bool:
+        """Sets the labels if every record has a string for every label. Returns whether it did."""
         columns = []
         for name, pointer in self._at.labels:
             try:
-                values = raw.all_names(raw.at_each(things, pointer))
+                values = raw.short_strings(raw.at_each(entries, pointer))
             except RecordError:
                 return False
             if values is None:
@@ -178,27 +178,25 @@ class RecordReader:
             record.labels = labels
         return True
 
-    def _sides(self, pointer: Pointer | None, things: Sequence[Members]) -> list[Any]:
+    def _sides(self, pointer: Pointer | None, entries: Sequence[Members]) -> list[Any]:
         if pointer is not None:
-            return raw.at_each(things, pointer)
-        return [raw.without(thing, self._at.taken_out) for thing in things]
+            return raw.at_each(entries, pointer)
+        return [raw.without(entry, self._at.taken_out) for entry in entries]
 
-    def _less_taken_out(self, document: Raw) -> Raw:
-        members, pointers = raw.members_of(document, ""), self._at.taken_out
-        return (
-            raw.without(members, pointers) if any(p[0] in members for p in pointers) else document
-        )
+    def _remove_fields(self, document: Raw) -> Raw:
+        members, removed = raw.members_of(document, ""), self._at.taken_out
+        return raw.without(members, removed) if any(p[0] in members for p in removed) else document
 
     def _note_fields(self, fields: Collection[str]) -> None:
-        if self._known is not None and not self._known.issuperset(fields):
-            others = (key for key in fields if key not in self._known)
-            self._tally.fields_passed_over += self._quotable(others, fields)
+        if self._known_fields is not None and not self._known_fields.issuperset(fields):
+            others = (key for key in fields if key not in self._known_fields)
+            self._tally.fields_passed_over += self._mask_names(others, fields)
 
-    def _quotable(self, names: Iterable[str], fields: Collection[str]) -> Iterable[str]:
-        """Takes names or pointers from a record with these `fields`, for messages."""
+    def _mask_names(self, names: Iterable[str], fields: Collection[str]) -> Iterable[str]:
+        """Masks names from a CSV file's first row for messages, unless that row names the id."""
         if not self._is_csv or any(part and part[0] in fields for part in self._at.id):
             return names
-        return dict.fromkeys(masked_unless_a_name(name, self._given) for name in names)
+        return dict.fromkeys(mask_unless_a_name(name, self._given_pointers) for name in names)
 
     def _count_page(self, record: Members, preset: Preset) -> None:
         if preset.page in record:
@@ -217,7 +215,7 @@ class RecordReader:
         *,
         has_sides: bool = False,
     ) -> Record:
-        """The labels, the id and the rank come first, as they count for a bad record too."""
+        """Fills in a record. The labels, id and rank come first, as a reject needs them too."""
         at = self._at
         try:
             if at.labels:
@@ -227,17 +225,16 @@ class RecordReader:
                 record.doc_id = self._id_in(members)
             if at.latest_by is not None:
                 time = raw.at(members, at.latest_by)
-                self._note("--latest-by", members, is_found=not raw.is_absent(time))
+                self._note_flag("--latest-by", members, is_found=not raw.is_absent(time))
                 record.rank = self._rank(time)
             if len(record.labels) < len(at.labels):
-                self._sample(members)
+                self._sample_pointers(members)
                 for name, value in labels:
                     raw.require_short(value, f"the label {name}")
             if isinstance(twin, RecordError):
                 raise twin
-            if at.target_key is not None and not raw.is_absent(
-                key := raw.at(members, at.target_key)
-            ):
+            key = None if at.target_key is None else raw.at(members, at.target_key)
+            if key is not None and not raw.is_absent(key):
                 record.target_id = raw.id_text(key, "the target's id")
             if not at.options.isdisjoint(members):
                 options = {name: value for name, value in members.items() if name in at.options}
@@ -248,23 +245,23 @@ class RecordReader:
                 record.is_silent = raw.is_empty(record.observed)
                 if twin.refusals and at.sides["observed"] is None:
                     record.refusals = twin.refusals
-        except RecordError as fault:
-            record.fault = fault.bare()
+        except RecordError as error:
+            record.fault = error.bare()
         return record
 
     def _id_in(self, members: Members) -> str | None:
         doc_id = self._at.id_in(members)
-        self._note(self._at.id_flag, members, is_found=doc_id is not None)
+        self._note_flag(self._at.id_flag, members, is_found=doc_id is not None)
         return doc_id
 
-    def _note(self, flag: str, members: Members, *, is_found: bool) -> None:
+    def _note_flag(self, flag: str, members: Members, *, is_found: bool) -> None:
         (self._tally.flags_found if is_found else self._tally.flags_missed).add(flag)
         if not is_found:
-            self._sample(members)
+            self._sample_pointers(members)
 
-    def _sample(self, members: Members) -> None:
+    def _sample_pointers(self, members: Members) -> None:
         if not self._tally.scalars:
-            self._tally.scalars += self._quotable(_scalars_in(members), members)
+            self._tally.scalars += self._mask_names(_scalar_pointers(members), members)
 
     def _side(self, side: str, pointer: Pointer | None, members: Members, twin: Twin | None) -> Raw:
         if pointer is not None:
@@ -279,7 +276,7 @@ class RecordReader:
             where = pointers.show(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
         document = raw.as_object(value, f"the {side} side")
-        return self._less_taken_out(document) if self._at.taken_out else document
+        return self._remove_fields(document) if self._at.taken_out else document
 
     def _rank(self, value: Value | None) -> Rank:
         if value is None or raw.is_absent(value):
@@ -291,20 +288,20 @@ class RecordReader:
         if rank is None:
             found = "neither a number nor a timestamp"
         elif self._oldest and rank[0] != self._oldest[0]:
-            found = f"a {KINDS[rank[0]]}, so --not-before must be one too"
+            found = f"a {RANK_KINDS[rank[0]]}, so --not-before must be one too"
         else:
             return rank
         raise RecordError("invalid_record", f"--latest-by finds {found}")
 
 
-def _scalars_in(members: Members) -> Iterator[str]:
+def _scalar_pointers(members: Members) -> Iterator[str]:
     """Yields pointers to all that is no object, level by level."""
-    waiting: deque[tuple[Pointer, Members]] = deque([((), members)])
-    while waiting:
-        pointer, inner = waiting.popleft()
+    queue: deque[tuple[Pointer, Members]] = deque([((), members)])
+    while queue:
+        pointer, inner = queue.popleft()
         for name, value in inner.items():
             if not raw.is_object(value):
                 yield pointers.show((*pointer, name))
-            elif len(pointer) < _DEEPEST_SAMPLED:
+            elif len(pointer) < _MAX_SAMPLE_DEPTH:
                 with suppress(RecordError):
-                    waiting.append(((*pointer, name), raw.members_of(value, "")))
+                    queue.append(((*pointer, name), raw.members_of(value, "")))

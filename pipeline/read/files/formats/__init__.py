@@ -12,4 +12,4 @@ FORMATS: dict[str, Format] = {
 FORMAT_FLAG = f"--format {'|'.join(FORMATS)}"
 
 DEFAULT_FORMAT = FORMATS["jsonl"]
-"""For a file that is meant as input, and whose name does not tell."""
+"""The format of a file that is meant as input, but whose name gives no format."""

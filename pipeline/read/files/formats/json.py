@@ -1,18 +1,15 @@
-r"""Finds the records in JSON text by its brackets, a block at a time, and gives each one a line.
+r"""Reads JSON Lines, and `.json` files: one record, an array or envelope, or records end to end.
 
-Only white space and the gaps between records change. The parser says whether a record is valid.
+All of these become one record a line. Records are found by their brackets, a block at a time. Only
+white space and the gaps between records change, and the parser says whether a record is valid.
 
 >>> b"".join(as_lines(iter([b'[{"a":\n"},', b'{"}, {"b": 2}]'])))
 b'{"a":\r"},{"}\n {"b": 2}\n'
 >>> b"".join(as_lines(iter([b'{"n": 2, "hosts": {"a": {}, "b": {}}}']), Envelope(("hosts",))))
 b'"a": {}\n "b": {}\n'
 
-A `.json` file: one record, an array or envelope of them, records end to end, or JSONL.
-
-Where brackets alone part the records, a lost bracket or quote can make one piece of several. So a
-damaged piece is a reject only if it shows no sign of another record. Otherwise the run fails.
-
-JSON Lines: one record a line.
+Where brackets alone separate the records, a lost bracket or quote can merge several into one line.
+So a damaged line is a reject only if it shows no sign of another record. Otherwise the run fails.
 """
 
 import io
@@ -31,14 +28,15 @@ from pipeline.engine import lexer
 from pipeline.engine.arrays import Bytes, Ints
 from pipeline.read.files.units import (
     NO_RECORDS,
+    NOT_ONE_RECORD,
     Chunk,
     Format,
     InputFile,
     Slice,
-    chunk_of_lines,
     evenly,
-    one_record,
+    parse_lines,
     read_blocks,
+    read_whole_text,
     whole_lines,
 )
 from pipeline.read.layout import Envelope
@@ -51,163 +49,16 @@ NO_RECORDS_LINE = b"no records\n"
 """Stands for a value that has nothing where its records should be."""
 
 _NEWLINE, _COMMA, _ARRAY = b"\n,["
-_CLOSES = dict(zip(b"]}", b"[{", strict=True))
+_OPENING_OF = dict(zip(b"]}", b"[{", strict=True))
 _KEY = re.compile(rb'\s*+("(?:[^"\\]++|\\.)*+")\s*+:')
-
-
-class UnbalancedError(Exception):
-    """A bracket or a quote has no partner, so the records after it cannot be told apart."""
-
-
-class _Block(NamedTuple):
-    text: Bytes
-    """With CR for LF: that is white space too, and just as wrong inside a string."""
-    marks: Ints
-    """The positions of the brackets and commas that are in no string."""
-    steps: Ints
-    """For each mark: 1 if it opens, -1 if it closes, and 0 for a comma."""
-    depths: Ints
-    """How many brackets are open after each mark."""
-
-
-def as_lines(blocks: Iterator[bytes], envelope: Envelope | None = None) -> Iterator[bytes]:
-    """With no envelope, the text is an array of records, or records one after another."""
-    stripped = (block.removeprefix(BOM_UTF8) for block in blocks)
-    first = next(dropwhile(lambda block: not block.strip(), stripped), b"")
-    marked, is_array = _marked(chain([first], blocks)), first.lstrip().startswith(b"[")
-    if envelope or is_array:
-        yield from _Unwrapper(envelope or Envelope(()), is_array=is_array).lines(marked)
-        return
-    for text, marks, steps, depths in marked:
-        yield np.insert(text, marks[(steps < 0) & (depths == 0)] + 1, _NEWLINE).tobytes()
-
-
-def without_keys(lines: bytes) -> tuple[dict[int, str], bytes]:
-    """Takes the keys off the lines that were members of an object. Returns them by line number."""
-    keys, values = {}, []
-    for number, line in enumerate(io.BytesIO(lines), start=1):
-        if key := _KEY.match(line):
-            with suppress(ValueError):
-                keys[number] = msgspec.json.decode(key[1])
-                # With no value after it, it must not pass for a blank line.
-                line = line if line[key.end() :].isspace() else line[key.end() :]
-        values.append(line)
-    return keys, b"".join(values) if keys else lines
-
-
-def _marked(blocks: Iterator[bytes]) -> Iterator[_Block]:
-    depth, context = 0, b""
-    for block in filter(None, blocks):
-        # The context reopens a string or an escape that the block before left open,
-        # and the two last bytes show whether this one does.
-        padded = np.frombuffer(context + block.replace(b"\n", b"\r") + b'" ', np.uint8)
-        quotes, backslash = lexer.masks(padded, lexer.is_quote, lexer.is_backslash)
-        in_string = lexer.strings(quotes, lexer.positions(backslash))
-        is_inside = np.unpackbits(in_string, count=len(padded)).view(np.bool_)
-        text, is_outside = padded[len(context) : -2], ~is_inside[len(context) : -2]
-        context = (b'"\\' if is_inside[-1] else b'"') if is_inside[-3] else b""
-        # Setting this bit turns square brackets into braces.
-        opens, closes = ((text | 0x20) == brace for brace in b"{}")
-        marks = np.flatnonzero((opens | closes | (text == _COMMA)) & is_outside)
-        steps = opens[marks].view(np.int8) - closes[marks].view(np.int8)
-        depths = depth + np.cumsum(steps)
-        depth = int(depths[-1]) if len(depths) else depth
-        yield _Block(text, marks, steps, depths)
-
-
-@dataclass
-class _Container:
-    bracket: int
-    is_on_the_way: bool
-    commas: int = 0
-
-
-class _Unwrapper:
-    """Python looks at the few marks of the envelope. Those within its records are left to NumPy."""
-
-    def __init__(self, envelope: Envelope, *, is_array: bool) -> None:
-        self._envelope = envelope
-        self._top = int(is_array and envelope.is_in_each_element)
-        """How many brackets are open between two envelopes."""
-        self._inner = self._top + len(envelope.pointer) + 1
-        """How many are open between two records."""
-        self._open: list[_Container] = []
-        self._gap = b""
-        """The text since the last mark, which before a bracket is its key."""
-        self._unfit: bytearray | None = None
-        """The envelope so far, until its records are found."""
-
-    def lines(self, blocks: Iterator[_Block]) -> Iterator[bytes]:
-        for block in blocks:
-            pieces: list[bytes] = []
-            try:
-                pieces.extend(self._pieces(block))
-            finally:
-                # The records before a fault show where it is.
-                yield b"".join(pieces)
-        if self._open:
-            raise UnbalancedError
-        yield self._stray_text()
-
-    def _pieces(self, block: _Block) -> Iterator[bytes]:
-        text, parted = block.text.tobytes(), block.text.copy()
-        parted[block.marks[(block.steps == 0) & (block.depths == self._inner)]] = _NEWLINE
-        start = 0
-        for stop in [*block.marks[block.depths - (block.steps > 0) < self._inner].tolist(), None]:
-            if len(self._open) == self._inner and self._open[-1].is_on_the_way:
-                yield parted[start:stop].tobytes() + (b"" if stop is None else b"\n")
-            else:
-                self._gap = (self._gap + text[start:stop]).lstrip()[: 2 * MAX_PATH_BYTES]
-            end = len(text) if stop is None else stop + 1
-            if self._unfit is not None and len(self._unfit) <= MAX_RECORD_BYTES:
-                self._unfit += text[start:end]
-            if stop is not None:
-                yield from self._take(text[stop])
-            start = end
-
-    def _take(self, mark: int) -> Iterator[bytes]:
-        if len(self._open) <= self._top:
-            yield self._stray_text()
-        gap, self._gap = self._gap, b""
-        if mark in _CLOSES:
-            if not self._open or self._open.pop().bracket != _CLOSES[mark]:
-                raise UnbalancedError
-            if len(self._open) == self._top and self._unfit is not None:
-                yield bytes(self._unfit) + b"\n" if self._envelope.is_optional else NO_RECORDS_LINE
-                self._unfit = None
-        elif mark != _COMMA:
-            if len(self._open) == self._top:
-                self._unfit = bytearray([mark])
-            self._open.append(_Container(mark, self._leads_on(gap)))
-            if len(self._open) == self._inner and self._open[-1].is_on_the_way:
-                self._unfit = None
-        elif self._open:
-            self._open[-1].commas += 1
-
-    def _stray_text(self) -> bytes:
-        """Text between two values is a bad record. With a quote, it may be the rest of many."""
-        if b'"' in self._gap:
-            raise UnbalancedError
-        return self._gap and self._gap + b"\n"
-
-    def _leads_on(self, gap: bytes) -> bool:
-        """Whether the container that opens after this gap is the next on the way to the records."""
-        if len(self._open) <= self._top:
-            return True
-        parent, step = self._open[-1], self._envelope.pointer[len(self._open) - self._top - 1]
-        if parent.bracket == _ARRAY:
-            return parent.is_on_the_way and str(parent.commas) == step
-        return parent.is_on_the_way and without_keys(gap + b"{}")[0].get(1) == step
-
-
-_LINES_LOOKED_AT = 16
+_HEAD_LINES = 16
 _STARTS_AN_ARRAY = re.compile(rb"\s*\[\s*(\{|$)")
 _TWO_INDENTED_LINES = re.compile(rb"\n[ \t]+\S.*\n[ \t]+\S")
 _FIRST_KEY = rb'\{\s*"[^"\\]*"\s*:'
 _RECORD_AFTER_RECORD = re.compile(rb"\}[ \t\r]*" + _FIRST_KEY)
 _OBJECT_OUT_OF_PLACE = re.compile(rb"[^\s:\[,]\s*+" + _FIRST_KEY)
-# In what `as_lines` yields, a record's own line breaks are carriage returns.
 _INDENTED_OPENING = re.compile(rb'\{\r+[ \t]+"')
+"""In what `as_lines` yields, a record's own line breaks are carriage returns."""
 
 
 class Json(Format):
@@ -218,28 +69,45 @@ class Json(Format):
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
         file, blocks = slice_.file, read_blocks(slice_)
         if file.envelope:
-            return _guarded(file, as_lines(blocks, file.envelope), _may_hide_a_record)
+            return _parse_chunks(file, as_lines(blocks, file.envelope), _may_hide_a_record)
         head, blocks = _look_ahead(blocks)
         if _is_jsonl(head):
-            lines = map(_one_record_a_line, whole_lines(blocks))
-            return _guarded(file, lines, lambda line: bool(_RECORD_AFTER_RECORD.search(line)))
-        return _guarded(file, as_lines(blocks), _may_hide_a_record)
+            lines = map(_split_joined_records, whole_lines(blocks))
+            return _parse_chunks(file, lines, lambda line: bool(_RECORD_AFTER_RECORD.search(line)))
+        return _parse_chunks(file, as_lines(blocks), _may_hide_a_record)
 
     def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
-        return one_record(file)
+        if not (text := read_whole_text(file)).strip():
+            raise NOT_ONE_RECORD.bare()
+        return parse_record(text)
 
 
-def _guarded(
+class JsonLines(Json):
+    name = "jsonl"
+    extensions = ("jsonl", "ndjson")
+
+    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+        if slice_.file.envelope:
+            return super().read(slice_, wanted)
+        blocks = whole_lines(read_blocks(slice_))
+        return (parse_lines(block, is_piped=slice_.file.is_piped) for block in blocks)
+
+    def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
+        return [0] if file.codec else evenly(file.size, count)
+
+
+def _parse_chunks(
     file: InputFile, lines: Iterator[bytes], may_hide_a_record: Callable[[bytes], bool]
 ) -> Iterator[Chunk]:
+    """Parses one record a line, and fails if a damaged line may hold more than one."""
     read, first_damaged = 0, None
     try:
         for block in whole_lines(lines):
-            keys, block = without_keys(block) if file.envelope else ({}, block)
-            chunk = chunk_of_lines(block, is_piped=file.is_piped)
+            keys, block = _split_off_keys(block) if file.envelope else ({}, block)
+            chunk = parse_lines(block, is_piped=file.is_piped)
             texts: list[bytes] = []
-            for index, (number, fault) in enumerate(chunk.entries):
-                if not isinstance(fault, RecordError):
+            for index, (number, error) in enumerate(chunk.entries):
+                if not isinstance(error, RecordError):
                     continue
                 texts = texts or io.BytesIO(block).readlines()
                 first_damaged = first_damaged or read + number
@@ -248,11 +116,11 @@ def _guarded(
                 elif may_hide_a_record(texts[number - 1]):
                     raise OSError(
                         f"from record {read + number} on, its records cannot be told apart:"
-                        f" {fault.message}"
+                        f" {error.message}"
                     )
             read += chunk.length
             yield chunk._replace(keys=keys)
-    except UnbalancedError:
+    except _UnbalancedError:
         raise OSError(
             "its JSON is cut short, or a quote or a bracket in it has no partner,"
             f" at record {first_damaged or read + 1}"
@@ -266,13 +134,13 @@ def _look_ahead(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     for block in blocks:
         first.append(block)
         size, lines = size + len(block), lines + block.count(b"\n")
-        if lines >= _LINES_LOOKED_AT or size > 2 * MAX_RECORD_BYTES:
+        if lines >= _HEAD_LINES or size > 2 * MAX_RECORD_BYTES:
             break
     return b"".join(first).removeprefix(BOM_UTF8), chain(first, blocks)
 
 
 def _is_jsonl(head: bytes) -> bool:
-    r"""Spark and Athena write JSONL and call it `.json`. Its first lines may be damaged.
+    r"""Whether a `.json` file is JSONL, as from Spark or Athena. Its first lines may be damaged.
 
     >>> _is_jsonl(b'{"a": \n{"b": 1}\n{"c": 1}'), _is_jsonl(b'{"a": \n{"b": 1}\n}')
     (True, False)
@@ -291,8 +159,8 @@ def _is_jsonl(head: bytes) -> bool:
     return False
 
 
-def _one_record_a_line(block: bytes) -> bytes:
-    """Firehose ends some records with a line break and others with nothing, as they were sent."""
+def _split_joined_records(block: bytes) -> bytes:
+    """Splits lines that hold several records, as Firehose ends only some records with a break."""
     if not _RECORD_AFTER_RECORD.search(block):
         return block
     lines = []
@@ -331,15 +199,156 @@ def _is_record(line: bytes) -> bool:
     return True
 
 
-class JsonLines(Json):
-    name = "jsonl"
-    extensions = ("jsonl", "ndjson")
+class _UnbalancedError(Exception):
+    """A bracket or a quote has no partner, so the records after it cannot be told apart."""
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
-        if slice_.file.envelope:
-            return super().read(slice_, wanted)
-        blocks = whole_lines(read_blocks(slice_))
-        return (chunk_of_lines(block, is_piped=slice_.file.is_piped) for block in blocks)
 
-    def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
-        return [0] if file.codec else evenly(file.size, count)
+class _MarkedBlock(NamedTuple):
+    text: Bytes
+    """The block with CR for each LF. A CR is also white space, and as wrong in a string."""
+    marks: Ints
+    """The positions of the brackets and commas that are in no string."""
+    steps: Ints
+    """For each mark: 1 if it opens, -1 if it closes, and 0 for a comma."""
+    depths: Ints
+    """How many brackets are open after each mark."""
+
+
+def as_lines(blocks: Iterator[bytes], envelope: Envelope | None = None) -> Iterator[bytes]:
+    """Gives each record a line. With no envelope, the text is an array, or records end to end."""
+    stripped = (block.removeprefix(BOM_UTF8) for block in blocks)
+    first = next(dropwhile(lambda block: not block.strip(), stripped), b"")
+    marked, is_array = _find_marks(chain([first], blocks)), first.lstrip().startswith(b"[")
+    if envelope or is_array:
+        yield from _Unwrapper(envelope or Envelope(()), is_array=is_array).lines(marked)
+        return
+    for text, marks, steps, depths in marked:
+        yield np.insert(text, marks[(steps < 0) & (depths == 0)] + 1, _NEWLINE).tobytes()
+
+
+def _split_off_keys(lines: bytes) -> tuple[dict[int, str], bytes]:
+    """Takes the keys off the lines that were members of an object. Returns them by line number."""
+    keys, values = {}, []
+    for number, line in enumerate(io.BytesIO(lines), start=1):
+        if key := _KEY.match(line):
+            with suppress(ValueError):
+                keys[number] = msgspec.json.decode(key[1])
+                # With no value after it, it must not pass for a blank line.
+                line = line if line[key.end() :].isspace() else line[key.end() :]
+        values.append(line)
+    return keys, b"".join(values) if keys else lines
+
+
+def _find_marks(blocks: Iterator[bytes]) -> Iterator[_MarkedBlock]:
+    depth, context = 0, b""
+    for block in filter(None, blocks):
+        # The context reopens a string or an escape that the block before left open,
+        # and the two last bytes show whether this one does.
+        padded = np.frombuffer(context + block.replace(b"\n", b"\r") + b'" ', np.uint8)
+        quotes, backslash = lexer.masks(padded, lexer.is_quote, lexer.is_backslash)
+        in_string = lexer.strings(quotes, lexer.positions(backslash))
+        is_inside = np.unpackbits(in_string, count=len(padded)).view(np.bool_)
+        text, is_outside = padded[len(context) : -2], ~is_inside[len(context) : -2]
+        context = (b'"\\' if is_inside[-1] else b'"') if is_inside[-3] else b""
+        # Setting this bit turns square brackets into braces.
+        opens, closes = ((text | 0x20) == brace for brace in b"{}")
+        marks = np.flatnonzero((opens | closes | (text == _COMMA)) & is_outside)
+        steps = opens[marks].view(np.int8) - closes[marks].view(np.int8)
+        depths = depth + np.cumsum(steps)
+        depth = int(depths[-1]) if len(depths) else depth
+        yield _MarkedBlock(text, marks, steps, depths)
+
+
+@dataclass
+class _Container:
+    bracket: int
+    leads_to_records: bool
+    commas: int = 0
+
+
+class _Unwrapper:
+    """Cuts the records out of an envelope. Python walks its few marks, and NumPy the rest."""
+
+    def __init__(self, envelope: Envelope, *, is_array: bool) -> None:
+        self._envelope = envelope
+        self._envelope_depth = int(is_array and envelope.is_in_each_element)
+        """How many brackets are open between two envelopes."""
+        self._record_depth = self._envelope_depth + len(envelope.pointer) + 1
+        """How many brackets are open between two records."""
+        self._open: list[_Container] = []
+        self._gap = b""
+        """The text since the last mark. Before an opening bracket, this is the container's key."""
+        self._envelope_text: bytearray | None = None
+        """The envelope's text so far. It is dropped once the envelope's records are found."""
+
+    def lines(self, blocks: Iterator[_MarkedBlock]) -> Iterator[bytes]:
+        for block in blocks:
+            pieces: list[bytes] = []
+            try:
+                pieces.extend(self._pieces(block))
+            finally:
+                # The records before an error are yielded too, as their count shows where it is.
+                yield b"".join(pieces)
+        if self._open:
+            raise _UnbalancedError
+        yield self._stray_text()
+
+    def _pieces(self, block: _MarkedBlock) -> Iterator[bytes]:
+        text, separated = block.text.tobytes(), block.text.copy()
+        separated[block.marks[(block.steps == 0) & (block.depths == self._record_depth)]] = _NEWLINE
+        start = 0
+        for stop in [
+            *block.marks[block.depths - (block.steps > 0) < self._record_depth].tolist(),
+            None,
+        ]:
+            if len(self._open) == self._record_depth and self._open[-1].leads_to_records:
+                yield separated[start:stop].tobytes() + (b"" if stop is None else b"\n")
+            else:
+                self._gap = (self._gap + text[start:stop]).lstrip()[: 2 * MAX_PATH_BYTES]
+            end = len(text) if stop is None else stop + 1
+            if self._envelope_text is not None and len(self._envelope_text) <= MAX_RECORD_BYTES:
+                self._envelope_text += text[start:end]
+            if stop is not None:
+                yield from self._handle_mark(text[stop])
+            start = end
+
+    def _handle_mark(self, mark: int) -> Iterator[bytes]:
+        if len(self._open) <= self._envelope_depth:
+            yield self._stray_text()
+        gap, self._gap = self._gap, b""
+        if mark in _OPENING_OF:
+            if not self._open or self._open.pop().bracket != _OPENING_OF[mark]:
+                raise _UnbalancedError
+            if len(self._open) == self._envelope_depth and self._envelope_text is not None:
+                yield (
+                    bytes(self._envelope_text) + b"\n"
+                    if self._envelope.is_optional
+                    else NO_RECORDS_LINE
+                )
+                self._envelope_text = None
+        elif mark != _COMMA:
+            if len(self._open) == self._envelope_depth:
+                self._envelope_text = bytearray([mark])
+            self._open.append(_Container(mark, self._leads_to_records(gap)))
+            if len(self._open) == self._record_depth and self._open[-1].leads_to_records:
+                self._envelope_text = None
+        elif self._open:
+            self._open[-1].commas += 1
+
+    def _stray_text(self) -> bytes:
+        """Returns text between two values as a bad record. With a quote, it may be many records."""
+        if b'"' in self._gap:
+            raise _UnbalancedError
+        return self._gap and self._gap + b"\n"
+
+    def _leads_to_records(self, gap: bytes) -> bool:
+        """Whether the container that opens after this gap is the next on the way to the records."""
+        if len(self._open) <= self._envelope_depth:
+            return True
+        parent, step = (
+            self._open[-1],
+            self._envelope.pointer[len(self._open) - self._envelope_depth - 1],
+        )
+        if parent.bracket == _ARRAY:
+            return parent.leads_to_records and str(parent.commas) == step
+        return parent.leads_to_records and _split_off_keys(gap + b"{}")[0].get(1) == step

@@ -1,4 +1,4 @@
-"""Parquet files, a bounded number of rows at a time."""
+"""Reads Parquet files, a bounded number of rows at a time."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
@@ -13,21 +13,23 @@ import pyarrow.parquet as pq
 
 from pipeline.engine.columns import is_shredded, with_shredded_read
 from pipeline.read.files.streams import (
-    chunks_of,
+    chunk_bytes,
     decoded_size,
-    dictionaries,
-    usual_bytes,
-    with_children,
+    dictionary_columns,
+    map_children,
+    to_chunks,
 )
 from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, evenly
 from pipeline.read.records.addresses import Wanted
 from pipeline.support.errors import UsageError
 
-_FIRST_ROWS, _ROWS_A_READ = 16, 128
-_FEWEST_ROWS_KEPT_IN_ARROW = 1000
+_FIRST_ROWS, _ROWS_PER_READ = 16, 128
+_MIN_ROWS_KEPT_IN_ARROW = 1000
 """The rows of smaller files go through JSON text, in which many files can share one batch."""
-_READERS_OF_A_ROW_GROUP = 4
-"""Each has to decode all the rows before its own, so more would gain little."""
+_MIN_ROWS_PER_COLUMN, _DICTIONARY_ENTRIES_PER_ROW = 4, 8
+"""Each read has a cost for every column and dictionary entry, so it takes enough rows to pay."""
+_MAX_READERS_PER_ROW_GROUP = 4
+"""Each reader has to decode all the rows before its own, so more readers would gain little."""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _NANOSECOND_RANGE_IN_MS = 2**63 // 10**6
 _YEAR_10000_IN_MS = 253_402_300_800_000
@@ -40,33 +42,35 @@ class Parquet(Format):
 
     def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
         source = str(slice_.file.location)
-        with _opened(slice_.file) as (stream, metadata):
+        with _open_with_metadata(slice_.file) as (stream, metadata):
             starts = _row_group_starts(metadata)
             rows = range(starts[-1])[slice_.start : slice_.stop]
             if not rows:
                 return
             groups = range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop))
-            unit = int96_unit(_open(stream, metadata, "ms"), groups, source)
-            file = _open(stream, metadata, unit)
-            in_utc = int96_in_utc(file)
-            pieces = _within(_reads(file, groups), rows.start - starts[groups[0]], len(rows))
-            pieces = (_with_partitions(in_utc(piece), slice_.file) for piece in pieces)
-            if shredded := _shredded(file.schema_arrow, wanted):
-                pieces = with_shredded_read(pieces, shredded, slice_.file.location, rows)
-            keep_in_arrow = starts[-1] >= _FEWEST_ROWS_KEPT_IN_ARROW
-            yield from chunks_of(pieces, wanted, source, keep_in_arrow=keep_in_arrow)
+            unit = _int96_unit(_parquet_file(stream, metadata, "ms"), groups, source)
+            file = _parquet_file(stream, metadata, unit)
+            to_utc = _int96_converter(file)
+            batches = _slice_batches(
+                _read_batches(file, groups), rows.start - starts[groups[0]], len(rows)
+            )
+            batches = (_with_partitions(to_utc(batch), slice_.file) for batch in batches)
+            if shredded := _shredded_columns(file.schema_arrow, wanted):
+                batches = with_shredded_read(batches, shredded, slice_.file.location, rows)
+            keep_in_arrow = starts[-1] >= _MIN_ROWS_KEPT_IN_ARROW
+            yield from to_chunks(batches, wanted, source, keep_in_arrow=keep_in_arrow)
 
     def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
-        with _opened(file) as (_, metadata):
+        with _open_with_metadata(file) as (_, metadata):
             *starts, rows = _row_group_starts(metadata)
-        readers = min(count, workers, _READERS_OF_A_ROW_GROUP)
+        readers = min(count, workers, _MAX_READERS_PER_ROW_GROUP)
         if len(starts) < readers:
             return evenly(rows, readers)
         return [starts[group] for group in evenly(len(starts), count)]
 
 
 @contextmanager
-def _opened(file: InputFile) -> Iterator[tuple[BinaryIO, pq.FileMetaData]]:
+def _open_with_metadata(file: InputFile) -> Iterator[tuple[BinaryIO, pq.FileMetaData]]:
     with file.location.open(read_ahead=False) as stream:
         try:
             yield stream, pq.read_metadata(stream)
@@ -94,7 +98,7 @@ def _with_partitions(batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
     return batch
 
 
-def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.ParquetFile:
+def _parquet_file(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
         metadata=metadata,
@@ -106,12 +110,14 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) -> pq.Pa
     )
 
 
-def _shredded(schema: pa.Schema, wanted: Wanted) -> list[int]:
+def _shredded_columns(schema: pa.Schema, wanted: Wanted) -> list[int]:
     fields = enumerate(schema)
     return [index for index, field in fields if is_shredded(field.type) and wanted.has(field.name)]
 
 
-def _within(reads: Iterator[pa.RecordBatch], skip: int, count: int) -> Iterator[pa.RecordBatch]:
+def _slice_batches(
+    reads: Iterator[pa.RecordBatch], skip: int, count: int
+) -> Iterator[pa.RecordBatch]:
     for read in reads:
         yield (wanted := read.slice(min(skip, len(read)), count))
         skip, count = max(skip - len(read), 0), count - len(wanted)
@@ -119,19 +125,19 @@ def _within(reads: Iterator[pa.RecordBatch], skip: int, count: int) -> Iterator[
             return
 
 
-def _reads(file: pq.ParquetFile, groups: range) -> Iterator[pa.RecordBatch]:
-    """Only decoding shows how large a row is, so each read has few rows, however small the last."""
-    most_bytes = usual_bytes(file.schema_arrow)
+def _read_batches(file: pq.ParquetFile, groups: range) -> Iterator[pa.RecordBatch]:
+    """Yields small batches, even after small rows, as only decoding shows how large a row is."""
+    max_bytes = chunk_bytes(file.schema_arrow)
     for read in file.iter_batches(_FIRST_ROWS, groups, use_threads=False):
-        fitting = most_bytes * len(read) // max(decoded_size(read), 1)
-        # Each read costs something for every column, and for every word of a dictionary.
-        words = sum(len(column.dictionary) for column in dictionaries(read))
-        worthwhile = max(_ROWS_A_READ, 4 * file.metadata.num_columns, words // 8)
+        fitting = max_bytes * len(read) // max(decoded_size(read), 1)
+        entries = sum(len(column.dictionary) for column in dictionary_columns(read))
+        for_columns = _MIN_ROWS_PER_COLUMN * file.metadata.num_columns
+        worthwhile = max(_ROWS_PER_READ, for_columns, entries // _DICTIONARY_ENTRIES_PER_ROW)
         file.reader.set_batch_size(max(min(fitting, worthwhile, BATCH_RECORDS), 1))
         yield read
 
 
-def int96_in_utc(file: pq.ParquetFile) -> Callable[[pa.RecordBatch], pa.RecordBatch]:
+def _int96_converter(file: pq.ParquetFile) -> Callable[[pa.RecordBatch], pa.RecordBatch]:
     """Returns a function that puts a batch's INT96 times in UTC.
 
     They are the legacy timestamps that Spark writes by default, and Arrow reads them with no zone.
@@ -140,23 +146,25 @@ def int96_in_utc(file: pq.ParquetFile) -> Callable[[pa.RecordBatch], pa.RecordBa
     if not any(is_int96):
         return lambda batch: batch
 
-    def in_utc(batch: pa.RecordBatch) -> pa.RecordBatch:
+    def to_utc(batch: pa.RecordBatch) -> pa.RecordBatch:
         leaves = iter(is_int96)
-        return pa.record_batch([_zoned(one, leaves) for one in batch.columns], batch.schema.names)
+        return pa.record_batch(
+            [_mark_as_utc(one, leaves) for one in batch.columns], batch.schema.names
+        )
 
-    return in_utc
+    return to_utc
 
 
-def _zoned(array: pa.Array, is_int96: Iterator[bool]) -> pa.Array:
-    """Takes one flag for each leaf of the array's type, as Parquet has one column for each."""
+def _mark_as_utc(array: pa.Array, is_int96: Iterator[bool]) -> pa.Array:
+    """Marks INT96 times as UTC. `is_int96` has a flag for each leaf type, or Parquet column."""
     stored = array.storage if isinstance(array, pa.ExtensionArray) else array
     if stored.type.num_fields:
-        return with_children(stored, lambda child: _zoned(child, is_int96))
+        return map_children(stored, lambda child: _mark_as_utc(child, is_int96))
     return array.cast(pa.timestamp(stored.type.unit, "UTC")) if next(is_int96) else array
 
 
-def int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:
-    """Read as nanoseconds, Spark's 9999-12-31 would silently wrap round into another century."""
+def _int96_unit(in_milliseconds: pq.ParquetFile, groups: range, source: str) -> str:
+    """Picks the unit for INT96 times. In nanoseconds, Spark's 9999-12-31 silently overflows."""
     legacy = [column.path for column in in_milliseconds.schema if column.physical_type == "INT96"]
     unit = "ns"
     for batch in in_milliseconds.iter_batches(row_groups=groups, columns=legacy) if legacy else ():

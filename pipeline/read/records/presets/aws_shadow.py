@@ -1,14 +1,7 @@
 """AWS IoT: shadows, the messages of `/update/documents`, and things from `search-index`."""
 
 from pipeline.read.records.presets.preset import Preset, Twin, refuse_error_body
-from pipeline.read.records.raw import (
-    Members,
-    Value,
-    id_text,
-    is_absent,
-    is_object,
-    members_of,
-)
+from pipeline.read.records.raw import Members, Value, id_text, is_absent, is_object, members_of
 from pipeline.support.errors import RecordError
 from pipeline.syntax.json_text import encode
 from pipeline.syntax.values import MAX_DEPTH
@@ -38,7 +31,7 @@ def _twins(thing: Members) -> list[Twin]:
 
 
 def _twin(shadow: Members, suffix: str) -> Twin:
-    """The index leaves out the `state` around the two sides."""
+    """Returns a shadow's two sides. `search-index` leaves out the `state` around them."""
     refuse_error_body(shadow, _BODIES)
     state = members_of(shadow["state"], "state") if "state" in shadow else shadow
     if "state" in shadow and state and state.keys().isdisjoint(("desired", "reported")):
@@ -50,7 +43,7 @@ def _twin(shadow: Members, suffix: str) -> Twin:
 
 
 def _without_deleted(members: Members, depth: int) -> Members:
-    """A null deletes a desired member, and with it an object that held nothing else."""
+    """Drops desired members that are null, and objects that held nothing else, as AWS does."""
     kept: dict[str, Value] = {}
     for key, value in members.items():
         if is_object(value) and b"null" in bytes(value) and depth <= MAX_DEPTH:

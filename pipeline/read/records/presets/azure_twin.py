@@ -1,6 +1,6 @@
-"""Azure IoT Edge, whose two system modules do not report what they were asked in the same words.
+"""Azure IoT Hub: the bulk export `devices.txt`, twins, and query results.
 
-Azure IoT Hub: the bulk export `devices.txt`, twins, and query results.
+IoT Edge's two system modules report their settings in another form, so their sides are aligned.
 """
 
 import re
@@ -15,6 +15,11 @@ from pipeline.syntax import pointers
 from pipeline.syntax.json_text import encode
 from pipeline.syntax.pointers import Pointer
 
+_BOOKKEEPING = frozenset({"$metadata", "$version"})
+_ACKNOWLEDGEMENT = frozenset({"value", "ac", "av"})
+"""The members with which a device answers a desired value. `ac` is its status code."""
+_REFUSAL_CODE = re.compile(r"[4-9][0-9]{2}|[1-9][0-9]{3,8}")
+_MAX_DEPTH = 10
 _NOT_COMPARABLE: dict[str | None, list[Pointer]] = {
     "$edgeAgent": [
         ("schemaVersion",),
@@ -30,16 +35,84 @@ _NOT_COMPARABLE: dict[str | None, list[Pointer]] = {
         ("mqttBroker",),
     ],
 }
-"""These are never reported, or as "1.0" whatever was desired."""
+"""The settings of each system module that are never reported, or always as "1.0"."""
 _APPLIED = encode({"code": 200})
 _CREATE_OPTIONS = re.compile(r"createOptions([0-9]{2})?")
-"""Long ones are cut into several strings: `createOptions`, `createOptions01` and so on."""
+"""Long options are cut into several strings: `createOptions`, `createOptions01` and so on."""
 _UPSTREAM = "$upstream"
 """Stands for the host of a gateway's parent, which the twin does not name."""
 _HOST = re.compile(r"^[^/:]+(?=:[0-9]+/)")
 
 
-def make_comparable(module: str | None, desired: Members, reported: Members) -> None:
+def _name(twin: Members) -> str | None:
+    device = id_text(twin.get("deviceId"), "deviceId") or id_text(twin.get("id"), "id")
+    module = _module(twin)
+    return f"{device}/{module}" if device and module else device
+
+
+def _module(twin: Members) -> str | None:
+    return None if raw.is_absent(twin.get("moduleId")) else id_text(twin["moduleId"], "moduleId")
+
+
+def _twins(twin: Members) -> list[Twin]:
+    properties = members_of(twin.get("properties"), "properties")
+    desired, reported = (
+        members_of(properties.get(side), f"properties.{side}") for side in ("desired", "reported")
+    )
+    _align_edge_module(_module(twin), desired, reported)
+    _unwrap_components(desired, reported)
+    refusals: list[tuple[str, int]] = []
+    return [Twin(_clean(desired, (), []), _clean(reported, (), refusals), "", tuple(refusals))]
+
+
+def _is_component(members: Members) -> bool:
+    return bytes(members.get("__t", b"")) == b'"c"'
+
+
+def _unwrap_components(desired: Members, reported: Members) -> None:
+    """Unwraps a component's desired values, which may come as `{"value": 57}`.
+
+    If the device reports an object with a `value` too, that object is the property itself.
+    """
+    for name, value in desired.items():
+        wanted = _members(value) if b'"value"' in bytes(value) else {}
+        found = _members(reported.get(name)) if wanted else {}
+        if _is_component(wanted) or _is_component(found):
+            for key, member in wanted.items():
+                is_wrapped = _members(member).keys() == {"value"}
+                if is_wrapped and "value" not in _members(_acknowledged_value(found.get(key))):
+                    wanted[key] = _members(member)["value"]
+            desired[name] = encode(wanted)
+
+
+def _members(value: Value | None) -> Members:
+    return members_of(value, "") if is_object(value) else {}
+
+
+def _acknowledged_value(value: Value | None) -> Value | None:
+    members = _members(value)
+    return members["value"] if members.keys() - {"ad"} == _ACKNOWLEDGEMENT else value
+
+
+def _clean(members: Members, at: Pointer, refusals: list[tuple[str, int]]) -> Value:
+    """Drops the bookkeeping, replaces acknowledgements by their values, and notes the refusals."""
+    if _is_component(members):
+        del members["__t"]
+    kept = {key: value for key, value in members.items() if key not in _BOOKKEEPING}
+    for key, value in kept.items():
+        if not is_object(value) or len(at) >= _MAX_DEPTH:
+            continue
+        inner = members_of(value, "")
+        if inner.keys() - {"ad"} == _ACKNOWLEDGEMENT:
+            if code := _REFUSAL_CODE.fullmatch(raw.scalar_text(inner["ac"])):
+                refusals.append((pointers.show((*at, key)), int(code[0])))
+            value = inner["value"]
+            inner = _members(value)
+        kept[key] = _clean(inner, (*at, key), refusals) if is_object(value) else value
+    return encode(kept)
+
+
+def _align_edge_module(module: str | None, desired: Members, reported: Members) -> None:
     """Changes the sides of `$edgeAgent` and `$edgeHub` so that they agree on a healthy gateway."""
     if module not in _NOT_COMPARABLE:
         return
@@ -48,9 +121,9 @@ def make_comparable(module: str | None, desired: Members, reported: Members) -> 
         if "$version" in desired:
             desired["lastDesiredVersion"] = desired["$version"]
     for group in ("modules", "systemModules"):
-        with _opened(group, desired, reported) as modules:
+        with _editing(group, desired, reported) as modules:
             for name in modules[0] | modules[1]:
-                with _opened(name, *modules) as sides:
+                with _editing(name, *modules) as sides:
                     _align_module(name, *sides)
     for side in (desired, reported):
         for pointer in _NOT_COMPARABLE[module]:
@@ -58,8 +131,8 @@ def make_comparable(module: str | None, desired: Members, reported: Members) -> 
 
 
 @contextmanager
-def _opened(key: str, desired: Members, reported: Members) -> Iterator[list[Members]]:
-    """Yields the object at `key` of each side, and writes back what has become of it."""
+def _editing(key: str, desired: Members, reported: Members) -> Iterator[list[Members]]:
+    """Yields the object at `key` of each side, and afterwards writes back the changed objects."""
     sides = desired, reported
     inner = [members_of(side[key], "") if is_object(side.get(key)) else {} for side in sides]
     yield inner
@@ -78,13 +151,13 @@ def _align_module(name: str, desired: Members, reported: Members) -> None:
     elif name == "edgeAgent" and desired and "runtimeStatus" in reported:
         # A deployment has no status for the agent itself, which always has to run.
         desired["runtimeStatus"] = encode("running")
-    with _opened("settings", desired, reported) as settings:
+    with _editing("settings", desired, reported) as settings:
         _align_images(*settings)
         for side in settings:
-            _open_create_options(side)
-    with _opened("env", desired, reported) as variables:
+            _parse_create_options(side)
+    with _editing("env", desired, reported) as variables:
         for variable in list(variables[0]):
-            with _opened(variable, *variables) as sides:
+            with _editing(variable, *variables) as sides:
                 _align_variable(*sides)
 
 
@@ -113,8 +186,8 @@ def _align_variable(desired: Members, reported: Members) -> None:
             side["value"] = encode(text.lower() if is_boolean else text)
 
 
-def _open_create_options(settings: Members) -> None:
-    """The agent writes their JSON anew, with labels added, so it is compared leaf by leaf."""
+def _parse_create_options(settings: Members) -> None:
+    """Parses `createOptions`, to be compared by leaf: the agent rewrites it, and adds labels."""
     if keys := sorted(filter(_CREATE_OPTIONS.fullmatch, settings)):
         text = "".join(raw.scalar_text(settings[key]) for key in keys).strip()
         with suppress(RecordError):
@@ -122,80 +195,6 @@ def _open_create_options(settings: Members) -> None:
             for key in keys:
                 del settings[key]
             settings["createOptions"] = options
-
-
-_BOOKKEEPING = frozenset({"$metadata", "$version"})
-_ACKNOWLEDGEMENT = frozenset({"value", "ac", "av"})
-_REFUSAL = re.compile(r"[4-9][0-9]{2}|[1-9][0-9]{3,8}")
-_DEEPEST = 10
-
-
-def _name(twin: Members) -> str | None:
-    device = id_text(twin.get("deviceId"), "deviceId") or id_text(twin.get("id"), "id")
-    module = _module(twin)
-    return f"{device}/{module}" if device and module else device
-
-
-def _module(twin: Members) -> str | None:
-    return None if raw.is_absent(twin.get("moduleId")) else id_text(twin["moduleId"], "moduleId")
-
-
-def _twins(twin: Members) -> list[Twin]:
-    properties = members_of(twin.get("properties"), "properties")
-    desired, reported = (
-        members_of(properties.get(side), f"properties.{side}") for side in ("desired", "reported")
-    )
-    make_comparable(_module(twin), desired, reported)
-    _unwrap_components(desired, reported)
-    refusals: list[tuple[str, int]] = []
-    return [Twin(_cleaned(desired, (), []), _cleaned(reported, (), refusals), "", tuple(refusals))]
-
-
-def _is_component(members: Members) -> bool:
-    return bytes(members.get("__t", b"")) == b'"c"'
-
-
-def _unwrap_components(desired: Members, reported: Members) -> None:
-    """A component's desired value may come as `{"value": 57}`.
-
-    If the device reports an object with a `value` too, that object is the property itself.
-    """
-    for name, value in desired.items():
-        wanted = _members(value) if b'"value"' in bytes(value) else {}
-        found = _members(reported.get(name)) if wanted else {}
-        if _is_component(wanted) or _is_component(found):
-            for key, member in wanted.items():
-                is_wrapped = _members(member).keys() == {"value"}
-                if is_wrapped and "value" not in _members(_acknowledged(found.get(key))):
-                    wanted[key] = _members(member)["value"]
-            desired[name] = encode(wanted)
-
-
-def _members(value: Value | None) -> Members:
-    return members_of(value, "") if is_object(value) else {}
-
-
-def _acknowledged(value: Value | None) -> Value | None:
-    members = _members(value)
-    return members["value"] if members.keys() - {"ad"} == _ACKNOWLEDGEMENT else value
-
-
-def _cleaned(members: Members, at: Pointer, refusals: list[tuple[str, int]]) -> Value:
-    """Drops the bookkeeping, and takes acknowledgements by their values. Notes the refusals."""
-    if _is_component(members):
-        del members["__t"]
-    kept = {key: value for key, value in members.items() if key not in _BOOKKEEPING}
-    for key, value in kept.items():
-        if not is_object(value) or len(at) >= _DEEPEST:
-            continue
-        inner = members_of(value, "")
-        if inner.keys() - {"ad"} == _ACKNOWLEDGEMENT:
-            if code := _REFUSAL.fullmatch(raw.scalar_text(inner["ac"])):
-                refusals.append((pointers.show((*at, key)), int(code[0])))
-            value = inner["value"]
-            inner = _members(value)
-        kept[key] = _cleaned(inner, (*at, key), refusals) if is_object(value) else value
-    return encode(kept)
 
 
 PRESET = Preset(

@@ -16,7 +16,7 @@ def _twins(thing: Members) -> list[Twin]:
 
 
 def _side(features: dict[str, Members], member: str) -> Value:
-    """A feature with nothing on this side is left out, or it would be a leaf of its own."""
+    """Returns one side. A feature with nothing on it is left out, or it would be a leaf itself."""
     properties = {
         name: members_of(feature.get(member), member) for name, feature in features.items()
     }

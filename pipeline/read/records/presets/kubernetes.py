@@ -10,9 +10,9 @@ from pipeline.support.errors import RecordError
 from pipeline.syntax.json_text import encode
 
 _LAST_APPLIED = ("metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration")
-"""It repeats the whole object, secrets included, so not even a label may reach it."""
+"""This annotation repeats the whole object, secrets included, so not even a label may reach it."""
 _CLUSTER_IP = ("spec", "clusterIP")
-"""Helm charts leave it empty, and the server then picks one."""
+"""Helm charts leave this field empty, and the server then picks an address."""
 
 
 def _name(resource: Members) -> str | None:
@@ -36,18 +36,19 @@ def _twins(resource: Members) -> list[Twin]:
 
 
 def _mark_secrets(secret: Members) -> None:
-    """A ConfigMap has `data` too, so no pattern can tell. Text with `secret=` is masked anywhere.
+    """Wraps a Secret's values in `secret="..."`, which is masked wherever it stands.
 
-    The annotations are marked as well, as other tools than kubectl keep copies in theirs.
+    No path pattern would do, as a ConfigMap has `data` too. The annotations are wrapped as well, as
+    other tools than kubectl keep copies in theirs.
     """
     data = {key: "".join(text.split()) for key, text in _texts(secret, "data").items()}
     for key, text in _texts(secret, "stringData").items():
         data[key] = b64encode(text.encode()).decode()
     secret.pop("stringData", None)
-    secret["data"] = _marked(data)
+    secret["data"] = _wrap_as_secrets(data)
     metadata = members_of(secret["metadata"], "metadata")
     if annotations := _texts(metadata, "annotations"):
-        secret["metadata"] = encode(metadata | {"annotations": _marked(annotations)})
+        secret["metadata"] = encode(metadata | {"annotations": _wrap_as_secrets(annotations)})
 
 
 def _texts(members: Members, name: str) -> dict[str, str]:
@@ -55,7 +56,7 @@ def _texts(members: Members, name: str) -> dict[str, str]:
     return {key: "" if raw.is_absent(value) else raw.scalar_text(value) for key, value in values}
 
 
-def _marked(texts: dict[str, str]) -> raw.Value:
+def _wrap_as_secrets(texts: dict[str, str]) -> raw.Value:
     return encode({key: f'secret="{text}"' for key, text in texts.items()})
 
 
