@@ -1,7 +1,4 @@
-"""A run's rules, ready to answer for any document and path.
-
-Loads rules from files and mappings, and passes them on to manifests and workers.
-"""
+"""Loads and merges a run's rules, and indexes them as a `Rulebook` for any document and path."""
 
 import hashlib
 import os
@@ -17,49 +14,52 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.report.format import Secrets
-from pipeline.rules import RulesSource
+from pipeline.rules import FileOrOptions, RulesSource
 from pipeline.rules.checks.strings import folds_case
 from pipeline.rules.layers import Layer, Match, PolicyLayer
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.ruleset import Found, Ruleset
-from pipeline.rules.spellings import AS_WRITTEN, Rewrite, Spelling, name_of
+from pipeline.rules.spellings import AS_WRITTEN, Rewrite, Spelling, scalar_name
 from pipeline.rules.validation import (
     file_rules,
-    join_expectations,
+    merge_expectations,
     parse_file,
-    record_options,
+    parse_record_options,
     require_labels,
 )
 from pipeline.rules.values import MEMBERS, Labels
-from pipeline.rules.waivers import Selectors, Waivers, members
+from pipeline.rules.waivers import LabelSelectors, Waivers, members
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.support.storage import Location
 from pipeline.syntax.json_text import encode
 from pipeline.syntax.patterns import REGEX, Patterns, PatternSet, Place, first_use, keys_of
 from pipeline.syntax.pointers import escape, unescape
 
-_REMEMBERED = 1 << 14
-_LONGEST_REMEMBERED_PATH = 256
-_NAMINGS_REMEMBERED = 256
+_MAX_CACHED_PLACES = 1 << 14
+_MAX_CACHED_PATH_LENGTH = 256
+_MAX_CACHED_NAMINGS = 256
+_CANONICAL_JSON = msgspec.json.Encoder(decimal_format="number", order="sorted")
 TYPE_OF_SCALAR = {str: "string", int: "number", Raw: "number", bool: "boolean", NoneType: "null"}
 
-ANY_OTHER = "~"
-"""Stands for every segment that no pattern spells out. It is in no real path."""
+OTHER_SEGMENT = "~"
+"""Stands for every segment that no pattern names. It occurs in no real path."""
 UNNAMED = "~#1"
-"""The segment of an array's first element that has no name."""
+"""The segment of an array's first unnamed element."""
 
 Overrides = int
-"""Those that apply to a document: a set as `selectors` has them."""
+"""The overrides that apply to a document, with one bit for each."""
 
 
 class Part(NamedTuple):
-    """How one of the values that go into an element's name is spelled there."""
+    """How one of the values that make up an element's name is normalised."""
 
     spelling: Spelling
     folds: bool
 
 
 class Naming(NamedTuple):
+    """How the elements of one array get their names."""
+
     entry: ArrayNaming
     parts: tuple[Part, ...]
 
@@ -72,27 +72,27 @@ class Naming(NamedTuple):
         return any(part.spelling != AS_WRITTEN for part in self.parts)
 
     def name_of(self, scalars: Iterable[tuple[str, str]]) -> str:
-        """Takes the text and the type of each part."""
+        """Returns an element's name, given the text and type of each value in it."""
         parts = zip(scalars, self.parts, strict=False)
-        return ",".join(name_of(*scalar, *part) for scalar, part in parts)
+        return ",".join(scalar_name(*scalar, *part) for scalar, part in parts)
 
     def as_written(self) -> "Naming":
         return self._replace(parts=tuple(Part(AS_WRITTEN, part.folds) for part in self.parts))
 
     def name_of_element(self, element: Any) -> str | None:
-        """Takes an element of a parsed array."""
+        """Returns the name of a parsed element, or None if a value for the name is no scalar."""
         parts = [element]
-        if members := self.entry.members:
-            parts = [element.get(key, ()) if type(element) is dict else () for key in members]
+        if keys := self.entry.members:
+            parts = [element.get(key, ()) if type(element) is dict else () for key in keys]
         if not all(type(part) in TYPE_OF_SCALAR for part in parts):
             return None
         texts = (part if type(part) is str else bytes(encode(part)).decode() for part in parts)
         return self.name_of(zip(texts, (TYPE_OF_SCALAR[type(p)] for p in parts), strict=True))
 
     def segments(self, array: list[Any]) -> Iterator[str]:
-        """Yields what the explode will call each element of a parsed array."""
+        """Yields the path segment that the explode will give each element of a parsed array."""
         names, uses = list(map(self.name_of_element, array)), Counter[str | None]()
-        # A second "" would be `~#2`, as the second element with no name is.
+        # A second element named "" would be `~#2`, and clash with the second unnamed one.
         taken = max(names.count(None) - 1, 0)
         for name in names:
             uses[name] += 1
@@ -100,7 +100,7 @@ class Naming(NamedTuple):
             yield escape(name or "") + (f"~#{number}" if name is None or uses[name] > 1 else "")
 
     def respelled(self, segment: str) -> str:
-        """Returns the segment of the element that a user means by this one."""
+        """Normalises a segment that a user wrote, in the same way as the elements' names."""
         name, mark, number = segment.partition("~#")
         texts = unescape(name).split(",", len(self.parts) - 1)
         if mark and not name:
@@ -109,7 +109,7 @@ class Naming(NamedTuple):
 
 
 class Matcher:
-    """The patterns of some sets of options, matched all at once."""
+    """The patterns of several sets of options, grouped by what they are matched against."""
 
     def __init__(self, options: Sequence[Options]) -> None:
         self._options = options
@@ -124,24 +124,24 @@ class Matcher:
 
     @cached_property
     def arrays(self) -> PatternSet:
-        return self._of_arrays(lambda _: True)
+        return self._array_patterns(lambda _: True)
 
     @cached_property
     def lone(self) -> PatternSet:
-        return self._of_arrays(lambda entry: entry.lone)
+        return self._array_patterns(lambda entry: entry.lone)
 
     @cached_property
     def unordered(self) -> PatternSet:
-        return self._of_arrays(lambda entry: entry.unordered)
+        return self._array_patterns(lambda entry: entry.unordered)
 
-    def _of_arrays(self, is_wanted: Callable[[ArrayNaming], bool]) -> PatternSet:
+    def _array_patterns(self, is_wanted: Callable[[ArrayNaming], bool]) -> PatternSet:
         entries = filter(is_wanted, chain(*(policy.arrays for policy in self._options)))
         return PatternSet((entry.field for entry in entries), subtrees=False)
 
 
 class Rulebook:
     def __init__(self, rules: Rules, secrets: Secrets | None = None) -> None:
-        """`secrets` are those of the rules, unless a report remembers more."""
+        """`secrets` default to those of the rules. A report may have more, from earlier runs."""
         self.rules = rules
         self._policies = policies = [policy for _, policy in rules.policies()]
         self.secrets = secrets or rules.secrets()
@@ -161,17 +161,17 @@ class Rulebook:
         self.respells = any(policy.respells_values for policy in policies)
         self.json_strings = PatternSet(chain(*(policy.json_strings for policy in policies)))
         self.key_rewrites = PatternSet(chain(*(layer.key_rewrites for layer in self.layers)))
-        self._keys_by_name = lru_cache(_NAMINGS_REMEMBERED)(self._keys_by_name_under)
+        self._cached_keys_by_name = lru_cache(_MAX_CACHED_NAMINGS)(self._pattern_keys_by_name)
         self.parents = PatternSet(
             (parent for layer in self.layers for parent in layer.required_members), subtrees=False
         )
-        self._overrides = Selectors([[override.when] for override in rules.overrides])
-        self._remembered = lru_cache(_REMEMBERED)(self._find)
+        self._overrides = LabelSelectors([[override.when] for override in rules.overrides])
+        self._cached_find = lru_cache(_MAX_CACHED_PLACES)(self._find)
 
     @cached_property
-    def on_names(self) -> PatternSet:
-        """The patterns by which two spellings of a value give an element one name."""
-        indexes = ((*layer.rewrites, *layer.readings) for layer in self.layers)
+    def naming_patterns(self) -> PatternSet:
+        """The patterns of the options that normalise the values in elements' names."""
+        indexes = ((*layer.rewrites, *layer.compare_as) for layer in self.layers)
         return PatternSet(chain(*indexes, *(one.case_insensitive_fields for one in self._policies)))
 
     @cached_property
@@ -183,29 +183,28 @@ class Rulebook:
         return PatternSet(chain(expected, *strict))
 
     def rewrites_of_keys(self, ruleset: Ruleset, place: Place) -> list[Match[Rewrite]]:
-        """Returns those for an object's keys. `/a/*` is for those of `/a` too."""
-        member, patterns = place.below(ANY_OTHER), self.key_rewrites
+        """Returns the rewrites of an object's keys. `/a/*` covers the keys of `/a` too."""
+        member, patterns = place.below(OTHER_SEGMENT), self.key_rewrites
         above = (patterns.matching_above(one, place.folded) for one in (member.path, *member.also))
-        return ruleset.rewrites(
-            tuple({*patterns.matching_at(member), *chain(*above)}), of_keys=True
-        )
+        matching = {*patterns.matching_at(member), *chain(*above)}
+        return ruleset.rewrites(tuple(matching), of_keys=True)
 
     def own_layer(self, options: bytes) -> Layer:
-        """Takes a record's options, in JSON. They lie on top of all that the file has."""
-        return Layer(record_options(options), len(self.layers))
+        """Parses a record's JSON options into a layer on top of all the file's layers."""
+        return Layer(parse_record_options(options), len(self.layers))
 
     def overrides_for(self, labels: Labels) -> Overrides:
         return self._overrides.matching(dict(labels))
 
     def ruleset(self, overrides: Overrides, *, is_silent: bool = False) -> Ruleset:
-        """Returns the file's own options, with some overrides over them."""
+        """Returns the file's top-level options, overlaid with some overrides."""
         applying = (self.layers[number + 1] for number in members(overrides))
         return Ruleset((self.layers[0], *applying), is_silent=is_silent)
 
     def find(self, place: Place) -> Found:
-        """Returns the file's patterns that bear on a row's place."""
-        is_long = len(place.path) > _LONGEST_REMEMBERED_PATH
-        return self._find(place) if is_long else self._remembered(place)
+        """Returns the file's patterns that affect a row's place."""
+        is_long = len(place.path) > _MAX_CACHED_PATH_LENGTH
+        return self._find(place) if is_long else self._cached_find(place)
 
     def _find(self, place: Place) -> Found:
         if place.also:
@@ -213,66 +212,62 @@ class Rulebook:
             return reduce(Found.joined, map(self.find, spellings))
         path, folded = place.path, place.folded
         rows, containers = self.matcher.rows, self.matcher.containers
-        found = Found(
+        matched = Found(
             here=rows.matching(path, folded),
             above=containers.matching_above(path, folded),
             as_parent=self.parents.matching(path, folded) if self.parents.patterns else (),
             secrets=self.secrecy.cover(place),
         )
         if (first := first_use(path)) != path:
-            found = found._replace(
-                as_first=tuple(p for p in rows.matching(first, folded) if p not in found.here),
-                above_as_first=containers.matching_above(first, folded),
-                as_parent=found.as_parent + self.parents.matching(first, folded),
+            in_first = rows.matching(first, folded)
+            matched = matched._replace(
+                here_in_first=tuple(pattern for pattern in in_first if pattern not in matched.here),
+                above_in_first=containers.matching_above(first, folded),
+                as_parent=matched.as_parent + self.parents.matching(first, folded),
             )
         array = place._replace(path=path.rpartition("/")[0])
         if self.matcher.lone.patterns and self.matcher.lone.matching_at(array):
             # A string that is secret where an array should be stays so as that array's element.
-            return found.joined(Found(secrets=self.secrecy.cover(array)))
-        return found
+            return matched.joined(Found(secrets=self.secrecy.cover(array)))
+        return matched
 
     def naming(self, ruleset: Ruleset, array: Place, patterns: Patterns) -> Naming | None:
-        """Takes the patterns that match an array. Returns how it is named; None for by index."""
+        """Returns the naming of an array that `patterns` match, or None if it goes by index."""
         if not (entry := ruleset.array_entry(patterns)) or not entry.gives_names:
             return None
-        # A name cannot depend on itself, so the rules are asked about an element that has none.
+        # A name cannot depend on itself, so look up the rules of an unnamed element.
         element = array.below(UNNAMED)
         sources = [element.below(escape(member)) for member in entry.members] or [element]
         parts = (
-            Part(ruleset.spelling(found.here), folds_case(ruleset, ruleset.lists(found)))
-            for found in map(self.find, sources)
+            Part(ruleset.spelling(matched.here), folds_case(ruleset, ruleset.lists(matched)))
+            for matched in map(self.find, sources)
         )
         return Naming(entry, tuple(parts))
 
     def element(
         self, array: Place, naming: Naming, segment: str, written: Iterable[str] = ()
     ) -> Place:
-        """Returns the place of a named element, whose name the documents have `written` so.
+        """Returns the place of a named element. `written` is its name as the documents have it.
 
-        If `Gi0` is rewritten, a pattern with `Gi0` has to match `GigabitEthernet0`. So each key
-        of a pattern that means the same counts as another spelling.
+        If `Gi0` is rewritten to `GigabitEthernet0`, a pattern with `Gi0` still has to match. So
+        each key in a pattern that normalises to the same name counts as another spelling.
         """
         if not naming.respells:
             return array.element(segment, naming.folds)
         name, mark, number = segment.partition("~#")
-        others = (*written, *self._keys_by_name(naming).get(name, ()))
-        return array.element(
-            segment, naming.folds, (spelling + mark + number for spelling in others)
-        )
+        others = (*written, *self._cached_keys_by_name(naming).get(name, ()))
+        return array.element(segment, naming.folds, (other + mark + number for other in others))
 
-    def _keys_by_name_under(self, naming: Naming) -> dict[str, list[str]]:
-        patterns = (
-            pattern
-            for pattern in self.patterns | self.matcher.arrays.patterns | self.secrecy.patterns
-            if pattern[0] != REGEX
-        )
+    def _pattern_keys_by_name(self, naming: Naming) -> dict[str, list[str]]:
+        all_patterns = self.patterns | self.matcher.arrays.patterns | self.secrecy.patterns
+        patterns = (pattern for pattern in all_patterns if pattern[0] != REGEX)
         keys = defaultdict(list)
         for key in sorted({first_use(key) for pattern in patterns for key in keys_of(pattern)}):
             keys[naming.respelled(key)].append(key)
         return keys
 
     def place(self, ruleset: Ruleset, path: str) -> Place:
-        """Returns where a path as users write it lies, if all that `arrays` names are arrays."""
+        """Returns the place of a user's path, assuming an array wherever `arrays` matches."""
         if not self.namings:
             return Place(path)
         place = Place("")
@@ -286,53 +281,49 @@ class Rulebook:
         return place
 
 
-_OneSource = str | os.PathLike[str] | Mapping[str, Any]
-
-_CANONICAL = msgspec.json.Encoder(decimal_format="number", order="sorted")
-
-
 def load_rules(source: RulesSource, labels: Collection[str] | None) -> Rules:
-    """Rules from files or mappings. Overrides and waivers may use only `labels`."""
-    return laid_over([_one(given, labels) for given in _listed(source)])
+    """Loads and merges files or mappings. An override or a waiver may use only `labels`."""
+    return laid_over([_load_source(given, labels) for given in _list_sources(source)])
 
 
 def laid_over(each: Sequence[Rules]) -> Rules:
-    """Each lies over those before it."""
+    """Merges sets of rules. Each overlays those before it."""
     if len(each) == 1:
         return each[0]
     options: dict[str, Any] = {}
     for rules in each:
-        # Waivers may be thousands. As models, they are not checked again.
+        # There may be thousands of waivers. Passed as models, they are not validated again.
         waivers = {"waivers": rules.waivers} if rules.waivers else {}
-        for name, value in (_given(rules, exclude=set(waivers)) | waivers).items():
-            options[name] = _laid_over(options.get(name), value)
+        for name, value in (_dump_given(rules, exclude=set(waivers)) | waivers).items():
+            options[name] = _merge_option(options.get(name), value)
     return file_rules(options, "the sum of the rules files")
 
 
 def rules_files(source: RulesSource) -> list[Location]:
-    return [Location.of(given) for given in _listed(source) if not isinstance(given, Mapping)]
+    return [Location.of(given) for given in _list_sources(source) if not isinstance(given, Mapping)]
 
 
 def rules_in_force(rules: Rules) -> dict[str, Any]:
-    """Every option with its value. In an override only those given, as a default counts there.
+    """Returns every option with its value. An override has only the options that it sets.
 
-    The paths and values that waivers are pinned to are left out, as any of them may be secret.
+    In an override, a default would count as set. The paths and values that waivers are pinned to
+    are left out, as any of them may be secret.
     """
     pins = {"waivers": {"__all__": {"observed", "absent"}}}
-    return Rules().model_dump() | _given(rules, exclude=pins | {"overrides": {"__all__": pins}})
+    return Rules().model_dump() | _dump_given(rules, pins | {"overrides": {"__all__": pins}})
 
 
 def rules_hash(rules: Rules) -> str:
-    """One for all rules that judge alike. Options that are added later will not change it."""
+    """Returns a hash that is equal for rules that judge alike. New options will not change it."""
     defaults = Rules().model_dump()
     # `not_secret` changes what is shown, and no verdict.
-    given = _given(rules, exclude={"not_secret"})
+    given = _dump_given(rules, exclude={"not_secret"})
     changed = {name: value for name, value in given.items() if value != defaults[name]}
-    return hashlib.sha256(_CANONICAL.encode(changed)).hexdigest()
+    return hashlib.sha256(_CANONICAL_JSON.encode(changed)).hexdigest()
 
 
 def pack_rules(rules: Rules, secrets: Secrets | None = None) -> bytes:
-    """For a task. By these bytes a worker knows the rules that it has built already."""
+    """Serialises rules for a task. A worker caches its rulebook by these bytes."""
     return pickle.dumps((rules, secrets))
 
 
@@ -341,10 +332,10 @@ def rulebook_of(packed: bytes) -> Rulebook:
     return Rulebook(*pickle.loads(packed))
 
 
-def _laid_over(earlier: Any, later: Any) -> Any:
-    """A list is appended, and a scalar replaces. `allow_unexpected` may be either, or both:
+def _merge_option(earlier: Any, later: Any) -> Any:
+    """Merges one option: a list is appended, a scalar replaces. `allow_unexpected` is either:
 
-    >>> [_laid_over(earlier, ["/a"]) for earlier in (False, ["/b"], "members", True)]
+    >>> [_merge_option(earlier, ["/a"]) for earlier in (False, ["/b"], "members", True)]
     [['/a'], ['/b', '/a'], ['members', '/a'], True]
     """
     if not (earlier and isinstance(later, list)) or MEMBERS in later:
@@ -354,21 +345,21 @@ def _laid_over(earlier: Any, later: Any) -> Any:
     return [earlier, *later] if earlier == MEMBERS else earlier + later
 
 
-def _given(rules: Rules, exclude: Any = None) -> dict[str, Any]:
+def _dump_given(rules: Rules, exclude: Any = None) -> dict[str, Any]:
     return rules.model_dump(exclude_unset=True, exclude_none=True, by_alias=True, exclude=exclude)
 
 
-def _listed(source: RulesSource) -> Sequence[_OneSource]:
+def _list_sources(source: RulesSource) -> Sequence[FileOrOptions]:
     return [source] if isinstance(source, str | os.PathLike | Mapping) else source or []
 
 
-def _one(source: _OneSource, labels: Collection[str] | None) -> Rules:
+def _load_source(source: FileOrOptions, labels: Collection[str] | None) -> Rules:
     if isinstance(source, Mapping):
         data, origin = cast(object, dict(source)), "the set of rules"
     else:
         file = Location.of(source)
         data, origin = parse_file(file, "rules file"), f"the rules file {file}"
-    rules = join_expectations(file_rules(data, origin), origin)
+    rules = merge_expectations(file_rules(data, origin), origin)
     if labels is not None:
         require_labels(rules, labels, origin)
     return rules

@@ -1,12 +1,10 @@
-"""What the rules did: one table of rule, outcome and count. `advice` makes its warnings from it.
+"""Counts what each rule did, and warns of the rules that did nothing, with the likely fix.
 
 >>> batch = Effects([Effect("/pump/*", Outcome.MATCHED_PATH, 3)])
 >>> list(batch + batch)
 [Effect(rule='/pump/*', outcome=<Outcome.MATCHED_PATH: 'matched_path'>, count=6)]
 >>> batch.rules(Outcome.MATCHED_PATH), batch.rules(Outcome.APPLIED)
 ({'/pump/*'}, set())
-
-Names the parts of a rules file that did nothing, with the likely fix.
 """
 
 from collections import Counter, defaultdict
@@ -33,20 +31,23 @@ from pipeline.support.formatting import counted
 from pipeline.syntax import pointers
 from pipeline.syntax.patterns import PatternSet, Place, likely_mends
 
+_Item = TypeVar("_Item")
+_MAX_MEMBERS_SHOWN = 8
+
 
 class Outcome(StrEnum):
     MATCHED_DOCUMENT = auto()
-    """The rule is the place of an override or a waiver, such as `overrides[2]`."""
+    """The rule is the origin of an override or a waiver, such as `overrides[2]`."""
     MATCHED_PATH = auto()
-    """Here and in the next three, the rule is a pattern, whichever option it stands in."""
+    """For this outcome and the next three, the rule is a pattern of any option."""
     MATCHED_CONTAINER = auto()
-    """It bore on a path from a container above it, or as a secret."""
+    """The pattern affected a path through a container above the path, or as a secret."""
     MATCHED_SECRET = auto()
     MATCHED_ARRAY = auto()
     CHOSEN = auto()
-    """From here on the rule is an entry. It won a path that is not ignored."""
+    """The entry won a path that is not ignored. From here on, the rule is an entry."""
     APPLIED = auto()
-    """It judged, named, opened, read or changed a value."""
+    """The entry judged, named, parsed, read or changed a value."""
     DOUBTED = auto()
     """An expectation met a value that it could not read."""
     PAIRED = auto()
@@ -54,21 +55,21 @@ class Outcome(StrEnum):
 
 
 class TypesMet(NamedTuple):
-    """The outcome of a tolerance, in a batch in which it judged nothing."""
+    """The types that a tolerance met in a batch in which it judged nothing."""
 
     target: str
     observed: str
 
 
 class EntryCheck(NamedTuple):
-    """An entry of `tolerances`, by its pattern and by what its kind of check needs."""
+    """Identifies an entry of `tolerances` by its pattern and what its kind of check needs."""
 
     field: str
     needs: str
 
 
 class EntryOf(NamedTuple):
-    """An entry of `expect` or of `json_strings`."""
+    """Identifies an entry of `expect` or of `json_strings`."""
 
     option: str
     field: str
@@ -87,7 +88,7 @@ def chosen_and_applied(
 
 
 class Effects:
-    """It has one row for each rule and outcome that occurred, and is never changed."""
+    """An immutable table with a count for each rule and outcome that occurred."""
 
     def __init__(self, rows: Iterable[Effect] = ()) -> None:
         self._counts = Counter[tuple[Any, Outcome | TypesMet]]()
@@ -109,11 +110,6 @@ class Effects:
         return {rule for rule, outcome in self._counts if outcome == wanted}
 
 
-Thing = TypeVar("Thing")
-
-_MEMBERS_SHOWN = 8
-
-
 def idle_rules(
     rules: Rules,
     effects: Effects,
@@ -122,66 +118,59 @@ def idle_rules(
     *,
     of_a_fleet: bool = True,
 ) -> list[str]:
-    """`sample_paths` gives some of the report's paths, among which to look for a likely fix.
+    """Returns warnings about the rules that did nothing, and about waivers that end.
 
-    Unless the `effects` are those of a whole fleet, an override or waiver for others is no mistake.
+    `sample_paths` gives some of the report's paths, in which to look for a likely fix. An override
+    or a waiver that matched no document is a mistake only in the effects `of_a_fleet`.
     """
-    about_waivers = list(_about_waivers(rules, effects, run_date, of_a_fleet=of_a_fleet))
+    waiver_warnings = list(_waiver_warnings(rules, effects, run_date, of_a_fleet=of_a_fleet))
     if not of_a_fleet:
         rules = rules.model_copy(update={"overrides": []})
     layers: list[Options] = [rules, *rules.overrides]
     paths = cache(lambda: list(sample_paths()))
     namings = _distinct(naming for layer in layers for naming in layer.arrays)
-    for_paths = Counter(pattern for layer in layers for pattern in layer.path_patterns())
-    # A string that is opened has no row. So the same pattern in another list matches nothing.
-    openers = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
-    for_paths -= Counter(one for one in openers if _has_opened(one, effects))
-    around = effects.rules(Outcome.MATCHED_CONTAINER)
-    for_paths -= Counter(
-        pattern
-        for _, policy in rules.policies()
-        for pattern in policy.container_patterns()
-        if pattern in around
-    )
-    for_paths -= Counter(rules.secret_fields_among(around))
-    for_arrays = _distinct(naming.field for naming in namings)
+    path_patterns = Counter(pattern for layer in layers for pattern in layer.path_patterns())
+    # A string that is parsed as JSON has no row, so its pattern matches nothing in another list.
+    json_patterns = (pattern for _, policy in rules.policies() for pattern in policy.json_strings)
+    path_patterns -= Counter(one for one in json_patterns if _was_parsed(one, effects))
+    on_containers = effects.rules(Outcome.MATCHED_CONTAINER)
+    for_containers = chain(*(layer.container_patterns() for layer in layers))
+    path_patterns -= Counter(pattern for pattern in for_containers if pattern in on_containers)
+    path_patterns -= Counter(rules.secret_fields_among(on_containers))
+    array_patterns = _distinct(naming.field for naming in namings)
+    without_path = [one for one in path_patterns if not effects.has(one, Outcome.MATCHED_PATH)]
+    without_array = [one for one in array_patterns if not effects.has(one, Outcome.MATCHED_ARRAY)]
     return [
-        *_unmatched(
-            [one for one in for_paths if not effects.has(one, Outcome.MATCHED_PATH)], "path", paths
-        ),
-        *_unmatched(
-            [one for one in for_arrays if not effects.has(one, Outcome.MATCHED_ARRAY)],
-            "array",
-            paths,
-        ),
-        *_idle_tolerances(rules, effects),
-        *_distinct(_idle_expectations(rules, effects)),
+        *_pattern_warnings(without_path, "path", paths),
+        *_pattern_warnings(without_array, "array", paths),
+        *_tolerance_warnings(rules, effects),
+        *_distinct(_expectation_warnings(rules, effects)),
         *(
-            _idle_naming(naming, paths())
+            _naming_warning(naming, paths())
             for naming in namings
-            if naming.key is not None and _is_idle(naming, effects)
+            if naming.key is not None and _is_unused(naming, effects)
         ),
-        *_distinct(_idle_spellings(rules, effects)),
+        *_distinct(_spelling_warnings(rules, effects)),
         *(
             f"overrides[{index}] of the rules applied to no document"
             for index in range(len(rules.overrides))
             if not effects.has(f"overrides[{index}]", Outcome.MATCHED_DOCUMENT)
         ),
-        *about_waivers,
+        *waiver_warnings,
     ]
 
 
 def require_secrets_found(rules: Rules, effects: Effects) -> None:
-    """A misspelt pattern hides nothing, and a warning would come after the secret was shown."""
+    """Refuses a misspelt secret pattern. A warning would come after the secret was shown."""
     matched = effects.rules(Outcome.MATCHED_CONTAINER)
-    for mend, pattern in Secrecy(rules.secrets()).mends.items():
-        if mend in matched and pattern not in matched:
+    for fix, pattern in Secrecy(rules.secrets()).mends.items():
+        if fix in matched and pattern not in matched:
             raise UsageError(
-                f"the pattern {pattern} of secret_fields matches no path; did you mean {mend}?"
+                f"the pattern {pattern} of secret_fields matches no path; did you mean {fix}?"
             )
 
 
-def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> Iterator[str]:
+def _pattern_warnings(idle: list[str], what: str, paths: Callable[[], list[str]]) -> Iterator[str]:
     if not idle:
         return
     # An array has no row of its own, so a guess at one is tried on the rows below it.
@@ -197,38 +186,36 @@ def _unmatched(idle: list[str], what: str, paths: Callable[[], list[str]]) -> It
         yield f"the pattern {pattern} of the rules matched no {what}{hint}"
 
 
-def _idle_tolerances(rules: Rules, effects: Effects) -> Iterator[str]:
-    """An entry whose paths were all on one side only is not idle: the rows tell of that."""
+def _tolerance_warnings(rules: Rules, effects: Effects) -> Iterator[str]:
+    """Warns of unused tolerances, but not where one side lacks the paths: the rows show that."""
     types_met: defaultdict[object, list[str]] = defaultdict(list)
     for row in effects:
         if isinstance(row.outcome, TypesMet):
             types_met[row.rule].append(" against ".join(_distinct(row.outcome)))
-    in_file = _entry_checks(rules)
-    for entry in _distinct(
-        [*in_file, *(check for o in rules.overrides for check in _entry_checks(o))]
-    ):
-        if effects.has(entry, Outcome.APPLIED) or not effects.has(
-            entry.field, Outcome.MATCHED_PATH
-        ):
+    in_file = _tolerance_entries(rules)
+    for entry in _distinct(chain(in_file, *map(_tolerance_entries, rules.overrides))):
+        has_matched = effects.has(entry.field, Outcome.MATCHED_PATH)
+        if effects.has(entry, Outcome.APPLIED) or not has_matched:
             continue
-        idle = f"the tolerance for {entry.field} never applied"
+        unused = f"the tolerance for {entry.field} never applied"
         if types := types_met.get(entry):
-            yield f"{idle}: its values are {', '.join(sorted(types))}, and {entry.needs}"
+            yield f"{unused}: its values are {', '.join(sorted(types))}, and {entry.needs}"
         elif not effects.has(entry, Outcome.CHOSEN) and entry in in_file:
-            yield f"{idle}: its paths are ignored, or won by other entries; see twindiff explain"
+            yield f"{unused}: its paths are ignored, or won by other entries; see twindiff explain"
 
 
-def _entry_checks(options: Options) -> dict[EntryCheck, None]:
+def _tolerance_entries(options: Options) -> dict[EntryCheck, None]:
     checks = (kind.chosen([entry], options, ()) for entry in options.tolerances for kind in CHECKS)
     return {EntryCheck(check.field, check.needs): None for check in checks if check and check.field}
 
 
-def _idle_expectations(rules: Rules, effects: Effects) -> Iterator[str]:
+def _expectation_warnings(rules: Rules, effects: Effects) -> Iterator[str]:
     for prefix, policy in rules.policies():
         for field, entry in {entry.field: entry for entry in policy.expect}.items():
-            rule, idle = EntryOf("expect", field), f"the expectation for {field} never applied"
-            if effects.has(rule, Outcome.DOUBTED) and (caution := entry.kind.caution(entry)):
-                yield caution
+            rule = EntryOf("expect", field)
+            unused = f"the expectation for {field} never applied"
+            if effects.has(rule, Outcome.DOUBTED) and (warning := entry.kind.doubt_warning(entry)):
+                yield warning
             if entry.wants_presence and not entry.is_required:
                 yield (
                     f"present: true at {field} cannot see a path that both sides lack;"
@@ -240,25 +227,25 @@ def _idle_expectations(rules: Rules, effects: Effects) -> Iterator[str]:
             if acts_below or effects.has(rule, Outcome.APPLIED) or not has_matched:
                 continue
             if effects.has(rule, Outcome.CHOSEN):
-                yield f"{idle}: {entry.kind.needs}"
+                yield f"{unused}: {entry.kind.needs}"
             elif not prefix:
                 yield (
-                    f"{idle}: its paths hold containers, are ignored, or are won by other"
+                    f"{unused}: its paths hold containers, are ignored, or are won by other"
                     " entries; see twindiff explain"
                 )
 
 
-def _about_waivers(
+def _waiver_warnings(
     rules: Rules, effects: Effects, run_date: date, *, of_a_fleet: bool
 ) -> Iterator[str]:
-    """`accept` may write thousands with one reason, so those that are alike share a warning."""
-    places = defaultdict[str, list[str]](list)
+    """Warns of waivers. Alike ones share a warning, as `accept` may write thousands."""
+    origins = defaultdict[str, list[str]](list)
     secrecy = Secrecy(rules.secrets())
-    for place, waiver, _ in rules.all_waivers():
-        has_matched = not of_a_fleet or effects.has(place, Outcome.MATCHED_DOCUMENT)
+    for origin, waiver, _ in rules.all_waivers():
+        has_matched = not of_a_fleet or effects.has(origin, Outcome.MATCHED_DOCUMENT)
         for remark in _remarks(waiver, secrecy, run_date, has_matched):
-            places[f"({waiver.reason}) {remark}"].append(place)
-    for text, (first, *others) in places.items():
+            origins[f"({waiver.reason}) {remark}"].append(origin)
+    for text, (first, *others) in origins.items():
         yield f"{first} {text}" + (f", like {counted(len(others), 'other')}" if others else "")
 
 
@@ -272,57 +259,57 @@ def _remarks(waiver: Waiver, secrecy: Secrecy, run_date: date, has_matched: bool
     if not has_matched:
         yield "matched no document"
     for path, (type_, text) in waiver.pins():
-        if type_ in ("string", "number") and secrecy.hides(
-            Place(path), text if type_ == "string" else None
-        ):
+        string = text if type_ == "string" else None
+        if type_ in ("string", "number") and secrecy.hides(Place(path), string):
             yield "cannot be pinned to a secret; for that, write a waiver with fields and until"
             return
 
 
-def _idle_naming(naming: ArrayNaming, paths: Sequence[str]) -> str:
+def _naming_warning(naming: ArrayNaming, paths: Sequence[str]) -> str:
     arrays = PatternSet([naming.field], subtrees=False)
     in_elements = (path for path in paths if arrays.matching(path.rsplit("/", 2)[0]))
     found = Counter(pointers.parse(path)[-1] for path in in_elements)
-    keys = ", ".join(name for name, _ in found.most_common(_MEMBERS_SHOWN) if not name.isdigit())
+    most_common = found.most_common(_MAX_MEMBERS_SHOWN)
+    keys = ", ".join(name for name, _ in most_common if not name.isdigit())
     key = " and ".join(map(repr, naming.members))
-    idle = f"no element of {naming.field} has a scalar at its key {key}"
+    unused = f"no element of {naming.field} has a scalar at its key {key}"
     if not paths:
-        return idle
-    return f"{idle}; " + (
+        return unused
+    return f"{unused}; " + (
         f"its members are {keys}" if keys else "for arrays as for scalars, use unordered: true"
     )
 
 
-def _idle_spellings(rules: Rules, effects: Effects) -> Iterator[str]:
-    is_idle = partial(_is_idle, effects=effects)
+def _spelling_warnings(rules: Rules, effects: Effects) -> Iterator[str]:
+    is_unused = partial(_is_unused, effects=effects)
     for prefix, policy in rules.policies():
         for index, rewrite in enumerate(policy.rewrites):
-            if is_idle(rewrite):
+            if is_unused(rewrite):
                 what = "key" if rewrite.of_keys else "string"
                 yield f"{prefix}rewrites[{index}] changed no {what} at {rewrite.field}"
-        for entry in filter(is_idle, policy.compare_as):
+        for entry in filter(is_unused, policy.compare_as):
             yield (
                 f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"
                 f" like {KINDS[entry.kind].example}; rewrites can bring values to that form"
             )
-        for default in filter(is_idle, policy.defaults):
+        for default in filter(is_unused, policy.defaults):
             yield (
                 f"the default for {default.field} never applied, as it is a"
                 f" {as_leaf(default.value)[0]} and the values there are not"
             )
         is_in_force = not prefix or effects.has(prefix.rstrip("."), Outcome.MATCHED_DOCUMENT)
         for pattern in policy.json_strings if is_in_force else ():
-            if effects.has(pattern, Outcome.MATCHED_PATH) and not _has_opened(pattern, effects):
+            if effects.has(pattern, Outcome.MATCHED_PATH) and not _was_parsed(pattern, effects):
                 yield f"no string at {pattern} of json_strings holds a JSON object or array"
 
 
-def _is_idle(entry: object, effects: Effects) -> bool:
+def _is_unused(entry: object, effects: Effects) -> bool:
     return effects.has(entry, Outcome.CHOSEN) and not effects.has(entry, Outcome.APPLIED)
 
 
-def _has_opened(pattern: str, effects: Effects) -> bool:
+def _was_parsed(pattern: str, effects: Effects) -> bool:
     return effects.has(EntryOf(Listed.JSON, pattern), Outcome.APPLIED)
 
 
-def _distinct(things: Iterable[Thing]) -> list[Thing]:
-    return list(dict.fromkeys(things))
+def _distinct(items: Iterable[_Item]) -> list[_Item]:
+    return list(dict.fromkeys(items))

@@ -1,6 +1,6 @@
-"""The kinds of `compare_as`. Each reads a value, and gives one fixed spelling of what it means.
+"""The kinds of `compare_as`. Each has a reader, which returns a value's canonical spelling.
 
-To add one, write its reader and list it in `KINDS`. A reader returns None for what it cannot read.
+To add a kind, list its reader in `KINDS`. A reader returns None for invalid text.
 """
 
 import ipaddress
@@ -13,19 +13,19 @@ from typing import Literal, NamedTuple
 
 from pipeline.syntax.values import EXACT, exact_number, plain_decimal
 
-Reader = Callable[[str], str | None]
+_Reader = Callable[[str], str | None]
 
-_REMEMBERED, _LONGEST_REMEMBERED = 1 << 14, 200
+_MAX_CACHED_VALUES, _MAX_CACHED_LENGTH = 1 << 14, 200
 
 
 class Kind(NamedTuple):
-    read: Reader
+    read: _Reader
     """Takes a string as it is, a number in plain decimal, and `true` or `false`."""
     types: tuple[str, ...]
-    """The types of value that it may be able to read."""
+    """The types of value that the reader accepts."""
     example: str
     compares_as: Literal["number", "string"] | None = None
-    """Which checks judge its meanings. With none, they have to be the same."""
+    """Which checks judge the canonical values. With None, they have to be identical."""
 
     def meaning(self, type_: str, text: str) -> str | None:
         if type_ not in self.types:
@@ -33,10 +33,10 @@ class Kind(NamedTuple):
         return self.read(plain_decimal(text) if type_ == "number" else text)
 
 
-def ip(text: str) -> str | None:
-    """`socket` reads the address, in a tenth of the time that `ipaddress` takes.
+def _read_ip(text: str) -> str | None:
+    """Reads an address with `socket`, in a tenth of the time that `ipaddress` takes.
 
-    >>> ip("2001:0DB8:0:0:0:0:0:1"), ip("10.0.0.1/255.255.255.0"), ip("010.0.0.1")
+    >>> _read_ip("2001:0DB8:0:0:0:0:0:1"), _read_ip("10.0.0.1/255.255.255.0"), _read_ip("010.0.0.1")
     ('2001:db8::1', '10.0.0.1/24', None)
     """
     address, slash, mask = text.partition("/")
@@ -44,13 +44,13 @@ def ip(text: str) -> str | None:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         host = socket.inet_ntop(family, socket.inet_pton(family, host))
-        return f"{host}{percent}{zone}{slash and _prefix(family, mask)}"
+        return f"{host}{percent}{zone}{slash and _prefix_length(family, mask)}"
     except (OSError, ValueError):
         return None
 
 
 @lru_cache(maxsize=256)
-def _prefix(family: int, mask: str) -> str:
+def _prefix_length(family: int, mask: str) -> str:
     network = ipaddress.ip_network(f"{'::' if family == socket.AF_INET6 else '0.0.0.0'}/{mask}")
     if "." in mask and mask != str(network.netmask):
         raise ValueError("0.0.0.255 is a wildcard, and as a netmask it would be a fault")
@@ -67,10 +67,10 @@ _MAC_BY_BYTES = re.compile(
 )
 
 
-def mac(text: str) -> str | None:
+def _read_mac(text: str) -> str | None:
     """Reads six bytes, or the eight of an EUI-64. Some tools leave out a byte's leading zero.
 
-    >>> mac("AABB.CCDD.EEFF"), mac("0-1B-63-84-45-E6"), mac("0x00124B0001020304")
+    >>> tuple(map(_read_mac, ("AABB.CCDD.EEFF", "0-1B-63-84-45-E6", "0x00124B0001020304")))
     ('aa:bb:cc:dd:ee:ff', '00:1b:63:84:45:e6', '00:12:4b:00:01:02:03:04')
     """
     if _MAC.fullmatch(text):
@@ -93,8 +93,8 @@ _SECONDS = {
     "d": Decimal(86_400),
 }
 _GO_TERM = re.compile(rf"({_DECIMAL})({'|'.join(_SECONDS)})")
-_GO = re.compile(rf"[+-]?(?:{_GO_TERM.pattern})++")
-_ISO = re.compile(
+_GO_DURATION = re.compile(rf"[+-]?(?:{_GO_TERM.pattern})++")
+_ISO_DURATION = re.compile(
     r"(?a)[+-]?P(?=.)(?:0++Y)?(?:0++M)?(?:#W)?(?:#D)?(?:T(?=.)(?:#H)?(?:#M)?(?:#S)?)?".replace(
         "#", r"([0-9]++(?:[.,][0-9]++)?)"
     )
@@ -102,20 +102,20 @@ _ISO = re.compile(
 _ISO_SECONDS = [7 * _SECONDS["d"], *(_SECONDS[unit] for unit in "dhms")]
 
 
-def duration(text: str) -> str | None:
-    """In seconds. Months and years have no fixed length, so only 0 of them is read.
+def _read_duration(text: str) -> str | None:
+    """Reads a duration as seconds. Months and years have no fixed length, so must be 0.
 
-    >>> [duration(one) for one in ("1m30s", "PT1.5M", "P0Y0M0DT0H1M30S", "90", "-1ms", "P1M")]
+    >>> [_read_duration(one) for one in ("1m30s", "PT1.5M", "P0Y0M0DT0H1M30S", "90", "-1ms", "P1M")]
     ['90', '90', '90', '90', '-0.001', None]
     """
-    if _GO.fullmatch(text):
+    if _GO_DURATION.fullmatch(text):
         terms = [(number, _SECONDS[unit]) for number, unit in _GO_TERM.findall(text)]
-    elif found := _ISO.fullmatch(text):
+    elif found := _ISO_DURATION.fullmatch(text):
         parts = zip(found.groups(), _ISO_SECONDS, strict=True)
         terms = [(number.replace(",", "."), unit) for number, unit in parts if number]
     else:
-        return _number(text)
-    return _sum(terms, sign="-" if text.startswith("-") else "")
+        return _read_number(text)
+    return _sum_terms(terms, sign="-" if text.startswith("-") else "")
 
 
 _FACTORS: Mapping[str, Decimal] = {
@@ -125,44 +125,44 @@ _FACTORS: Mapping[str, Decimal] = {
 _QUANTITY = re.compile(rf"([+-]?{_DECIMAL})([KMGTPE]i|[numkMGTPE])")
 
 
-def quantity(text: str) -> str | None:
-    """Kubernetes' forms, in plain units.
+def _read_quantity(text: str) -> str | None:
+    """Reads a Kubernetes quantity as a number of plain units.
 
-    >>> [quantity(one) for one in ("250m", "1Ki", "1e3", "1E", "1K")]
+    >>> [_read_quantity(one) for one in ("250m", "1Ki", "1e3", "1E", "1K")]
     ['0.25', '1024', '1000', '1000000000000000000', None]
     """
     found = _QUANTITY.fullmatch(text)
-    return _sum([(found[1], _FACTORS[found[2]])]) if found else _number(text)
+    return _sum_terms([(found[1], _FACTORS[found[2]])]) if found else _read_number(text)
 
 
-def _sum(terms: Iterable[tuple[str, Decimal]], sign: str = "") -> str | None:
+def _sum_terms(terms: Iterable[tuple[str, Decimal]], sign: str = "") -> str | None:
     products = (EXACT.multiply(Decimal(number), unit) for number, unit in terms)
     total = reduce(EXACT.add, products, Decimal(0))
-    return _number(f"{sign}{total:f}")
+    return _read_number(f"{sign}{total:f}")
 
 
-def _number(text: str) -> str | None:
+def _read_number(text: str) -> str | None:
     text = text.removeprefix("+") if _NUMBER.fullmatch(text) else ""
     return plain_decimal(text) if text and exact_number(text) is not None else None
 
 
-_TRUTHS = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "1", "yes", "on", "enabled"), "true"),
     **dict.fromkeys(("false", "0", "no", "off", "disabled"), "false"),
 }
 
 
-def boolean(text: str) -> str | None:
-    return _TRUTHS.get(text.lower())
+def _read_boolean(text: str) -> str | None:
+    return _BOOLEANS.get(text.lower())
 
 
 _RANGE = re.compile(r"(?a)\s*+([0-9]{1,400}+)\s*+(?:-\s*+([0-9]{1,400}+)\s*+)?")
 
 
-def ranges(text: str) -> str | None:
-    """Only the ends are looked at, so a wide range costs what a narrow one does.
+def _read_ranges(text: str) -> str | None:
+    """Reads and merges ranges by their ends, so a wide range costs no more than a narrow one.
 
-    >>> ranges("5, 1, 2, 3"), ranges("2-4000000000,1"), ranges("3-1")
+    >>> _read_ranges("5, 1, 2, 3"), _read_ranges("2-4000000000,1"), _read_ranges("3-1")
     ('1-3,5', '1-4000000000', None)
     """
     spans = []
@@ -179,22 +179,23 @@ def ranges(text: str) -> str | None:
     return ",".join(f"{first}-{last}" if first < last else str(first) for first, last in merged)
 
 
-def text(text: str) -> str:
+def _read_text(text: str) -> str:
     return " ".join(text.split())
 
 
-def _remembering(read: Reader) -> Reader:
-    """For slow readers of settings, whose values come again in every batch."""
-    remembered = lru_cache(_REMEMBERED)(read)
-    return lambda text: remembered(text) if len(text) <= _LONGEST_REMEMBERED else read(text)
+def _cached(read: _Reader) -> _Reader:
+    """Caches a slow reader, since the values of settings recur in every batch."""
+    cached = lru_cache(_MAX_CACHED_VALUES)(read)
+    return lambda text: cached(text) if len(text) <= _MAX_CACHED_LENGTH else read(text)
 
 
+_TEXT_OR_NUMBER = ("string", "number")
 KINDS: Mapping[str, Kind] = {
-    "ip": Kind(ip, ("string",), "2001:db8::1 or 10.0.0.1/24"),
-    "mac": Kind(mac, ("string",), "aa:bb:cc:dd:ee:ff"),
-    "duration": Kind(_remembering(duration), ("string", "number"), "1m30s, PT90S or 90", "number"),
-    "quantity": Kind(_remembering(quantity), ("string", "number"), "250m or 1Gi", "number"),
-    "boolean": Kind(boolean, ("string", "number", "boolean"), "yes, off or 1"),
-    "ranges": Kind(_remembering(ranges), ("string", "number"), "1-3,5"),
-    "text": Kind(text, ("string",), "any string", "string"),
+    "ip": Kind(_read_ip, ("string",), "2001:db8::1 or 10.0.0.1/24"),
+    "mac": Kind(_read_mac, ("string",), "aa:bb:cc:dd:ee:ff"),
+    "duration": Kind(_cached(_read_duration), _TEXT_OR_NUMBER, "1m30s, PT90S or 90", "number"),
+    "quantity": Kind(_cached(_read_quantity), _TEXT_OR_NUMBER, "250m or 1Gi", "number"),
+    "boolean": Kind(_read_boolean, ("string", "number", "boolean"), "yes, off or 1"),
+    "ranges": Kind(_cached(_read_ranges), _TEXT_OR_NUMBER, "1-3,5"),
+    "text": Kind(_read_text, ("string",), "any string", "string"),
 }

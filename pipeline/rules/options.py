@@ -1,6 +1,6 @@
 """The options that a rules file or a record may hold, with their limits.
 
-Each kind of check and of condition brings its own options, which are gathered here.
+Each kind of check and of condition defines its own options, which are combined here.
 """
 
 import math
@@ -28,22 +28,24 @@ from pipeline.rules.values import (
     Strict,
     Unexpected,
     When,
-    allowance,
     not_null,
+    unexpected_validator,
     whole_number,
 )
-from pipeline.rules.waivers import PlacedWaiver, Waiver
+from pipeline.rules.waivers import Waiver, WaiverEntry
 from pipeline.support.errors import UsageError
 from pipeline.syntax.patterns import REGEX, literal_path, parent_and_key
 from pipeline.syntax.pointers import escape, unescape
 
 RECORD_FIELDS = 2000
 FILE_FIELDS = 1_000_000
-_MOST_SPELLINGS = 1024
+_MAX_SPELLINGS = 1024
+_WHOLE_NUMBER = BeforeValidator(whole_number)
+_AllowUnexpected = Unexpected | list[Allowed]
 
 
-def _combined(models: list[type[Strict] | None]) -> Any:
-    """One model with the fields of all. Pydantic lists the fields of the last base first."""
+def _combine_models(models: list[type[Strict] | None]) -> Any:
+    """Returns one model with the fields of all. Pydantic lists the last base's fields first."""
     return create_model("Combined", __base__=tuple(dict.fromkeys(filter(None, reversed(models)))))
 
 
@@ -52,11 +54,11 @@ if TYPE_CHECKING:
     _ConditionMembers = Entry
     _CheckOptions = Strict
 else:
-    _CheckMembers = _combined([kind.members for kind in CHECKS])
-    _ConditionMembers = _combined([kind.members for kind in CONDITIONS])
-    _CheckOptions = _combined([kind.options for kind in CHECKS])
+    _CheckMembers = _combine_models([kind.members for kind in CHECKS])
+    _ConditionMembers = _combine_models([kind.members for kind in CONDITIONS])
+    _CheckOptions = _combine_models([kind.options for kind in CHECKS])
 
-_TOLERANCES = list(dict.fromkeys(name for kind in CHECKS for name in kind.set_by))
+_TOLERANCE_MEMBERS = list(dict.fromkeys(name for kind in CHECKS for name in kind.set_by))
 
 
 class Tolerance(_CheckMembers):
@@ -64,8 +66,8 @@ class Tolerance(_CheckMembers):
 
     @model_validator(mode="after")
     def _one_tolerance(self) -> Self:
-        if len([name for name in _TOLERANCES if getattr(self, name) is not None]) > 1:
-            *others, last = _TOLERANCES
+        if len([name for name in _TOLERANCE_MEMBERS if getattr(self, name) is not None]) > 1:
+            *others, last = _TOLERANCE_MEMBERS
             raise ValueError(f"give at most one of {', '.join(others)} and {last}")
         return self
 
@@ -90,7 +92,7 @@ class Expectation(_ConditionMembers):
 
     @property
     def is_required(self) -> bool:
-        """Whether its paths get a row even if they are absent, or hold containers."""
+        """Whether the entry's paths get a row even if they are absent or hold containers."""
         return bool(literal_path(self.field) or self.required_member)
 
     @property
@@ -100,7 +102,7 @@ class Expectation(_ConditionMembers):
         return parent_and_key(self.field) if is_wanted else None
 
     def strings(self) -> Iterator[str]:
-        """Yields the text in its condition."""
+        """Yields the strings in the entry's condition."""
         for value in (getattr(self, name) for name in self.kind.set_by):
             values = value if isinstance(value, list) else [value]
             yield from (item for item in values if isinstance(item, str))
@@ -139,28 +141,28 @@ class ArrayNaming(Strict):
         return (self.key,) if isinstance(self.key, str) else self.key or ()
 
 
-def _entries(limit: int, description: str) -> Any:
+def _list_field(description: str = "", limit: int = FILE_ENTRIES) -> Any:
     return Field(default_factory=list, max_length=limit, description=description)
 
 
 class Options(_CheckOptions):
     """What a rules file, an override and a record have in common, at a file's limits."""
 
-    tolerances: list[Tolerance] = _entries(FILE_ENTRIES, "The most specific entry wins.")
-    ignore_fields: list[Pattern] = _entries(FILE_ENTRIES, "Matching paths get no row.")
-    arrays: list[ArrayNaming] = _entries(FILE_ENTRIES, "Arrays not compared by position.")
+    tolerances: list[Tolerance] = _list_field("The most specific entry wins.")
+    ignore_fields: list[Pattern] = _list_field("Matching paths get no row.")
+    arrays: list[ArrayNaming] = _list_field("Arrays not compared by position.")
     null_is_absent: bool = Field(default=False, description="A null member counts as not there.")
-    allow_unexpected: Annotated[Unexpected | list[Allowed], allowance(FILE_ENTRIES)] = Field(
+    allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(FILE_ENTRIES)] = Field(
         default=False,
         description="Unexpected leaves that are no deviations: all, all but extra elements"
         " (members), or those at and below some patterns.",
     )
-    max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), BeforeValidator(whole_number)] = Field(
+    max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), _WHOLE_NUMBER] = Field(
         default=RECORD_FIELDS, description="A pair with more leaves than this is rejected."
     )
 
     def scalars(self) -> dict[str, Any]:
-        """Returns those that were given. A list of patterns gives none, unless it has `members`."""
+        """Returns the scalar options that are set. A list that has `members` counts as one."""
         given = {name: getattr(self, name) for name in self.model_fields_set & SCALARS.keys()}
         if isinstance(self.allow_unexpected, list):
             del given[Listed.ALLOWED]
@@ -174,12 +176,12 @@ class Options(_CheckOptions):
         return lists | {Listed.ALLOWED: [pattern for pattern in allowed if pattern != MEMBERS]}
 
     def container_patterns(self) -> Iterator[str]:
-        """The patterns that also bear on what lies in a container that they match."""
+        """Yields the patterns that also affect what is inside a container that they match."""
         for name, patterns in self.pattern_lists().items():
             yield from patterns if name in COVERING else ()
 
     def path_patterns(self) -> Iterator[str]:
-        """The patterns that are matched against rows, unlike those of `arrays`."""
+        """Yields the patterns that are matched against rows, unlike those of `arrays`."""
         yield from (entry.field for entry in self.tolerances)
         for patterns in self.pattern_lists().values():
             yield from patterns
@@ -190,37 +192,35 @@ SCALARS = {
     for name, option in Options.model_fields.items()
     if option.default_factory is not list
 }
-"""The options that replace earlier ones, with their defaults."""
+"""The options whose value replaces an earlier layer's, with their defaults."""
 
 
 class RecordOptions(Options):
     """Options inside a record, whose limits are lower."""
 
-    tolerances: list[Tolerance] = _entries(RECORD_ENTRIES, "")
-    ignore_fields: list[Pattern] = _entries(RECORD_ENTRIES, "")
-    arrays: list[ArrayNaming] = _entries(RECORD_ENTRIES, "")
-    allow_unexpected: Annotated[Unexpected | list[Allowed], allowance(RECORD_ENTRIES)] = False
-    max_fields: Annotated[int, Field(ge=1, le=RECORD_FIELDS), BeforeValidator(whole_number)] = (
-        RECORD_FIELDS
-    )
+    tolerances: list[Tolerance] = _list_field(limit=RECORD_ENTRIES)
+    ignore_fields: list[Pattern] = _list_field(limit=RECORD_ENTRIES)
+    arrays: list[ArrayNaming] = _list_field(limit=RECORD_ENTRIES)
+    allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(RECORD_ENTRIES)] = False
+    max_fields: Annotated[int, Field(ge=1, le=RECORD_FIELDS), _WHOLE_NUMBER] = RECORD_FIELDS
 
 
 class Policy(Options):
     """What a rules file and an override may hold. A record may not, or it could excuse itself."""
 
-    expect: list[Expectation] = _entries(FILE_ENTRIES, "The most specific entry wins.")
-    waivers: list[Waiver] = _entries(FILE_ENTRIES, "Deviations that are accepted, with a reason.")
-    numeric_strings: list[Pattern] = _entries(FILE_ENTRIES, "Numbers in quotes are numbers.")
-    case_insensitive_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their case is folded.")
-    empty_equals_absent: list[Pattern] = _entries(FILE_ENTRIES, 'Absent, null, "", [], {} agree.')
-    forbid_unexpected: list[Pattern] = _entries(FILE_ENTRIES, "Unexpected leaves deviate.")
-    critical_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their severity is critical.")
-    minor_fields: list[Pattern] = _entries(FILE_ENTRIES, "Their severity is minor.")
-    secret_fields: list[Pattern] = _entries(FILE_ENTRIES, "No value at or below them is shown.")
-    rewrites: list[Rewrite] = _entries(FILE_ENTRIES, "Every entry that matches applies, in turn.")
-    compare_as: list[CompareAs] = _entries(FILE_ENTRIES, "The most specific entry wins.")
-    defaults: list[Default] = _entries(FILE_ENTRIES, "The most specific entry wins.")
-    json_strings: list[Pattern] = _entries(FILE_ENTRIES, "JSON in a string is opened.")
+    expect: list[Expectation] = _list_field("The most specific entry wins.")
+    waivers: list[Waiver] = _list_field("Deviations that are accepted, with a reason.")
+    numeric_strings: list[Pattern] = _list_field("Numbers in quotes are numbers.")
+    case_insensitive_fields: list[Pattern] = _list_field("Their case is folded.")
+    empty_equals_absent: list[Pattern] = _list_field('Absent, null, "", [], {} agree.')
+    forbid_unexpected: list[Pattern] = _list_field("Unexpected leaves deviate.")
+    critical_fields: list[Pattern] = _list_field("Their severity is critical.")
+    minor_fields: list[Pattern] = _list_field("Their severity is minor.")
+    secret_fields: list[Pattern] = _list_field("No value at or below them is shown.")
+    rewrites: list[Rewrite] = _list_field("Every entry that matches applies, in turn.")
+    compare_as: list[CompareAs] = _list_field("The most specific entry wins.")
+    defaults: list[Default] = _list_field("The most specific entry wins.")
+    json_strings: list[Pattern] = _list_field("JSON in a string is opened.")
 
     @property
     def key_rewrites(self) -> list[Rewrite]:
@@ -242,11 +242,11 @@ class Policy(Options):
         yield from (pattern for waiver in self.waivers for pattern in waiver.fields or ())
 
 
-def _spellings(segment: str, rewrites: list[Rewrite]) -> set[str]:
+def _segment_spellings(segment: str, rewrites: list[Rewrite]) -> set[str]:
     found = {segment}
     for rewrite in rewrites if segment != "*" else ():
         for key in [unescape(one.replace("~2", "*")) for one in found]:
-            if (new := rewrite.applied_to_key(key)) != key:
+            if (new := rewrite.rewrite_key(key)) != key:
                 found.add(escape(new).replace("*", "~2"))
     return found
 
@@ -260,21 +260,21 @@ class Override(Policy):
 class Rules(Policy):
     """A twindiff rules file."""
 
-    overrides: list[Override] = _entries(FILE_ENTRIES, "Laid over the file's options, in order.")
-    not_secret: list[Pattern] = _entries(FILE_ENTRIES, "Shown, though secret by default.")
+    overrides: list[Override] = _list_field("Laid over the file's options, in order.")
+    not_secret: list[Pattern] = _list_field("Shown, though secret by default.")
     json_schema: str | None = Field(
         default=None, alias="$schema", exclude=True, description="For editors."
     )
 
     def policies(self) -> Iterator[tuple[str, Policy]]:
-        """The file's own options and then each override, with the prefix that names its place."""
+        """Yields the top-level options and then each override, with a prefix for its origin."""
         yield "", self
         yield from (
             (f"overrides[{index}].", override) for index, override in enumerate(self.overrides)
         )
 
     def secrets(self) -> Secrets:
-        """They hold for the whole fleet, whichever override names them."""
+        """Returns the secrets, which apply to the whole fleet even if an override names them."""
         policies = [policy for _, policy in self.policies()]
         fields = (pattern for policy in policies for pattern in policy.secret_fields)
         named = (entry.field for policy in policies for entry in policy.arrays if entry.gives_names)
@@ -282,7 +282,7 @@ class Rules(Policy):
         return Secrets.of(self.with_rewritten_keys(fields), self.not_secret, named, rewrites)
 
     def secret_fields_among(self, matched: Collection[str]) -> Iterator[str]:
-        """Yields the patterns, as they are written, of which some spelling has matched."""
+        """Yields the `secret_fields`, as written, of which some spelling has matched."""
         for _, policy in self.policies():
             for pattern in policy.secret_fields:
                 if any(one in matched for one in self.with_rewritten_keys([pattern])):
@@ -298,17 +298,17 @@ class Rules(Policy):
         rewrites = [entry for _, policy in self.policies() for entry in policy.key_rewrites]
         for pattern in patterns:
             start, *segments = [pattern] if pattern.startswith(REGEX) else pattern.split("/")
-            each = [_spellings(segment, rewrites) for segment in segments]
-            if math.prod(map(len, each)) > _MOST_SPELLINGS:
+            each = [_segment_spellings(segment, rewrites) for segment in segments]
+            if math.prod(map(len, each)) > _MAX_SPELLINGS:
                 raise UsageError(
                     f"rewrites could spell the keys of the secret {pattern} in over"
-                    f" {_MOST_SPELLINGS:,} ways; write them as the report does"
+                    f" {_MAX_SPELLINGS:,} ways; write them as the report does"
                 )
             yield from map("/".join, product([start], *each))
 
-    def all_waivers(self) -> Iterator[PlacedWaiver]:
+    def all_waivers(self) -> Iterator[WaiverEntry]:
         for prefix, policy in self.policies():
-            around = policy.when if isinstance(policy, Override) else None
+            inherited = policy.when if isinstance(policy, Override) else None
             for index, waiver in enumerate(policy.waivers):
-                whens = tuple(when for when in (waiver.when, around) if when)
-                yield PlacedWaiver(f"{prefix}waivers[{index}]", waiver, whens)
+                whens = tuple(when for when in (waiver.when, inherited) if when)
+                yield WaiverEntry(f"{prefix}waivers[{index}]", waiver, whens)

@@ -13,35 +13,35 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any, NamedTuple, Self
 
-from pipeline.rules.book import ANY_OTHER, TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
+from pipeline.rules.book import OTHER_SEGMENT, TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
 from pipeline.rules.ruleset import Found, Ruleset
 from pipeline.rules.spellings import NewKeys, Rewrite
 from pipeline.syntax.patterns import Place
 from pipeline.syntax.pointers import escape, unescape
 from pipeline.syntax.values import MAX_DEPTH, canonical_string
 
-_SCALARS: frozenset[type] = frozenset(TYPE_OF_SCALAR)
+_SCALAR_TYPES: frozenset[type] = frozenset(TYPE_OF_SCALAR)
 
 
-class _Rules(NamedTuple):
-    """What is the same at every path."""
+class _SharedRules(NamedTuple):
+    """What all the paths of one document share."""
 
     book: Rulebook
     ruleset: Ruleset
     matchers: list[Matcher]
-    """The file's, and that of the record's own options."""
+    """One for the rules file, and one for the record's own options if it has any."""
     also_spelled: Container[str] | None
     new_keys: dict[tuple[Rewrite, ...], NewKeys]
 
 
 class PathRules:
-    """What the rules do to the value at one path. Those below it are made once, when first met.
+    """What the rules do to the value at one path. A child's rules are built on first use.
 
-    Keys, indexes and names that no pattern spells out share one of these. So a fleet whose keys
-    never repeat costs little more than another.
+    Keys, indexes and names that no pattern mentions share one instance. So a fleet whose keys never
+    repeat costs little more than another.
     """
 
-    def __init__(self, rules: _Rules, place: Place) -> None:
+    def __init__(self, rules: _SharedRules, place: Place) -> None:
         book, ruleset, matchers, _, new_keys = self._rules = rules
         self.book, self.ruleset, self.place = book, ruleset, place
         arrays = tuple(chain(*(one.arrays.matching_at(place) for one in matchers)))
@@ -52,24 +52,25 @@ class PathRules:
         self.openers = ruleset.openers(Found(here=book.json_strings.matching_at(place)))
         """The patterns of `json_strings` that match."""
         self.converts = bool(self.openers or self.is_lone)
-        """Whether a value here may become another: a string an object, or anything an array."""
+        """Whether a value here may change type: a string to an object, or anything to an array."""
 
         # The explode rejects what lies deeper, so no walk has to go there.
         is_in_reach = place.path.count("/") < MAX_DEPTH
         wraps = any(one.lone.may_match_below(place) for one in matchers)
-        opens = book.json_strings.may_match_below(place)
+        parses_json = book.json_strings.may_match_below(place)
         rewrites = tuple(match.entry for match in book.rewrites_of_keys(ruleset, place))
         self.new_keys = new_keys.setdefault(rewrites, NewKeys(rewrites)) if rewrites else None
         renames = bool(rewrites) or book.key_rewrites.may_match_below(place)
         self.drops_nulls = ruleset.null_is_absent
-        self.converts_below = wraps or opens
-        self.changes_below = is_in_reach and (wraps or opens or renames or self.drops_nulls)
-        self.inert_types = frozenset() if wraps else _SCALARS - {str} if opens else _SCALARS
-        """Those of the members and elements that no rule can change."""
+        self.converts_below = wraps or parses_json
+        self.changes_below = is_in_reach and (self.converts_below or renames or self.drops_nulls)
+        unparsed = _SCALAR_TYPES - {str} if parses_json else _SCALAR_TYPES
+        self.inert_types = frozenset() if wraps else unparsed
+        """The types of the members and elements that no rule can change."""
         self.is_unordered_below = is_in_reach and any(
             one.unordered.may_match_below(place) for one in matchers
         )
-        self._spelled = self._spelled_segments()
+        self._mentioned = self._mentioned_segments()
         self._members: dict[str, PathRules] = {}
         self._elements: dict[tuple[str, str | None], PathRules] = {}
         self._by_place: dict[Place, PathRules] = {}
@@ -78,20 +79,20 @@ class PathRules:
     def of_root(
         cls, book: Rulebook, ruleset: Ruleset, also_spelled: Container[str] | None = ()
     ) -> Self:
-        """Each `place` keeps the segments that, folded, are `also_spelled`. None keeps all."""
+        """Builds the root. Places keep the segments in `also_spelled` (folded), or all if None."""
         own = [Matcher([ruleset.layers[-1].options])] if ruleset.has_own_options else []
-        return cls(_Rules(book, ruleset, [book.matcher, *own], also_spelled, {}), Place(""))
+        return cls(_SharedRules(book, ruleset, [book.matcher, *own], also_spelled, {}), Place(""))
 
     @property
     def all_new_keys(self) -> Iterable[NewKeys]:
-        """Those of every path that has been met."""
+        """The rewritten keys of every path visited so far."""
         return self._rules.new_keys.values()
 
     def new_key(self, key: str) -> str:
         return key if self.new_keys is None else self.new_keys[key]
 
     def new_path(self, path: str) -> str:
-        """Takes a path from here with its keys as they are written, and names in named arrays."""
+        """Rewrites the keys of a path that starts here. Elements' names stay as they are."""
         at, new = self, ""
         for segment in path.split("/")[1:]:
             if at.naming:
@@ -103,42 +104,42 @@ class PathRules:
 
     def member(self, key: str) -> "PathRules":
         if key not in self._members:
-            self._members[key] = self._at(self.place.below(self._kept(escape(key))))
+            self._members[key] = self._rules_at(self.place.below(self._generalise(escape(key))))
         return self._members[key]
 
     def element(self, segment: str = UNNAMED, written: str | None = None) -> "PathRules":
-        """Takes an index or a name, and how the document has `written` that name."""
+        """Returns an element's rules by index or name. `written` is the name in the document."""
         if (segment, written) not in self._elements:
-            place = self.place.below(self._kept(segment))
+            place = self.place.below(self._generalise(segment))
             if self.naming and not segment.startswith("~#"):
-                kept = segment if self.naming.respells else self._kept(segment)
+                kept = segment if self.naming.respells else self._generalise(segment)
                 others = [] if written is None else [escape(written)]
                 place = self.book.element(self.place, self.naming, kept, others)
-            self._elements[segment, written] = self._at(place)
+            self._elements[segment, written] = self._rules_at(place)
         return self._elements[segment, written]
 
     def elements(self, array: Iterable[Any]) -> Iterable["PathRules"]:
-        """Yields the rules of each element in turn, or the same ones for ever."""
-        if self._spelled == []:
+        """Yields each element's rules, or repeats one instance endlessly if all are alike."""
+        if self._mentioned == []:
             return repeat(self.element())
         return (at for _, _, at in self.children(list(array)))
 
     def members_that_count(self, value: Any) -> Any:
-        """Returns an object with the keys that it will have, and any other value as it is."""
+        """Rewrites an object's keys and drops ignored nulls. Other values stay as they are."""
         if type(value) is not dict:
             return value
         kept = (item for item in value.items() if item[1] is not None or not self.drops_nulls)
         return {self.new_key(key): member for key, member in kept}
 
     def segments(self, container: Any) -> Iterable[tuple[str, Any]]:
-        """Returns each member or element, after its segment in a path."""
+        """Returns the path segment and the value of each member or element."""
         if type(container) is dict:
             return zip(map(escape, container), container.values(), strict=True)
         names = self.naming.segments(container) if self.naming else map(str, range(len(container)))
         return zip(names, container, strict=True)
 
     def children(self, container: Any) -> Iterator[tuple[str, Any, "PathRules"]]:
-        """The same, with the rules of each."""
+        """Yields the path segment, the value and the rules of each member or element."""
         if type(container) is dict:
             return ((escape(key), child, self.member(key)) for key, child in container.items())
         plain = self.naming.as_written() if self.naming and self.naming.respells else None
@@ -147,26 +148,26 @@ class PathRules:
             for segment, child in self.segments(container)
         )
 
-    def _spelled_segments(self) -> list[Container[str]] | None:
-        """Returns those that matter right below this path, or None for all."""
+    def _mentioned_segments(self) -> list[Container[str]] | None:
+        """Returns the segments that patterns mention right below this path, or None for all."""
         book, _, matchers, also_spelled, _ = self._rules
         if also_spelled is None:
             return None
         on_arrays = [one.arrays for one in matchers if one.arrays.patterns]
-        spelled = [also_spelled] if also_spelled else []
-        on_names = [book.on_names] if on_arrays else []
-        for patterns in (book.json_strings, book.key_rewrites, *on_arrays, *on_names):
+        mentioned = [also_spelled] if also_spelled else []
+        for_names = [book.naming_patterns] if on_arrays else []
+        for patterns in (book.json_strings, book.key_rewrites, *on_arrays, *for_names):
             if (keys := patterns.keys_below(self.place)) is None:
                 return None
-            spelled += keys
-        return spelled
+            mentioned += keys
+        return mentioned
 
-    def _kept(self, segment: str) -> str:
+    def _generalise(self, segment: str) -> str:
         folded = canonical_string(segment, fold_case=True)
-        is_spelled = self._spelled is None or any(folded in keys for keys in self._spelled)
-        return segment if is_spelled else ANY_OTHER
+        is_mentioned = self._mentioned is None or any(folded in keys for keys in self._mentioned)
+        return segment if is_mentioned else OTHER_SEGMENT
 
-    def _at(self, place: Place) -> "PathRules":
+    def _rules_at(self, place: Place) -> "PathRules":
         if place not in self._by_place:
             self._by_place[place] = PathRules(self._rules, place)
         return self._by_place[place]

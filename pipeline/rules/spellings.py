@@ -1,8 +1,8 @@
-r"""The options for one value in two spellings, and what they come to at one path.
+r"""The options that let one value have several spellings: `rewrites`, `compare_as`, `defaults`.
 
 >>> spelling = Spelling(
-...     rewrites=(Rewrite(field="/*", match=r"^(\d+) min$", to="$1m"),),
-...     reading=CompareAs.model_validate({"field": "/*", "as": "duration"}),
+...     (Rewrite(field="/*", match=r"^(\d+) min$", to="$1m"),),
+...     CompareAs.model_validate({"field": "/*", "as": "duration"}),
 ... )
 >>> spelling.names(["2 min", "PT2M", "Never"], ["string"] * 3, fold_case=True)
 ['120', '120', 'never']
@@ -18,7 +18,7 @@ from pydantic import AfterValidator, Field, model_serializer, model_validator
 
 from pipeline.rules.meanings import KINDS, Kind
 from pipeline.rules.values import AnyScalar, Pattern, Strict
-from pipeline.secrets.defaults import is_secret_name
+from pipeline.secrets.defaults import NAME_MEMBERS, VALUE_MEMBERS, is_secret_name
 from pipeline.syntax import regexes
 from pipeline.syntax.values import element_name
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 else:
     _KindName = Literal[tuple(KINDS)]
 
-_NAMES_CACHED = 1 << 12
+_MAX_CACHED_NAMES = 1 << 12
 
 
 class CompareAs(Strict):
@@ -49,12 +49,11 @@ class Rewrite(Strict):
 
     @model_validator(mode="after")
     def _groups_exist(self) -> Self:
-        """Rust's regex would put nothing in place of a group that is not there."""
+        """Refuses a reference to a missing group, which Rust's regex would replace by nothing."""
         if re.search(r"\\[1-9]", self.to):
             raise ValueError(r"in to, write $1 for a group, and not \1")
-        groups = (
-            pl.Series([""]).str.extract_groups(f"({regexes.grouped(self.match)})").struct.fields
-        )
+        regex = f"({regexes.grouped(self.match)})"
+        groups = pl.Series([""]).str.extract_groups(regex).struct.fields
         known = {*(name for name in groups if not name.isdigit()), *map(str, range(len(groups)))}
         if not known.issuperset(filter(None, map("".join, regexes.REFERENCE.findall(self.to)))):
             raise ValueError("to refers to a group that match lacks; for a dollar sign, write $$")
@@ -63,21 +62,20 @@ class Rewrite(Strict):
     def applied(self, texts: pl.Series) -> pl.Series:
         return regexes.replaced(texts, self.match, self.to)
 
-    def applied_to_key(self, key: str) -> str:
-        """A key keeps its part in what is secret by default, or the rewrite would show values."""
+    def rewrite_key(self, key: str) -> str:
+        """Rewrites a key, unless the new key would expose a value that is secret by default."""
         new = regexes.replaced_in(key, self.match, self.to)
-        return key if new == key or _loses_its_part(key, new) else new
+        return key if new == key or _would_expose_secret(key, new) else new
 
 
-def _loses_its_part(key: str, new: str) -> bool:
-    parts = (("name", "key"), ("value", "values"))
+def _would_expose_secret(key: str, new: str) -> bool:
     return (is_secret_name(key) and not is_secret_name(new)) or any(
-        key.lower() in part and new.lower() not in part for part in parts
+        key.lower() in role and new.lower() not in role for role in (NAME_MEMBERS, VALUE_MEMBERS)
     )
 
 
 class NewKeys(dict[str, str]):
-    """What some rewrites make of each key, worked out when it is first looked up.
+    """Maps each key to its rewritten form, which is computed on the first lookup.
 
     >>> keys = NewKeys((Rewrite(field="/*", match="^[a-z-]+:", to="", keys=True),))
     >>> keys["openconfig-vlan:vlan"], keys["mtu"], keys.unchanged
@@ -86,14 +84,14 @@ class NewKeys(dict[str, str]):
 
     def __init__(self, rewrites: tuple[Rewrite, ...]) -> None:
         self.changed_by = dict.fromkeys(rewrites, 0)
-        """How many distinct keys each has changed."""
+        """How many distinct keys each rewrite has changed."""
         self._rewrites = rewrites
         self.unchanged: set[str] = set()
 
     def __missing__(self, key: str) -> str:
         new = key
         for rewrite in self._rewrites:
-            before, new = new, rewrite.applied_to_key(new)
+            before, new = new, rewrite.rewrite_key(new)
             self.changed_by[rewrite] += new != before
         if new == key:
             self.unchanged.add(key)
@@ -107,13 +105,13 @@ class Default(Strict):
     value: AnyScalar
 
     @model_serializer
-    def _with_its_null(self) -> dict[str, Any]:
-        """Rules are written without their nulls, but this one is a value."""
+    def _dump_with_null(self) -> dict[str, Any]:
+        """Keeps a `value` of null, although rules are otherwise dumped without their nulls."""
         return {"field": self.field, "value": self.value}
 
 
 class Spelling(NamedTuple):
-    """The entries of `rewrites` that match a path, in their order, and the best of `compare_as`."""
+    """How a path's values are normalised: its `rewrites` in order, and its best `compare_as`."""
 
     rewrites: tuple[Rewrite, ...] = ()
     reading: CompareAs | None = None
@@ -125,10 +123,10 @@ class Spelling(NamedTuple):
     def rewritten(self, texts: Sequence[str], types: Sequence[str]) -> Sequence[str]:
         if not self.rewrites:
             return texts
-        found = pl.Series(texts, dtype=pl.String)
+        column = pl.Series(texts, dtype=pl.String)
         for rewrite in self.rewrites:
-            found = rewrite.applied(found)
-        both = zip(texts, found.to_list(), types, strict=True)
+            column = rewrite.applied(column)
+        both = zip(texts, column.to_list(), types, strict=True)
         return [new if type_ == "string" else old for old, new, type_ in both]
 
     def names(self, texts: Sequence[str], types: Sequence[str], *, fold_case: bool) -> list[str]:
@@ -145,6 +143,6 @@ class Spelling(NamedTuple):
 AS_WRITTEN = Spelling()
 
 
-@lru_cache(_NAMES_CACHED)
-def name_of(text: str, type_: str, spelling: Spelling, fold_case: bool) -> str:
+@lru_cache(_MAX_CACHED_NAMES)
+def scalar_name(text: str, type_: str, spelling: Spelling, fold_case: bool) -> str:
     return spelling.names([text], [type_], fold_case=fold_case)[0]

@@ -1,6 +1,6 @@
-"""Parses a file of settings in JSON, YAML or TOML, with exact numbers in all three.
+"""Parses and validates settings, with a message that names every invalid option.
 
-Turns parsed options into validated ones, or into a message that names every offender.
+A file may be JSON, YAML or TOML. Numbers stay exact in all three.
 """
 
 import difflib
@@ -34,15 +34,37 @@ from pipeline.syntax.patterns import LONGEST_PATTERN, REGEX
 from pipeline.syntax.yaml_text import SETTINGS, Number, YamlError, YamlText
 
 _MAX_BYTES = 16 << 20
+_MAX_ERRORS_SHOWN = 20
+_MAX_NAME_SHOWN = 64
+_REGEXES_TOO_LARGE = (
+    f"the record's regular expressions do not compile within {regexes.MIB_TOGETHER} MiB together;"
+    r" use fewer or shorter repeats, or [^/] in place of \w"
+)
+_ENTRY_MODELS: dict[str, type[BaseModel]] = {
+    "overrides": Override,
+    "tolerances": Tolerance,
+    "expect": Expectation,
+    "arrays": ArrayNaming,
+    "waivers": Waiver,
+    "compare_as": CompareAs,
+    "rewrites": Rewrite,
+    "defaults": Default,
+}
+_MODELS: list[type[BaseModel]] = [Rules, *_ENTRY_MODELS.values()]
+_NAMES_IN = {
+    model: {field.alias or name for name, field in model.model_fields.items()} for model in _MODELS
+}
+_NAMES = set[str]().union(*_NAMES_IN.values())
+_EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 
 
 def parse_file(file: Location, what: str) -> object:
-    """`what` is its name in messages, as "rules file"."""
+    """Reads and parses a file. `what` names it in messages, as in "rules file"."""
     return parse_content(read_content(file, what), file, what)
 
 
 def read_content(file: Location, what: str) -> bytes:
-    """Of a file that is too large, it reads only enough to tell."""
+    """Reads a file, stopping one byte past the size limit."""
     try:
         with s3_errors(), file.open() as stream:
             return stream.read(_MAX_BYTES + 1)
@@ -68,24 +90,20 @@ def parse_content(content: bytes, file: Location, what: str) -> object:
 
 
 def parse_json(text: str) -> object:
-    def members(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    def to_dict(pairs: list[tuple[str, object]]) -> dict[str, object]:
         for key, uses in Counter(key for key, _ in pairs).items():
             if uses > 1:
                 raise ValueError(f'the key "{key}" stands twice in one object')
         return dict(pairs)
 
-    return json.loads(text, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=members)
+    return json.loads(text, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=to_dict)
 
 
-def _toml(text: str) -> object:
-    return tomllib.loads(text, parse_float=Decimal)
-
-
-def _yaml(text: str) -> object:
-    """YAML 1.2, in which `1e-3` is a number and `no` is not a boolean."""
+def _parse_yaml(text: str) -> object:
+    """Parses YAML 1.2, in which `1e-3` is a number and `no` is not a boolean."""
     try:
-        found = YamlText(text, SETTINGS)
-        documents = found.documents()
+        parsed = YamlText(text, SETTINGS)
+        documents = parsed.documents()
     except YamlError as error:
         if error.kind == "size":
             raise ValueError(f"it {error.problem}") from None
@@ -94,7 +112,7 @@ def _yaml(text: str) -> object:
         if "escape" in error.problem:
             hint = "; put text with a backslash in single quotes"
         raise ValueError(f"{error}{hint}") from None
-    for line in found.unknown_tags.values():
+    for line in parsed.unknown_tags.values():
         raise ValueError(f"line {line} has an unknown tag; put text that starts with ! in quotes")
     if len(documents) > 1:
         raise ValueError("it holds several documents, parted by ---")
@@ -117,59 +135,36 @@ def _with_exact_numbers(value: object) -> object:
 
 _PARSERS: dict[str, tuple[str, Callable[[str], object]]] = {
     ".json": ("JSON", parse_json),
-    ".toml": ("TOML", _toml),
-    ".yaml": ("YAML", _yaml),
-    ".yml": ("YAML", _yaml),
+    ".toml": ("TOML", lambda text: tomllib.loads(text, parse_float=Decimal)),
+    ".yaml": ("YAML", _parse_yaml),
+    ".yml": ("YAML", _parse_yaml),
 }
-
-
-_OFFENDERS_SHOWN = 20
-_TOO_COSTLY = (
-    f"the record's regular expressions do not compile within {regexes.MIB_TOGETHER} MiB together;"
-    r" use fewer or shorter repeats, or [^/] in place of \w"
-)
-_ENTRIES: dict[str, type[BaseModel]] = {
-    "overrides": Override,
-    "tolerances": Tolerance,
-    "expect": Expectation,
-    "arrays": ArrayNaming,
-    "waivers": Waiver,
-    "compare_as": CompareAs,
-    "rewrites": Rewrite,
-    "defaults": Default,
-}
-_MODELS: list[type[BaseModel]] = [Rules, *_ENTRIES.values()]
-_NAMES_IN = {
-    model: {field.alias or name for name, field in model.model_fields.items()} for model in _MODELS
-}
-_NAMES = set[str]().union(*_NAMES_IN.values())
-_EXACT_JSON = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
 
 
 def file_rules(data: object, origin: str) -> Rules:
     try:
         return Rules.model_validate(data)
     except ValidationError as error:
-        faults = [fault_in_words(detail) + _offender(detail, data) for detail in error.errors()]
-        raise refusal(origin, faults) from None
+        errors = [fault_in_words(detail) + _quote_entry(detail, data) for detail in error.errors()]
+        raise refusal(origin, errors) from None
 
 
-def join_expectations(rules: Rules, origin: str) -> Rules:
-    """Takes one file's rules. Gives the entries of `expect` that share a field all their members.
+def merge_expectations(rules: Rules, origin: str) -> Rules:
+    """Merges the entries of `expect` that have the same `field`, within one file's rules.
 
-    Each keeps its position, by which `explain` names it.
+    The merged entry stands at each of their positions, by which `explain` names them.
     """
-    faults: list[str] = []
+    errors: list[str] = []
 
-    def joined(prefix: str, policy: Policy) -> Policy:
+    def merge(prefix: str, policy: Policy) -> Policy:
         by_field: dict[str, Expectation] = {}
         first: dict[str, int] = {}
         for index, entry in enumerate(policy.expect):
             first.setdefault(entry.field, index)
             try:
-                by_field[entry.field] = _with_both(by_field.get(entry.field, entry), entry)
+                by_field[entry.field] = _merge_entries(by_field.get(entry.field, entry), entry)
             except ValueError as error:
-                faults.append(
+                errors.append(
                     f"{prefix}expect[{first[entry.field]}] and {prefix}expect[{index}] cannot be"
                     f" one entry for {entry.field} ({error}); keep one, or put the one that should"
                     " replace the other in a later file or an override"
@@ -177,20 +172,20 @@ def join_expectations(rules: Rules, origin: str) -> Rules:
         entries = [by_field[entry.field] for entry in policy.expect]
         return policy.model_copy(update={"expect": entries}) if entries else policy
 
-    file, *overrides = (joined(*placed) for placed in rules.policies())
-    if faults:
-        raise refusal(origin, faults)
+    file, *overrides = (merge(prefix, policy) for prefix, policy in rules.policies())
+    if errors:
+        raise refusal(origin, errors)
     return cast(Rules, file.model_copy(update={"overrides": overrides}) if overrides else file)
 
 
-def _with_both(one: Expectation, other: Expectation) -> Expectation:
+def _merge_entries(one: Expectation, other: Expectation) -> Expectation:
     if one is other:
         return one
     if one.kind is not other.kind:
         raise ValueError("they are different kinds of condition")
     first, second = (entry.model_dump(exclude_none=True) for entry in (one, other))
     for name in first:
-        # By their text, as to Python `true` equals 1.
+        # Compared as text, because in Python `True == 1`.
         if name in second and repr(first[name]) != repr(second[name]):
             raise ValueError(f"they differ in {name}")
     try:
@@ -199,25 +194,25 @@ def _with_both(one: Expectation, other: Expectation) -> Expectation:
         raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
 
-def record_options(text: bytes) -> RecordOptions:
+def parse_record_options(text: bytes) -> RecordOptions:
     try:
         options = _EXACT_JSON.decode(text.decode())
-        if policy := [name for name in options if name not in RecordOptions.model_fields]:
-            raise RecordError("invalid_rules", f"only a rules file may set {', '.join(policy)}")
+        if file_only := [name for name in options if name not in RecordOptions.model_fields]:
+            raise RecordError("invalid_rules", f"only a rules file may set {', '.join(file_only)}")
         if not regexes.fit_together(_regexes_in(options)):
-            raise RecordError("too_large", _TOO_COSTLY)
+            raise RecordError("too_large", _REGEXES_TOO_LARGE)
         return RecordOptions.model_validate(options)
     except ValidationError as error:
-        details = error.errors()[:_OFFENDERS_SHOWN]
+        details = error.errors()[:_MAX_ERRORS_SHOWN]
         cause = "; ".join(map(fault_in_words, details))
-        advised = "; ".join(fault_in_words(detail) + _advice(detail) for detail in details)
+        advised = "; ".join(fault_in_words(detail) + _slash_hint(detail) for detail in details)
         raise RecordError("invalid_rules", cause, advised=advised) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
 
 
 def _regexes_in(options: Mapping[str, Any]) -> frozenset[str]:
-    """Takes a record's options before they are validated, which would compile each expression."""
+    """Returns the regexes in a record's raw options, before validation compiles each one."""
     lists = (value[:RECORD_ENTRIES] for value in options.values() if isinstance(value, list))
     fields = (item.get("field") if isinstance(item, dict) else item for item in chain(*lists))
     return frozenset(
@@ -228,49 +223,52 @@ def _regexes_in(options: Mapping[str, Any]) -> frozenset[str]:
 
 
 def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:
-    """An override or a waiver on a label that no document can have would silently never apply."""
+    """Refuses an override or a waiver on an undefined label, which would never apply."""
     whens = {f"overrides[{index}]": override.when for index, override in enumerate(rules.overrides)}
-    whens |= {place: waiver.when or {} for place, waiver, _ in rules.all_waivers()}
-    faults = [
-        f"{place}.when.{name}: no such label; define it with --label {name}=POINTER,"
+    whens |= {path: waiver.when or {} for path, waiver, _ in rules.all_waivers()}
+    errors = [
+        f"{path}.when.{name}: no such label; define it with --label {name}=POINTER,"
         " or as a column of --inventory"
-        for place, when in whens.items()
+        for path, when in whens.items()
         for name in when
         if name not in defined
     ]
-    if faults:
-        raise refusal(origin, faults)
+    if errors:
+        raise refusal(origin, errors)
 
 
-def refusal(origin: str, faults: list[str]) -> UsageError:
-    if len(faults) > _OFFENDERS_SHOWN:
-        faults[_OFFENDERS_SHOWN:] = [f"and {len(faults) - _OFFENDERS_SHOWN} more"]
-    return UsageError("\n  ".join([f"{origin} is not valid:", *faults]))
+def refusal(origin: str, errors: list[str]) -> UsageError:
+    if len(errors) > _MAX_ERRORS_SHOWN:
+        errors[_MAX_ERRORS_SHOWN:] = [f"and {len(errors) - _MAX_ERRORS_SHOWN} more"]
+    return UsageError("\n  ".join([f"{origin} is not valid:", *errors]))
 
 
 def fault_in_words(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -> str:
-    """Takes one of Pydantic's errors, and the names among which to look for a misspelt one."""
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in detail["loc"])
-    place = "".join(steps).removeprefix(".") or "the top level"
+    """Describes one Pydantic error. A misspelt option is looked up among `names`."""
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step[:_MAX_NAME_SHOWN]}"
+        for step in detail["loc"]
+    )
+    path = "".join(steps).removeprefix(".") or "the top level"
     if detail["type"] == "extra_forbidden":
         name = str(detail["loc"][-1])
         if name in names:
-            return f"{place}: this option is not allowed here"
+            return f"{path}: this option is not allowed here"
         # In `tolerances[0]`, only the members of a tolerance would help.
-        models = [_ENTRIES[step] for step in detail["loc"][:-1] if step in _ENTRIES]
+        models = [_ENTRY_MODELS[step] for step in detail["loc"][:-1] if step in _ENTRY_MODELS]
         allowed = _NAMES_IN[models[-1]] if models else names
-        likely = difflib.get_close_matches(name[:64], allowed, n=1)
-        return f"{place}: unknown option" + "".join(f"; did you mean {name}?" for name in likely)
+        likely = difflib.get_close_matches(name[:_MAX_NAME_SHOWN], allowed, n=1)
+        return f"{path}: unknown option" + "".join(f"; did you mean {name}?" for name in likely)
     if detail["type"] == "missing":
-        return f"{place}: this is required"
+        return f"{path}: this is required"
     if detail["type"] == "model_type":
-        return f"{place}: expected an object"
+        return f"{path}: expected an object"
     message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return f"{place}: {message[0].lower()}{message[1:]}"
+    return f"{path}: {message[0].lower()}{message[1:]}"
 
 
-def _offender(detail: Mapping[str, Any], data: Any) -> str:
-    """A file's messages may quote it, which helps to find one entry among thousands."""
+def _quote_entry(detail: Mapping[str, Any], data: Any) -> str:
+    """Quotes the invalid pattern or its entry, which helps to find it among thousands."""
     given = detail["input"]
     if _is_a_bare_name(detail):
         return f" (for {given!r}, did you mean {pointers.from_dots(given)!r}?)"
@@ -278,15 +276,15 @@ def _offender(detail: Mapping[str, Any], data: Any) -> str:
         if isinstance(data, list) or (isinstance(data, dict) and step in data):
             data = data[step]
         if isinstance(data, dict) and isinstance(data.get("field"), str):
-            return f" (the entry for {data['field'][:400]})"
+            return f" (the entry for {data['field'][:LONGEST_PATTERN]})"
     return ""
 
 
-def _advice(detail: Mapping[str, Any]) -> str:
+def _slash_hint(detail: Mapping[str, Any]) -> str:
     return f"; write {pointers.from_dots(detail['input'])}" if _is_a_bare_name(detail) else ""
 
 
 def _is_a_bare_name(detail: Mapping[str, Any]) -> bool:
-    """Whether a pattern is written as `firmware` or `pump.rpm`."""
+    """Whether the error is about a pattern with no slash, such as `firmware` or `pump.rpm`."""
     error = detail.get("ctx", {}).get("error")
     return isinstance(error, NoLeadingSlashError) and "*" not in detail["input"]

@@ -32,7 +32,7 @@ Unexpected = bool | Literal["members"]
 MEMBERS: Final = "members"
 RECORD_ENTRIES = 200
 FILE_ENTRIES = 10_000
-_KEY_MEMBERS = 16
+_MAX_KEY_MEMBERS = 16
 
 
 class Listed(StrEnum):
@@ -43,19 +43,19 @@ class Listed(StrEnum):
     ANY_CASE = "case_insensitive_fields"
     MAY_BE_EMPTY = "empty_equals_absent"
     ALLOWED = "allow_unexpected"
-    CLOSED = "forbid_unexpected"
+    FORBIDDEN = "forbid_unexpected"
     CRITICAL = "critical_fields"
     MINOR = "minor_fields"
     SECRET = "secret_fields"
     JSON = "json_strings"
 
 
-COVERING = frozenset({Listed.ALLOWED, Listed.CLOSED, Listed.CRITICAL, Listed.MINOR})
-"""The lists in which a pattern that matches a container covers all below it, secrets aside."""
+COVERING = frozenset({Listed.ALLOWED, Listed.FORBIDDEN, Listed.CRITICAL, Listed.MINOR})
+"""The lists whose patterns also cover everything below a container. Secrets are handled apart."""
 
 
 class WrittenInt(int):
-    """A YAML integer that remembers its spelling, for the options that are text: `007`."""
+    """A YAML integer that keeps its spelling, such as `007`, for options that are text."""
 
     text: str
 
@@ -68,7 +68,7 @@ class NoLeadingSlashError(ValueError):
     """A pattern that is probably written with dots, as `pump.rpm`."""
 
 
-def exact(value: object) -> Decimal:
+def exact_decimal(value: object) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         raise ValueError("expected a number")
     number = Decimal(repr(value)) if isinstance(value, float) else Decimal(value)
@@ -77,12 +77,12 @@ def exact(value: object) -> Decimal:
     return Decimal(f"{EXACT.normalize(number):f}") if number else Decimal(0)
 
 
-def _scalar(value: object) -> Scalar:
+def _check_scalar(value: object) -> Scalar:
     if isinstance(value, str | bool | None):
         return value
     if not isinstance(value, int | float | Decimal):
         raise ValueError("expected a string, a number, true, false or null")
-    return exact(value)
+    return exact_decimal(value)
 
 
 def as_json(value: Scalar) -> str:
@@ -90,7 +90,7 @@ def as_json(value: Scalar) -> str:
 
 
 def as_leaf(value: Scalar) -> tuple[str, str]:
-    """Returns its type and its text, as a document's leaf has them."""
+    """Returns a scalar's type and text, in the form that a document's leaf has."""
     if isinstance(value, str):
         return "string", value
     type_ = "number" if isinstance(value, Decimal) else "null" if value is None else "boolean"
@@ -98,20 +98,20 @@ def as_leaf(value: Scalar) -> tuple[str, str]:
 
 
 def whole_number(value: object) -> int:
-    number = exact(value)
+    number = exact_decimal(value)
     if number != number.to_integral_value():
         raise ValueError("expected a whole number")
     return int(number)
 
 
 def not_null(value: object) -> object:
-    """A list whose last line is commented out is null, and must not come to mean everything."""
+    """Refuses null. A YAML list with all its lines commented out must not mean "everything"."""
     if value is None:
         raise ValueError("this is empty; fill it in, or remove the whole entry")
     return value
 
 
-def _pattern(text: str) -> str:
+def _check_pattern(text: str) -> str:
     if text.startswith(REGEX):
         return regexes.checked(text)
     if not text.startswith(("/", f"{ANY_DEPTH}/")):
@@ -123,8 +123,8 @@ def _pattern(text: str) -> str:
     return text
 
 
-def allowance(limit: int) -> BeforeValidator:
-    """Validates `allow_unexpected`. A plain union would tell a fault once for each of its forms."""
+def unexpected_validator(limit: int) -> BeforeValidator:
+    """Validates `allow_unexpected`. A plain union would report an error once for each form."""
 
     def validate(value: object) -> object:
         if isinstance(value, list):
@@ -145,16 +145,14 @@ def _allowed_patterns(limit: int) -> TypeAdapter[list[str]]:
     return TypeAdapter(items, config=ConfigDict(strict=True))
 
 
-def _key(value: object) -> object:
+def _parse_key(value: object) -> object:
     members = value if isinstance(value, list | tuple) else [value]
-    if not 0 < len(members) <= _KEY_MEMBERS or not all(
-        isinstance(member, str) for member in members
-    ):
-        raise ValueError(f"expected a member's name, or a list of up to {_KEY_MEMBERS}")
+    if not 0 < len(members) <= _MAX_KEY_MEMBERS or not all(isinstance(one, str) for one in members):
+        raise ValueError(f"expected a member's name, or a list of up to {_MAX_KEY_MEMBERS}")
     return tuple(members) if len(members) > 1 else members[0]
 
 
-def _day(value: object) -> date:
+def _parse_day(value: object) -> date:
     if type(value) is date:
         return value
     if isinstance(value, str) and re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", value):
@@ -163,38 +161,39 @@ def _day(value: object) -> date:
     raise ValueError("expected a date as YYYY-MM-DD")
 
 
-def _label_values(value: object) -> list[str]:
+def _parse_label_values(value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(value, str | int | float | Decimal) for value in values):
         raise ValueError("expected a string, number or boolean, or a list of them")
     return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
 
 
-_START = r"^(/|\*\*/|\^)"
+_PATTERN_START = r"^(/|\*\*/|\^)"
 _NUMBER = {"type": "number", "minimum": 0}
-SCALAR = {"type": ["string", "number", "boolean"]}
+_SCALAR = {"type": ["string", "number", "boolean"]}
 
-Amount = Annotated[Decimal, Field(ge=0), BeforeValidator(exact), WithJsonSchema(_NUMBER)]
-Ratio = Annotated[
-    Decimal, Field(ge=0, le=1), BeforeValidator(exact), WithJsonSchema(_NUMBER | {"maximum": 1})
-]
+_TO_DECIMAL = BeforeValidator(exact_decimal)
+Amount = Annotated[Decimal, Field(ge=0), _TO_DECIMAL, WithJsonSchema(_NUMBER)]
+Ratio = Annotated[Decimal, Field(ge=0, le=1), _TO_DECIMAL, WithJsonSchema(_NUMBER | {"maximum": 1})]
 Pattern = Annotated[
     str,
-    Field(min_length=1, max_length=LONGEST_PATTERN, json_schema_extra={"pattern": _START}),
-    AfterValidator(_pattern),
+    Field(min_length=1, max_length=LONGEST_PATTERN, json_schema_extra={"pattern": _PATTERN_START}),
+    AfterValidator(_check_pattern),
 ]
 AnyScalar = Annotated[
-    Any, BeforeValidator(_scalar), WithJsonSchema({"type": ["string", "number", "boolean", "null"]})
+    Any,
+    BeforeValidator(_check_scalar),
+    WithJsonSchema({"type": ["string", "number", "boolean", "null"]}),
 ]
-Allowed = Annotated[str, Field(json_schema_extra={"pattern": f"{_START}|^{MEMBERS}$"})]
-Day = Annotated[date, BeforeValidator(_day)]
-Key = Annotated[str | tuple[str, ...], BeforeValidator(_key)]
-LabelValues = Annotated[
+Allowed = Annotated[str, Field(json_schema_extra={"pattern": f"{_PATTERN_START}|^{MEMBERS}$"})]
+Day = Annotated[date, BeforeValidator(_parse_day)]
+Key = Annotated[str | tuple[str, ...], BeforeValidator(_parse_key)]
+_OneOrMore = Annotated[
     list[str],
-    BeforeValidator(_label_values),
-    WithJsonSchema({"anyOf": [SCALAR, {"type": "array", "items": SCALAR, "minItems": 1}]}),
+    BeforeValidator(_parse_label_values),
+    WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR, "minItems": 1}]}),
 ]
-When = Annotated[dict[str, LabelValues], Field(min_length=1, description="Every label must match.")]
+When = Annotated[dict[str, _OneOrMore], Field(min_length=1, description="Every label must match.")]
 Labels = tuple[tuple[str, str], ...]
 """A document's labels: names with their values."""
 

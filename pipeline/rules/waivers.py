@@ -1,12 +1,11 @@
-"""Which of many overrides or waivers are for a device, at a cost that hardly grows with them.
+"""Waivers, which accept deviations for a reason, and the index that finds those of a device.
 
-A set of them is an integer, with a bit for each. A label's value then rules out thousands at once.
+A set of waivers or overrides is a bitset: an integer with a bit for each. One label's value then
+rules out thousands at once, so the cost hardly grows with their number.
 
->>> selectors = Selectors([[{"site": ["Oslo"]}], [{"site": ["Oslo"]}, {"model": ["AP"]}], []])
+>>> selectors = LabelSelectors([[{"site": ["Oslo"]}], [{"site": ["Oslo"]}, {"model": ["AP"]}], []])
 >>> members(selectors.matching({"site": "Oslo"}))
 [0, 2]
-
-Waivers: deviations that are accepted for a reason, until a date or while a value stays.
 """
 
 from collections import defaultdict
@@ -36,14 +35,25 @@ from pipeline.rules.values import (
     When,
     as_leaf,
     as_written,
-    exact,
+    exact_decimal,
     not_null,
 )
 from pipeline.syntax import pointers
 
-LabelSelector = Mapping[str, Sequence[str]]
+_LabelCondition = Mapping[str, Sequence[str]]
+_Leaf = tuple[str | None, str | None]
+"""The type and value of one side of a row. An absent path has neither."""
 
-_VALUES_REMEMBERED = 1 << 14
+MOST_IDS = 100_000
+_MAX_CACHED_LABELS = 1 << 14
+_MAX_CACHED_PATHS = 1 << 12
+_CONTAINERS: list[tuple[object, _Leaf]] = [
+    ({}, ("object", "{}")),
+    ([], ("array", "[]")),
+    ({"...": None}, ("object", None)),
+    (["..."], ("array", None)),
+]
+"""The last two are YAML's `{...}` and `[...]`: containers whose content has its own pins."""
 
 
 def as_set(numbers: Iterable[int]) -> int:
@@ -58,19 +68,19 @@ def members(bits: int) -> list[int]:
     return found[::-1]
 
 
-class Selectors:
-    def __init__(self, selectors: Sequence[Sequence[LabelSelector]]) -> None:
+class LabelSelectors:
+    def __init__(self, selectors: Sequence[Sequence[_LabelCondition]]) -> None:
         """Each selector has any number of `when`s, which all have to match."""
         self._all = (1 << len(selectors)) - 1
-        naming = defaultdict[str, list[int]](list)
+        by_label = defaultdict[str, list[int]](list)
         self._by_value = defaultdict[tuple[str, str], list[int]](list)
         for number, whens in enumerate(selectors):
             for name in {name for when in whens for name in when}:
-                naming[name].append(number)
+                by_label[name].append(number)
                 for value in set.intersection(*(set(when[name]) for when in whens if name in when)):
                     self._by_value[name, value].append(number)
-        self._indifferent = {name: self._all ^ as_set(found) for name, found in naming.items()}
-        self._accepting = lru_cache(_VALUES_REMEMBERED)(self._accept)
+        self._indifferent = {name: self._all ^ as_set(using) for name, using in by_label.items()}
+        self._cached_accepting = lru_cache(_MAX_CACHED_LABELS)(self._accepting)
 
     @property
     def need_labels(self) -> bool:
@@ -79,75 +89,61 @@ class Selectors:
     def matching(self, labels: Mapping[str, str]) -> int:
         found = self._all
         for name, indifferent in self._indifferent.items():
-            found &= self._accepting(name, labels[name]) if name in labels else indifferent
+            found &= self._cached_accepting(name, labels[name]) if name in labels else indifferent
         return found
 
-    def _accept(self, name: str, value: str) -> int:
+    def _accepting(self, name: str, value: str) -> int:
         return self._indifferent[name] | as_set(self._by_value.get((name, value), ()))
 
 
-Leaf = tuple[str | None, str | None]
-"""A type and a value, as one side of a row has them. A path that is absent has neither."""
-
-MOST_IDS = 100_000
-_PATHS_REMEMBERED = 1 << 12
-_CONTAINERS: list[tuple[object, Leaf]] = [
-    ({}, ("object", "{}")),
-    ([], ("array", "[]")),
-    ({"...": None}, ("object", None)),
-    (["..."], ("array", None)),
-]
-"""YAML writes the last two `{...}` and `[...]`. Their content has rows, and pins, of its own."""
-
-
-def _id(value: object) -> str:
+def _parse_id(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("expected a string or an integer; put the id in quotes")
     return as_written(value)
 
 
-def _reason(value: object) -> object:
+def _parse_reason(value: object) -> object:
     if isinstance(value, str) and not value.strip():
         raise ValueError("say why the deviation is accepted")
     return as_written(value) if type(value) is not bool and isinstance(value, int) else value
 
 
-def _path(text: str) -> str:
+def _check_path(text: str) -> str:
     if not text.startswith("/"):
         raise ValueError(f"a path starts with /; did you mean {pointers.from_dots(text)}?")
     return text
 
 
-def _pinned(value: object) -> object:
-    """NaN and the infinities are kept as text, since the rules' hash is taken of JSON."""
+def _parse_pin(value: object) -> object:
+    """Validates a pinned value. NaN and infinities stay text, as the rules are hashed as JSON."""
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-        return exact(value) if Decimal(value).is_finite() else Raw(str(Decimal(value)))
+        return exact_decimal(value) if Decimal(value).is_finite() else Raw(str(Decimal(value)))
     if isinstance(value, str | bool | Raw | None) or any(value == one for one, _ in _CONTAINERS):
         return value
     raise ValueError("expected one value; give what lies in an object or array by its own path")
 
 
-def _as_leaf(pinned: Any) -> Leaf:
+def _pin_as_leaf(pinned: Any) -> _Leaf:
     if isinstance(pinned, dict | list):
         return next(leaf for container, leaf in _CONTAINERS if pinned == container)
     return ("number", bytes(pinned).decode()) if isinstance(pinned, Raw) else as_leaf(pinned)
 
 
-_Id = Annotated[str, BeforeValidator(_id), WithJsonSchema({"type": ["string", "integer"]})]
+_Id = Annotated[str, BeforeValidator(_parse_id), WithJsonSchema({"type": ["string", "integer"]})]
 _Reason = Annotated[
     str,
     Field(max_length=1000),
-    BeforeValidator(_reason),
+    BeforeValidator(_parse_reason),
     WithJsonSchema({"type": ["string", "integer"], "minLength": 1, "maxLength": 1000}),
 ]
-_Path = Annotated[str, AfterValidator(_path)]
+_Path = Annotated[str, AfterValidator(_check_path)]
 
 
 class Waiver(Strict):
     """Rows that would deviate do not, if all that is given here matches."""
 
     fields: list[Pattern] | None = Field(default=None, min_length=1, max_length=FILE_ENTRIES)
-    observed: dict[_Path, Annotated[Any, BeforeValidator(_pinned)]] | None = Field(
+    observed: dict[_Path, Annotated[Any, BeforeValidator(_parse_pin)]] | None = Field(
         default=None, min_length=1, description="Paths that are waived while they have this value."
     )
     absent: list[_Path] | None = Field(
@@ -183,29 +179,29 @@ class Waiver(Strict):
     def is_in_force(self, run_date: date) -> bool:
         return (self.start or run_date) <= run_date <= (self.until or run_date)
 
-    def pins(self) -> Iterator[tuple[str, Leaf]]:
-        """Yields each path with what is accepted there."""
-        yield from ((path, _as_leaf(value)) for path, value in (self.observed or {}).items())
+    def pins(self) -> Iterator[tuple[str, _Leaf]]:
+        """Yields each pinned path with the leaf that is accepted there."""
+        yield from ((path, _pin_as_leaf(value)) for path, value in (self.observed or {}).items())
         yield from ((path, (None, None)) for path in self.absent or ())
 
 
-class PlacedWaiver(NamedTuple):
+class WaiverEntry(NamedTuple):
     place: str
-    """As `overrides[2].waivers[0]`."""
+    """The waiver's origin, such as `overrides[2].waivers[0]`."""
     waiver: Waiver
     whens: tuple[Mapping[str, list[str]], ...]
-    """Its own, and that of the override in which it stands."""
+    """The waiver's own `when`, and that of the override that contains it."""
 
 
 class Waivers:
-    """All the waivers of a run, by their number. Sets of them are integers, as in `selectors`."""
+    """All the waivers of a run, numbered. The methods return sets of them as bitsets."""
 
-    def __init__(self, placed: Sequence[PlacedWaiver]) -> None:
+    def __init__(self, placed: Sequence[WaiverEntry]) -> None:
         self.placed = placed
-        self._selectors = Selectors([entry.whens for entry in placed])
+        self._selectors = LabelSelectors([entry.whens for entry in placed])
         self.need_labels = self._selectors.need_labels
         self._by_id, self._by_field = defaultdict[str, list[int]](list), defaultdict[str, int](int)
-        self.pinned: dict[str, dict[int, list[Leaf]]] = {}
+        self.pinned: dict[str, dict[int, list[_Leaf]]] = {}
         """What is accepted at each path, by the number of the waiver."""
         for number, (_, waiver, _) in enumerate(placed):
             for doc_id in waiver.ids or ():
@@ -214,31 +210,30 @@ class Waivers:
                 self._by_field[pattern] |= 1 << number
             for path, leaf in waiver.pins():
                 self.pinned.setdefault(path, {}).setdefault(number, []).append(leaf)
-        self.with_no_end = [place for place, waiver, _ in placed if not waiver.until]
-        """Their places. Only these can move a target, as that would outlast any other."""
-        self._for_any_id = self._those(lambda waiver: not waiver.ids)
-        self._for_any_field = self._those(lambda waiver: not (waiver.fields or waiver.is_pinned))
-        self.in_force = cache(lambda day: self._those(lambda waiver: waiver.is_in_force(day)))
-        self.pinned_at = lru_cache(_PATHS_REMEMBERED)(lambda at: as_set(self.pinned.get(at, ())))
+        self.with_no_end = [origin for origin, waiver, _ in placed if not waiver.until]
+        """The origins of waivers with no `until`. Only they may move a target, as a move lasts."""
+        self._for_any_id = self._where(lambda waiver: not waiver.ids)
+        self._for_any_field = self._where(lambda waiver: not (waiver.fields or waiver.is_pinned))
+        self.in_force = cache(lambda day: self._where(lambda waiver: waiver.is_in_force(day)))
+        self.pinned_at = lru_cache(_MAX_CACHED_PATHS)(lambda at: as_set(self.pinned.get(at, ())))
 
     def lists(self, doc_id: str) -> bool:
         return doc_id in self._by_id
 
     def of_document(self, doc_id: str | None, labels: Labels) -> int:
-        """Those that match a document, whatever the date. None is for any id that none lists."""
+        """Returns the waivers of a document, on any date. None stands for an unlisted id."""
         by_id = 0 if doc_id is None else as_set(self._by_id.get(doc_id, ()))
         return (self._for_any_id | by_id) & self._selectors.matching(dict(labels))
 
     def of_path(self, patterns: Iterable[str]) -> int:
-        """Those that cover any value at a path which these patterns match."""
-        return reduce(
-            or_, (self._by_field.get(pattern, 0) for pattern in patterns), self._for_any_field
-        )
+        """Returns the waivers that cover any value at a path that these patterns match."""
+        by_pattern = (self._by_field.get(pattern, 0) for pattern in patterns)
+        return reduce(or_, by_pattern, self._for_any_field)
 
-    def pins_at(self, path: str, among: int) -> Iterator[tuple[int, Leaf]]:
-        """Yields what some waivers accept at a path, each with the number of its waiver."""
+    def pins_at(self, path: str, among: int) -> Iterator[tuple[int, _Leaf]]:
+        """Yields the number and the accepted leaf of each waiver in `among` that pins a path."""
         for number in members(among & self.pinned_at(path)):
             yield from ((number, leaf) for leaf in self.pinned[path][number])
 
-    def _those(self, test: Callable[[Waiver], bool]) -> int:
+    def _where(self, test: Callable[[Waiver], bool]) -> int:
         return as_set(number for number, entry in enumerate(self.placed) if test(entry.waiver))

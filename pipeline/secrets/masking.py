@@ -1,9 +1,9 @@
-"""Masks a table of rows: those that the engine has just judged, or those of a stored file.
+"""Masks the secrets in a table: rows that the engine has just judged, or those of a stored file.
 
 >>> from pipeline.report.format import Secrets
 >>> rows = pl.DataFrame({"doc_id": "a", "path": ["/psk", "/hub"], "observed_value": ["x", "y"]})
->>> known = Known("doc_id", hides=pl.Series([Hides.STRINGS_AND_NUMBERS, Hides.NOTHING]))
->>> mask(rows, Secrecy(Secrets()), known)["observed_value"].to_list()
+>>> context = Known("doc_id", pl.Series([MaskLevel.STRINGS_AND_NUMBERS, MaskLevel.NOTHING]))
+>>> mask(rows, Secrecy(Secrets()), context)["observed_value"].to_list()
 ['***', 'y']
 """
 
@@ -16,55 +16,58 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.report.tables import MASK, SIDES
-from pipeline.secrets.defaults import MAY_BE_NAMED, SECRET_TEXT, is_secret_name
-from pipeline.secrets.secrecy import MAY_BE_JSON, Hides, Secrecy
+from pipeline.secrets import defaults
+from pipeline.secrets.secrecy import MAY_BE_JSON, MaskLevel, Secrecy
 
 VALUES = [f"{when}{side}_value" for when in ("", "previous_") for side in SIDES]
-FIGURES = ["delta", "allowed", "size"]
-"""What is worked out from the values, and so would give them away."""
+DERIVED_COLUMNS = ["delta", "allowed", "size"]
+"""The columns that are computed from the values, and so would reveal them."""
 
-_NAME_MEMBER = "(?i)/(?:name|key)$"
-_VALUE_MEMBER = re.compile("(?i)/values?(?=/|$)")
+_NAME_MEMBER = f"(?i)/(?:{defaults.NAME_MEMBER_REGEX})$"
+_MAY_HAVE_VALUE_MEMBER = f"(?i)/(?:{defaults.VALUE_MEMBER_REGEX})"
+_VALUE_MEMBER = re.compile(f"{_MAY_HAVE_VALUE_MEMBER}(?=/|$)")
 _FLAG = "^--?[A-Za-z][A-Za-z0-9_.-]*$"
-_NUMBERED = "/~#([0-9]{1,18})$"
+_UNNAMED_ELEMENT = "/~#([0-9]{1,18})$"
 _TYPES = {"true": "boolean", "false": "boolean", "null": "null", "{}": "object", "[]": "array"}
 
 
 class Known(NamedTuple):
-    """What one row by itself does not tell."""
+    """What masking needs to know that a single row does not show."""
 
     owner: str
-    """The column that tells the documents apart."""
+    """The column that identifies a row's document."""
     hides: pl.Series
-    """For each row: what its path `Hides`."""
-    values: pl.DataFrame | None = None
-    """The owner and the `path` of more rows that are secret."""
-    elements: pl.DataFrame | None = None
-    """The owner and the path of each `element` whose name is secret, in their order."""
+    """The `MaskLevel` of each row's path."""
+    secret_values: pl.DataFrame | None = None
+    """The owner and `path` of further secret rows, such as the value beside a secret name."""
+    secret_elements: pl.DataFrame | None = None
+    """The owner and path of each `element` whose name is secret, in document order."""
 
 
-def mask(rows: pl.DataFrame, secrecy: Secrecy, known: Known) -> pl.DataFrame:
-    """Takes rows with a `path`, and any of the other columns of `leaves` or of the history."""
-    sides = {name: side_of(rows, name) for name in VALUES if name in rows}
-    is_secret = are_among(rows, known.values) | are_secret(sides.values(), known.hides, secrecy)
+def mask(rows: pl.DataFrame, secrecy: Secrecy, context: Known) -> pl.DataFrame:
+    """Masks rows that have a `path`, and any other columns of `leaves` or of the history."""
+    sides = {name: select_side(rows, name) for name in VALUES if name in rows}
+    is_secret = are_among(rows, context.secret_values)
+    is_secret |= are_secret(sides.values(), context.hides, secrecy)
     if is_secret.any():
         row = is_secret.arg_true()
-        hides_all = known.hides[row] == Hides.ALL
+        hides_all = context.hides[row] == MaskLevel.ALL
         for name, values in sides.items():
             types = values["type"][row]
             is_other_scalar = hides_all & types.is_in(["boolean", "null"])
             hidden = row.filter(types.is_in(["string", "number"]) | is_other_scalar)
             rows = rows.with_columns(rows[name].clone().scatter(hidden, MASK))
-        rows = rows.with_columns(pl.when(~is_secret).then(name) for name in FIGURES if name in rows)
+        derived = (name for name in DERIVED_COLUMNS if name in rows)
+        rows = rows.with_columns(pl.when(~is_secret).then(name) for name in derived)
     if "expected" in rows and rows["expected"].count():
-        rows = _without_conditions(rows, is_secret | (known.hides != Hides.NOTHING))
-    if known.elements is not None and len(known.elements):
-        rows = _without_names(rows, known.elements, known.owner)
+        rows = _mask_conditions(rows, is_secret | (context.hides != MaskLevel.NOTHING))
+    if context.secret_elements is not None and len(context.secret_elements):
+        rows = _mask_element_names(rows, context.secret_elements, context.owner)
     return rows
 
 
-def side_of(rows: pl.DataFrame, column: str) -> pl.DataFrame:
-    """Returns `path`, `value` and `type`. A table that does not keep the type has it guessed."""
+def select_side(rows: pl.DataFrame, column: str) -> pl.DataFrame:
+    """Returns one side's `path`, `value` and `type`. The type is guessed if it is not stored."""
     value = rows[column].alias("value")
     if (name := column.replace("_value", "_type")) in rows:
         return pl.DataFrame([rows["path"], value, rows[name].alias("type")])
@@ -75,40 +78,41 @@ def side_of(rows: pl.DataFrame, column: str) -> pl.DataFrame:
 
 
 def are_secret(sides: Iterable[pl.DataFrame], hides: pl.Series, secrecy: Secrecy) -> pl.Series:
-    """Takes the `path`, `type` and `value` of each side of rows, and what each path `Hides`."""
-    is_secret, earlier = hides == Hides.ALL, None
+    """Returns which rows are secret, given each side's `path`, `type` and `value`."""
+    is_secret, earlier = hides == MaskLevel.ALL, None
     for side in sides:
         is_string = side["type"].eq_missing("string")
         if hides.max():
-            is_secret |= is_string & (hides >= Hides.STRINGS)
-            is_secret |= side["type"].eq_missing("number") & (hides >= Hides.STRINGS_AND_NUMBERS)
-        # Most rows have one text on both sides, which is looked into once.
+            is_secret |= is_string & (hides >= MaskLevel.STRINGS)
+            is_number = side["type"].eq_missing("number")
+            is_secret |= is_number & (hides >= MaskLevel.STRINGS_AND_NUMBERS)
+        # Most rows have the same text on both sides, so that text is searched only once.
         is_new = is_string if earlier is None else is_string & side["value"].ne_missing(earlier)
         strings, earlier = side["value"].filter(is_new), side["value"]
-        if (found := strings.str.contains(SECRET_TEXT)).any():
+        if (found := strings.str.contains(defaults.SECRET_TEXT)).any():
             row = is_new.arg_true().filter(found)
-            is_shown = ask(secrecy.shows, side[["path"]][row])
-            is_secret = is_secret.scatter(row.filter(~is_shown), True)
+            is_exempt = ask(secrecy.shows, side[["path"]][row])
+            is_secret = is_secret.scatter(row.filter(~is_exempt), True)
         if secrecy.patterns and (found := strings.str.contains(MAY_BE_JSON)).any():
             row = is_new.arg_true().filter(found)
-            is_within = ask(secrecy.is_within, side["path", "value"][row])
-            is_secret = is_secret.scatter(row.filter(is_within), True)
+            in_json = ask(secrecy.matches_in_json, side["path", "value"][row])
+            is_secret = is_secret.scatter(row.filter(in_json), True)
     return is_secret
 
 
-def are_among(rows: pl.DataFrame, places: pl.DataFrame | None) -> pl.Series:
-    """`places` has some of the columns of `rows`, `path` among them."""
+def are_among(rows: pl.DataFrame, wanted: pl.DataFrame | None) -> pl.Series:
+    """Returns which rows are in `wanted`, which has `path` and some other columns of `rows`."""
     found = pl.Series([False]).new_from_index(0, len(rows))
-    if places is None or places.is_empty():
+    if wanted is None or wanted.is_empty():
         return found
-    places = places.cast(rows[places.columns].schema, strict=False)
-    some = rows[places.columns].with_row_index("row")
-    some = some.filter(pl.col("path").is_in(places["path"].unique().implode()))
-    return found.scatter(some.join(places, places.columns, "semi")["row"].sort(), True)
+    wanted = wanted.cast(rows[wanted.columns].schema, strict=False)
+    candidates = rows[wanted.columns].with_row_index("row")
+    candidates = candidates.filter(pl.col("path").is_in(wanted["path"].unique().implode()))
+    return found.scatter(candidates.join(wanted, wanted.columns, "semi")["row"].sort(), True)
 
 
 def named_values(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
-    """Takes distinct paths. Returns each `path` in a `value` with the `name` that is beside that.
+    """Finds variables among distinct paths. Pairs the path of each `name` with its value's `path`.
 
     >>> from pipeline.report.format import Secrets
     >>> paths = pl.Series(["/env/0/name", "/env/0/value", "/site/name", "/dial/value"])
@@ -120,7 +124,7 @@ def named_values(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
         names.setdefault(name.rpartition("/")[0], []).append(name)
     found = [
         (name, path)
-        for path in (paths.filter(paths.str.contains("(?i)/value")) if names else ())
+        for path in (paths.filter(paths.str.contains(_MAY_HAVE_VALUE_MEMBER)) if names else ())
         for member in _VALUE_MEMBER.finditer(path)
         for name in names.get(path[: member.start()], ())
         if not secrecy.shows(path)
@@ -128,74 +132,76 @@ def named_values(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
     return pl.DataFrame(found, {"name": pl.String, "path": pl.String}, orient="row")
 
 
-def beside_secret_names(names: pl.DataFrame, named: pl.DataFrame, owner: str) -> pl.DataFrame:
-    """Returns the owner and the `path` of the values whose names are those of secrets.
+def beside_secret_names(names: pl.DataFrame, variables: pl.DataFrame, owner: str) -> pl.DataFrame:
+    """Returns the owner and `path` of the values of variables that have a secret name.
 
-    `names` has the owner, the `path` and the `value` of each, and `named` is from `named_values`.
+    `names` has the owner, `path` and `value` of each name. `variables` is from `named_values`.
     """
     texts = names["value"].unique()
-    secret = list(filter(is_secret_name, texts.filter(texts.str.contains(MAY_BE_NAMED))))
-    names = names.filter(pl.col("value").is_in(secret))
+    candidates = texts.filter(texts.str.contains(defaults.MAY_BE_SECRET_NAME))
+    names = names.filter(pl.col("value").is_in(list(filter(defaults.is_secret_name, candidates))))
     names = names.select(owner, name=pl.col("path").cast(pl.String))
-    return names.join(named, "name").select(owner, "path")
+    return names.join(variables, "name").select(owner, "path")
 
 
 def secret_flags(texts: pa.Array) -> list[str]:
-    """Returns those that make the next argument a secret, unless that starts with a dash too.
+    """Returns the flags that make the next argument secret, unless it too starts with a dash.
 
     >>> secret_flags(pa.array(["--db-password", "password", "--port", "-1"]))
     ['--db-password']
     """
     dashed = texts.filter(pc.starts_with(texts, "-"))
     flags = dashed.filter(pc.match_substring_regex(dashed, _FLAG)).unique().cast(pa.large_string())
-    return [flag for flag in flags.to_pylist() if is_secret_name(flag.lstrip("-"))]
+    return [flag for flag in flags.to_pylist() if defaults.is_secret_name(flag.lstrip("-"))]
 
 
-def ask(question: Callable[..., bool], arguments: pl.DataFrame) -> pl.Series:
-    """Asks once for each distinct row."""
+def ask(predicate: Callable[..., bool], arguments: pl.DataFrame) -> pl.Series:
+    """Evaluates a predicate for each row of arguments, calling it once per distinct row."""
     distinct = arguments.unique()
-    answers = pl.Series("answer", [question(*row) for row in distinct.iter_rows()], pl.Boolean)
+    answers = pl.Series("answer", [predicate(*row) for row in distinct.iter_rows()], pl.Boolean)
     answered = distinct.with_columns(answers)
     return arguments.join(answered, arguments.columns, "left", maintain_order="left")["answer"]
 
 
-def _without_conditions(rows: pl.DataFrame, is_secret: pl.Series) -> pl.DataFrame:
-    """A condition may spell out the secret, unless it only asks whether one is there."""
+def _mask_conditions(rows: pl.DataFrame, is_secret: pl.Series) -> pl.DataFrame:
+    """Masks `expected` where it could reveal a secret. `present` and `absent` cannot."""
     expected = rows["expected"]
-    words = expected.unique().drop_nulls().cast(pl.String)
-    telling = words.filter(~words.is_in(["present", "absent", MASK]))
-    with_a_secret = telling.filter(telling.str.contains(SECRET_TEXT))
-    tells = (is_secret & expected.is_in(telling.to_list())) | expected.is_in(list(with_a_secret))
-    if not tells.any():
+    texts = expected.unique().drop_nulls().cast(pl.String)
+    revealing = texts.filter(~texts.is_in(["present", "absent", MASK]))
+    with_secret = revealing.filter(revealing.str.contains(defaults.SECRET_TEXT))
+    hidden = (is_secret & expected.is_in(revealing.to_list())) | expected.is_in(list(with_secret))
+    if not hidden.any():
         return rows
-    return _replaced(rows, expected.cast(pl.String).clone().scatter(tells.arg_true(), MASK))
+    return _replace_column(rows, expected.cast(pl.String).clone().scatter(hidden.arg_true(), MASK))
 
 
-def _without_names(rows: pl.DataFrame, elements: pl.DataFrame, owner: str) -> pl.DataFrame:
-    """Gives the elements numbers in place of their names.
+def _mask_element_names(rows: pl.DataFrame, elements: pl.DataFrame, owner: str) -> pl.DataFrame:
+    """Replaces the secret names of elements by numbers.
 
-    They met by their real names, so `["a", "b"]` and `["b", "c"]` become `~#1`, which is missing,
-    `~#2`, which both have, and `~#3`.
+    Elements were paired by their real names, so `["a", "b"]` against `["b", "c"]` gives `~#1`,
+    which is missing, `~#2`, which both sides have, and `~#3`.
     """
-    paths, depths = rows["path"].unique(), elements["element"].str.count_matches("/")
+    distinct, depths = rows["path"].unique(), elements["element"].str.count_matches("/")
     arrays = elements["element"].str.replace("/[^/]*$", "/").unique()
-    in_an_array = paths.filter(paths.cast(pl.String).str.contains_any(arrays.to_list()))
+    in_an_array = distinct.filter(distinct.cast(pl.String).str.contains_any(arrays.to_list()))
     row = rows["path"].is_in(in_an_array.implode()).arg_true()
-    places = rows[owner, "path"][row].cast({"path": pl.String})
+    paths = rows[owner, "path"][row].cast({"path": pl.String})
     # The deepest come first, while the names above them are still the real ones.
     for depth in depths.unique().sort(descending=True):
-        renamed = _renamed(places, elements.filter(depths == depth), depth, owner)
-        places = places.with_columns(path=renamed)
-    return _replaced(rows, rows["path"].cast(pl.String).clone().scatter(row, places["path"]))
+        renamed = _number_elements(paths, elements.filter(depths == depth), depth, owner)
+        paths = paths.with_columns(path=renamed)
+    return _replace_column(rows, rows["path"].cast(pl.String).clone().scatter(row, paths["path"]))
 
 
-def _renamed(places: pl.DataFrame, hidden: pl.DataFrame, depth: int, owner: str) -> pl.Series:
-    """Numbers the hidden elements of one depth, after any of their array that have no name."""
+def _number_elements(
+    paths: pl.DataFrame, hidden: pl.DataFrame, depth: int, owner: str
+) -> pl.Series:
+    """Numbers the hidden elements at one depth, after the unnamed elements of their array."""
     head, element, in_array = f"^((?:/[^/]*){{{depth}}})", pl.col("element"), [owner, "array"]
     array = element.str.replace("/[^/]*$", "")
-    found = places.with_columns(element=pl.col("path").str.extract(head))
+    found = paths.with_columns(element=pl.col("path").str.extract(head))
     taken = (
-        found.select(owner, array=array, taken=element.str.extract(_NUMBERED).cast(pl.Int64))
+        found.select(owner, array=array, taken=element.str.extract(_UNNAMED_ELEMENT).cast(pl.Int64))
         .drop_nulls()
         .group_by(in_array)
         .max()
@@ -211,8 +217,8 @@ def _renamed(places: pl.DataFrame, hidden: pl.DataFrame, depth: int, owner: str)
     return found.select(pl.coalesce(pl.col("shown") + below, "path")).to_series()
 
 
-def _replaced(rows: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
-    """An enum stays one, of just its new words: the old ones would be written with the file."""
+def _replace_column(rows: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
+    """Replaces a column. An enum gets new categories, or the old ones would reach the file."""
     if rows[column.name].dtype == pl.Enum:
         column = column.cast(pl.Enum(column.unique(maintain_order=True).drop_nulls()))
     return rows.with_columns(column)

@@ -1,4 +1,4 @@
-"""A report's secrets. Each run hands on the earlier patterns, until `not_secret` names one.
+"""The secrets of a whole report. Each run keeps earlier patterns until `not_secret` names them.
 
 >>> named = Secrets.of(["/door"], not_secret=[])
 >>> list(carried_on(named, Secrets.of([], not_secret=[])).fields)
@@ -17,26 +17,26 @@ from pipeline.report.format import Manifest, Secrets
 
 
 def carried_on(earlier: Secrets, later: Secrets) -> Secrets:
-    """Returns the later secrets, and the earlier patterns that `not_secret` does not name."""
+    """Returns the later secrets plus the earlier patterns that `not_secret` does not name."""
     released = {pattern.casefold() for pattern in later.not_secret or ()}
     dropped = [
         pattern
         for pattern in earlier.fields
         if pattern not in later.fields and pattern.casefold() not in released
     ]
-    # Rules that have lost a pattern may also have lost the `arrays` whose names it spells.
+    # Rules that have lost a pattern may also have lost the `arrays` whose element names it uses.
     arrays = [*(later.arrays or ()), *((earlier.arrays or ()) if dropped else ())]
     rewrites = [*later.key_rewrites, *earlier.key_rewrites]
     return Secrets.of([*later.fields, *dropped], later.not_secret or (), arrays, rewrites)
 
 
 def secrets_of_report(manifests: Iterable[Manifest]) -> Secrets:
-    """Takes them oldest first. So a backfill can name a secret for all dates, but show none."""
+    """Merges manifests, oldest first. So a backfill can add a secret, but never remove one."""
     return reduce(carried_on, (manifest.secrets for manifest in manifests), Secrets.of([], []))
 
 
 def have_grown(now: Secrets, since: Secrets) -> bool:
-    """Whether what was masked under some secrets may hold a value that is secret now."""
+    """Whether data that was masked under `since` may hold a value that is secret `now`."""
     return (
         have_defaults_grown(now, since)
         or not now.fields.keys() <= since.fields.keys()
@@ -46,7 +46,7 @@ def have_grown(now: Secrets, since: Secrets) -> bool:
 
 
 def have_defaults_grown(now: Secrets, since: Secrets) -> bool:
-    """Whether there were no defaults then, or `not_secret` had a pattern that it has lost."""
+    """Whether `since` predates the defaults, or has a `not_secret` pattern that `now` lacks."""
     return since.not_secret is None or not set(since.not_secret) <= set(now.not_secret or ())
 
 

@@ -7,4 +7,4 @@ from pipeline.rules.checks.strings import Strings
 from pipeline.rules.checks.timestamps import Timestamps
 
 CHECKS: tuple[type[Check], ...] = (Empties, Numbers, NumericStrings, Timestamps, Strings)
-"""Where several judge a row, the first counts. A row that none judges agrees if its text does."""
+"""The first kind that judges a row decides. A row that none judges agrees if its texts match."""

@@ -16,8 +16,8 @@ def both_are(type_: str) -> pl.Expr:
     return (pl.col("target_type") == type_) & (pl.col("observed_type") == type_)
 
 
-def with_each(texts: pl.Series, where: pl.Series, spell: Callable[[str], str | None]) -> pl.Series:
-    """Respells in Python the few texts that no expression can."""
+def map_where(texts: pl.Series, where: pl.Series, spell: Callable[[str], str | None]) -> pl.Series:
+    """Maps the selected texts in Python, for the few that no Polars expression can handle."""
     row = where.fill_null(False).arg_true()
     return texts.clone().scatter(row, pl.Series(map(spell, texts[row]), dtype=pl.String))
 
@@ -29,20 +29,20 @@ class Verdict(NamedTuple):
 
 
 class Check(msgspec.Struct, frozen=True):
-    """A subclass is a kind of check, and an instance is that check as one path gets it."""
+    """A subclass is a kind of check, and an instance is that check with one path's settings."""
 
     members: ClassVar[type[Entry] | None] = None
     """The members that this kind adds to an entry of `tolerances`. Each defaults to None."""
     set_by: ClassVar[tuple[str, ...]] = ()
-    """Those of them that set the check. An entry may have one, of all the kinds'."""
+    """The members that select this kind. An entry may have only one, across all kinds."""
     needs: ClassVar[str] = "it takes none of those"
     """Ends the warning about an entry that never applied, after the types that it met."""
     options: ClassVar[type[Strict] | None] = None
-    """The options that it adds to a rules file, an override and a record."""
+    """The options that this kind adds to a rules file, an override and a record."""
     takes: ClassVar[pl.Expr]
-    """Which rows it judges, by their types and values. It sees them even if both are equal."""
+    """Which rows this kind judges, by their types and values. It sees equal sides too."""
     also_reads: ClassVar[tuple[str, ...]] = ()
-    """The columns of the rows that `judge` needs beside the two values: their types."""
+    """The type columns that `judge` needs besides the two values."""
     columns: ClassVar[dict[str, type[pl.DataType]]] = {}
     """The attributes of the check that `judge` needs as columns, with their types."""
 
@@ -51,10 +51,10 @@ class Check(msgspec.Struct, frozen=True):
 
     @classmethod
     def chosen(cls, entries: Sequence[Any], options: Any, lists: Collection[Listed]) -> Self | None:
-        """The check for a path, or None if this kind does not apply there.
+        """Returns the check for a path, or None if this kind does not apply there.
 
-        `entries` are those that match the path, the winner first. `options` are those in force,
-        and `lists` those that the path is on.
+        `entries` are the tolerances that match the path, best first. `options` are the options in
+        force, and `lists` the pattern lists that the path is on.
         """
         raise NotImplementedError
 
@@ -64,9 +64,7 @@ class Check(msgspec.Struct, frozen=True):
     ) -> pl.DataFrame:
         """Adds the `columns` of each row's check. There is one check for each `rule_id`."""
         settings = (
-            pl.Series(
-                name, [check and getattr(check, name) for check in checks], type_, strict=False
-            )
+            pl.Series(name, [one and getattr(one, name) for one in checks], type_, strict=False)
             for name, type_ in cls.columns.items()
         )
         return rows.hstack([column[rows["rule_id"]] for column in settings])
@@ -81,22 +79,22 @@ class Check(msgspec.Struct, frozen=True):
         raise NotImplementedError
 
     def settle(self, target: str, observed: str) -> Verdict:
-        """The exact verdict, if `judge` leaves any row open. A `RecordError` rejects the pair."""
+        """Decides exactly a row that `judge` left open. A `RecordError` rejects the pair."""
         raise NotImplementedError
 
     @staticmethod
     def meanings(leaves: pl.DataFrame) -> pl.Series:
-        """Returns one text for all the values that it calls equal, tolerances aside.
+        """Returns a canonical text for each value, so that equal values vote together as peers.
 
-        Peers vote with these. It takes the observed side of some rows, with the check's `columns`,
-        and leaves null what it has no say on.
+        `leaves` has the observed side of some rows, and the check's `columns`. Tolerances play no
+        part. A value that this kind does not judge gets null.
         """
         return pl.repeat(None, len(leaves), dtype=pl.String, eager=True)
 
     def doubts(self, target: str, observed: str) -> bool:
-        """Whether `settle` may have read these values otherwise than the rules' author meant."""
+        """Whether `settle` may have misread these values, which deserves a warning."""
         return False
 
     def explain(self) -> tuple[str, str]:
-        """A heading and a line for `twindiff explain`."""
+        """Returns a heading and a line for `twindiff explain`."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Under `empty_equals_absent`, all the ways to say nothing agree with one another."""
+"""Under `empty_equals_absent`, an absent value, null, "", [] and {} all agree."""
 
 from collections.abc import Collection, Sequence
 from typing import ClassVar, Self
@@ -12,7 +12,7 @@ _HAS_A_SIDE = pl.any_horizontal(pl.col("target_type", "observed_type").is_not_nu
 
 
 def _is_empty(side: str) -> pl.Expr:
-    """A container has a value only if it is empty."""
+    """Whether one side is empty or absent. A container's row has a value only if it is empty."""
     type_, value = pl.col(f"{side}_type"), pl.col(f"{side}_value")
     return (
         type_.is_null()
@@ -34,7 +34,8 @@ class Empties(Check, frozen=True):
     def chosen(
         cls, entries: Sequence[Entry], options: Strict, lists: Collection[Listed]
     ) -> Self | None:
-        return cls(None, Listed.CLOSED not in lists) if Listed.MAY_BE_EMPTY in lists else None
+        may_be_unexpected = Listed.FORBIDDEN not in lists
+        return cls(None, may_be_unexpected) if Listed.MAY_BE_EMPTY in lists else None
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:

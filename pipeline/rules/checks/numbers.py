@@ -14,20 +14,23 @@ from typing import ClassVar, Self
 import polars as pl
 from pydantic import Field, model_validator
 
-from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, map_where
 from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
 from pipeline.support.errors import RecordError
 from pipeline.syntax.values import EXACT, exact_number, plain_decimal
 
 BEYOND_A_DOUBLE = RecordError("too_large", "a compared number lies beyond the range of a double")
+JSON_NUMBER = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?$"
 
 _ZERO = Decimal(0)
-_ROUNDING = 1e-14
+_EXACT_DIGITS = 15
+"""A double tells apart all numbers of this many digits."""
+_ROUNDING_MARGIN = 1e-14
 """Far more than the relative error of reading two doubles, subtracting and multiplying."""
-_UNDERFLOW = 1e-300
+_UNDERFLOW_MARGIN = 1e-300
 _CANCELLATION = 1e-10
-"""Below this share of the numbers, a difference of doubles has few right digits."""
-_SURELY_IN_RANGE = 300
+"""Below this share of the larger number, a difference of doubles has few correct digits."""
+_MAX_SAFE_LENGTH = 300
 """With no exponent, a number of up to so many characters lies within the range of a double."""
 
 
@@ -54,7 +57,7 @@ class Options(Strict):
 
 
 class Numbers(Check, frozen=True):
-    """The two may differ by `max(floor, ratio * the larger magnitude)`."""
+    """Two numbers may differ by `max(floor, ratio * the larger magnitude)`."""
 
     members = Members
     set_by = ("tolerance_abs", "tolerance_ratio")
@@ -80,12 +83,12 @@ class Numbers(Check, frozen=True):
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
         wanted = [*rows.collect_schema(), *Verdict._fields]
-        for columns in _in_doubles():
+        for columns in _double_columns():
             rows = rows.with_columns_seq(**columns)
         return rows.select_seq(wanted)
 
     def settle(self, target: str, observed: str) -> Verdict:
-        wanted, found = within_range(target), within_range(observed)
+        wanted, found = parse_number(target), parse_number(observed)
         if not (wanted.is_finite() and found.is_finite()):
             return Verdict(target == observed)
         delta = EXACT.subtract(found, wanted)
@@ -111,7 +114,7 @@ class Numbers(Check, frozen=True):
         return "numbers", f"{allowance}, from {self.field or 'default_tolerance_ratio'}"
 
 
-def within_range(text: str) -> Decimal:
+def parse_number(text: str) -> Decimal:
     if (number := exact_number(text)) is None:
         raise BEYOND_A_DOUBLE.bare()
     return number
@@ -125,11 +128,11 @@ def plain_decimals(leaves: pl.DataFrame, is_number: pl.Expr) -> pl.Series:
     ['4.5', '4.5', '0', '100', None]
     """
     texts = leaves.select(pl.when(is_number).then(OBSERVED)).to_series()
-    is_unusual = texts.str.contains_any(["e", "E"]) | (texts.str.len_bytes() > _SURELY_IN_RANGE)
+    is_unusual = texts.str.contains_any(["e", "E"]) | (texts.str.len_bytes() > _MAX_SAFE_LENGTH)
     trimmed = OBSERVED.str.strip_chars_end("0").str.strip_suffix(".")
     has_fraction = OBSERVED.str.contains(".", literal=True) & ~is_unusual
     short = texts.to_frame().select(pl.when(has_fraction).then(trimmed).otherwise(OBSERVED))
-    return with_each(
+    return map_where(
         short.to_series().replace("-0", "0"),
         is_unusual,
         lambda text: None if exact_number(text) is None else plain_decimal(text),
@@ -137,19 +140,19 @@ def plain_decimals(leaves: pl.DataFrame, is_number: pl.Expr) -> pl.Series:
 
 
 @cache
-def _in_doubles() -> list[dict[str, pl.Expr]]:
-    """Returns columns to add in turn. They are built once, as that takes longer than a pair does.
+def _double_columns() -> list[dict[str, pl.Expr]]:
+    """Returns the columns to add in turn. Cached, as building them takes longer than a pair does.
 
-    A double tells apart all numbers of 15 digits. Scaled to whole numbers, such short ones
-    subtract exactly, so that 4.15 - 4 is 0.15 and not 0.15000000000000036.
+    Short numbers, of up to 15 digits, are scaled to whole numbers and so subtract exactly: 4.15 - 4
+    is 0.15 and not 0.15000000000000036.
     """
     target, observed, larger, scale = map(pl.col, ("target", "observed", "larger", "scale"))
     whole_target, whole_observed = pl.col("whole_target"), pl.col("whole_observed")
     is_short = (
         (whole_target / scale == target)
         & (whole_observed / scale == observed)
-        & (pl.max_horizontal(TARGET.str.len_bytes(), OBSERVED.str.len_bytes()) <= 16)
-        & (larger < 1e15)
+        & (pl.max_horizontal(TARGET.str.len_bytes(), OBSERVED.str.len_bytes()) <= _EXACT_DIGITS + 1)
+        & (larger < 10.0**_EXACT_DIGITS)
     )
     power_of_ten = pl.when(larger < 1e6).then(1e9).when(larger < 1e12).then(1e3).otherwise(1.0)
     exact = (whole_observed - whole_target) / scale
@@ -170,7 +173,8 @@ def _in_doubles() -> list[dict[str, pl.Expr]]:
 def _is_close_call() -> pl.Expr:
     distance, allowed, larger = pl.col("delta").abs(), pl.col("allowed"), pl.col("larger")
     is_short = pl.col("is_short")
-    is_on_the_line = (distance - allowed).abs() <= _ROUNDING * (larger + allowed) + _UNDERFLOW
+    margin = _ROUNDING_MARGIN * (larger + allowed) + _UNDERFLOW_MARGIN
+    is_on_the_line = (distance - allowed).abs() <= margin
     is_surely_equal = (TARGET == OBSERVED) | (is_short & (distance == 0))
     has_cancelled = ~is_short & (distance <= _CANCELLATION * larger)
     return (
@@ -193,9 +197,6 @@ def _may_have_underflowed(side: str) -> pl.Expr:
     return (pl.col(side) == 0) & (pl.col(f"{side}_value").str.len_bytes() >= len("1e-400"))
 
 
-JSON_NUMBER = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?$"
-
-
 def is_numeric(side: str) -> pl.Expr:
     type_, value = pl.col(f"{side}_type"), pl.col(f"{side}_value")
     return (type_ == "number") | ((type_ == "string") & value.str.contains(JSON_NUMBER))
@@ -211,7 +212,7 @@ class NumericStrings(Numbers, frozen=True):
         return super().chosen(entries, options, lists) if Listed.NUMERIC in lists else None
 
     def settle(self, target: str, observed: str) -> Verdict:
-        """A hash such as `12e4567` reads as a number that is out of range, and is still itself."""
+        """Lets equal texts agree even if out of range: the hash `12e4567` looks like a number."""
         if target == observed and exact_number(target) is None:
             return Verdict(agrees=True)
         return super().settle(target, observed)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import polars as pl
 from pydantic import Field
 
-from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, with_each
+from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, map_where
 from pipeline.rules.values import Entry, Listed, Strict
 from pipeline.syntax.values import canonical_string
 
@@ -51,7 +51,7 @@ class Strings(Check, frozen=True):
 
     @staticmethod
     def meanings(leaves: pl.DataFrame) -> pl.Series:
-        """Each starts with a quote, so that none is taken for a number or for `true`."""
+        """Returns canonical strings, led by a quote so that none equals a number or `true`."""
         folds = leaves["fold_case"]
         text = pl.when(folds & is_ascii(OBSERVED)).then(OBSERVED.str.to_lowercase())
         is_string = pl.col("observed_type") == "string"
@@ -59,7 +59,7 @@ class Strings(Check, frozen=True):
         needs_python = leaves.select(is_string & ~is_ascii(OBSERVED)).to_series()
         for fold_case in (False, True):
             spell = partial(canonical_string, fold_case=fold_case)
-            texts = with_each(texts, needs_python & (folds == fold_case), spell)
+            texts = map_where(texts, needs_python & (folds == fold_case), spell)
         return '"' + texts
 
     def explain(self) -> tuple[str, str]:

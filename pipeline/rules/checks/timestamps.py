@@ -1,4 +1,4 @@
-"""Two RFC 3339 timestamps agree within some seconds. Integers judge them, so no call is close."""
+"""Two RFC 3339 timestamps agree within some seconds. The arithmetic is exact, in integers."""
 
 from collections.abc import Collection, Sequence
 from decimal import Decimal
@@ -15,7 +15,7 @@ RFC_3339 = (
     r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?"
     r"([Zz]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])$"
 )
-_FOREVER = Decimal(10**12)
+_MAX_SECONDS = Decimal(10**12)
 """More seconds than lie between any two timestamps."""
 
 
@@ -37,7 +37,7 @@ class Timestamps(Check, frozen=True):
 
     @property
     def nanoseconds(self) -> int:
-        return int(EXACT.scaleb(min(self.seconds, _FOREVER), 9))
+        return int(EXACT.scaleb(min(self.seconds, _MAX_SECONDS), 9))
 
     @classmethod
     def chosen(
@@ -66,14 +66,14 @@ class Timestamps(Check, frozen=True):
 
 
 def nanoseconds_of(text: pl.Expr) -> pl.Expr:
-    """Since 1970, or null. In 128 bits, as Polars' own nanoseconds end in the year 2262."""
+    """Parses nanoseconds since 1970, or null. In 128 bits, as Polars' own end in the year 2262."""
 
     def number(start: int) -> pl.Expr:
         return text.str.slice(start, 2).cast(pl.Int64, strict=False)
 
     days = text.str.slice(0, 10).str.to_date("%Y-%m-%d", strict=False).cast(pl.Int64)
-    east = pl.when(text.str.slice(-6, 1) == "-").then(-1).otherwise(1)
-    offset = (east * (number(-5) * 3600 + number(-2) * 60)).fill_null(0)
+    sign = pl.when(text.str.slice(-6, 1) == "-").then(-1).otherwise(1)
+    offset = (sign * (number(-5) * 3600 + number(-2) * 60)).fill_null(0)
     seconds = days * 86_400 + number(11) * 3600 + number(14) * 60 + number(17) - offset
     fraction = text.str.extract(r"\.([0-9]{1,9})").str.pad_end(9, "0").cast(pl.Int64).fill_null(0)
     return pl.when(text.str.contains(RFC_3339)).then(seconds.cast(pl.Int128) * 10**9 + fraction)

@@ -13,23 +13,23 @@ import polars as pl
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from pipeline.rules.checks.check import OBSERVED, TARGET, Verdict
-from pipeline.rules.checks.numbers import Numbers, as_double, is_numeric, within_range
+from pipeline.rules.checks.numbers import Numbers, as_double, is_numeric, parse_number
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import Entry, Listed, Strict, exact
+from pipeline.rules.values import Entry, Listed, Strict, exact_decimal
 
 _NO_TOLERANCE = Numbers(None, Decimal(0), Decimal(0))
 
 
-def _bound(value: object) -> object:
+def _parse_bound(value: object) -> object:
     if isinstance(value, str) and value != FROM_TARGET:
         raise ValueError("expected a number without quotes, or target")
-    return value if isinstance(value, str) else exact(value)
+    return value if isinstance(value, str) else exact_decimal(value)
 
 
 _Bound = Annotated[
     Decimal | Literal["target"],
-    BeforeValidator(_bound),
+    BeforeValidator(_parse_bound),
     WithJsonSchema({"anyOf": [{"type": "number"}, {"const": FROM_TARGET}]}),
 ]
 
@@ -72,12 +72,12 @@ class Bounds(Condition, frozen=True):
         return (NumericBounds if Listed.NUMERIC in lists else Bounds)(entry.field, low, high)
 
     @staticmethod
-    def respelled_by(spelling: Spelling) -> Spelling:
+    def applicable_spelling(spelling: Spelling) -> Spelling:
         gives_numbers = spelling.kind and spelling.kind.compares_as == "number"
-        return spelling if gives_numbers else spelling._replace(reading=None)
+        return spelling if gives_numbers else Spelling(spelling.rewrites)
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         bounds = {">=": self.low, "<=": self.high}
         return " and ".join(f"{sign} {bound}" for sign, bound in bounds.items() if bound)
 
@@ -121,13 +121,13 @@ class Bounds(Condition, frozen=True):
             return Verdict(agrees=False)
         for bound, is_beyond in ((self.low, operator.lt), (self.high, operator.gt)):
             text = target if bound == FROM_TARGET else bound
-            if text and is_beyond(within_range(observed), within_range(text)):
+            if text and is_beyond(parse_number(observed), parse_number(text)):
                 return Verdict(False, _NO_TOLERANCE.settle(text, observed).delta)
         return Verdict(agrees=True)
 
 
 class NumericBounds(Bounds, frozen=True):
-    """The same under `numeric_strings`. A string that holds no number stays a `type_mismatch`."""
+    """Bounds under `numeric_strings`. A string that holds no number stays a `type_mismatch`."""
 
     takes = is_numeric("observed")
     target_fits = is_numeric("target") & (TARGET != "NaN")
@@ -136,7 +136,7 @@ class NumericBounds(Bounds, frozen=True):
 def _with_distance(rows: pl.LazyFrame) -> pl.LazyFrame:
     """Judges the rows that are not plainly inside their bounds.
 
-    The distance from a bound is that between two numbers that have to be equal. Where doubles
+    `Numbers` computes the distance, with the crossed bound as its target. Where doubles
     cannot tell that a bound was crossed, a NaN in its place leaves the row to `settle`.
     """
     value, low, high = pl.col("value"), pl.col("low"), pl.col("high")

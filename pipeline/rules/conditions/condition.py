@@ -16,34 +16,34 @@ FROM_TARGET = "target"
 
 
 class Condition(Check, frozen=True):
-    """Its `members` are those of an entry of `expect`, and any of `set_by` makes it this kind."""
+    """A kind of condition. An entry of `expect` is of this kind if it has any of `set_by`."""
 
     types: ClassVar[Collection[str]] = TYPE_NAMES
-    """The types of value that can meet it."""
-    tells_values: ClassVar[bool] = True
-    """Whether it says something of the value, and so has to be hidden at a secret path."""
+    """The types of value that can meet the condition."""
+    reveals_value: ClassVar[bool] = True
+    """Whether the condition says something about the value, and so is masked at a secret path."""
     takes = pl.col("status") == "in_tolerance"
     target_fits: ClassVar[pl.Expr]
-    """If it `uses_target`: the rows whose target gives a bound. `needs` says what the rest lack."""
+    """With `uses_target`: the rows whose target gives a bound. `needs` says what others lack."""
 
     @classmethod
     def of(cls, entry: Any, options: Any, lists: Collection[Listed], spelling: Spelling) -> Self:
-        """The condition of an entry, at a path that is on these `lists`."""
+        """Builds the condition of an entry, for a path that is on these `lists`."""
         raise NotImplementedError
 
     @staticmethod
-    def respelled_by(spelling: Spelling) -> Spelling:
-        """Which part of a path's `rewrites` and `compare_as` applies before it sees the values."""
+    def applicable_spelling(spelling: Spelling) -> Spelling:
+        """Returns the part of a path's `rewrites` and `compare_as` that applies before `judge`."""
         return AS_WRITTEN
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         """What the report shows as `expected`."""
         raise NotImplementedError
 
     @property
     def cell_types(self) -> Collection[str]:
-        """The types that a cell of a CSV file takes under it, if the cell can be read as one."""
+        """The types that a CSV cell takes under this condition, if it can be read as one."""
         return ()
 
     @property
@@ -51,16 +51,16 @@ class Condition(Check, frozen=True):
         return False
 
     def without_target(self) -> Self | None:
-        """What still holds of it where the target gives no bound, if anything."""
+        """Returns what is left of the condition where the target gives no bound, if anything."""
         return None
 
     @staticmethod
-    def caution(entry: Any) -> str | None:
-        """The warning about an entry whose condition `doubts` a verdict, if it deserves one."""
+    def doubt_warning(entry: Any) -> str | None:
+        """Returns the warning, if any, for an entry whose condition `doubts` a verdict."""
         return None
 
     def status(self, observed_type: str | None) -> Status:
-        """What the type alone says. Rows that are left `in_tolerance` go to `judge`."""
+        """Returns the status by type alone. Rows left `in_tolerance` go on to `judge`."""
         if observed_type is None:
             return Status.MISSING_IN_OBSERVED
         return Status.IN_TOLERANCE if observed_type in self.types else Status.TYPE_MISMATCH

@@ -38,12 +38,12 @@ class Matches(Condition, frozen=True):
         return regexes.whole(self.expression)
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         return f"matches {self.expression}"
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
-        # Polars keeps only a few compiled expressions, so the rows of each have to stand together.
+        # Polars keeps only a few compiled expressions, so each rule's rows must be adjacent.
         return rows.sort("rule_id").with_columns(
             agrees=OBSERVED.str.contains(pl.col("whole")), delta=None, allowed=None
         )

@@ -1,7 +1,7 @@
-"""`one_of`: a value equals one of a list, as two values do that are compared with no tolerance.
+"""`one_of`: a value equals an item of a list, as in a comparison with no tolerance.
 
-A value is known by its type and its text, as `number:4` or `string:eco`. Those that are written
-as in the list are looked up. Others can still be equal to one, which `settle` finds out.
+A value is encoded as its type and text, such as `number:4` or `string:eco`. A join finds the values
+that are spelled as in the list. `settle` checks the other spellings.
 """
 
 import re
@@ -21,9 +21,7 @@ from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import FILE_ENTRIES, AnyScalar, Entry, Listed, Strict, as_json, as_leaf
 from pipeline.syntax.values import canonical_string, exact_number, plain_decimal
 
-_VALUES_SHOWN = 20
-
-
+_MAX_VALUES_SHOWN = 20
 _Scalars = Annotated[list[AnyScalar], Field(min_length=1, max_length=FILE_ENTRIES)]
 
 
@@ -41,19 +39,20 @@ class OneOf(Condition, frozen=True):
     is_numeric: bool
     listing: str
     kind: Kind | None
-    meant: frozenset[str]
-    """Under `compare_as`: what those of the list mean that it can read."""
-    unread: frozenset[str]
-    """The rest of `allowed`."""
+    canonical: frozenset[str]
+    """Under `compare_as`: the canonical form of each item that can be read."""
+    unreadable: frozenset[str]
+    """The items of `allowed` that `compare_as` cannot read."""
 
     @classmethod
     def of(
         cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
     ) -> Self:
-        values, modes = entry.one_of or [], (folds_case(options, lists), Listed.NUMERIC in lists)
-        listing = ", ".join(map(as_json, values[:_VALUES_SHOWN]))
-        if len(values) > _VALUES_SHOWN:
-            listing += f" and {len(values) - _VALUES_SHOWN:,} more"
+        values = entry.one_of or []
+        modes = folds_case(options, lists), Listed.NUMERIC in lists
+        listing = ", ".join(map(as_json, values[:_MAX_VALUES_SHOWN]))
+        if len(values) > _MAX_VALUES_SHOWN:
+            listing += f" and {len(values) - _MAX_VALUES_SHOWN:,} more"
         types, texts = zip(*map(as_leaf, values), strict=True)
         typed = list(map("{}:{}".format, types, spelling.rewritten(texts, types)))
         read = {text: _meaning(text, spelling.kind, *modes) for text in typed}
@@ -68,12 +67,12 @@ class OneOf(Condition, frozen=True):
         )
 
     @staticmethod
-    def respelled_by(spelling: Spelling) -> Spelling:
-        """Whether a value is read depends on each value of the list, so `settle` does that."""
-        return spelling._replace(reading=None)
+    def applicable_spelling(spelling: Spelling) -> Spelling:
+        """Keeps only the rewrites. `settle` applies `compare_as`, which depends on each item."""
+        return Spelling(spelling.rewrites)
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         return f"one of {self.listing}"
 
     @property
@@ -84,13 +83,9 @@ class OneOf(Condition, frozen=True):
     def with_settings(
         cls, rows: pl.DataFrame, checks: Sequence[Self | None], run_date: date
     ) -> pl.DataFrame:
+        allowed = (check.allowed if check else () for check in checks)
         listed = pl.DataFrame(
-            [
-                (rule, value, True)
-                for rule, check in enumerate(checks)
-                if check
-                for value in check.allowed
-            ],
+            [(rule, value, True) for rule, values in enumerate(allowed) for value in values],
             {
                 "rule_id": rows["rule_id"].dtype,
                 "observed_value": pl.String,
@@ -99,10 +94,7 @@ class OneOf(Condition, frozen=True):
             orient="row",
         )
         is_strict = pl.Series(
-            [
-                bool(check and not (check.fold_case or check.is_numeric or check.kind))
-                for check in checks
-            ]
+            [bool(one and not (one.fold_case or one.is_numeric or one.kind)) for one in checks]
         )
         return rows.with_columns(
             observed_value=pl.format("{}:{}", "observed_type", OBSERVED.fill_null("")),
@@ -124,7 +116,9 @@ class OneOf(Condition, frozen=True):
     def settle(self, target: str, observed: str) -> Verdict:
         modes = self.fold_case, self.is_numeric
         if meaning := _meaning(observed, self.kind, *modes):
-            return Verdict(meaning in self.meant or _canonical(observed, *modes) in self.unread)
+            return Verdict(
+                meaning in self.canonical or _canonical(observed, *modes) in self.unreadable
+            )
         return Verdict(_canonical(observed, *modes) in self.allowed)
 
 
@@ -136,7 +130,7 @@ def _meaning(typed: str, kind: Kind | None, fold_case: bool, is_numeric: bool) -
 
 
 def _canonical(typed: str, fold_case: bool, is_numeric: bool) -> str:
-    """One spelling for all equal values.
+    """Returns one spelling for all equal values.
 
     >>> _canonical("string:4.0", False, True), _canonical("string:Eco", True, True)
     ('number:4', 'string:eco')

@@ -1,4 +1,4 @@
-"""`present`: a path is there, whatever it holds, or is not there. The shape decides."""
+"""`present`: a path has to exist, whatever it holds, or must not exist."""
 
 from collections.abc import Collection
 from typing import Self
@@ -19,7 +19,7 @@ class Members(Entry):
 class Presence(Condition, frozen=True):
     members = Members
     set_by = ("present",)
-    tells_values = False
+    reveals_value = False
 
     is_wanted: bool
 
@@ -30,7 +30,7 @@ class Presence(Condition, frozen=True):
         return cls(entry.field, bool(entry.present))
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         return "present" if self.is_wanted else "absent"
 
     def status(self, observed_type: str | None) -> Status:

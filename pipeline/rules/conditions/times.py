@@ -1,4 +1,4 @@
-"""`after` and `before`: a time lies within two others. Integers judge it, so no call is close."""
+"""`after` and `before`: a time lies between two bounds. The arithmetic is exact, in integers."""
 
 import math
 import re
@@ -17,22 +17,22 @@ from pipeline.rules.spellings import Spelling
 from pipeline.rules.values import Entry, Listed, Strict
 from pipeline.syntax.values import EXACT, seconds_at_offset, seconds_since_1970
 
-_DAY = len("2026-03-01")
+_DATE_LENGTH = len("2026-03-01")
 _EPOCH = date(1970, 1, 1)
 
 
 def _nanoseconds(bound: str, run_date: date) -> int:
-    """Since 1970."""
+    """Returns a bound as nanoseconds since 1970."""
     if (at_offset := seconds_at_offset(bound, run_date)) is not None:
         return at_offset * 10**9
     seconds = seconds_since_1970(bound)
-    if seconds is None or not (len(bound) == _DAY or re.fullmatch(RFC_3339, bound)):
+    if seconds is None or not (len(bound) == _DATE_LENGTH or re.fullmatch(RFC_3339, bound)):
         raise ValueError
     return math.floor(EXACT.scaleb(seconds, 9))
 
 
-def _bound(value: object) -> str:
-    """TOML has dates and times of its own."""
+def _parse_bound(value: object) -> str:
+    """Validates a bound, which may be text or one of TOML's own dates and times."""
     text = value.isoformat() if isinstance(value, date) else value
     if isinstance(text, str):
         with suppress(ValueError):
@@ -44,7 +44,7 @@ def _bound(value: object) -> str:
     )
 
 
-_Bound = Annotated[str, BeforeValidator(_bound)]
+_Bound = Annotated[str, BeforeValidator(_parse_bound)]
 
 
 class Members(Entry):
@@ -75,7 +75,7 @@ class Times(Condition, frozen=True):
         return cls(entry.field, entry.after, entry.before)
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         bounds = {name: getattr(self, name) for name in self.set_by}
         return " and ".join(f"{name} {bound}" for name, bound in bounds.items() if bound)
 
@@ -91,7 +91,7 @@ class Times(Condition, frozen=True):
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:
-        is_date = OBSERVED.str.len_bytes() == _DAY
+        is_date = OBSERVED.str.len_bytes() == _DATE_LENGTH
         text = pl.when(is_date).then(OBSERVED + "T00:00:00Z").otherwise(OBSERVED)
         time = pl.col("time")
         is_within = time.is_between(pl.coalesce("after", time), pl.coalesce("before", time))
