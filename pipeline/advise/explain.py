@@ -1,4 +1,4 @@
-"""Says in words which rule a path gets, and why."""
+"""`twindiff explain`: says in words which rule a path gets, and why."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,11 +20,11 @@ from pipeline.support.formatting import some_of
 from pipeline.syntax import pointers
 from pipeline.syntax.patterns import Place
 
-_IDS_SHOWN = 5
+_Line = tuple[str, str]  # A heading and its text.
+_MAX_IDS_SHOWN = 5
 
 
-def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Headings with what stands under each."""
+def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[_Line]:
     if not path.startswith("/"):
         raise UsageError(f"a path starts with /; did you mean {pointers.from_dots(path)}?")
     book = Rulebook(load_rules(rules, None))
@@ -33,71 +33,63 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[tu
     found = book.find(place)
     rule = ruleset.rule(found)
     expectations = [] if rule.ignored else ruleset.expectations(found)
+    key_rewrites = book.rewrites_of_keys(ruleset, book.place(ruleset, path.rpartition("/")[0]))
+    lists = [name for name in Listed if name not in (Listed.IGNORED, Listed.SECRET)]
     return [
         ("path", path),
         *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
-        *_arrays_above(path, book, ruleset),
-        *(
-            ("key", _about_a_rewrite(match, book.secrecy))
-            for match in book.rewrites_of_keys(
-                ruleset, book.place(ruleset, path.rpartition("/")[0])
-            )
-        ),
-        ("ignored", _ignored(found, ruleset)),
-        *(
-            ("listed", listing)
-            for name in Listed
-            if name not in (Listed.IGNORED, Listed.SECRET)
-            for listing in _listings(name, found, ruleset)
-        ),
+        *_describe_arrays(path, book, ruleset),
+        *(("key", _describe_rewrite(match, book.secrecy)) for match in key_rewrites),
+        ("ignored", _describe_ignored(found, ruleset)),
+        *(("listed", item) for name in lists for item in _list_matches(name, found, ruleset)),
         *(("secret", why) for why in _why_secret(place, found, book)),
-        *([] if rule.ignored else _spellings(found, ruleset, rule, book.secrecy)),
-        *_contest(expectations),
-        *_tolerances(ruleset.tolerances(found.here), rule),
-        *([] if rule.ignored else [*_effect(rule), *_waivers(book, path, found, labels)]),
+        *([] if rule.ignored else _describe_spellings(found, ruleset, rule, book.secrecy)),
+        *_describe_ranking(expectations),
+        *_describe_tolerances(ruleset.tolerances(found.here), rule),
+        *([] if rule.ignored else _describe_effect(rule)),
+        *([] if rule.ignored else _describe_waivers(book, path, found, labels)),
     ]
 
 
-def _ignored(found: Found, ruleset: Ruleset) -> str:
-    if holding := ruleset.ignoring(found):
-        return (
-            f"yes, by {', '.join(_placed(Listed.IGNORED, holding, ruleset.layers))}; it gets no row"
-        )
-    if yielding := ", ".join(_listings(Listed.IGNORED, found, ruleset)):
-        return f"no: {yielding} yields to a more literal expectation or critical field"
+def _describe_ignored(found: Found, ruleset: Ruleset) -> str:
+    if patterns := ruleset.ignoring(found):
+        origins = ", ".join(_with_origins(Listed.IGNORED, patterns, ruleset.layers))
+        return f"yes, by {origins}; it gets no row"
+    if overruled := ", ".join(_list_matches(Listed.IGNORED, found, ruleset)):
+        return f"no: {overruled} yields to a more literal expectation or critical field"
     return "no"
 
 
-def _listings(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
+def _list_matches(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
     patterns = [listing for listed, listing in ruleset.listings(found) if listed == name]
-    return _placed(name, patterns, ruleset.layers)
+    return _with_origins(name, patterns, ruleset.layers)
 
 
 def _why_secret(place: Place, found: Found, book: Rulebook) -> Iterator[str]:
     written = book.rules.secret_fields_among(found.secrets.any_value)
-    yield from _placed(Listed.SECRET, list(written), book.layers)
+    yield from _with_origins(Listed.SECRET, list(written), book.layers)
     for key in found.secrets.names:
         yield f"{key} is named like a secret; to show its values, list the path in not_secret"
     if book.secrecy.shows(place.path) and not found.secrets.any_value:
         yield "no, by not_secret"
 
 
-def _placed(name: Listed, listed: Sequence[str], layers: Sequence[Layer]) -> Iterator[str]:
+def _with_origins(name: Listed, listed: Sequence[str], layers: Sequence[Layer]) -> Iterator[str]:
     patterns = dict.fromkeys(listed)
     for layer in layers:
         in_layer = (pattern for pattern in patterns if name in layer.lists.get(pattern, ()))
-        yield from (f"{_layer(layer.level)}{name} {pattern}" for pattern in in_layer)
+        yield from (f"{_layer_prefix(layer.level)}{name} {pattern}" for pattern in in_layer)
 
 
-def _arrays_above(path: str, book: Rulebook, ruleset: Ruleset) -> Iterator[tuple[str, str]]:
+def _describe_arrays(path: str, book: Rulebook, ruleset: Ruleset) -> Iterator[_Line]:
     segments = path.split("/")
     for length in range(2, len(segments) + 1):
         array = book.place(ruleset, "/".join(segments[:length]))
         if entry := ruleset.array_entry(book.matcher.arrays.matching_at(array)):
-            yield from (("array", line) for line in _about_an_array(array.path, entry))
+            yield from (("array", line) for line in _describe_array(array.path, entry))
 
 
-def _about_an_array(path: str, entry: ArrayNaming) -> Iterator[str]:
+def _describe_array(path: str, entry: ArrayNaming) -> Iterator[str]:
     if entry.lone:
         yield f"a value at {path} that is no array is an array of one"
     if entry.gives_names:
@@ -110,63 +102,59 @@ def _about_an_array(path: str, entry: ArrayNaming) -> Iterator[str]:
         yield f"another order is a deviation at {path}"
 
 
-def _about_a_rewrite(match: Match[Rewrite], secrecy: Secrecy, *, is_secret: bool = False) -> str:
+def _describe_rewrite(match: Match[Rewrite], secrecy: Secrecy, *, is_secret: bool = False) -> str:
     entry = match.entry
     is_secret = is_secret or secrecy.tells(entry.field, [entry.match, entry.to])
     how = f"{entry.match} becomes {entry.to}" if entry.to else f"{entry.match} is taken out"
-    return f"{_place('rewrites', match)}: {MASK if is_secret else how}"
+    return f"{_origin('rewrites', match)}: {MASK if is_secret else how}"
 
 
-def _spellings(
+def _describe_spellings(
     found: Found, ruleset: Ruleset, rule: Rule, secrecy: Secrecy
-) -> Iterator[tuple[str, str]]:
-    """Says nothing of what may tell a secret."""
+) -> Iterator[_Line]:
+    """Describes the rewrites, `compare_as` and default of a path, with any secret masked."""
     spelling = ruleset.spelling(found.here)
     if rule.condition and not (rule.otherwise or isinstance(rule.condition, OneOf)):
         spelling = rule.spelling
     for match in ruleset.rewrites(found.here) if spelling.rewrites else ():
-        yield "rewrite", _about_a_rewrite(match, secrecy, is_secret=bool(rule.hides))
+        yield "rewrite", _describe_rewrite(match, secrecy, is_secret=bool(rule.hides))
     for best in ruleset.readings(found.here)[:1] if spelling.reading else ():
         example = KINDS[best.entry.kind].example
-        yield "read as", f"{best.entry.kind} ({example}), by {_place('compare_as', best)}"
+        yield "read as", f"{best.entry.kind} ({example}), by {_origin('compare_as', best)}"
     for default in ruleset.defaults(found.here)[:1] if (rule.otherwise or rule).default else ():
         is_secret = rule.hides or secrecy.tells(default.entry.field, [str(default.entry.value)])
         value = MASK if is_secret else as_json(default.entry.value)
-        yield "default", f"{value} for a side that lacks it, by {_place('defaults', default)}"
+        yield "default", f"{value} for a side that lacks it, by {_origin('defaults', default)}"
 
 
-def _place(option: str, match: Match[Any]) -> str:
-    return f"{_layer(match.layer)}{option}[{match.position}] {match.entry.field}"
-
-
-def _tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[tuple[str, str]]:
+def _describe_tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[_Line]:
     if rule.ignored or (rule.otherwise or rule).condition:
         winner = "the path is ignored" if rule.ignored else "the expectation takes its place"
-        yield from (("loses", f"{_entry(match)}: {winner}") for match in ranked)
+        yield from (("loses", f"{_describe_entry(match)}: {winner}") for match in ranked)
     else:
-        yield from _contest(ranked)
+        yield from _describe_ranking(ranked)
     if not ranked and not rule.condition:
         yield "wins", "no entry of tolerances matches"
 
 
-def _contest(ranked: Sequence[Match[Any]]) -> Iterator[tuple[str, str]]:
+def _describe_ranking(ranked: Sequence[Match[Any]]) -> Iterator[_Line]:
     for match in ranked:
-        # One file's expectations with the same field have been made alike.
-        is_joined = isinstance(match.entry, Expectation) and match.entry == ranked[0].entry
-        if match is ranked[0] or is_joined:
-            yield "wins", _entry(match)
+        # A file's expectations for one field were merged into equal entries, so all of them win.
+        is_merged = isinstance(match.entry, Expectation) and match.entry == ranked[0].entry
+        if match is ranked[0] or is_merged:
+            yield "wins", _describe_entry(match)
         else:
-            yield "loses", f"{_entry(match)}: {_why_it_lost(match, ranked[0])}"
+            yield "loses", f"{_describe_entry(match)}: {_why_it_lost(match, ranked[0])}"
 
 
-def _entry(match: Match[Any]) -> str:
-    """An expectation's members are left out, as the winner's are said in words below."""
+def _describe_entry(match: Match[Any]) -> str:
+    """Names an entry with its settings. `_describe_effect` gives those of an expectation."""
     if isinstance(match.entry, Expectation):
-        return _place("expect", match)
+        return _origin("expect", match)
     options = match.entry.model_dump(exclude={"field"}, exclude_none=True)
     unit_last = sorted(options, key=lambda name: name == "unit")
     settings = ", ".join(f"{name} {options[name]}" for name in unit_last)
-    return f"{_place('tolerances', match)} ({settings})"
+    return f"{_origin('tolerances', match)} ({settings})"
 
 
 def _why_it_lost(loser: Match[Any], winner: Match[Any]) -> str:
@@ -175,7 +163,7 @@ def _why_it_lost(loser: Match[Any], winner: Match[Any]) -> str:
     return "it ends in /*" if loser.specificity < winner.specificity else "it comes earlier"
 
 
-def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
+def _describe_effect(rule: Rule) -> Iterator[_Line]:
     if rule.condition:
         yield "expected", rule.expected or ""
     if rule.condition and rule.otherwise:
@@ -191,21 +179,26 @@ def _effect(rule: Rule) -> Iterator[tuple[str, str]]:
         yield "severity", rule.severity
 
 
-def _waivers(
+def _describe_waivers(
     book: Rulebook, path: str, found: Found, labels: Mapping[str, str]
-) -> Iterator[tuple[str, str]]:
-    for number in members(book.waivers.of_path(found.here) | book.waivers.pinned_at(path)):
-        place, waiver, whens = book.waivers.placed[number]
+) -> Iterator[_Line]:
+    for index in members(book.waivers.of_path(found.here) | book.waivers.pinned_at(path)):
+        origin, waiver, whens = book.waivers.placed[index]
         if all(meets(labels, when) for when in whens):
             terms = {
-                "for": some_of(waiver.ids or (), _IDS_SHOWN),
+                "for": some_of(waiver.ids or (), _MAX_IDS_SHOWN),
                 "from": waiver.start,
                 "until": waiver.until,
                 "while it is": "as pinned" if waiver.is_pinned else None,
             }
             given = "".join(f" {word} {term}" for word, term in terms.items() if term)
-            yield "waiver", f"{place}{given}: {waiver.reason}"
+            yield "waiver", f"{origin}{given}: {waiver.reason}"
 
 
-def _layer(level: int) -> str:
+def _origin(option: str, match: Match[Any]) -> str:
+    """Says where an entry stands in the rules, as in `overrides[0].tolerances[1] /bar`."""
+    return f"{_layer_prefix(match.layer)}{option}[{match.position}] {match.entry.field}"
+
+
+def _layer_prefix(level: int) -> str:
     return f"overrides[{level - 1}]." if level else ""
