@@ -1,1 +1,1 @@
-"""`twindiff init`: the one place that guesses how an export is meant."""
+"""`twindiff init`: the only code that guesses how an export is laid out."""
