@@ -1,6 +1,6 @@
--- One row is a path of this date or the one before, with its rows on the devices that were compared.
--- Where peers agree on no value in an array, the path may have no rows, and is undecided.
-WITH others AS (
+-- One row is a path of this date or the date before, with counts of its rows on the compared devices.
+-- A path in an array on whose value the peers do not agree is undecided, and may have no rows.
+WITH uncompared AS (
     SELECT
         path,
         count(*) AS rows,
@@ -20,12 +20,12 @@ undecided AS (
 SELECT
     path,
     in_tolerance + out_of_tolerance + type_mismatch + missing_in_observed + unexpected_in_observed
-        - coalesce(others.rows, 0) AS rows,
-    in_tolerance - coalesce(others.passing, 0) AS passing,
-    unexpected_in_observed - coalesce(others.unexpected, 0) AS unexpected,
-    paths.deviations - coalesce(others.deviations, 0) AS deviations,
+        - coalesce(uncompared.rows, 0) AS rows,
+    in_tolerance - coalesce(uncompared.passing, 0) AS passing,
+    unexpected_in_observed - coalesce(uncompared.unexpected, 0) AS unexpected,
+    paths.deviations - coalesce(uncompared.deviations, 0) AS deviations,
     is_undecided IS NOT NULL AS is_undecided
 FROM paths
-LEFT JOIN others USING (path)
+LEFT JOIN uncompared USING (path)
 FULL JOIN (SELECT DISTINCT path FROM earlier) USING (path)
 FULL JOIN undecided USING (path)

@@ -1,6 +1,6 @@
--- One row is an extra that enough devices have: those devices, its deviations, and whether a few have
--- another value than the rest. Where most values are rare, as serial numbers are, none stands apart.
--- An extra that is always empty has no row. empty_equals_absent quiets it, and hides no later content.
+-- One row is an extra (a path that no target has) that enough devices report, with its counts.
+-- has_rare_values: a few devices differ from the rest. False where most values are rare, as serials are.
+-- An extra that is always empty has no row: empty_equals_absent quiets it without hiding later content.
 WITH found AS (
     SELECT extra, doc_id, deviates, observed_value,
         count(*) OVER (PARTITION BY extra, observed_value) < $a_few * count(*) OVER (PARTITION BY extra) AS is_rare,
@@ -13,8 +13,8 @@ SELECT
     extra,
     count(DISTINCT doc_id) AS devices,
     count(*) FILTER (deviates) AS deviations,
-    count(*) FILTER (is_rare) BETWEEN 1 AND count(*) / 2 AS has_strays
+    count(*) FILTER (is_rare) BETWEEN 1 AND count(*) / 2 AS has_rare_values
 FROM found
 GROUP BY extra
-HAVING devices >= $fewest AND deviations > 0 AND NOT bool_and(is_empty)
+HAVING devices >= $min_devices AND deviations > 0 AND NOT bool_and(is_empty)
 ORDER BY extra

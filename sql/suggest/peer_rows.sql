@@ -1,6 +1,6 @@
 -- One row is a leaf in an array, on a device that deviates from its peers in some array. One device
--- may be all the evidence, so those that lack a leaf or have an extra one are taken first.
--- A report need not hold the rows in tolerance, so the group's targets stand in for those.
+-- may be all the evidence, so devices that lack a leaf or have an extra leaf are sampled first.
+-- A report need not hold the rows in tolerance, so the group's targets stand in for missing rows.
 WITH elements AS (
     FROM leaves SEMI JOIN (FROM folded WHERE is_element) USING (path) SEMI JOIN compared USING (doc_id)
 ),

@@ -1,13 +1,13 @@
 -- One row is a family of paths in an array, such as /dimms/*/slot, and how the groups voted on it.
--- Where a position has no majority, its values are either names from other positions, of which
--- there can be only so many, or each device's own.
+-- A position with no majority holds either names from other positions, or values unique to each device.
+-- Names are limited in number, so a family with too many distinct values is_per_device.
 WITH votes AS (
     SELECT
         family,
         count(*) AS positions,
         count(*) FILTER (agreed = 'present') AS without_majority,
-        max(distinct_values) FILTER (agreed <> 'value') AS most_values,
-        most_values > least(positions, greatest(max(devices) / 2, 2)) AS is_per_device,
+        max(distinct_values) FILTER (agreed <> 'value') AS max_values,
+        max_values > least(positions, greatest(max(devices) / 2, 2)) AS is_per_device,
         count(target_value) > count(DISTINCT target_value) AS has_repeats,
         bool_or(held_since IS NOT NULL) AS is_held
     FROM peer_paths JOIN folded USING (path)

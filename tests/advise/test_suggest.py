@@ -215,7 +215,7 @@ def test_a_device_outside_the_sample_is_not_overlooked(run, draft, monkeypatch, 
     def observed(rng, _):
         return {"n": rng.randrange(10**6, 2 * 10**6), "v": [rng.gauss(4, 0.01)]}
 
-    monkeypatch.setattr(survey, "_sample_size", lambda _: 30)
+    monkeypatch.setattr(survey, "MAX_SAMPLE_ROWS", 90)  # 30 devices
     first, second = (
         but_for(1, devices({"n": 0, "v": [4]}, observed, 2000, day), **odd) for day in (1, 2)
     )

@@ -60,7 +60,7 @@ def test_an_extra_element(draft):
 
 
 def test_the_one_device_is_found_in_a_fleet_larger_than_the_sample(draft, monkeypatch):
-    monkeypatch.setattr(survey, "_sample_size", lambda _: 3)
+    monkeypatch.setattr(survey, "MAX_SAMPLE_ROWS", 33)  # 3 devices
     assert parsed(draft(group(DIMMS, DIMMS[1:], count=300))[0]) == BY_SLOT
 
 

@@ -1,1 +1,1 @@
-"""Drafts rules from one date of a report. Hiding a real fault is far worse than leaving noise."""
+"""`twindiff suggest`: drafts rules. Hiding a real fault is far worse than leaving noise."""
