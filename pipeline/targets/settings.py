@@ -10,24 +10,24 @@ from pipeline.read.files.walk import Template
 from pipeline.support.errors import UsageError
 
 FEWEST_PEERS = 5
-"""In a smaller group, four fifths are all of it. So a device can stand out only from its past."""
-FEWEST_VOTERS = 2
+"""In a smaller group 80% is every device, so a device can deviate only from an earlier date."""
+MIN_VOTERS = 2
 DEFAULT_AGREEMENT = "80%"
 
-WAYS_TO_A_TARGET = (
+TARGET_FLAGS_HINT = (
     "--peers or --peers-by LABEL to hold each device to what most of its like have,"
     " or --layer FILE for a base file with overrides"
 )
 
 
-class Peers(NamedTuple):
+class PeerSettings(NamedTuple):
     by: tuple[str, ...]
-    """The labels that make a group, sorted. With none, the fleet is one."""
+    """The labels to group by, sorted. With no labels, the whole fleet is one group."""
     agreement: Fraction
 
 
 def agreement_of(given: str | float | None) -> Fraction:
-    """Over half is needed, so a bare number can be told for a percentage or a share.
+    """Parses `--agreement`. It must be over half, so 90 and 0.9 can both only mean 90%.
 
     >>> agreement_of("90%") == agreement_of(90) == agreement_of("0.9")
     True
@@ -41,10 +41,10 @@ def agreement_of(given: str | float | None) -> Fraction:
     raise UsageError(f"--agreement takes a share above 50% and up to 100%, not {text!r}")
 
 
-def require_defined(
-    layers: Sequence[Template], peers: Peers | None, labels: Collection[str]
+def require_labels_defined(
+    layers: Sequence[Template], peers: PeerSettings | None, labels: Collection[str]
 ) -> None:
-    """With a label that no device can have, a layer would never apply and no group would form."""
+    """Refuses a layer or `--peers-by` that uses an undefined label, as no device could match."""
     uses = {name: f"the layer {layer.shown}" for layer in layers for name in layer.labels}
     uses |= dict.fromkeys(peers.by if peers else (), "--peers-by")
     for name, user in uses.items():

@@ -1,4 +1,4 @@
--- One row is a place, a leaf as it was written there, and how many devices of one batch have it.
-SELECT place, type, value, meaning, number, value_votes.devices
+-- One row is a group's path, a value as it was written there, and how many devices of one batch have it.
+SELECT place_id, type, value, meaning, number, value_votes.devices
 FROM value_votes
-JOIN (SELECT place, group_id, path FROM places) USING (group_id, path)
+JOIN (SELECT place_id, group_id, path FROM places) USING (group_id, path)

@@ -1,5 +1,5 @@
--- One row is a group and a path where tonight's vote is not written as the earlier target `was`.
--- Each date gives its own numbers to the elements that secrets name, so those cannot be matched.
+-- One row is a group and a path where tonight's vote differs, as text, from what the target `was`.
+-- Each date numbers the elements with secret names anew, so their paths cannot be matched across dates.
 WITH secret_paths AS MATERIALIZED (
     SELECT DISTINCT group_id, unnumbered(numbered_path) AS path FROM voted WHERE numbered_path IS NOT NULL
 ),
@@ -15,7 +15,8 @@ by_path AS (
     ) USING (group_id, path)
 ),
 
--- So an element that has lost its majority is wanted if over half of the devices have it.
+-- Elements with secret names are matched by array. One that has lost its majority stays in the target
+-- if over half of the devices have it.
 by_array AS (
     SELECT voted.*, if(is_common OR was.agreed = 'nothing', was, struct_update(was, agreed := 'absent')) AS was
     FROM voted
@@ -34,7 +35,7 @@ by_array AS (
     WHERE numbered_path IS NOT NULL AND agreed IN ('present', 'nothing')
 ),
 
--- Containers are listed by their content. These are now leaves on some devices, but had none before.
+-- A container is listed only through its content. These are a leaf on some devices, and had no content before.
 new_containers AS (
     SELECT group_id, path, true AS is_new
     FROM (FROM by_path WHERE was IS NULL AND has_content AND commonest IS NOT NULL AND agreed <> 'absent') AS mixed
@@ -71,7 +72,7 @@ contested AS (
         AND (agreed, type, value) IS DISTINCT FROM (earlier_agreed, earlier_type, earlier_value)
 ),
 
--- While a target is held, the values that are waived there cannot move it either.
+-- The values that cannot become the target: open deviations and, while a target is held, waived values.
 deviating AS (
     SELECT group_id, path, list(DISTINCT struct_pack(observed_type, observed_value)) AS deviating
     FROM earlier_drift
@@ -81,15 +82,15 @@ deviating AS (
     GROUP BY group_id, path
 ),
 
--- When most of a group are stubs, its median cannot tell. So these are the groups that have lost
--- over half of their settings at once, and at least five.
+-- The groups that have lost over half of their settings at once, which is taken for an outage.
+-- The median of leaves cannot detect stubs when most of a group are stubs.
 collapsed AS (
     SELECT group_id
     FROM (SELECT group_id, count(*) AS had FROM earlier_targets WHERE was.agreed IN ('value', 'present') GROUP BY ALL)
     LEFT JOIN (
         SELECT group_id, count(*) AS has FROM voted WHERE agreed <> 'absent' AND commonest IS NOT NULL GROUP BY ALL
     ) USING (group_id)
-    WHERE had - coalesce(has, 0) >= greatest(had // 2 + 1, 5)
+    WHERE had - coalesce(has, 0) >= greatest(had // 2 + 1, min_lost_settings())
 )
 
 SELECT *, group_id IN (FROM collapsed) AS has_collapsed

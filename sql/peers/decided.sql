@@ -1,5 +1,5 @@
 -- One row is a group that votes and a path, with its target: tonight's vote, or the one that is held.
--- The report does not keep a secret, so the commonest value is held in its place.
+-- The report stores a secret target masked, so tonight's commonest value is held instead.
 WITH joined AS (
     SELECT
         *,

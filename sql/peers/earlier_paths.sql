@@ -1,5 +1,5 @@
--- One row is a group and a path of the date before, but for the paths that were simply absent.
--- A group whose label is secret cannot be told from any other.
+-- One row is a group and a path of the date before, except paths that were absent and not held.
+-- Groups with a masked label are left out, as they cannot be told apart.
 SELECT
     map_values(labels) AS group_key,
     labels,

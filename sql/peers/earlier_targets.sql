@@ -1,6 +1,6 @@
 -- One row is a group that votes tonight and a path, with what the group's target `was` there.
--- An open deviation has its own copy of the target. That counts where the date before has no better:
--- if the group's label is secret, or if a release before 0.11 let the majority go.
+-- An open deviation has its own copy of the target. The copy is used where `earlier_paths` has none:
+-- if the group's label is secret, or if a release before 0.11 dropped a target that lost its majority.
 WITH listed AS (
     SELECT group_id, path, struct_pack(agreed, type, value, held_since, last_agreed) AS was
     FROM earlier_paths JOIN groups USING (group_key)

@@ -1,7 +1,7 @@
--- One row is a shard, as `part`, and a path of one of its groups that the comparison has to know of.
--- Paths that few devices have may be countless, so they go unsaid: they are absent or, where most
--- means all, nothing.
-SELECT shard AS part, *
+-- One row is a shard, as `partition`, and a path of one of its groups that the comparison needs.
+-- Rare paths may be countless, so they are left out. The engine takes a path with no row as 'absent',
+-- or as 'nothing' if the group `needs_all` its devices for a majority.
+SELECT shard AS "partition", *
 FROM decided
 JOIN groups_of_shards USING (group_id)
 WHERE agreed <> if(needs_all, 'nothing', 'absent')

@@ -1,36 +1,36 @@
--- One row is a place where most devices have numbers, though no one number, and the lower median.
+-- One row is a group's path where a majority has numbers, but not the same number, and their lower median.
 WITH wanted AS (
-    SELECT place, (numbers + 1) // 2 AS middle
-    FROM places JOIN modes USING (place)
-    WHERE numbers >= most AND alike < most
+    SELECT place_id, (numbers + 1) // 2 AS middle
+    FROM places JOIN modes USING (place_id)
+    WHERE numbers >= quorum AND votes < quorum
 ),
 
--- Doubles put nearly all numbers in their order.
-roughly AS MATERIALIZED (
-    SELECT place, min(number) AS number, min(so_far) - min(middle) AS above
+-- Doubles sort nearly all numbers correctly.
+rough_medians AS MATERIALIZED (
+    SELECT place_id, min(number) AS number, min(running_total) - min(middle) AS above
     FROM (
-        SELECT *, sum(devices) OVER (PARTITION BY place ORDER BY number)::INT AS so_far
-        FROM (SELECT place, number, devices FROM ballots WHERE number IS NOT NULL)
-        SEMI JOIN wanted USING (place)
+        SELECT *, sum(devices) OVER (PARTITION BY place_id ORDER BY number)::INT AS running_total
+        FROM (SELECT place_id, number, devices FROM ballots WHERE number IS NOT NULL)
+        SEMI JOIN wanted USING (place_id)
     )
-    JOIN wanted USING (place)
-    WHERE so_far >= middle
-    GROUP BY place
+    JOIN wanted USING (place_id)
+    WHERE running_total >= middle
+    GROUP BY place_id
 ),
 
--- Those that round to one double are ordered by their digits, from the greatest down.
+-- Numbers that round to the same double are ordered by their digits, from the greatest down.
 ties AS (
     SELECT
         *,
         (strpos(meaning || '.', '.'), meaning) AS magnitude,
         sum(devices) OVER (
-            PARTITION BY place
+            PARTITION BY place_id
             ORDER BY if(number > 0, magnitude, NULL) DESC, magnitude
         ) AS from_the_top
-    FROM ballots JOIN roughly USING (place, number)
+    FROM ballots JOIN rough_medians USING (place_id, number)
 )
 
-SELECT place, min(number) AS median, arg_min(meaning, from_the_top) AS meaning
+SELECT place_id, min(number) AS median, arg_min(meaning, from_the_top) AS meaning
 FROM ties
 WHERE from_the_top > above
-GROUP BY place
+GROUP BY place_id

@@ -1,8 +1,8 @@
--- One row is a place with leaves: how many distinct ones, and the commonest.
+-- One row is a group's path that has leaves: the number of distinct values, and the commonest with its `votes`.
 SELECT
-    place,
+    place_id,
     count(*) AS distinct_values,
-    max(devices) AS alike,
+    max(devices) AS votes,
     arg_min(meaning, (-devices, meaning)) AS meaning
-FROM (SELECT place, meaning, sum(devices)::INT AS devices FROM ballots GROUP BY place, meaning)
-GROUP BY place
+FROM (SELECT place_id, meaning, sum(devices)::INT AS devices FROM ballots GROUP BY place_id, meaning)
+GROUP BY place_id

@@ -1,5 +1,5 @@
--- One row is one of the report's table, less secrets: a group and a path that is a leaf on one of its
--- devices, or whose target is held or has changed.
+-- One row is a group and a path that is a leaf on one of its devices, or whose target is held or has
+-- changed. This is the report's table `peer_paths`, with secret values masked.
 SELECT
     labels,
     coalesce(numbered_path, path) AS path,
@@ -19,7 +19,7 @@ WHERE distinct_values IS NOT NULL OR held_since IS NOT NULL OR change IN ('moved
 
 UNION ALL BY NAME
 
--- A group that has no vote tonight keeps what it had, for a year.
+-- A group that does not vote tonight keeps its earlier targets.
 SELECT
     labels,
     path,
@@ -32,4 +32,4 @@ SELECT
     last_agreed
 FROM earlier_paths
 ANTI JOIN groups USING (group_key)
-QUALIFY tonight() - max(last_agreed) OVER (PARTITION BY group_key) <= 365
+QUALIFY tonight() - max(last_agreed) OVER (PARTITION BY group_key) <= max_days_without_vote()

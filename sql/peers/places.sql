@@ -1,6 +1,7 @@
--- One row is a place: a group that votes, and a path that it has.
+-- One row is a group that votes and one of its paths. `holders` counts the devices that have the path,
+-- and `quorum` is how many devices make a majority.
 SELECT
-    row_number() OVER () AS place,
+    row_number() OVER () AS place_id,
     *
 FROM (
     SELECT
@@ -20,4 +21,4 @@ FROM (
     FROM path_votes
     GROUP BY group_id, path
 )
-JOIN (SELECT group_id, devices, most FROM groups) USING (group_id)
+JOIN (SELECT group_id, devices, quorum FROM groups) USING (group_id)

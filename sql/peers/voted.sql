@@ -1,24 +1,24 @@
--- One row is a place, and what its group agrees on there tonight. The first line that fits holds.
--- Where it agrees on no value, `commonest` still has the leaf that most devices have.
+-- One row is a group's path, and what the group has `agreed` on there tonight.
+-- Where the group agrees on no value, `commonest` still has the leaf that most devices have.
 WITH winners AS MATERIALIZED (
-    SELECT place, unnest(arg_max(struct_pack(meaning, alike), alike))
+    SELECT place_id, unnest(arg_max(struct_pack(meaning, votes), votes))
     FROM (
-        SELECT place, meaning, alike FROM modes
+        SELECT place_id, meaning, votes FROM modes
         UNION ALL
-        SELECT place, meaning, alike FROM near_medians JOIN places USING (place) WHERE alike >= most
+        SELECT place_id, meaning, votes FROM near_medians JOIN places USING (place_id) WHERE votes >= quorum
     )
-    GROUP BY place
+    GROUP BY place_id
 ),
 
 -- Of 4 and 4.0, the target is the spelling that more devices have.
 spellings AS (
-    SELECT place, arg_min(struct_pack(type, value), (-devices, value, type)) AS commonest
+    SELECT place_id, arg_min(struct_pack(type, value), (-devices, value, type)) AS commonest
     FROM (
-        SELECT place, type, value, sum(devices) AS devices
-        FROM ballots SEMI JOIN winners USING (place, meaning)
+        SELECT place_id, type, value, sum(devices) AS devices
+        FROM ballots SEMI JOIN winners USING (place_id, meaning)
         GROUP BY ALL
     )
-    GROUP BY place
+    GROUP BY place_id
 ),
 
 elements AS (
@@ -27,7 +27,7 @@ elements AS (
     WHERE has_secret_name OR regexp_matches(path, '/~#[0-9]+$')
 ),
 
--- An element that a secret names is shown with a number, after those of its array that have no name.
+-- An element whose name is secret is shown with a number, counted on from the array's unnamed elements.
 numbered AS MATERIALIZED (
     SELECT
         group_id,
@@ -42,15 +42,15 @@ numbered AS MATERIALIZED (
 segments AS (
     SELECT *, array_to_string(parts[:depth], '/') AS element
     FROM (
-        SELECT place, group_id, string_split(path, '/') AS parts, generate_subscripts(parts, 1) AS depth
+        SELECT place_id, group_id, string_split(path, '/') AS parts, generate_subscripts(parts, 1) AS depth
         FROM (FROM places WHERE names <> 0) SEMI JOIN numbered USING (group_id)
     )
 ),
 
 renamed AS (
-    SELECT place, string_agg(coalesce(number, parts[depth]), '/' ORDER BY depth) AS numbered_path
+    SELECT place_id, string_agg(coalesce(number, parts[depth]), '/' ORDER BY depth) AS numbered_path
     FROM segments LEFT JOIN numbered USING (group_id, element)
-    GROUP BY place
+    GROUP BY place_id
     HAVING count(number) > 0
 )
 
@@ -59,15 +59,15 @@ SELECT
     path,
     numbered_path,
     CASE
-        WHEN devices - holders >= most THEN 'absent'
-        WHEN alike >= most THEN 'value'
-        WHEN greatest(objects, arrays) >= most THEN 'container'
-        WHEN leaves >= most THEN 'present'
+        WHEN devices - holders >= quorum THEN 'absent'
+        WHEN votes >= quorum THEN 'value'
+        WHEN greatest(objects, arrays) >= quorum THEN 'container'
+        WHEN leaves >= quorum THEN 'present'
         ELSE 'nothing'
     END AS agreed,
     CASE agreed
         WHEN 'absent' THEN devices - holders
-        WHEN 'value' THEN alike
+        WHEN 'value' THEN votes
         WHEN 'container' THEN greatest(objects, arrays)
         WHEN 'present' THEN leaves
     END AS agreeing,
@@ -83,7 +83,7 @@ SELECT
     is_secret,
     has_secret_name
 FROM places
-LEFT JOIN (SELECT place, distinct_values FROM modes) USING (place)
-LEFT JOIN winners USING (place)
-LEFT JOIN spellings USING (place)
-LEFT JOIN renamed USING (place)
+LEFT JOIN (SELECT place_id, distinct_values FROM modes) USING (place_id)
+LEFT JOIN winners USING (place_id)
+LEFT JOIN spellings USING (place_id)
+LEFT JOIN renamed USING (place_id)

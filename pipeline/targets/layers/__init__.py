@@ -1,1 +1,1 @@
-"""A target as a base file with others laid over it, chosen by the device's labels and id."""
+"""Makes a target by merging files onto a base file, chosen by the device's labels and id."""

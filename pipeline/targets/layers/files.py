@@ -1,7 +1,4 @@
-"""The files of each layer, and the names by which devices pick them.
-
-Reads the layers' files, each once, and stores them as JSON for the shards.
-"""
+"""Lists the files of each layer, reads each file once, and stores them as JSON for the shards."""
 
 import hashlib
 import re
@@ -35,27 +32,42 @@ from pipeline.syntax.json_text import encode
 from pipeline.syntax.values import MAX_DEPTH, MAX_RECORD_BYTES
 from pipeline.targets.layers.merging import is_too_deep
 
-MOST_FILES = 200_000
-"""Each is listed in the manifest, which every reader of the report opens."""
+_MAX_FILES = 200_000
+"""Every file is listed in the manifest, which every reader of the report opens."""
+_MAX_BYTES = 256 << 20
+"""Every worker holds all the layers in memory."""
+_FILES_PER_TASK = 500
 
-_OF_LAYERS = re.compile(r"(?i)(\.(json|ya?ml|toml))?")
-"""The extensions of a folder's files that count. Ansible's `vars` and `vault` have none."""
+_LAYER_EXTENSION = re.compile(r"(?i)(\.(json|ya?ml|toml))?")
+"""The extensions that are read in a layer's folder. Ansible's `vars` and `vault` have none."""
+_STORED_SCHEMA = pa.schema(
+    {
+        "template": pa.int32(),
+        "stem": pa.string(),
+        "folders": pa.list_(pa.string()),
+        "shown": pa.string(),
+        "json": pa.large_binary(),
+        "error": pa.string(),
+    }
+)
+"""One row is a file. A folder may hold anything, so `error` is raised only if a device uses it."""
+_NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN", "-nan": "NaN"}
 
 
 class LayerFile(NamedTuple):
     location: Location
     shown: str
-    """Its path, less the value of any label that is secret."""
+    """The path for messages and the report, with the values of secret labels masked."""
     info: FileInfo
     stem: str | None
-    """What `Template.stem_for` gives for its devices, if its own name fits."""
+    """The `Template.stem_for` of the devices that use the file, if its own name fits."""
     folders: list[str]
-    """The same for the folders in which it lies."""
+    """The stems of the enclosing folders that fit the template."""
     depth: int
-    """How far below the outermost of those."""
+    """How many levels the file lies below the outermost of `folders`."""
 
 
-class Listing(NamedTuple):
+class LayerListing(NamedTuple):
     template: Template
     files: list[LayerFile]
     near_misses: list[str]
@@ -66,72 +78,59 @@ def list_layers(
     templates: Sequence[Template],
     is_secret: Callable[[str], bool],
     is_left_out: Callable[[str], bool],
-) -> list[Listing]:
-    """A file in a folder goes to the template that names it best.
+) -> list[LayerListing]:
+    """Lists each template's files. A file in a folder goes to the template that fits it closest.
 
     So beside `{site}/{role}.yaml`, the layer `{site}.yaml` does not take all the roles' files.
     """
-    listings = [_listing(template, is_secret, is_left_out) for template in templates]
-    least: dict[str, int] = {}
+    listings = [_list_layer(template, is_secret, is_left_out) for template in templates]
+    min_depth: dict[str, int] = {}
     for file in (file for listing in listings for file in listing.files):
-        least[file.location.path] = min(least.get(file.location.path, file.depth), file.depth)
+        path = file.location.path
+        min_depth[path] = min(min_depth.get(path, file.depth), file.depth)
     for listing in listings:
         files = (
-            file if file.depth == least[file.location.path] else file._replace(folders=[])
+            file if file.depth == min_depth[file.location.path] else file._replace(folders=[])
             for file in listing.files
         )
         listing.files[:] = [file for file in files if file.stem is not None or file.folders]
     return listings
 
 
-@contextmanager
-def unchanged(listings: Sequence[Listing], is_left_out: Callable[[str], bool]) -> Iterator[None]:
-    """Fails if a file changes before the block ends: the layers may be of two checkouts then."""
-    try:
-        yield
-    finally:
-        for template, files, _ in listings:
-            now = {found.location.path: found.entry for found in _found(template, is_left_out)}
-            for file in (file for file in files if now.get(file.location.path) != file.info):
-                raise TransientError(
-                    f"the layer {file.shown} was changed or replaced while the layers were read"
-                ) from None
-
-
-def _listing(
+def _list_layer(
     template: Template, is_secret: Callable[[str], bool], is_left_out: Callable[[str], bool]
-) -> Listing:
-    listing, secrets = Listing(template, [], []), set(filter(is_secret, template.labels))
+) -> LayerListing:
+    listing, secrets = LayerListing(template, [], []), set(filter(is_secret, template.labels))
 
-    def shown(name: str, stem: str) -> str:
+    def masked_path(name: str, stem: str) -> str:
         if not secrets:
             return template.path_of(name)
         values = (template.values_in(stem) or {}) | dict.fromkeys(secrets, MASK)
         return template.path_of(template.stem_for(values) + normalize("NFC", name)[len(stem) :])
 
-    for location, name, info, *_ in _found(template, is_left_out):
+    for location, name, info, *_ in _find_files(template, is_left_out):
         stem, (bare, extension) = template.stem_of(name), splitext(normalize("NFC", name))
-        is_a_layer = _OF_LAYERS.fullmatch(extension) and not name.endswith("~")
+        is_a_layer = _LAYER_EXTENSION.fullmatch(extension) and not name.endswith("~")
         takes_folders = is_a_layer and template.extension.lower() in YAML
         folders = template.folders_of(name) if takes_folders else []
         if stem is not None or folders:
             depth = name.count("/") - folders[-1].count("/") if folders else 0
-            path = shown(name, folders[0] if stem is None else stem)
+            path = masked_path(name, folders[0] if stem is None else stem)
             listing.files.append(LayerFile(location, path, info, stem, folders, depth))
         elif is_a_layer and template.values_in(bare) is not None:
             if info.version is None:
-                raise TransientError(f"the layer {shown(name, bare)} is a link to nothing")
-            listing.near_misses.append(shown(name, bare))
+                raise TransientError(f"the layer {masked_path(name, bare)} is a link to nothing")
+            listing.near_misses.append(masked_path(name, bare))
         elif info.version is None and not extension:
             raise TransientError(f"the layer {template.shown} leads through a link to nothing")
     return listing
 
 
-def _found(template: Template, is_left_out: Callable[[str], bool]) -> list[FoundFile]:
+def _find_files(template: Template, is_left_out: Callable[[str], bool]) -> list[FoundFile]:
     if template.names:
         found = template.files(is_left_out, every_name=True)
         return [file for file in found if not file.is_hidden]
-    # One file is not listed, as it may lie on the web, or in a bucket that only lets it be read.
+    # A fixed path is looked up, not listed: it may be on the web, or in a bucket that bars listing.
     (stem,), found = template.texts, []
     for name in (stem + extension for extension in template.extensions):
         if (info := (file := template.folder / name).entry()) and not info.is_folder:
@@ -142,8 +141,8 @@ def _found(template: Template, is_left_out: Callable[[str], bool]) -> list[Found
     return found
 
 
-def require_a_file(listing: Listing) -> None:
-    """A template with names may fit none."""
+def require_layer_exists(listing: LayerListing) -> None:
+    """Refuses a fixed path that has no file. A template with `{names}` may match nothing."""
     if (template := listing.template).names or listing.files:
         return
     file = template.folder / (name := template.texts[0] + template.extension)
@@ -157,98 +156,94 @@ def require_a_file(listing: Listing) -> None:
     raise TransientError(f"the layer {file} is not there{hint}")
 
 
-MOST_BYTES = 256 << 20
-"""Every worker holds all the layers."""
-STORED = pa.schema(
-    {
-        "template": pa.int32(),
-        "stem": pa.string(),
-        "folders": pa.list_(pa.string()),
-        "shown": pa.string(),
-        "json": pa.large_binary(),
-        "fault": pa.string(),
-    }
-)
-"""A folder may hold anything, so a `fault` of a file in one counts only if a device picks it."""
-
-_FILES_A_TASK = 500
-_NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN", "-nan": "NaN"}
-
-
-class ReadLayers(NamedTuple):
+class LayerReadResult(NamedTuple):
     digests: list[str]
     """The SHA-256 of each file, in the order of the listings."""
     tally: FeedTally
-    """What was noticed in their YAML."""
+    """What the YAML parser noticed, for warnings."""
 
 
 @dataclass(frozen=True)
-class _Task:
+class _ReadTask:
     template: int
     files: Sequence[LayerFile]
     layout: Layout
 
 
 def read_layers(
-    listings: Sequence[Listing],
+    listings: Sequence[LayerListing],
     is_left_out: Callable[[str], bool],
     layout: Layout,
     out: Location,
     workers: Workers,
-) -> ReadLayers | None:
-    """Writes a row of `STORED` for each file. Returns None for a run with no layers."""
+) -> LayerReadResult | None:
+    """Parses the files, and writes a row for each to `out`. Returns None if there are no layers."""
     if not listings:
         return None
     files = [file for listing in listings for file in listing.files]
     size = sum(min(file.info.size or 0, MAX_RECORD_BYTES) for file in files)
-    if len(files) > MOST_FILES or size > MOST_BYTES:
+    if len(files) > _MAX_FILES or size > _MAX_BYTES:
         raise UsageError(
-            f"the layers are over {MOST_FILES:,} files or {MOST_BYTES >> 20} MiB; give the"
+            f"the layers are over {_MAX_FILES:,} files or {_MAX_BYTES >> 20} MiB; give the"
             " devices' own files as --target, which is the last layer"
         )
     tasks = [
-        _Task(number, listing.files[start : start + _FILES_A_TASK], layout)
+        _ReadTask(number, listing.files[start : start + _FILES_PER_TASK], layout)
         for number, listing in enumerate(listings)
-        for start in range(0, len(listing.files), _FILES_A_TASK)
+        for start in range(0, len(listing.files), _FILES_PER_TASK)
     ]
-    batches, digests, tally = [pa.RecordBatch.from_pylist([], STORED)], [], FeedTally()
-    with unchanged(listings, is_left_out):
-        results = workers.map("reading the layers", _read, tasks)
-    for batch, read in results:
+    batches, digests, tally = [pa.RecordBatch.from_pylist([], _STORED_SCHEMA)], [], FeedTally()
+    with _require_unchanged(listings, is_left_out):
+        results = workers.map("reading the layers", _read_files, tasks)
+    for batch, result in results:
         batches.append(batch)
-        digests += read.digests
-        tally += read.tally
+        digests += result.digests
+        tally += result.tally
     write_batches(out, iter(batches))
-    return ReadLayers(digests, tally)
+    return LayerReadResult(digests, tally)
 
 
-def _read(task: _Task) -> tuple[pa.RecordBatch, ReadLayers]:
-    read, rows = ReadLayers([], FeedTally()), []
-    yaml, taken_out = (
-        Yaml().for_run(task.layout, read.tally),
-        Addresses(task.layout, "observed").taken_out,
-    )
+@contextmanager
+def _require_unchanged(
+    listings: Sequence[LayerListing], is_left_out: Callable[[str], bool]
+) -> Iterator[None]:
+    """Fails if a file changes during the block, as the layers could then mix two checkouts."""
+    try:
+        yield
+    finally:
+        for template, files, _ in listings:
+            now = {found.location.path: found.entry for found in _find_files(template, is_left_out)}
+            for file in (file for file in files if now.get(file.location.path) != file.info):
+                raise TransientError(
+                    f"the layer {file.shown} was changed or replaced while the layers were read"
+                ) from None
+
+
+def _read_files(task: _ReadTask) -> tuple[pa.RecordBatch, LayerReadResult]:
+    result, rows = LayerReadResult([], FeedTally()), []
+    yaml = Yaml().for_run(task.layout, result.tally)
+    taken_out = Addresses(task.layout, "observed").taken_out
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        is_local = task.files[0].location.is_local
-        contents = list(map(_content, task.files) if is_local else pool.map(_content, task.files))
+        map_files = map if task.files[0].location.is_local else pool.map
+        contents = list(map_files(_read_bytes, task.files))
     for file, content in zip(task.files, contents, strict=True):
         document = message = None
         try:
-            document = bytes(raw.without(_parsed(file, content, yaml), taken_out))
+            document = bytes(raw.without(_parse_file(file, content, yaml), taken_out))
             if is_too_deep(document):
                 raise RecordError("too_large", f"it is nested deeper than {MAX_DEPTH}")
-        except RecordError as fault:
-            cause = fault.message.replace("the record", "it").replace("a JSON object", "an object")
+        except RecordError as error:
+            cause = error.message.replace("the record", "it").replace("a JSON object", "an object")
             message = f"cannot use the layer {file.shown}: {cause}"
             if file.stem is not None:
                 raise UsageError(message) from None
-        read.digests.append(hashlib.sha256(content).hexdigest())
+        result.digests.append(hashlib.sha256(content).hexdigest())
         row = task.template, file.stem, file.folders, file.shown, document, message
-        rows.append(dict(zip(STORED.names, row, strict=True)))
-    return pa.RecordBatch.from_pylist(rows, STORED), read
+        rows.append(dict(zip(_STORED_SCHEMA.names, row, strict=True)))
+    return pa.RecordBatch.from_pylist(rows, _STORED_SCHEMA), result
 
 
-def _content(file: LayerFile) -> bytes:
+def _read_bytes(file: LayerFile) -> bytes:
     if file.info.version is None:
         raise TransientError(f"the layer {file.shown} is a link to nothing")
     if file.info.size is None:
@@ -261,8 +256,8 @@ def _content(file: LayerFile) -> bytes:
         raise TransientError(redact(f"cannot read the layer {file.shown}: {cause}")) from None
 
 
-def _parsed(file: LayerFile, content: bytes, yaml: Yaml) -> raw.Members:
-    """A file whose name does not tell is YAML, as Ansible has it."""
+def _parse_file(file: LayerFile, content: bytes, yaml: Yaml) -> raw.Members:
+    """Parses by the extension. An unknown extension means YAML, as it does in Ansible."""
     if len(content) > MAX_RECORD_BYTES:
         raise TOO_LARGE.bare()
     content = content.removeprefix(BOM_UTF8)
@@ -281,9 +276,8 @@ def _parsed(file: LayerFile, content: bytes, yaml: Yaml) -> raw.Members:
 
 def _toml_as_json(content: bytes) -> bytes:
     try:
-        return bytes(
-            encode(_with_times_as_text(tomllib.loads(content.decode(), parse_float=_float)))
-        )
+        document = tomllib.loads(content.decode(), parse_float=_float_as_json)
+        return bytes(encode(_with_times_as_text(document)))
     except UnicodeDecodeError as error:
         raise RecordError("invalid_json", "the file is not UTF-8", f"byte {error.start}") from None
     except ValueError as error:
@@ -292,13 +286,13 @@ def _toml_as_json(content: bytes) -> bytes:
         raise RecordError("too_large", f"it is nested deeper than {MAX_DEPTH}") from None
 
 
-def _float(written: str) -> Raw:
+def _float_as_json(written: str) -> Raw:
     digits = written.replace("_", "").removeprefix("+")
     return Raw(_NOT_FINITE.get(digits, digits))
 
 
 def _with_times_as_text(value: object) -> object:
-    """They are spelled as those from Parquet are.
+    """Turns TOML's dates and times into text, spelled like those read from Parquet.
 
     >>> _with_times_as_text(tomllib.loads("at = [2026-03-01 12:00:00.50Z]"))
     {'at': ['2026-03-01T12:00:00.5Z']}

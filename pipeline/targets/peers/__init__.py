@@ -1,6 +1,6 @@
-"""A target as what most devices of a group have, or had before a fault spread.
+"""Makes a target from what most devices of a group have, or had before a deviation spread.
 
-It takes three passes over the shards: `groups` finds the groups and their rules, `votes` counts
-what each device has, and `targets` compares. Before that last one, `majority` adds up the votes,
-and `holding` sets them against the `memory` of the date before.
+There are three passes over the shards: `groups` finds the groups and their rules, `votes` counts
+what each device has, and `targets` compares. Before the last pass, `majority` adds up the votes,
+and `memory` decides where the target of the date before is held.
 """

@@ -1,8 +1,7 @@
-"""Reads what the report knows from before tonight: the groups' targets, and the open deviations.
+"""Decides where a group holds its earlier target, and where the target follows tonight's vote.
 
-Decides where a group keeps its earlier target, and where the target follows tonight's vote.
-
-Say that 20 devices had TLS on. Tonight it is off on
+The earlier targets and open deviations come from the report. Say that 20 devices had TLS on, and
+tonight it is off on
 
     5     there is no majority, so `true` is held
     20    and was an open deviation on 2: `true` is held, until `false` is accepted for good
@@ -40,12 +39,13 @@ from pipeline.support.storage import Location
 from pipeline.syntax.patterns import PatternSet
 from pipeline.syntax.pointers import escape
 
-_SHAPES_A_DOCUMENT = ("observed_at", "preset", "nest")
-"""The members of a layout that decide what all the paths are."""
+_PATH_OPTIONS = ("observed_at", "preset", "nest")
+"""The layout options that affect every path. If one changes, no earlier target is held."""
+GROUP_PATH = ["group_id", "path"]
 
 
-class Tonight(NamedTuple):
-    """What decides how much of an earlier date still holds."""
+class CurrentRun(NamedTuple):
+    """The settings of tonight's run that decide which earlier targets still apply."""
 
     report: Location
     run_date: date
@@ -53,69 +53,72 @@ class Tonight(NamedTuple):
     layout: dict[str, Any]
     secrets: Secrets
     rules: dict[str, Any]
-    """As a manifest has them."""
+    """The rules in the form that a manifest stores."""
 
 
-class Memory(NamedTuple):
+class EarlierDate(NamedTuple):
     run_date: date | None = None
-    """The date that was read."""
+    """None if there is no earlier date to use."""
     reshaped: PatternSet = PatternSet(())
-    """At and below these, the rules of that date gave other paths, or none."""
+    """The patterns at and below which that date's rules gave different paths, or none."""
 
 
-def remember(db: Database, tonight: Tonight) -> Memory:
-    """Fills the tables `earlier_paths` and `earlier_drift`. A damaged date is passed over."""
+def load_earlier_date(db: Database, current: CurrentRun) -> EarlierDate:
+    """Fills the tables `earlier_paths` and `earlier_drift`. A damaged date is skipped."""
 
-    def read(snapshot: Snapshot) -> Memory:
+    def read(snapshot: Snapshot) -> EarlierDate:
         try:
             with explaining_failures(db, snapshot):
-                return _read(db, snapshot, tonight)
+                return _load_from_snapshot(db, snapshot, current)
         except DamagedDateError as error:
             if snapshot.is_outdated():
                 raise
             runs = tuple(run for run in snapshot.runs if run.run_date != error.run_date)
-            # If it is no run that is damaged, it is what `prune` kept.
+            # If the damaged date is not one of the runs, the damage is in the state `prune` kept.
             files = snapshot.history_files if runs != snapshot.runs else frozenset()
             return read(replace(snapshot, runs=runs, history_files=files))
 
-    _load(db, tonight, date.min, {})
-    if not (tonight.report.is_dir() and published_dates(tonight.report)):
-        return Memory()
-    ReportFiles(tonight.report).register_with(db)
-    return read_report(tonight.report, lambda snapshot: read(snapshot.under(tonight.secrets)))
+    _create_tables(db, current, date.min, {})
+    if not (current.report.is_dir() and published_dates(current.report)):
+        return EarlierDate()
+    ReportFiles(current.report).register_with(db)
+    return read_report(current.report, lambda snapshot: read(snapshot.under(current.secrets)))
 
 
-def _read(db: Database, snapshot: Snapshot, tonight: Tonight) -> Memory:
+def _load_from_snapshot(db: Database, snapshot: Snapshot, current: CurrentRun) -> EarlierDate:
     history = History(snapshot)
-    before = [run for run in snapshot.runs if run.run_date < tonight.run_date]
+    before = [run for run in snapshot.runs if run.run_date < current.run_date]
     run, state = (
         (before[-1], history.steps[before[-1].run_date])
         if before
-        # Once the date before is pruned, what it agreed on is only in the run that is replaced.
-        else (history.runs.get(tonight.run_date), history.pruned)
+        # Once the date before is pruned, its targets survive only in the run being replaced.
+        else (history.runs.get(current.run_date), history.pruned)
     )
-    is_earlier = state is not None and state.run_date < tonight.run_date
+    is_earlier = state is not None and state.run_date < current.run_date
     manifest = run.require_whole() if run and is_earlier else None
-    if not (run and state and manifest and _has_the_same_groups(manifest, tonight)):
-        _load(db, tonight, date.min, {})
-        return Memory()
+    if not (run and state and manifest and _has_the_same_groups(manifest, current)):
+        _create_tables(db, current, date.min, {})
+        return EarlierDate()
     found = history.state(state)
     stored = {
         table.name: scan(found.files_of(table), table.sql_types) for table in (DRIFT, DEVICES)
     }
-    _load(db, tonight, state.run_date, stored | {"paths": run_rows(run, PEER_PATHS)})
-    changed = set(_shaping(json.loads(bytes(manifest.rules)))) ^ set(_shaping(tonight.rules))
-    return Memory(state.run_date, PatternSet(pattern for pattern, _ in changed))
+    _create_tables(db, current, state.run_date, stored | {"paths": run_rows(run, PEER_PATHS)})
+    earlier_rules = json.loads(bytes(manifest.rules))
+    changed = set(_path_deciding_rules(earlier_rules)) ^ set(_path_deciding_rules(current.rules))
+    return EarlierDate(state.run_date, PatternSet(pattern for pattern, _ in changed))
 
 
-def _has_the_same_groups(manifest: Manifest, tonight: Tonight) -> bool:
-    layouts = [[one.layout.get(name) for name in _SHAPES_A_DOCUMENT] for one in (manifest, tonight)]
+def _has_the_same_groups(manifest: Manifest, current: CurrentRun) -> bool:
+    layouts = [[one.layout.get(name) for name in _PATH_OPTIONS] for one in (manifest, current)]
     by = manifest.peers and tuple(manifest.peers.by)
-    return by == tonight.by and layouts[0] == layouts[1]
+    return by == current.by and layouts[0] == layouts[1]
 
 
-def _load(db: Database, tonight: Tonight, run_date: date, stored: dict[str, str]) -> None:
-    """`stored` has a query for each of the report's tables that there is."""
+def _create_tables(
+    db: Database, current: CurrentRun, run_date: date, stored: dict[str, str]
+) -> None:
+    """Creates the `earlier_*` tables. `stored` has a query for each report table that exists."""
     tables = {
         "paths": PEER_PATHS.sql_types,
         "drift": DRIFT.sql_types,
@@ -123,14 +126,14 @@ def _load(db: Database, tonight: Tonight, run_date: date, stored: dict[str, str]
     }
     for name, columns in tables.items():
         db.execute(f"CREATE OR REPLACE VIEW stored_{name} AS {stored.get(name, no_rows(columns))}")
-    for table, parameter in {"earlier_paths": run_date, "earlier_drift": list(tonight.by)}.items():
+    for table, parameter in {"earlier_paths": run_date, "earlier_drift": list(current.by)}.items():
         db.execute(f"CREATE OR REPLACE TABLE {table} AS {sql_file(f'peers/{table}')}", [parameter])
 
 
-def _shaping(rules: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yields each pattern at which the rules decide what paths there are, and how they do so.
+def _path_deciding_rules(rules: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields each pattern at which the rules decide what paths exist, and how they do so.
 
-    >>> list(_shaping({"ignore_fields": ["/uptime"], "critical_fields": ["/tls"]}))
+    >>> list(_path_deciding_rules({"ignore_fields": ["/uptime"], "critical_fields": ["/tls"]}))
     [('/uptime', 'ignored')]
     """
     policies = [rules, *rules.get("overrides", ())]
@@ -141,8 +144,8 @@ def _shaping(rules: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
     ignored = PatternSet(patterns("ignore_fields"))
     yield from ((pattern, "ignored") for pattern in ignored.patterns)
-    rivals = filter(ignored.matching, patterns("critical_fields", "expect"))
-    yield from ((pattern, "taken out of an ignore") for pattern in rivals)
+    exceptions = filter(ignored.matching, patterns("critical_fields", "expect"))
+    yield from ((pattern, "taken out of an ignore") for pattern in exceptions)
     yield from ((pattern, "opened") for pattern in patterns("json_strings"))
     if any(policy.get("null_is_absent") for policy in policies):
         yield "/*", "without nulls"
@@ -157,8 +160,6 @@ def _shaping(rules: dict[str, Any]) -> Iterator[tuple[str, str]]:
         spellings = [sorted(respelled.matching(f"{array.field}/0{key}")) for key in keys]
         yield array.field, repr((keys, entry.get("unordered"), entry.get("lone"), spellings, folds))
 
-
-PLACE = ["group_id", "path"]
 
 _VOTE, _EARLIER = pl.col("agreed"), pl.col("earlier_agreed")
 _OBSERVED_TYPE, _OBSERVED_VALUE = pl.col("observed_type"), pl.col("observed_value")
@@ -175,7 +176,7 @@ _OUTCOME = (
     .then(None)
     .when(pl.col("was_deviating") | pl.col("has_collapsed"))
     .then(pl.lit("held"))
-    # The paths within a container tell how it has moved.
+    # A container's move is reported at the paths inside it.
     .when((_VOTE == "container") | (_EARLIER == "container"))
     .then(pl.lit("new"))
     .otherwise(pl.lit("moved"))
@@ -183,26 +184,26 @@ _OUTCOME = (
 
 
 @dataclass(frozen=True)
-class Holding:
-    """Compares values as the groups' votes did."""
+class TargetHolder:
+    """Decides which earlier targets are held, comparing values by the same rules as the vote."""
 
     book: Rulebook
     overrides: Sequence[Overrides]
-    """By the number of the group."""
+    """The overrides of each group, by group number."""
     reshaped: PatternSet
-    """Where the earlier targets no longer count."""
+    """The patterns at which the earlier targets no longer apply."""
 
-    def outcomes(self, contested: pl.DataFrame) -> pl.DataFrame:
-        """Takes rows of `sql/peers/contested.sql`, and gives each its `outcome`.
+    def decide_outcomes(self, contested: pl.DataFrame) -> pl.DataFrame:
+        """Gives each row of `sql/peers/contested.sql` its `outcome`: new, held or moved.
 
-        That is null where the vote only spells the target otherwise, or is within its tolerance.
+        The outcome is null if the vote only respells the target, or is within its tolerance.
         """
         rows = self._with_marks(contested).with_row_index("row")
         voted = rows.filter(~_HAS_NO_MAJORITY)
         earlier = voted.with_columns(observed_type="earlier_type", observed_value="earlier_value")
-        unchanged = self._at_the_vote(earlier.filter(_EARLIER != "present"))["row"]
+        unchanged = self._matching_the_vote(earlier.filter(_EARLIER != "present"))["row"]
         others = voted.filter(~pl.col("row").is_in(unchanged.implode())).drop_nulls("deviating")
-        deviating = self._at_the_vote(others.explode("deviating").unnest("deviating"))["row"]
+        deviating = self._matching_the_vote(others.explode("deviating").unnest("deviating"))["row"]
         paths = filter(self.reshaped.covering, rows["path"].unique())
         rows = rows.with_columns(
             is_reshaped=pl.col("path").is_in(list(paths) if self.reshaped.patterns else []),
@@ -216,18 +217,18 @@ class Holding:
             waiver=pl.lit(None, pl.String),
         )
 
-    def accepted(self, outvoted: pl.DataFrame, waived: pl.DataFrame) -> pl.DataFrame:
-        """Returns each place where `most` devices are waived at the value that they voted for.
+    def find_accepted(self, outvoted: pl.DataFrame, waived: pl.DataFrame) -> pl.DataFrame:
+        """Returns each group and path where a `quorum` of devices is waived at the voted value.
 
-        `waived` counts the `devices` by place, observed value and `waiver`. The commonest is kept.
+        `waived` is the result of `count_waived`. Of several waivers, the commonest is returned.
         """
-        rows = self._at_the_vote(outvoted.drop("waiver").join(waived, PLACE))
-        rows = rows.filter(pl.col("devices").sum().over(PLACE) >= pl.col("most"))
-        by_reason = rows.group_by(*PLACE, "waiver").agg(pl.col("devices").sum())
-        return by_reason.sort("devices", "waiver").unique(PLACE, keep="last").drop("devices")
+        rows = self._matching_the_vote(outvoted.drop("waiver").join(waived, GROUP_PATH))
+        rows = rows.filter(pl.col("devices").sum().over(GROUP_PATH) >= pl.col("quorum"))
+        by_reason = rows.group_by(*GROUP_PATH, "waiver").agg(pl.col("devices").sum())
+        return by_reason.sort("devices", "waiver").unique(GROUP_PATH, keep="last").drop("devices")
 
-    def _at_the_vote(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Keeps the rows whose observed side is what the group voted for. A secret may be any."""
+    def _matching_the_vote(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Keeps the rows whose observed side is the group's vote. A masked value matches any."""
         batch = BatchRules.of_overrides(self.book, self.overrides)
         path, paths = encode_arrow(rows["path"].to_arrow())
         ruleset = batch.of_pair.take(rows["group_id"].to_numpy())
@@ -245,11 +246,11 @@ class Holding:
         )
 
     def _with_marks(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Of a path that no device has any more, only the rules tell which segments are names."""
+        """Fills in `MARKS` from the rules, for the paths that no device has any more."""
         row = rows["names"].is_null().arg_true()
         places = [
             self.book.place(self.book.ruleset(self.overrides[group]), path)
-            for group, path in (rows[PLACE][row].iter_rows() if self.book.namings else ())
+            for group, path in (rows[GROUP_PATH][row].iter_rows() if self.book.namings else ())
         ]
         marks = (rows[name].fill_null(0) for name in MARKS)
         return rows.with_columns(

@@ -18,12 +18,18 @@ from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
 from pipeline.rules.book import Rulebook, rulebook_of
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
-from pipeline.targets.peers.groups import NO_GROUP, Group, Groups, Part, label_of
+from pipeline.targets.peers.groups import (
+    NO_GROUP,
+    PeerGroup,
+    ScratchPartition,
+    ShardGroups,
+    label_values,
+)
 from pipeline.targets.source import TargetSource, TargetTally
 
-PEERS = "peers"
+_PEERS_SOURCE = pl.lit("peers", pl.Enum(["peers"]))
 """The `target_source` of every value."""
-AGREED = pa.schema(
+AGREED_PATHS = pa.schema(
     {
         "group_id": pa.int32(),
         **dict.fromkeys(("path", "agreed", "type", "value"), pa.large_string()),
@@ -31,9 +37,7 @@ AGREED = pa.schema(
         **dict.fromkeys(("is_secret", "has_secret_name"), pa.bool_()),
     }
 )
-
-
-_WAIVED = pl.Schema(
+_WAIVED_ROWS = pl.Schema(
     {
         "group_id": pl.Int32(),
         **dict.fromkeys(("path", "observed_type", "observed_value", "waiver"), pl.String()),
@@ -41,106 +45,104 @@ _WAIVED = pl.Schema(
 )
 
 
-class Terms(NamedTuple):
-    """How a group stands tonight. The defaults are for one that has no vote."""
+class GroupStatus(NamedTuple):
+    """What tonight's vote means for a group. The defaults are for a group that does not vote."""
 
     needs_all: bool = False
-    """Whether most of it means all."""
+    """Whether a majority takes every device of the group."""
     is_too_new: bool = False
-    """Whether it is small, and has no earlier date to be held to."""
+    """Whether the group is small, and has no earlier date to be compared with."""
     has_a_value: bool = False
 
 
 @dataclass(frozen=True)
 class PeerTargets(TargetSource):
-    groups: Groups
-    terms: dict[int, Terms]
-    """By the number of each group that has a vote."""
-    agreed: Part | None
-    """Its rows of `sql/peers/for_shards.sql`, if it has any."""
+    groups: ShardGroups
+    statuses: dict[int, GroupStatus]
+    """The status of each group that votes, by group number."""
+    agreed: ScratchPartition | None
+    """The shard's rows of `sql/peers/for_shards.sql`, if it has any."""
     out_of_range: frozenset[str]
 
     def compare(
         self, batch: pa.Table, book: Rulebook, run_date: date, tally: TargetTally
     ) -> Iterator[ComparedBatch]:
-        codes, groups = self.groups.of(batch)
-        agreement = self._agreement(groups)
+        codes, groups = self.groups.encode(batch)
+        agreement = self._load_agreement(groups)
         batch = batch.append_column(GROUP, pa.array(codes))
         for comparison in compare(batch, book, run_date, agreement):
             comparison = self._with_rejects(comparison)
-            self._count_the_untargeted(comparison, groups, tally)
+            self._count_untargeted(comparison, groups, tally)
             rows = comparison.rows
-            source = pl.when(rows["target_value"].is_not_null()).then(
-                pl.lit(PEERS, pl.Enum([PEERS]))
-            )
+            source = pl.when(rows["target_value"].is_not_null()).then(_PEERS_SOURCE)
             yield replace(comparison, rows=rows.with_columns(target_source=source))
 
-    def _agreement(self, groups: list[Group]) -> Agreement:
-        """A shard may have far more groups than one of its batches, so only those are kept."""
+    def _load_agreement(self, groups: list[PeerGroup]) -> Agreement:
+        """Loads the agreed paths of one batch's groups only, as a shard may have far more."""
         terms = [
             GroupTerms(one.has_a_value and not one.is_too_new, one.needs_all)
-            for one in (self.terms.get(group.number, Terms()) for group in groups)
+            for one in (self.statuses.get(group.number, GroupStatus()) for group in groups)
         ]
         numbers = pa.array([group.number for group in groups], pa.int32())
-        parts = (
-            batch.append_column("group", pc.index_in(batch["group_id"], numbers))
-            for batch in chain(
-                [pa.RecordBatch.from_pylist([], AGREED)], self.agreed.read() if self.agreed else ()
-            )
+        empty = pa.RecordBatch.from_pylist([], AGREED_PATHS)
+        chunks = (
+            chunk.append_column("group", pc.index_in(chunk["group_id"], numbers))
+            for chunk in chain([empty], self.agreed.read() if self.agreed else ())
         )
-        wanted = pa.Table.from_batches(part.filter(part["group"].is_valid()) for part in parts)
+        wanted = pa.Table.from_batches(chunk.filter(chunk["group"].is_valid()) for chunk in chunks)
         return Agreement(terms, pl.DataFrame(wanted).sort("group"))
 
     def _with_rejects(self, comparison: ComparedBatch) -> ComparedBatch:
         if not self.out_of_range:
             return comparison
-        is_listed = pl.Series(comparison.pairs["doc_id"]).is_in(list(self.out_of_range))
-        faults = dict.fromkeys(is_listed.arg_true(), BEYOND_A_DOUBLE) | comparison.faults
+        is_out_of_range = pl.Series(comparison.pairs["doc_id"]).is_in(list(self.out_of_range))
+        faults = dict.fromkeys(is_out_of_range.arg_true(), BEYOND_A_DOUBLE) | comparison.faults
         rows = comparison.rows.filter(~pl.col("pair").is_in(list(faults)))
         return replace(comparison, rows=rows, faults=faults)
 
-    def _count_the_untargeted(
-        self, comparison: ComparedBatch, groups: list[Group], tally: TargetTally
+    def _count_untargeted(
+        self, comparison: ComparedBatch, groups: list[PeerGroup], tally: TargetTally
     ) -> None:
         pairs = comparison.pairs
         is_seen = ~pairs["is_silent"].to_numpy()
         is_seen[list(comparison.faults)] = False
         for name in self.groups.labels:
-            tally.lacking[name] += int((is_seen & label_of(pairs, name).is_null().to_numpy()).sum())
+            lacks_label = label_values(pairs, name).is_null().to_numpy()
+            tally.missing_label[name] += int((is_seen & lacks_label).sum())
         sizes = np.bincount(pairs[GROUP].to_numpy()[is_seen], minlength=len(groups)).tolist()
         for group, devices in zip(groups, sizes, strict=True):
-            if (terms := self.terms.get(group.number)) is None:
-                tally.alone += devices * (group != NO_GROUP)
-            elif terms.is_too_new:
+            if (status := self.statuses.get(group.number)) is None:
+                tally.without_peers += devices * (group != NO_GROUP)
+            elif status.is_too_new:
                 tally.in_new_small_groups += devices
-            elif not terms.has_a_value:
+            elif not status.has_a_value:
                 tally.with_no_agreed_value += devices
 
 
-class WaivedTask(NamedTuple):
+class CountWaivedTask(NamedTuple):
     shard: Shard
     targets: PeerTargets
     rules: bytes
     run_date: date
-    places: pl.DataFrame
-    """Each `group_id` and `path` that is asked about."""
+    paths: pl.DataFrame
+    """Each `group_id` and `path` to count at."""
 
 
-def count_waived(task: WaivedTask) -> pl.DataFrame:
-    """Counts the `devices` that are waived for good at some places, by value and `waiver`."""
-    book, found = rulebook_of(task.rules), [_WAIVED.to_frame()]
+def count_waived(task: CountWaivedTask) -> pl.DataFrame:
+    """Counts the `devices` with a waiver that never ends, by group, path, value and `waiver`."""
+    book, found = rulebook_of(task.rules), [_WAIVED_ROWS.to_frame()]
 
-    def groups_of(pairs: pa.Table) -> pl.Series:
-        codes, groups = task.targets.groups.of(pairs)
+    def group_ids(pairs: pa.Table) -> pl.Series:
+        codes, groups = task.targets.groups.encode(pairs)
         return pl.Series([group.number for group in groups], dtype=pl.Int32)[codes]
 
     for batch, _ in open_shard(task.shard, FeedTally()):
-        wanted = batch.filter(groups_of(batch).is_in(task.places["group_id"].implode()).to_arrow())
+        wanted = batch.filter(group_ids(batch).is_in(task.paths["group_id"].implode()).to_arrow())
         for comparison in task.targets.compare(wanted, book, task.run_date, TargetTally()):
-            is_lasting = pl.col("waiver_place").cast(pl.String).is_in(book.waivers.with_no_end)
-            rows = comparison.rows.filter(is_lasting)
+            has_no_end = pl.col("waiver_place").cast(pl.String).is_in(book.waivers.with_no_end)
+            rows = comparison.rows.filter(has_no_end)
             rows = rows.filter((comparison.presence == "compared")[rows["pair"]])
-            rows = rows.with_columns(group_id=groups_of(comparison.pairs)[rows["pair"]])
-            rows = rows[_WAIVED.names()].cast(_WAIVED)
-            found.append(rows.join(task.places, task.places.columns, "semi"))
-    return pl.concat(found).group_by(_WAIVED.names()).len("devices")
+            rows = rows.with_columns(group_id=group_ids(comparison.pairs)[rows["pair"]])
+            rows = rows[_WAIVED_ROWS.names()].cast(_WAIVED_ROWS)
+            found.append(rows.join(task.paths, task.paths.columns, "semi"))
+    return pl.concat(found).group_by(_WAIVED_ROWS.names()).len("devices")
