@@ -16,7 +16,7 @@ from pipeline.report.format import MOST_OWN_ARRAYS
 from pipeline.report.tables import STATUS_NAMES
 from pipeline.rules.effects import Effects
 from pipeline.rules.options import ArrayNaming
-from pipeline.targets.layers.files import ReadLayers
+from pipeline.targets.layers.files import LayerReadResult
 from pipeline.targets.source import TargetTally
 
 
@@ -37,14 +37,14 @@ class PairTally(Tally):
     joined: int = 0
     """The pairs with a record in each of two feeds."""
     joined_rejects: int = 0
-    """Those that turned out to be rejects, which costs their target records too."""
+    """The joined pairs that the engine rejected, so that their target records were lost too."""
     labels: set[str] = field(default_factory=set)
     """The names of the labels that some document or reject has."""
     secret_labels: set[str] = field(default_factory=set)
-    """Those that were masked in some document."""
+    """The names of the labels that were masked in some document."""
     effects: Effects = field(default_factory=Effects)
     own_arrays: set[ArrayNaming] = field(default_factory=set)
-    """The records' own entries that gave names, or enough to show that they are too many."""
+    """The `arrays` entries of records that named elements, up to one more than the limit."""
     targets: TargetTally = field(default_factory=TargetTally)
 
     def count(self, comparison: ComparedBatch, documents: pa.Table) -> None:
@@ -78,10 +78,10 @@ class PairTally(Tally):
 class RunTally:
     feeds: dict[Feed, FeedTally]
     inventory: Coverage | None
-    layers: ReadLayers | None
+    layers: LayerReadResult | None
     pairs: PairTally = field(default_factory=PairTally)
-    remembered: date | None = None
-    """The earlier date whose targets peers could hold."""
+    earlier_peers_date: date | None = None
+    """The earlier date whose targets the peers could hold."""
 
     @property
     def without_record(self) -> int:

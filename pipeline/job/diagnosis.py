@@ -1,4 +1,4 @@
-"""Turns what a run counted into warnings. It says what it looked for, and guesses nothing."""
+"""Turns a run's counts into warnings, or an error if nothing was compared. Nothing is guessed."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,21 +17,23 @@ from pipeline.rules.effects import Outcome as RuleOutcome
 from pipeline.support.errors import SEE_INIT, UsageError
 from pipeline.support.formatting import counted, some_of
 from pipeline.syntax import pointers
-from pipeline.targets.layers.files import Listing
-from pipeline.targets.settings import FEWEST_PEERS, Peers
+from pipeline.targets.layers.files import LayerListing
+from pipeline.targets.settings import FEWEST_PEERS, PeerSettings
 from pipeline.targets.source import TargetTally
 
-TARGETS_AS_LAYERS = (
+USE_LAYERS_HINT = (
     "if they are a base and its overrides, give each as a layer, as in"
     " --layer base.yaml --layer 'site/{site}.yaml'"
 )
-_UNREAD = ("invalid_json", "invalid_record", "unknown_target", "duplicate_id", "too_large")
+_MISREAD_REASONS = ("invalid_json", "invalid_record", "unknown_target", "duplicate_id", "too_large")
 """The reasons for which most records are rejected when the flags do not fit them."""
+_WARNING_REJECT_SHARE = 0.5
+"""Above this share of a feed, rejects are more likely due to the flags than to the records."""
 
 
 def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
     misread = [name for name, feed in tally.feeds.items() if _is_all_misread(feed)]
-    # The next date needs this one's, to judge a small group of peers.
+    # A new small group of peers has no target yet, but the next date needs this date to judge it.
     has_targets = tally.pairs.targeted or tally.pairs.targets.in_new_small_groups
     if has_targets and not misread:
         return
@@ -48,9 +50,9 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
     else:
         problem = "the input holds no records"
     causes = [
-        *_common_rejects(tally, share=0),
-        *_about_the_files(checked, tally),
-        *_about_the_targets(checked, tally),
+        *_reject_warnings(tally, min_share=0),
+        *_file_warnings(checked, tally),
+        *_target_warnings(checked, tally),
     ]
     if not any(cause.endswith(SEE_INIT) for cause in causes):
         causes.append(SEE_INIT)
@@ -60,38 +62,38 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
 
 
 def _is_all_misread(feed: FeedTally) -> bool:
-    """Publishing that would call every device silent or untargeted, for want of a flag."""
+    """Whether the whole feed was read in the wrong format, so that no device could be judged."""
     return bool(feed.misread_files) and feed.rejects["invalid_json"] == feed.records
 
 
-def warnings_of(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]:
+def collect_warnings(checked: CheckedJob, tally: RunTally, draft: Draft) -> list[str]:
     return [
-        *_common_rejects(tally, share=0.5),
-        *_about_the_files(checked, tally),
-        *_about_the_documents(checked, tally),
-        *_about_the_targets(checked, tally),
-        *_about_the_inventory(tally),
+        *_reject_warnings(tally, min_share=_WARNING_REJECT_SHARE),
+        *_file_warnings(checked, tally),
+        *_document_warnings(checked, tally),
+        *_target_warnings(checked, tally),
+        *_inventory_warnings(tally),
         *idle_rules(
             checked.own_rules, tally.pairs.effects, lambda: sample_paths(draft), checked.run_date
         ),
     ]
 
 
-def _common_rejects(tally: RunTally, share: float) -> Iterator[str]:
-    """Says once what many rejects have in common, if they are over `share` of their feed."""
+def _reject_warnings(tally: RunTally, min_share: float) -> Iterator[str]:
+    """Yields each feed's commonest reason to reject, if it hit over `min_share` of the records."""
     for feed, read in tally.feeds.items():
         for cause, _ in read.causes.counts.most_common(1):
             count = read.rejects[cause.reason]
-            if count > share * read.records:
+            if count > min_share * read.records:
                 whose = "" if feed == "pairs" else f" {feed}"
                 yield (
                     f"{count:,} of {read.records:,}{whose} records were rejected as"
                     f" {cause.reason}, such as {read.causes.examples[cause]}"
-                    + (f"; {SEE_INIT}" if cause.reason in _UNREAD else "")
+                    + (f"; {SEE_INIT}" if cause.reason in _MISREAD_REASONS else "")
                 )
 
 
-def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+def _file_warnings(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     found, feeds = checked.feeds.values(), tally.all_feeds()
     if names := [name for feed in found for name in feed.other_extension]:
         may_need_format = any(feed.may_need_format for feed in found)
@@ -111,10 +113,10 @@ def _about_the_files(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         yield f"files hold no records: {some_of(feeds.empty_files)}"
     if rows := [*feeds.rows_left_out, *(tally.inventory.left_out if tally.inventory else ())]:
         yield f"rows of CSV files were left out: {some_of(rows)}"
-    yield from about_yaml(feeds)
+    yield from yaml_warnings(feeds)
 
 
-def about_yaml(read: FeedTally) -> Iterator[str]:
+def yaml_warnings(read: FeedTally) -> Iterator[str]:
     if count := read.ambiguous_values:
         yield (
             f"YAML 1.1 reads {counted(count, 'plain value')} differently, as it does yes and"
@@ -123,14 +125,15 @@ def about_yaml(read: FeedTally) -> Iterator[str]:
         )
 
 
-def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+def _document_warnings(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds, pairs = tally.all_feeds(), tally.pairs
     if pairs.documents and feeds.fields_passed_over:
         yield f"fields of the records were passed over: {some_names(feeds.fields_passed_over)}"
     if pairs.numbered:
         feed: Feed = "pairs" if "pairs" in tally.feeds else "observed"
+        where = describe_id_pointer(checked.job.layout, feed)
         yield (
-            f"the records have no id{id_place(checked.job.layout, feed)} and are named FILE:NUMBER,"
+            f"the records have no id{where} and are named FILE:NUMBER,"
             f" so this date is compared with no other; {SEE_INIT}"
         )
     if pairs.refusals:
@@ -140,12 +143,12 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
             f" their values: {some_of(codes)}"
         )
     if "target" in tally.feeds and not pairs.joined:
-        so = (
+        effect = (
             "no device has a target record"
             if checked.layers
             else "every leaf is missing or unexpected"
         )
-        yield f"no id stands in both feeds, so {so}; {SEE_INIT}"
+        yield f"no id stands in both feeds, so {effect}; {SEE_INIT}"
     if unused := feeds.outcomes[Outcome.UNUSED]:
         names = some_of(feeds.unused_targets)
         yield f"golden targets that no observed record uses ({unused:,}): {names}"
@@ -156,28 +159,28 @@ def _about_the_documents(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
         yield f"the label {name} may hold a secret, so it is shown as {MASK}"
 
 
-def _about_the_targets(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
-    yield from _about_the_layers(checked.layers, tally.pairs.targets)
+def _target_warnings(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
+    yield from _layer_warnings(checked.layers, tally.pairs.targets)
     if checked.peers:
-        yield from _about_the_peers(checked.peers, tally.pairs.targets)
-    yield from dict.fromkeys(_about_the_arrays(checked, tally.pairs.effects))
+        yield from _peer_warnings(checked.peers, tally.pairs.targets)
+    yield from dict.fromkeys(_array_warnings(checked, tally.pairs.effects))
     if len(checked.files.get("target", ())) > 1 and not checked.job.layout.preset:
         clash = tally.feeds["target"].rejects["duplicate_id"]
         if clash or not tally.pairs.joined:
-            fault = "clash" if clash else "are no devices of --observed"
+            problem = "clash" if clash else "are no devices of --observed"
             yield (
-                f"the ids in the --target files {fault}, and such files are never merged;"
-                f" {TARGETS_AS_LAYERS}"
+                f"the ids in the --target files {problem}, and such files are never merged;"
+                f" {USE_LAYERS_HINT}"
             )
 
 
-def _about_the_layers(layers: Sequence[Listing], tally: TargetTally) -> Iterator[str]:
+def _layer_warnings(layers: Sequence[LayerListing], tally: TargetTally) -> Iterator[str]:
     for template, files, _ in layers:
         skipped = f"the layer {template.shown} was skipped for"
         for label in template.labels:
-            if count := tally.lacking[label]:
+            if count := tally.missing_label[label]:
                 yield f"{skipped} {counted(count, 'device')} with no label {label}"
-            if count := tally.unfit[label]:
+            if count := tally.slash_in_label[label]:
                 yield f"{skipped} {counted(count, 'device')} with a slash in the label {label}"
         if not files:
             yield f"no file fits the layer {template.shown}"
@@ -188,11 +191,11 @@ def _about_the_layers(layers: Sequence[Listing], tally: TargetTally) -> Iterator
         yield f"files of the layers that no device used ({len(unused):,}): {some_of(unused)}"
 
 
-def _about_the_peers(peers: Peers, tally: TargetTally) -> Iterator[str]:
+def _peer_warnings(peers: PeerSettings, tally: TargetTally) -> Iterator[str]:
     for label in peers.by:
-        if count := tally.lacking[label]:
+        if count := tally.missing_label[label]:
             yield f"there are no peers for {counted(count, 'device')} with no label {label}"
-    if count := tally.alone:
+    if count := tally.without_peers:
         yield f"there are no peers for {counted(count, 'device')}, as no other reported"
     if count := tally.in_new_small_groups:
         yield (
@@ -203,7 +206,7 @@ def _about_the_peers(peers: Peers, tally: TargetTally) -> Iterator[str]:
         yield f"the peers of {counted(count, 'device')} agree on no value; {SEE_INIT}"
 
 
-def _about_the_arrays(checked: CheckedJob, effects: Effects) -> Iterator[str]:
+def _array_warnings(checked: CheckedJob, effects: Effects) -> Iterator[str]:
     for entry in (naming for _, policy in checked.own_rules.policies() for naming in policy.arrays):
         if entry.merge and not checked.layers:
             yield f"merge: true does nothing at {entry.field}, as this run has no --layer"
@@ -214,16 +217,15 @@ def _about_the_arrays(checked: CheckedJob, effects: Effects) -> Iterator[str]:
             )
 
 
-def _about_the_inventory(tally: RunTally) -> Iterator[str]:
-    if not ((match := tally.inventory) and match.unlisted):
-        return
-    fix = f"; {match.spelling}" if match.spelling else ""
-    yield (
-        f"devices that the inventory does not list ({match.unlisted:,}),"
-        f" such as {some_of(match.unlisted_ids)}{fix}"
-    )
+def _inventory_warnings(tally: RunTally) -> Iterator[str]:
+    if (coverage := tally.inventory) and coverage.unlisted:
+        fix = f"; {coverage.spelling}" if coverage.spelling else ""
+        yield (
+            f"devices that the inventory does not list ({coverage.unlisted:,}),"
+            f" such as {some_of(coverage.unlisted_ids)}{fix}"
+        )
 
 
-def id_place(layout: Layout, feed: Feed) -> str:
+def describe_id_pointer(layout: Layout, feed: Feed) -> str:
     parts = Addresses(layout, feed).id
     return f" at {pointers.show(parts[0])}" if parts else ""

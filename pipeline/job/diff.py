@@ -1,4 +1,4 @@
-"""One pair from files or from a request, through the same engine as a whole fleet."""
+"""Compares one pair, from files or from a request, with the same engine as a whole fleet."""
 
 import difflib
 from codecs import BOM_UTF8
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from pipeline.engine.compare import compare
-from pipeline.job.diagnosis import about_yaml
+from pipeline.job.diagnosis import yaml_warnings
 from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.units import TOO_LARGE
 from pipeline.read.layout import Layout, check_layout
@@ -49,41 +49,43 @@ class Difference(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 def diff(
     files: Sequence[Location], rules: RulesSource, layout: Layout, run_date: date
 ) -> Difference:
-    """`files` is a request, or a target and an observed document."""
+    """Compares the pair in `files`: one request, or a target and an observed document."""
     check_layout(layout, has_feeds=False)
     book, tally = Rulebook(load_rules(rules, layout.labels)), FeedTally()
-    objects = [_object_in(file, Yaml(layout.yaml, tally)) for file in files]
-    with _faults_of(*files):
-        record = _request(objects[0], layout) if len(files) == 1 else _two_sides(objects, layout)
-        found, effects = _difference(record, files[-1].shown.rpartition("/")[2], book, run_date)
+    objects = [_read_object(file, Yaml(layout.yaml, tally)) for file in files]
+    with _as_usage_errors(*files):
+        is_request = len(files) == 1
+        record = _read_request(objects[0], layout) if is_request else _join_sides(objects, layout)
+        name = files[-1].shown.rpartition("/")[2]
+        result, effects = _compare_record(record, name, book, run_date)
     require_secrets_found(book.rules, effects)
-    paths = [leaf["path"] for leaf in found.leaves]
+    paths = [leaf["path"] for leaf in result.leaves]
     idle = idle_rules(book.rules, effects, lambda: paths, run_date, of_a_fleet=False)
-    return msgspec.structs.replace(found, warnings=[*about_yaml(tally), *idle])
+    return msgspec.structs.replace(result, warnings=[*yaml_warnings(tally), *idle])
 
 
 def diff_request(
     text: bytes, book: Rulebook, layout: Layout, run_date: date
 ) -> tuple[Difference, list[str]]:
-    """Takes a request in JSON. Raises `RecordError` for one that a run would reject.
+    """Compares a request in JSON. Raises `RecordError` if a run would reject the request.
 
-    The warnings about the rules come apart from the answer. They get none of the request's paths,
-    and one pair of types for a tolerance, so the rules alone limit what they can say.
+    Warnings about the rules are returned separately. They name none of the request's paths, and
+    only one pair of types for a tolerance, so the rules alone limit what they can say.
     """
-    record = _request(raw.parse_record(text.removeprefix(BOM_UTF8)), layout)
-    found, effects = _difference(record, "request", book, run_date)
-    met = sorted((row for row in effects if isinstance(row.outcome, TypesMet)), key=repr)
+    record = _read_request(raw.parse_record(text.removeprefix(BOM_UTF8)), layout)
+    result, effects = _compare_record(record, "request", book, run_date)
+    types_met = sorted((row for row in effects if isinstance(row.outcome, TypesMet)), key=repr)
     others = (row for row in effects if not isinstance(row.outcome, TypesMet))
-    effects = Effects([*others, *{row.rule: row for row in met}.values()])
-    return found, idle_rules(book.rules, effects, list, run_date, of_a_fleet=False)
+    effects = Effects([*others, *{row.rule: row for row in types_met}.values()])
+    return result, idle_rules(book.rules, effects, list, run_date, of_a_fleet=False)
 
 
-def _difference(
+def _compare_record(
     record: Record, name: str, book: Rulebook, run_date: date
 ) -> tuple[Difference, Effects]:
     (comparison,) = compare(batch_of_one(record, name), book, run_date)
-    for fault in comparison.faults.values():
-        raise RecordError(fault.reason, fault.advised or fault.cause, fault.detail)
+    for error in comparison.faults.values():
+        raise RecordError(error.reason, error.advised or error.cause, error.detail)
 
     rows = comparison.rows[[column.name for column in LEAVES.columns if column.name != "doc_id"]]
     named = {"doc_id": comparison.pairs["doc_id"][0].as_py()}
@@ -99,26 +101,26 @@ def _difference(
     ), comparison.effects
 
 
-def _request(members: raw.Members, layout: Layout) -> Record:
+def _read_request(members: raw.Members, layout: Layout) -> Record:
     tally = FeedTally()
     (record,) = RecordReader(layout, "pairs", tally).read(members)
     if unknown := tally.fields_passed_over:
-        names = some_of(name + _hint(name) for name in map(spelled, unknown))
+        names = some_of(name + _spelling_hint(name) for name in map(spelled, unknown))
         raise RecordError("invalid_record", f"unknown fields in the request: {names}")
     if record.fault:
         raise record.fault
     return record
 
 
-def _hint(field: str) -> str:
+def _spelling_hint(field: str) -> str:
     likely = difflib.get_close_matches(field, ["doc_id", *SIDES, *RecordOptions.model_fields], 1)
     return "".join(f" (did you mean {name}?)" for name in likely)
 
 
-def _two_sides(sides: Sequence[raw.Members], layout: Layout) -> Record:
+def _join_sides(sides: Sequence[raw.Members], layout: Layout) -> Record:
     target, observed = sides
-    at = Addresses(layout, "observed")
-    labels = dict(at.labels_in(target)) | dict(at.labels_in(observed))
+    addresses = Addresses(layout, "observed")
+    labels = dict(addresses.labels_in(target)) | dict(addresses.labels_in(observed))
     return Record(
         labels=tuple(sorted(labels.items())),
         target=encode(target),
@@ -126,15 +128,14 @@ def _two_sides(sides: Sequence[raw.Members], layout: Layout) -> Record:
     )
 
 
-def _object_in(file: Location, yaml: Yaml) -> raw.Members:
+def _read_object(file: Location, yaml: Yaml) -> raw.Members:
     try:
         with file.open() as stream:
             content = stream.read(MAX_RECORD_BYTES + 1)
     except OSError as error:
-        raise TransientError(
-            f"cannot read {file}: {error.strerror or type(error).__name__}"
-        ) from None
-    with _faults_of(file):
+        cause = error.strerror or type(error).__name__
+        raise TransientError(f"cannot read {file}: {cause}") from None
+    with _as_usage_errors(file):
         if len(content) > MAX_RECORD_BYTES:
             raise TOO_LARGE.bare()
         if file.path.rpartition(".")[2].lower() in Yaml.extensions:
@@ -143,9 +144,9 @@ def _object_in(file: Location, yaml: Yaml) -> raw.Members:
 
 
 @contextmanager
-def _faults_of(*files: Location) -> Iterator[None]:
+def _as_usage_errors(*files: Location) -> Iterator[None]:
     try:
         yield
-    except RecordError as fault:
+    except RecordError as error:
         names = " and ".join(map(str, files))
-        raise UsageError(f"{names}: {fault.reason}: {fault.message}") from None
+        raise UsageError(f"{names}: {error.reason}: {error.message}") from None

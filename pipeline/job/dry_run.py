@@ -1,4 +1,4 @@
-"""Sets a run that is not going to be published against the run that is."""
+"""Compares a dry run's deviations with those of the published run."""
 
 from dataclasses import replace
 from tempfile import TemporaryDirectory
@@ -17,40 +17,42 @@ from pipeline.report.tables import DOCUMENTS, LEAVES
 from pipeline.report.writer import paths_by_drift
 from pipeline.support.storage import Location
 
-# An element whose name is secret has a number instead, and each run gives out its own. So a
-# numbered deviation that goes is set off against a like one that comes.
-_CHANGES = """
+# An element whose name is secret has a number instead, which differs from run to run. So a hidden
+# deviation at /users/~#1/role cancels a revealed one at /users/~#2/role of the same device.
+_CHANGED_DEVIATIONS = """
 WITH unmatched AS (
-    SELECT doc_id, path, drafted.doc_id IS NULL AS goes,
+    SELECT doc_id, path, drafted.doc_id IS NULL AS is_hidden,
         regexp_replace(path, '/~#[0-9]+', '/~#', 'g') AS unnumbered
     FROM ({published}) published
     FULL JOIN ({drafted}) drafted USING (doc_id, path)
     WHERE published.doc_id IS NULL OR drafted.doc_id IS NULL
 ),
 numbered AS (
-    SELECT *, row_number() OVER (PARTITION BY doc_id, unnumbered, goes ORDER BY path) AS nth
+    SELECT *, row_number() OVER (PARTITION BY doc_id, unnumbered, is_hidden ORDER BY path) AS nth
     FROM unmatched WHERE unnumbered <> path
 )
-SELECT goes, path, count(*) FROM (
-    SELECT goes, path FROM unmatched WHERE unnumbered = path
+SELECT is_hidden, path, count(*) FROM (
+    SELECT is_hidden, path FROM unmatched WHERE unnumbered = path
     UNION ALL
-    SELECT goes, path FROM numbered QUALIFY count(*) OVER (PARTITION BY doc_id, unnumbered, nth) = 1
+    SELECT is_hidden, path FROM numbered
+    QUALIFY count(*) OVER (PARTITION BY doc_id, unnumbered, nth) = 1
 )
 GROUP BY ALL ORDER BY 3 DESC, path
 """
-_DRIFT = """SELECT doc_id, path FROM ({leaves})
+_DEVIATIONS = """SELECT doc_id, path FROM ({leaves})
     ANTI JOIN (FROM ({documents}) WHERE presence <> 'compared') USING (doc_id) WHERE deviates"""
 
 
-def against_the_published(
+def compare_with_published(
     summary: Summary, draft: Draft, manifest: Manifest, report: Location
 ) -> DryRunSummary:
-    """`manifest` is the one that the draft would have been published with."""
-    drafted = _DRIFT.format(
+    """Adds the hidden and revealed deviations to the summary. `manifest` is the draft's."""
+    drafted = _DEVIATIONS.format(
         leaves=table_rows(draft.folder, manifest.files, LEAVES),
         documents=table_rows(draft.folder, manifest.files, DOCUMENTS),
     )
-    published = _DRIFT.format(leaves="FROM leaves", documents="FROM documents")
+    published = _DEVIATIONS.format(leaves="FROM leaves", documents="FROM documents")
+    query = _CHANGED_DEVIATIONS.format(published=published, drafted=drafted)
 
     def compare(snapshot: Snapshot) -> DryRunSummary:
         counted = _with_standing(summary, draft, manifest, report, History(snapshot))
@@ -58,12 +60,12 @@ def against_the_published(
         snapshot = snapshot.until(draft.run_date if is_published else None)
         # A published path may hold a name that only the new rules call secret.
         with last_date(snapshot.under(manifest.secrets)) as db:
-            rows = db.execute(_CHANGES.format(published=published, drafted=drafted)).fetchall()
+            rows = db.execute(query).fetchall()
         return DryRunSummary(
             **vars(counted),
             compared_with=snapshot.runs[-1].run_date,
-            hidden={path: count for goes, path, count in rows if goes},
-            revealed={path: count for goes, path, count in rows if not goes},
+            hidden={path: count for is_hidden, path, count in rows if is_hidden},
+            revealed={path: count for is_hidden, path, count in rows if not is_hidden},
         )
 
     if report.is_dir() and published_dates(report):
@@ -76,7 +78,7 @@ def against_the_published(
 def _with_standing(
     summary: Summary, draft: Draft, manifest: Manifest, report: Location, history: History | None
 ) -> Summary:
-    """Takes the first part of the history's step, which tells who is absent, and stores nothing."""
+    """Adds the history's device counts, such as the absent, to the summary. Stores nothing."""
     earlier = None
     if history and not (manifest.numbered_ids or history.is_pruned(draft.run_date)):
         name = history.last_before(draft.run_date)
@@ -85,8 +87,8 @@ def _with_standing(
         except DamagedDateError:
             return summary
     # A dry run writes no more than `--only-deviations` does, and looks back at no date.
-    thinned = msgspec.structs.replace(manifest, only_deviations=True)
-    run = Run(report, draft.run_date, thinned, secrets=manifest.secrets, draft=draft.folder)
+    as_written = msgspec.structs.replace(manifest, only_deviations=True)
+    run = Run(report, draft.run_date, as_written, secrets=manifest.secrets, draft=draft.folder)
     no_dates = Snapshot(report, (), frozenset(), manifest.secrets, version=0)
     with TemporaryDirectory(prefix="twindiff-") as scratch:
         step = Step(earlier, run, no_dates, None, Location.of(scratch))

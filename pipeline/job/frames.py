@@ -1,4 +1,4 @@
-"""The engine for data that is in memory already: frames in, frames out."""
+"""The Python functions for data that is already in memory: frames in, frames out."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from pipeline.engine import compare as engine
 from pipeline.engine.frames import in_parts
-from pipeline.job.diagnosis import warnings_of
+from pipeline.job.diagnosis import collect_warnings
 from pipeline.job.manifest import Stopwatch
 from pipeline.job.preflight import preflight
 from pipeline.job.settings import Job
-from pipeline.job.shard import tables_of
+from pipeline.job.shard import build_tables
 from pipeline.job.stages import write_tables
 from pipeline.read.files.openers import python_object, require_rows
 from pipeline.read.files.units import Slice
@@ -36,7 +36,7 @@ from pipeline.support.formatting import visible
 from pipeline.support.workers import LocalWorkers
 from pipeline.syntax import pointers
 
-_FAULTS_SHOWN = 20
+_MAX_ERRORS_SHOWN = 20
 _LONG_TABLE = dict.fromkeys(("doc_id", "path", "value", "type"), pl.String)
 
 
@@ -57,9 +57,9 @@ def compare(
     layout: Layout | None = None,
     run_date: date | None = None,
 ) -> Comparison:
-    """The whole job on a table of records, in memory. It writes no report, and has no history.
+    """Runs the whole job on a table of records, in memory, with no report and no history.
 
-    `records` is any object with `__arrow_c_stream__`, and the rest is as in a `Job`.
+    `records` is any object with `__arrow_c_stream__`, and the other arguments are as in a `Job`.
     A bad row becomes a row of `rejects`, and raises nothing.
     """
     require_rows(records)
@@ -82,16 +82,15 @@ def compare(
             documents=documents.sort("doc_id"),
             rejects=rejects.sort("record"),
             warnings=[
-                *_nothing_to_judge(tally.pairs.untargeted, tally.pairs.documents),
-                *warnings_of(checked, tally, draft),
+                *_untargeted_warning(tally.pairs.untargeted, tally.pairs.documents),
+                *collect_warnings(checked, tally, draft),
             ],
         )
 
 
-def _nothing_to_judge(count: int, documents: int) -> list[str]:
-    return (
-        [f"{count:,} of {documents:,} documents have no target leaf left to judge"] if count else []
-    )
+def _untargeted_warning(count: int, documents: int) -> list[str]:
+    warning = f"{count:,} of {documents:,} documents have no target leaf left to judge"
+    return [warning] if count else []
 
 
 def compare_pairs(
@@ -101,43 +100,43 @@ def compare_pairs(
     labels: Mapping[str, str] | None = None,
     run_date: date | None = None,
 ) -> pl.DataFrame:
-    """The `leaves` table for a frame of records, which is read like a Parquet file.
+    """Returns the `leaves` table for a frame of records, which is read like a Parquet file.
 
     `rules` is as in a `Job`. `labels` maps the names that its overrides and waivers use to JSON
     Pointers. Waivers and offsets such as `+30d` go by `run_date`, which is today unless given.
-    With no table of rejects to go to, bad rows raise a `UsageError` that names them.
+    There is no table of rejects, so bad rows raise a `UsageError` that names them.
     Rules that did nothing, and targets with nothing to judge, give a `TwindiffWarning`.
     """
     layout = Layout(labels=labels or {})
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, layout.labels))
-    rows, leaves = _Rows(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
+    rows, leaves = _FrameReader(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
     effects, untargeted, day = Effects(), 0, plain_date(run_date)
     for batch in rows.good_batches():
         for comparison in engine.compare(batch, book, day):
             rows.reject(comparison.pairs, comparison.faults)
             by_pair = replace(comparison, rows=comparison.rows.sort("pair", maintain_order=True))
-            leaves.append(tables_of(by_pair)[LEAVES].cast(schema_of(LEAVES)))
+            leaves.append(build_tables(by_pair)[LEAVES].cast(schema_of(LEAVES)))
             effects += comparison.effects
             untargeted += int((~comparison.is_targeted).sum())
     rows.require_all_good()
     require_secrets_found(book.rules, effects)
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
-    found = _nothing_to_judge(untargeted, rows.count)
-    found += idle_rules(book.rules, effects, lambda: result["path"].unique(), day, of_a_fleet=False)
-    for text in found if rows.count else ():
+    texts = _untargeted_warning(untargeted, rows.count)
+    texts += idle_rules(book.rules, effects, lambda: result["path"].unique(), day, of_a_fleet=False)
+    for text in texts if rows.count else ():
         warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
     return result
 
 
 def explode_documents(documents: ArrowStream, column: str = "document") -> pl.DataFrame:
-    """The long table `(doc_id, path, value, type)`, with one row for each leaf.
+    """Returns the long table `(doc_id, path, value, type)`, with one row for each leaf.
 
     `column` holds the documents, as JSON text, structs or maps. Bad rows raise a `UsageError`.
     """
     book = Rulebook(load_rules({"max_fields": FILE_FIELDS}, ()))
     pointer = pointers.show((column,))
-    rows = _Rows(documents, Layout(target_at=pointer, observed_at=pointer), "target")
+    rows = _FrameReader(documents, Layout(target_at=pointer, observed_at=pointer), "target")
     leaves = [pl.DataFrame(schema=_LONG_TABLE)]
     for batch in rows.good_batches():
         for pairs, table in in_parts(batch, lambda one: (one, engine.exploded(one, book).table)):
@@ -147,15 +146,15 @@ def explode_documents(documents: ArrowStream, column: str = "document") -> pl.Da
     return pl.concat(leaves)
 
 
-class _Rows:
-    """Reads the rows of a frame as records, and keeps a line about each bad one."""
+class _FrameReader:
+    """Reads the rows of a frame as records, and collects an error message for each bad row."""
 
     def __init__(self, frame: ArrowStream, layout: Layout, feed: Feed) -> None:
         self._frame, self._tally = python_object(frame), FeedTally()
         self._reader = RecordReader(layout, feed, self._tally)
-        self._faults: list[str] = []
+        self._errors: list[str] = []
         self.count = 0
-        """The rows so far."""
+        """The number of rows read so far."""
 
     def good_batches(self) -> Iterator[pa.Table]:
         seen: set[str | None] = set()
@@ -163,26 +162,26 @@ class _Rows:
         for batch in self._batches():
             for row in batch.select(["record", "doc_id", "reason", "message"]).to_pylist():
                 if row["reason"]:
-                    self._note(row["record"], row["reason"], row["message"])
+                    self._note_error(row["record"], row["reason"], row["message"])
                 elif row["doc_id"] in seen:
-                    self._note(row["record"], "duplicate_id", "an earlier record has this id")
+                    self._note_error(row["record"], "duplicate_id", "an earlier record has this id")
                 seen.add(row["doc_id"])
             without_an_id += batch["record"].filter(batch["is_numbered"]).to_pylist()
             yield batch.filter(batch["reason"].is_null())
         for row in without_an_id if self._tally.with_an_id else ():
-            self._note(row, NO_ID.reason, NO_ID.message)
+            self._note_error(row, NO_ID.reason, NO_ID.message)
 
-    def reject(self, pairs: pa.Table, faults: Mapping[int, RecordError]) -> None:
-        for pair, fault in sorted(faults.items()):
-            self._note(pairs["record"][pair].as_py(), fault.reason, fault.message)
+    def reject(self, pairs: pa.Table, errors: Mapping[int, RecordError]) -> None:
+        for pair, error in sorted(errors.items()):
+            self._note_error(pairs["record"][pair].as_py(), error.reason, error.message)
 
     def require_all_good(self) -> None:
-        if self._faults:
-            heading = f"{len(self._faults)} of the frame's rows are bad:"
-            raise UsageError("\n  ".join([heading, *self._faults[:_FAULTS_SHOWN]]))
+        if self._errors:
+            heading = f"{len(self._errors)} of the frame's rows are bad:"
+            raise UsageError("\n  ".join([heading, *self._errors[:_MAX_ERRORS_SHOWN]]))
 
-    def _note(self, row: int, reason: str, message: str) -> None:
-        self._faults.append(f"row {row}: {reason}: {message}")
+    def _note_error(self, row: int, reason: str, message: str) -> None:
+        self._errors.append(f"row {row}: {reason}: {message}")
 
     def _batches(self) -> Iterator[pa.Table]:
         frame, reader = self._frame, self._reader

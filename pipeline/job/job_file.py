@@ -1,4 +1,4 @@
-"""A job file: the flags of `twindiff run`, kept in YAML, TOML or JSON."""
+"""Reads a job file: the flags of `twindiff run`, kept in YAML, TOML or JSON."""
 
 import os
 from collections.abc import Mapping
@@ -15,42 +15,40 @@ from pipeline.rules.values import Day, Strict, as_written
 from pipeline.support.storage import Location
 from pipeline.syntax.values import with_dates
 
-_OF_PEERS = ("peers", "peers_by", "agreement")
-_REPLACED_WITH = {
-    "inputs": ("target", "observed", "layers", *_OF_PEERS),
+_PEER_FLAGS = ("peers", "peers_by", "agreement")
+_KEYS_EXCLUDED_BY = {
+    "inputs": ("target", "observed", "layers", *_PEER_FLAGS),
     "observed": ("inputs",),
-    "target": ("inputs", *_OF_PEERS),
-    "layers": _OF_PEERS,
+    "target": ("inputs", *_PEER_FLAGS),
+    "layers": _PEER_FLAGS,
     "peers": ("target", "layers", "peers_by"),
     "peers_by": ("target", "layers", "peers"),
 }
-"""Some flags exclude each other, so one of them also beats the file's keys for the others."""
+"""For each flag: the job file's keys that conflict with it, and are dropped if it is given."""
 
 
-def _path(value: object) -> object:
+def _reject_mapping(value: object) -> object:
     if isinstance(value, dict):
         raise ValueError("expected a path; put one that starts with { in quotes")
     return value
 
 
-def _text(value: object) -> object:
-    """YAML and TOML take `2024` for a number, and TOML has dates and times of its own."""
+def _to_text(value: object) -> object:
+    """Turns back into text what YAML or TOML parsed as a number or a date, such as `2024`."""
     if isinstance(value, date):
         return value.isoformat()
     is_number = isinstance(value, int | Decimal) and not isinstance(value, bool)
     return as_written(value) if is_number else value
 
 
-_Path = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+_Path = Annotated[str, Field(min_length=1), BeforeValidator(_reject_mapping)]
 _ONE_OR_MORE = (
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
 )
 _Paths = Annotated[list[_Path], *_ONE_OR_MORE]
-_Text = Annotated[str, BeforeValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
+_Text = Annotated[str, BeforeValidator(_to_text), WithJsonSchema({"type": ["string", "number"]})]
 _Names = Annotated[list[_Text], *_ONE_OR_MORE]
-
-
 _TYPES: dict[Kind, Any] = {
     Kind.TEXT: str,
     Kind.SCALAR: _Text,
@@ -66,7 +64,7 @@ _TYPES: dict[Kind, Any] = {
 }
 
 
-def _key(name: str, option: Option) -> Any:
+def _model_field(name: str, option: Option) -> Any:
     type_ = Literal[option.choices] if option.choices else _TYPES[option.kind]
     return type_ | None, Field(default=None, alias=name, description=option.help)
 
@@ -74,7 +72,7 @@ def _key(name: str, option: Option) -> Any:
 def job_file_model(options: Mapping[str, Option]) -> type[Strict]:
     """Returns the model of a file that has a key for each of the options."""
     # Pydantic keeps the name `json` for itself.
-    keys = {"as_json" if name == "json" else name: _key(name, key) for name, key in options.items()}
+    keys = {"as_json" if key == "json" else key: _model_field(key, options[key]) for key in options}
     return create_model(
         "JobFile",
         __base__=Strict,
@@ -90,31 +88,29 @@ def job_file_model(options: Mapping[str, Option]) -> type[Strict]:
 def read_job_file(
     path: str | os.PathLike[str], options: Mapping[str, Option], flags: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the file's keys with the flags laid over them. Labels are laid over one by one."""
+    """Returns the file's keys, overridden by the flags. Labels are merged one by one."""
     file = Location.of(path)
-    keys = _validated(file, options).model_dump(exclude_none=True, by_alias=True)
-    # The date is settled here, so that the paths and the report agree even across midnight.
+    keys = _parse_and_validate(file, options).model_dump(exclude_none=True, by_alias=True)
+    # The date is fixed here, so that the paths and the report agree even across midnight.
     run_date = plain_date(flags.get("run_date") or keys.get("run_date"))
 
-    def beside_the_file(path: str) -> str:
+    def resolve(path: str) -> str:
         return path if path == STANDARD_INPUT else file.beside(with_dates(path, run_date))
 
     for name in [name for name in keys if options[name].kind in (Kind.PATH, Kind.PATHS)]:
         paths = keys[name]
-        keys[name] = (
-            beside_the_file(paths) if isinstance(paths, str) else [*map(beside_the_file, paths)]
-        )
+        keys[name] = resolve(paths) if isinstance(paths, str) else [*map(resolve, paths)]
     for name in flags:
-        for other in _REPLACED_WITH.get(name, ()):
+        for other in _KEYS_EXCLUDED_BY.get(name, ()):
             keys.pop(other, None)
     labels = {**keys.get("labels", {}), **flags.get("labels", {})}
     return {**keys, **flags, "labels": labels, "run_date": run_date, "file": path}
 
 
-def _validated(file: Location, options: Mapping[str, Option]) -> Strict:
+def _parse_and_validate(file: Location, options: Mapping[str, Option]) -> Strict:
     try:
         return job_file_model(options).model_validate(parse_file(file, "job file"))
     except ValidationError as error:
         names = [*options, "$schema"]
-        faults = [fault_in_words(detail, names) for detail in error.errors()]
-        raise refusal(f"the job file {file}", faults) from None
+        messages = [fault_in_words(detail, names) for detail in error.errors()]
+        raise refusal(f"the job file {file}", messages) from None

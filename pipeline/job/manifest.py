@@ -1,15 +1,17 @@
-"""The manifest, and the summary that is cut from the same figures."""
+"""Builds a run's summary and manifest from the same counts."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import cache
 
 import msgspec
 
 from pipeline import __version__
 from pipeline.job.counts import RunTally
-from pipeline.job.preflight import CheckedJob, pins_of, suspect_patterns
+from pipeline.job.preflight import CheckedJob
 from pipeline.job.summary import Summary, WorstPath
 from pipeline.read.files.finding import FeedFiles
 from pipeline.read.layout import Feed
@@ -20,17 +22,24 @@ from pipeline.report.format import (
     Counts,
     Manifest,
     PeerTerms,
+    Secrets,
     date_folder,
+    pin_of,
 )
 from pipeline.report.stores.store import Draft
 from pipeline.report.tables import STATUS_NAMES
 from pipeline.report.writer import paths_by_drift
 from pipeline.rules.book import rules_hash, rules_in_force
-from pipeline.rules.options import ArrayNaming
+from pipeline.rules.effects import Effects
+from pipeline.rules.effects import Outcome as RuleOutcome
+from pipeline.rules.options import ArrayNaming, Rules
+from pipeline.secrets.defaults import MAY_BE_A_VARIABLE
 from pipeline.secrets.labels import masked_rules
+from pipeline.secrets.secrecy import Secrecy
+from pipeline.syntax.patterns import Place, literal_path
 
-_WORST_PATHS = 5
-_OF_INVENTORY = ("file", "id_column", "devices", "without_record", "unlisted")
+_MAX_WORST_PATHS = 5
+_INVENTORY_KEYS = ("file", "id_column", "devices", "without_record", "unlisted")
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
@@ -49,14 +58,10 @@ class Stopwatch:
         return round((datetime.now(UTC) - self.started).total_seconds(), 3)
 
 
-def summary_of(
-    checked: CheckedJob,
-    draft: Draft,
-    tally: RunTally,
-    warnings: list[str],
-    watch: Stopwatch,
+def build_summary(
+    checked: CheckedJob, draft: Draft, tally: RunTally, warnings: list[str], watch: Stopwatch
 ) -> Summary:
-    """It lacks the absent and the rejected devices, which the history counts later."""
+    """Builds the summary without the absent and rejected devices, which the history adds."""
     feeds, pairs = tally.all_feeds(), tally.pairs
     seen = pairs.documents - pairs.silent
     judged = seen - pairs.untargeted
@@ -81,34 +86,33 @@ def summary_of(
         left_out=feeds.outcomes[Outcome.UNMANAGED],
         rejects=feeds.rejects.total(),
         leaves={name: pairs.statuses[name] for name in STATUS_NAMES},
-        worst_paths=[WorstPath(*row) for row in paths_by_drift(draft, _WORST_PATHS)],
+        worst_paths=[WorstPath(*row) for row in paths_by_drift(draft, _MAX_WORST_PATHS)],
         warnings=warnings,
         seconds=watch.total(),
     )
 
 
-def manifest_of(
+def build_manifest(
     checked: CheckedJob, summary: Summary, tally: RunTally, files: list[str], watch: Stopwatch
 ) -> Manifest:
     layout, feeds, inventory = checked.job.layout, tally.all_feeds(), tally.inventory
+    peers = checked.peers
     rules = msgspec.Raw(_ENCODER.encode(rules_in_force(checked.rules)))
-    suspects = suspect_patterns(checked.rules, checked.secrets, tally.pairs.effects)
+    to_mask = _patterns_to_mask(checked.rules, checked.secrets, tally.pairs.effects)
     return Manifest(
         tool_version=__version__,
         name=checked.job.name,
         run_id=summary.run_id,
         run_date=summary.run_date,
         started_at=watch.started,
-        inputs=[_inputs(feed, found) for feed, found in checked.feeds.items()],
+        inputs=[_describe_inputs(feed, found) for feed, found in checked.feeds.items()],
         layout=vars(layout) | {"labels": dict(layout.labels)},
-        layers=msgspec.Raw(_ENCODER.encode(_layers(checked, tally))),
-        peers=PeerTerms(list(peers.by), float(peers.agreement), tally.remembered)
-        if (peers := checked.peers)
-        else None,
+        layers=msgspec.Raw(_ENCODER.encode(_describe_layers(checked, tally))),
+        peers=peers and PeerTerms(list(peers.by), float(peers.agreement), tally.earlier_peers_date),
         only_deviations=checked.job.only_deviations,
         numbered_ids=tally.pairs.numbered > 0,
-        rules=masked_rules(rules, checked.labels, suspects),
-        pins=msgspec.Raw(_ENCODER.encode(pins_of(checked.rules, checked.labels.secrecy))),
+        rules=masked_rules(rules, checked.labels, to_mask),
+        pins=msgspec.Raw(_ENCODER.encode(_waiver_pins(checked.rules, checked.labels.secrecy))),
         rules_hash=rules_hash(checked.rules),
         secrets=msgspec.structs.replace(checked.secrets, labels=sorted(tally.pairs.secret_labels)),
         own_arrays=_own_arrays(tally.pairs.own_arrays),
@@ -127,15 +131,15 @@ def manifest_of(
             **summary.leaves,
         ),
         rejects_by_reason={str(reason): count for reason, count in feeds.rejects.items()},
-        feeds={feed: _account(checked, tally, feed) for feed in checked.files},
-        inventory={key: getattr(inventory, key) for key in _OF_INVENTORY} if inventory else None,
+        feeds={feed: _feed_counts(checked, tally, feed) for feed in checked.files},
+        inventory={key: getattr(inventory, key) for key in _INVENTORY_KEYS} if inventory else None,
         warnings=list(summary.warnings),
         timings=watch.seconds | {"total": summary.seconds},
         files=files,
     )
 
 
-def _inputs(feed: Feed, found: FeedFiles) -> dict[str, object]:
+def _describe_inputs(feed: Feed, found: FeedFiles) -> dict[str, object]:
     files = found.files
     tables = [
         {"table": file.location.shown, "version": file.version}
@@ -150,7 +154,7 @@ def _inputs(feed: Feed, found: FeedFiles) -> dict[str, object]:
     } | ({"delta_tables": tables} if tables else {})
 
 
-def _layers(checked: CheckedJob, tally: RunTally) -> list[dict[str, object]] | None:
+def _describe_layers(checked: CheckedJob, tally: RunTally) -> list[dict[str, object]] | None:
     if tally.layers is None:
         return None
     digests = iter(tally.layers.digests)
@@ -170,8 +174,8 @@ def _own_arrays(entries: set[ArrayNaming]) -> list[ArrayNames] | None:
     return [ArrayNames(field, list(members) or None) for field, members in namings]
 
 
-def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]:
-    """What became of a feed's records. The other figures add up to `records`."""
+def _feed_counts(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]:
+    """Counts a feed's records by outcome. The other figures add up to `records`."""
     counted = tally.feeds[feed]
     outcomes = counted.outcomes
     # A pair that is rejected as a whole stands in `rejects` as its observed record.
@@ -185,3 +189,35 @@ def _account(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]
         "other_side_rejected": outcomes[Outcome.OTHER_SIDE_REJECTED] + lost,
         "unused": outcomes[Outcome.UNUSED] + outcomes[Outcome.LEFT] + outcomes[Outcome.UNMANAGED],
     }
+
+
+def _waiver_pins(rules: Rules, secrecy: Secrecy) -> dict[str, str]:
+    """Returns the manifest's `pins`. A secret gets none, as a checksum would help to guess it."""
+
+    @cache
+    def is_public(path: str, type_: str | None, value: str | None) -> bool:
+        if type_ not in ("string", "number"):
+            return True
+        is_variable = re.search(MAY_BE_A_VARIABLE, path) and not secrecy.shows(path)
+        return not (is_variable or secrecy.hides(Place(path), value if type_ == "string" else None))
+
+    return {
+        f"{prefix}waivers[{index}]": " ".join(
+            pin_of(path, *leaf) for path, leaf in waiver.pins() if is_public(path, *leaf)
+        )
+        for prefix, policy in rules.policies()
+        for index, waiver in enumerate(policy.waivers)
+        if waiver.is_pinned
+    }
+
+
+def _patterns_to_mask(rules: Rules, secrets: Secrets, effects: Effects) -> set[str]:
+    """Returns the patterns that matched a secret, and the idle wildcards that might have."""
+    wildcards = (
+        pattern
+        for _, policy in rules.policies()
+        for pattern in policy.path_patterns()
+        if not literal_path(pattern)
+    )
+    idle = set(wildcards) - effects.rules(RuleOutcome.MATCHED_PATH) if secrets.fields else set()
+    return effects.rules(RuleOutcome.MATCHED_SECRET) | idle

@@ -1,4 +1,4 @@
-"""Gauges for the textfile collector of Prometheus' node exporter."""
+"""Writes gauges for the textfile collector of Prometheus' node exporter."""
 
 import os
 import time
@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from pipeline.job.summary import Summary
 from pipeline.support.errors import UsageError
 
-_OF_THE_LAST_RUN = "twindiff_last_run_"
+_LAST_RUN_PREFIX = "twindiff_last_run_"
 _COUNTS = {
     "records": "Records read",
     "conforming": "Devices that conform",
@@ -32,10 +32,10 @@ _COUNTS = {
 }
 
 
-def recording(
+def run_with_metrics(
     file: str | os.PathLike[str], fleet: str | None, run: Callable[[], Summary]
 ) -> Summary:
-    """Runs, and writes the gauges however that ends."""
+    """Calls `run`, and writes the gauges whether it succeeds or fails."""
     path, started = Path(file), time.time()
     if not path.parent.is_dir() or path.is_dir():
         raise UsageError(f"--metrics {path} has to be a file in a local folder that exists")
@@ -43,30 +43,29 @@ def recording(
         summary = run()
     except BaseException:
         with suppress(OSError):
-            _write(path, fleet, started, None)
+            _write_gauges(path, fleet, started, None)
         raise
     try:
-        _write(path, fleet, started, summary)
+        _write_gauges(path, fleet, started, summary)
     except OSError as error:
-        return replace(
-            summary, warnings=[*summary.warnings, f"the metrics were not written: {error}"]
-        )
+        warning = f"the metrics were not written: {error}"
+        return replace(summary, warnings=[*summary.warnings, warning])
     return summary
 
 
-def _write(path: Path, fleet: str | None, started: float, summary: Summary | None) -> None:
+def _write_gauges(path: Path, fleet: str | None, started: float, summary: Summary | None) -> None:
     now = time.time()
     gauges = [
         _gauge("last_run_success", "1 if the last run published its report.", summary is not None),
         _gauge("last_run_timestamp_seconds", "When the last run ended.", now),
         _gauge("last_run_duration_seconds", "How long the last run took.", now - started),
-        *(_of_a_success(summary, now) if summary else ()),
+        *(_success_gauges(summary, now) if summary else ()),
     ]
     if fleet is not None:
         for gauge in gauges:
             for sample in gauge.samples:
                 sample.labels["fleet"] = fleet
-    gauges += [] if summary else _of_the_last_success(path)
+    gauges += [] if summary else _read_success_gauges(path)
 
     class Gauges(Collector):
         def collect(self) -> list[Metric]:
@@ -77,7 +76,7 @@ def _write(path: Path, fleet: str | None, started: float, summary: Summary | Non
     write_to_textfile(str(path), registry)
 
 
-def _of_a_success(summary: Summary, now: float) -> Iterator[Metric]:
+def _success_gauges(summary: Summary, now: float) -> Iterator[Metric]:
     yield _gauge("last_success_timestamp_seconds", "When a run last published its report.", now)
     for name, meaning in _COUNTS.items():
         if (value := getattr(summary, name)) is not None:
@@ -90,12 +89,12 @@ def _of_a_success(summary: Summary, now: float) -> Iterator[Metric]:
     yield leaves
 
 
-def _of_the_last_success(path: Path) -> list[Metric]:
+def _read_success_gauges(path: Path) -> list[Metric]:
     try:
         earlier = list(text_string_to_metric_families(path.read_text("utf-8")))
     except (FileNotFoundError, ValueError):
         return []
-    return [gauge for gauge in earlier if not gauge.name.startswith(_OF_THE_LAST_RUN)]
+    return [gauge for gauge in earlier if not gauge.name.startswith(_LAST_RUN_PREFIX)]
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

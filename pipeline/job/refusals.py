@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.job.counts import RunTally
-from pipeline.job.diagnosis import TARGETS_AS_LAYERS, id_place
+from pipeline.job.diagnosis import USE_LAYERS_HINT, describe_id_pointer
 from pipeline.job.preflight import CheckedJob
 from pipeline.query.database import (
     ReportFiles,
@@ -25,13 +25,13 @@ from pipeline.support.errors import SEE_INIT, TransientError, UsageError
 from pipeline.support.formatting import counted, spelled
 from pipeline.support.storage import Location
 
-_FEWEST_LOST, _MOST_LOST_SHARE = 5, 0.1
+_MIN_LOST_DEVICES, _MAX_LOST_SHARE = 5, 0.1
 """A rerun may lack a few devices, as an export that is taken later does."""
 _MEMORY = "384MiB"
-_REPORTED = "SELECT doc_id FROM ({}) WHERE presence <> 'silent'"
+_REPORTING_DEVICES = "SELECT doc_id FROM ({}) WHERE presence <> 'silent'"
 
 
-def require_sound_feeds(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) -> None:
+def require_usable_feeds(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) -> None:
     for name, feed in feeds.items():
         if feed.pages and not feed.last_pages:
             raise TransientError(
@@ -40,7 +40,7 @@ def require_sound_feeds(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) ->
             )
         _require_pointers_found(checked.job.layout, name, feed)
     if "target" in feeds:
-        _require_ids_to_join_on(checked, feeds)
+        _require_ids_to_join_on(checked.job.layout, feeds)
 
 
 def _require_pointers_found(layout: Layout, name: Feed, feed: FeedTally) -> None:
@@ -53,27 +53,25 @@ def _require_pointers_found(layout: Layout, name: Feed, feed: FeedTally) -> None
         if pointer and flag in feed.flags_missed - feed.flags_found:
             records = "record" if name == "pairs" else f"{name} record"
             raise UsageError(
-                f"no {records} has anything at {flag} {pointer}{_nearest(pointer, feed)};"
+                f"no {records} has anything at {flag} {pointer}{_hint_nearest(pointer, feed)};"
                 f" {SEE_INIT}"
             )
 
 
-def _require_ids_to_join_on(checked: CheckedJob, feeds: Mapping[Feed, FeedTally]) -> None:
-    """Under `--target-key` an observed record finds its target without an id of its own."""
-    needing_ids: list[Feed] = (
-        ["target"] if checked.job.layout.target_key else ["observed", "target"]
-    )
+def _require_ids_to_join_on(layout: Layout, feeds: Mapping[Feed, FeedTally]) -> None:
+    # Under `--target-key` an observed record finds its target without an id of its own.
+    needing_ids: list[Feed] = ["target"] if layout.target_key else ["observed", "target"]
     for name in needing_ids:
         if feeds[name].without_an_id and not feeds[name].with_an_id:
-            layers = f"; {TARGETS_AS_LAYERS}" if name == "target" else ""
+            layers = f"; {USE_LAYERS_HINT}" if name == "target" else ""
             raise UsageError(
-                f"the {name} records have no id{id_place(checked.job.layout, name)}, so the two"
+                f"the {name} records have no id{describe_id_pointer(layout, name)}, so the two"
                 f" feeds cannot be joined; {SEE_INIT}{layers}"
             )
 
 
 def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:
-    """With a label that no device has, an override or a layer would hold none of them."""
+    """Refuses an override or a layer that uses a label no device has, and so could never apply."""
     if not tally.pairs.documents:
         # `require_something_compared` has the better message for that.
         return
@@ -87,7 +85,7 @@ def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:
             cause = (
                 "its column in the inventory is empty"
                 if pointer is None
-                else f"nothing was found at {pointer}{_nearest(pointer, tally.all_feeds())}"
+                else f"nothing was found at {pointer}{_hint_nearest(pointer, tally.all_feeds())}"
             )
             raise UsageError(
                 f"{user} goes by the label {name}, which no device has: {cause}."
@@ -95,31 +93,29 @@ def require_labels_found(checked: CheckedJob, tally: RunTally) -> None:
             )
 
 
-def _nearest(pointer: str, feed: FeedTally) -> str:
-    """A field's own name counts most: `/serial` is nearer to `/meta/Serial` than to `/site`."""
-
+def _hint_nearest(pointer: str, feed: FeedTally) -> str:
     def ratio(one: str, other: str) -> float:
         return difflib.SequenceMatcher(None, one.casefold(), other.casefold()).ratio()
 
     def likeness(field: str) -> float:
-        return 2 * ratio(field.rpartition("/")[2], pointer.rpartition("/")[2]) + ratio(
-            field, pointer
-        )
+        # The last segment counts double: `/serial` is nearer to `/meta/Serial` than to `/site`.
+        of_last_segments = ratio(field.rpartition("/")[2], pointer.rpartition("/")[2])
+        return 2 * of_last_segments + ratio(field, pointer)
 
     fields = [field for field in feed.scalars if field not in (pointer, MASK)]
     hint = f"; the nearest field is {spelled(max(fields, key=likeness))}" if fields else ""
     return hint + about_the_masked(feed.scalars)
 
 
-def require_no_loss(report: Location, draft: Draft, files: Sequence[str]) -> None:
-    """An export that was cut short must not replace the good run of its date."""
+def require_no_lost_devices(report: Location, draft: Draft, files: Sequence[str]) -> None:
+    """Refuses to replace a date's run with one that lacks many of its devices, as if cut short."""
 
-    def count_the_lost(snapshot: Snapshot) -> tuple[int, int]:
+    def count_lost(snapshot: Snapshot) -> tuple[int, int]:
         run = next((run for run in snapshot.runs if run.run_date == draft.run_date), None)
         if run is None or run.manifest is None or run.manifest.numbered_ids:
             return 0, 0
-        before = _REPORTED.format(run_rows(run, DOCUMENTS))
-        now = _REPORTED.format(table_rows(draft.folder, files, DOCUMENTS))
+        before = _REPORTING_DEVICES.format(run_rows(run, DOCUMENTS))
+        now = _REPORTING_DEVICES.format(table_rows(draft.folder, files, DOCUMENTS))
         with open_database(ReportFiles(report), _MEMORY) as db, explaining_failures(db, snapshot):
             lost = f"FROM ({before}) ANTI JOIN ({now}) USING (doc_id)"
             return len(db.sql(lost)), len(db.sql(before))
@@ -128,8 +124,8 @@ def require_no_loss(report: Location, draft: Draft, files: Sequence[str]) -> Non
     if is_published(report, draft.run_date):
         # A rerun is how a damaged date is repaired.
         with suppress(DamagedDateError):
-            lost, reported = read_report(report, count_the_lost)
-    if lost >= _FEWEST_LOST and lost > _MOST_LOST_SHARE * reported:
+            lost, reported = read_report(report, count_lost)
+    if lost >= _MIN_LOST_DEVICES and lost > _MAX_LOST_SHARE * reported:
         raise TransientError(
             f"this run lacks {lost:,} of the {counted(reported, 'device')} that reported in the"
             f" published run of {draft.run_date}, so that run stays. If the input was cut short,"

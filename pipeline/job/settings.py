@@ -1,4 +1,4 @@
-"""All that describes one run."""
+"""A run's settings, and the checks that they fit together."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,11 +10,16 @@ from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.options import STANDARD_INPUT, ArrowStream, Input, Kind, Option, Path, options_of
 from pipeline.rules import RulesSource
 from pipeline.support.errors import SEE_INIT, UsageError
-from pipeline.targets.settings import DEFAULT_AGREEMENT, WAYS_TO_A_TARGET, Peers, agreement_of
+from pipeline.targets.settings import (
+    DEFAULT_AGREEMENT,
+    TARGET_FLAGS_HINT,
+    PeerSettings,
+    agreement_of,
+)
 
 Inputs = Input | Sequence[Input]
 
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +27,7 @@ class Job:
     """A run's settings. Each field is the `twindiff run` argument or flag of the same name.
 
     Give either `inputs` with pairs, or `observed`: files, folders, globs, URLs, or any objects
-    with `__arrow_c_stream__`. The targets for the latter come from `target`, `layers` or both, or
+    with `__arrow_c_stream__`. The targets for `observed` come from `target`, `layers` or both, or
     else from `peers` or `peers_by`.
     `rules` is a rules file or the same options as a mapping, or a list of those.
     """
@@ -106,11 +111,11 @@ class Job:
         Path | None, Option(Kind.PATH, "FILE", "Write Prometheus gauges to this file.")
     ] = None
     file: Path | None = None
-    """The job file that it was read from, which is never taken for input."""
+    """The job file that the settings came from, which is never read as input."""
 
     @staticmethod
     def from_file(file: Path, **flags: Any) -> "Job":
-        """Reads a job file. `flags` are keys of such a file, and beat its own."""
+        """Reads a job file. `flags` are keys of such a file, and override the file's."""
         # `--help` needs the options above, and should not wait for pydantic.
         from pipeline.job.job_file import read_job_file
 
@@ -124,7 +129,7 @@ RUN_OPTIONS = options_of(Job) | {
 
 
 def job_of(flags: Mapping[str, Any]) -> Job:
-    """Takes the fields of a `Job` and of its `Layout` side by side, as a job file has them."""
+    """Builds a job from one flat mapping of the fields of `Job` and `Layout`, as in a job file."""
     of_layout = options_of(Layout)
     if "out" not in flags:
         raise UsageError("say where the report goes, with --out DIR or with out in a job file")
@@ -134,14 +139,14 @@ def job_of(flags: Mapping[str, Any]) -> Job:
     )
 
 
-def checked_feeds(job: Job) -> dict[Feed, list[Input]]:
+def validate_feeds(job: Job) -> dict[Feed, list[Input]]:
     given: dict[Feed, Inputs] = {
         "pairs": job.inputs,
         "target": job.target,
         "observed": job.observed,
     }
-    each = {feed: _each(inputs) for feed, inputs in given.items()}
-    feeds = {feed: inputs for feed, inputs in each.items() if inputs}
+    lists = {feed: _as_list(inputs) for feed, inputs in given.items()}
+    feeds = {feed: inputs for feed, inputs in lists.items() if inputs}
     paths = [given for inputs in feeds.values() for given in inputs if isinstance(given, str)]
     if paths.count(STANDARD_INPUT) > 1:
         raise UsageError("- is given twice, and standard input can be read only once")
@@ -150,23 +155,24 @@ def checked_feeds(job: Job) -> dict[Feed, list[Input]]:
             "give either INPUT or --target and --observed, not both;"
             " for several files in a feed, repeat its flag or put a glob in quotes"
         )
-    _require_one_source(job, feeds.keys())
+    _require_one_target_source(job, feeds.keys())
     if job.workers is not None and job.workers < 1:
         raise UsageError("--workers has to be 1 or more")
-    if job.name is not None and not (job.name.isprintable() and 0 < len(job.name) <= _LONGEST_NAME):
-        raise UsageError(f"--name takes 1 to {_LONGEST_NAME} printable characters")
+    name = job.name
+    if name is not None and not (name.isprintable() and 0 < len(name) <= _MAX_NAME_LENGTH):
+        raise UsageError(f"--name takes 1 to {_MAX_NAME_LENGTH} printable characters")
     if job.inventory_id is not None and job.inventory is None:
         raise UsageError("--inventory-id needs --inventory FILE")
     check_layout(job.layout, has_feeds="pairs" not in feeds)
     return feeds
 
 
-def peers_of(job: Job) -> Peers | None:
-    by = tuple(sorted(set(listed(job.peers_by))))
-    return Peers(by, agreement_of(job.agreement)) if by or job.peers else None
+def parse_peer_settings(job: Job) -> PeerSettings | None:
+    by = tuple(sorted(set(as_strings(job.peers_by))))
+    return PeerSettings(by, agreement_of(job.agreement)) if by or job.peers else None
 
 
-def _require_one_source(job: Job, feeds: Collection[Feed]) -> None:
+def _require_one_target_source(job: Job, feeds: Collection[Feed]) -> None:
     peers = "--peers-by" if job.peers_by else "--peers" if job.peers else None
     layers = "--layer" if job.layers else None
     if job.peers and job.peers_by:
@@ -189,7 +195,7 @@ def _require_one_source(job: Job, feeds: Collection[Feed]) -> None:
         return
     if not (peers or layers):
         raise UsageError(
-            f"--observed needs targets: give --target FILES, {WAYS_TO_A_TARGET}; {SEE_INIT}"
+            f"--observed needs targets: give --target FILES, {TARGET_FLAGS_HINT}; {SEE_INIT}"
         )
     for name in ("target_at", "target_id_at", "target_key"):
         if getattr(job.layout, name) is not None:
@@ -197,11 +203,11 @@ def _require_one_source(job: Job, feeds: Collection[Feed]) -> None:
             raise UsageError(f"{flag} is about a feed of targets, and this run has no --target")
 
 
-def _each(inputs: Inputs) -> list[Input]:
+def _as_list(inputs: Inputs) -> list[Input]:
     is_one = isinstance(inputs, str | ArrowStream | Mapping) or not isinstance(inputs, Iterable)
     return [cast(Input, inputs)] if is_one else list(cast(Iterable[Input], inputs))
 
 
-def listed(inputs: Path | Sequence[Path]) -> list[str]:
+def as_strings(inputs: Path | Sequence[Path]) -> list[str]:
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     return [os.fspath(path) for path in paths]

@@ -45,6 +45,6 @@ class DryRunSummary(Summary):
     compared_with: date | None
     """The run date if that is published, else the report's newest; None if it has no date."""
     hidden: Mapping[str, int]
-    """How many deviations would go, by path. The most come first."""
+    """The number of published deviations that would disappear, by path, largest first."""
     revealed: Mapping[str, int]
-    """How many would come."""
+    """The number of deviations that would appear, by path."""

@@ -1,7 +1,4 @@
-"""Keeps a report up: stores its history, also for a stock DuckDB, and removes old dates.
-
-Writes the dates again that hold what has become secret since they ran.
-"""
+"""Maintains a report: `refresh`, `prune`, `views` and `scrub`."""
 
 import errno
 import hashlib
@@ -32,27 +29,27 @@ from pipeline.support.formatting import counted
 from pipeline.support.storage import Location, redact, s3_errors
 
 
-class Pruned(NamedTuple):
+class PruneResult(NamedTuple):
     dates: list[date]
     dead_runs: int
 
 
 def refresh(store: Store, *, check_files: bool = True, progress: Progress | None = None) -> History:
-    """Stores the history that a report lacks. Unless `check_files`, it goes by their names."""
+    """Stores the history that a report lacks. Without `check_files`, it trusts file names."""
 
     def complete(history: History) -> None:
         history.note_secrets()
         history.complete(check_files=check_files)
 
     try:
-        return writing_history(store, complete, progress)
+        return _write_history(store, complete, progress)
     finally:
         with store.tidying("they are never read, but take up space and may hold secrets"):
             sweep(store.report)
 
 
 def refresh_report(report: Location, progress: Progress, warn: Callable[[str], None]) -> list[date]:
-    """Returns the dates whose history it stored."""
+    """Stores the history that a report lacks, and returns the dates that it stored."""
     # This refuses a folder that is no report, before anything is made in it.
     store = store_at(Snapshot.of(report).report)
     dates = refresh(store, progress=progress).worked_out
@@ -61,17 +58,17 @@ def refresh_report(report: Location, progress: Progress, warn: Callable[[str], N
     return dates
 
 
-def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Pruned:
-    """Keeps today and the `keep_days` days before it, and always the newest date.
+def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> PruneResult:
+    """Removes old dates. Keeps today, the `keep_days` days before it, and always the newest date.
 
-    If that is damaged, the newest whole one stays too.
+    If the newest date is damaged, the newest undamaged date stays too.
     """
     store, dates = store_at(report), published_dates(report)
     dead_runs = store.sweep()
     old = {day for day in dates[:-1] if (today() - day).days > keep_days}
     if old:
         old.discard(_newest_whole_date(report))
-        with _needing_room(report, max(old, default=date.min)):
+        with _explain_full_disk(report, max(old, default=date.min)):
             _carry_forward(store, old, first_kept=min(set(dates) - old))
     for run_date in sorted(old):
         store.withdraw(run_date)
@@ -83,12 +80,12 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
     store.sweep()
     for warning in store.warnings:
         warn(warning)
-    return Pruned(sorted(old), dead_runs)
+    return PruneResult(sorted(old), dead_runs)
 
 
 def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> str:
-    """Stores the history first: in the report or, if that cannot be written, in the cache."""
-    # A run comes through this module, and most do without DuckDB.
+    """Returns the views' SQL, after storing the history in the report or, failing that, a cache."""
+    # Imported here because every run loads this module, and most runs do not need DuckDB.
     from pipeline.query.views import stock_sql
 
     store, cache = store_at(Snapshot.of(report).report), None
@@ -98,11 +95,11 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
                 refresh(store)
         except DamagedDateError:
             raise
-        except (OSError, TwindiffError) as refusal:
-            cache = _cache_for(report)
-            if _fill(cache, report):
+        except (OSError, TwindiffError) as error:
+            cache = _make_cache_folder(report)
+            if _fill_cache(cache, report):
                 warn(
-                    redact(f"{report} cannot be written ({refusal}), so these views show")
+                    redact(f"{report} cannot be written ({error}), so these views show")
                     + f" today's history from {cache}; print them again for later dates"
                 )
         for run in Snapshot.of(report).runs:
@@ -110,13 +107,13 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
     except DamagedDateError as error:
         warn(f"a stock DuckDB may fail to load these views, or miss rows, as {error}")
     snapshot = Snapshot.of(report)
-    for warning in need_to_scrub(snapshot):
+    for warning in scrub_warnings(snapshot):
         warn(warning)
     return stock_sql(History(snapshot, folder=cache))
 
 
-def need_to_scrub(snapshot: Snapshot) -> list[str]:
-    """Returns a warning if there is."""
+def scrub_warnings(snapshot: Snapshot) -> list[str]:
+    """Returns a warning if stored files hold values that have since become secret."""
     if not (dates := [run.run_date for run in snapshot.runs if run.is_exposed]):
         return []
     return [
@@ -126,7 +123,7 @@ def need_to_scrub(snapshot: Snapshot) -> list[str]:
     ]
 
 
-def writing_history(
+def _write_history(
     store: Store, write: Callable[[History], None], progress: Progress | None = None
 ) -> History:
     def write_to(snapshot: Snapshot) -> History:
@@ -141,10 +138,10 @@ def writing_history(
 
 
 def _carry_forward(store: Store, old: set[date], first_kept: date) -> None:
-    """A damaged date that the history has not yet taken in is removed first, and so left out."""
+    """Stores what kept dates need of the old ones. A damaged old date in the way is removed."""
     while True:
         try:
-            writing_history(store, lambda history: history.carry_into(first_kept))
+            _write_history(store, lambda history: history.carry_into(first_kept))
             return
         except DamagedDateError as error:
             if error.run_date not in old.intersection(published_dates(store.report)):
@@ -153,8 +150,8 @@ def _carry_forward(store: Store, old: set[date], first_kept: date) -> None:
 
 
 @contextmanager
-def _needing_room(report: Location, last_pruned: date) -> Iterator[None]:
-    """What is kept is at most the state of the last date that goes, and a part of the next."""
+def _explain_full_disk(report: Location, last_pruned: date) -> Iterator[None]:
+    """Says how much room `prune` needs: at most the states of `last_pruned` and the next date."""
     try:
         yield
     except OSError as error:
@@ -178,14 +175,14 @@ def _newest_whole_date(report: Location) -> date | None:
     return None
 
 
-def _cache_for(report: Location) -> Location:
+def _make_cache_folder(report: Location) -> Location:
     name = hashlib.sha256(os.fsencode(report.real_path())).hexdigest()[:16]
     cache = Location.of(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "twindiff" / name
     os.makedirs(cache.path, mode=0o700, exist_ok=True)
     return cache
 
 
-def _fill(cache: Location, report: Location) -> bool:
+def _fill_cache(cache: Location, report: Location) -> bool:
     """Leaves in the cache just the states that the report lacks. Returns whether there are any."""
     history = History(Snapshot.of(report), folder=cache, scratch=cache)
     history.complete(check_files=True)
@@ -195,33 +192,34 @@ def _fill(cache: Location, report: Location) -> bool:
     return not history.is_stored()
 
 
-def scrub(report: Location, tell: Callable[[date, list[str]], None], *, dry_run: bool) -> None:
-    """Tells each date, once it is done, with the tables that held secrets.
+def scrub(report: Location, on_done: Callable[[date, list[str]], None], *, dry_run: bool) -> None:
+    """Rewrites the dates that hold values which have become secret since they ran.
 
-    A damaged date cannot be vouched for. It is raised, but only after all the others.
+    `on_done` gets each such date and its tables that held secrets. A damaged date cannot be
+    checked, so its error is raised, but only after all other dates are done.
     """
     snapshot, store = Snapshot.of(report), store_at(report)
     damage = []
-    # Each is a new `Run`, whose copies go when it does. Scratch space then holds one date.
+    # A `Run`'s masked copies are deleted with it, so a new one per date keeps scratch space small.
     for run in map(replace, snapshot.runs):
         try:
-            if changed := _holding_secrets(run):
+            if changed := _tables_with_secrets(run):
                 if not dry_run:
                     _publish_masked(run, store)
-                tell(run.run_date, changed)
+                on_done(run.run_date, changed)
         except DamagedDateError as error:
             if run.manifest and read_manifest(report, run.run_date) != run.manifest:
                 raise TransientError(f"{report} changed while it was read; try again") from None
             damage.append(error)
     if not dry_run:
-        # Killed runs have left their input, and a killed scrub the files that it had replaced.
+        # Secrets may remain in the input of a killed run, or in files that a killed scrub replaced.
         store.sweep()
         refresh(store)
     if damage:
         raise damage[0]
 
 
-def _holding_secrets(run: Run) -> list[str]:
+def _tables_with_secrets(run: Run) -> list[str]:
     if run.manifest is None:
         raise run.damage(MANIFEST)
     if not run.may_be_exposed:
@@ -231,7 +229,7 @@ def _holding_secrets(run: Run) -> list[str]:
 
 
 def _publish_masked(run: Run, store: Store) -> None:
-    """It is published as a rerun is, with new names for its files."""
+    """Publishes the masked copy of a run as a rerun would, with new file names."""
     manifest, names = run.masked.manifest(), []
     with store.draft(run.run_date, shared=False) as draft:
         for number, name in enumerate(run.files):
