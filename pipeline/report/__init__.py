@@ -1,1 +1,1 @@
-"""The report's format, what old dates lack of it, and how a run is published."""
+"""The report's format, and how a run is written and published."""

@@ -14,18 +14,18 @@ from pipeline.report.tables import MASK, TABLES
 from pipeline.support.errors import UsageError
 from pipeline.support.storage import Location
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 RUNS = ".runs"
-"""The folder of the runs that are at work, and on a disk also of the published ones."""
+"""The folder of the runs in progress, and on a disk also of the published ones."""
 HISTORY = "_history"
-"""The folder of what the dates add up to. Spark, Hive and Arrow pass over a name with `_`."""
+"""The folder of the history's states. Spark, Hive and Arrow skip a name that starts with `_`."""
 
 DAYS_OF_NOTICE = 7
-"""How long before its end a waiver is named."""
+"""How many days before its end a waiver is pointed out."""
 
 MOST_OWN_ARRAYS = 1000
-"""The manifest lists the entries of `arrays` that records brought, unless they are more."""
+"""If records bring more entries of `arrays` than this, the manifest lists none."""
 
 NEAR_LIMIT = 0.8 * (1 - 1e-12)
 """The share of its allowance from which a leaf is near its limit, less room for rounding."""
@@ -34,7 +34,7 @@ _DATE_FOLDER = re.compile(r"run_date=([0-9]{4}-[0-9]{2}-[0-9]{2})")
 
 
 class Counts(msgspec.Struct, frozen=True):
-    """A count that the first release did not write has to default to None."""
+    """A run's counts. One that the first release did not write has to default to None."""
 
     records: int
     documents: int
@@ -64,9 +64,9 @@ class Secrets(msgspec.Struct, frozen=True):
     arrays: list[str] | None = None
     """The patterns of the arrays whose elements have names, which `fields` may spell."""
     labels: list[str] = []
-    """Those that were masked in some document."""
+    """The labels that were masked in some document."""
     key_rewrites: list[tuple[str, str]] = []
-    """The `match` and `to` of each. Labels and older dates have keys as they were written."""
+    """Each rewrite's `match` and `to`. Labels and older dates have keys that are not rewritten."""
 
     @classmethod
     def of(
@@ -76,7 +76,7 @@ class Secrets(msgspec.Struct, frozen=True):
         arrays: Iterable[str] = (),
         key_rewrites: Iterable[tuple[str, str]] = (),
     ) -> "Secrets":
-        """Gives equal secrets one spelling."""
+        """Sorts the patterns and drops duplicates, so that the same secrets compare equal."""
         patterns = sorted(set(fields))
         named = sorted(set(arrays)) if patterns else []
         return cls(
@@ -88,6 +88,8 @@ class Secrets(msgspec.Struct, frozen=True):
 
 
 class ArrayNames(msgspec.Struct, frozen=True):
+    """An array whose elements are named in paths: by the members in `key`, or else by value."""
+
     field: str
     key: str | list[str] | None = None
 
@@ -96,7 +98,7 @@ class ArrayNames(msgspec.Struct, frozen=True):
         return [self.key] if isinstance(self.key, str) else self.key or []
 
 
-class ArrayTerms(ArrayNames, frozen=True):
+class _StoredArray(ArrayNames, frozen=True):
     unordered: bool = False
 
 
@@ -109,20 +111,20 @@ class WaiverTerms(msgspec.Struct, frozen=True):
     when: dict[str, list[str]] | None = None
 
 
-class LayerTerms(msgspec.Struct, frozen=True):
+class _StoredLayer(msgspec.Struct, frozen=True):
     template: str
 
 
-class FieldOnly(msgspec.Struct, frozen=True):
+class _StoredExpectation(msgspec.Struct, frozen=True):
     field: str
 
 
 class RulesInForce(msgspec.Struct, frozen=True):
-    """The options that readers go by, who do without the package `rules`."""
+    """The options that readers need from a manifest, so that they need not import `rules`."""
 
     waivers: list[WaiverTerms] = []
-    arrays: list[ArrayTerms] = []
-    expect: list[FieldOnly] = []
+    arrays: list[_StoredArray] = []
+    expect: list[_StoredExpectation] = []
     ignore_fields: list[str] = []
     critical_fields: list[str] = []
     when: dict[str, list[str]] = {}
@@ -133,7 +135,7 @@ class PeerTerms(msgspec.Struct, frozen=True, omit_defaults=True):
     by: list[str]
     agreement: float
     remembered: date | None = None
-    """The earlier date that the run read."""
+    """The earlier date whose targets the run read."""
 
 
 class ReplacedRun(msgspec.Struct, frozen=True):
@@ -144,7 +146,7 @@ class ReplacedRun(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """A date's `manifest.json`. A member that an earlier release did not write needs a default."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = _FORMAT_VERSION
     tool_version: str
     name: str | None = None
     run_id: str
@@ -155,16 +157,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: list[dict[str, Any]] = []
     layout: dict[str, Any] = {}
     layers: msgspec.Raw = msgspec.Raw(b"null")
-    """Each template with its files and their SHA-256. They may be many, so they stay text."""
+    """Each template with its files and their SHA-256. They may be many, so stay unparsed."""
     peers: PeerTerms | None = None
     only_deviations: bool
     numbered_ids: bool | None = None
-    """Whether its records had no ids. They then match no other date's, so it stands alone."""
+    """Whether the records had no ids, in which case the date is compared with no other."""
     rules: msgspec.Raw = msgspec.Raw(b"{}")
-    """They may have 10,000 entries, so they stay text until `rule_layers` is asked."""
+    """The rules may have 10,000 entries, so they stay unparsed until `rule_layers` is called."""
     rules_hash: str
     pins: msgspec.Raw = msgspec.Raw(b"{}")
-    """For the place of each pinned waiver: `pin_of` each of its values, with spaces between."""
+    """By the origin of each pinned waiver: its values' checksums (`pin_of`), space-separated."""
     secrets: Secrets = Secrets()
     own_arrays: list[ArrayNames] | None = None
     """The records' own entries of `arrays` that named elements. None if they are not known."""
@@ -194,7 +196,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     def waivers(self) -> list[tuple[str, WaiverTerms, dict[str, list[str]]]]:
-        """Returns each with its `leaves.waiver_place`, and with the `when` of its override."""
+        """Returns the origin (as in `waiver_place`), the waiver and its override's `when`."""
         return [
             (f"{f'overrides[{layer - 1}].' if layer else ''}waivers[{index}]", waiver, rules.when)
             for layer, rules in enumerate(self.rule_layers())
@@ -203,11 +205,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def pins_by_place(self) -> dict[str, list[str]]:
         pins = msgspec.json.decode(self.pins, type=dict[str, str])
-        return {place: text.split() for place, text in pins.items()}
+        return {origin: text.split() for origin, text in pins.items()}
 
     def layer_labels(self) -> list[str]:
-        """Returns what stands in braces in the templates. Doubled ones are only text."""
-        layers = msgspec.json.decode(self.layers, type=list[LayerTerms] | None) or ()
+        """Returns the labels in the layers' templates: `site` for `{site}`, none for `{{site}}`."""
+        layers = msgspec.json.decode(self.layers, type=list[_StoredLayer] | None) or ()
         found = (re.findall(r"\{\{|\{([^{}/]+)\}", layer.template) for layer in layers)
         return [name.strip() for names in found for name in names if name]
 
@@ -227,9 +229,9 @@ class DamagedDateError(UsageError):
         self.run_date = run_date
 
     @classmethod
-    def of(cls, report: Location, run_date: date, fault: str) -> "DamagedDateError":
-        way_out = f"run that date again, or restore or remove {date_folder(report, run_date)}"
-        return cls(run_date, f"the run of {run_date} in {report} is damaged: {fault}; {way_out}")
+    def of(cls, report: Location, run_date: date, reason: str) -> "DamagedDateError":
+        advice = f"run that date again, or restore or remove {date_folder(report, run_date)}"
+        return cls(run_date, f"the run of {run_date} in {report} is damaged: {reason}; {advice}")
 
 
 def pin_of(path: str, type_: str | None, value: str | None) -> str:
@@ -238,8 +240,8 @@ def pin_of(path: str, type_: str | None, value: str | None) -> str:
     >>> pin_of("/c", "number", "95") == pin_of("/c", "number", "9.50e1")
     True
     """
-    meant = float(value) if type_ == "number" and value and value != MASK else value
-    return f"{zlib.crc32(ascii((path, type_, meant)).encode()):08x}"
+    normalized = float(value) if type_ == "number" and value and value != MASK else value
+    return f"{zlib.crc32(ascii((path, type_, normalized)).encode()):08x}"
 
 
 def today() -> date:
@@ -247,7 +249,7 @@ def today() -> date:
 
 
 def plain_date(given: date | None) -> date:
-    """Today for None. A `datetime` is a date too, and loses its time here."""
+    """Returns the given date, or today for None. A `datetime` loses its time."""
     if not isinstance(given, date | None):
         raise UsageError("run_date has to be a datetime.date, such as date(2026, 3, 1)")
     return date.fromordinal((given or today()).toordinal())
@@ -283,7 +285,7 @@ def published_dates(report: Location) -> list[date]:
 
 
 def is_published(report: Location, run_date: date) -> bool:
-    """In a bucket the manifest publishes a date. On a disk, a date that lacks it has lost it."""
+    """In a bucket, the manifest publishes a date. On a disk, a date without one is damaged."""
     folder = date_folder(report, run_date)
     names = folder.names()
     if MANIFEST in names or not report.is_local:
@@ -292,7 +294,7 @@ def is_published(report: Location, run_date: date) -> bool:
 
 
 def read_manifest(report: Location, run_date: date) -> Manifest | None:
-    """Returns None if there is none, and raises `DamagedDateError` if it cannot be understood."""
+    """Returns a date's manifest, or None. Raises `DamagedDateError` if it cannot be parsed."""
     text = manifest_text(report, run_date)
     return None if text is None else parse_manifest(text, report, run_date)
 
@@ -306,7 +308,7 @@ def manifest_text(report: Location, run_date: date) -> bytes | None:
 
 def parse_manifest(text: bytes, report: Location, run_date: date) -> Manifest:
     try:
-        if msgspec.json.decode(text, type=_Versioned).format_version > FORMAT_VERSION:
+        if msgspec.json.decode(text, type=_Versioned).format_version > _FORMAT_VERSION:
             location = date_folder(report, run_date) / MANIFEST
             too_new = f"{location} was written by a newer twindiff; upgrade to read it"
             raise DamagedDateError(run_date, too_new)

@@ -25,12 +25,12 @@ MASK = "***"
 """What stands in the report for a secret."""
 
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-"""From the least to the worst."""
+"""From the mildest to the worst."""
 STATUS_NAMES = tuple(member.name.lower() for member in Status)
 
 
 class Type(Enum):
-    """Each value is a note for people, and the type in DuckDB."""
+    """A column's type. Each value is a description, and the type in DuckDB."""
 
     TEXT = "any text", "VARCHAR"
     WORD = "text with few distinct values, kept in a dictionary", "VARCHAR"
@@ -59,7 +59,7 @@ class Table:
     meaning: str
     columns: tuple[Column, ...]
     summed_by: str | None = None
-    """If set, the shards' rows with one value in this column are added up to one row."""
+    """If set, the shards' rows are grouped by this column and summed."""
 
     @property
     def sql_types(self) -> dict[str, str]:

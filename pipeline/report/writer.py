@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from itertools import chain
-from types import TracebackType
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -16,12 +16,11 @@ from pipeline.report.tables import PATHS, TABLES, Table, Type
 from pipeline.support.sql import load, scratch_db
 from pipeline.support.storage import Location
 
-_GROUP_ROWS = 80_000
-_GROUP_BYTES = 32 << 20
-_WORD = pa.dictionary(pa.int32(), pa.large_string())
+_ROW_GROUP_ROWS = 80_000
+_ROW_GROUP_BYTES = 32 << 20
 _ARROW_TYPES = {
     Type.TEXT: pa.large_string(),
-    Type.WORD: _WORD,
+    Type.WORD: pa.dictionary(pa.int32(), pa.large_string()),
     Type.VALUE: pa.string_view(),
     Type.FLAG: pa.bool_(),
     Type.COUNT: pa.int64(),
@@ -29,8 +28,9 @@ _ARROW_TYPES = {
     Type.DAY: pa.date32(),
     Type.LABELS: pa.map_(pa.string(), pa.string()),
 }
-_ROWS_AT_ONCE = 8192
+_ROWS_PER_FETCH = 8192
 BYTES_IN_MEMORY = 4 << 20
+"""Up to this size the shards' rows are summed in Polars, and beyond it in DuckDB."""
 _SAMPLED_PATHS = 20_000
 
 
@@ -43,13 +43,13 @@ def schema_of(table: Table) -> pa.Schema:
 
 
 class TableWriter(ExitStack):
-    """The file is made when the first rows come, or by `open`."""
+    """Writes one Parquet file, which is created by the first row group, or by `open`."""
 
     def __init__(self, table: Table, location: Location) -> None:
         super().__init__()
         self.location = location
         self._schema = schema_of(table)
-        self._repeating = [
+        self._dictionary_columns = [
             column.name for column in table.columns if column.type in (Type.WORD, Type.VALUE)
         ]
         self._file: pq.ParquetWriter | None = None
@@ -68,7 +68,7 @@ class TableWriter(ExitStack):
                     stream,
                     self._schema,
                     compression="zstd",
-                    use_dictionary=self._repeating,
+                    use_dictionary=self._dictionary_columns,
                     write_statistics=["doc_id", "deviates"],
                     write_batch_size=1 << 18,
                     max_rows_per_page=1 << 20,
@@ -82,17 +82,13 @@ class TableWriter(ExitStack):
         if len(rows):
             self._pending.append(rows.select(self._schema.names).cast(self._schema))
             self._pending_bytes += rows.get_total_buffer_size()
-        if sum(map(len, self._pending)) >= _GROUP_ROWS or self._pending_bytes >= _GROUP_BYTES:
+        pending_rows = sum(map(len, self._pending))
+        if pending_rows >= _ROW_GROUP_ROWS or self._pending_bytes >= _ROW_GROUP_BYTES:
             self._flush()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> bool | None:
+    def __exit__(self, *exception: Any) -> bool | None:
         self.push(lambda failed, *_: None if failed else self._flush())
-        return super().__exit__(kind, error, trace)
+        return super().__exit__(*exception)
 
     def _flush(self) -> None:
         if self._pending:
@@ -102,14 +98,17 @@ class TableWriter(ExitStack):
 
 
 def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[str]:
-    """Takes the tables that each shard wrote. Returns all the files, at least one a table."""
+    """Writes the summed and the empty tables, and returns the names of all the draft's files.
+
+    `written` has, for each shard, the tables that it wrote.
+    """
     files = []
     for table in TABLES:
         shards = [number for number, tables in enumerate(written) if table in tables]
         if table.summed_by or not shards:
             with TableWriter(table, draft.folder / draft.file(table, 0)) as file:
                 file.open()
-                for rows in _added_up(draft, table, shards):
+                for rows in _sum_shards(draft, table, shards):
                     file.write(rows)
             shards = [0]
         files += [draft.file(table, number) for number in shards]
@@ -119,7 +118,7 @@ def finish_tables(draft: Draft, written: Sequence[Collection[Table]]) -> list[st
 def paths_by_drift(draft: Draft, count: int | None = None) -> list[tuple[str, int]]:
     """Returns the paths at which judged devices deviate, and how many do. The most come first."""
     order, worst = [("drift", "descending"), ("path", "ascending")], []
-    for rows in _row_groups(draft.folder / draft.file(PATHS, 0)):
+    for rows in _read_row_groups(draft.folder / draft.file(PATHS, 0)):
         drifting = rows.select(["path", "drift"]).filter(pc.greater(rows["drift"], 0))
         worst.append(drifting.sort_by(order)[:count])
     found = pa.concat_tables(worst).sort_by(order)[:count].to_pylist() if worst else []
@@ -127,17 +126,18 @@ def paths_by_drift(draft: Draft, count: int | None = None) -> list[tuple[str, in
 
 
 def sample_paths(draft: Draft) -> list[str]:
-    groups = _row_groups(draft.folder / draft.file(PATHS, 0))
+    groups = _read_row_groups(draft.folder / draft.file(PATHS, 0))
     return next((rows["path"][:_SAMPLED_PATHS].to_pylist() for rows in groups), [])
 
 
-def _added_up(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.Table]:
-    """A fleet's paths are few, unless its keys never repeat. Then they need DuckDB, to spill.
+def _sum_shards(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.Table]:
+    """Sums the shards' rows by `table.summed_by`.
 
-    Only to start that would add 8% to a run of ten devices, and 1.5% to one of 100,000.
+    A fleet's paths are few, unless its keys never repeat. Only then is DuckDB used, to spill:
+    starting it would add 8% to a run of ten devices, and 1.5% to one of 100,000.
     """
-    key, shares = table.summed_by, [draft.shard_file(table, number) for number in shards]
-    groups = (rows for share in shares for rows in _row_groups(share))
+    key, partial_sums = table.summed_by, [draft.shard_file(table, number) for number in shards]
+    groups = (rows for file in partial_sums for rows in _read_row_groups(file))
     first, size = [], 0
     while size <= BYTES_IN_MEMORY and (rows := next(groups, None)) is not None:
         first.append(rows)
@@ -148,12 +148,12 @@ def _added_up(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[pa.
         return
     sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name, *_ in table.columns if name != key)
     with scratch_db(draft.scratch) as db:
-        load(db, "shares", chain(first, groups))
-        summed = db.sql(f"SELECT {key}, {sums} FROM shares GROUP BY {key}")
-        yield from map(pa.table, summed.to_arrow_reader(_ROWS_AT_ONCE))
+        load(db, "partial_sums", chain(first, groups))
+        summed = db.sql(f"SELECT {key}, {sums} FROM partial_sums GROUP BY {key}")
+        yield from map(pa.table, summed.to_arrow_reader(_ROWS_PER_FETCH))
 
 
-def _row_groups(location: Location) -> Iterator[pa.Table]:
+def _read_row_groups(location: Location) -> Iterator[pa.Table]:
     with location.open() as stream:
         file = pq.ParquetFile(stream)
         yield from map(file.read_row_group, range(file.num_row_groups))

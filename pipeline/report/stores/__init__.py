@@ -1,4 +1,4 @@
-"""The places where a report can lie."""
+"""Publishes runs to a report on a disk or in object storage."""
 
 from pipeline.report.stores.disk import DiskStore
 from pipeline.report.stores.objects import ObjectStore

@@ -21,14 +21,7 @@ from pipeline.support.errors import UsageError
 from pipeline.support.storage import Location
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_NOT_SUPPORTED = (
-    errno.ENOTSUP,
-    errno.ENOSYS,
-    errno.ENOLCK,
-    errno.EPERM,
-    errno.EINVAL,
-    errno.EPROTO,
-)
+_UNSUPPORTED = errno.ENOTSUP, errno.ENOSYS, errno.ENOLCK, errno.EPERM, errno.EINVAL, errno.EPROTO
 
 
 class DiskStore(Store):
@@ -44,17 +37,17 @@ class DiskStore(Store):
             raise UsageError(f"--out {self.report} is a file, and has to be a folder") from None
         run_id = new_run_id()
         with (
-            _needing("file locks", self.report),
-            self._alone(),
-            _needing("symbolic links", self.report),
+            _require_feature("file locks", self.report),
+            self._lock_report(),
+            _require_feature("symbolic links", self.report),
         ):
-            self._link_to(run_id).unlink()
+            self._make_link(run_id).unlink()
         self._sweep_if_possible()
         folder = self.report / RUNS / run_id
         with ExitStack() as stack:
             stack.callback(self._sweep_if_possible)
-            with self._alone():
-                stack.enter_context(_locked(self._runs / f"{run_id}.lock"))
+            with self._lock_report():
+                stack.enter_context(_lock_file(self._runs / f"{run_id}.lock"))
             for table in TABLES:
                 Path(folder.path, table.name).mkdir(parents=True)
             # Scratch files hold the input, secrets and all.
@@ -67,36 +60,36 @@ class DiskStore(Store):
         for left_by_a_lost_worker in folder.glob("*/.*.partial"):
             left_by_a_lost_worker.unlink(missing_ok=True)
         for table in TABLES:
-            _sync(folder / table.name)
-        link = self._link_to(draft.run_id)
-        with self._alone():
+            _fsync_folder(folder / table.name)
+        link = self._make_link(draft.run_id)
+        with self._lock_report():
             manifest = self._write_manifest(draft.folder, draft.run_date, manifest, instead_of)
-            _sync(folder)
-            _sync(self._runs)
+            _fsync_folder(folder)
+            _fsync_folder(self._runs)
             final = Path(date_folder(self.report, draft.run_date).path)
-            if _is_copied(final) and _exchanged(link, final):
+            if _is_real_folder(final) and _try_exchange(link, final):
                 link.rename(self._runs / new_run_id())
             else:
-                self._set_aside_if_copied(draft.run_date)
+                self._move_real_folder_aside(draft.run_date)
                 link.replace(final)
-        _sync(Path(self.report.path))
+        _fsync_folder(Path(self.report.path))
         return manifest
 
     def withdraw(self, run_date: date) -> None:
         self._runs.mkdir(exist_ok=True)
-        with self._alone():
-            self._set_aside_if_copied(run_date)
+        with self._lock_report():
+            self._move_real_folder_aside(run_date)
             Path(date_folder(self.report, run_date).path).unlink(missing_ok=True)
 
     def sweep(self) -> int:
         if not self._runs.is_dir():
             return 0
-        with self._alone():
+        with self._lock_report():
             links = (path for path in Path(self.report.path).iterdir() if path.is_symlink())
             published = {link.readlink().name for link in links}
             found = [path for path in self._runs.iterdir() if is_run_id(path.stem)]
             dead = [p for p in found if p.name not in published and not self._is_live(p.stem)]
-        folders = [path for path in dead if not path.suffix or _is_copied(path)]
+        folders = [path for path in dead if not path.suffix or _is_real_folder(path)]
         for path in dead:
             if path in folders:
                 # Another run may be sweeping the same folder.
@@ -113,50 +106,48 @@ class DiskStore(Store):
         with self.tidying("they are never read, but take up space"):
             self.sweep()
 
-    def _link_to(self, run_id: str) -> Path:
+    def _make_link(self, run_id: str) -> Path:
         """Makes a link that leads to the run once it is moved up into the report's folder."""
         link = self._runs / f"{run_id}.link"
         link.symlink_to(f"{RUNS}/{run_id}")
         return link
 
-    def _alone(self) -> AbstractContextManager[None]:
-        """Held for a moment, so that no sweep sees a run that is half begun or half published."""
-        return _locked(self._runs / ".lock")
+    def _lock_report(self) -> AbstractContextManager[None]:
+        """A brief lock, so that no sweep sees a run that is half begun or half published."""
+        return _lock_file(self._runs / ".lock")
 
     def _is_live(self, run_id: str) -> bool:
         try:
-            with (self._runs / f"{run_id}.lock").open("rb") as lock:
+            with suppress(FileNotFoundError), (self._runs / f"{run_id}.lock").open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
         except BlockingIOError:
             return True
         return False
 
-    def _set_aside_if_copied(self, run_date: date) -> None:
-        if _is_copied(folder := Path(date_folder(self.report, run_date).path)):
+    def _move_real_folder_aside(self, run_date: date) -> None:
+        if _is_real_folder(folder := Path(date_folder(self.report, run_date).path)):
             folder.rename(self._runs / new_run_id())
 
 
-def _is_copied(date: Path) -> bool:
+def _is_real_folder(path: Path) -> bool:
     """In a report that was copied without its links, a date is a real folder."""
-    return date.is_dir() and not date.is_symlink()
+    return path.is_dir() and not path.is_symlink()
 
 
-def _exchanged(link: Path, folder: Path) -> bool:
-    """Linux can put a link in a folder's place in one step. Python has no name for that call."""
+def _try_exchange(link: Path, folder: Path) -> bool:
+    """Swaps a link and a folder in one step, by a Linux call that Python does not wrap."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     arguments = _AT_FDCWD, bytes(link), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE
     return exchange is not None and exchange(*arguments) == 0
 
 
 @contextmanager
-def _needing(feature: str, report: Location) -> Iterator[None]:
-    """Some SMB, FAT, NFS and FUSE mounts lack links or locks, which is best found out at once."""
+def _require_feature(feature: str, report: Location) -> Iterator[None]:
+    """Refuses early a mount that lacks links or locks, as some SMB, FAT, NFS and FUSE mounts do."""
     try:
         yield
     except OSError as error:
-        if error.errno not in _NOT_SUPPORTED:
+        if error.errno not in _UNSUPPORTED:
             raise
         raise UsageError(
             f"--out {report} is on a file system without {feature} ({error.strerror}), which a"
@@ -165,13 +156,13 @@ def _needing(feature: str, report: Location) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _lock_file(path: Path) -> Iterator[None]:
     with path.open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def _sync(directory: Path) -> None:
+def _fsync_folder(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)

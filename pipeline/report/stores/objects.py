@@ -20,10 +20,10 @@ from pipeline.report.format import (
     folder_dates,
     read_manifest,
 )
-from pipeline.report.stores.store import SCRATCH, Draft, Store, is_run_id, new_run_id, run_of
+from pipeline.report.stores.store import SCRATCH, Draft, Store, is_run_id, new_run_id, run_id_of
 from pipeline.support.storage import REQUESTS_AT_ONCE, Location, remove
 
-HEARTBEAT = "heartbeat"
+_HEARTBEAT = "heartbeat"
 DEAD_AFTER = timedelta(hours=1)
 _BEAT_SECONDS = 60
 
@@ -34,8 +34,8 @@ class ObjectStore(Store):
         run_id = new_run_id()
         folder = self.report / RUNS / run_id
         with ExitStack() as stack:
-            stack.callback(self._leave, folder, run_date)
-            stack.enter_context(_beating(folder / HEARTBEAT))
+            stack.callback(self._clean_up, folder, run_date)
+            stack.enter_context(_keep_heartbeat(folder / _HEARTBEAT))
             if shared:
                 scratch = folder / SCRATCH
             else:
@@ -66,7 +66,7 @@ class ObjectStore(Store):
                 dead.add(run)
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
 
-    def _leave(self, folder: Location, run_date: date) -> None:
+    def _clean_up(self, folder: Location, run_date: date) -> None:
         with self.tidying("until they are, a plain glob may see two runs of this date"):
             remove(_files_in(folder))
             self._sweep_date(run_date)
@@ -74,29 +74,29 @@ class ObjectStore(Store):
     def _sweep_date(self, run_date: date) -> set[str]:
         folder = date_folder(self.report, run_date)
         names = [name for name in folder.walk() if name.endswith(".parquet")]
-        # In this order: a run that was not live can no longer become the published one.
-        ended = set(filter(self._has_ended, set(map(run_of, names))))
+        # Look at heartbeats before the manifest: a run that has ended can no longer be published.
+        ended = set(filter(self._has_ended, set(map(run_id_of, names))))
         try:
             manifest = read_manifest(self.report, run_date)
         except DamagedDateError:
-            # Nobody can tell which run it names, so all stay until the date is rerun or removed.
+            # The published run is unknown, so all files stay until the date is rerun or removed.
             return set()
         dead = ended - {manifest.run_id} if manifest else ended
-        remove([folder / name for name in names if run_of(name) in dead])
+        remove([folder / name for name in names if run_id_of(name) in dead])
         return dead
 
     def _has_ended(self, run_id: str) -> bool:
         if not is_run_id(run_id):
             return False
         try:
-            last_beat = (self.report / RUNS / run_id / HEARTBEAT).read().decode()
+            last_beat = (self.report / RUNS / run_id / _HEARTBEAT).read().decode()
         except FileNotFoundError:
             return True
         return datetime.now(UTC) - datetime.fromisoformat(last_beat) >= DEAD_AFTER
 
 
 @contextmanager
-def _beating(heartbeat: Location) -> Iterator[None]:
+def _keep_heartbeat(heartbeat: Location) -> Iterator[None]:
     def beat() -> None:
         heartbeat.fs.pipe_file(heartbeat.path, datetime.now(UTC).isoformat().encode())
 

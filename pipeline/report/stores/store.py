@@ -1,7 +1,4 @@
-"""The hidden folder in which a run writes, until it is published.
-
-What a place for reports has to be able to do.
-"""
+"""The steps of publishing that every store offers, and the draft that a run writes until then."""
 
 import os
 import re
@@ -25,6 +22,8 @@ SCRATCH = "scratch"
 
 @dataclass(frozen=True)
 class Draft:
+    """The hidden folder in which a run writes, until it is published."""
+
     run_id: str
     run_date: date
     folder: Location
@@ -34,11 +33,11 @@ class Draft:
         return self.file_named(table.name, number)
 
     def file_named(self, table: str, number: int) -> str:
-        """Its name below the date's folder. The run's id in it keeps two runs from ever mixing."""
+        """Returns a file's name within the date's folder. The run's id keeps two runs apart."""
         return f"{table}/{self.run_id}-{number:05}.parquet"
 
     def shard_file(self, table: Table, number: int) -> Location:
-        """Of a table that is added up later, a shard writes its share to a scratch file."""
+        """Returns where a shard writes a table: in scratch space, if it is to be summed later."""
         if table.summed_by:
             return self.scratch / f"{table.name}-{number}"
         return self.folder / self.file(table, number)
@@ -56,7 +55,7 @@ def temporary_draft(run_date: date) -> Iterator[Draft]:
 
 @contextmanager
 def draft_in_memory(run_date: date) -> Iterator[Draft]:
-    """For work that stays in this process, and leaves nothing on a disk."""
+    """A draft for work that stays in this process, and leaves nothing on a disk."""
     run_id = new_run_id()
     folder = Location.of(f"memory://twindiff-{run_id}")
     folder.fs.mkdir(folder.path)
@@ -71,11 +70,11 @@ def new_run_id() -> str:
 
 
 def is_run_id(name: str) -> bool:
-    """Whatever has another name is not ours, and is never removed."""
+    """Whether `new_run_id` could have made the name. Nothing with another name is ever removed."""
     return bool(re.fullmatch(r"[0-9]{8}T[0-9]{6}-[0-9a-f]{8}", name))
 
 
-def run_of(file_name: str) -> str:
+def run_id_of(file_name: str) -> str:
     return file_name.rpartition("/")[2].rpartition("-")[0]
 
 
@@ -86,7 +85,7 @@ class Store(ABC):
 
     @contextmanager
     def tidying(self, consequence: str) -> Iterator[None]:
-        """How the run itself ends matters more than a failure to tidy up, which is a warning."""
+        """Turns an error in cleaning up into a warning, as the run's own result matters more."""
         try:
             yield
         except Exception as error:
@@ -98,7 +97,7 @@ class Store(ABC):
     def _write_manifest(
         self, folder: Location, run_date: date, manifest: Manifest, instead_of: str | None
     ) -> Manifest:
-        """Adds the runs that it replaces. This is done last, as another may just have ended."""
+        """Writes the manifest. `replaces` is filled in only now, as a run may just have ended."""
         earlier = None
         with suppress(DamagedDateError):
             earlier = read_manifest(self.report, run_date)
@@ -113,7 +112,7 @@ class Store(ABC):
 
     @abstractmethod
     def draft(self, run_date: date, *, shared: bool) -> AbstractContextManager[Draft]:
-        """A live run's place. All of it that was not published is removed at the end.
+        """Creates a run's draft. Whatever was not published is removed after the block.
 
         If `shared`, other machines need to reach its scratch files.
         """
