@@ -3,7 +3,7 @@ WITH not_judged AS (
     SELECT run_date, doc_id FROM documents WHERE presence <> 'compared'
 ),
 
--- `paths` counts the rows of every device, so those of the others are taken off again.
+-- `paths` counts the rows of every device, so the rows of devices not judged are subtracted.
 counts AS (
     SELECT run_date, path, sum(COLUMNS(* EXCLUDE (run_date, path)))::BIGINT
     FROM (
@@ -32,19 +32,19 @@ ranked AS (
         run_date,
         path,
         delta,
-        row_number() OVER (PARTITION BY run_date, path ORDER BY abs(delta), delta) AS place,
-        count(*) OVER (PARTITION BY run_date, path) AS places
+        row_number() OVER (PARTITION BY run_date, path ORDER BY abs(delta), delta) AS delta_rank,
+        count(*) OVER (PARTITION BY run_date, path) AS row_count
     FROM deviations
     WHERE delta IS NOT NULL
 ),
 
--- A median keeps all its rows in memory, and a window can spill. So it gets only the middle ones.
+-- A median keeps all its rows in memory, while a window can spill. So only the middle rows go in.
 deltas AS (
     SELECT
         run_date,
         path,
-        median(abs(delta)) FILTER (2 * place BETWEEN places AND places + 2) AS typical_delta,
-        arg_max(delta, place) AS worst_delta
+        median(abs(delta)) FILTER (2 * delta_rank BETWEEN row_count AND row_count + 2) AS typical_delta,
+        arg_max(delta, delta_rank) AS worst_delta
     FROM ranked
     GROUP BY run_date, path
 )

@@ -1,1 +1,1 @@
-"""Puts a report's answers into words, Markdown and a page."""
+"""Formats the results of queries as text, Markdown and an HTML page."""

@@ -1,4 +1,4 @@
-"""A digest as one screen of text or Markdown, in which the text from devices is marked as such."""
+"""Writes a digest as one screen of text or Markdown. The page uses the same sentences."""
 
 import re
 from collections.abc import Iterator
@@ -11,51 +11,47 @@ from pipeline.support.formatting import counted, look_alike, spelled
 
 
 class Quoted(str):
-    """Text from a device or the rules. Each format has its own way to keep it text."""
+    """Text from a device or the rules, which each output format has to escape in its own way."""
 
 
 Sentence = list[str]
+"""Pieces of text, of which some are `Quoted`."""
 
 _WAIVERS_SHOWN = 3
 _MOVES_SHOWN = 5
-_LONGEST_NAME = 200
+_MAX_QUOTED_LENGTH = 200
 _NO_IDS = "The records have no ids, so this date is compared with no other."
 
 
-def name(text: str) -> Quoted:
-    return Quoted(spelled(text, _LONGEST_NAME))
-
-
 def as_text(digest: Digest) -> str:
-    lines = ["".join(title(digest)), *("".join(line) for line in headlines(digest))]
-    problems = ["".join(line) for line in _problems(digest)]
-    closing = ["".join(line) for line in _closing(digest)]
-    return "\n\n".join("\n".join(part) for part in (lines, problems, closing) if part)
+    top = heading(digest), *_headlines(digest)
+    parts = top, list(_problem_lines(digest)), list(_closing_lines(digest))
+    return "\n\n".join("\n".join(map("".join, part)) for part in parts if part)
 
 
 def as_markdown(digest: Digest) -> str:
     parts = [
-        [f"**{_markdown(title(digest))}**"],
-        [f"- {_markdown(line)}" for line in headlines(digest)],
-        [_markdown(line) for line in _problems(digest)],
-        *([_markdown(line)] for line in _closing(digest)),
+        [f"**{_to_markdown(heading(digest))}**"],
+        [f"- {_to_markdown(line)}" for line in _headlines(digest)],
+        [_to_markdown(line) for line in _problem_lines(digest)],
+        *([_to_markdown(line)] for line in _closing_lines(digest)),
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
-def title(digest: Digest) -> Sentence:
+def heading(digest: Digest) -> Sentence:
     chosen = (f"{label}={value}" for label, values in digest.where.items() for value in values)
     return [
         f"Fleet drift on {digest.run_date}",
-        *(part for label in chosen for part in (", ", name(label))),
+        *(part for label in chosen for part in (", ", _quote(label))),
     ]
 
 
-def headlines(digest: Digest) -> Iterator[Sentence]:
+def _headlines(digest: Digest) -> Iterator[Sentence]:
     yield [f"Devices: {digest.in_words()}."]
     if notes := list(device_notes(digest)):
         yield [" ".join(notes)]
-    yield [f"Problems: {problem_counts(digest)}."]
+    yield [f"Problems: {describe_problem_counts(digest)}."]
     if digest.rejects:
         own = counted(digest.rejects - digest.rejects_without_label, "record")
         more = f", and {digest.rejects_without_label:,} that may be of any device"
@@ -70,7 +66,7 @@ def headlines(digest: Digest) -> Iterator[Sentence]:
         leaves += f" ({digest.fixed_by_target:,} only by moving the target)"
     yield [leaves + "".join(f", {count:,} {kind}" for kind, count in others.items() if count) + "."]
     if digest.moved_paths:
-        yield moves(digest)
+        yield describe_moved_paths(digest)
     if digest.rules_changed:
         yield [f"The rules have changed since {digest.previous_run_date}."]
 
@@ -82,8 +78,8 @@ def device_notes(digest: Digest) -> Iterator[str]:
         yield f"Of those not judged, {digest.missed_with_drift:,} had drift when last seen."
 
 
-def moves(digest: Digest) -> Sentence:
-    paths = [part for path in digest.moved_paths[:_MOVES_SHOWN] for part in (", ", name(path))]
+def describe_moved_paths(digest: Digest) -> Sentence:
+    paths = [part for path in digest.moved_paths[:_MOVES_SHOWN] for part in (", ", _quote(path))]
     more = len(digest.moved_paths) - _MOVES_SHOWN
     return [
         "Most peers changed at once, and their target followed, at ",
@@ -92,7 +88,7 @@ def moves(digest: Digest) -> Sentence:
     ]
 
 
-def problem_counts(digest: Digest) -> str:
+def describe_problem_counts(digest: Digest) -> str:
     kinds = {"new": digest.new_problems, "reopened": digest.reopened_problems}
     of_them = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
     closed = f", {digest.closed_problems:,} closed" if digest.closed_problems else ""
@@ -109,50 +105,54 @@ def history_note(digest: Digest) -> str:
     return " ".join(notes)
 
 
-def _problems(digest: Digest) -> Iterator[Sentence]:
+def _problem_lines(digest: Digest) -> Iterator[Sentence]:
     for problem in digest.problems:
-        marks = ", ".join([severity_of(problem), *news_of(problem)])
-        yield [f"{problem['urgency']}. {problem['problem_id']} [{marks}] ", *sentence_of(problem)]
+        marks = ", ".join([describe_severity(problem), *describe_changes(problem)])
+        yield [f"{problem['urgency']}. {problem['problem_id']} [{marks}] ", *problem_title(problem)]
 
 
-def _closing(digest: Digest) -> Iterator[Sentence]:
+def _closing_lines(digest: Digest) -> Iterator[Sentence]:
     if more := digest.open_problems + digest.closed_problems - len(digest.problems):
         yield [f"And {counted(more, 'more problem')}, which twindiff problems lists."]
     for waiver in digest.waivers[:_WAIVERS_SHOWN]:
         leaves = counted(waiver.leaves, "leaf", "leaves")
-        yield [f"A waiver of {leaves} ends on {waiver.until}: ", name(waiver.reason)]
+        yield [f"A waiver of {leaves} ends on {waiver.until}: ", _quote(waiver.reason)]
     if (more := len(digest.waivers) - _WAIVERS_SHOWN) > 0:
         yield [f"And {counted(more, 'more waiver')} within a week."]
     yield [history_note(digest)]
 
 
-def _markdown(sentence: Sentence) -> str:
-    return "".join(_code(part) if isinstance(part, Quoted) else part for part in sentence)
+def _quote(text: str) -> Quoted:
+    return Quoted(spelled(text, _MAX_QUOTED_LENGTH))
 
 
-def _code(text: str) -> str:
-    """Nothing in a code span is a link, a mention or HTML. Its fence is longer than any within."""
+def _to_markdown(sentence: Sentence) -> str:
+    return "".join(_code_span(part) if isinstance(part, Quoted) else part for part in sentence)
+
+
+def _code_span(text: str) -> str:
+    """Wraps text in more backticks than it holds, so none of it is a link, a mention or HTML."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if not text or text[0] in "` " or text[-1] in "` " else ""
     return f"{fence}{space}{text}{space}{fence}"
 
 
-def sentence_of(problem: Row) -> Sentence:
-    """Returns its title, of which every other part is text from a device or the rules."""
+def problem_title(problem: Row) -> Sentence:
+    """Returns a problem's title. Every second part of it is text from a device or the rules."""
     pieces = list(problem["title_parts"])
-    used = pieces[1::2]
-    is_subtle = any(look_alike(*pair) for pair in combinations(used, 2))
-    pieces[1::2] = [Quoted(spelled(term, _LONGEST_NAME, strictly=is_subtle)) for term in used]
+    quoted = pieces[1::2]
+    strictly = any(look_alike(*pair) for pair in combinations(quoted, 2))
+    pieces[1::2] = [Quoted(spelled(text, _MAX_QUOTED_LENGTH, strictly=strictly)) for text in quoted]
     return pieces
 
 
-def severity_of(problem: Row) -> str:
-    """Counts the devices of each severity, if they have more than one."""
+def describe_severity(problem: Row) -> str:
+    """Returns a problem's severity or, if its devices differ, counts: `2 critical, 5 major`."""
     counts = [f"{count:,} {name}" for name, count in problem["severities"].items() if count]
     return ", ".join(counts) if len(counts) > 1 else str(problem["severity"])
 
 
-def news_of(problem: Row, joined: str = "joined") -> list[str]:
+def describe_changes(problem: Row, joined: str = "joined") -> list[str]:
     """Says in a few words what happened to a problem on its date."""
     if not problem["devices"]:
         return ["closed" if problem["state"] == "closed" else "closed here"]

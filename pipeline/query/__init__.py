@@ -1,1 +1,1 @@
-"""Opens a report in DuckDB, and asks it questions. It knows nothing of the engine."""
+"""Opens a report in DuckDB and queries it. Nothing here imports the engine."""

@@ -1,4 +1,4 @@
-"""Opens a snapshot of a report in DuckDB, with every view over just the files that it lists."""
+"""Opens a snapshot of a report in DuckDB, with views over only the files in its manifests."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from pipeline.query.database import (
     Columns,
     Database,
     ReportFiles,
-    address,
+    duckdb_path,
     explaining_failures,
     no_rows,
     open_database,
@@ -30,11 +30,11 @@ from pipeline.query.views import (
     MANIFEST_COLUMNS,
     RUN_DATE,
     STATE_VIEWS,
+    create_views_sql,
     dated_scan,
     known_columns,
-    listed_states,
-    names_in,
-    script,
+    listed_state_views,
+    referenced_names,
 )
 from pipeline.report.format import MANIFEST
 from pipeline.report.tables import TABLES
@@ -43,15 +43,15 @@ from pipeline.support.sql import list_literal, literal
 from pipeline.support.storage import Location, s3_errors
 
 Warn = Callable[[str], None]
-Table = tuple[list[str], Iterator[Any]]
-"""The names of some columns, and their rows."""
+QueryResult = tuple[list[str], Iterator[Any]]
+"""The column names and the rows."""
 
-MEMORY = "1280MiB"
-"""DuckDB does not count all that it holds, and with this a command stays under 2 GiB."""
-WHEN_USED = " WITH (defer_binding)"
-"""Binding a view looks at every file, so that waits."""
-_ROWS_AT_ONCE = 2048
-_OF_PREVIOUS_RUNS = ("rules_hash", "numbered_ids")
+_MEMORY_LIMIT = "1280MiB"
+"""Keeps a command under 2 GiB, as DuckDB does not count all the memory that it holds."""
+DEFER_BINDING = " WITH (defer_binding)"
+"""Puts off binding a view until it is used, as binding looks at every file."""
+_ROWS_PER_FETCH = 2048
+_READ_BY_PREVIOUS_RUNS = ("rules_hash", "numbered_ids")
 
 
 def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
@@ -61,9 +61,9 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
     """
 
     def connect(snapshot: Snapshot) -> Database:
-        reader = Reader(snapshot, logging.getLogger("pipeline").warning, memory=None)
+        reader = ReportReader(snapshot, logging.getLogger("pipeline").warning, memory=None)
         with explaining_failures(reader.db, snapshot):
-            reader.db.execute(reader.views(STATE_VIEWS))
+            reader.db.execute(reader.views_sql(STATE_VIEWS))
         return reader.db
 
     with s3_errors():
@@ -71,51 +71,52 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
 
 
 @contextmanager
-def query(report: Location, sql: str, warn: Warn) -> Iterator[Table]:
-    """Yields the columns and rows of an analyst's SQL: of several statements, the last one's."""
+def query(report: Location, sql: str, warn: Warn) -> Iterator[QueryResult]:
+    """Runs an analyst's SQL, and yields the result of its last statement."""
 
-    def start(snapshot: Snapshot) -> tuple[ExitStack, Table]:
+    def start(snapshot: Snapshot) -> tuple[ExitStack, QueryResult]:
         with ExitStack() as stack:
-            db = stack.enter_context(Reader(snapshot, warn).opened(names_in(sql))).db
+            db = stack.enter_context(ReportReader(snapshot, warn).open(referenced_names(sql))).db
             if not db.extract_statements(sql):
                 raise UsageError("the SQL holds no statement")
-            table = table_of(db.execute(sql))
-            return stack.pop_all(), table
+            result = stream_result(db.execute(sql))
+            return stack.pop_all(), result
 
     try:
-        # Until the first rows are handed on, the query can start again.
-        connection, table = read_report(report, start)
+        # The query can be retried until its first rows are yielded.
+        connection, result = read_report(report, start)
         with connection:
-            yield table
+            yield result
     except duckdb.Error as error:
         raise UsageError(str(error)) from None
 
 
-def table_of(result: Database) -> Table:
+def stream_result(result: Database) -> QueryResult:
     """Fetches the first rows now, and the rest as they are wanted."""
     columns = [column[0] for column in result.description or ()]
-    batches = iter(lambda: result.fetchmany(_ROWS_AT_ONCE), [])
+    batches = iter(lambda: result.fetchmany(_ROWS_PER_FETCH), [])
     return columns, chain(next(batches, []), chain.from_iterable(batches))
 
 
 @contextmanager
 def last_date(snapshot: Snapshot) -> Iterator[Database]:
-    """Opens just the tables of the snapshot's last date."""
+    """Opens a database with only the tables of the snapshot's last date."""
     run = snapshot.runs[-1]
     run.require_whole()
-    with open_database(ReportFiles(run.report), MEMORY) as db, explaining_failures(db, snapshot):
+    db = open_database(ReportFiles(run.report), _MEMORY_LIMIT)
+    with db, explaining_failures(db, snapshot):
         for table in TABLES:
             db.execute(f"CREATE VIEW {table.name} AS {run_rows(run, table)}")
         yield db
 
 
-class Reader:
-    """The views over all of a snapshot's dates. A date's file is opened when a query needs it."""
+class ReportReader:
+    """A database with views over all of a snapshot. A file is opened when a query needs it."""
 
-    def __init__(self, snapshot: Snapshot, warn: Warn, memory: str | None = MEMORY) -> None:
+    def __init__(self, snapshot: Snapshot, warn: Warn, memory: str | None = _MEMORY_LIMIT) -> None:
         report = snapshot.report
 
-        def say_it_is_behind(*_: int) -> None:
+        def warn_once(*_: int) -> None:
             if len(self.history.worked_out) == 1:
                 warn(
                     "the stored history is missing, damaged or behind the dates, so it is worked"
@@ -123,66 +124,66 @@ class Reader:
                 )
 
         self.snapshot = snapshot
-        self.history: History = History(snapshot, progress=say_it_is_behind)
+        self.history: History = History(snapshot, progress=warn_once)
         self._files = ReportFiles(report)
-        self._files.in_use = self.history
+        self._files.keep_alive = self.history
         self.db = open_database(self._files, memory)
         self.db.execute("SET TimeZone = 'UTC'")
 
     @contextmanager
-    def opened(self, wanted: Container[str] = ()) -> Iterator[Self]:
+    def open(self, wanted: Container[str] = ()) -> Iterator[Self]:
+        """Creates the views, and closes the database after the block."""
         with self.db, explaining_failures(self.db, self.snapshot):
             try:
-                self.db.execute(self.views(wanted))
+                self.db.execute(self.views_sql(wanted))
                 yield self
             except duckdb.Error as error:
-                # DuckDB hands on only the text of what a file system raises.
-                raise self._files.failure or error from None
+                # Of an exception in a file system, DuckDB passes on only the text.
+                raise self._files.error or error from None
 
-    def views(self, wanted: Container[str]) -> str:
-        """Returns SQL that makes the views. Of the history's, only those `wanted` have rows."""
-        tables = self._tables() | {"manifests": self._manifests()}
-        return script(tables, listed_states(self.history, wanted), WHEN_USED)
+    def views_sql(self, wanted: Container[str]) -> str:
+        """Returns the SQL that creates the views. A history view works only if it is `wanted`."""
+        tables = self._table_queries() | {"manifests": self._load_manifests()}
+        return create_views_sql(tables, listed_state_views(self.history, wanted), DEFER_BINDING)
 
-    def _tables(self) -> dict[str, str]:
-        """Another release may have written more columns, which one date of each release tells."""
+    def _table_queries(self) -> dict[str, str]:
         tables, runs = known_columns(self.snapshot), self.snapshot.runs
+        # Another release may have written more columns, so one date of each release is inspected.
         by_release = {(run.manifest.tool_version, run.tables): run for run in runs if run.manifest}
         for run in by_release.values():
             for table in run.tables:
-                file = literal(address(run.folder / run.files_of(table)[0]))
-                # A damaged file is for the queries that need it to report.
+                file = literal(duckdb_path(run.folder / run.files_of(table)[0]))
+                # A damaged file is reported later, by a query that needs it.
                 with suppress(duckdb.Error):
                     found = self.db.sql(f"FROM read_parquet({file}, {NO_HIVE})")
                     for name, type_ in zip(found.columns, found.types, strict=True):
                         tables[table].setdefault(name, str(type_))
-        return {
-            name: self._table(name, columns, runs) for name, columns in tables.items() if columns
-        }
+        tables = {name: columns for name, columns in tables.items() if columns}
+        return {name: self._table_query(name, columns, runs) for name, columns in tables.items()}
 
-    def _table(self, table: str, columns: Columns, runs: Sequence[Run]) -> str:
+    def _table_query(self, table: str, columns: Columns, runs: Sequence[Run]) -> str:
         files = [
-            self._address(run, name)
+            self._file_path(run, name)
             for run in runs
             for name in (run.files_of(table) if run.manifest else [MANIFEST])
         ]
-        return self._scan(files, columns)
-
-    def _address(self, run: Run, name: str) -> str:
-        if name in run.gone or run.manifest is None:
-            return self._files.add(run.run_date, partial(_fail, run, name))
-        if run.may_be_exposed:
-            return self._files.add(run.run_date, partial(run.file, name))
-        return address(run.folder / name)
-
-    def _scan(self, files: list[str], columns: Columns) -> str:
         if not files:
             return no_rows({**RUN_DATE, **columns})
         arguments = list_literal(files), schema_option(columns)
         return dated_scan(self.snapshot.report, "read_parquet", *arguments)
 
-    def _manifests(self) -> str:
-        """They are copied in, so that they stay those of the listed files whatever is rerun."""
+    def _file_path(self, run: Run, name: str) -> str:
+        if name in run.gone or run.manifest is None:
+            return self._files.add(run.run_date, partial(_raise_damage, run, name))
+        if run.may_be_exposed:
+            return self._files.add(run.run_date, partial(run.file, name))
+        return duckdb_path(run.folder / name)
+
+    def _load_manifests(self) -> str:
+        """Copies the manifests into the database, and returns a query for them.
+
+        The copies keep matching the snapshot's files, even if a date is rerun meanwhile.
+        """
         runs = self.snapshot.runs
         rows = [
             {"run_date": run.run_date}
@@ -196,18 +197,18 @@ class Reader:
             f" SELECT unnest(from_json(?, {literal(structure)}), max_depth := 2)",
             [msgspec.json.encode(rows).decode()],
         )
-        lost = (self._lost_manifest(run) for run in runs if run.manifest is None)
+        lost = (self._lost_manifest_row(run) for run in runs if run.manifest is None)
         return " UNION ALL BY NAME ".join(["FROM snapshot.manifests", *lost])
 
-    def _lost_manifest(self, run: Run) -> str:
-        """Returns a row that fails whoever reads more of it than `previous_runs` does."""
+    def _lost_manifest_row(self, run: Run) -> str:
+        """Returns a row whose columns raise an error, but for those that `previous_runs` reads."""
         fails = f"error({literal(str(run.damage(MANIFEST)))})"
         columns = (
-            f"{'NULL' if name in _OF_PREVIOUS_RUNS else fails}::{type_} AS {name}"
+            f"{'NULL' if name in _READ_BY_PREVIOUS_RUNS else fails}::{type_} AS {name}"
             for name, type_ in MANIFEST_COLUMNS.items()
         )
         return f"SELECT DATE '{run.run_date}' AS run_date, {', '.join(columns)}"
 
 
-def _fail(run: Run, name: str) -> NoReturn:
+def _raise_damage(run: Run, name: str) -> NoReturn:
     raise run.damage(name)

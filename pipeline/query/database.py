@@ -1,4 +1,4 @@
-"""DuckDB over a report's files: a connection that can spill, its failures, and its scans."""
+"""Connects DuckDB to a report's files, translates its errors, and builds the SQL to scan files."""
 
 import os
 import re
@@ -24,18 +24,18 @@ from pipeline.support.storage import Location
 
 Database = duckdb.DuckDBPyConnection
 Columns = Mapping[str, str]
-"""Names with their types in DuckDB."""
+"""Column names with their DuckDB types."""
 
 NO_HIVE = "hive_partitioning = false"
-MEMORY_SETTING = "TWINDIFF_MEMORY"
-_BYTES_A_THREAD = 200 << 20
+_MEMORY_VARIABLE = "TWINDIFF_MEMORY"
+_BYTES_PER_THREAD = 200 << 20
 """Each thread needs some memory that it cannot spill."""
-_ROWS_FOR_ONE_THREAD = 250_000
+_MAX_ROWS_FOR_ONE_THREAD = 250_000
 """Up to about two of DuckDB's row groups, more threads cost CPU time and save hardly any."""
 
 
 class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
-    """Gives DuckDB the files that it cannot open itself: those in a bucket, and those `add`ed."""
+    """A file system for what DuckDB cannot open itself: files in a bucket, and those of `add`."""
 
     protocol = "twindiff"
     cachable = False
@@ -43,13 +43,13 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
     def __init__(self, report: Location) -> None:
         super().__init__()
         self.report = report
-        self.in_use: object = None
-        """What owns scratch files that the database reads, and so has to live as long as it."""
-        self.failure: TwindiffError | None = None
+        self.keep_alive: object = None
+        """The owner of scratch files that the database reads. It must outlive the queries."""
+        self.error: TwindiffError | None = None
         self._finders: dict[str, Callable[[], Location]] = {}
         self._sizes: dict[str, int] = {}
-        self._one_at_a_time = Lock()
-        """DuckDB asks from several threads, and to find a file may be to mask it."""
+        self._lock = Lock()
+        """DuckDB calls from several threads, and finding a file may write a masked copy of it."""
 
     def register_with(self, db: Database) -> None:
         db.register_filesystem(self)
@@ -57,7 +57,7 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
             db.register_filesystem(self.report.fs)
 
     def add(self, run_date: date, find: Callable[[], Location]) -> str:
-        """Returns an address whose file is looked for only if a query needs that date."""
+        """Returns a path for DuckDB. `find` is called only if a query needs that date."""
         path = f"{len(self._finders)}/run_date={run_date}/file"
         self._finders[path] = find
         return f"{self.protocol}://{path}"
@@ -72,24 +72,24 @@ class ReportFiles(AbstractFileSystem):  # type: ignore[misc]
         return self._sizes[path]
 
     def modified(self, path: str) -> datetime:
-        """No file of a report is ever changed."""
+        """Returns a fixed time, as no file of a report is ever changed."""
         return datetime.fromtimestamp(0, UTC)
 
     def open(self, path: str, *_: Any, **__: Any) -> "_SharedFile":
         return _SharedFile(self._find(path))
 
-    def _find(self, address: str) -> Location:
-        path = self._strip_protocol(address)
+    def _find(self, url: str) -> Location:
+        path = self._strip_protocol(url)
         try:
-            with self._one_at_a_time:
+            with self._lock:
                 return self._finders.get(path, lambda: replace(self.report, path=path))()
         except TwindiffError as error:
-            self.failure = error
+            self.error = error
             raise
 
 
 class _SharedFile:
-    """DuckDB's threads seek and read through one handle at once, so each has its own position."""
+    """A file with a position for each thread, as DuckDB's threads share one handle."""
 
     def __init__(self, file: Location) -> None:
         self._read = partial(file.fs.cat_file, file.path)
@@ -110,46 +110,46 @@ def open_database(files: ReportFiles, default_memory: str | None) -> Database:
     db = duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False})
     db.execute("SET enable_progress_bar = false")
     files.register_with(db)
-    if limit := os.environ.get(MEMORY_SETTING) or default_memory:
+    if limit := os.environ.get(_MEMORY_VARIABLE) or default_memory:
         try:
             ((size, threads),) = db.execute(
                 "SELECT parse_formatted_bytes(?), current_setting('threads')", [limit]
             ).fetchall()
         except duckdb.Error:
             wanted = "takes a size such as 4GB or 512MiB"
-            raise UsageError(f"{MEMORY_SETTING} {wanted}, not {limit!r}") from None
-        threads = max(min(threads, size // _BYTES_A_THREAD), 1)
+            raise UsageError(f"{_MEMORY_VARIABLE} {wanted}, not {limit!r}") from None
+        threads = max(min(threads, size // _BYTES_PER_THREAD), 1)
         db.execute(f"SET threads = {threads}; SET memory_limit = '{size}B'")
     return db
 
 
-def fit_threads(db: Database, report: Location, counts: Counts) -> None:
-    """For work on one date's devices and drift. A bucket keeps its threads, which mostly wait."""
-    if report.is_local and counts.documents + counts.deviations <= _ROWS_FOR_ONE_THREAD:
+def limit_threads(db: Database, report: Location, counts: Counts) -> None:
+    """Uses one thread for a small date on a disk. A bucket keeps all threads, which mostly wait."""
+    if report.is_local and counts.documents + counts.deviations <= _MAX_ROWS_FOR_ONE_THREAD:
         db.execute("SET threads = 1")
 
 
 @contextmanager
 def explaining_failures(db: Database, snapshot: Snapshot) -> Iterator[None]:
-    """Within the block, a failure that lies with the report or the machine is raised as such."""
+    """Turns a DuckDB error into one of ours, if the report or the machine is the cause."""
     try:
         yield
     except duckdb.OutOfMemoryException as error:
         cause = str(error).partition("\n")[0]
-        way_out = f"set {MEMORY_SETTING} higher, as to 8GB, or make room in TMPDIR"
-        raise TransientError(f"{cause}; {way_out}") from None
+        advice = f"set {_MEMORY_VARIABLE} higher, as to 8GB, or make room in TMPDIR"
+        raise TransientError(f"{cause}; {advice}") from None
     except duckdb.Error as error:
         if snapshot.is_outdated():
             changed = f"{snapshot.report} changed while it was read; try again"
             raise TransientError(changed) from None
-        if damage := next(_damage_behind(error, snapshot, db), None):
+        if damage := next(_find_damage(error, snapshot, db), None):
             raise damage from None
         if isinstance(error, duckdb.IOException):
             raise TransientError(str(error)) from None
         raise
 
 
-def _damage_behind(
+def _find_damage(
     error: duckdb.Error, snapshot: Snapshot, db: Database
 ) -> Iterator[DamagedDateError]:
     listed = [(run, name) for run in reversed(snapshot.runs) for name in run.files]
@@ -158,7 +158,7 @@ def _damage_behind(
         # For a broken footer or page header, DuckDB names neither the file nor a kind of error.
         suspects = [(run, name) for run, name in listed if name not in run.gone]
     for run, name in suspects:
-        file = literal(address(run.folder / name))
+        file = literal(duckdb_path(run.folder / name))
         try:
             db.execute(f"SELECT max(hash(rows)) FROM read_parquet({file}) rows").fetchall()
         except duckdb.Error:
@@ -166,12 +166,12 @@ def _damage_behind(
 
 
 def can_glob(folder: Location) -> bool:
-    """DuckDB's globs cannot pass through a folder with a backslash in its name."""
+    """Whether DuckDB can glob in the folder. It cannot in one with a backslash in its path."""
     return folder.is_local and "\\" not in folder.path
 
 
-def address(location: Location) -> str:
-    """Returns a report's file as our DuckDB takes it, which reads brackets and stars as a glob."""
+def duckdb_path(location: Location) -> str:
+    """Returns a file's path for `open_database`'s DuckDB, with the characters of a glob escaped."""
     if can_glob(location):
         return re.sub(r"[*?\[]", r"[\g<0>]", location.path)
     return location.path if location.is_local else f"{ReportFiles.protocol}://{location.path}"
@@ -183,7 +183,7 @@ def no_rows(columns: Columns) -> str:
 
 
 def schema_option(columns: Columns) -> str:
-    """Told the columns, DuckDB gives NULL for those that a file lacks, and opens no file early."""
+    """Returns `read_parquet`'s option that makes missing columns NULL, and opens no file early."""
     entries = (
         f"{name}: {{name: {name}, type: {literal(type_)}, default_value: NULL}}"
         for name, type_ in zip(map(literal, columns), columns.values(), strict=True)
@@ -197,12 +197,12 @@ def run_rows(run: Run, table: Table) -> str:
 
 
 def table_rows(folder: Location, files: Iterable[str], table: Table) -> str:
-    """Takes the files of a draft, as a manifest would list them."""
+    """Returns a query for one table of a draft. `files` are named as in a manifest."""
     names = (name for name in files if name.startswith(f"{table.name}/"))
     return scan((folder / name for name in names), table.sql_types)
 
 
 def scan(parquet_files: Iterable[Location], columns: Columns) -> str:
-    if not (addresses := list(map(address, parquet_files))):
+    if not (paths := list(map(duckdb_path, parquet_files))):
         return no_rows(columns)
-    return f"FROM read_parquet({list_literal(addresses)}, {schema_option(columns)}, {NO_HIVE})"
+    return f"FROM read_parquet({list_literal(paths)}, {schema_option(columns)}, {NO_HIVE})"

@@ -1,4 +1,4 @@
-"""Opens one date for `summary`, `show`, the page and the gate, cut at any damage."""
+"""Opens one date of a report for `summary`, `problems`, `show`, the page and the gate."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from datetime import date
@@ -9,12 +9,11 @@ from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.standing import Standing
 from pipeline.history.state_folders import Name, State
 from pipeline.history.tables import DEVICES, DRIFT, PROBLEMS, TOTALS
-from pipeline.query.connection import WHEN_USED, Reader, Table, Warn, table_of
-from pipeline.query.database import fit_threads, run_rows
-from pipeline.query.views import script, state_rows
+from pipeline.query.connection import DEFER_BINDING, QueryResult, ReportReader, Warn, stream_result
+from pipeline.query.database import limit_threads, run_rows
+from pipeline.query.views import create_views_sql, scan_states
 from pipeline.report.format import DamagedDateError
-from pipeline.report.tables import DOCUMENTS, PEER_PATHS, REJECTS
-from pipeline.report.tables import Table as StateTable
+from pipeline.report.tables import DOCUMENTS, PEER_PATHS, REJECTS, Table
 from pipeline.support.errors import UsageError
 from pipeline.support.sql import list_literal, literal
 from pipeline.support.storage import Location, scratch_folder_of
@@ -22,38 +21,38 @@ from pipeline.support.storage import Location, scratch_folder_of
 Result = TypeVar("Result")
 Row = dict[str, Any]
 Where = Mapping[str, Sequence[str]]
-"""A device is chosen if each of these labels has one of its values."""
+"""The labels of `--where`. A device is chosen if it has one of the values of each label."""
 
 _VALUES_SHOWN = 10
 _SEVERITY_RANK = """CREATE MACRO severity_rank(severity) AS
     CASE severity WHEN 'critical' THEN 3 WHEN 'major' THEN 2 WHEN 'minor' THEN 1 END"""
 
 
-class DateReader(Reader):
-    """The views over a snapshot's last date alone, and over the devices that `where` chooses."""
+class DateReader(ReportReader):
+    """A database with views over a snapshot's last date, limited to the devices of `where`."""
 
     def __init__(
         self, snapshot: Snapshot, where: Where, warn: Warn, damage: DamagedDateError | None = None
     ) -> None:
-        """`damage` is why the history starts later than the report does, if it does."""
+        """`damage` is the error of a damaged older date, if the history was cut there."""
         self.run_date, self.manifest = snapshot.runs[-1].run_date, snapshot.runs[-1].require_whole()
         self.where, self.damage = where, damage
         self.damaged_date = damage.run_date if damage else None
         self._overviews: dict[Name, tuple[Row, str]] = {}
         super().__init__(snapshot, warn)
-        fit_threads(self.db, snapshot.report, self.manifest.counts)
+        limit_threads(self.db, snapshot.report, self.manifest.counts)
         self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'; {_SEVERITY_RANK}")
         self.steps = self.history.leading_to(self.history.steps[self.run_date])
 
     @cached_property
     def state(self) -> State:
-        """In a bucket, to check its files would be to fetch them all."""
+        """The date's state. In a bucket its files go unchecked, as that would download them."""
         return self.history.state(self.steps[-1], check_files=self.snapshot.report.is_local)
 
     @cached_property
     def totals(self) -> Row:
         """The state's one row of `TOTALS`, whose counts are of the whole fleet."""
-        return self.rows(state_rows(TOTALS, [self.state]))[0]
+        return self.fetch_rows(scan_states(TOTALS, [self.state]))[0]
 
     @cached_property
     def standing(self) -> Standing:
@@ -62,24 +61,24 @@ class DateReader(Reader):
         counts = "SELECT presence, conforms, count(*) FROM _history.latest_devices GROUP BY ALL"
         return Standing.of(self.db.execute(counts).fetchall())
 
-    def overview(self) -> Row:
-        """Returns the totals of the chosen devices. The problems are then theirs too."""
+    def load_overview(self) -> Row:
+        """Returns the totals of the chosen devices, and limits the view `problems` to them."""
         if not self.where:
             return self.totals
-        counts, problems = self._overview_of(self.steps[-1])
+        counts, problems = self._compute_overview(self.steps[-1])
         self.db.execute(
             "CREATE OR REPLACE VIEW _history.all_problems AS"
             f" SELECT tonight() AS run_date, * FROM {problems}"
         )
         return self.totals | counts
 
-    def problems_on(self, step: Name) -> str:
-        """Returns a query for the `PROBLEMS` of any date, as the chosen devices had them."""
+    def problems_sql(self, step: Name) -> str:
+        """Returns a query for the `PROBLEMS` of any date, counted over the chosen devices."""
         if self.where:
-            return f"FROM {self._overview_of(step)[1]}"
-        return self.state_rows(PROBLEMS, [step])
+            return f"FROM {self._compute_overview(step)[1]}"
+        return self.scan_states(PROBLEMS, [step])
 
-    def _overview_of(self, step: Name) -> tuple[Row, str]:
+    def _compute_overview(self, step: Name) -> tuple[Row, str]:
         """Returns the counts of the chosen devices, and the name of a table of their problems."""
         import polars as pl
 
@@ -94,27 +93,27 @@ class DateReader(Reader):
             self._overviews[step] = counts, table
         return self._overviews[step]
 
-    def state_rows(self, table: StateTable, steps: Sequence[Name]) -> str:
+    def scan_states(self, table: Table, steps: Sequence[Name]) -> str:
         self.history.read_markers(steps)
         states = [self.history.state(step, check_files=False) for step in reversed(steps)]
-        return state_rows(table, states)
+        return scan_states(table, states)
 
-    def rows(self, query: str, **parameters: object) -> list[Row]:
+    def fetch_rows(self, query: str, **parameters: object) -> list[Row]:
         result = self.db.execute(query, parameters)
         names = [column[0] for column in result.description]
         return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
-    def table(self, query: str) -> Table:
-        """Reads all that it needs of the report before it returns. The rows may spill."""
+    def materialize(self, query: str) -> QueryResult:
+        """Runs a query to its end, into a table that can spill, and then streams the rows."""
         self.db.execute(f"CREATE TEMP TABLE answer AS {query}")
-        return table_of(self.db.execute("FROM answer"))
+        return stream_result(self.db.execute("FROM answer"))
 
     def may_miss_moved_targets(self, days: int) -> bool:
-        """Whether a run of the last `days` days, or the one before those, kept only deviations."""
+        """Whether a run in the last `days` days, or the run before them, kept only deviations."""
         last = self.totals["last_thinned"]
         return last is not None and (self.run_date - last).days < days
 
-    def moves(self) -> str:
+    def moved_paths_sql(self) -> str:
         """Returns a query for each path at which a target has followed most of a group of peers."""
         rows = f"FROM ({run_rows(self.snapshot.runs[-1], PEER_PATHS)}) WHERE change = 'moved'"
         if self.where and self.manifest.peers:
@@ -123,53 +122,53 @@ class DateReader(Reader):
         return f"""SELECT path, count(*) AS groups, sum(agreeing)::BIGINT AS devices
             FROM ({rows}) GROUP BY path"""
 
-    def chosen(self, rows: str) -> str:
-        """Takes and returns something to select from, which has a `doc_id`. `rejects` is chosen."""
+    def filter_devices(self, rows: str) -> str:
+        """Limits a table or subquery to the chosen devices. `rejects` is filtered already."""
         devices = "_history.latest_devices"
         return f"(FROM {rows} SEMI JOIN {devices} USING (doc_id))" if self.where else rows
 
-    def views(self, wanted: Container[str]) -> str:
-        return script(self._tables(), self._states(), WHEN_USED)
+    def views_sql(self, wanted: Container[str]) -> str:
+        return create_views_sql(self._table_queries(), self._state_queries(), DEFER_BINDING)
 
-    def _tables(self) -> dict[str, str]:
+    def _table_queries(self) -> dict[str, str]:
         runs = self.snapshot.runs[-1:]
-        rejects = self._table("rejects", REJECTS.sql_types, runs)
+        rejects = self._table_query("rejects", REJECTS.sql_types, runs)
         if self.where:
-            # A record that lacks a label may be of a chosen device, so it counts. But it may be of
-            # another owner's, so it is not to be shown.
+            # A record that lacks a label may be of a chosen device, so it is counted. But it may be
+            # of another owner's device, so it must not be shown.
             labels = "map_concat(coalesce(rejects.labels, MAP {}), coalesce(known_labels, MAP {}))"
-            matches = self._matches(labels)
+            matches = self._label_condition(labels)
             rejects = f"""SELECT rejects.*, ({matches}) IS NULL AS lacks_a_label
-                FROM ({rejects}) rejects LEFT JOIN ({self._devices}) USING (doc_id)
+                FROM ({rejects}) rejects LEFT JOIN ({self._all_devices}) USING (doc_id)
                 WHERE ({matches}) IS NOT FALSE"""
         else:
             rejects = f"SELECT *, false AS lacks_a_label FROM ({rejects})"
-        documents = self._table("documents", DOCUMENTS.sql_types, runs)
+        documents = self._table_query("documents", DOCUMENTS.sql_types, runs)
         return {"documents": documents, "rejects": rejects}
 
-    def _states(self) -> Mapping[str, str]:
-        devices, drift = self._devices, state_rows(DRIFT, [self.state])
+    def _state_queries(self) -> Mapping[str, str]:
+        devices, drift = self._all_devices, scan_states(DRIFT, [self.state])
         if self.where:
             self._require_a_match()
-            is_chosen = self._matches("known_labels")
-            devices, drift = f"FROM ({devices}) WHERE {is_chosen}", self.chosen(f"({drift})")
-        problems = state_rows(PROBLEMS, [self.state])
+            devices = f"FROM ({devices}) WHERE {self._label_condition('known_labels')}"
+            drift = self.filter_devices(f"({drift})")
+        problems = scan_states(PROBLEMS, [self.state])
         return {"latest_devices": devices, "latest_drift": drift, "all_problems": problems}
 
     @cached_property
-    def _devices(self) -> str:
-        return state_rows(DEVICES, [self.state])
+    def _all_devices(self) -> str:
+        return scan_states(DEVICES, [self.state])
 
-    def _matches(self, labels: str) -> str:
-        """Returns the condition of `where` on a map. It is NULL if a missing label would decide."""
+    def _label_condition(self, labels: str) -> str:
+        """Returns `where` as SQL on a map of labels. It is NULL if a missing label would decide."""
         return " AND ".join(
             f"{labels}[{literal(name)}] IN {list_literal(values)}"
             for name, values in self.where.items()
         )
 
     def _require_a_match(self) -> None:
-        known = f"FROM ({self._devices}) WHERE presence <> 'gone'"
-        matching = f"{known} AND {self._matches('known_labels')} LIMIT 1"
+        known = f"FROM ({self._all_devices}) WHERE presence <> 'gone'"
+        matching = f"{known} AND {self._label_condition('known_labels')} LIMIT 1"
         if self.db.execute(matching).fetchall():
             return
         found = self.db.execute(
@@ -192,13 +191,16 @@ def ask(
     question: Callable[[DateReader], Result],
     warn: Warn,
 ) -> Result:
-    """Asks about one date; for None, the newest. The history is cut at a damaged older date."""
+    """Calls `question` with a reader of the `wanted` date, or of the newest for None.
+
+    If an older date turns out to be damaged, it starts again with only the dates after that one.
+    """
 
     def answer(snapshot: Snapshot, damage: DamagedDateError | None = None) -> Result:
-        # Nothing can store a history that is cut, so that is not advised.
+        # `refresh` cannot store a history that is cut, so the warning that advises it is dropped.
         reader = DateReader(snapshot, where, (lambda _: None) if damage else warn, damage)
         try:
-            with reader.opened():
+            with reader.open():
                 result = question(reader)
         except DamagedDateError as error:
             if error.run_date >= reader.run_date or snapshot.is_outdated():

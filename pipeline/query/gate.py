@@ -1,4 +1,4 @@
-"""The gate: is a night's report good enough?"""
+"""The gate, `twindiff check`: tests the counts of one date against limits."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from pipeline.support.storage import Location
 
 @dataclass(frozen=True)
 class Limit:
-    """A count, or a percentage of some whole."""
+    """The value of one flag: a count such as `10`, or a percentage such as `0.5%`."""
 
     flag: str
     text: str
@@ -28,7 +28,7 @@ class Limit:
         if not re.fullmatch(r"[0-9]+|[0-9]*\.?[0-9]+ ?%", self.text):
             raise UsageError(f"{self.flag} takes a count such as 10, or a percentage such as 0.5%")
 
-    def of(self, whole: int) -> int:
+    def max_count(self, whole: int) -> int:
         if self.text.endswith("%"):
             return math.floor(Fraction(self.text.removesuffix("%")) * whole / 100)
         return int(self.text)
@@ -41,10 +41,10 @@ class Limits:
     min_documents: int | None
     max_absent: Limit | None
     severity: Severity | None = None
-    """The least that counts for `max_nonconforming`."""
+    """The lowest severity that counts for `max_nonconforming`."""
     max_untargeted: Limit | None = None
     grace: int | None = None
-    """For so many days, a deviation that a moved target opened does not count."""
+    """The number of days for which a deviation does not count if a moved target opened it."""
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,8 @@ class LimitResult:
     text: str
 
 
-_NOTHING_COMPARED = LimitResult("compared", "1", 0, False, "no device was judged")
-"""No flag sets this limit, so it is listed only where it fails."""
-_UNDER_ONLY_DEVIATIONS = (
-    "under --only-deviations a moved target cannot always be seen, so some get no --grace"
-)
-_UNDER_PEERS = "under peers nothing is a rollout, so no device gets --grace"
-
-
 @dataclass(frozen=True)
-class Outcome:
+class GateResult:
     """How a date did against all the limits."""
 
     run_date: date
@@ -81,19 +73,20 @@ class Outcome:
 
 def check(
     report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
-) -> Outcome:
-    """Holds one date to each limit. None is the newest.
+) -> GateResult:
+    """Tests the `wanted` date, or the newest for None, against each limit.
 
-    Only the history knows who is absent, so the gate fails rather than do without a part of it.
+    Only the history knows which devices are absent, so a damaged history is an error here.
     """
 
-    def hold(snapshot: Snapshot) -> Outcome:
-        with DateReader(snapshot.until(wanted), where, warn).opened() as reader:
+    def check_snapshot(snapshot: Snapshot) -> GateResult:
+        with DateReader(snapshot.until(wanted), where, warn).open() as reader:
             if limits.severity == "critical":
                 _require_critical_fields(reader)
-            return Outcome(reader.run_date, reader.standing, list(_results(reader, limits, warn)))
+            results = list(_check_each_limit(reader, limits, warn))
+            return GateResult(reader.run_date, reader.standing, results)
 
-    return read_report(report, hold)
+    return read_report(report, check_snapshot)
 
 
 def _require_critical_fields(reader: DateReader) -> None:
@@ -104,54 +97,57 @@ def _require_critical_fields(reader: DateReader) -> None:
         )
 
 
-def _results(reader: DateReader, limits: Limits, warn: Warn) -> Iterator[LimitResult]:
+def _check_each_limit(reader: DateReader, limits: Limits, warn: Warn) -> Iterator[LimitResult]:
     standing = reader.standing
     known = standing.judged + (standing.not_judged or 0)
-    yield _nonconforming(reader, limits, _grace(reader, limits.grace, warn))
-    yield _rejects(reader, limits.max_rejects)
+    yield _check_nonconforming(reader, limits, _grace_days(reader, limits.grace, warn))
+    yield _check_rejects(reader, limits.max_rejects)
     if limits.min_documents is not None:
-        yield _at_least(limits.min_documents, standing)
+        yield _check_min_documents(limits.min_documents, standing)
     if limits.max_absent is not None:
-        yield _absent(reader, limits.max_absent, known)
+        yield _check_absent(reader, limits.max_absent, known)
     if limit := limits.max_untargeted:
-        yield _at_most(limit, standing.untargeted, known, "devices had nothing to judge")
+        yield _check_max(limit, standing.untargeted, known, "devices had nothing to judge")
     if not standing.judged:
-        yield _NOTHING_COMPARED
+        # No flag sets this limit, so it is listed only when it fails.
+        yield LimitResult("compared", "1", 0, False, "no device was judged")
 
 
-def _grace(reader: DateReader, days: int | None, warn: Warn) -> int | None:
-    """Returns the days that hold. A majority that has moved may be a fault that has spread."""
+def _grace_days(reader: DateReader, days: int | None, warn: Warn) -> int | None:
+    """Returns the grace period. Peers get none: a majority that moved may be a spreading fault."""
     if days and reader.manifest.peers:
-        warn(_UNDER_PEERS)
+        warn("under peers nothing is a rollout, so no device gets --grace")
         return None
     if days and reader.may_miss_moved_targets(days):
-        warn(_UNDER_ONLY_DEVIATIONS)
+        warn("under --only-deviations a moved target cannot always be seen, so some get no --grace")
     return days
 
 
-def _nonconforming(reader: DateReader, limits: Limits, grace: int | None) -> LimitResult:
-    """Counts the drifting devices, and those not judged that have no limit of their own."""
+def _check_nonconforming(reader: DateReader, limits: Limits, grace: int | None) -> LimitResult:
+    """Counts the drifting devices, plus the devices not judged that no other limit covers."""
     standing, severity = reader.standing, limits.severity
-    drifting, in_grace = _drifting(reader, severity, grace)
-    kinds = [] if limits.max_absent else ["silent", "absent"]
-    kinds += [] if limits.max_untargeted else ["untargeted"]
-    not_judged = sum(getattr(standing, kind) for kind in kinds)
+    drifting, in_grace = _count_drifting(reader, severity, grace)
+    presences = [] if limits.max_absent else ["silent", "absent"]
+    presences += [] if limits.max_untargeted else ["untargeted"]
+    not_judged = sum(getattr(standing, presence) for presence in presences)
     or_worse = "" if severity == SEVERITIES[-1] else " or worse"
     parts = [f"{drifting:,} " + (f"with {severity} drift{or_worse}" if severity else "drifting")]
     if not_judged:
-        parts.append(f"{not_judged:,} not judged ({standing.reasons(*kinds)})")
+        parts.append(f"{not_judged:,} not judged ({standing.reasons(*presences)})")
     count, whole = drifting + not_judged, standing.judged + not_judged
-    result = _at_most(limits.max_nonconforming, count, whole, "devices do not conform")
+    result = _check_max(limits.max_nonconforming, count, whole, "devices do not conform")
     detail = f": {' and '.join(parts)}" if count else ""
     detail += f"; {in_grace:,} more within the grace period" if in_grace else ""
     return replace(result, text=result.text + detail)
 
 
-def _drifting(reader: DateReader, severity: Severity | None, grace: int | None) -> tuple[int, int]:
+def _count_drifting(
+    reader: DateReader, severity: Severity | None, grace: int | None
+) -> tuple[int, int]:
     """Returns how many drifting devices count, and how many have grace for all their drift."""
     if not (severity or grace):
         return reader.standing.drifting, 0
-    (row,) = reader.rows(
+    (row,) = reader.fetch_rows(
         """SELECT
             count(*) FILTER (worst >= severity_rank($severity)) AS counted,
             count(*) FILTER (worst IS NULL) AS in_grace
@@ -169,30 +165,29 @@ def _drifting(reader: DateReader, severity: Severity | None, grace: int | None) 
     return row["counted"], row["in_grace"]
 
 
-def _rejects(reader: DateReader, limit: Limit) -> LimitResult:
+def _check_rejects(reader: DateReader, limit: Limit) -> LimitResult:
     ((rejects,),) = reader.db.execute("SELECT count(*) FROM rejects").fetchall()
-    # A device may have several records, and which are whose is not kept. So each gets its share.
+    # The report does not say how many records each device sent, so assume that all sent as many.
     fleet = reader.manifest.counts
     good_records = (fleet.records - fleet.rejects) * reader.standing.documents // fleet.documents
-    return _at_most(limit, rejects, good_records + rejects, "records were rejected")
+    return _check_max(limit, rejects, good_records + rejects, "records were rejected")
 
 
-def _at_least(least: int, standing: Standing) -> LimitResult:
+def _check_min_documents(minimum: int, standing: Standing) -> LimitResult:
     seen = standing.seen
-    besides = f" beside {standing.silent:,} silent" if standing.silent else ""
-    by = f", {least - seen:,} too few" if seen < least else ""
-    return LimitResult(
-        "--min-documents", str(least), seen, seen >= least, f"{seen:,} documents{besides}{by}"
-    )
+    silent = f" beside {standing.silent:,} silent" if standing.silent else ""
+    shortfall = f", {minimum - seen:,} too few" if seen < minimum else ""
+    text = f"{seen:,} documents{silent}{shortfall}"
+    return LimitResult("--min-documents", str(minimum), seen, seen >= minimum, text)
 
 
-def _absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
-    """Two more kinds of device that used to report count here.
+def _check_absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
+    """Counts the silent and absent devices, and two more kinds that used to report.
 
-    One is rejected: where each sends many records, all could be stale within `--max-rejects 1%`.
-    The other was in the previous run, but so long ago that `sightings` has let it go.
+    Rejected: where each device sends many records, all could be stale within `--max-rejects 1%`.
+    Gone: it was in the previous run, but so long ago that `sightings` has dropped it.
     """
-    (more,) = reader.rows(
+    (more,) = reader.fetch_rows(
         """SELECT
             count(*) FILTER (presence = 'rejected') AS rejected,
             count(*) FILTER (
@@ -205,16 +200,16 @@ def _absent(reader: DateReader, limit: Limit, known: int) -> LimitResult:
     )
     missed, gone = replace(reader.standing, rejected=more["rejected"]), more["gone"]
     count = missed.silent + missed.absent + missed.rejected + gone
-    result = _at_most(limit, count, known + gone, "devices were missed")
+    result = _check_max(limit, count, known + gone, "devices were missed")
     parts = [missed.reasons("silent", "absent", "rejected"), gone and f"{gone:,} long absent"]
     detail = f": {', '.join(filter(None, parts))}" if count else ""
     return replace(result, text=result.text + detail)
 
 
-def _at_most(limit: Limit, count: int, whole: int, what: str) -> LimitResult:
-    excess = count - limit.of(whole)
-    by = f", {excess:,} more than the {limit.of(whole):,} allowed" if excess > 0 else ""
-    is_fine_grained = 0 < min(count, whole - count) < whole / 10_000
-    share = percent(count, whole) if is_fine_grained or not whole else f"{count / whole:.2%}"
-    found = f"{count:,} of {whole:,} {what} ({share}){by}"
-    return LimitResult(limit.flag, limit.text, count, excess <= 0, found)
+def _check_max(limit: Limit, count: int, whole: int, what: str) -> LimitResult:
+    excess = count - limit.max_count(whole)
+    over = f", {excess:,} more than the {limit.max_count(whole):,} allowed" if excess > 0 else ""
+    needs_more_digits = 0 < min(count, whole - count) < whole / 10_000  # Nearly 0% or 100%.
+    share = percent(count, whole) if needs_more_digits or not whole else f"{count / whole:.2%}"
+    text = f"{count:,} of {whole:,} {what} ({share}){over}"
+    return LimitResult(limit.flag, limit.text, count, excess <= 0, text)

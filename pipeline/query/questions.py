@@ -1,4 +1,4 @@
-"""What an owner asks about one date: how the fleet stands, its problems, and one device."""
+"""The queries behind `summary`, `problems`, `show` and the page, each about one date."""
 
 from dataclasses import dataclass, fields
 from datetime import date
@@ -6,7 +6,7 @@ from datetime import date
 from pipeline.history.standing import Standing
 from pipeline.history.tables import DAYS_TO_RETURN, DRIFT, EPISODES
 from pipeline.history.titles import SOURCE, source_of
-from pipeline.query.connection import Table
+from pipeline.query.connection import QueryResult
 from pipeline.query.date_reader import DateReader, Row, Where
 from pipeline.query.views import last_of_each_month
 from pipeline.report.format import DAYS_OF_NOTICE
@@ -14,8 +14,7 @@ from pipeline.support.errors import UsageError
 from pipeline.support.formatting import counted
 from pipeline.support.sql import literal
 
-_PROBLEM = "problem_id, opened_by AS cause"
-_LEAF = (
+_LEAF_COLUMNS = (
     "path, status, target_type, target_value, observed_type, observed_value,"
     " delta, allowed, unit, expected, severity,"
     " target_source, peers, agreeing, last_agreed"
@@ -23,11 +22,13 @@ _LEAF = (
 
 
 @dataclass(frozen=True)
-class Waiver:
+class WaiverUse:
+    """A waiver, with how many leaves and devices it covers on a date."""
+
     reason: str
     until: date | None
     place: str
-    """Where it stands in the rules, as `overrides[2].waivers[0]`."""
+    """The waiver's origin in the rules, as `overrides[2].waivers[0]`. The JSON has this name."""
     ends_soon: bool
     leaves: int = 0
     devices: int = 0
@@ -50,43 +51,43 @@ class Digest(Standing):
     # These count devices.
     missed_with_drift: int
     awaiting_rollouts: int
-    """Those that were compared, and whose deviations are all in rollouts."""
+    """Compared devices whose deviations are all in rollouts."""
 
     # These count leaves.
     new: int
     persisting: int
     fixed: int
     fixed_by_target: int
-    """Of the fixed, those where the target moved to meet the device."""
+    """Fixed leaves whose target moved to meet the device."""
     excused: int
     unknown: int
     waived: int
 
     rejects: int
-    """Records. Under `where`, those that may be of the chosen devices."""
+    """Rejected records. Under `where`, only those that may be of a chosen device."""
     rejects_without_label: int
-    """Of those, the ones that may as well be of other devices."""
+    """The `rejects` that lack a label of `where`, and so may be of any device."""
     moved_paths: list[str]
-    """Where most of a group of peers has moved at once. Those of the most devices come first."""
+    """The paths at which most of a group of peers changed at once, most devices first."""
     open_problems: int
     new_problems: int
     reopened_problems: int
     closed_problems: int
     problems: list[Row]
-    waivers: list[Waiver]
-    """Those that end soon."""
+    waivers: list[WaiverUse]
+    """Only the waivers that end soon."""
     warnings: list[str]
 
 
 def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
-    """It has the `top` problems. Their `paths` may be many, and are left out unless asked for."""
-    totals = reader.overview()
-    (counts,) = reader.rows(
+    """Returns the digest with the `top` problems. Their `paths` may be many, so are optional."""
+    totals, documents = reader.load_overview(), reader.filter_devices("documents")
+    (counts,) = reader.fetch_rows(
         f"""FROM (
             SELECT count(*) AS rejects, count(*) FILTER (lacks_a_label) AS rejects_without_label
             FROM rejects
         ),
-        (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {reader.chosen("documents")}),
+        (SELECT coalesce(sum(waived), 0)::BIGINT AS waived FROM {documents}),
         (SELECT
             count(*) FILTER (devices > 0) AS open_problems,
             count(*) FILTER (devices > 0 AND state = 'opened') AS new_problems,
@@ -94,13 +95,13 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
             count(*) FILTER (devices = 0) AS closed_problems
         FROM problems)"""
     )
-    problems = reader.rows(
+    problems = reader.fetch_rows(
         f"""SELECT problems.* {"" if with_paths else "EXCLUDE (paths)"}, title_parts
         FROM problems JOIN (FROM _history.all_problems WHERE urgency <= $top) USING (urgency)
         WHERE problems.urgency <= $top ORDER BY urgency""",
         top=top,
     )
-    moves = reader.rows(f"{reader.moves()} ORDER BY devices DESC, path")
+    moves = reader.fetch_rows(f"{reader.moved_paths_sql()} ORDER BY devices DESC, path")
     stored = {field.name: totals[field.name] for field in fields(Digest) if field.name in totals}
     stored["only_deviations"] = reader.may_miss_moved_targets(days=1)
     return Digest(
@@ -109,7 +110,7 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
         damaged_date=reader.damaged_date,
         numbered_ids=bool(reader.manifest.numbered_ids),
         problems=problems,
-        waivers=[waiver for waiver in waivers_of(reader) if waiver.ends_soon],
+        waivers=[waiver for waiver in list_waivers(reader) if waiver.ends_soon],
         warnings=_warnings(reader),
         moved_paths=[row["path"] for row in moves],
     )
@@ -122,17 +123,17 @@ def digest_for_programs(reader: DateReader, top: int) -> Digest:
     return digest
 
 
-def waivers_of(reader: DateReader) -> list[Waiver]:
-    """Returns those that excuse a leaf and, unless under `where`, those that end soon.
+def list_waivers(reader: DateReader) -> list[WaiverUse]:
+    """Returns the waivers that cover a leaf and, without `where`, also unused ones that end soon.
 
-    Those that end soon come first, and then those of the most devices.
+    Waivers that end soon come first, and then those with the most devices.
     """
     if not (in_rules := reader.manifest.waivers()):
         return []
     counts = {
-        (row.pop("place"), row.pop("reason")): row
-        for row in reader.rows(
-            """SELECT waiver_place AS place, waiver AS reason,
+        (row.pop("origin"), row.pop("reason")): row
+        for row in reader.fetch_rows(
+            """SELECT waiver_place AS origin, waiver AS reason,
                 count(*) AS leaves, count(DISTINCT doc_id) AS devices
             FROM (FROM _history.latest_drift WHERE waiver IS NOT NULL)
             SEMI JOIN (FROM _history.latest_devices WHERE presence = 'compared') USING (doc_id)
@@ -140,13 +141,13 @@ def waivers_of(reader: DateReader) -> list[Waiver]:
         )
     }
     waivers = []
-    for place, terms, _ in in_rules:
-        days_left = ((terms.until or date.max) - reader.run_date).days
+    for origin, waiver, _ in in_rules:
+        days_left = ((waiver.until or date.max) - reader.run_date).days
         ends_soon = days_left <= DAYS_OF_NOTICE
         # On a date from before `waiver_place`, the waivers with one reason share their count.
-        found = counts.get((place, terms.reason)) or counts.get((None, terms.reason))
+        found = counts.get((origin, waiver.reason)) or counts.get((None, waiver.reason))
         if days_left >= 0 and (found or (ends_soon and not reader.where)):
-            waivers.append(Waiver(terms.reason, terms.until, place, ends_soon, **found or {}))
+            waivers.append(WaiverUse(waiver.reason, waiver.until, origin, ends_soon, **found or {}))
     return sorted(
         waivers,
         key=lambda one: (not one.ends_soon, -one.devices, one.until or date.max, one.reason),
@@ -154,66 +155,68 @@ def waivers_of(reader: DateReader) -> list[Waiver]:
 
 
 def _warnings(reader: DateReader) -> list[str]:
-    """A run's warnings may name any device, so `where` shows only that there are some."""
+    """Returns the run's warnings. They may name any device, so under `where` only their count."""
     if not ((warnings := reader.manifest.warnings) and reader.where):
         return warnings
     count = counted(len(warnings), "warning")
     return [f"the run gave {count} about the whole fleet, shown only without --where"]
 
 
-def closed_problems(reader: DateReader, most: int, most_ids: int) -> list[Row]:
-    """Returns those that lost their last device in the past week, the latest first.
+def list_closed_problems(reader: DateReader, limit: int, max_ids: int) -> list[Row]:
+    """Returns the problems that lost their last device in the past week, the latest first.
 
     Each has the date on which it `closed`, and its title and the `ids` of its devices on that date.
     """
     found: dict[str, Row] = {}
     for step in reversed(reader.steps):
-        if (reader.run_date - step.run_date).days >= DAYS_TO_RETURN or len(found) >= most:
+        if (reader.run_date - step.run_date).days >= DAYS_TO_RETURN or len(found) >= limit:
             break
-        closed = reader.rows(
+        closed = reader.fetch_rows(
             f"""SELECT problem_id, title_parts, $day AS closed, recovered
-            FROM ({reader.problems_on(step)}) WHERE devices = 0
+            FROM ({reader.problems_sql(step)}) WHERE devices = 0
                 AND problem_id NOT IN (SELECT problem_id FROM problems WHERE devices > 0)
                 AND problem_id NOT IN (SELECT unnest($found::VARCHAR[]))
-            ORDER BY urgency LIMIT {most - len(found)}""",
+            ORDER BY urgency LIMIT {limit - len(found)}""",
             day=step.run_date,
             found=list(found),
         )
         if not closed:
             continue
         found |= {row["problem_id"]: row for row in closed}
-        last_devices = f"""SELECT problem_id, min(doc_id, {most_ids}) AS ids FROM (
+        last_devices = f"""SELECT problem_id, min(doc_id, {max_ids}) AS ids FROM (
             SELECT DISTINCT previous_problem_id AS problem_id, doc_id
-            FROM {reader.chosen(f"({reader.state_rows(DRIFT, [step])})")}
+            FROM {reader.filter_devices(f"({reader.scan_states(DRIFT, [step])})")}
             WHERE ending IS NOT NULL AND previous_problem_id IN (SELECT unnest($ids))
         ) GROUP BY ALL"""
-        for row in reader.rows(last_devices, ids=[row["problem_id"] for row in closed]):
+        for row in reader.fetch_rows(last_devices, ids=[row["problem_id"] for row in closed]):
             found[row["problem_id"]] |= row
     return list(found.values())
 
 
-def problems_of(reader: DateReader, columns: str) -> Table:
-    reader.overview()
-    return reader.table(f"SELECT {columns} FROM problems ORDER BY urgency")
+def problems_of(reader: DateReader, columns: str) -> QueryResult:
+    reader.load_overview()
+    return reader.materialize(f"SELECT {columns} FROM problems ORDER BY urgency")
 
 
 def require_problem(reader: DateReader, *problem_ids: str) -> None:
-    """A problem that has closed within the last week is still known."""
+    """Raises unless each id is of a problem that is open, or closed within the last week."""
     query = "SELECT problem_id FROM _history.all_problems WHERE problem_id IN (SELECT unnest($ids))"
-    known = {row["problem_id"] for row in reader.rows(query, ids=list(problem_ids))}
-    for problem_id in (one for one in problem_ids if one not in known):
+    known = {row["problem_id"] for row in reader.fetch_rows(query, ids=list(problem_ids))}
+    if unknown := [one for one in problem_ids if one not in known]:
         raise UsageError(
-            f"no problem has the id {problem_id} on {reader.run_date};"
+            f"no problem has the id {unknown[0]} on {reader.run_date};"
             " for one that closed long before, give its --run-date"
         )
 
 
-def deviations_of(reader: DateReader, columns: str, problem_id: str, *, with_source: bool) -> Table:
+def deviations_of(
+    reader: DateReader, columns: str, problem_id: str, *, with_source: bool
+) -> QueryResult:
     require_problem(reader, problem_id)
     rows = f"FROM open_drift WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
     if not with_source:
-        return reader.table(f"SELECT {columns} {rows}")
-    names, found = reader.table(f"SELECT {columns}, struct_pack({', '.join(SOURCE)}) {rows}")
+        return reader.materialize(f"SELECT {columns} {rows}")
+    names, found = reader.materialize(f"SELECT {columns}, struct_pack({', '.join(SOURCE)}) {rows}")
     return [*names[:-1], "source"], (
         (*row, source_of(leaf, reader.run_date)) for *row, leaf in found
     )
@@ -228,24 +231,24 @@ class Device:
     history_start: date
     damaged_date: date | None
     presence: str
-    """On that date, as in `sightings`."""
+    """The device's presence on `run_date`, as in `sightings`."""
     labels: dict[str, str]
     last_seen: date | None
     deviations: list[Row]
-    """Those that it had when last seen, each `since` some date."""
+    """The deviations that the device had when it was last seen."""
     waived: list[Row]
     episodes: list[Row]
-    """Those that have closed, the latest first."""
+    """Only the closed episodes, the latest first."""
     rejects: list[Row]
 
 
 def device_of(reader: DateReader, doc_id: str) -> Device:
     def rows(columns: str, source: str, condition: str = "true", order: str = "ALL") -> list[Row]:
         query = f"SELECT {columns} FROM {source} WHERE doc_id = $id AND {condition}"
-        return reader.rows(f"{query} ORDER BY {order}", id=doc_id)
+        return reader.fetch_rows(f"{query} ORDER BY {order}", id=doc_id)
 
     def leaves(columns: str, condition: str) -> list[Row]:
-        found = rows(f"{_LEAF}, {columns}", "_history.latest_drift", condition)
+        found = rows(f"{_LEAF_COLUMNS}, {columns}", "_history.latest_drift", condition)
         return [leaf | {"source": source_of(leaf, reader.run_date)} for leaf in found]
 
     start, pruned = reader.totals["history_start"], reader.history.pruned
@@ -254,17 +257,18 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
         raise UsageError(f"no date from {start} on has a device with the id {doc_id}")
     episodes = rows(
         "path, since AS opened, closed, runs, may_be_older, problem_id",
-        f"({reader.state_rows(EPISODES, last_of_each_month(reader.steps))})",
+        f"({reader.scan_states(EPISODES, last_of_each_month(reader.steps))})",
         f"closed > '{pruned.run_date if pruned else date.min}'",
         "closed DESC, path",
     )
+    history_columns = "since, runs, may_be_older, problem_id, opened_by AS cause, last_deviated"
     return Device(
         doc_id=doc_id,
         run_date=reader.run_date,
         history_start=start,
         damaged_date=reader.damaged_date,
         **found[0],
-        deviations=leaves(f"since, runs, may_be_older, {_PROBLEM}, last_deviated", "deviates"),
+        deviations=leaves(history_columns, "deviates"),
         waived=leaves("waiver", "waiver IS NOT NULL"),
         episodes=episodes,
         rejects=rows("source, record, reason, message", "rejects"),

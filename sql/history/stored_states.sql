@@ -1,5 +1,5 @@
 -- One row is a state that the history needs, for a DuckDB that finds the files by a glob.
--- A date's state names its run, and follows that of the date before. `folder` is NULL if there is none.
+-- A date's state names its run and the previous date's state. `folder` is NULL if it is not stored.
 WITH RECURSIVE stored AS MATERIALIZED (
     SELECT
         parse_filename(parse_dirpath(filename)) AS folder,
@@ -23,17 +23,17 @@ dates AS MATERIALIZED (
     SELECT
         run_date,
         run_id,
-        is_in_line,
-        if(is_in_line, coalesce(lag(run_date) OVER in_line, (SELECT run_date FROM pruned)), NULL) AS previous_date,
+        is_chained,
+        if(is_chained, coalesce(lag(run_date) OVER chained, (SELECT run_date FROM pruned)), NULL) AS previous_date,
         run_date = max(run_date) OVER () AS is_latest,
-        is_in_line AND arg_max(is_in_line, run_date) OVER () AND run_date = max(run_date) OVER by_month AS is_monthly
+        is_chained AND arg_max(is_chained, run_date) OVER () AND run_date = max(run_date) OVER by_month AS is_monthly
     FROM (
-        SELECT *, run_date > ALL (SELECT run_date FROM pruned) AND numbered_ids IS NOT TRUE AS is_in_line
+        SELECT *, run_date > ALL (SELECT run_date FROM pruned) AND numbered_ids IS NOT TRUE AS is_chained
         FROM manifests
     )
     WINDOW
-        in_line AS (PARTITION BY is_in_line ORDER BY run_date),
-        by_month AS (PARTITION BY is_in_line, date_trunc('month', run_date))
+        chained AS (PARTITION BY is_chained ORDER BY run_date),
+        by_month AS (PARTITION BY is_chained, date_trunc('month', run_date))
 ),
 
 steps AS MATERIALIZED (

@@ -3,7 +3,7 @@ const page = document.getElementById("packs").dataset;
 const OPEN = ["new", "persisting", "unseen"];
 const SEVERITY_RANK = { critical: 2, major: 1, minor: 0 };
 
-// What can be chosen, each value with its words. Any other kind's values are shown as they are.
+// The values that can be filtered on, with their captions. Other values are shown as they are.
 const WORDS = {
   state: {
     new: "new", persisting: "still open", unseen: "not seen", gone: "long absent",
@@ -17,10 +17,10 @@ const WORDS = {
   presence: { silent: "silent", rejected: "rejected", absent: "absent", untargeted: "untargeted" },
 };
 
-// Free text is found whatever its case, width or joiners.
+// Normalises text for the search, which ignores case, character width and joiners.
 const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\p{Cf}/gu, "");
 
-// Takes rows, or groups of them.
+// Counts the rows in a list of rows, or of groups of rows.
 const sumOf = (items) => items.reduce((sum, item) => sum + (item.rows ?? 1), 0);
 
 async function unpack(text) {
@@ -31,7 +31,7 @@ async function unpack(text) {
 async function load() {
   const packed = await unpack(page.rows);
   const columns = packed.devices ?? (await unpack(page.devices));
-  // A label goes by its text, `site=Oslo`.
+  // A label's key is its text, as `site=Oslo`.
   const labels = new Map();
   const textsByLabel = columns.labels.map(([name, { values }]) =>
     values.map((value) => value !== null && labels.set(`${name}=${value}`, { name, value }) && `${name}=${value}`),
@@ -54,7 +54,7 @@ async function load() {
       unit, reason, since, cause, source, wanted, observed, delta, allowed,
     });
   });
-  // If not all rows fit, `groups` say how many there are. Of very many, the smallest are left out.
+  // If not all rows fit, `groups` has their counts. If the groups do not fit either, the smallest are left out.
   const totals = page.totals ? await unpack(page.totals) : undefined;
   const groups = totals?.groups.map((group) => ({ ...groupOf(group), rows: group.at(-1) }));
   rows.sort(

@@ -1,4 +1,4 @@
-// The box, the pickers and the chips. The filter lives in the address, so that Back, Forward and
+// The search box, the pickers and the chips. The filter lives in the URL, so that Back, Forward and
 // links all go through `follow`.
 const [box, chips, results] = ["words", "chips", "results"].map((id) => document.getElementById(id));
 const KINDS = ["device", "label", "path", "problem", "waiver", ...Object.keys(WORDS)];
@@ -8,14 +8,14 @@ const LONGEST_NAME = 20; // In words.
 let picked = [];
 let cameFrom = null;
 
-// Finds what some text names, as typed or else in another case. Nothing is found by two names.
+// Returns a function that finds the term for a text: as typed, or else in another case if only one fits.
 function lookUp(entries) {
   const [exact, byFolded] = [new Map(entries), new Map()];
   for (const [text, term] of entries) byFolded.set(folded(text), byFolded.has(folded(text)) ? null : term);
   return (text) => exact.get(text) ?? byFolded.get(folded(text));
 }
 
-// A label's value of several words stands for its label, or `New York` would be a state and a word.
+// Returns the term that a text names. A value of several words names its label, or `New York` would be the state `new` and a word.
 function termFor(text, data) {
   data.named ??= lookUp([
     ...[...data.labels].filter(([, { value }]) => SEPARATOR.test(value)).map(([label, { value }]) => [value, ["label", label]]),
@@ -32,7 +32,7 @@ function termFor(text, data) {
   return null;
 }
 
-// A word that names nothing may still be meant as a path, a label, or one more of a list.
+// Guesses the term for an unknown word, which may be a path, a label, or one more id in a list.
 function guessAt(word, listed, { labels, labelNames }) {
   if (word.startsWith("/")) return ["path", word];
   if (labelNames.some((name) => word.startsWith(`${name}=`))) return ["label", word];
@@ -41,7 +41,7 @@ function guessAt(word, listed, { labels, labelNames }) {
   return listed.ids > (listed.hasCommas ? 0 : 1) ? ["device", word] : null;
 }
 
-// An id is looked up as it stands. Else the longest runs of words that name something become terms,
+// Parses the search box. Unless it holds one id, the longest runs of words that name something become terms,
 // as in `site=São Paulo /firmware`, and the other words are free text.
 function filterInForce(data) {
   const [kind, id] = (box.value && (termFor(box.value, data) ?? termFor(box.value.trim(), data))) || [];
@@ -100,7 +100,7 @@ function follow() {
   return show();
 }
 
-// Each choice is counted among the rows that the rest of the filter leaves.
+// Lists a picker's choices, each counted among the rows that match the rest of the filter.
 async function fillPicker(picker) {
   const data = await loaded;
   const inForce = filterInForce(data);
@@ -157,7 +157,7 @@ addEventListener("keydown", (event) => {
   picker.open = false;
   picker.firstElementChild.focus();
 });
-// What gets the focus is scrolled to below the bar, whose height changes with its chips.
+// Tells the CSS the search bar's height, which changes with its chips, so that a focused element scrolls clear of it.
 new ResizeObserver(([{ target }]) => document.documentElement.style.setProperty("--bar", `${target.offsetHeight}px`)).observe(box.parentElement);
 for (const details of document.querySelectorAll(".problem")) {
   details.addEventListener("toggle", async () => details.append(...aboutOneProblem(details.dataset.id, await loaded)), { once: true });

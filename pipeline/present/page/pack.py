@@ -1,8 +1,8 @@
 """Packs the devices and their deviations into the page, for its script to search.
 
 Each pack is JSON by columns, gzipped, in base64. Text goes in as it is, so that it can be searched
-and copied, and the script spells out what cannot be seen. Where the rows do not fit, each path of
-each problem keeps its worst ones, and the page is told how many there are in all.
+and copied, and the script escapes invisible characters. If not all rows fit, each path of each
+problem keeps its worst rows, and the page is told the total.
 """
 
 import base64
@@ -12,25 +12,29 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from pipeline.history.titles import source_of
-from pipeline.present.sentences import sentence_of
+from pipeline.present.sentences import problem_title
 from pipeline.query.date_reader import DateReader
-from pipeline.query.questions import closed_problems
+from pipeline.query.questions import list_closed_problems
 from pipeline.support.formatting import excerpts, rounded, typed_sides
 
-_MOST_ROWS = 400_000
+_MAX_ROWS = 400_000
 _LIKELY_TO_FIT = 150_000
-"""Up to so many rows are first tried whole, which spares ranking them."""
-_SAMPLE = 6000
-_MOST_LABELS = 20
-_MOST_GROUPS = 50_000
-_MOST_CLOSED, _MOST_IDS = 2000, 2000
-
-Item = TypeVar("Item")
+"""Up to this many rows, packing them all is tried first, which saves ranking them."""
+_SAMPLE_ROWS = 6000
+"""The size of the first trial pack, from which the bytes per row are estimated."""
+_MAX_TRIALS = 4
+_FULL = 0.9
+"""The share of its budget from which a pack is not worth another trial."""
+_MIN_ENDED_ROWS = 100
+"""The rows that a group of ended drift keeps. Further ones come after all open drift."""
+_MAX_LABELS = 20
+_MAX_GROUPS = 50_000
+_MAX_CLOSED_PROBLEMS, _MAX_IDS = 2000, 2000
 
 ENDING = "if(change = 'fixed' AND cause = 'target', 'retargeted', change)"
 """How a deviation ended. The page keeps a target that moved to meet the device apart from a fix."""
@@ -58,37 +62,39 @@ SELECT doc_id, is_open, problem_id, path, status, severity, unit,
     target_source, peers, agreeing, last_agreed
 FROM found
 """
-_GROUP = "problem_id, state, path, status, severity, waiver_place"
-"""Rows are counted by all that a filter can ask of them. `data.js` takes it in this order."""
-_GROUPS = f"""
+_GROUP_COLUMNS = "problem_id, state, path, status, severity, waiver_place"
+"""The columns that the page can filter rows on. `data.js` expects this order."""
+_CREATE_GROUPS = f"""
 CREATE TEMP TABLE page_groups AS
-SELECT *, row_number() OVER (PARTITION BY problem_id ORDER BY size DESC, path, state, status) AS nth
+SELECT *, row_number() OVER (PARTITION BY problem_id ORDER BY size DESC, path, state, status)
+    AS group_rank
 FROM (
-    SELECT hash({_GROUP}) AS row_group, {_GROUP}, count(*) AS size,
-        state = 'gone' OR NOT is_open AS is_spare
+    SELECT hash({_GROUP_COLUMNS}) AS row_group, {_GROUP_COLUMNS}, count(*) AS size,
+        state = 'gone' OR NOT is_open AS is_ended
     FROM ({_ROWS}) GROUP BY ALL
 )"""
-_SPARE_ROWS = 100
-_ORDER = f"ORDER BY is_spare AND turn > {_SPARE_ROWS}, turn, is_spare, nth, problem_id"
-"""The groups take turns. Those of ended drift give only some rows, while open drift has more."""
-_WORST_ROWS = f"""
+_CREATE_WORST_ROWS = f"""
 CREATE TEMP TABLE page_rows AS
-WITH grouped AS NOT MATERIALIZED (SELECT *, hash({_GROUP}) AS row_group FROM ({_ROWS})),
+WITH grouped AS NOT MATERIALIZED (SELECT *, hash({_GROUP_COLUMNS}) AS row_group FROM ({_ROWS})),
 worst AS (
-    SELECT row_group, is_spare, nth,
+    SELECT row_group, is_ended, group_rank,
         min({{size: -coalesce(size, 0), doc_id: doc_id}}, quota) AS rows
     FROM grouped JOIN (
-        SELECT row_group, is_spare, nth, least(size, if(is_spare, $spare_turns, $turns)) AS quota
+        SELECT row_group, is_ended, group_rank,
+            least(size, if(is_ended, $ended_quota, $open_quota)) AS quota
         FROM page_groups
     ) USING (row_group)
     GROUP BY ALL
 ),
 chosen AS (
-    SELECT * EXCLUDE (rows), unnest(rows).doc_id AS doc_id, generate_subscripts(rows, 1) AS turn
+    SELECT * EXCLUDE (rows), unnest(rows).doc_id AS doc_id,
+        generate_subscripts(rows, 1) AS rank_in_group
     FROM worst
 )
-SELECT *, row_number() OVER ({_ORDER}) AS place
+SELECT *, row_number() OVER (ORDER BY is_ended AND rank_in_group > {_MIN_ENDED_ROWS},
+    rank_in_group, is_ended, group_rank, problem_id) AS priority
 FROM grouped JOIN chosen USING (doc_id, row_group)"""
+"""`priority` is round robin: the worst row of each group, then the second worst, and so on."""
 _DEVICES = """(
 SELECT doc_id, presence, if(presence = 'compared', NULL, last_seen::VARCHAR) AS last_seen, labels,
     deviations
@@ -99,111 +105,111 @@ _SOURCE = """if(agreeing IS NULL AND last_agreed IS NULL, {target_source: target
     target_type: target_type, target_value: left(target_value, 100), observed_type: observed_type,
     allowed: allowed > 0
 })"""
-"""What `source_of` needs, and no more, so that rows with one source stay of one kind."""
-_KIND = (
-    f"{_GROUP}, unit, waiver, size IS NOT NULL,"
+"""Only what `source_of` needs, so that rows with the same source can share one entry."""
+_SHARED_COLUMNS = (
+    f"{_GROUP_COLUMNS}, unit, waiver, size IS NOT NULL,"
     f" since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, {_SOURCE}"
 )
-"""What many rows share. `data.js` takes it in this order."""
-_DETAILS = (
+"""The columns that many rows share, packed once as a `kind`. `data.js` expects this order."""
+_DETAIL_COLUMNS = (
     "expected, target_type, target_value, observed_type, observed_value,"
     " if(isfinite(delta), delta, NULL), if(isfinite(allowed), allowed, NULL),"
     " if(allowed IS NULL, round(size, 2), NULL)"
 )
 _NO_DETAILS = ("", "", None, None, None)
-"""Those of a deviation that has ended."""
+"""The details of a deviation that has ended."""
 
 
 class Packs(NamedTuple):
     rows: str = ""
     devices: str = ""
-    """Empty if they do not fit. The rows then bring their own, and those that were not judged."""
+    """Empty if too large. `rows` then holds its own devices, and some that were not judged."""
     closed: str = ""
     """The problems that have closed lately, which a ticket may still name."""
     totals: str = ""
     """The size of each group of rows. Empty if all the rows fit."""
-    rows_packed: int = 0
-    rows_in_all: int = 0
+    packed_rows: int = 0
+    total_rows: int = 0
 
 
-def packs_of(reader: DateReader, room: int) -> Packs:
-    """`room` is the bytes that are left on the page."""
-    closed = _closed(reader, room // 10)
-    reader.db.execute(_GROUPS)
-    sizes = _counts(reader, "FROM page_groups", "size, is_spare")
-    presences = dict(_counts(reader, _DEVICES, "presence"))
-    in_all, fleet = sum(size * groups for size, _, groups in sizes), sum(presences.values())
-    devices = _packed(_devices(reader, _DEVICES)) if fleet <= _MOST_ROWS else ""
-    devices = devices if len(devices) <= room / 2 else ""
-    room -= len(closed) + len(devices)
-    details_of = cache(_details)
+def build_packs(reader: DateReader, budget: int) -> Packs:
+    """Of the `budget` of bytes, closed problems may take a tenth, devices half, rows the rest."""
+    closed = _pack_closed_problems(reader, budget // 10)
+    reader.db.execute(_CREATE_GROUPS)
+    sizes = _count_by(reader, "FROM page_groups", "size, is_ended")
+    presences = dict(_count_by(reader, _DEVICES, "presence"))
+    total_rows, fleet = sum(size * groups for size, _, groups in sizes), sum(presences.values())
+    devices = _pack(_device_columns(reader, _DEVICES)) if fleet <= _MAX_ROWS else ""
+    devices = devices if len(devices) <= budget / 2 else ""
+    budget -= len(closed) + len(devices)
+    format_details = cache(_format_details)
 
-    def pack(some: str, count: int) -> str:
-        listed = _DEVICES if devices else _devices_of(some, count)
-        own_devices = None if devices else _devices(reader, listed)
-        return _packed(
-            _rows(reader, some, listed, details_of)
+    def pack(query: str, count: int) -> str:
+        listed = _DEVICES if devices else _needed_devices_sql(query, count)
+        own_devices = None if devices else _device_columns(reader, listed)
+        return _pack(
+            _row_columns(reader, query, listed, format_details)
             | {"devices": own_devices, "presences": presences}
         )
 
-    if in_all <= _LIKELY_TO_FIT and len(rows := pack(f"({_ROWS})", _MOST_ROWS)) <= room:
+    if total_rows <= _LIKELY_TO_FIT and len(rows := pack(f"({_ROWS})", _MAX_ROWS)) <= budget:
         return Packs(rows, devices, closed)
 
-    # The worst are found once, into a table of this connection, as it takes tries to fit them.
-    open_sizes, spare_sizes = (
-        [size for size, is_spare, groups in sizes if is_spare == which for _ in range(groups)]
+    # The worst rows go into a temporary table, as it takes several trials to see how many fit.
+    open_sizes, ended_sizes = (
+        [size for size, is_ended, groups in sizes if is_ended == which for _ in range(groups)]
         for which in (False, True)
     )
-    spare_turns = max(_turns(spare_sizes, _MOST_ROWS - sum(open_sizes)), _SPARE_ROWS)
-    turns = {"turns": _turns(open_sizes, _MOST_ROWS), "spare_turns": spare_turns}
-    reader.db.execute(_WORST_ROWS, turns)
-    largest = (
-        f"SELECT {_GROUP}, size FROM page_groups ORDER BY size DESC, {_GROUP} LIMIT {_MOST_GROUPS}"
-    )
+    ended_quota = max(_quota_per_group(ended_sizes, _MAX_ROWS - sum(open_sizes)), _MIN_ENDED_ROWS)
+    quotas = {"open_quota": _quota_per_group(open_sizes, _MAX_ROWS), "ended_quota": ended_quota}
+    reader.db.execute(_CREATE_WORST_ROWS, quotas)
+    largest = f"""SELECT {_GROUP_COLUMNS}, size FROM page_groups
+        ORDER BY size DESC, {_GROUP_COLUMNS} LIMIT {_MAX_GROUPS}"""
     groups = reader.db.execute(largest).fetchall()
-    totals = _within(room // 4, groups, lambda some: {"groups": some, "rows": in_all})
-    room, most = room - len(totals), min(in_all, _MOST_ROWS)
+    totals = _pack_what_fits(budget // 4, groups, lambda some: {"groups": some, "rows": total_rows})
+    budget, max_rows = budget - len(totals), min(total_rows, _MAX_ROWS)
 
-    def worst(count: int) -> str:
-        return pack(f"(FROM page_rows WHERE place <= {count})", count)
+    def pack_worst(count: int) -> str:
+        return pack(f"(FROM page_rows WHERE priority <= {count})", count)
 
-    # Two tries that fit tell what one more row takes. One that is too large is scaled down.
-    tries = [(count, len(rows := worst(count))) for count in (_SAMPLE, 4 * _SAMPLE)]
-    while len(tries) < 4 and (count := tries[-1][0]) < most and len(rows) < 0.9 * room:
-        (fewer, smaller), _ = tries[-2:]
-        more = 0.97 * (room - len(rows)) * (count - fewer) / max(len(rows) - smaller, 1)
-        rows = worst(count := min(most, count + int(more) + 1))
-        tries.append((count, len(rows)))
-    count = tries[-1][0]
-    while len(rows) > room and count:
-        rows = worst(count := int(0.95 * min(count, in_all + fleet) * room / len(rows)))
-    return Packs(rows, devices, closed, totals if count < in_all else "", count, in_all)
+    # The last two trials give the bytes per row, and so the next count. A pack that is too large is
+    # scaled down. Both estimates aim a little low, so that the next pack is likely to fit.
+    trials = [(count, len(rows := pack_worst(count))) for count in (_SAMPLE_ROWS, 4 * _SAMPLE_ROWS)]
+    while len(trials) < _MAX_TRIALS and trials[-1][0] < max_rows and len(rows) < _FULL * budget:
+        (last_count, last_size), (count, size) = trials[-2:]
+        more = 0.97 * (budget - size) * (count - last_count) / max(size - last_size, 1)
+        rows = pack_worst(count := min(max_rows, count + int(more) + 1))
+        trials.append((count, len(rows)))
+    count = trials[-1][0]
+    while len(rows) > budget and count:
+        rows = pack_worst(count := int(0.95 * min(count, total_rows + fleet) * budget / len(rows)))
+    return Packs(rows, devices, closed, totals if count < total_rows else "", count, total_rows)
 
 
-def _within(room: int, items: list[Item], content: Callable[[list[Item]], object]) -> str:
+def _pack_what_fits(budget: int, items: list[Any], content: Callable[[list[Any]], object]) -> str:
     """Packs as many of the first items as fit."""
-    while len(packed := _packed(content(items))) > room and items:
-        items = items[: int(0.9 * len(items) * room / len(packed))]
+    while len(packed := _pack(content(items))) > budget and items:
+        items = items[: int(0.9 * len(items) * budget / len(packed))]
     return packed
 
 
-def _closed(reader: DateReader, room: int) -> str:
-    """Where they do not fit, each first gives up some of its devices."""
+def _pack_closed_problems(reader: DateReader, budget: int) -> str:
+    """Packs the closed problems. If they do not fit, ids are dropped first, and then problems."""
     problems = [
-        problem | {"title_parts": list(map(str, sentence_of(problem)))}
-        for problem in closed_problems(reader, _MOST_CLOSED, _MOST_IDS)
+        problem | {"title_parts": list(map(str, problem_title(problem)))}
+        for problem in list_closed_problems(reader, _MAX_CLOSED_PROBLEMS, _MAX_IDS)
     ]
-    for most in (_MOST_IDS, _MOST_IDS // 10, _MOST_IDS // 100):
-        problems = [problem | {"ids": problem["ids"][:most]} for problem in problems]
-        if len(packed := _packed(problems)) <= room:
+    for max_ids in (_MAX_IDS, _MAX_IDS // 10, _MAX_IDS // 100):
+        problems = [problem | {"ids": problem["ids"][:max_ids]} for problem in problems]
+        if len(packed := _pack(problems)) <= budget:
             return packed
-    return _within(room, problems, list)
+    return _pack_what_fits(budget, problems, list)
 
 
-def _turns(sizes: Collection[int], rows: int) -> int:
-    """Returns how many rows each group has to give, at most, for so many in all.
+def _quota_per_group(sizes: Collection[int], rows: int) -> int:
+    """Returns the lowest cap on each group's rows that still gives `rows` rows in all.
 
-    >>> _turns([2, 50, 900], rows=100)
+    >>> _quota_per_group([2, 50, 900], rows=100)
     49
     """
     for done, size in enumerate(sorted(sizes)):
@@ -213,58 +219,54 @@ def _turns(sizes: Collection[int], rows: int) -> int:
     return max(sizes, default=1)
 
 
-def _counts(reader: DateReader, rows: str, columns: str) -> list[Any]:
+def _count_by(reader: DateReader, rows: str, columns: str) -> list[Any]:
     return reader.db.sql(f"SELECT {columns}, count(*) FROM ({rows}) GROUP BY ALL").fetchall()
 
 
-def _devices_of(rows: str, most_unjudged: int) -> str:
-    """Where not all devices fit: those of some rows, and some that were not judged."""
+def _needed_devices_sql(rows: str, max_unjudged: int) -> str:
+    """Returns a query for the devices of some rows, plus some devices that were not judged."""
     unjudged = f"""SELECT doc_id FROM {_DEVICES} WHERE presence <> 'compared'
-        ORDER BY presence = 'gone', deviations DESC, doc_id LIMIT {most_unjudged}"""
+        ORDER BY presence = 'gone', deviations DESC, doc_id LIMIT {max_unjudged}"""
     wanted = f"SELECT doc_id FROM {rows} UNION ({unjudged})"
     return f"(FROM {_DEVICES} SEMI JOIN ({wanted}) USING (doc_id))"
 
 
-def _devices(reader: DateReader, table: str) -> dict[str, Any]:
-    """In the order of their ids."""
+def _device_columns(reader: DateReader, table: str) -> dict[str, Any]:
+    """Returns the devices as columns, in the order of their ids."""
     keys = f"SELECT DISTINCT unnest(map_keys(labels)) AS name FROM {table} ORDER BY name"
-    found = [row["name"] for row in reader.rows(keys)]
-    names = found[:_MOST_LABELS]
+    found = [row["name"] for row in reader.fetch_rows(keys)]
+    names = found[:_MAX_LABELS]
     labels = ", map_extract(labels, ?)[1]" * len(names)
-    rows = reader.db.execute(
-        f"SELECT doc_id, presence, last_seen, deviations{labels} FROM {table} ORDER BY doc_id",
-        names,
-    ).fetchall()
+    query = f"SELECT doc_id, presence, last_seen, deviations{labels} FROM {table} ORDER BY doc_id"
+    rows = reader.db.execute(query, names).fetchall()
     ids, presence, last_seen, deviations, *values = zip(*rows, strict=True) if rows else [()] * 4
     return {
         "id": ids,
         "presence": presence,
         "lastSeen": last_seen,
         "deviations": deviations,
-        "labels": list(zip(names, map(_encoded, values), strict=True)),
+        "labels": list(zip(names, map(_dictionary_encode, values), strict=True)),
         "labelsLeftOut": len(found) - len(names),
     }
 
 
-def _encoded(values: Sequence[str | None]) -> dict[str, object]:
+def _dictionary_encode(values: Sequence[str | None]) -> dict[str, object]:
     numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
-    return {
-        "values": list(numbers),
-        "ofDevice": list(map(numbers.__getitem__, values)),
-    }
+    return {"values": list(numbers), "ofDevice": list(map(numbers.__getitem__, values))}
 
 
-def _rows(
-    reader: DateReader, rows: str, devices: str, details_of: Callable[..., tuple[object, ...]]
+def _row_columns(
+    reader: DateReader, rows: str, devices: str, format_details: Callable[..., tuple[object, ...]]
 ) -> dict[str, Any]:
-    """Rows that are alike stand together, and each `step` leads to the next one's device."""
-    # So many values reach Python faster as JSON than as rows.
+    """Returns the rows as columns, by `kind`. `step` is the device's number, delta-encoded."""
+    # This many values reach Python faster as JSON than as rows.
     found = reader.db.execute(
-        f"""SELECT {_KIND}, to_json(list((number, if(status IS NULL, NULL, ({_DETAILS})))))
+        f"""SELECT {_SHARED_COLUMNS},
+            to_json(list((number, if(status IS NULL, NULL, ({_DETAIL_COLUMNS})))))
         FROM {rows}
         JOIN (SELECT doc_id, row_number() OVER (ORDER BY doc_id) - 1 AS number FROM {devices})
             USING (doc_id)
-        GROUP BY ALL ORDER BY {_KIND}"""
+        GROUP BY ALL ORDER BY {_SHARED_COLUMNS}"""
     ).fetchall()
     kinds: list[list[object]] = []
     kind_of_row: list[int] = []
@@ -275,7 +277,7 @@ def _rows(
         kind_of_row += [len(kinds)] * len(members)
         kinds.append([*kind, source_of(leaf, reader.run_date)])
         numbers += map(itemgetter(0), members)
-        details += (details_of(*values) if values else _NO_DETAILS for _, values in members)
+        details += (format_details(*values) if values else _NO_DETAILS for _, values in members)
     return {
         "step": [after - before for before, after in pairwise(numbers)],
         "kind": kind_of_row,
@@ -284,7 +286,7 @@ def _rows(
     }
 
 
-def _details(
+def _format_details(
     expected: str | None,
     target_type: str | None,
     target: str | None,
@@ -300,5 +302,5 @@ def _details(
     return *typed_sides(*sides, excerpts(expected, None)[0]), *rounded(delta, allowed), size
 
 
-def _packed(columns: object) -> str:
+def _pack(columns: object) -> str:
     return base64.b64encode(gzip.compress(msgspec.json.encode(columns), 4, mtime=0)).decode()

@@ -27,7 +27,7 @@ function figure(number, signDisplay = "auto") {
   return number.toLocaleString("en", { maximumSignificantDigits: 17, signDisplay, notation: isPlain ? "standard" : "scientific" });
 }
 
-// As `spelled` in `figures.py`: what cannot be seen is spelled out, but for what scripts need.
+// Escapes invisible characters as `support/formatting.py` does, except those that Persian and Japanese need.
 function spelled(text, strictly = false) {
   return text.replace(/(?! )[\p{C}\p{Z}]/gu, (char, place) => {
     const isInside = place > 0 && place + 1 < text.length;
@@ -39,7 +39,7 @@ function spelled(text, strictly = false) {
   });
 }
 
-// Each part keeps its own direction, and the parts keep their order.
+// Isolates each part, so that right-to-left text cannot reorder the parts.
 const joined = (parts, mark) => element("span", "data", parts.map((part, n) => [n ? mark : "", element("bdi", "", spelled(part))]));
 const shown = (text) => joined([text], "");
 const shownPath = (path) => joined(path.split("/"), "/");
@@ -104,7 +104,7 @@ function csvCell(value) {
   return `"${isFormula || wouldChange ? "'" : ""}${value.replaceAll('"', '""')}"`;
 }
 
-// A wanted or observed string has quotes, so what looks like a number is one. A spreadsheet keeps 15 digits.
+// Writes a number bare, unless it has more than a spreadsheet's 15 digits. A string has quotes, so never looks like one.
 const csvValue = (text) => (/^-?\d+(\.\d+)?(e[+-]?\d{1,2})?$/i.test(text) && !/\d{16}/.test(text.replace(".", "")) ? text : csvCell(text));
 
 function download(rows, { labels, labelNames }, name) {
@@ -123,7 +123,7 @@ function download(rows, { labels, labelNames }, name) {
   Object.assign(element("a", ""), { href, download: `${name}.csv` }).click();
 }
 
-// The buttons that hand some rows and devices over. They say so if the page has only a part of them.
+// The buttons that copy ids and download rows. They say "only" if the page does not hold all rows.
 function handOver(rows, devices, data, name, isPart) {
   // A device with no row, such as a silent one, gets a line of its own.
   const withRows = new Set(rows.map((row) => row.device));

@@ -1,7 +1,4 @@
-"""Lays out the page's chart of the devices that conform, night by night.
-
-Fills the template with the digest, the worst of each kind and the packs, in bounded space.
-"""
+"""Renders the page: the digest, the top rows of each section, the chart and the packs, in 2 MB."""
 
 import base64
 import hashlib
@@ -21,72 +18,22 @@ from pipeline import __version__
 from pipeline.history.standing import Standing
 from pipeline.history.tables import DEVICES, TOTALS
 from pipeline.present import sentences
-from pipeline.present.page.pack import ENDING, Packs, packs_of
+from pipeline.present.page.pack import ENDING, Packs, build_packs
 from pipeline.query.connection import Warn
 from pipeline.query.date_reader import DateReader, Row, Where, ask
-from pipeline.query.questions import digest_of, waivers_of
+from pipeline.query.questions import digest_of, list_waivers
 from pipeline.support import formatting
 from pipeline.support.errors import UsageError
 from pipeline.support.storage import Location
 
-_DATES = 90
-_DATE_TICKS = 5
-
-
-class Point(NamedTuple):
-    """Its places are percentages of the chart, so that its text keeps its size at any width."""
-
-    x: float
-    y: float
-    """The share of all known devices that conform. Silence lowers it."""
-    y_of_judged: float | None
-    """Their share of the judged. It rises when drifting devices go silent."""
-    run: Row
-
-
-def chart_of(reader: DateReader) -> dict[str, object]:
-    """Dates lie in proportion to time, so that a night with no run shows as a gap."""
-    runs = [run for run in _runs(reader) if run["known"]]
-    first = runs[0]["run_date"]
-    days = (runs[-1]["run_date"] - first).days
-    shortfall = 100 * (1 - min(run["conforming"] / run["known"] for run in runs))
-    step = next(step for step in (0.25, 0.5, 1, 2.5, 5, 10, 20) if 5 * step >= shortfall)
-    steps = min(math.floor(shortfall / step) + 1, round(100 / step))
-
-    def height(percent: float) -> float:
-        return round(100 * (100 - percent) / (steps * step), 1)
-
-    points = []
-    for run in runs:
-        x = round(100 * (run["run_date"] - first).days / days, 1) if days else 50
-        of_judged = height(100 * run["conforming"] / run["judged"]) if run["judged"] else None
-        points.append(Point(x, height(100 * run["conforming"] / run["known"]), of_judged, run))
-    date_ticks = [points[-1]]
-    for point in reversed(points):
-        if date_ticks[-1].x - point.x >= 100 / _DATE_TICKS:
-            date_ticks.append(point)
-    percents = (100 - number * step for number in range(steps + 1))
-    share_ticks = [(height(percent), percent) for percent in percents]
-    return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks}
-
-
-def _runs(reader: DateReader) -> Iterator[Row]:
-    """Yields the totals of each date, with the standing of the chosen devices."""
-    steps, counts = reader.steps[-_DATES:], defaultdict(list)
-    if reader.where:
-        devices = reader.chosen(f"({reader.state_rows(DEVICES, steps)})")
-        query = f"SELECT run_date, presence, conforms, count(*) FROM {devices} GROUP BY ALL"
-        for run_date, presence, conforms, count in reader.db.execute(query).fetchall():
-            counts[run_date].append((presence, conforms, count))
-    for run in reader.rows(f"FROM ({reader.state_rows(TOTALS, steps)}) ORDER BY run_date"):
-        run |= vars(Standing.of(counts[run["run_date"]])) if reader.where else {}
-        yield run | {"known": run["judged"] + run["not_judged"]}
-
-
-MAX_BYTES = 1_950_000
-_MOST_PROBLEMS = 5000
+_MAX_BYTES = 1_950_000
+_MAX_PROBLEMS = 5000
 _WAIVERS_SHOWN = 20
 _SCRIPTS = ("data.js", "parts.js", "results.js", "filter.js")
+_CHART_DATES = 90
+_DATE_TICKS = _PERCENT_TICKS = 5
+_MIN_EXCESS, _MIN_FAILING = 3.5, 5
+"""The thresholds for listing a label's value, as among many values some stand out by chance."""
 
 _NOT_JUDGED = """
 SELECT doc_id, presence, last_seen, deviations
@@ -96,7 +43,7 @@ SELECT path, {ENDING} AS state, count(*) AS devices
 FROM _history.latest_drift JOIN _history.latest_devices USING (doc_id)
 WHERE presence = 'compared' AND change NOT IN ('new', 'persisting') AND deviates IS NOT TRUE
 GROUP BY ALL"""
-_FAILING_LABELS = """
+_FAILING_LABELS = f"""
 WITH devices AS (FROM _history.latest_devices WHERE presence = 'compared'),
 fleet AS (SELECT avg((NOT conforms)::INT) AS rate FROM devices)
 SELECT label, value, count(*) AS devices, count(*) FILTER (NOT conforms) AS failing,
@@ -105,48 +52,59 @@ FROM fleet, (
     SELECT conforms, unnest(map_keys(labels)) AS label, unnest(map_values(labels)) AS value
     FROM devices
 )
-GROUP BY label, value, rate HAVING excess >= 3.5 AND failing >= 5"""
-"""`excess` is by how many standard deviations more of a value's devices fail than of the fleet."""
+GROUP BY label, value, rate HAVING excess >= {_MIN_EXCESS} AND failing >= {_MIN_FAILING}"""
+"""`excess` is a z-score: how far the failure rate of a label's value lies above the fleet's."""
 
 
-class Section(NamedTuple):
+class _Section(NamedTuple):
     rows: Sequence[object]
     total: int
+
+
+class _ChartPoint(NamedTuple):
+    """A date in the chart. Coordinates are percentages, so text keeps its size at any width."""
+
+    x: float
+    y: float
+    """The share of all known devices that conform. Silent devices lower it."""
+    y_of_judged: float | None
+    """The share of the judged devices that conform. It rises when drifting devices go silent."""
+    run: Row
 
 
 def write_page(
     report: Location, wanted: date | None, where: Where, top: int, out: Location, warn: Warn
 ) -> date:
-    """Writes the page of one date; for None, of the newest. Returns the date."""
+    """Writes the page of the `wanted` date, or of the newest for None. Returns the date."""
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder, and has to be a file")
-    run_date, page = ask(report, wanted, where, partial(_page, top=top), warn)
+    run_date, page = ask(report, wanted, where, partial(_render_page, top=top), warn)
     with out.ready_to_write().create() as stream:
         stream.write(page)
     return run_date
 
 
-def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
-    """The overview takes at most half of the page, and the packs get the rest."""
+def _render_page(reader: DateReader, top: int) -> tuple[date, bytes]:
+    """Returns the date and its page. The overview gets at most half, and the packs the rest."""
 
-    def section(query: str, order: str, limit: int = 10) -> Section:
-        rows = reader.rows(
+    def section(query: str, order: str, limit: int = 10) -> _Section:
+        rows = reader.fetch_rows(
             f"SELECT *, count(*) OVER () AS total FROM ({query}) ORDER BY {order} LIMIT {limit}"
         )
-        return Section(rows, rows[0]["total"] if rows else 0)
+        return _Section(rows, rows[0]["total"] if rows else 0)
 
-    digest, folder = digest_of(reader, min(top, _MOST_PROBLEMS)), files(__package__)
+    digest, folder = digest_of(reader, min(top, _MAX_PROBLEMS)), files(__package__)
     script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
-    waivers = waivers_of(reader)
+    waivers = list_waivers(reader)
     content = {
         "digest": digest,
         "not_judged": section(_NOT_JUDGED, "deviations DESC, last_seen DESC, doc_id"),
-        "waivers": Section(waivers[:_WAIVERS_SHOWN], len(waivers)),
-        "moves": section(reader.moves(), "devices DESC, path", 50),
+        "waivers": _Section(waivers[:_WAIVERS_SHOWN], len(waivers)),
+        "moves": section(reader.moved_paths_sql(), "devices DESC, path", 50),
         "ended": section(_ENDED, "devices DESC, path, state"),
         "labels": section(_FAILING_LABELS, "excess DESC, label, value"),
         "rejects": section("FROM rejects WHERE NOT lacks_a_label", "source, record", 20),
-        "chart": chart_of(reader),
+        "chart": _lay_out_chart(reader),
         "run": reader.manifest,
         "damage": reader.damage,
         "report": shlex.quote(str(reader.snapshot.report)),
@@ -156,17 +114,57 @@ def _page(reader: DateReader, top: int) -> tuple[date, bytes]:
         "style": Markup((folder / "page.css").read_text("utf-8")),
         "version": __version__,
     }
-    template = _environment().get_template("page.html", globals=content)
+    template = _jinja_environment().get_template("page.html", globals=content)
 
-    def rendered(packs: Packs) -> bytes:
+    def render(packs: Packs) -> bytes:
         return template.render(packs=packs).encode()
 
-    while (size := len(rendered(Packs(rows_in_all=1)))) > MAX_BYTES / 2 and digest.problems:
+    while (size := len(render(Packs(total_rows=1)))) > _MAX_BYTES / 2 and digest.problems:
         del digest.problems[len(digest.problems) * 3 // 4 :]
-    return reader.run_date, rendered(packs_of(reader, MAX_BYTES - size))
+    return reader.run_date, render(build_packs(reader, _MAX_BYTES - size))
 
 
-def _environment() -> jinja2.Environment:
+def _lay_out_chart(reader: DateReader) -> dict[str, object]:
+    """Lays out the conforming devices by night. A night with no run shows as a gap."""
+    runs = [run for run in _totals_by_date(reader) if run["known"]]
+    first = runs[0]["run_date"]
+    days = (runs[-1]["run_date"] - first).days
+    shortfall = 100 * (1 - min(run["conforming"] / run["known"] for run in runs))
+    step = next(one for one in (0.25, 0.5, 1, 2.5, 5, 10, 20) if _PERCENT_TICKS * one >= shortfall)
+    steps = min(math.floor(shortfall / step) + 1, round(100 / step))
+
+    def height(percent: float) -> float:
+        return round(100 * (100 - percent) / (steps * step), 1)
+
+    points = []
+    for run in runs:
+        x = round(100 * (run["run_date"] - first).days / days, 1) if days else 50
+        of_judged = height(100 * run["conforming"] / run["judged"]) if run["judged"] else None
+        of_known = height(100 * run["conforming"] / run["known"])
+        points.append(_ChartPoint(x, of_known, of_judged, run))
+    date_ticks = [points[-1]]
+    for point in reversed(points):
+        if date_ticks[-1].x - point.x >= 100 / _DATE_TICKS:
+            date_ticks.append(point)
+    percents = (100 - number * step for number in range(steps + 1))
+    share_ticks = [(height(percent), percent) for percent in percents]
+    return {"points": points, "date_ticks": date_ticks, "share_ticks": share_ticks}
+
+
+def _totals_by_date(reader: DateReader) -> Iterator[Row]:
+    """Yields the totals of each date, with the standing of the chosen devices."""
+    steps, counts = reader.steps[-_CHART_DATES:], defaultdict(list)
+    if reader.where:
+        devices = reader.filter_devices(f"({reader.scan_states(DEVICES, steps)})")
+        query = f"SELECT run_date, presence, conforms, count(*) FROM {devices} GROUP BY ALL"
+        for run_date, presence, conforms, count in reader.db.execute(query).fetchall():
+            counts[run_date].append((presence, conforms, count))
+    for run in reader.fetch_rows(f"FROM ({reader.scan_states(TOTALS, steps)}) ORDER BY run_date"):
+        run |= vars(Standing.of(counts[run["run_date"]])) if reader.where else {}
+        yield run | {"known": run["judged"] + run["not_judged"]}
+
+
+def _jinja_environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -180,12 +178,12 @@ def _environment() -> jinja2.Environment:
         "count": "{:,}".format,
         "counted": formatting.counted,
         "percent": formatting.percent,
-        "sentence": sentences.sentence_of,
-        "severity": sentences.severity_of,
-        "news": partial(sentences.news_of, joined="newly affected"),
-        "title": sentences.title,
-        "moves": sentences.moves,
-        "problem_counts": sentences.problem_counts,
+        "sentence": sentences.problem_title,
+        "severity": sentences.describe_severity,
+        "news": partial(sentences.describe_changes, joined="newly affected"),
+        "title": sentences.heading,
+        "moves": sentences.describe_moved_paths,
+        "problem_counts": sentences.describe_problem_counts,
         "device_notes": sentences.device_notes,
         "history_note": sentences.history_note,
     }

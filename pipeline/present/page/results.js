@@ -1,5 +1,5 @@
 // What a filter finds. A filter is some free `text`, and `terms`: pairs such as ["path", "/fw"].
-// Terms match exactly. Those of one kind, or one label, are alternatives, as with --where.
+// Terms match exactly. Terms of one kind, or of one label, are alternatives, as with --where.
 const OF_DEVICES = ["device", "label", "presence"];
 
 const address = (terms, text = "") => `#${new URLSearchParams([...terms, ...(text ? [["q", text]] : [])])}`;
@@ -36,7 +36,7 @@ function matching({ terms, text }, { devices, rows, labels, groups, hasAllGroups
   const inRow = (row, word) => (row.text ??= folded([row.path, row.wanted, row.observed, row.reason, row.source].join("\n"))).includes(word);
   const isAskedFor = (row) => ofRows.every(({ kind, values }) => values.includes(row[kind]));
   const found = rows.filter((row) => isAskedFor(row) && isChosen(row.device) && words.every((word) => inDevice(row.device, word) || inRow(row, word)));
-  // Groups know nothing of devices and values, so under a filter on those only the rows can be counted.
+  // Groups have no devices or values, so a filter on either can count only the rows on the page.
   const byGroups = groups && !ofDevices.length && !words.length;
   const toCount = byGroups ? groups.filter(isAskedFor) : found;
   return {
@@ -127,7 +127,7 @@ function aboutOneDevice(device, { terms }, data) {
   ];
 }
 
-// The heading for an id that is not here, and what can be said of it.
+// The heading and the explanation for an id that is not on the page.
 function unknownDevice(id, { hasAllDevices }) {
   if (!hasAllDevices) return ["Not on this page", ["No device on this page has the id ", shown(id), ". To look in the report: ", command("show", id)]];
   if (page.where) return ["Not among these devices", ["No device with ", shown(page.where), " has the id ", shown(id), ". To look in the whole fleet: ", command("show", id)]];
@@ -149,7 +149,7 @@ function doubts(filter, data) {
   return notes;
 }
 
-// The devices that a filter lists beside its rows: those that were named, or else have no verdict.
+// The devices that a filter lists beside its rows: the ones that it names, or else the ones not judged.
 function listedDevices(filter, found) {
   const areNamed = valuesOf(filter.terms, "device").length;
   if (!filter.terms.every(([kind]) => OF_DEVICES.includes(kind))) return { devices: [], listed: [] };
