@@ -163,10 +163,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     numbered_ids: bool | None = None
     """Whether the records had no ids, in which case the date is compared with no other."""
     rules: msgspec.Raw = msgspec.Raw(b"{}")
-    """The rules may have 10,000 entries, so they stay unparsed until `rule_layers` is called."""
+    """The rules may have 10,000 entries, so they stay unparsed until they are needed."""
     rules_hash: str
     pins: msgspec.Raw = msgspec.Raw(b"{}")
-    """By the origin of each pinned waiver: its values' checksums (`pin_of`), space-separated."""
+    """For the origin of each pinned waiver: the checksums of its values, space-separated."""
     secrets: Secrets = Secrets()
     own_arrays: list[ArrayNames] | None = None
     """The records' own entries of `arrays` that named elements. None if they are not known."""
