@@ -37,7 +37,7 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "Comparison": "job.frames",
     "DryRunSummary": "job.summary",
     "Job": "job.settings",
@@ -53,6 +53,6 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)

@@ -14,22 +14,19 @@ from typer.core import TyperCommand, TyperOption
 
 from pipeline import __version__
 from pipeline.cli import reports, rules, run, summaries
-from pipeline.cli.terminal import Exit, Stopped, say, stopped_by_signals
-from pipeline.support.errors import TwindiffError, UsageError, where_it_arose
+from pipeline.cli.terminal import Exit, Stopped, say, stop_on_signals
+from pipeline.support.errors import TwindiffError, UsageError, locate_error
 from pipeline.support.storage import redact, s3_errors
 from pipeline.support.workers import collect_garbage_seldom
 
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Typer would let the second of two values replace the first, and not say so."""
+        """Refuses an option that is given twice. Typer would silently keep the second value."""
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, uses in Counter(given).items():
-            if (
-                uses > 1
-                and isinstance(option, TyperOption)
-                and not (option.multiple or option.is_flag)
-            ):
+            takes_one = isinstance(option, TyperOption) and not (option.multiple or option.is_flag)
+            if uses > 1 and takes_one:
                 raise UsageError(f"{option.opts[0]} is given twice, and takes one value")
         return super().parse_args(ctx, args)
 
@@ -86,14 +83,14 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with stopped_by_signals(), s3_errors():
+        with stop_on_signals(), s3_errors():
             app(prog_name="twindiff")
     except (Exception, Stopped) as error:
         if os.environ.get("TWINDIFF_DEBUG"):
             raise
         message = str(error)
         if not isinstance(error, TwindiffError | OSError | Stopped):
-            message = f"{where_it_arose(error)}; set TWINDIFF_DEBUG=1 for its message and traceback"
+            message = f"{locate_error(error)}; set TWINDIFF_DEBUG=1 for its message and traceback"
         say(f"error: {redact(message)}")
-        sys.exit(Exit.WRONG if isinstance(error, UsageError) else Exit.RETRY)
+        sys.exit(Exit.USAGE if isinstance(error, UsageError) else Exit.RETRY)
     sys.exit(Exit.DONE)

@@ -10,13 +10,17 @@ import typer
 
 from pipeline.support.errors import UsageError
 
+
+def option(metavar: str, help_: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help_, show_default=False)
+
+
 Report = Annotated[str, typer.Argument(metavar="DIR", help="The report: a folder or a URL.")]
 RulesFiles = Annotated[
-    list[str] | None,
-    typer.Option("--rules", metavar="FILE", help="Rules in JSON, YAML or TOML. Repeatable."),
+    list[str] | None, option("FILE", "Rules in JSON, YAML or TOML. Repeatable.", "--rules")
 ]
 RunDate = Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The date to read.")]
-Chosen = Annotated[
+Where = Annotated[
     list[str] | None,
     typer.Option(
         "--where", metavar="NAME=VALUE", help="Only the devices with this label. Repeatable."
@@ -27,12 +31,6 @@ TableFormat = Annotated[
 ]
 Top = Annotated[int, typer.Option(metavar="N", min=0, max=10**6, help="How many problems to give.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def option(metavar: str, help_: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help_, show_default=False)
-
-
 Labels = Annotated[
     list[str] | None, option("NAME=P", "Keep the value at P as a label. Repeatable.", "--label")
 ]
@@ -59,12 +57,12 @@ def parse_where(given: Sequence[str] | None) -> dict[str, list[str]]:
     return where
 
 
-def parse_labels(given: Sequence[str] | None, right_side: str) -> dict[str, str]:
+def parse_labels(given: Sequence[str] | None, value_metavar: str) -> dict[str, str]:
     labels: dict[str, str] = {}
     for text in given or ():
         name, has_sign, value = text.partition("=")
         if not (name and has_sign):
-            raise UsageError(f"--label takes NAME={right_side}, not {text!r}")
+            raise UsageError(f"--label takes NAME={value_metavar}, not {text!r}")
         if labels.setdefault(name, value) != value:
             raise UsageError(f"--label {name} is given twice")
     return labels

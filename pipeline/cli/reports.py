@@ -1,4 +1,4 @@
-"""The commands that query, gate and keep up a published report."""
+"""The commands that query, gate and maintain a published report."""
 
 import sys
 from datetime import date
@@ -10,14 +10,14 @@ import typer
 
 from pipeline.cli.arguments import (
     AsJson,
-    Chosen,
     Report,
     TableFormat,
+    Where,
     option,
     parse_date_or_latest,
     parse_where,
 )
-from pipeline.cli.terminal import PRINTERS, Exit, say, showing_progress, warn
+from pipeline.cli.terminal import PRINTERS, Exit, say, show_progress, warn
 from pipeline.history.snapshot import Snapshot
 from pipeline.report.format import today
 from pipeline.report.tables import Severity
@@ -52,13 +52,23 @@ def query(
     if file is not None:
         if sql is not None:
             raise UsageError("give either SQL or --file, not both")
-        sql = _sql_in(file)
+        sql = _read_sql(file)
     if sql is None:
         Snapshot.of(location)
         PRINTERS[format_](["view", "meaning"], meanings().items())
         return
     with run_query(location, sql, warn) as (columns, rows):
         PRINTERS[format_](columns, rows)
+
+
+def _read_sql(file: str) -> str:
+    try:
+        content = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8; save it as UTF-8") from None
 
 
 def views(report: Report) -> None:
@@ -98,7 +108,7 @@ def check(
         int | None,
         typer.Option(metavar="DAYS", min=0, help="The time that devices get to follow a target."),
     ] = None,
-    where: Chosen = None,
+    where: Where = None,
     as_json: AsJson = False,
 ) -> None:
     """Hold one date to limits. Exits with 3 if one fails, and 2 if the date has no run.
@@ -108,7 +118,7 @@ def check(
       twindiff check report --max-nonconforming 2% --max-rejects 10 --max-absent 1%
     """
     from pipeline.query.gate import Limit, Limits
-    from pipeline.query.gate import check as hold_to
+    from pipeline.query.gate import check as check_gate
 
     limits = Limits(
         max_nonconforming=Limit("--max-nonconforming", max_nonconforming),
@@ -121,8 +131,8 @@ def check(
         if max_untargeted is None
         else Limit("--max-untargeted", max_untargeted),
     )
-    wanted = today() if run_date is None else parse_date_or_latest(run_date)
-    outcome = hold_to(Location.of(report), wanted, limits, parse_where(where), warn)
+    day = today() if run_date is None else parse_date_or_latest(run_date)
+    outcome = check_gate(Location.of(report), day, limits, parse_where(where), warn)
     if as_json:
         verdict = {"run_date": outcome.run_date, "passed": outcome.passed}
         print(to_json(verdict | vars(outcome.standing) | {"limits": outcome.results}))
@@ -144,7 +154,7 @@ def refresh(report: Report) -> None:
     """
     from pipeline.job.upkeep import refresh_report
 
-    with showing_progress() as progress:
+    with show_progress() as progress:
         dates = refresh_report(Location.of(report), partial(progress, "refreshing"), warn)
     say(f"Stored the history of {counted(len(dates), 'date')}." if dates else "Nothing was behind.")
 
@@ -161,9 +171,9 @@ def prune(
     Example:
       twindiff prune report --keep-days 90
     """
-    from pipeline.job.upkeep import prune as remove_old
+    from pipeline.job.upkeep import prune as prune_report
 
-    pruned = remove_old(Location.of(report), keep_days, warn)
+    pruned = prune_report(Location.of(report), keep_days, warn)
     dates = ", ".join(map(str, pruned.dates)) or "none"
     say(f"Dates removed: {dates}. Dead runs removed: {pruned.dead_runs}.")
 
@@ -178,25 +188,14 @@ def scrub(
     Example:
       twindiff scrub report
     """
-    from pipeline.job.upkeep import scrub as write_masked
+    from pipeline.job.upkeep import scrub as scrub_report
 
     dates = []
 
-    def tell(run_date: date, tables: list[str]) -> None:
+    def print_date(run_date: date, tables: list[str]) -> None:
         dates.append(run_date)
         print(f"{run_date}: {'would mask' if dry_run else 'masked'} secrets in {', '.join(tables)}")
 
-    write_masked(Location.of(report), tell, dry_run=dry_run)
+    scrub_report(Location.of(report), print_date, dry_run=dry_run)
     done = "Would scrub" if dry_run else "Scrubbed"
     print(f"{done} {counted(len(dates), 'date')}." if dates else "No date holds a secret.")
-
-
-def _sql_in(file: str) -> str:
-    try:
-        return (sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()).decode(
-            "utf-8-sig"
-        )
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{file} is not UTF-8; save it as UTF-8") from None

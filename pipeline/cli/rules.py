@@ -6,16 +6,16 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.arguments import (
-    Chosen,
     Report,
     RunDate,
+    Where,
     option,
     parse_date,
     parse_date_or_latest,
     parse_labels,
     parse_where,
 )
-from pipeline.cli.terminal import say, warn, warn_of_all
+from pipeline.cli.terminal import say, warn, warn_all
 from pipeline.read.layout import PresetName
 from pipeline.support.formatting import counted, visible
 from pipeline.support.storage import Location
@@ -31,7 +31,7 @@ def suggest(report: Report, run_date: RunDate = "latest") -> None:
     from pipeline.advise.suggest.draft import suggest as draft_rules
 
     draft = draft_rules(Location.of(report), parse_date_or_latest(run_date))
-    warn_of_all(draft.warnings)
+    warn_all(draft.warnings)
     print(draft.text)
 
 
@@ -48,7 +48,7 @@ def accept(
         str | None, option("FILE", "Write this YAML file, or add to one that accept wrote.")
     ] = None,
     run_date: RunDate = "latest",
-    where: Chosen = None,
+    where: Where = None,
 ) -> None:
     """Print waivers that accept problems as they stand. Any other value will deviate again.
 

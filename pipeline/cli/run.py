@@ -1,9 +1,4 @@
-"""The commands that draft a job, and run it.
-
-The command that compares one pair.
-
-The command that answers pairs over HTTP.
-"""
+"""The commands that compare documents, `run`, `diff` and `serve`, and `init` to draft a job."""
 
 import logging
 import os
@@ -22,10 +17,10 @@ from pipeline.cli.terminal import (
     Stopped,
     print_table,
     say,
-    say_changes,
+    say_dry_run_changes,
     say_summary,
-    showing_progress,
-    warn_of_all,
+    show_progress,
+    warn_all,
 )
 from pipeline.job.settings import RUN_OPTIONS, job_of
 from pipeline.job.summary import DryRunSummary, Summary
@@ -37,9 +32,8 @@ from pipeline.support.storage import Location
 from pipeline.support.workers import become_a_worker, room_for_workers
 from pipeline.syntax.json_text import to_json
 
-_MOST_THREADS = 4
-
-_TYPES: dict[Kind, Any] = {
+_MAX_POLARS_THREADS = 4
+_FLAG_TYPES: dict[Kind, Any] = {
     Kind.POINTERS: list[str],
     Kind.PATHS: list[str],
     Kind.LABELS: list[str],
@@ -47,31 +41,8 @@ _TYPES: dict[Kind, Any] = {
     Kind.SWITCH: bool,
     Kind.COUNT: int,
 }
-"""The other kinds are strings."""
-_JOB = Option(Kind.PATH, "FILE", "Take these flags from a file. A flag beats the file.")
-
-
-def _with_the_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer goes by a function's signature, so this gives it one with a parameter an option."""
-
-    def parameter(name: str, option: Option) -> Parameter:
-        type_: Any = _TYPES.get(option.kind, str)
-        if option.choices and not option.metavar:
-            type_ = Literal[option.choices]
-        if flag := option.flag(name):
-            repeats = " Repeatable." if type_ == list[str] else ""
-            info = typer.Option(
-                flag, metavar=option.metavar, help=option.help + repeats, show_default=False
-            )
-        else:
-            info = typer.Argument(metavar=option.metavar, help=option.help)
-        annotation = Annotated[type_ | None, info]
-        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-    parameters = list(starmap(parameter, ({"job": _JOB} | RUN_OPTIONS).items()))
-    vars(command)["__signature__"] = Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+"""The Python type of each kind of option. Kinds that are not listed are strings."""
+_JOB_OPTION = Option(Kind.PATH, "FILE", "Take these flags from a file. A flag beats the file.")
 
 
 def init(
@@ -96,7 +67,30 @@ def init(
     print(draft_job(export, targets))
 
 
-@_with_the_flags
+def _add_run_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command a parameter for each option of `run`, as Typer reads the signature."""
+
+    def parameter(name: str, option: Option) -> Parameter:
+        type_: Any = _FLAG_TYPES.get(option.kind, str)
+        if option.choices and not option.metavar:
+            type_ = Literal[option.choices]
+        if flag := option.flag(name):
+            repeats = " Repeatable." if type_ == list[str] else ""
+            info = typer.Option(
+                flag, metavar=option.metavar, help=option.help + repeats, show_default=False
+            )
+        else:
+            info = typer.Argument(metavar=option.metavar, help=option.help)
+        annotation = Annotated[type_ | None, info]
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    parameters = list(starmap(parameter, ({"job": _JOB_OPTION} | RUN_OPTIONS).items()))
+    vars(command)["__signature__"] = Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+@_add_run_flags
 def run(job: str | None, **given: Any) -> None:
     """Compare a fleet, and publish its report.
 
@@ -111,8 +105,8 @@ def run(job: str | None, **given: Any) -> None:
       twindiff run devices.txt --preset azure-twin --label site=/tags/site --out report
       twindiff run --job fleet.yaml --rules rules.yaml --rules draft.yaml --dry-run
     """
-    # This process later takes the history's step alone.
-    become_a_worker(min(room_for_workers(), _MOST_THREADS))
+    # This process gets several threads, as it later computes the history's step alone.
+    become_a_worker(min(room_for_workers(), _MAX_POLARS_THREADS))
     from pipeline.job.run import run as run_job
 
     flags = {name: value for name, value in given.items() if value not in (None, [])}
@@ -123,11 +117,11 @@ def run(job: str | None, **given: Any) -> None:
         from pipeline.job.job_file import read_job_file
 
         flags = read_job_file(job, RUN_OPTIONS, flags)
-    with showing_progress() as progress:
+    with show_progress() as progress:
         summary = run_job(job_of(flags), progress=progress)
     say_summary(summary)
     if isinstance(summary, DryRunSummary):
-        say_changes(summary)
+        say_dry_run_changes(summary)
     else:
         _say_next_steps(summary, Location.of(flags["out"]), has_rules=bool(flags.get("rules")))
     if flags.get("json"):
@@ -140,16 +134,16 @@ def _say_next_steps(summary: Summary, report: Location, *, has_rules: bool) -> N
         rejects = f"FROM rejects WHERE run_date = '{summary.run_date}'"
         say(f'For the rejects: twindiff query {folder} "{rejects}"')
     newest = max(folder_dates(report), default=summary.run_date)
-    of_this_date = "" if newest == summary.run_date else f" --run-date {summary.run_date}"
+    date_flag = "" if newest == summary.run_date else f" --run-date {summary.run_date}"
     if newest > summary.run_date:
-        say(f"The report has a later date, {newest}. To read this one, add{of_this_date}")
+        say(f"The report has a later date, {newest}. To read this one, add{date_flag}")
     if not has_rules and 2 * summary.drifting > summary.documents:
-        command = f"twindiff suggest {folder}{of_this_date}"
+        command = f"twindiff suggest {folder}{date_flag}"
         say(f"Most devices drift, and there are no rules yet. For a draft: {command}")
 
 
-_POLICY_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
-"""`diff` shows each of these only if some row has another value than the usual one."""
+_OPTIONAL_COLUMNS = {"expected": None, "severity": "major", "waiver": None}
+"""The columns that `diff` prints only if some row differs from the usual value given here."""
 
 
 def diff(
@@ -177,42 +171,41 @@ def diff(
 
     day = today() if run_date is None else parse_date(run_date)
     layout = Layout(labels=parse_labels(label, "POINTER"), yaml=yaml)
-    found = compare_files(list(map(Location.of, files)), rules, layout, day)
-    warn_of_all(found.warnings)
+    pair = compare_files(list(map(Location.of, files)), rules, layout, day)
+    warn_all(pair.warnings)
     if as_json:
-        why = {"not_judged": found.not_judged} if found.not_judged else {}
-        answer = {"conforms": found.conforms, **why, "counts": found.counts, "leaves": found.leaves}
+        why = {"not_judged": pair.not_judged} if pair.not_judged else {}
+        answer = {"conforms": pair.conforms, **why, "counts": pair.counts, "leaves": pair.leaves}
         print(to_json(answer))
     else:
         columns = ["path", "status", "target", "observed", "delta", "allowed", "unit"]
-        more = [
+        optional = [
             name
-            for name, usual in _POLICY_COLUMNS.items()
-            if any(leaf[name] not in (None, usual) for leaf in found.leaves)
+            for name, usual in _OPTIONAL_COLUMNS.items()
+            if any(leaf[name] not in (None, usual) for leaf in pair.leaves)
         ]
-        print_table(
-            columns + more, (_row(leaf) + [leaf[name] for name in more] for leaf in found.leaves)
-        )
-        counts = ", ".join(f"{count} {status}" for status, count in found.counts.items() if count)
-        verdict = f"{'Conforms' if found.conforms else 'Does not conform'}: {counts or 'no leaves'}"
-        print(f"\nNot judged: {found.not_judged}" if found.not_judged else f"\n{verdict}")
-    raise typer.Exit(Exit.DONE if found.conforms else Exit.DOES_NOT_CONFORM)
+        rows = (_table_row(leaf) + [leaf[name] for name in optional] for leaf in pair.leaves)
+        print_table(columns + optional, rows)
+        counts = ", ".join(f"{count} {status}" for status, count in pair.counts.items() if count)
+        verdict = f"{'Conforms' if pair.conforms else 'Does not conform'}: {counts or 'no leaves'}"
+        print(f"\nNot judged: {pair.not_judged}" if pair.not_judged else f"\n{verdict}")
+    raise typer.Exit(Exit.DONE if pair.conforms else Exit.DOES_NOT_CONFORM)
 
 
-def _row(leaf: dict[str, Any]) -> list[object]:
+def _table_row(leaf: dict[str, Any]) -> list[object]:
     def side(name: str) -> object:
         type_, value = leaf[f"{name}_type"], leaf[f"{name}_value"]
         if type_ == "string":
             return f'"{value}"'
         return f"({type_})" if type_ and value is None else value
 
-    figures = (
+    numbers = (
         None if leaf[name] is None else float(f"{leaf[name]:.12g}") for name in ("delta", "allowed")
     )
-    return [leaf["path"], leaf["status"], side("target"), side("observed"), *figures, leaf["unit"]]
+    return [leaf["path"], leaf["status"], side("target"), side("observed"), *numbers, leaf["unit"]]
 
 
-_PRICE, _NETWORK, _SECONDS = "0.003", "eip155:8453", 30
+_PRICE, _NETWORK, _TIMEOUT_SECONDS = "0.003", "eip155:8453", 30
 
 
 def serve(
@@ -238,7 +231,7 @@ def serve(
     ] = None,
     facilitator_timeout: Annotated[
         int | None,
-        typer.Option(metavar="SECONDS", min=1, max=300, help=f"{_SECONDS} if not given."),
+        typer.Option(metavar="SECONDS", min=1, max=300, help=f"{_TIMEOUT_SECONDS} if not given."),
     ] = None,
 ) -> None:
     """Answer single pairs at POST /v1/twin-diff, for free or for a payment.
@@ -263,7 +256,7 @@ def serve(
             facilitator,
             _PRICE if price is None else price.removeprefix("$"),
             _NETWORK if network is None else network,
-            facilitator_timeout or _SECONDS,
+            facilitator_timeout or _TIMEOUT_SECONDS,
             facilitator_auth,
             os.environ.get("TWINDIFF_FACILITATOR_TOKEN", "").strip(),
         )

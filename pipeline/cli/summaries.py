@@ -6,17 +6,24 @@ import typer
 
 from pipeline.cli.arguments import (
     AsJson,
-    Chosen,
     Report,
     RunDate,
     TableFormat,
     Top,
+    Where,
     option,
     parse_date_or_latest,
     parse_where,
 )
 from pipeline.cli.terminal import PRINTERS, print_table, say, warn
-from pipeline.support.formatting import contrasted, counted, figure, rounded, spelled, typed_sides
+from pipeline.support.formatting import (
+    contrast_values,
+    counted,
+    figure,
+    rounded,
+    spelled,
+    typed_sides,
+)
 from pipeline.support.storage import Location
 from pipeline.syntax.json_text import to_json
 
@@ -24,9 +31,10 @@ if TYPE_CHECKING:
     from pipeline.query.date_reader import DateReader
     from pipeline.query.questions import Device
 
+_MAX_HEADING_LENGTH = 2000
 _LEAF_COLUMNS = ["path", "severity", "wanted", "observed", "delta", "allowed", "unit"]
-_PROBLEM_TABLE = "problem_id, state, severity, devices, joined, recovered, title"
-_DEVIATION_TABLE = (
+_PROBLEM_COLUMNS_SQL = "problem_id, state, severity, devices, joined, recovered, title"
+_DEVIATION_COLUMNS_SQL = (
     "doc_id, path, coalesce(expected, target_value) AS wanted, observed_value AS observed,"
     " since, last_seen, labels"
 )
@@ -38,7 +46,7 @@ def summary(
     format_: Annotated[
         Literal["text", "markdown", "json"], typer.Option("--format", help="How to print.")
     ] = "text",
-    where: Chosen = None,
+    where: Where = None,
     top: Top = 8,
 ) -> None:
     """Say on one screen what a night found, the most urgent first.
@@ -57,8 +65,8 @@ def summary(
             return to_json(digest_for_programs(reader, top))
         return (as_text if format_ == "text" else as_markdown)(digest_of(reader, top))
 
-    chosen, wanted = parse_where(where), parse_date_or_latest(run_date)
-    print(ask(Location.of(report), wanted, chosen, summarise, warn))
+    labels, day = parse_where(where), parse_date_or_latest(run_date)
+    print(ask(Location.of(report), day, labels, summarise, warn))
 
 
 def problems(
@@ -67,7 +75,7 @@ def problems(
         str | None, typer.Argument(metavar="PROBLEM_ID", help="Leave out to list the problems.")
     ] = None,
     run_date: RunDate = "latest",
-    where: Chosen = None,
+    where: Where = None,
     format_: TableFormat = "table",
 ) -> None:
     """List a date's problems, the most urgent first, or the open deviations of one.
@@ -82,9 +90,9 @@ def problems(
 
     def print_rows(reader: "DateReader") -> None:
         if problem_id is None:
-            table = problems_of(reader, _PROBLEM_TABLE if format_ == "table" else "*")
+            table = problems_of(reader, _PROBLEM_COLUMNS_SQL if format_ == "table" else "*")
         else:
-            columns = _DEVIATION_TABLE if format_ == "table" else "*"
+            columns = _DEVIATION_COLUMNS_SQL if format_ == "table" else "*"
             with_source = format_ == "table" and reader.manifest.has_target_sources
             table = deviations_of(reader, columns, problem_id, with_source=with_source)
         PRINTERS[format_](*table)
@@ -108,8 +116,8 @@ def show(
     from pipeline.query.date_reader import ask
     from pipeline.query.questions import device_of
 
-    wanted = parse_date_or_latest(run_date)
-    device = ask(Location.of(report), wanted, {}, lambda reader: device_of(reader, doc_id), warn)
+    day = parse_date_or_latest(run_date)
+    device = ask(Location.of(report), day, {}, lambda reader: device_of(reader, doc_id), warn)
     if as_json:
         print(to_json(device))
     else:
@@ -120,7 +128,7 @@ def html(
     report: Report,
     out: Annotated[str, option("FILE", "The page to write.")],
     run_date: RunDate = "latest",
-    where: Chosen = None,
+    where: Where = None,
     top: Top = 200,
 ) -> None:
     """Write one date as a self-contained page.
@@ -131,28 +139,25 @@ def html(
     """
     from pipeline.present.page.render import write_page
 
-    page, wanted = Location.of(out), parse_date_or_latest(run_date)
-    shown = write_page(Location.of(report), wanted, parse_where(where), top, page, warn)
-    say(f"Wrote {page} for {shown}")
+    page, day = Location.of(out), parse_date_or_latest(run_date)
+    shown_day = write_page(Location.of(report), day, parse_where(where), top, page, warn)
+    say(f"Wrote {page} for {shown_day}")
 
 
 def _print_device(device: "Device") -> None:
     from pipeline.present.sentences import where_history_starts
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
-    print(spelled(device.doc_id + labels, 2000))
+    print(spelled(device.doc_id + labels, _MAX_HEADING_LENGTH))
     verb = "compared" if device.presence == "untargeted" else "seen"
-    state = (
-        f"Last {verb} on {device.last_seen}"
-        if device.last_seen
-        else f"Not {verb} since the history starts"
-    )
+    if device.last_seen:
+        state = f"Last {verb} on {device.last_seen}"
+        deviations = f", with {counted(len(device.deviations), 'open deviation')}"
+    else:
+        state, deviations = f"Not {verb} since the history starts", ""
     if device.presence != "compared":
         state += f"; {device.presence} on {device.run_date}"
-    found = (
-        f", with {counted(len(device.deviations), 'open deviation')}" if device.last_seen else ""
-    )
-    print(f"{state}{found}.")
+    print(f"{state}{deviations}.")
     source = ["source"] if any(row["source"] for row in device.deviations + device.waived) else []
     last_seen = ["last_deviated"] if any(row["last_deviated"] for row in device.deviations) else []
     sections = {
@@ -160,8 +165,8 @@ def _print_device(device: "Device") -> None:
             [*_LEAF_COLUMNS, *source, "since", "problem", *("not seen after" for _ in last_seen)],
             [
                 [
-                    *_leaf(row, source),
-                    _date(row, "since"),
+                    *_leaf_cells(row, source),
+                    _format_start(row, "since"),
                     row["problem_id"],
                     *map(row.get, last_seen),
                 ]
@@ -170,12 +175,12 @@ def _print_device(device: "Device") -> None:
         ),
         "Waived": (
             [*_LEAF_COLUMNS, *source, "waiver"],
-            [[*_leaf(row, source), row["waiver"]] for row in device.waived],
+            [[*_leaf_cells(row, source), row["waiver"]] for row in device.waived],
         ),
         "Past episodes": (
             ["path", "opened", "closed", "runs"],
             [
-                [row["path"], _date(row, "opened"), row["closed"], row["runs"]]
+                [row["path"], _format_start(row, "opened"), row["closed"], row["runs"]]
                 for row in device.episodes
             ],
         ),
@@ -191,22 +196,19 @@ def _print_device(device: "Device") -> None:
     print(f"\n{where_history_starts(device.history_start, device.damaged_date)}")
 
 
-def _leaf(row: dict[str, Any], more: list[str]) -> list[object]:
-    target, observed = contrasted(row["target_value"], row["observed_value"])
+def _leaf_cells(row: dict[str, Any], extra_columns: list[str]) -> list[object]:
+    target, observed = contrast_values(row["target_value"], row["observed_value"])
+    sides = (row["target_type"], target), (row["observed_type"], observed)
+    numbers = rounded(row["delta"], row["allowed"])
     return [
         row["path"],
         row["severity"],
-        *typed_sides(
-            (row["target_type"], target), (row["observed_type"], observed), row["expected"]
-        ),
-        *(
-            None if number is None else figure(number)
-            for number in rounded(row["delta"], row["allowed"])
-        ),
+        *typed_sides(*sides, row["expected"]),
+        *(None if number is None else figure(number) for number in numbers),
         row["unit"],
-        *(row[column] for column in more),
+        *(row[column] for column in extra_columns),
     ]
 
 
-def _date(row: dict[str, Any], column: str) -> str:
+def _format_start(row: dict[str, Any], column: str) -> str:
     return f"{row[column]}{' or earlier' if row['may_be_older'] else ''}"

@@ -1,9 +1,4 @@
-"""Messages and progress for people, on stderr.
-
-Rows on stdout, as they come: a table, CSV or JSON.
-
-A signal that asks a command to stop becomes an exception, so that every cleanup runs.
-"""
+"""A command's terminal: messages and progress on stderr, rows on stdout, and stop signals."""
 
 import csv
 import signal
@@ -18,48 +13,44 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.support.formatting import counted, no_formula, visible
+from pipeline.support.formatting import counted, escape_formula, visible
 from pipeline.syntax.json_text import to_json
 
 if TYPE_CHECKING:
     from pipeline.support.workers import Progress
 
-_SECONDS_BETWEEN_LINES = 30
-_WARNINGS_SHOWN = 20
-_PATHS_SHOWN = 15
+_SECONDS_BETWEEN_PROGRESS_LINES = 30
+_MAX_WARNINGS = 20
+_MAX_PATHS = 15
 
 
 class Exit(IntEnum):
     DONE = 0
     RETRY = 1
-    WRONG = 2
+    USAGE = 2
     DOES_NOT_CONFORM = 3
 
 
 def say(message: str) -> None:
-    """Lines after the first are indented, so that text from a device cannot pose as a message."""
+    """Prints to stderr. Later lines are indented, so a device's text cannot pose as a message."""
     first, *rest = map(visible, message.split("\n"))
-    print(
-        first,
-        *(line if line.startswith("  ") else f"  {line}" for line in rest),
-        sep="\n",
-        file=sys.stderr,
-    )
+    indented = (line if line.startswith("  ") else f"  {line}" for line in rest)
+    print(first, *indented, sep="\n", file=sys.stderr)
 
 
 def warn(warning: str) -> None:
     say(f"warning: {visible(warning)}")
 
 
-def warn_of_all(warnings: Sequence[str]) -> None:
-    for warning in warnings[:_WARNINGS_SHOWN]:
+def warn_all(warnings: Sequence[str]) -> None:
+    for warning in warnings[:_MAX_WARNINGS]:
         warn(warning)
-    if len(warnings) > _WARNINGS_SHOWN:
-        warn(f"and {len(warnings) - _WARNINGS_SHOWN:,} more")
+    if len(warnings) > _MAX_WARNINGS:
+        warn(f"and {len(warnings) - _MAX_WARNINGS:,} more")
 
 
 def say_summary(summary: Summary) -> None:
-    warn_of_all(summary.warnings)
+    warn_all(summary.warnings)
     done = "Dry run, nothing published to" if isinstance(summary, DryRunSummary) else "Published"
     say(f"{done} {summary.report} in {summary.seconds:.1f} s")
     say(f"  devices      {summary.in_words()}")
@@ -70,28 +61,29 @@ def say_summary(summary: Summary) -> None:
     if summary.waived:
         say(f"  waived       {summary.waived:,} of those leaves")
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
-    for place, worst in enumerate(summary.worst_paths):
-        say(f"  {'' if place else 'worst paths':12} {visible(worst.path)} ({worst.deviations:,})")
+    for rank, worst in enumerate(summary.worst_paths):
+        heading = "" if rank else "worst paths"
+        say(f"  {heading:12} {visible(worst.path)} ({worst.deviations:,})")
     if summary.replaces:
         say(f"  replaces     the run {summary.replaces[-1]} of this date")
 
 
-def say_changes(summary: DryRunSummary) -> None:
+def say_dry_run_changes(summary: DryRunSummary) -> None:
     day = summary.compared_with
     say(f"Against the published run of {day}" if day else "Against a report with no run yet")
-    for fate, counts in {"go": summary.hidden, "come": summary.revealed}.items():
-        say(f"  {counted(sum(counts.values()), 'deviation')} would {fate}")
-        for path, count in islice(counts.items(), _PATHS_SHOWN):
+    for verb, counts in {"go": summary.hidden, "come": summary.revealed}.items():
+        say(f"  {counted(sum(counts.values()), 'deviation')} would {verb}")
+        for path, count in islice(counts.items(), _MAX_PATHS):
             say(f"  {count:11,}  {visible(path)}")
-        if (more := len(counts) - _PATHS_SHOWN) > 0:
+        if (more := len(counts) - _MAX_PATHS) > 0:
             say(f"  {'':11}  and {counted(more, 'more path')}, which --json lists")
 
 
 @contextmanager
-def showing_progress() -> Iterator["Progress"]:
-    """A bar on a terminal; under cron, a plain line when a stage starts and then now and again."""
+def show_progress() -> Iterator["Progress"]:
+    """Shows a bar on a terminal. Under cron, prints a line as a stage starts and now and again."""
     if not sys.stderr.isatty():
-        yield _Lines()
+        yield _ProgressLines()
         return
     from rich.console import Console
     from rich.progress import Progress as Bars
@@ -103,44 +95,48 @@ def showing_progress() -> Iterator["Progress"]:
         )
 
 
-class _Lines:
+class _ProgressLines:
     def __init__(self) -> None:
         self._last = 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if done == 0 or time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES:
+        if done == 0 or time.monotonic() - self._last >= _SECONDS_BETWEEN_PROGRESS_LINES:
             self._last = time.monotonic()
             say(f"{stage}: {done} of {total}" if done else stage)
 
 
-Rows = Iterable[Sequence[Any]]
+_Rows = Iterable[Sequence[Any]]
+_ROWS_MEASURED = 200
+"""How many of a table's first rows decide its layout. Later rows are printed as they come."""
+_MAX_PADDED_WIDTH = 80
 
-_ROWS_LAID_OUT = 200
 
-
-def print_table(columns: Sequence[str], rows: Rows) -> None:
-    """A terminal gets a short table wrapped to its width. Else each row is one line, to grep."""
+def print_table(columns: Sequence[str], rows: _Rows) -> None:
+    """Prints one line a row, to grep. On a terminal, a short table is wrapped to its width."""
     rows = iter(rows)
-    first = list(islice(rows, _ROWS_LAID_OUT + 1))
+    first = list(islice(rows, _ROWS_MEASURED + 1))
     is_number = [any(_is_number(row[index]) for row in first) for index in range(len(columns))]
     header = [visible(name) for name in columns]
-    cells = ([visible(_cell(value)) for value in row] for row in chain(first, rows))
-    if sys.stdout.isatty() and len(first) <= _ROWS_LAID_OUT:
+    cells = ([visible(_cell_text(value)) for value in row] for row in chain(first, rows))
+    if sys.stdout.isatty() and len(first) <= _ROWS_MEASURED:
         _print_wrapped(header, is_number, cells)
     else:
         _print_lines(header, is_number, cells)
 
 
-def print_csv(columns: Sequence[str], rows: Rows) -> None:
-    shown: Callable[[str], str] = visible if sys.stdout.isatty() else str
-    # With CRLF as its line end, the writer quotes a field that has either of the two.
+def _print_csv(columns: Sequence[str], rows: _Rows) -> None:
+    escape: Callable[[str], str] = visible if sys.stdout.isatty() else str
+    # With CRLF as its line end, the writer quotes a field that has a CR or an LF.
     csv.writer(sys.stdout).writerows(
-        [shown(_cell(value) if _is_number(value) else no_formula(_cell(value))) for value in row]
+        [
+            escape(_cell_text(value) if _is_number(value) else escape_formula(_cell_text(value)))
+            for value in row
+        ]
         for row in chain([columns], rows)
     )
 
 
-def print_json(columns: Sequence[str], rows: Rows) -> None:
+def _print_json(columns: Sequence[str], rows: _Rows) -> None:
     uses: Counter[str] = Counter()
     keys = []
     for name in columns:
@@ -153,7 +149,7 @@ def print_json(columns: Sequence[str], rows: Rows) -> None:
     print("[]" if separator == "[" else "]")
 
 
-PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
+PRINTERS = {"table": print_table, "csv": _print_csv, "json": _print_json}
 
 
 def _print_wrapped(header: list[str], is_number: list[bool], rows: Iterable[list[str]]) -> None:
@@ -171,11 +167,12 @@ def _print_wrapped(header: list[str], is_number: list[bool], rows: Iterable[list
 
 
 def _print_lines(header: list[str], is_number: list[bool], rows: Iterable[list[str]]) -> None:
-    """The first rows set the widths. rich and tabulate would hold millions of rows in memory."""
+    """Pads to the widths of the first rows. rich and tabulate would hold all rows in memory."""
     from rich.cells import cell_len
 
-    first = list(islice(rows, _ROWS_LAID_OUT))
-    widths = [min(max(map(cell_len, column)), 80) for column in zip(header, *first, strict=True)]
+    first = list(islice(rows, _ROWS_MEASURED))
+    columns = zip(header, *first, strict=True)
+    widths = [min(max(map(cell_len, column)), _MAX_PADDED_WIDTH) for column in columns]
     for row in chain([header, ["-" * width for width in widths]], first, rows):
         padded = (
             (str.rjust if right else str.ljust)(cell, width - cell_len(cell) + len(cell))
@@ -188,34 +185,37 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
 
 
-def _cell(value: object) -> str:
+def _cell_text(value: object) -> str:
     if value is None:
         return ""
     return to_json(value) if isinstance(value, bool | dict | list) else str(value)
 
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RETRY_SECONDS = 0.01
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that it passes every handler on its way out."""
+    """A signal has asked the command to stop. Not an Exception, so that no handler catches it."""
 
 
 @contextmanager
-def stopped_by_signals() -> Iterator[None]:
-    """The first signal raises Stopped. Later ones are ignored, and cannot cut a cleanup short."""
+def stop_on_signals() -> Iterator[None]:
+    """Turns the first stop signal into `Stopped`, so that every cleanup runs.
+
+    Later signals are ignored, and so cannot cut a cleanup short.
+    """
     stops: list[Stopped] = []
     usual_hook = sys.unraisablehook
 
     def stop(number: int, _frame: object) -> NoReturn:
-        for ignored in _SIGNALS:
+        for ignored in _STOP_SIGNALS:
             signal.signal(ignored, signal.SIG_IGN)
         stops.append(Stopped(f"stopped by {signal.Signals(number).name}"))
         raise stops[0]
 
-    def on_dropped(dropped: "sys.UnraisableHookArgs") -> None:
-        """A signal may arrive in a library's `__del__`, and Python drops what is raised there."""
+    def on_unraisable(dropped: "sys.UnraisableHookArgs") -> None:
+        """Raises `Stopped` again later if Python dropped it, as it does in a `__del__`."""
         if isinstance(dropped.exc_value, Stopped):
             signal.signal(signal.SIGALRM, stop_again)
             signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS, _RETRY_SECONDS)
@@ -228,8 +228,8 @@ def stopped_by_signals() -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise stops[0]
 
-    sys.unraisablehook = on_dropped
-    for number in _SIGNALS:
+    sys.unraisablehook = on_unraisable
+    for number in _STOP_SIGNALS:
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
             signal.signal(number, stop)

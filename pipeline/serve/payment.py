@@ -27,15 +27,15 @@ from x402.schemas import (
 )
 
 from pipeline.serve.facilitator import Credentials, Facilitator, RefusedError
-from pipeline.serve.schemas import DESCRIPTION, EXAMPLE, Schema, brief
+from pipeline.serve.schemas import DESCRIPTION, EXAMPLE, Schema, shorten_schema
 from pipeline.support.errors import TransientError, UsageError
 
-Identity = tuple[int, int]
-"""A payer and a nonce. The token takes each once, however the payment around them is spelled."""
+_PaymentId = tuple[int, int]
+"""A payer and a nonce. The token contract accepts each pair once, however it is spelled."""
 
 _VALID_SECONDS = 300
-_REMEMBERED = 100_000
-"""An older payment is left to the chain, which has long known that it is spent."""
+_MAX_TRACKED_PAYMENTS = 100_000
+"""Older payments are forgotten, as the chain has long known that they are spent."""
 
 
 class MalformedPaymentError(Exception):
@@ -57,21 +57,21 @@ class Offer:
 
 class Seller:
     def __init__(self, offer: Offer, request_schema: Schema) -> None:
-        self.terms = _terms_of(offer)
+        self.terms = _make_terms(offer)
         credentials = Credentials(offer.token, offer.facilitator_auth)
         self.facilitator = Facilitator(offer.facilitator, credentials, offer.facilitator_timeout)
         # With the whole schema, the headers would pass the 4 KiB that some proxies allow.
-        self._listing = declare_discovery_extension(
-            input=EXAMPLE, input_schema=brief(request_schema), body_type="json"
+        self._bazaar_listing = declare_discovery_extension(
+            input=EXAMPLE, input_schema=shorten_schema(request_schema), body_type="json"
         )
-        self._listing["bazaar"]["info"]["input"]["method"] = "POST"
-        self._taken: OrderedDict[Identity, None] = OrderedDict()
+        self._bazaar_listing["bazaar"]["info"]["input"]["method"] = "POST"
+        self._claimed: OrderedDict[_PaymentId, None] = OrderedDict()
         """The payments that are in flight or used, the oldest first."""
 
-    def demand(self, url: str, why: str) -> PaymentRequired:
+    def payment_required(self, url: str, reason: str) -> PaymentRequired:
         resource = ResourceInfo(url=url, description=DESCRIPTION, mime_type="application/json")
         return PaymentRequired(
-            error=why, resource=resource, accepts=[self.terms], extensions=self._listing
+            error=reason, resource=resource, accepts=[self.terms], extensions=self._bazaar_listing
         )
 
     async def sell(
@@ -79,29 +79,29 @@ class Seller:
     ) -> tuple[bytes, SettleResponse | None]:
         """Returns the answer, and the receipt if there is one. Raises `RefusedError` for a 402.
 
-        If `work` raises or the facilitator is away, nothing is charged and the payment stays good.
+        If `work` raises or the facilitator is down, nothing is charged and the payment stays good.
         """
-        payment, identity = self._read(header)
-        if identity in self._taken:
+        payment, payment_id = self._parse_payment(header)
+        if payment_id in self._claimed:
             raise RefusedError("the payment is in flight, or was sent for settling; sign a new one")
-        self._taken[identity] = None
-        if len(self._taken) > _REMEMBERED:
-            self._taken.popitem(last=False)
-        with self._given_back(identity, on=Exception):
+        self._claimed[payment_id] = None
+        if len(self._claimed) > _MAX_TRACKED_PAYMENTS:
+            self._claimed.popitem(last=False)
+        with self._release_payment(payment_id, on=Exception):
             await self.facilitator.verify(payment, self.terms)
             answer = await work()
-        with self._given_back(identity, on=TransientError):
+        with self._release_payment(payment_id, on=TransientError):
             return answer, await self.facilitator.settle(payment, self.terms)
 
     @contextmanager
-    def _given_back(self, identity: Identity, on: type[Exception]) -> Iterator[None]:
+    def _release_payment(self, payment_id: _PaymentId, on: type[Exception]) -> Iterator[None]:
         try:
             yield
         except on:
-            del self._taken[identity]
+            del self._claimed[payment_id]
             raise
 
-    def _read(self, header: str | None) -> tuple[PaymentPayload, Identity]:
+    def _parse_payment(self, header: str | None) -> tuple[PaymentPayload, _PaymentId]:
         if not header:
             raise RefusedError("POST the request, with a payment in PAYMENT-SIGNATURE")
         try:
@@ -119,10 +119,10 @@ class Seller:
             raise MalformedPaymentError from None
 
 
-def _terms_of(offer: Offer) -> PaymentRequirements:
+def _make_terms(offer: Offer) -> PaymentRequirements:
     if not re.fullmatch("0x[0-9a-fA-F]{40}", offer.pay_to) or not int(offer.pay_to, 16):
         raise UsageError("--pay-to takes a wallet's address: 0x and 40 hexadecimal digits")
-    # The package's facilitator refuses every payment to an address that lacks its checksum.
+    # The `x402` package's facilitator refuses every payment to an address that lacks its checksum.
     digits, pay_to = offer.pay_to[2:], normalize_address(offer.pay_to)
     if digits not in (digits.lower(), digits.upper(), pay_to[2:]):
         raise UsageError("--pay-to has a typing error: its capitals do not fit its checksum")

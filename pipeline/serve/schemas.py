@@ -1,4 +1,4 @@
-"""What the endpoint says of itself: an example, and the schemas of a request and its answers."""
+"""The endpoint's description: an example request, and the schemas of requests and answers."""
 
 from typing import Any, get_args
 
@@ -31,51 +31,54 @@ EXAMPLE = {
     ],
 }
 
-_REFUSALS = {
+_SINGLE_RECORD_REASONS = get_args(Reason)[:5]
+"""The later reasons, such as `duplicate_id`, arise only in a run of many records."""
+_ERRORS = {
     400: (
         "The request is not valid, or its answer would be too large. The reason is one of"
-        f" {', '.join(get_args(Reason)[:5])}, or invalid_payment where answers are sold."
+        f" {', '.join(_SINGLE_RECORD_REASONS)}, or invalid_payment where answers are sold."
     ),
     408: "The body did not arrive in time.",
     413: "The body is too large.",
     503: "The server is busy, or cannot take payments. Try again after Retry-After.",
 }
-_DETAILS = ("title", "description", "default", "pattern", "minLength")
+_DETAIL_KEYWORDS = ("title", "description", "default", "pattern", "minLength")
 
 
 def request_schema(layout: Layout) -> Schema:
-    """It refers to no other schema, so that it can stand within one."""
+    """Returns a request's schema with no `$ref`, so that another schema can embed it."""
     options = RecordOptions.model_json_schema()
-    holding_labels = (name for at in layout.labels.values() for name in pointers.parse(at)[:1])
+    label_members = (name for at in layout.labels.values() for name in pointers.parse(at)[:1])
     members = {
-        **{name: {} for name in holding_labels},
+        **{name: {} for name in label_members},
         **{side: {"type": "object"} for side in SIDES},
         "doc_id": {"type": ["string", "integer"]},
-        **_inlined(options["properties"], options["$defs"]),
+        **_inline_refs(options["properties"], options["$defs"]),
     }
     return _object(members) | {"required": list(SIDES), "additionalProperties": False}
 
 
-def brief(schema: Schema) -> Schema:
+def shorten_schema(schema: Schema) -> Schema:
     """Returns a schema without its notes and finer limits, and without null for an absent member.
 
-    >>> brief({"anyOf": [{"type": "string"}, {"type": "null"}], "title": "Unit"})
+    >>> shorten_schema({"anyOf": [{"type": "string"}, {"type": "null"}], "title": "Unit"})
     {'type': 'string'}
     """
-    short = {key: value for key, value in schema.items() if key not in _DETAILS}
-    if kinds := [brief(choice) for choice in short.pop("anyOf", ()) if choice != {"type": "null"}]:
-        short |= {"anyOf": kinds} if len(kinds) > 1 else kinds[0]
+    short = {key: value for key, value in schema.items() if key not in _DETAIL_KEYWORDS}
+    not_null = (choice for choice in short.pop("anyOf", ()) if choice != {"type": "null"})
+    if choices := list(map(shorten_schema, not_null)):
+        short |= {"anyOf": choices} if len(choices) > 1 else choices[0]
     if "items" in short:
-        short["items"] = brief(short["items"])
+        short["items"] = shorten_schema(short["items"])
     if "properties" in short:
-        short["properties"] = {name: brief(member) for name, member in short["properties"].items()}
+        short["properties"] = {key: shorten_schema(one) for key, one in short["properties"].items()}
     return short
 
 
 def openapi(layout: Layout, *, is_paid: bool) -> Schema:
     text = {"type": "string"}
     error = _object({"error": _object({"reason": text, "message": text})})
-    leaf = _object({column.name: _cell(column) for column in LEAVES.columns})
+    leaf = _object({column.name: _column_schema(column) for column in LEAVES.columns})
     answer = _object(
         {
             "conforms": {"type": "boolean"},
@@ -85,11 +88,11 @@ def openapi(layout: Layout, *, is_paid: bool) -> Schema:
         }
     )
     answer["properties"]["not_judged"] = text | {"description": "Why there was nothing to judge."}
-    responses = {200: _json("The verdict, whether the pair conforms or not.", answer)}
-    responses |= {status: _json(meaning, error) for status, meaning in _REFUSALS.items()}
+    responses = {200: _json_body("The verdict, whether the pair conforms or not.", answer)}
+    responses |= {status: _json_body(description, error) for status, description in _ERRORS.items()}
     if is_paid:
-        responses[402] = _json("The terms of payment, by x402 version 2.", {"type": "object"})
-    request = _json("Two documents, and options.", request_schema(layout), example=EXAMPLE)
+        responses[402] = _json_body("The terms of payment, by x402 version 2.", {"type": "object"})
+    request = _json_body("Two documents, and options.", request_schema(layout), example=EXAMPLE)
     compare = {
         "operationId": "twinDiff",
         "summary": DESCRIPTION,
@@ -104,10 +107,10 @@ def openapi(layout: Layout, *, is_paid: bool) -> Schema:
     }
 
 
-def _inlined(schema: Any, definitions: Schema) -> Any:
+def _inline_refs(schema: Any, definitions: Schema) -> Any:
     if isinstance(schema, dict):
         schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-        return {key: _inlined(value, definitions) for key, value in schema.items()}
+        return {key: _inline_refs(value, definitions) for key, value in schema.items()}
     return schema
 
 
@@ -115,11 +118,11 @@ def _object(members: Schema) -> Schema:
     return {"type": "object", "properties": members, "required": list(members)}
 
 
-def _cell(column: Column) -> Schema:
+def _column_schema(column: Column) -> Schema:
     type_ = {Type.FLAG: "boolean", Type.DOUBLE: "number"}.get(column.type, "string")
     schema = {"type": [type_, "null"] if column.nullable else type_}
     return schema | ({"enum": list(STATUS_NAMES)} if column.name == "status" else {})
 
 
-def _json(meaning: str, schema: Schema, **more: object) -> Schema:
-    return {"description": meaning, "content": {"application/json": {"schema": schema, **more}}}
+def _json_body(text: str, schema: Schema, **more: object) -> Schema:
+    return {"description": text, "content": {"application/json": {"schema": schema, **more}}}

@@ -1,1 +1,1 @@
-"""What every stage stands on: errors, storage, workers, and text for people and for SQL."""
+"""What every stage uses: errors, storage, workers, and the formatting of text and SQL."""

@@ -17,7 +17,7 @@ Reason = Literal[
 """Why a record is rejected."""
 
 SEE_INIT = "twindiff init FILE prints a job that fits a file"
-"""How a message ends if it is about flags that do not fit the input. A run never guesses."""
+"""The end of a message about flags that do not fit the input, as a run never guesses them."""
 
 
 class TwindiffError(Exception):
@@ -33,7 +33,7 @@ class TransientError(TwindiffError):
 
 
 class TwindiffWarning(UserWarning):
-    """What a command prints as a warning, where a function has no summary to put it in."""
+    """A warning from a library function that returns no summary to put it in."""
 
 
 class RecordError(Exception):
@@ -42,9 +42,9 @@ class RecordError(Exception):
     def __init__(
         self, reason: Reason, cause: str, detail: str | None = None, advised: str | None = None
     ) -> None:
-        """Many records may share a `cause`. The `detail` is this record's own, as a position.
+        """Many records may share a `cause`. `detail` is specific to this one, such as a position.
 
-        `advised` is the cause with advice that quotes the record, and so only for its sender.
+        `advised` is the cause plus advice that quotes the record, so only its sender may see it.
         """
         super().__init__(reason, cause, detail, advised)
         self.reason: Reason = reason
@@ -57,18 +57,18 @@ class RecordError(Exception):
         return f"{self.cause} ({self.detail})" if self.detail else self.cause
 
     def bare(self) -> "RecordError":
-        """Returns a copy to keep: a raised error holds on to its stack, and so to the record."""
+        """Returns a copy with no traceback, which would keep the whole record in memory."""
         return RecordError(self.reason, self.cause, self.detail, self.advised)
 
 
 def type_of(error: BaseException) -> str:
-    """Stands for a library's message, which may quote the input. Raise `from` the error."""
+    """Names an error without its message, which may quote the input. Raise `from` the error."""
     return f"{type(error).__name__} (for its message, see __cause__ or set TWINDIFF_DEBUG=1)"
 
 
-def where_it_arose(error: BaseException) -> str:
-    """A library's own words may quote the input, and so a secret."""
+def locate_error(error: BaseException) -> str:
+    """Returns an error's type, file and line, but not its message, which may quote a secret."""
     frames = traceback.extract_tb(error.__traceback__)
-    # `<frozen os>` would not tell whose line has asked for a missing variable.
+    # Skips frames such as `<frozen os>`, to name the line that asked for a missing variable.
     *_, last = (frame for frame in frames if not frame.filename.startswith("<frozen"))
     return f"{type(error).__name__} in {os.path.basename(last.filename)}, line {last.lineno}"

@@ -1,7 +1,4 @@
-"""SQL as text: the files of `sql/`, and text quoted so that it stays text.
-
-DuckDB and Arrow files for the steps that span a whole run, and so may not fit in memory.
-"""
+"""Reads the files of `sql/`, quotes text for SQL, and opens a DuckDB for scratch work."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -35,7 +32,7 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+_SCRATCH_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "memory_limit": "384MB",
     "threads": 2,
     "preserve_insertion_order": False,
@@ -44,12 +41,13 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 
 @contextmanager
 def scratch_db(scratch: Location) -> Iterator["DuckDBPyConnection"]:
-    # Most runs, and all workers, do without it.
+    """Opens a DuckDB that spills to disk, for work on a whole run that may not fit in memory."""
+    # Imported here, as most runs and all workers do without DuckDB.
     import duckdb
 
     with tempfile.TemporaryDirectory(dir=scratch.path if scratch.is_local else None) as spill:
         try:
-            with duckdb.connect(config=_SETTINGS | {"temp_directory": spill}) as db:
+            with duckdb.connect(config=_SCRATCH_SETTINGS | {"temp_directory": spill}) as db:
                 db.execute("SET enable_progress_bar = false")
                 yield db
         except duckdb.Error as error:

@@ -1,7 +1,4 @@
-"""What a listing says of a file or a folder, on a disk and in a bucket alike.
-
-Files on a local disk or behind a URL, through one small interface.
-"""
+"""Files on a local disk or behind a URL, through one small interface: `Location`."""
 
 import os
 import re
@@ -20,96 +17,60 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pipeline.support.errors import TransientError, UsageError
 
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
-"""What fsspec's file systems call the facts that change with an object."""
-
-
-class FileInfo(NamedTuple):
-    """What lies at a path. A link is described by what it leads to."""
-
-    is_folder: bool = False
-    is_link: bool = False
-    size: int | None = None
-    """None for what is no plain file: a folder, a pipe, a link to nothing."""
-    version: Hashable = None
-    """Changes when a file is written or replaced. None for a link to nothing."""
-
-
-def on_disk(path: str) -> FileInfo:
-    found = os.lstat(path)
-    is_link = stat.S_ISLNK(found.st_mode)
-    try:
-        found = os.stat(path) if is_link else found
-    except FileNotFoundError:
-        return FileInfo(is_link=True)
-    size = found.st_size if stat.S_ISREG(found.st_mode) else None
-    # Unlike the time of writing, the time of change cannot be set back.
-    version = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    return FileInfo(stat.S_ISDIR(found.st_mode), is_link, size, version)
-
-
-def in_bucket(info: dict[str, Any]) -> FileInfo:
-    if info["type"] == "directory":
-        return FileInfo(is_folder=True)
-    return FileInfo(size=info["size"], version=tuple(str(info.get(key)) for key in _VERSION_KEYS))
-
-
-def by_folder(top: str, found: Iterable[dict[str, Any]]) -> dict[str, dict[str, FileInfo]]:
-    """Sorts what fsspec found below `top` into folders, which in a bucket are only prefixes."""
-    listing: dict[str, dict[str, FileInfo]] = {top: {}}
-    for info in found:
-        *folders, name = info["name"].removeprefix(top.rstrip("/")).removeprefix("/").split("/")
-        folder = top
-        for step in folders:
-            listing[folder][step] = FileInfo(is_folder=True)
-            folder = f"{folder.rstrip('/')}/{step}"
-            listing.setdefault(folder, {})
-        if name:
-            listing[folder].setdefault(name, in_bucket(info))
-    return listing
-
-
 REQUESTS_AT_ONCE = 16
 """How many small requests to object storage may be under way together."""
 
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_READ_AHEAD = 8 << 20
+_NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_BLOCK_BYTES = 8 << 20
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
 # In Azure's `abfss://container@account`, what stands before the @ is no credential.
 _USER_INFO = re.compile(
     r"(?<=://)[^/\s:@]*:\S*@|(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!az://)[^/\s]*@"
 )
 _SIGNED_QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
+"""The keys under which fsspec's file systems give the facts that change with an object."""
+
+
+class FileInfo(NamedTuple):
+    """What a listing says of a file or a folder. A link is described by what it leads to."""
+
+    is_folder: bool = False
+    is_link: bool = False
+    size: int | None = None
+    """None for anything but a plain file: a folder, a pipe, a broken link."""
+    version: Hashable = None
+    """Changes when a file is written or replaced. None for a broken link."""
 
 
 def redact(text: str) -> str:
-    """Without the passwords and signatures that URLs may carry."""
+    """Removes the passwords and signatures that URLs in a text may carry."""
     return _SIGNED_QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 
 @contextmanager
 def s3_errors() -> Iterator[None]:
-    """s3fs turns a server's refusals into `OSError`, but lets botocore's own errors through."""
+    """Turns botocore's errors into ours. s3fs converts only a server's refusals, to `OSError`."""
     try:
         yield
     except Exception as error:
         boto = sys.modules.get("botocore.exceptions")
         if boto is None or not isinstance(error, boto.BotoCoreError | boto.ClientError):
             raise
-        is_wrong = isinstance(error, boto.ParamValidationError | boto.ProfileNotFound)
-        raise (UsageError if is_wrong else TransientError)(redact(f"S3: {error}")) from error
+        is_usage = isinstance(error, boto.ParamValidationError | boto.ProfileNotFound)
+        raise (UsageError if is_usage else TransientError)(redact(f"S3: {error}")) from error
 
 
 @dataclass(frozen=True)
 class Location:
     """A file or a folder. fsspec reaches those behind a URL.
 
-    A `UPath` would not do: it prints a URL's credentials, and writes no file whole or not at all.
+    A `UPath` would not do: it prints a URL's credentials, and has no atomic write.
     """
 
     path: str
     shown: str
-    """As the user wrote it, less credentials: the only form for logs and reports."""
+    """The path as the user wrote it, without credentials: the only form for logs and reports."""
     url: str | None = None
     is_private: bool = False
     """Whether, on a disk, the files made here are for their owner alone."""
@@ -133,7 +94,7 @@ class Location:
         return replace(self, path=f"{path}/{name}", shown=f"{shown}/{printable(name)}")
 
     def beside(self, path: str) -> str:
-        """Returns a path as this file means it: from the file's folder, unless it is absolute."""
+        """Resolves a path that is written in this file: a relative one starts at its folder."""
         if _URL.match(path) or path.startswith(("/", "~")):
             return path
         folder, slash, _ = (self.shown if self.is_local else self.url or "").rpartition("/")
@@ -157,17 +118,17 @@ class Location:
         return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
 
     def real_path(self) -> str:
-        """Equal for all the ways to reach one file or folder."""
+        """Returns a path that is the same for all the ways to reach one file or folder."""
         path = os.path.realpath(self.path) if self.is_local else self.fs.unstrip_protocol(self.path)
         return str(path).rstrip("/")
 
     def parent(self) -> "Location | None":
-        """Returns None for a bucket, for a folder in the root, and on the web, which has none."""
+        """Returns None for a bucket, a folder in the root, or a web URL."""
         path, shown = self.path.rpartition("/")[0], self.shown.rpartition("/")[0]
         return replace(self, path=path, shown=shown) if path and "://" not in path else None
 
     def require_bucket(self) -> None:
-        """A file that is not there may be late, but a bucket that is not there is misspelt."""
+        """Raises if the S3 bucket does not exist. A file may be late, but a bucket is misspelt."""
         if self.url and self.url.startswith("s3"):
             bucket = self.path.partition("/")[0]
             # Any other refusal proves nothing: a job may have rights to only a part of a bucket.
@@ -179,30 +140,27 @@ class Location:
 
     def entry(self) -> FileInfo | None:
         try:
-            return on_disk(self.path) if self.is_local else in_bucket(self.fs.info(self.path))
+            return _stat(self.path) if self.is_local else _from_fsspec(self.fs.info(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def listing(self, *, at_any_depth: bool) -> dict[str, dict[str, FileInfo]]:
-        """Returns the entries of this folder by name, under its path.
+        """Returns `{folder's path: {name: entry}}` for this folder.
 
-        In a bucket, one listing `at_any_depth` costs far less than one for each folder, so the
-        folders below come along.
+        In a bucket, `at_any_depth` adds the folders below, as one deep listing costs far less than
+        one for each folder.
         """
         if self.is_local:
             entries = {name: (self / name).entry() for name in os.listdir(self.path)}
             # A temporary file may be gone by the time that it is looked at.
             return {self.path: {name: entry for name, entry in entries.items() if entry}}
         root = self.path.rstrip("/")
-        found = (
-            self.fs.find(root, detail=True).values()
-            if at_any_depth
-            else self.fs.ls(root, detail=True)
-        )
-        return by_folder(self.path, found)
+        if at_any_depth:
+            return _group_by_folder(self.path, self.fs.find(root, detail=True).values())
+        return _group_by_folder(self.path, self.fs.ls(root, detail=True))
 
     def names(self) -> list[str]:
-        """What lies directly in this folder; nothing if there is no such folder."""
+        """Returns the names directly in this folder, or none if the folder does not exist."""
         try:
             found = os.listdir(self.path) if self.is_local else self.fs.ls(self.path, detail=False)
         except (FileNotFoundError, NotADirectoryError):
@@ -221,7 +179,7 @@ class Location:
         return [path.removeprefix(below) for path in paths if path.startswith(below)]
 
     def files_below(self) -> list[str]:
-        """As `walk`, for a folder that may not be there, or that others are changing."""
+        """Like `walk`, but the folder may be missing, or changed meanwhile by another process."""
         if not self.is_local:
             return self.walk()
         below = len(self.path) + 1
@@ -229,7 +187,7 @@ class Location:
         return [f"{folder}/{name}"[below:] for folder, _, names in levels for name in names]
 
     def remove_folder(self) -> None:
-        """Another process may be removing it too, or adding to it."""
+        """Removes this folder, even if another process is removing it too, or adding to it."""
         remove(self / name for name in self.files_below())
         if self.is_local:
             with suppress(OSError):
@@ -240,15 +198,15 @@ class Location:
         return Path(self.path).read_bytes() if self.is_local else bytes(self.fs.cat_file(self.path))
 
     def open(self, *, read_ahead: bool = True) -> BinaryIO:
-        """In a bucket, reading fails with an `OSError` once the file is replaced or removed."""
+        """Opens to read. In a bucket, reads raise `OSError` once the file is replaced or gone."""
         if self.is_local:
             return open(self.path, "rb")
         cache = "readahead" if read_ahead else "none"
-        stream: BinaryIO = self.fs.open(self.path, "rb", block_size=_READ_AHEAD, cache_type=cache)
+        stream: BinaryIO = self.fs.open(self.path, "rb", block_size=_BLOCK_BYTES, cache_type=cache)
         return stream
 
     def ready_to_write(self) -> "Location":
-        """For a file that a user has named: makes its folder, and follows a symbolic link."""
+        """Makes the folder of an output file that a user has named, and follows a symbolic link."""
         if not self.is_local:
             return self
         os.makedirs(os.path.dirname(path := self.real_path()), exist_ok=True)
@@ -256,7 +214,7 @@ class Location:
 
     @contextmanager
     def create(self, *, durable: bool = False) -> Iterator[BinaryIO]:
-        """The file appears whole or not at all, so a task may safely run twice at once."""
+        """Writes the file atomically, so that a task may safely run twice at once."""
         if not self.is_local:
             upload = self.fs.open(self.path, "wb", autocommit=False)
             try:
@@ -269,9 +227,8 @@ class Location:
             return
         partial = Path(self.path).with_name(f".{uuid.uuid4().hex}.partial")
         try:
-            with open(
-                os.open(partial, _NEW_FILE, 0o600 if self.is_private else 0o666), "wb"
-            ) as stream:
+            mode = 0o600 if self.is_private else 0o666
+            with open(os.open(partial, _NEW_FILE_FLAGS, mode), "wb") as stream:
                 yield stream
                 stream.flush()
                 if durable:
@@ -286,7 +243,7 @@ class Location:
         return target
 
     def move_to(self, target: "Location") -> None:
-        """Moves a local file into a bucket, or within its disk. It appears whole or not at all."""
+        """Moves a local file atomically, into a bucket or within its disk."""
         if target.is_local:
             os.makedirs(os.path.dirname(target.path), exist_ok=True)
             with self.open() as stream:
@@ -298,7 +255,7 @@ class Location:
 
 
 def scratch_folder_of(owner: object, within: Location | None = None) -> Location:
-    """Makes a private folder on a disk, which is removed when its owner is."""
+    """Makes a private local folder, which is removed when `owner` is garbage collected."""
     path = tempfile.mkdtemp(prefix="twindiff-", dir=within.path if within else None)
     weakref.finalize(owner, shutil.rmtree, path, ignore_errors=True)
     return Location.of(path)
@@ -315,20 +272,54 @@ def remove(files: Iterable[Location]) -> None:
         list(pool.map(remove_one, files))
 
 
+def printable(name: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8, as the report's text must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _stat(path: str) -> FileInfo:
+    status = os.lstat(path)
+    is_link = stat.S_ISLNK(status.st_mode)
+    try:
+        status = os.stat(path) if is_link else status
+    except FileNotFoundError:
+        return FileInfo(is_link=True)
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    # The version includes ctime because, unlike mtime, it cannot be set back.
+    version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return FileInfo(stat.S_ISDIR(status.st_mode), is_link, size, version)
+
+
+def _from_fsspec(info: dict[str, Any]) -> FileInfo:
+    if info["type"] == "directory":
+        return FileInfo(is_folder=True)
+    return FileInfo(size=info["size"], version=tuple(str(info.get(key)) for key in _VERSION_KEYS))
+
+
+def _group_by_folder(top: str, found: Iterable[dict[str, Any]]) -> dict[str, dict[str, FileInfo]]:
+    """Sorts what fsspec found below `top` into folders, which in a bucket are only prefixes."""
+    listing: dict[str, dict[str, FileInfo]] = {top: {}}
+    for info in found:
+        *folders, name = info["name"].removeprefix(top.rstrip("/")).removeprefix("/").split("/")
+        folder = top
+        for subfolder in folders:
+            listing[folder][subfolder] = FileInfo(is_folder=True)
+            folder = f"{folder.rstrip('/')}/{subfolder}"
+            listing.setdefault(folder, {})
+        if name:
+            listing[folder].setdefault(name, _from_fsspec(info))
+    return listing
+
+
 def _connect(url: str) -> tuple[Any, str]:
     from fsspec.core import url_to_fs
 
     try:
-        # Other runs change the folders that we list, so no listing may be remembered.
+        # Other runs change the folders that we list, so no listing may be cached.
         fs, path = url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise UsageError(redact(f"cannot reach {url}: {error}")) from None
     return fs, path
-
-
-def printable(name: str) -> str:
-    """A file's name need not be UTF-8, but the report's text must be."""
-    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _raise(error: OSError) -> None:

@@ -28,23 +28,31 @@ from typing import IO, Any, NamedTuple, TypeVar
 from pipeline.support.errors import TransientError, UsageError
 from pipeline.support.storage import redact
 
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+Progress = Callable[[str, int, int], None]
+"""A callback that takes the name of a stage, its finished tasks, and its total of tasks."""
+
+_MIN_INPUT_BYTES_PER_WORKER = 8 << 20
+_SECONDS_TO_FIND_A_WORKER = 60
+_MEMORY_PER_WORKER = 512 << 20
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def collect_garbage_seldom() -> None:
-    """Imports and rows make many objects and hardly any cycles, and none matter at exit."""
+    """Collects rarely, and not at exit: imports and rows make many objects, but few cycles."""
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 
 
 def become_a_worker(polars_threads: int = 1) -> None:
-    """For a process of our own, before it imports the engine."""
+    """Tunes threads and allocators. Call it in our own processes only, before the engine loads."""
     # With one process a core, more threads would only get in each other's way.
     os.environ.update(_ONE_THREAD, POLARS_MAX_THREADS=str(polars_threads))
     # Arrow's own allocator keeps clearing fresh pages, where the system's reuses NumPy's.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    # glibc gives large blocks back to the system at once, and each batch would fault them in
-    # again, until it has seen a larger one freed.
+    # Allocates and frees one large block. Until glibc has seen a larger block freed, it returns
+    # large blocks to the system at once, and each batch would fault their pages in again.
     bytes(31 << 20)
 
 
@@ -54,8 +62,8 @@ class Call(NamedTuple):
     task: Any
 
 
-class Helper:
-    """Takes calls from a queue that it shares with others, once it has started up."""
+class HelperProcess:
+    """A child process that, once it has started, runs calls from a queue that others may share."""
 
     def __init__(self, calls: SimpleQueue[Call | None]) -> None:
         self._calls = calls
@@ -67,9 +75,8 @@ class Helper:
             # Ctrl-C is for the parent alone, which then ends its helpers.
             start_new_session=True,
         )
-        threading.Thread(
-            target=self._feed, args=(self._process.stdin, self._process.stdout), daemon=True
-        ).start()
+        pipes = self._process.stdin, self._process.stdout
+        threading.Thread(target=self._forward_calls, args=pipes, daemon=True).start()
 
     @property
     def exit_code(self) -> int | None:
@@ -80,7 +87,7 @@ class Helper:
         self._process.wait()
         self._calls.put(None)
 
-    def _feed(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+    def _forward_calls(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         with suppress(BrokenPipeError), requests, replies:
             replies.read(1)
             while call := self._calls.get():
@@ -93,15 +100,15 @@ class Helper:
                     error = TransientError(
                         f"a worker process was lost (exit code {code}); out of memory?"
                     )
-                except Exception as unsendable:
-                    error = unsendable
+                except Exception as pickling_error:
+                    error = pickling_error
                 if error is None:
                     call.future.set_result(result)
                 else:
                     call.future.set_exception(error)
 
 
-def _serve() -> None:
+def _run_helper() -> None:
     collect_garbage_seldom()
     become_a_worker()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
@@ -116,7 +123,7 @@ def _serve() -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    # Calls go to whoever is ready, so the slow imports come before the word that we are.
+    # Calls go to any helper that has sent "+" for ready, so the slow imports come first.
     for module in ("pipeline.read.intake", "pipeline.job.shard"):
         import_module(module)
 
@@ -126,24 +133,10 @@ def _serve() -> None:
         function, task = requests.get()
         try:
             result, error = function(task), None
-        except Exception as failure:
-            failure.add_note(traceback.format_exc())
-            result, error = None, failure
+        except Exception as raised:
+            raised.add_note(traceback.format_exc())
+            result, error = None, raised
         pickle.dump((result, error), replies)
-
-
-if __name__ == "__main__":
-    _serve()
-
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-Progress = Callable[[str, int, int], None]
-"""Takes the name of a stage, and how many of how many tasks it has done."""
-
-_BYTES_WORTH_A_PROCESS = 8 << 20
-_SECONDS_TO_FIND_A_WORKER = 60
-_BYTES_A_WORKER = 512 << 20
 
 
 class Workers(AbstractContextManager["Workers"]):
@@ -153,10 +146,10 @@ class Workers(AbstractContextManager["Workers"]):
         self._progress = progress or (lambda stage, done, total: None)
 
     def map(
-        self, stage: str, function: Callable[[Task], Result], tasks: Sequence[Task]
-    ) -> list[Result]:
-        """The results in the order of the tasks. The first failure is raised at once."""
-        results: dict[int, Result] = {}
+        self, stage: str, function: Callable[[_Task], _Result], tasks: Sequence[_Task]
+    ) -> list[_Result]:
+        """Returns the results in the order of the tasks. The first error is raised at once."""
+        results: dict[int, _Result] = {}
         if tasks:
             self._progress(stage, 0, len(tasks))
         for index, result in self._run(function, tasks):
@@ -175,18 +168,18 @@ class Workers(AbstractContextManager["Workers"]):
     def _run(
         self, function: Callable[[Any], Any], tasks: Sequence[Any]
     ) -> Iterator[tuple[int, Any]]:
-        """Each task's position and result, as they finish."""
+        """Yields each task's index and result, as they finish."""
 
 
 class LocalWorkers(Workers):
-    """This process works too, so a small run starts no other and a large one need not wait."""
+    """This process and its helpers. A small run starts none, and a large one need not wait."""
 
     def __init__(self, count: int, at_first: int, progress: Progress | None) -> None:
-        """Those beyond `at_first` are started once there are tasks for them."""
+        """Starts with `at_first` workers, and grows to `count` once there are tasks for them."""
         super().__init__(progress)
         self.count = count
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._helpers: list[Helper] = []
+        self._helpers: list[HelperProcess] = []
         self._grow(at_first)
 
     def close(self) -> None:
@@ -195,7 +188,7 @@ class LocalWorkers(Workers):
 
     def _grow(self, count: int) -> None:
         while len(self._helpers) < count - 1:
-            self._helpers.append(Helper(self._calls))
+            self._helpers.append(HelperProcess(self._calls))
 
     def _run(
         self, function: Callable[[Any], Any], tasks: Sequence[Any]
@@ -213,7 +206,7 @@ class LocalWorkers(Workers):
             yield waiting[future], future.result()
 
 
-class ClusterWorkers(Workers):
+class _ClusterWorkers(Workers):
     def __init__(self, scheduler: str, progress: Progress | None) -> None:
         super().__init__(progress)
         try:
@@ -247,17 +240,17 @@ class ClusterWorkers(Workers):
 def start_workers(
     wanted: int | None,
     scheduler: str | None,
-    weight: int,
+    input_bytes: int,
     progress: Progress | None,
     *,
     may_grow: bool = False,
 ) -> Workers:
-    """`may_grow` says that the work may turn out to be more than `weight`."""
+    """Starts as many workers as the input is worth. `may_grow` says the input may prove larger."""
     if scheduler is not None:
-        return ClusterWorkers(scheduler, progress)
-    worthwhile = max(weight // _BYTES_WORTH_A_PROCESS, 1)
-    room = room_for_workers()
-    count = wanted or (room if may_grow else min(room, worthwhile))
+        return _ClusterWorkers(scheduler, progress)
+    worthwhile = max(input_bytes // _MIN_INPUT_BYTES_PER_WORKER, 1)
+    max_count = room_for_workers()
+    count = wanted or (max_count if may_grow else min(max_count, worthwhile))
     return LocalWorkers(count, min(count, worthwhile), progress)
 
 
@@ -268,22 +261,20 @@ def room_for_workers(root: Path = Path("/")) -> int:
     or slice. Nor does it know of memory, whose limit kills a run where a quota only slows it.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [
-        cores or 1,
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_A_WORKER,
-    ]
-    for folder in _cgroups(root, "cpu"):
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [cores or 1, memory // _MEMORY_PER_WORKER]
+    for folder in _cgroup_folders(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            if len(numbers := _numbers(folder, names)) == 2:
+            if len(numbers := _read_limits(folder, names)) == 2:
                 limits.append(math.ceil(numbers[0] / numbers[1]))
-    for folder in _cgroups(root, "memory"):
+    for folder in _cgroup_folders(root, "memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
-            limits += (number // _BYTES_A_WORKER for number in _numbers(folder, [name]))
+            limits += (number // _MEMORY_PER_WORKER for number in _read_limits(folder, [name]))
     return max(min(limits), 1)
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Yields this process's group and those above it, in both versions. Any may set a limit."""
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Yields this process's cgroup and its parents, in v1 and v2. Any may set a limit."""
     mount, own = root / "sys/fs/cgroup", {"": "/", controller: "/"}
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -294,9 +285,13 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         yield from (mount / name / folder for folder in (group, *group.parents))
 
 
-def _numbers(folder: Path, names: list[str]) -> list[int]:
-    """No limit is written as `max` or as -1, and is left out."""
+def _read_limits(folder: Path, names: list[str]) -> list[int]:
+    """Returns the numbers in a cgroup's files, but not `max` or -1, which mean no limit."""
     with suppress(OSError):
         words = " ".join((folder / name).read_text() for name in names).split()
         return [int(word) for word in words if word.isdigit()]
     return []
+
+
+if __name__ == "__main__":
+    _run_helper()

@@ -8,19 +8,19 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.support.errors import RecordError
-from pipeline.support.formatting import visible_json
+from pipeline.support.formatting import escape_controls_in_json
 from pipeline.syntax.values import MAX_DEPTH
 
-_ANY = msgspec.json.Decoder(Raw)
-_FOR_PEOPLE = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
+_VALIDATOR = msgspec.json.Decoder(Raw)
+_OUTPUT_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
-"""Opens every level, NaN and all, and leaves each number as it was written."""
-_QUICK = msgspec.json.Decoder(float_hook=Raw)
+"""Decodes all levels, accepts NaN and Infinity, and leaves each number as it was written."""
+_FAST_DECODER = msgspec.json.Decoder(float_hook=Raw)
 _MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
 
 
 def parsed(text: bytes) -> Any:
-    """Takes valid JSON. A number is a `Raw`, or an `int` if that is written in the same way.
+    """Parses valid JSON. A number becomes a `Raw`, or an `int` if that keeps its spelling.
 
     msgspec saves an eighth of a run that reshapes every document, but knows no `-0` or NaN.
 
@@ -28,17 +28,19 @@ def parsed(text: bytes) -> Any:
     [b'[1.50,7]', b'[-0,NaN]']
     """
     try:
-        return WHOLE.decode(text.decode()) if _MINUS_ZERO.search(text) else _QUICK.decode(text)
+        if not _MINUS_ZERO.search(text):
+            return _FAST_DECODER.decode(text)
     except msgspec.DecodeError:
-        return WHOLE.decode(text.decode())
+        pass
+    return WHOLE.decode(text.decode())
 
 
 def validated(text: bytes, what: str) -> Raw:
-    """msgspec decides what is JSON. It knows no NaN or Infinity, so those go to Python's parser."""
+    """Raises unless the text is JSON. msgspec decides, or Python's parser for NaN and Infinity."""
     try:
         decoded = text.decode()
         try:
-            return _ANY.decode(text)
+            return _VALIDATOR.decode(text)
         except msgspec.DecodeError:
             if "NaN" not in decoded and "Infinity" not in decoded:
                 raise
@@ -62,7 +64,7 @@ def encode(value: object) -> Raw:
 
 def to_json(value: object) -> str:
     """Returns JSON that is safe to show in a terminal."""
-    return visible_json(_FOR_PEOPLE.encode(value).decode())
+    return escape_controls_in_json(_OUTPUT_ENCODER.encode(value).decode())
 
 
 def too_deep(what: str) -> RecordError:
@@ -70,7 +72,7 @@ def too_deep(what: str) -> RecordError:
 
 
 def _parser_message(error: ValueError) -> str:
-    """Both parsers say where and why, and neither quotes the text."""
+    """Rewords the error of either parser. Both say where and why, and neither quotes the text."""
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg.lower()}, character {error.pos}"
     message = str(error).removeprefix("JSON is malformed: ").replace(" (", ", ").removesuffix(")")

@@ -1,4 +1,4 @@
-"""Which of many patterns match a path. Only regular expressions cost more as they grow in number.
+"""Finds the patterns that match a path. Only regular expressions take longer the more there are.
 
 >>> patterns = PatternSet(["/pump/*", "/*/rpm", "**/rpm", "^/pu", "/pump"])
 >>> sorted(patterns.matching("/pump/rpm"))
@@ -27,39 +27,39 @@ ANY_DEPTH = "**"
 ANY_PARENT = f"{ANY_DEPTH}/*"
 REGEX = "^"
 LONGEST_PATTERN = 400
-_MOST_SPELLINGS = 256
-"""They multiply where named arrays lie in one another."""
-_LATER_USE = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
+_MAX_SPELLINGS = 256
+"""The limit on a path's spellings, which multiply where named arrays are nested."""
+_REPEAT_NUMBER = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
 
 
 class Place(NamedTuple):
-    """A path, with what its text does not tell. Bit 0 is for the first segment.
+    """A path, and which of its segments are names of elements.
 
-    With `/env` keyed by a name whose case is folded, `/env/db_host/value` has 0b010 for both.
+    `names` and `folded` are bit masks, with bit 0 for the first segment. With `/env` keyed by a
+    name whose case is folded, `/env/db_host/value` has 0b010 for both.
     """
 
     path: str
     names: int = 0
-    """The segments that are names of elements."""
     folded: int = 0
-    """Those of them whose case was folded, and which a pattern therefore matches in any case."""
+    """The names whose case was folded, and which a pattern therefore matches in any case."""
     also: tuple[str, ...] = ()
-    """Where rules respell its names: the same path with other spellings of them."""
+    """The same path with other spellings of its names, where rules respell them."""
 
     def below(self, segment: str) -> "Place":
         also = tuple(f"{path}/{segment}" for path in self.also)
         return Place(f"{self.path}/{segment}", self.names, self.folded, also)
 
     def element(self, name: str, is_folded: bool, also: Iterable[str] = ()) -> "Place":
-        """Takes the segment of a named element of this array, and other spellings of it."""
+        """Returns the place of this array's element `name`. `also` has its other spellings."""
         bit, segments = 1 << self.path.count("/"), dict.fromkeys([name, *also])
         paths = (f"{path}/{segment}" for path in (self.path, *self.also) for segment in segments)
-        path, *others = islice(paths, _MOST_SPELLINGS)
+        path, *others = islice(paths, _MAX_SPELLINGS)
         return Place(path, self.names | bit, self.folded | bit * is_folded, tuple(others))
 
     @classmethod
     def of_any_shape(cls, path: str) -> "Place":
-        """For the sake of secrets, takes every segment that could be a folded name for one."""
+        """Treats every segment that could be a folded name as one, so that no secret is missed."""
         segments = enumerate(path.split("/")[1:])
         names = sum(1 << depth for depth, segment in segments if depth and not segment.isdigit())
         return cls(path, names, names)
@@ -71,24 +71,24 @@ class Place(NamedTuple):
 
 
 def first_use(path: str) -> str:
-    """Returns the same path in the first element of each name.
+    """Removes the `~#2` that marks a repeated name, giving the path in its first element.
 
     >>> first_use("/users/root~#2/keys/~#2")
     '/users/root/keys/~#2'
     """
-    return _LATER_USE.sub("", path) if "~#" in path else path
+    return _REPEAT_NUMBER.sub("", path) if "~#" in path else path
 
 
 class Branch:
-    """A node of a trie of patterns, one level a segment."""
+    """A node of a trie of patterns, one level for each segment."""
 
     def __init__(self) -> None:
         self.literal: dict[str, Branch] = {}
         self.any: Branch | None = None
-        self.here: Patterns = ()
-        self.below: Patterns = ()
+        self.here: Patterns = ()  # The patterns that end at this node.
+        self.below: Patterns = ()  # The patterns that end in `/*` after this node.
 
-    def grow(self, segment: str) -> "Branch":
+    def add_child(self, segment: str) -> "Branch":
         if segment == "*":
             self.any = self.any or Branch()
             return self.any
@@ -105,24 +105,24 @@ class Branch:
     @cached_property
     def deeper(self) -> Patterns:
         """The patterns that go on below this branch."""
-        by_a_star = self.any.here + self.any.deeper if self.any else ()
-        return self.below + by_a_star + self.deeper_by_a_key
+        via_star = self.any.here + self.any.deeper if self.any else ()
+        return self.below + via_star + self.deeper_by_a_key
 
     @cached_property
     def deeper_by_a_key(self) -> Patterns:
-        return tuple(
-            number for child in self.literal.values() for number in child.here + child.deeper
-        )
+        """The patterns that go on below this branch with a literal key."""
+        children = self.literal.values()
+        return tuple(pattern for child in children for pattern in child.here + child.deeper)
 
     @cached_property
     def keys_on_the_way(self) -> list["Branch"]:
         """The children that are no index, and below which a pattern spells out another key."""
         children = self.literal.items()
-        return [child for key, child in children if child.has_a_key_below and not key.isdigit()]
+        return [child for key, child in children if child._has_a_key_below and not key.isdigit()]
 
     @property
-    def has_a_key_below(self) -> bool:
-        return bool(self.literal or (self.any and self.any.has_a_key_below))
+    def _has_a_key_below(self) -> bool:
+        return bool(self.literal or (self.any and self.any._has_a_key_below))
 
     @cached_property
     def by_folded_key(self) -> dict[str, list["Branch"]]:
@@ -133,7 +133,7 @@ class Branch:
 
 
 class PatternSet:
-    """Two tries of patterns: those from the top, and those at any depth.
+    """Patterns in two tries: one for those that start at the top, and one for those with `**`.
 
     A final `/*` matches every path below its prefix, unless `subtrees` is off: the patterns
     that select arrays take it for one segment, like any other star.
@@ -145,12 +145,12 @@ class PatternSet:
         self._regexes = []
         for pattern in sorted(self.patterns):
             if pattern.startswith(REGEX):
-                self._regexes.append((pattern, regexes.matcher(regexes.at_start(pattern))))
+                self._regexes.append((pattern, regexes.matcher(regexes.anchor_start(pattern))))
                 continue
             is_prefix = subtrees and pattern.endswith("/*")
             branch = self._anywhere if pattern.startswith(ANY_DEPTH) else self.top
             for segment in pattern.split("/")[1 : -1 if is_prefix else None]:
-                branch = branch.grow(segment)
+                branch = branch.add_child(segment)
             if is_prefix:
                 branch.below += (pattern,)
             else:
@@ -160,7 +160,7 @@ class PatternSet:
         self.starts_again = [self._anywhere] if any_depth else []
 
     def matching(self, path: str, folded: int = 0) -> Patterns:
-        """`folded` is as in a `Place`. A regular expression then matches all in any case."""
+        """Returns the matches. If `folded` (see `Place`) is set, regexes ignore all case."""
         found, branches = self._walk(path, folded)
         for branch in branches:
             found += branch.here
@@ -168,7 +168,7 @@ class PatternSet:
             found += tuple(
                 pattern
                 for pattern, matches in self._regexes
-                if matches(path) or (folded and self._in_any_case[pattern](path))
+                if matches(path) or (folded and self._caseless[pattern](path))
             )
         return tuple(dict.fromkeys(found)) if self.starts_again else found
 
@@ -198,16 +198,17 @@ class PatternSet:
         )
 
     def keys_below(self, place: Place) -> list[Container[str]] | None:
-        """Returns the next segments that patterns spell out, folded. None if any could matter."""
+        """Returns the folded keys that patterns name right below a place. None if any may match."""
         if self._regexes:
             return None
         walks = (self._walk(path, place.folded)[1] for path in (place.path, *place.also))
         return [one.by_folded_key for one in chain(self.starts_again, *walks) if one.literal]
 
     def may_cover(self, paths: "pa.Array") -> "pa.Array":
-        """Rules out paths by single keys. Where keys never repeat, this spares Python most.
+        """Returns false for each path whose keys alone show that no pattern covers it.
 
-        It does not know of folded names, so paths that have one must not be ruled out by it.
+        Where keys never repeat, this spares Python most paths. It ignores folded names, so callers
+        must keep the paths that have one.
         """
         import pyarrow as pa
         import pyarrow.compute as pc
@@ -224,9 +225,9 @@ class PatternSet:
         return found
 
     @cached_property
-    def _in_any_case(self) -> dict[str, regexes.Matcher]:
+    def _caseless(self) -> dict[str, regexes.Matcher]:
         return {
-            pattern: regexes.matcher(f"(?i){regexes.at_start(pattern)}")
+            pattern: regexes.matcher(f"(?i){regexes.anchor_start(pattern)}")
             for pattern, _ in self._regexes
         }
 
@@ -256,7 +257,7 @@ def keys_of(pattern: str) -> list[str]:
 
 @lru_cache(maxsize=1 << 14)
 def specificity(pattern: str) -> tuple[int, bool]:
-    """Greater wins: more literal segments, then not ending in `/*`."""
+    """Ranks a pattern. The greater wins: more literal segments, then not ending in `/*`."""
     if pattern.startswith(REGEX):
         return 0, True
     segments = pattern.split("/")[1:]
@@ -278,20 +279,20 @@ def parent_and_key(pattern: str) -> tuple[str, str] | None:
 def likely_mends(pattern: str, ends: Sequence[str]) -> list[str]:
     """Returns what a pattern that matches nothing may have been meant to be.
 
-    >>> likely_mends("/pump.rpm", ends=[""]), likely_mends("/**/etag", ends=[""])
-    (['/pump/rpm'], ['**/etag'])
+    >>> [likely_mends(pattern, ends=[""]) for pattern in ("/pump.rpm", "/**/etag")]
+    [['/pump/rpm'], ['**/etag']]
     """
     if pattern.startswith(REGEX):
         return []
-    bare = pattern.strip().removesuffix("*").removesuffix("/")
-    stems = [bare]
-    if bare.startswith(f"/{ANY_DEPTH}/"):
-        stems.append(bare.removeprefix("/"))
-    elif bare:
-        anywhere = ANY_DEPTH if bare.startswith(ANY_DEPTH) else ""
-        stems.append(anywhere + from_dots(bare.removeprefix(ANY_DEPTH)))
-    mends = dict.fromkeys(stem + end for stem in stems for end in ends if stem != ANY_DEPTH)
-    return [mend for mend in mends if mend and mend != pattern]
+    stripped = pattern.strip().removesuffix("*").removesuffix("/")
+    stems = [stripped]
+    if stripped.startswith(f"/{ANY_DEPTH}/"):
+        stems.append(stripped.removeprefix("/"))
+    elif stripped:
+        anywhere = ANY_DEPTH if stripped.startswith(ANY_DEPTH) else ""
+        stems.append(anywhere + from_dots(stripped.removeprefix(ANY_DEPTH)))
+    guesses = dict.fromkeys(stem + end for stem in stems for end in ends if stem != ANY_DEPTH)
+    return [guess for guess in guesses if guess and guess != pattern]
 
 
 def literal_path(pattern: str) -> str | None:

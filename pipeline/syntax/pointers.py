@@ -21,7 +21,7 @@ def is_valid(text: str) -> bool:
 
 
 def parse(text: str) -> Pointer:
-    """The keys that a pointer walks through; none for the whole record."""
+    """Returns the keys of a pointer. The empty pointer, for the whole record, has none."""
     return tuple(map(unescape, text.split("/")[1:]))
 
 
@@ -30,7 +30,7 @@ def show(pointer: Pointer) -> str:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """The paths of the containers in which a path lies, but for the root. The nearest is first."""
+    """Yields the paths of the containers around a path, nearest first, without the root."""
     while path := path.rpartition("/")[0]:
         yield path
 
@@ -41,5 +41,5 @@ def reading_order(path: str) -> list[tuple[int, str]]:
 
 
 def from_dots(text: str) -> str:
-    """What someone who writes `pump.sensors[0].id` or `$.pump.rpm` most likely means."""
+    """Returns the pointer that `pump.sensors[0].id` or `$.pump.rpm` most likely means."""
     return "/" + re.sub(r"[.\[]", "/", text.removeprefix("$").replace("]", "")).lstrip("/")

@@ -3,7 +3,8 @@
 They go to Rust's `regex` crate, the engine behind both Pydantic and Polars. So an expression that
 is valid here means the same in a Polars expression.
 
->>> matcher(whole("SN-[0-9]+|none"))("SN-42x"), matcher(at_start("SN-[0-9]+|none"))("SN-42x")
+>>> serial = "SN-[0-9]+|none"
+>>> matcher(whole(serial))("SN-42x"), matcher(anchor_start(serial))("SN-42x")
 (False, True)
 """
 
@@ -17,51 +18,51 @@ if TYPE_CHECKING:
 
 Matcher = Callable[[str], bool]
 
-_GROUPS = 4
-MIB_TOGETHER = 10 * _GROUPS
+_PARTITIONS = 4
+MIB_TOGETHER = 10 * _PARTITIONS
 """The crate compiles up to 10 MiB at once. That is about 200 of `\\w`, which knows all scripts."""
-_AT_A_TIME = 25
+_EXPRESSIONS_PER_STEP = 25
 REFERENCE = re.compile(r"\$(?:\$|([0-9]+)|\{(\w+)\}|(\w+))", re.ASCII)
-"""To a group, in a replacement."""
+"""A reference to a group in a replacement, such as `$1` or `${name}`."""
 _GROUP_NAME = re.compile(r"\(\?P?<[\w.]+>")
 
 
 def grouped(expression: str) -> str:
-    """The line break ends any comment at the expression's end. After `(?x)` it matches nothing."""
+    """Wraps an expression in a group. The line break ends any `#` comment, and `(?x)` skips it."""
     return f"(?:{expression}(?x)\n)"
 
 
-def at_start(expression: str) -> str:
+def anchor_start(expression: str) -> str:
     return f"^{grouped(expression)}"
 
 
 def whole(expression: str) -> str:
-    return f"{at_start(expression)}$"
+    return f"{anchor_start(expression)}$"
 
 
 @lru_cache(maxsize=8)
 def matcher(expression: str) -> Matcher:
-    """Few are remembered, as each may take megabytes."""
+    """Compiles an expression. Few are cached, as each may take megabytes."""
     return _compile(expression)
 
 
 def replaced(texts: "pl.Series", expression: str, to: str) -> "pl.Series":
-    """Replaces the first match in each."""
+    """Replaces the first match in each text."""
     # To Rust, `$1m` would be the group that is named `1m`.
-    to = REFERENCE.sub(lambda found: f"${{{found[1]}}}" if found[1] else found[0], to)
+    to = REFERENCE.sub(lambda match: f"${{{match[1]}}}" if match[1] else match[0], to)
     return texts.str.replace(grouped(expression), to)
 
 
 def replaced_in(text: str, expression: str, to: str) -> str:
-    """To see that there is no match takes a hundredth of the time of a call to Polars."""
+    """Replaces the first match. Testing for one takes a hundredth of the time of a Polars call."""
     import polars as pl
 
-    has_a_match = _of_a_rewrite(expression)(text)
+    has_a_match = _rewrite_matcher(expression)(text)
     return str(replaced(pl.Series([text]), expression, to).item()) if has_a_match else text
 
 
 @cache
-def _of_a_rewrite(expression: str) -> Matcher:
+def _rewrite_matcher(expression: str) -> Matcher:
     return _compile(grouped(expression))
 
 
@@ -81,7 +82,7 @@ def _compile(expression: str) -> Matcher:
 
 @lru_cache(maxsize=4096)
 def checked(expression: str) -> str:
-    """Brackets that do not pair, as in `a)|(b`, show only when it is compiled by itself."""
+    """Raises for a bad expression. It is compiled alone too, as `a)|(b` is valid in a group."""
     _compile(expression)
     _compile(whole(expression))
     return expression
@@ -89,23 +90,23 @@ def checked(expression: str) -> str:
 
 @lru_cache(maxsize=256)
 def fit_together(expressions: frozenset[str]) -> bool:
-    r"""Whether they compile within `MIB_TOGETHER`. Those that are not valid take no room.
+    r"""Whether the valid expressions together compile within `MIB_TOGETHER`.
 
-    The crate tells no size, only whether it is over its limit. So they are dealt into groups, and
-    each group is compiled as one expression, in any case as paths with folded names need it.
+    The crate reports no size, only that its limit is passed. So the expressions are partitioned,
+    and each partition is compiled as one, ignoring case as paths with folded names need.
 
     >>> [fit_together(frozenset(rf"\w{{{size}}}{n}" for n in range(20))) for size in (1, 100)]
     [True, False]
     """
-    # Two of them may give a group the same name. What is repeated no times is only parsed.
+    # Names are removed, as two expressions may use the same. With `{0}`, one is only parsed.
     unnamed = (grouped(_GROUP_NAME.sub("(", expression)) for expression in sorted(expressions))
     valid = [expression for expression in unnamed if _compiles(expression + "{0}")]
-    groups = (valid[start::_GROUPS] for start in range(_GROUPS))
-    # A group grows in steps, as the limit does not hold for the memory that parsing takes.
+    partitions = (valid[start::_PARTITIONS] for start in range(_PARTITIONS))
+    # A partition grows in steps, as the limit does not hold for the memory that parsing takes.
     return all(
-        _compiles("(?i)" + "".join(group[: start + _AT_A_TIME]))
-        for group in groups
-        for start in range(0, len(group), _AT_A_TIME)
+        _compiles("(?i)" + "".join(partition[: start + _EXPRESSIONS_PER_STEP]))
+        for partition in partitions
+        for start in range(0, len(partition), _EXPRESSIONS_PER_STEP)
     )
 
 

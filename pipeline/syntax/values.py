@@ -1,9 +1,4 @@
-"""The words and limits that every stage shares.
-
-One spelling for values that the contract calls equal.
-
-Reads a single time exactly: a timestamp in any usual spelling, or an offset from a date.
-"""
+"""Single values: their types and limits, their canonical spelling, and times read exactly."""
 
 import decimal
 import math
@@ -20,14 +15,16 @@ MAX_RECORD_BYTES = 16 << 20
 MAX_DEPTH = 64
 MAX_PATH_BYTES = 4 << 10
 MAX_NAME_BYTES = 1 << 10
-"""Of an id or a label. Each is repeated in every row of its device's drift."""
+"""The limit for an id or a label, as each is repeated in every row of its device's drift."""
 
 EMPTY_DOCUMENT = r"^\s*\{\s*\}"
 """A regular expression for the JSON of an object with no members."""
+EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
+"""Arithmetic that never rounds."""
 
 
 class JsonType(IntEnum):
-    """Scalars come first, so that one comparison tells them from containers."""
+    """The type of a JSON value. Scalars come first, so `< OBJECT` tests for a scalar."""
 
     NUMBER = 0
     STRING = 1
@@ -40,27 +37,23 @@ class JsonType(IntEnum):
 TYPE_NAMES = tuple(member.name.lower() for member in JsonType)
 
 
-EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
-"""Arithmetic that never rounds."""
-
-
 def canonical_string(text: str, fold_case: bool) -> str:
     composed = unicodedata.normalize("NFC", text)
     return unicodedata.normalize("NFC", composed.casefold()) if fold_case else composed
 
 
 def exact_number(text: str) -> Decimal | None:
-    """A JSON number as it was written, or None if it lies beyond the range of a double."""
-    rounded = float(text)
-    if rounded == 0:
+    """Returns a JSON number unrounded, or None if it lies beyond the range of a double."""
+    as_double = float(text)
+    if as_double == 0:
         return Decimal(0) if _is_zero(text) else None
-    if math.isinf(rounded) and not text.endswith("Infinity"):
+    if math.isinf(as_double) and not text.endswith("Infinity"):
         return None
     return Decimal(text)
 
 
 def plain_decimal(text: str) -> str:
-    """With no exponent and no trailing zeros. Cut short where no path could hold it anyway."""
+    """Spells a number with no exponent or trailing zeros. One too long for a path is all nines."""
     if _is_zero(text):
         return "0"
     try:
@@ -91,12 +84,12 @@ _TIMESTAMP = re.compile(
 )
 _OFFSET = re.compile(r"([+-][0-9]{1,6})([dh])")
 _DATE_IN_A_PATH = re.compile(r"\{date(?:([+-][0-9]+)d)?\}")
-_SECONDS = {"d": 86_400, "h": 3600}
+_SECONDS_PER_UNIT = {"d": 86_400, "h": 3600}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def seconds_since_1970(text: str) -> Decimal | None:
-    """A time with no offset is in UTC, and a date is its midnight."""
+    """Parses a timestamp exactly. A time with no offset is in UTC, and a date is its midnight."""
     if not (parts := _TIMESTAMP.fullmatch(text)):
         return None
     day, minute, second, offset = parts.groups()
@@ -127,4 +120,5 @@ def seconds_at_offset(text: str, day: date) -> int | None:
     """
     if not (offset := _OFFSET.fullmatch(text)):
         return None
-    return (day - _EPOCH.date()).days * _SECONDS["d"] + int(offset[1]) * _SECONDS[offset[2]]
+    midnight = (day - _EPOCH.date()).days * _SECONDS_PER_UNIT["d"]
+    return midnight + int(offset[1]) * _SECONDS_PER_UNIT[offset[2]]

@@ -5,8 +5,8 @@ YAML disagree about it.
 
 >>> YamlText("{mode: 0640, lit: yes}", "1.1").documents()
 [{'mode': 416, 'lit': True}]
->>> found = YamlText("{lit: yes, vpc: !Ref main}", None)
->>> found.documents(), found.ambiguous_lines
+>>> text = YamlText("{lit: yes, vpc: !Ref main}", None)
+>>> text.documents(), text.ambiguous_lines
 ([{'lit': 'yes', 'vpc': '!Ref main'}], [1])
 """
 
@@ -20,13 +20,13 @@ from pipeline.syntax.values import MAX_DEPTH, MAX_RECORD_BYTES
 
 VERSIONS = ("1.1", "1.2")
 SETTINGS = "settings"
-"""1.2 for rules and job files, whose numbers may be written `1_000` too."""
+"""The dialect of rules and job files: YAML 1.2, in which a number may also be written `1_000`."""
 
 Event = dict[str, Any]
 
 
 class Number:
-    """A number as it was `written`, and the same in `json`."""
+    """A number in two spellings: as it was `written` in YAML, and as `json`."""
 
     def __init__(self, json: str, written: str) -> None:
         self.json, self.written = json, written
@@ -36,7 +36,7 @@ class Number:
 
 
 class YamlError(ValueError):
-    """Its message never quotes the text, which may hold secrets."""
+    """Bad YAML. The message never quotes the text, which may hold secrets."""
 
     def __init__(
         self,
@@ -49,10 +49,10 @@ class YamlError(ValueError):
 
 
 TOO_DEEP = f"is nested deeper than {MAX_DEPTH}"
-TOO_LARGE = f"is larger than {MAX_RECORD_BYTES >> 20} MiB with its aliases written out"
+_TOO_LARGE = f"is larger than {MAX_RECORD_BYTES >> 20} MiB with its aliases written out"
 
 _LEADING_ZERO = re.compile(r"[-+]?0[0-9]+")
-_OCTAL_OR_NOT = (
+_AMBIGUOUS_OCTAL = (
     "an integer with a leading zero is octal in YAML 1.1 and decimal in 1.2; give --yaml 1.1 if the"
     " file is written as for Ansible or Kubernetes, and else --yaml 1.2, or put it in quotes"
 )
@@ -60,7 +60,7 @@ _DIRECTIVE = re.compile(r"^%YAML[ \t]+([0-9.]+)", re.MULTILINE)
 _PARSER_MESSAGE = re.compile(
     r"YAML parse error: (.*?)(?:: `.*)? at char \d+ (line \d+) (column \d+)"
 )
-"""It may quote a character after a colon, which could be of a secret."""
+"""Drops the character that the parser may quote after a colon, which could be of a secret."""
 _KNOWN_TAG = re.compile(
     r"(?:!!|!?<?tag:yaml\.org,2002:)"
     r"(str|int|float|bool|null|map|seq|merge|timestamp|binary|set|omap|pairs)>?"
@@ -68,16 +68,16 @@ _KNOWN_TAG = re.compile(
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _NOT_FINITE = {".nan": "NaN", ".inf": "Infinity", "+.inf": "Infinity", "-.inf": "-Infinity"}
-_WORDS: dict[str, object] = {
+_KEYWORDS: dict[str, object] = {
     **dict.fromkeys(_NULLS),
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
-_WORDS_OF_1_1 = {
+_KEYWORDS_OF_1_1 = {
     **dict.fromkeys(("yes", "Yes", "YES", "on", "On", "ON"), True),
     **dict.fromkeys(("no", "No", "NO", "off", "Off", "OFF"), False),
 }
-_SPECIAL = r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"
+_INF_OR_NAN = r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"
 _NUMBERS = {
     "1.2": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|0x[0-9a-fA-F]+|0o[0-7]+",
     "1.1": r"[-+]?((\.[0-9][0-9_]*|[0-9][0-9_]*\.[0-9_]*|[1-9][0-9_]*)([eE][-+]?[0-9]+)?"
@@ -85,19 +85,19 @@ _NUMBERS = {
     SETTINGS: r"[-+]?((\._*[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
     r"|0x_*[0-9a-fA-F][0-9a-fA-F_]*|0o_*[0-7][0-7_]*|0b_*[01][01_]*)",
 }
-_IS_NUMBER = {name: re.compile(f"{regex}|{_SPECIAL}").fullmatch for name, regex in _NUMBERS.items()}
+_IS_NUMBER = {key: re.compile(f"{one}|{_INF_OR_NAN}").fullmatch for key, one in _NUMBERS.items()}
 _DECIMAL = re.compile(r"([-+]?)0*([0-9]*)(?:\.([0-9]*))?([eE][-+]?[0-9]+)?")
-_LONGEST_IN_ANOTHER_BASE = 1024
-"""A longer one stays a string: it is far beyond a double, and slow to turn into decimal."""
+_MAX_NON_DECIMAL_LENGTH = 1024
+"""A longer number stays a string: it is far beyond a double, and slow to turn into decimal."""
 
 
 @lru_cache(maxsize=4096)
-def _meaning(text: str, version: str) -> object:
-    """What a plain scalar stands for. Dates and `12:30` are strings in every version."""
-    if text in _WORDS:
-        return _WORDS[text]
-    if version == "1.1" and text in _WORDS_OF_1_1:
-        return _WORDS_OF_1_1[text]
+def _resolve_scalar(text: str, version: str) -> object:
+    """Returns the value of a plain scalar. Dates and `12:30` are strings in every version."""
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
+    if version == "1.1" and text in _KEYWORDS_OF_1_1:
+        return _KEYWORDS_OF_1_1[text]
     if not _IS_NUMBER[version](text):
         return text
     digits = text.replace("_", "")
@@ -105,7 +105,7 @@ def _meaning(text: str, version: str) -> object:
     if not is_octal and (parts := _DECIMAL.fullmatch(digits)):
         sign, whole, fraction, exponent = parts.groups("")
         return Number(f"{sign.strip('+')}{whole or 0}{fraction and '.'}{fraction}{exponent}", text)
-    if len(digits) > _LONGEST_IN_ANOTHER_BASE:
+    if len(digits) > _MAX_NON_DECIMAL_LENGTH:
         return text
     return Number(_NOT_FINITE.get(digits.lower()) or str(int(digits, 8 if is_octal else 0)), text)
 
@@ -117,24 +117,30 @@ class YamlText:
         """The text's own `%YAML` beats `version`. With neither, it is 1.2."""
         if (declared := _DIRECTIVE.search(text)) and (declared[1] == "1.1" or version != SETTINGS):
             version = "1.1" if declared[1] == "1.1" else "1.2"
-        self._version, self._is_assumed = version or "1.2", version is None
+        self._version, self._is_version_assumed = version or "1.2", version is None
         self._anchors: dict[str, tuple[object, int]] = {}
         self._text, self._size = text, 0
         self.ambiguous_lines: list[int] = []
-        """Unless the version was given: the line of each value that 1.1 reads differently."""
+        """If no version was given, the line of each value that YAML 1.1 reads differently."""
         self.unknown_tags: dict[str, int] = {}
-        """Each with its first line. It is a part of its value: see `_tagged`."""
+        """Each unknown tag and its first line. Such a tag joins its value: see `_attach_tag`."""
         self._events: Iterator[Event] = (
             event for event in self._parse() if event["type"] != "comment"
         )
 
     def documents(self) -> list[object]:
-        """Returns those that are not empty."""
+        """Returns the documents that are not empty."""
         documents = (self._node(root, depth=0) for root in self._roots())
         return [document for document in documents if document not in (None, "")]
 
     def _parse(self) -> Iterator[Event]:
-        return _events(self._text)
+        # The parser loads in a tenth of a second, which a run with no YAML need not pay.
+        from pyrs_yaml import YamlParseError, parse_stream
+
+        try:
+            return cast(Iterator[Event], parse_stream(self._text))
+        except YamlParseError as error:
+            raise parser_fault(error) from None
 
     def _roots(self) -> Iterator[Event]:
         while (event := next(self._events, None)) is not None:
@@ -148,7 +154,7 @@ class YamlText:
             raise YamlError(TOO_DEEP, kind="size")
         tag = event["tag"] and self._tag(event)
         if kind == "alias":
-            # An anchor that is not finished yet lies above its alias.
+            # An unfinished anchor contains its own alias, so the value would nest without end.
             if event["value"] not in self._anchors:
                 raise YamlError(TOO_DEEP, kind="size")
             value, size = self._anchors[event["value"]]
@@ -159,10 +165,10 @@ class YamlText:
             value = (self._mapping if kind == "mapping_start" else self._sequence)(depth + 1)
             size = 1
         if event["tag"] in self.unknown_tags:
-            value, size = _tagged(value, event["tag"]), size + len(event["tag"])
+            value, size = _attach_tag(value, event["tag"]), size + len(event["tag"])
         self._size += size
         if self._size > MAX_RECORD_BYTES:
-            raise YamlError(TOO_LARGE, kind="size")
+            raise YamlError(_TOO_LARGE, kind="size")
         if anchor and kind != "alias":
             self._anchors[anchor] = value, self._size - size_before
         return value
@@ -171,7 +177,7 @@ class YamlText:
         return [self._node(event, depth) for event in self._until("sequence_end")]
 
     def _mapping(self, depth: int) -> dict[str, object]:
-        """Its own keys beat those that `<<` merges in, and earlier sources beat later ones."""
+        """Reads a mapping. Its own keys beat those from `<<`, and earlier sources beat later."""
         own: dict[str, object] = {}
         merged: dict[str, object] | None = None
         for event in self._until("mapping_end"):
@@ -218,14 +224,14 @@ class YamlText:
         if tag == "null":
             return None
         if tag == "bool":
-            return _meaning(text.lower(), "1.1")
+            return _resolve_scalar(text.lower(), "1.1")
         if tag not in ("int", "float") and (tag or event["style"] != "plain"):
             return text
-        value = _meaning(text, self._version)
-        if self._is_assumed and not is_key:
+        value = _resolve_scalar(text, self._version)
+        if self._is_version_assumed and not is_key:
             if _LEADING_ZERO.fullmatch(text):
-                raise YamlError(_OCTAL_OR_NOT, _line(event), kind="version")
-            if repr(value) != repr(_meaning(text, "1.1")):
+                raise YamlError(_AMBIGUOUS_OCTAL, _line(event), kind="version")
+            if repr(value) != repr(_resolve_scalar(text, "1.1")):
                 self.ambiguous_lines.append(event["line"] + 1)
         return value
 
@@ -237,10 +243,10 @@ class YamlText:
         return "str"
 
 
-def _tagged(value: object, tag: str) -> object:
-    """A container keeps its paths, so that patterns such as those of secrets still match them.
+def _attach_tag(value: object, tag: str) -> object:
+    """Adds a tag to its value. A container keeps its paths, so patterns of secrets still match.
 
-    >>> _tagged("a", "!Ref"), _tagged(["a"], "!Join"), _tagged({"a": "b"}, "!Sub")
+    >>> _attach_tag("a", "!Ref"), _attach_tag(["a"], "!Join"), _attach_tag({"a": "b"}, "!Sub")
     ('!Ref a', ['a', '!Join'], {'a': 'b', '!': '!Sub'})
     """
     if isinstance(value, dict):
@@ -252,16 +258,6 @@ def _tagged(value: object, tag: str) -> object:
 
 def _line(event: Event) -> str:
     return f"line {event['line'] + 1}"
-
-
-def _events(text: str) -> Iterator[Event]:
-    # It loads in a tenth of a second, which a run with no YAML need not pay.
-    from pyrs_yaml import YamlParseError, parse_stream
-
-    try:
-        return cast(Iterator[Event], parse_stream(text))
-    except YamlParseError as error:
-        raise parser_fault(error) from None
 
 
 def parser_fault(error: Exception) -> YamlError:
