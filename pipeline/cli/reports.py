@@ -89,7 +89,7 @@ def check(
         str | None, option("YYYY-MM-DD", "Or latest. Today in UTC if not given.")
     ] = None,
     max_nonconforming: Annotated[
-        str, typer.Option(metavar="N|N%", help="Devices that drift, or that were not judged.")
+        str, typer.Option(metavar="N|N%", help="Drifting, silent, absent or untargeted devices.")
     ] = "0",
     max_rejects: Annotated[str, typer.Option(metavar="N|N%", help="Of the records read.")] = "0",
     min_documents: Annotated[
