@@ -119,7 +119,7 @@ def without_history(report, but=lambda file: False):
 
 def in_small_partitions(monkeypatch, rows):
     """Makes the history's step treat a few devices as it does millions."""
-    monkeypatch.setattr(frames, "ROWS_A_PARTITION", rows)
+    monkeypatch.setattr(frames, "ROWS_PER_PARTITION", rows)
     monkeypatch.setattr(frames, "BYTES_IN_MEMORY", 20 * rows)
 
 

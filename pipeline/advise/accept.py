@@ -6,14 +6,14 @@ from datetime import date
 from typing import NamedTuple
 
 from pipeline.query.connection import Warn
-from pipeline.query.date_reader import DateReader, Where, ask
+from pipeline.query.date_reader import DateReader, Where, query_date
 from pipeline.query.questions import require_problem
 from pipeline.report.tables import MASK
-from pipeline.rules.validation import file_rules, parse_content, read_content
-from pipeline.rules.values import FILE_ENTRIES
-from pipeline.rules.waivers import MOST_IDS
+from pipeline.rules.validation import parse_content, read_content, validate_rules
+from pipeline.rules.values import MAX_FILE_ENTRIES
+from pipeline.rules.waivers import MAX_WAIVER_IDS
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import spelled, yaml_scalar
+from pipeline.support.formatting import format_text, yaml_scalar
 from pipeline.support.storage import Location
 from pipeline.syntax.values import exact_number
 
@@ -31,10 +31,10 @@ FROM (
     )
     GROUP BY doc_id
 )
-GROUP BY deviations ORDER BY ids[1] LIMIT {FILE_ENTRIES + 1}"""
+GROUP BY deviations ORDER BY ids[1] LIMIT {MAX_FILE_ENTRIES + 1}"""
 _TOO_MANY_WAIVERS = (
-    f"that takes over {FILE_ENTRIES:,} waivers, the most that rules may have. Values that differ on"
-    " so many devices need a tolerance or an ignore, which twindiff suggest drafts"
+    f"that takes over {MAX_FILE_ENTRIES:,} waivers, the most that rules may have. Values"
+    " that differ on so many devices need a tolerance or an ignore, which twindiff suggest drafts"
 )
 _NOT_FINITE = {"NaN": ".nan", "Infinity": ".inf", "-Infinity": "-.inf"}
 _CONTAINER_PINS = {"object": "{...}", "array": "[...]"}
@@ -95,7 +95,9 @@ def accept(
     if not reason.strip():
         raise UsageError("--reason has to say why the problems are accepted")
     existing = _read_existing(to) if to else None
-    groups = ask(report, run_date, where, lambda reader: _query_open(reader, problems, until), warn)
+    groups = query_date(
+        report, run_date, where, lambda reader: _query_open(reader, problems, until), warn
+    )
     existing_lines = set((existing or "").splitlines())
     lines = [
         line
@@ -106,7 +108,7 @@ def accept(
     text = "\n".join([existing.rstrip() if existing else f"{HEADER}\nwaivers:", *lines, ""])
     _require_loadable(text, to or Location.of("accepted.yaml"))
     if to:
-        with to.ready_to_write().create(durable=True) as stream:
+        with to.prepare_to_write().create(durable=True) as stream:
             stream.write(text.encode())
     return AcceptedProblems(
         text,
@@ -139,7 +141,7 @@ def _query_open(
     groups = reader.db.execute(_DEVICES_BY_DEVIATIONS, {"problems": list(problems)}).fetchall()
     if not groups:
         raise UsageError(f"there is nothing to accept: none of that is open on {reader.run_date}")
-    if len(groups) > FILE_ENTRIES:
+    if len(groups) > MAX_FILE_ENTRIES:
         raise UsageError(_TOO_MANY_WAIVERS)
     return [(ids, [_Deviation(*one) for one in deviations]) for ids, deviations in groups]
 
@@ -153,7 +155,7 @@ def _format_waivers(
     if unpinned and not until:
         first = unpinned[0]
         raise UsageError(
-            f"{spelled(first.path)} on {spelled(ids[0])} cannot be pinned, as it is"
+            f"{format_text(first.path)} on {format_text(ids[0])} cannot be pinned, as it is"
             f" {first.why_unpinnable()}; give --until DATE, to accept any value there until then"
         )
     observed = [one.as_pin() for one in pinned if one.type]
@@ -161,8 +163,10 @@ def _format_waivers(
     pins = _format_member("observed", "{}", observed) + _format_member("absent", "[]", absent)
     fields = _format_member("fields", "[]", dict.fromkeys(one.as_pattern() for one in unpinned))
     ending = f"{f'until: {until}, ' if until else ''}reason: {yaml_scalar(reason)}"
-    for start in range(0, len(ids), MOST_IDS):
-        devices = _format_member("ids", "[]", list(map(yaml_scalar, ids[start : start + MOST_IDS])))
+    for start in range(0, len(ids), MAX_WAIVER_IDS):
+        devices = _format_member(
+            "ids", "[]", list(map(yaml_scalar, ids[start : start + MAX_WAIVER_IDS]))
+        )
         yield from (f"  - {{{devices}{scope}{ending}}}" for scope in (pins, fields) if scope)
 
 
@@ -178,6 +182,6 @@ def _format_member(name: str, brackets: str, items: Collection[str]) -> str:
 def _require_loadable(text: str, file: Location) -> None:
     content = text.encode(errors="surrogateescape")
     try:
-        file_rules(parse_content(content, file, _FILE_KIND), f"the {_FILE_KIND} {file}")
+        validate_rules(parse_content(content, file, _FILE_KIND), f"the {_FILE_KIND} {file}")
     except UsageError as error:
         raise UsageError(f"nothing is accepted, as it would not load: {error}") from None

@@ -7,16 +7,16 @@ from pipeline.report.tables import MASK
 from pipeline.rules import RulesSource
 from pipeline.rules.book import Rulebook, load_rules
 from pipeline.rules.conditions.one_of import OneOf
-from pipeline.rules.layers import Layer, Match
-from pipeline.rules.meanings import KINDS
+from pipeline.rules.layers import Layer, RankedEntry
+from pipeline.rules.meanings import VALUE_KINDS
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance
-from pipeline.rules.ruleset import Found, Rule, Ruleset
+from pipeline.rules.ruleset import PathMatches, Rule, Ruleset
 from pipeline.rules.spellings import Rewrite
-from pipeline.rules.values import MEMBERS, Listed, as_json, meets
-from pipeline.rules.waivers import members
+from pipeline.rules.values import MEMBERS, PatternList, as_json, labels_match
+from pipeline.rules.waivers import from_bitset
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import some_of
+from pipeline.support.formatting import format_list
 from pipeline.syntax import pointers
 from pipeline.syntax.patterns import Place
 
@@ -34,7 +34,7 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[_L
     rule = ruleset.rule(found)
     expectations = [] if rule.ignored else ruleset.expectations(found)
     key_rewrites = book.rewrites_of_keys(ruleset, book.place(ruleset, path.rpartition("/")[0]))
-    lists = [name for name in Listed if name not in (Listed.IGNORED, Listed.SECRET)]
+    lists = [name for name in PatternList if name not in (PatternList.IGNORED, PatternList.SECRET)]
     return [
         ("path", path),
         *(("override", f"overrides[{layer.level - 1}] applies") for layer in ruleset.layers[1:]),
@@ -51,30 +51,32 @@ def explain(rules: RulesSource, path: str, labels: Mapping[str, str]) -> list[_L
     ]
 
 
-def _describe_ignored(found: Found, ruleset: Ruleset) -> str:
-    if patterns := ruleset.ignoring(found):
-        origins = ", ".join(_with_origins(Listed.IGNORED, patterns, ruleset.layers))
+def _describe_ignored(found: PathMatches, ruleset: Ruleset) -> str:
+    if patterns := ruleset.ignore_patterns(found):
+        origins = ", ".join(_with_origins(PatternList.IGNORED, patterns, ruleset.layers))
         return f"yes, by {origins}; it gets no row"
-    if overruled := ", ".join(_list_matches(Listed.IGNORED, found, ruleset)):
+    if overruled := ", ".join(_list_matches(PatternList.IGNORED, found, ruleset)):
         return f"no: {overruled} yields to a more literal expectation or critical field"
     return "no"
 
 
-def _list_matches(name: Listed, found: Found, ruleset: Ruleset) -> Iterator[str]:
-    patterns = [listing for listed, listing in ruleset.listings(found) if listed == name]
+def _list_matches(name: PatternList, found: PathMatches, ruleset: Ruleset) -> Iterator[str]:
+    patterns = [listing for listed, listing in ruleset.list_matches(found) if listed == name]
     return _with_origins(name, patterns, ruleset.layers)
 
 
-def _why_secret(place: Place, found: Found, book: Rulebook) -> Iterator[str]:
+def _why_secret(place: Place, found: PathMatches, book: Rulebook) -> Iterator[str]:
     written = book.rules.secret_fields_among(found.secrets.any_value)
-    yield from _with_origins(Listed.SECRET, list(written), book.layers)
+    yield from _with_origins(PatternList.SECRET, list(written), book.layers)
     for key in found.secrets.names:
         yield f"{key} is named like a secret; to show its values, list the path in not_secret"
-    if book.secrecy.shows(place.path) and not found.secrets.any_value:
+    if book.secrecy.is_exempt(place.path) and not found.secrets.any_value:
         yield "no, by not_secret"
 
 
-def _with_origins(name: Listed, listed: Sequence[str], layers: Sequence[Layer]) -> Iterator[str]:
+def _with_origins(
+    name: PatternList, listed: Sequence[str], layers: Sequence[Layer]
+) -> Iterator[str]:
     patterns = dict.fromkeys(listed)
     for layer in layers:
         in_layer = (pattern for pattern in patterns if name in layer.lists.get(pattern, ()))
@@ -102,15 +104,17 @@ def _describe_array(path: str, entry: ArrayNaming) -> Iterator[str]:
         yield f"another order is a deviation at {path}"
 
 
-def _describe_rewrite(match: Match[Rewrite], secrecy: Secrecy, *, is_secret: bool = False) -> str:
+def _describe_rewrite(
+    match: RankedEntry[Rewrite], secrecy: Secrecy, *, is_secret: bool = False
+) -> str:
     entry = match.entry
-    is_secret = is_secret or secrecy.tells(entry.field, [entry.match, entry.to])
+    is_secret = is_secret or secrecy.reveals_secret(entry.field, [entry.match, entry.to])
     how = f"{entry.match} becomes {entry.to}" if entry.to else f"{entry.match} is taken out"
     return f"{_origin('rewrites', match)}: {MASK if is_secret else how}"
 
 
 def _describe_spellings(
-    found: Found, ruleset: Ruleset, rule: Rule, secrecy: Secrecy
+    found: PathMatches, ruleset: Ruleset, rule: Rule, secrecy: Secrecy
 ) -> Iterator[_Line]:
     """Describes the rewrites, `compare_as` and default of a path, with any secret masked."""
     spelling = ruleset.spelling(found.here)
@@ -118,16 +122,18 @@ def _describe_spellings(
         spelling = rule.spelling
     for match in ruleset.rewrites(found.here) if spelling.rewrites else ():
         yield "rewrite", _describe_rewrite(match, secrecy, is_secret=bool(rule.hides))
-    for best in ruleset.readings(found.here)[:1] if spelling.reading else ():
-        example = KINDS[best.entry.kind].example
+    for best in ruleset.readings(found.here)[:1] if spelling.compare_as else ():
+        example = VALUE_KINDS[best.entry.kind].example
         yield "read as", f"{best.entry.kind} ({example}), by {_origin('compare_as', best)}"
     for default in ruleset.defaults(found.here)[:1] if (rule.otherwise or rule).default else ():
-        is_secret = rule.hides or secrecy.tells(default.entry.field, [str(default.entry.value)])
+        is_secret = rule.hides or secrecy.reveals_secret(
+            default.entry.field, [str(default.entry.value)]
+        )
         value = MASK if is_secret else as_json(default.entry.value)
         yield "default", f"{value} for a side that lacks it, by {_origin('defaults', default)}"
 
 
-def _describe_tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iterator[_Line]:
+def _describe_tolerances(ranked: Sequence[RankedEntry[Tolerance]], rule: Rule) -> Iterator[_Line]:
     if rule.ignored or (rule.otherwise or rule).condition:
         winner = "the path is ignored" if rule.ignored else "the expectation takes its place"
         yield from (("loses", f"{_describe_entry(match)}: {winner}") for match in ranked)
@@ -137,7 +143,7 @@ def _describe_tolerances(ranked: Sequence[Match[Tolerance]], rule: Rule) -> Iter
         yield "wins", "no entry of tolerances matches"
 
 
-def _describe_ranking(ranked: Sequence[Match[Any]]) -> Iterator[_Line]:
+def _describe_ranking(ranked: Sequence[RankedEntry[Any]]) -> Iterator[_Line]:
     for match in ranked:
         # A file's expectations for one field were merged into equal entries, so all of them win.
         is_merged = isinstance(match.entry, Expectation) and match.entry == ranked[0].entry
@@ -147,7 +153,7 @@ def _describe_ranking(ranked: Sequence[Match[Any]]) -> Iterator[_Line]:
             yield "loses", f"{_describe_entry(match)}: {_why_it_lost(match, ranked[0])}"
 
 
-def _describe_entry(match: Match[Any]) -> str:
+def _describe_entry(match: RankedEntry[Any]) -> str:
     """Names an entry with its settings. `_describe_effect` gives those of an expectation."""
     if isinstance(match.entry, Expectation):
         return _origin("expect", match)
@@ -157,7 +163,7 @@ def _describe_entry(match: Match[Any]) -> str:
     return f"{_origin('tolerances', match)} ({settings})"
 
 
-def _why_it_lost(loser: Match[Any], winner: Match[Any]) -> str:
+def _why_it_lost(loser: RankedEntry[Any], winner: RankedEntry[Any]) -> str:
     if loser.specificity[0] < winner.specificity[0]:
         return "it has fewer literal segments"
     return "it ends in /*" if loser.specificity < winner.specificity else "it comes earlier"
@@ -180,13 +186,13 @@ def _describe_effect(rule: Rule) -> Iterator[_Line]:
 
 
 def _describe_waivers(
-    book: Rulebook, path: str, found: Found, labels: Mapping[str, str]
+    book: Rulebook, path: str, found: PathMatches, labels: Mapping[str, str]
 ) -> Iterator[_Line]:
-    for index in members(book.waivers.of_path(found.here) | book.waivers.pinned_at(path)):
-        origin, waiver, whens = book.waivers.placed[index]
-        if all(meets(labels, when) for when in whens):
+    for index in from_bitset(book.waivers.matching_path(found.here) | book.waivers.pinned_at(path)):
+        origin, waiver, whens = book.waivers.entries[index]
+        if all(labels_match(labels, when) for when in whens):
             terms = {
-                "for": some_of(waiver.ids or (), _MAX_IDS_SHOWN),
+                "for": format_list(waiver.ids or (), _MAX_IDS_SHOWN),
                 "from": waiver.start,
                 "until": waiver.until,
                 "while it is": "as pinned" if waiver.is_pinned else None,
@@ -195,7 +201,7 @@ def _describe_waivers(
             yield "waiver", f"{origin}{given}: {waiver.reason}"
 
 
-def _origin(option: str, match: Match[Any]) -> str:
+def _origin(option: str, match: RankedEntry[Any]) -> str:
     """Says where an entry stands in the rules, as in `overrides[0].tolerances[1] /bar`."""
     return f"{_layer_prefix(match.layer)}{option}[{match.position}] {match.entry.field}"
 

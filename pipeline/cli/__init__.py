@@ -16,7 +16,7 @@ from pipeline import __version__
 from pipeline.cli import reports, rules, run, summaries
 from pipeline.cli.terminal import Exit, Stopped, say, stop_on_signals
 from pipeline.support.errors import TwindiffError, UsageError, locate_error
-from pipeline.support.storage import redact, s3_errors
+from pipeline.support.storage import redact, translate_s3_errors
 from pipeline.support.workers import collect_garbage_seldom
 
 
@@ -83,7 +83,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with stop_on_signals(), s3_errors():
+        with stop_on_signals(), translate_s3_errors():
             app(prog_name="twindiff")
     except (Exception, Stopped) as error:
         if os.environ.get("TWINDIFF_DEBUG"):

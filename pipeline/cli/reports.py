@@ -22,7 +22,7 @@ from pipeline.history.snapshot import Snapshot
 from pipeline.report.format import today
 from pipeline.report.tables import Severity
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from pipeline.support.storage import Location
 from pipeline.syntax.json_text import to_json
 
@@ -45,8 +45,8 @@ def query(
       twindiff query report "FROM drift_changes WHERE change = 'new'"
       twindiff query report --file weekly.sql --format csv > weekly.csv
     """
-    from pipeline.query.connection import query as run_query
-    from pipeline.query.views import meanings
+    from pipeline.query.connection import run_query
+    from pipeline.query.views import describe_views
 
     location = Location.of(report)
     if file is not None:
@@ -55,7 +55,7 @@ def query(
         sql = _read_sql(file)
     if sql is None:
         Snapshot.of(location)
-        PRINTERS[format_](["view", "meaning"], meanings().items())
+        PRINTERS[format_](["view", "meaning"], describe_views().items())
         return
     with run_query(location, sql, warn) as (columns, rows):
         PRINTERS[format_](columns, rows)
@@ -78,9 +78,9 @@ def views(report: Report) -> None:
     Example:
       twindiff views report > views.sql && duckdb -init views.sql
     """
-    from pipeline.job.upkeep import views_for_a_stock_duckdb
+    from pipeline.job.upkeep import export_views
 
-    print(views_for_a_stock_duckdb(Location.of(report), warn), end="")
+    print(export_views(Location.of(report), warn), end="")
 
 
 def check(
@@ -118,7 +118,7 @@ def check(
       twindiff check report --max-nonconforming 2% --max-rejects 10 --max-absent 1%
     """
     from pipeline.query.gate import Limit, Limits
-    from pipeline.query.gate import check as check_gate
+    from pipeline.query.gate import check_limits as check_gate
 
     limits = Limits(
         max_nonconforming=Limit("--max-nonconforming", max_nonconforming),
@@ -156,7 +156,11 @@ def refresh(report: Report) -> None:
 
     with show_progress() as progress:
         dates = refresh_report(Location.of(report), partial(progress, "refreshing"), warn)
-    say(f"Stored the history of {counted(len(dates), 'date')}." if dates else "Nothing was behind.")
+    say(
+        f"Stored the history of {format_count(len(dates), 'date')}."
+        if dates
+        else "Nothing was behind."
+    )
 
 
 def prune(
@@ -198,4 +202,4 @@ def scrub(
 
     scrub_report(Location.of(report), print_date, dry_run=dry_run)
     done = "Would scrub" if dry_run else "Scrubbed"
-    print(f"{done} {counted(len(dates), 'date')}." if dates else "No date holds a secret.")
+    print(f"{done} {format_count(len(dates), 'date')}." if dates else "No date holds a secret.")

@@ -17,7 +17,7 @@ from pipeline.cli.arguments import (
 )
 from pipeline.cli.terminal import say, warn, warn_all
 from pipeline.read.layout import PresetName
-from pipeline.support.formatting import counted, visible
+from pipeline.support.formatting import escape_controls, format_count
 from pipeline.support.storage import Location
 
 
@@ -72,8 +72,8 @@ def accept(
     if file is None:
         print(accepted.text, end="")
     say(
-        f"Accepted {counted(accepted.deviations, 'deviation')} on"
-        f" {counted(accepted.devices, 'device')}. The next run closes them, if"
+        f"Accepted {format_count(accepted.deviations, 'deviation')} on"
+        f" {format_count(accepted.devices, 'device')}. The next run closes them, if"
         f" {file or 'this file'} is among its rules."
     )
 
@@ -97,7 +97,7 @@ def explain(
     from pipeline.advise.explain import explain as explain_path
 
     for heading, text in explain_path([rules, *(more or ())], path, parse_labels(label, "VALUE")):
-        print(f"{heading:11}{visible(text)}")
+        print(f"{heading:11}{escape_controls(text)}")
 
 
 def preset(

@@ -22,27 +22,29 @@ from pipeline.cli.terminal import (
     show_progress,
     warn_all,
 )
-from pipeline.job.settings import RUN_OPTIONS, job_of
+from pipeline.job.settings import RUN_OPTIONS, build_job
 from pipeline.job.summary import DryRunSummary, Summary
 from pipeline.read.layout import Layout
-from pipeline.read.options import Kind, Option
+from pipeline.read.options import Option, OptionKind
 from pipeline.report.format import folder_dates, today
 from pipeline.support.errors import UsageError
 from pipeline.support.storage import Location
-from pipeline.support.workers import become_a_worker, room_for_workers
+from pipeline.support.workers import become_a_worker, max_worker_count
 from pipeline.syntax.json_text import to_json
 
 _MAX_POLARS_THREADS = 4
-_FLAG_TYPES: dict[Kind, Any] = {
-    Kind.POINTERS: list[str],
-    Kind.PATHS: list[str],
-    Kind.LABELS: list[str],
-    Kind.NAMES: list[str],
-    Kind.SWITCH: bool,
-    Kind.COUNT: int,
+_FLAG_TYPES: dict[OptionKind, Any] = {
+    OptionKind.POINTERS: list[str],
+    OptionKind.PATHS: list[str],
+    OptionKind.LABELS: list[str],
+    OptionKind.NAMES: list[str],
+    OptionKind.SWITCH: bool,
+    OptionKind.COUNT: int,
 }
 """The Python type of each kind of option. Kinds that are not listed are strings."""
-_JOB_OPTION = Option(Kind.PATH, "FILE", "Take these flags from a file. A flag beats the file.")
+_JOB_OPTION = Option(
+    OptionKind.PATH, "FILE", "Take these flags from a file. A flag beats the file."
+)
 
 
 def init(
@@ -106,7 +108,7 @@ def run(job: str | None, **given: Any) -> None:
       twindiff run --job fleet.yaml --rules rules.yaml --rules draft.yaml --dry-run
     """
     # This process gets several threads, as it later computes the history's step alone.
-    become_a_worker(min(room_for_workers(), _MAX_POLARS_THREADS))
+    become_a_worker(min(max_worker_count(), _MAX_POLARS_THREADS))
     from pipeline.job.run import run as run_job
 
     flags = {name: value for name, value in given.items() if value not in (None, [])}
@@ -118,7 +120,7 @@ def run(job: str | None, **given: Any) -> None:
 
         flags = read_job_file(job, RUN_OPTIONS, flags)
     with show_progress() as progress:
-        summary = run_job(job_of(flags), progress=progress)
+        summary = run_job(build_job(flags), progress=progress)
     say_summary(summary)
     if isinstance(summary, DryRunSummary):
         say_dry_run_changes(summary)

@@ -18,18 +18,18 @@ from pipeline.cli.arguments import (
 from pipeline.cli.terminal import PRINTERS, print_table, say, warn
 from pipeline.support.formatting import (
     contrast_values,
-    counted,
-    figure,
-    rounded,
-    spelled,
-    typed_sides,
+    format_count,
+    format_number,
+    format_sides,
+    format_text,
+    round_delta,
 )
 from pipeline.support.storage import Location
 from pipeline.syntax.json_text import to_json
 
 if TYPE_CHECKING:
     from pipeline.query.date_reader import DateReader
-    from pipeline.query.questions import Device
+    from pipeline.query.questions import DeviceDetails
 
 _MAX_HEADING_LENGTH = 2000
 _LEAF_COLUMNS = ["path", "severity", "wanted", "observed", "delta", "allowed", "unit"]
@@ -57,16 +57,16 @@ def summary(
       twindiff summary report --where site=Oslo --format markdown
     """
     from pipeline.present.sentences import as_markdown, as_text
-    from pipeline.query.date_reader import ask
-    from pipeline.query.questions import digest_for_programs, digest_of
+    from pipeline.query.date_reader import query_date
+    from pipeline.query.questions import read_digest, read_json_digest
 
     def summarise(reader: "DateReader") -> str:
         if format_ == "json":
-            return to_json(digest_for_programs(reader, top))
-        return (as_text if format_ == "text" else as_markdown)(digest_of(reader, top))
+            return to_json(read_json_digest(reader, top))
+        return (as_text if format_ == "text" else as_markdown)(read_digest(reader, top))
 
     labels, day = parse_where(where), parse_date_or_latest(run_date)
-    print(ask(Location.of(report), day, labels, summarise, warn))
+    print(query_date(Location.of(report), day, labels, summarise, warn))
 
 
 def problems(
@@ -85,19 +85,21 @@ def problems(
       twindiff problems report --where site=Oslo
       twindiff problems report P260305-f219 --format csv > devices.csv
     """
-    from pipeline.query.date_reader import ask
-    from pipeline.query.questions import deviations_of, problems_of
+    from pipeline.query.date_reader import query_date
+    from pipeline.query.questions import list_deviations, list_problems
 
     def print_rows(reader: "DateReader") -> None:
         if problem_id is None:
-            table = problems_of(reader, _PROBLEM_COLUMNS_SQL if format_ == "table" else "*")
+            table = list_problems(reader, _PROBLEM_COLUMNS_SQL if format_ == "table" else "*")
         else:
             columns = _DEVIATION_COLUMNS_SQL if format_ == "table" else "*"
             with_source = format_ == "table" and reader.manifest.has_target_sources
-            table = deviations_of(reader, columns, problem_id, with_source=with_source)
+            table = list_deviations(reader, columns, problem_id, with_source=with_source)
         PRINTERS[format_](*table)
 
-    ask(Location.of(report), parse_date_or_latest(run_date), parse_where(where), print_rows, warn)
+    query_date(
+        Location.of(report), parse_date_or_latest(run_date), parse_where(where), print_rows, warn
+    )
 
 
 def show(
@@ -113,11 +115,13 @@ def show(
       twindiff show report pump-12
       twindiff show report pump-12 --run-date 2026-03-05
     """
-    from pipeline.query.date_reader import ask
-    from pipeline.query.questions import device_of
+    from pipeline.query.date_reader import query_date
+    from pipeline.query.questions import read_device
 
     day = parse_date_or_latest(run_date)
-    device = ask(Location.of(report), day, {}, lambda reader: device_of(reader, doc_id), warn)
+    device = query_date(
+        Location.of(report), day, {}, lambda reader: read_device(reader, doc_id), warn
+    )
     if as_json:
         print(to_json(device))
     else:
@@ -144,15 +148,15 @@ def html(
     say(f"Wrote {page} for {shown_day}")
 
 
-def _print_device(device: "Device") -> None:
-    from pipeline.present.sentences import where_history_starts
+def _print_device(device: "DeviceDetails") -> None:
+    from pipeline.present.sentences import describe_history_start
 
     labels = "".join(f", {name}={value}" for name, value in device.labels.items())
-    print(spelled(device.doc_id + labels, _MAX_HEADING_LENGTH))
+    print(format_text(device.doc_id + labels, _MAX_HEADING_LENGTH))
     verb = "compared" if device.presence == "untargeted" else "seen"
     if device.last_seen:
         state = f"Last {verb} on {device.last_seen}"
-        deviations = f", with {counted(len(device.deviations), 'open deviation')}"
+        deviations = f", with {format_count(len(device.deviations), 'open deviation')}"
     else:
         state, deviations = f"Not {verb} since the history starts", ""
     if device.presence != "compared":
@@ -193,18 +197,18 @@ def _print_device(device: "Device") -> None:
         if rows:
             print(f"\n{heading}")
             print_table(columns, rows)
-    print(f"\n{where_history_starts(device.history_start, device.damaged_date)}")
+    print(f"\n{describe_history_start(device.history_start, device.damaged_date)}")
 
 
 def _leaf_cells(row: dict[str, Any], extra_columns: list[str]) -> list[object]:
     target, observed = contrast_values(row["target_value"], row["observed_value"])
     sides = (row["target_type"], target), (row["observed_type"], observed)
-    numbers = rounded(row["delta"], row["allowed"])
+    numbers = round_delta(row["delta"], row["allowed"])
     return [
         row["path"],
         row["severity"],
-        *typed_sides(*sides, row["expected"]),
-        *(None if number is None else figure(number) for number in numbers),
+        *format_sides(*sides, row["expected"]),
+        *(None if number is None else format_number(number) for number in numbers),
         row["unit"],
         *(row[column] for column in extra_columns),
     ]

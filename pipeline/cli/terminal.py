@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.support.formatting import counted, escape_formula, visible
+from pipeline.support.formatting import escape_controls, escape_formula, format_count
 from pipeline.syntax.json_text import to_json
 
 if TYPE_CHECKING:
@@ -33,13 +33,13 @@ class Exit(IntEnum):
 
 def say(message: str) -> None:
     """Prints to stderr. Later lines are indented, so a device's text cannot pose as a message."""
-    first, *rest = map(visible, message.split("\n"))
+    first, *rest = map(escape_controls, message.split("\n"))
     indented = (line if line.startswith("  ") else f"  {line}" for line in rest)
     print(first, *indented, sep="\n", file=sys.stderr)
 
 
 def warn(warning: str) -> None:
-    say(f"warning: {visible(warning)}")
+    say(f"warning: {escape_controls(warning)}")
 
 
 def warn_all(warnings: Sequence[str]) -> None:
@@ -55,7 +55,7 @@ def say_summary(summary: Summary) -> None:
     say(f"{done} {summary.report} in {summary.seconds:.1f} s")
     say(f"  devices      {summary.in_words()}")
     if summary.left_out:
-        say(f"  left out     {counted(summary.left_out, 'live object')} with no manifest")
+        say(f"  left out     {format_count(summary.left_out, 'live object')} with no manifest")
     statuses = ", ".join(f"{count:,} {status}" for status, count in summary.leaves.items() if count)
     say(f"  leaves       {statuses}")
     if summary.waived:
@@ -63,7 +63,7 @@ def say_summary(summary: Summary) -> None:
     say(f"  rejects      {summary.rejects:,} of {summary.records:,} records")
     for rank, worst in enumerate(summary.worst_paths):
         heading = "" if rank else "worst paths"
-        say(f"  {heading:12} {visible(worst.path)} ({worst.deviations:,})")
+        say(f"  {heading:12} {escape_controls(worst.path)} ({worst.deviations:,})")
     if summary.replaces:
         say(f"  replaces     the run {summary.replaces[-1]} of this date")
 
@@ -72,11 +72,11 @@ def say_dry_run_changes(summary: DryRunSummary) -> None:
     day = summary.compared_with
     say(f"Against the published run of {day}" if day else "Against a report with no run yet")
     for verb, counts in {"go": summary.hidden, "come": summary.revealed}.items():
-        say(f"  {counted(sum(counts.values()), 'deviation')} would {verb}")
+        say(f"  {format_count(sum(counts.values()), 'deviation')} would {verb}")
         for path, count in islice(counts.items(), _MAX_PATHS):
-            say(f"  {count:11,}  {visible(path)}")
+            say(f"  {count:11,}  {escape_controls(path)}")
         if (more := len(counts) - _MAX_PATHS) > 0:
-            say(f"  {'':11}  and {counted(more, 'more path')}, which --json lists")
+            say(f"  {'':11}  and {format_count(more, 'more path')}, which --json lists")
 
 
 @contextmanager
@@ -116,8 +116,8 @@ def print_table(columns: Sequence[str], rows: _Rows) -> None:
     rows = iter(rows)
     first = list(islice(rows, _ROWS_MEASURED + 1))
     is_number = [any(_is_number(row[index]) for row in first) for index in range(len(columns))]
-    header = [visible(name) for name in columns]
-    cells = ([visible(_cell_text(value)) for value in row] for row in chain(first, rows))
+    header = [escape_controls(name) for name in columns]
+    cells = ([escape_controls(_cell_text(value)) for value in row] for row in chain(first, rows))
     if sys.stdout.isatty() and len(first) <= _ROWS_MEASURED:
         _print_wrapped(header, is_number, cells)
     else:
@@ -125,7 +125,7 @@ def print_table(columns: Sequence[str], rows: _Rows) -> None:
 
 
 def _print_csv(columns: Sequence[str], rows: _Rows) -> None:
-    escape: Callable[[str], str] = visible if sys.stdout.isatty() else str
+    escape: Callable[[str], str] = escape_controls if sys.stdout.isatty() else str
     # With CRLF as its line end, the writer quotes a field that has a CR or an LF.
     csv.writer(sys.stdout).writerows(
         [

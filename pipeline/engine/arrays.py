@@ -69,8 +69,8 @@ def encode_runs(numbers: Ints, lengths: Ints) -> Ints:
     >>> encode_runs(np.array([4, 5, 9, 4, 5]), np.array([2, 1, 2])).tolist()
     [0, 1, 0]
     """
-    offsets = starts_of(lengths) * numbers.itemsize
-    return encode_arrow(pieces(np.ascontiguousarray(numbers).view(np.uint8), offsets))[0]
+    offsets = offsets_of(lengths) * numbers.itemsize
+    return encode_arrow(slice_bytes(np.ascontiguousarray(numbers).view(np.uint8), offsets))[0]
 
 
 def encode_with_examples(numbers: Ints) -> tuple[Ints, Ints]:
@@ -106,10 +106,10 @@ def count_earlier_uses(numbers: Ints) -> Ints:
     return uses
 
 
-def starts_of(lengths: Ints) -> Ints:
+def offsets_of(lengths: Ints) -> Ints:
     """Returns the offsets of concatenated runs: where each starts, and where the last one ends.
 
-    >>> starts_of(np.array([2, 3])).tolist()
+    >>> offsets_of(np.array([2, 3])).tolist()
     [0, 2, 5]
     """
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
@@ -121,7 +121,7 @@ def concat_ranges(starts: Ints, lengths: Ints) -> Ints:
     >>> concat_ranges(np.array([10, 4]), np.array([3, 1])).tolist()
     [10, 11, 12, 4]
     """
-    offsets = starts_of(lengths)
+    offsets = offsets_of(lengths)
     numbers = np.repeat((starts - offsets[:-1]).astype(np.int32), lengths)
     numbers += np.arange(offsets[-1], dtype=np.int32)
     return numbers
@@ -139,21 +139,21 @@ def join_indices(sizes: Ints, group_of_member: Ints) -> tuple[Ints, Ints]:
     """
     lengths = sizes.take(group_of_member)
     members = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    return members, concat_ranges(starts_of(sizes).take(group_of_member), lengths)
+    return members, concat_ranges(offsets_of(sizes).take(group_of_member), lengths)
 
 
-def pieces(data: Bytes, offsets: Ints) -> pa.Array:
+def slice_bytes(data: Bytes, offsets: Ints) -> pa.Array:
     """Returns the bytes between neighbouring offsets, as an Arrow array that shares their memory.
 
-    >>> pieces(np.frombuffer(b"abcde", np.uint8), np.array([0, 2, 5])).to_pylist()
+    >>> slice_bytes(np.frombuffer(b"abcde", np.uint8), np.array([0, 2, 5])).to_pylist()
     [b'ab', b'cde']
     """
     buffers = [None, pa.py_buffer(offsets.astype(np.int64, copy=False)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def unpack(array: pa.Array) -> tuple[Bytes, Ints]:
-    """Returns the bytes and offsets of large binaries or strings. It reverses `pieces`."""
+def bytes_and_offsets(array: pa.Array) -> tuple[Bytes, Ints]:
+    """Returns the bytes and offsets of large binaries or strings. It reverses `slice_bytes`."""
     _, buffer, data = array.buffers()
     offsets = np.frombuffer(buffer, np.int64)[array.offset : array.offset + len(array) + 1]
     data = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]

@@ -4,10 +4,10 @@ Pairs with the same overrides and the same own options share a ruleset. Rows who
 same patterns, under the same ruleset, share a rule.
 
 >>> options = {"tolerances": [{"field": "/pump/*", "unit": "bar"}]}
->>> rules = BatchRules.of_options(options, pairs=1)
+>>> rules = BatchRules.from_options(options, pairs=1)
 >>> paths = pa.array(["/pump/in", "/name", "/pump/out"])
 >>> rows = pl.DataFrame({"path": [0, 1, 2]})
->>> codes, distinct = rules.answers(Ruleset.rule, np.array([0, 0, 0]), rows, paths)
+>>> codes, distinct = rules.look_up(Ruleset.rule, np.array([0, 0, 0]), rows, paths)
 >>> [distinct[code].unit for code in codes], len(distinct)
 (['bar', None, 'bar'], 2)
 """
@@ -32,24 +32,24 @@ from pipeline.engine.arrays import (
     encode_with_examples,
 )
 from pipeline.engine.frames import BatchTooLargeError, check_size, codes_of, errors_by_pair
-from pipeline.rules.book import Matcher, Naming, Overrides, Rulebook, load_rules
+from pipeline.rules.book import ElementNaming, OptionMatcher, OverrideBits, Rulebook, load_rules
 from pipeline.rules.options import Options
 from pipeline.rules.path_rules import PathRules
-from pipeline.rules.ruleset import Found, Rule, Ruleset
-from pipeline.rules.values import RECORD_ENTRIES
+from pipeline.rules.ruleset import PathMatches, Rule, Ruleset
+from pipeline.rules.values import MAX_RECORD_ENTRIES
 from pipeline.support.errors import RecordError
 from pipeline.syntax import regexes
-from pipeline.syntax.patterns import REGEX, Patterns, Place
+from pipeline.syntax.patterns import REGEX_PREFIX, Patterns, Place
 
 _Answer = TypeVar("_Answer", bound=Hashable)
 
-_MAX_OWN_REGEXES = 4 * RECORD_ENTRIES
+_MAX_OWN_REGEXES = 4 * MAX_RECORD_ENTRIES
 """As many regular expressions as the four lists of one record can hold."""
 
-_Profile = tuple[Overrides, bytes | None, bool]
+_Profile = tuple[OverrideBits, bytes | None, bool]
 """What decides a pair's ruleset: its overrides, its own options, and whether it is silent."""
 
-MARKS = ["names", "folded"]
+NAME_BITS = ["names", "folded"]
 """The bit sets that turn a `path` into a `Place`. A frame may omit them if all would be 0."""
 WRITTEN = "written"
 """A further column where rules respell names: an index into `BatchRules.written`."""
@@ -59,12 +59,12 @@ _WrittenNames = tuple[tuple[int, tuple[str, ...]], ...]
 
 
 def merge_name_bits(places: pl.DataFrame) -> pl.DataFrame:
-    """Merges the `MARKS` of the rows that have the same `template` and `path`."""
+    """Merges the `NAME_BITS` of the rows that have the same `template` and `path`."""
     written = [pl.col(WRITTEN).max().fill_null(0)] if WRITTEN in places else []
-    return places.group_by("template", "path").agg(pl.col(MARKS).bitwise_or(), *written)
+    return places.group_by("template", "path").agg(pl.col(NAME_BITS).bitwise_or(), *written)
 
 
-def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[Overrides]:
+def overrides_of(pairs: pa.Table, book: Rulebook) -> Iterable[OverrideBits]:
     """Returns the overrides of each pair, looked up once for each distinct set of labels."""
     if not book.rules.overrides:
         return repeat(0, len(pairs))
@@ -89,7 +89,7 @@ def _check_regex_limit(own_options: Sequence[Options], pairs: int) -> None:
     """Holds a batch to one record's limit on regexes, as it compiles all its records' at once."""
     arrays = (naming.field for options in own_options for naming in options.arrays)
     patterns = chain(arrays, *(options.path_patterns() for options in own_options))
-    expressions = frozenset(pattern for pattern in patterns if pattern.startswith(REGEX))
+    expressions = frozenset(pattern for pattern in patterns if pattern.startswith(REGEX_PREFIX))
     check_size(len(expressions), _MAX_OWN_REGEXES, pairs)
     if pairs > 1 and not regexes.fit_together(expressions):
         raise BatchTooLargeError
@@ -106,15 +106,15 @@ class BatchRules:
         for index, (overrides, own, is_silent) in enumerate(distinct_profiles):
             ruleset = file_ruleset(overrides, is_silent=is_silent)
             try:
-                self.rulesets.append(ruleset.under(book.own_layer(own)) if own else ruleset)
+                self.rulesets.append(ruleset.under(book.record_layer(own)) if own else ruleset)
             except RecordError as error:
                 self.rulesets.append(ruleset)
                 errors[index] = error
-        self.faults = errors_by_pair(errors, self.of_pair)
+        self.errors = errors_by_pair(errors, self.of_pair)
         """The pairs whose own options are not valid."""
-        own_options = [one.layers[-1].options for one in self.rulesets if one.has_own_options]
+        own_options = [one.layers[-1].options for one in self.rulesets if one.has_record_options]
         _check_regex_limit(own_options, len(self.of_pair))
-        self._own_matcher = Matcher(own_options)
+        self._own_matcher = OptionMatcher(own_options)
         """Matches the records' patterns, as the book's matcher does the file's."""
         self.has_namings = bool(book.matcher.arrays.patterns or self._own_matcher.arrays.patterns)
         self.overrides = [overrides for overrides, _, _ in distinct_profiles]
@@ -126,12 +126,12 @@ class BatchRules:
         self._roots: dict[Ruleset, PathRules] = {}
 
     @classmethod
-    def of_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
+    def from_options(cls, options: Mapping[str, Any], pairs: int) -> Self:
         """Builds rules that give every pair the same options."""
-        return cls.of_overrides(Rulebook(load_rules(options, ())), [0] * pairs)
+        return cls.from_overrides(Rulebook(load_rules(options, ())), [0] * pairs)
 
     @classmethod
-    def of_overrides(cls, book: Rulebook, overrides: Iterable[Overrides]) -> Self:
+    def from_overrides(cls, book: Rulebook, overrides: Iterable[OverrideBits]) -> Self:
         """Builds the rules of pairs that are not silent, and have no options of their own."""
         return cls(book, ((bits, None, False) for bits in overrides))
 
@@ -146,7 +146,7 @@ class BatchRules:
 
     def key_rules_of(self, index: int) -> PathRules | None:
         """Returns a ruleset's rules at the root of a document, or None if no key is rewritten."""
-        ruleset = self.rulesets[index].of_the_file
+        ruleset = self.rulesets[index].file_ruleset
         if self.book.key_rewrites.patterns and ruleset not in self._roots:
             self._roots[ruleset] = PathRules.of_root(self.book, ruleset)
         return self._roots.get(ruleset)
@@ -166,7 +166,7 @@ class BatchRules:
         in_file = self.book.matcher.arrays.matching_at(array)
         return in_file + self._own_matcher.arrays.matching_at(array)
 
-    def naming(self, ruleset: Ruleset, array: Place) -> Naming | None:
+    def naming(self, ruleset: Ruleset, array: Place) -> ElementNaming | None:
         """Returns how the elements of an array are named; None for by index."""
         return self.book.naming(ruleset, array, self.array_patterns(array))
 
@@ -181,10 +181,11 @@ class BatchRules:
     def places_of(
         self, ruleset: Iterable[int], places: pl.DataFrame, paths: pa.Array
     ) -> list[Place]:
-        """Returns the `Place` of each row, from its ruleset, its `path` and any `MARKS`."""
+        """Returns the `Place` of each row, from its ruleset, its `path` and any `NAME_BITS`."""
         texts = paths.take(codes_of(places["path"])).fill_null("").to_pylist()
         names, folded, written = (
-            places[name].to_list() if name in places else repeat(0) for name in (*MARKS, WRITTEN)
+            places[name].to_list() if name in places else repeat(0)
+            for name in (*NAME_BITS, WRITTEN)
         )
         plain_places = map(Place, texts, names, folded)
         if not self.book.respells:
@@ -214,16 +215,16 @@ class BatchRules:
     ) -> tuple[Ints, list[Rule]]:
         """Returns a code for each row's rule, expectations aside, and the rules."""
         question = partial(Ruleset.compared, policies=self.book.layers)
-        return self.answers(question, ruleset, places, paths)
+        return self.look_up(question, ruleset, places, paths)
 
     def hides(self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array) -> pl.Series:
         """Returns what is secret at each place, as a `Hides`."""
         match, matches = self.match_patterns(ruleset, places, paths)
         return pl.Series(np.array([found.secrets.hides for found in matches], np.int8).take(match))
 
-    def answers(
+    def look_up(
         self,
-        question: Callable[[Ruleset, Found], _Answer],
+        question: Callable[[Ruleset, PathMatches], _Answer],
         ruleset: Ints,
         places: pl.DataFrame,
         paths: pa.Array,
@@ -234,10 +235,10 @@ class BatchRules:
 
     def look_up_by_match(
         self,
-        question: Callable[[Ruleset, Found], _Answer],
+        question: Callable[[Ruleset, PathMatches], _Answer],
         ruleset: Ints,
         match: Ints,
-        matches: Sequence[Found],
+        matches: Sequence[PathMatches],
     ) -> tuple[Ints, list[_Answer]]:
         case_of_row, ruleset_of_case, match_of_case = encode_together(ruleset, match)
         answer_of_case, answers = encode_objects(
@@ -248,13 +249,13 @@ class BatchRules:
 
     def match_patterns(
         self, ruleset: Ints, places: pl.DataFrame, paths: pa.Array
-    ) -> tuple[Ints, list[Found]]:
+    ) -> tuple[Ints, list[PathMatches]]:
         """Returns a code for the patterns that match at each place, and the distinct sets."""
-        names = [name for name in (*MARKS, WRITTEN) if name in places]
+        names = [name for name in (*NAME_BITS, WRITTEN) if name in places]
         key_columns = [encode_arrow(places[name].to_arrow())[0] for name in names]
         places = pl.DataFrame([places["path"].to_physical(), *map(places.get_column, names)])
         # A name that is folded, or respelled, may match a key that it does not look like.
-        inexact = MARKS[0] if self.book.respells else MARKS[1]
+        inexact = NAME_BITS[0] if self.book.respells else NAME_BITS[1]
         if key_columns and self.book.respells:
             key_columns.append(self.naming_of_ruleset.take(ruleset))
         place_of_row, example = encode_rows(places["path"].to_numpy(), *key_columns)
@@ -266,7 +267,7 @@ class BatchRules:
         wanted = self.places_of(ruleset[example[candidates]].tolist(), places, paths)
         find = self.find if self._own_matcher.rows.patterns else self.book.find
         # Code 0 is for no patterns at all.
-        codes, matches = encode_objects([Found(), *map(find, wanted)])
+        codes, matches = encode_objects([PathMatches(), *map(find, wanted)])
         match_of_place = np.zeros(len(used), np.int32)
         match_of_place[candidates] = codes[1:]
         return match_of_place.take(place_of_row), matches
@@ -280,9 +281,9 @@ class BatchRules:
         may_hide = self.book.secrecy.may_hide(pl.Series(paths)).fill_null(False).to_numpy()
         return np.flatnonzero(np.asarray(may_match) | may_hide | is_inexact)
 
-    def find(self, place: Place) -> Found:
+    def find(self, place: Place) -> PathMatches:
         """Returns the patterns that apply to a place, from the rules file and from the records."""
         paths, containers = (place.path, *place.also), self._own_matcher.containers
         above = chain(*(containers.matching_above(path, place.folded) for path in paths))
-        own = Found(here=self._own_matcher.rows.matching_at(place), above=tuple(above))
+        own = PathMatches(here=self._own_matcher.rows.matching_at(place), above=tuple(above))
         return self.book.find(place).joined(own)

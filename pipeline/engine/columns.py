@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from pipeline.engine.arrays import Ints, starts_of
+from pipeline.engine.arrays import Ints, offsets_of
 from pipeline.support.errors import RecordError, UsageError
 from pipeline.support.storage import Location
-from pipeline.syntax.json_text import validated
+from pipeline.syntax.json_text import validate_json
 from pipeline.syntax.values import JsonType
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class UnreadableTypeError(Exception):
     """An Arrow type that has no meaning as JSON."""
 
 
-def as_json(side: pa.ChunkedArray) -> pa.Array:
+def side_to_json(side: pa.ChunkedArray) -> pa.Array:
     """Returns a batch's `target` or `observed` as JSON text, converting it if it is a struct."""
     documents = side.combine_chunks()
     if documents.type == pa.large_binary():
@@ -46,7 +46,7 @@ def as_json(side: pa.ChunkedArray) -> pa.Array:
 
 def to_json(array: pa.Array) -> pa.Array:
     """Writes each row as JSON. Null rows stay null, and a struct's null field counts as absent."""
-    array = plain(array)
+    array = decode_dictionary(array)
     if holds_variants(array):
         return variant_text(array)
     if types.is_struct(array.type):
@@ -75,7 +75,7 @@ def _structs_to_json(array: pa.Array) -> pa.Array:
     # a mixed fleet, with thousands of fields that few rows have, costs little more than its values.
     cells, members = [np.empty(0, np.int64)], [pa.nulls(0, TEXT)]
     for positions in by_type.values():
-        stacked = pa.concat_arrays([plain(fields[position]) for position in positions])
+        stacked = pa.concat_arrays([decode_dictionary(fields[position]) for position in positions])
         is_there = stacked.is_valid()
         nth, row = np.divmod(pc.indices_nonzero(is_there).to_numpy().astype(int), len(array) or 1)
         field = np.take(positions, nth)
@@ -88,10 +88,10 @@ def _structs_to_json(array: pa.Array) -> pa.Array:
 
 
 def _lists_to_json(array: pa.Array) -> pa.Array:
-    items, lengths = children(array)
+    items, lengths = flatten_lists(array)
     if types.is_map(array.type):
         keys, values = items.flatten()
-        quoted = _quote_all(scalar_text(plain(keys)))
+        quoted = _quote_all(scalar_text(decode_dictionary(keys)))
         texts, brackets = concat(quoted, ":", to_json(values).fill_null("null")), "{}"
     else:
         texts, brackets = to_json(items).fill_null("null"), "[]"
@@ -99,28 +99,30 @@ def _lists_to_json(array: pa.Array) -> pa.Array:
 
 
 def _join_in_brackets(array: pa.Array, texts: pa.Array, lengths: Ints, brackets: str) -> pa.Array:
-    rows = pa.LargeListArray.from_arrays(starts_of(lengths), texts, mask=array.is_null())
+    rows = pa.LargeListArray.from_arrays(offsets_of(lengths), texts, mask=array.is_null())
     return concat(brackets[0], pc.binary_join(rows, pa.scalar(",", TEXT)), brackets[1])
 
 
 def _json_or_string(text: str) -> str:
     """Returns the text from a column of the JSON type, quoted as a string if it is not valid."""
     try:
-        return bytes(validated(text.encode(), "")).decode()
+        return bytes(validate_json(text.encode(), "")).decode()
     except RecordError:
         return quote(text)
 
 
-def plain(array: pa.Array) -> pa.Array:
+def decode_dictionary(array: pa.Array) -> pa.Array:
     """Decodes a dictionary array, and returns any other array as it is."""
-    return plain(array.dictionary_decode()) if types.is_dictionary(array.type) else array
+    return (
+        decode_dictionary(array.dictionary_decode()) if types.is_dictionary(array.type) else array
+    )
 
 
 def is_list(type_: pa.DataType) -> bool:
     return types.is_nested(type_) and not (types.is_struct(type_) or types.is_union(type_))
 
 
-def children(array: pa.Array) -> tuple[pa.Array, Ints]:
+def flatten_lists(array: pa.Array) -> tuple[pa.Array, Ints]:
     """Returns the elements of a list column or the entries of a map, and each row's count."""
     if types.is_map(array.type):
         # The same buffers as a list. A cast would lose elements of the type null.
@@ -240,7 +242,7 @@ def variant_text(array: pa.Array) -> pa.Array:
         return texts.to_arrow_table()[0].combine_chunks().cast(TEXT)
 
 
-def with_shredded_read(
+def read_shredded_variants(
     batches: Iterator[pa.RecordBatch], columns: list[int], file: Location, rows: range
 ) -> Iterator[pa.RecordBatch]:
     """Replaces the shredded VARIANT `columns` of the batches with their JSON.

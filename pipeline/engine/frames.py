@@ -4,7 +4,7 @@ Paths, types and statuses are enums: they print as text, and are joined and copi
 is done once for a group of pairs, and then repeated for each pair:
 
 >>> rows = pl.DataFrame({"group": [0, 0, 1], "path": ["/a", "/b", "/c"]})
->>> for_every_pair(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
+>>> repeat_for_pairs(rows, "group", np.array([1, 0, 1])).select("pair", "path").rows()
 [(1, '/a'), (1, '/b'), (0, '/c'), (2, '/c')]
 """
 
@@ -26,12 +26,12 @@ SEVERITY = pl.Enum(SEVERITIES)
 
 GAP = "?"
 """A placeholder in a reshaped document and its shape, which only uses up an element's number."""
-MOST_ROWS = 1 << 20
-MOST_SHAPE_BYTES = 16 << 20
+MAX_BATCH_ROWS = 1 << 20
+MAX_SHAPE_BYTES = 16 << 20
 _Result = TypeVar("_Result")
 
 
-def for_every_pair(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
+def repeat_for_pairs(rows: pl.DataFrame, group: str, group_of_pair: Ints) -> pl.DataFrame:
     """Repeats each row for every `pair` of its group.
 
     A row's copies stand together, as runs of one path are quicker to judge and compress far better.
@@ -59,7 +59,7 @@ def collect(rows: pl.LazyFrame) -> pl.DataFrame:
     return rows.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
 
 
-def by_rule(values: Iterable[object], rows: pl.DataFrame) -> Bools:
+def flag_by_rule(values: Iterable[object], rows: pl.DataFrame) -> Bools:
     """Takes a value for each rule. Returns for each row whether its rule's value is true."""
     return np.array([bool(value) for value in values], np.bool_).take(rows["rule_id"].to_numpy())
 
@@ -87,7 +87,7 @@ def null_column(type_: pl.DataType, length: int) -> pl.Series:
     return pl.Series([None], dtype=type_).new_from_index(0, length)
 
 
-def words(texts: Sequence[str | None]) -> pl.Series:
+def to_categories(texts: Sequence[str | None]) -> pl.Series:
     """Returns the texts as an enum column, whose categories are just these texts."""
     return pl.Series(texts, dtype=pl.Enum(sorted({text for text in texts if text is not None})))
 
@@ -113,7 +113,7 @@ def check_size(needed: int, limit: int, pairs: int) -> None:
         raise BatchTooLargeError(2 * needed // limit)
 
 
-def in_parts(batch: pa.Table, work: Callable[[pa.Table], _Result]) -> Iterator[_Result]:
+def run_in_partitions(batch: pa.Table, work: Callable[[pa.Table], _Result]) -> Iterator[_Result]:
     """Yields the result for the whole batch or, if that is too large, for each partition.
 
     A batch's rows can far outnumber its bytes: when many devices share one large target, when
@@ -128,4 +128,4 @@ def in_parts(batch: pa.Table, work: Callable[[pa.Table], _Result]) -> Iterator[_
         yield from results
         return
     for start in range(0, len(batch), rows):
-        yield from in_parts(batch[start : start + rows], work)
+        yield from run_in_partitions(batch[start : start + rows], work)

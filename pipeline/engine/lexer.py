@@ -3,10 +3,10 @@ r"""Finds the strings of JSON text with bit masks, which look at every byte at o
 A mask has one bit for each byte of the text, as `np.packbits` packs them.
 
 >>> text = np.frombuffer(rb'["a\"b", 1]', np.uint8)
->>> quotes, backslashes = masks(text, is_quote, is_backslash)
+>>> quotes, backslashes = build_masks(text, is_quote, is_backslash)
 >>> positions(quotes).tolist()
 [1, 4, 6]
->>> in_string = strings(quotes, positions(backslashes))
+>>> in_string = find_strings(quotes, positions(backslashes))
 >>> positions(in_string).tolist(), positions(edges(in_string)).tolist()
 ([1, 2, 3, 4, 5], [1, 6])
 """
@@ -32,7 +32,7 @@ _IN_WINDOW = pl.Series(np.arange(_WINDOW_BYTES, dtype=np.int32))
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def masks(text: Bytes, *tests: Callable[[Bytes], Bools]) -> Bytes:
+def build_masks(text: Bytes, *tests: Callable[[Bytes], Bools]) -> Bytes:
     """Returns a mask for each test."""
     result = np.empty((len(tests), -(-len(text) // 8)), np.uint8)
     for start in range(0, len(text), _WINDOW_BYTES):
@@ -89,7 +89,7 @@ def as_mask(words: _Uint64s, length: int) -> Bytes:
     return words.astype(">u8").view(np.uint8)[:length]
 
 
-def strings(quotes: Bytes, backslashes: Ints) -> Bytes:
+def find_strings(quotes: Bytes, backslashes: Ints) -> Bytes:
     """Marks the bytes from each opening quote up to, but not including, its closing quote."""
     words = as_words(quotes)
     if len(backslashes):

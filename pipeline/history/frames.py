@@ -12,10 +12,10 @@ import polars as pl
 from pipeline.history.old_reports import FILLS
 from pipeline.history.snapshot import Run
 from pipeline.history.state_folders import State, StateWriter
-from pipeline.report.tables import Table, Type
+from pipeline.report.tables import ColumnType, Table
 from pipeline.support.storage import Location
 
-ROWS_A_PARTITION = 150_000
+ROWS_PER_PARTITION = 150_000
 BYTES_IN_MEMORY = 384 << 20
 _MAX_PARTITIONS = 256
 """The number of pieces that `distribute` makes grows with the square of this."""
@@ -27,19 +27,19 @@ _ID = _HIGH * pl.lit(2**64, pl.UInt128) + _LOW
 """A hash of `doc_id`, which costs far less to join and to spill. 128 bits do not collide."""
 
 ONE, COUNT = pl.lit(1, pl.Int64).alias("count"), pl.col("count")
-"""`Totals` counts rows by giving each `ONE`, and adding up their `COUNT`."""
+"""`RunningTotals` counts rows by giving each `ONE`, and adding up their `COUNT`."""
 
 _Query = Callable[[pl.LazyFrame], pl.LazyFrame]
-_TYPES: dict[Type, pl.DataType] = {
-    Type.TEXT: pl.String(),
-    Type.WORD: pl.Categorical(),
-    Type.VALUE: pl.String(),
-    Type.FLAG: pl.Boolean(),
-    Type.COUNT: pl.Int64(),
-    Type.DOUBLE: pl.Float64(),
-    Type.DAY: pl.Date(),
-    Type.LABELS: pl.Map(pl.String, pl.String),
-    Type.TEXTS: pl.List(pl.String),
+_TYPES: dict[ColumnType, pl.DataType] = {
+    ColumnType.TEXT: pl.String(),
+    ColumnType.CATEGORY: pl.Categorical(),
+    ColumnType.VALUE: pl.String(),
+    ColumnType.FLAG: pl.Boolean(),
+    ColumnType.COUNT: pl.Int64(),
+    ColumnType.DOUBLE: pl.Float64(),
+    ColumnType.DAY: pl.Date(),
+    ColumnType.LABELS: pl.Map(pl.String, pl.String),
+    ColumnType.TEXTS: pl.List(pl.String),
 }
 
 
@@ -108,11 +108,11 @@ class Partitions:
 
     @classmethod
     def for_rows(cls, rows: int, scratch: Scratch) -> "Partitions":
-        if rows <= _MAX_SMALL_PARTITIONS * ROWS_A_PARTITION:
-            return cls(rows // ROWS_A_PARTITION + 1, scratch)
+        if rows <= _MAX_SMALL_PARTITIONS * ROWS_PER_PARTITION:
+            return cls(rows // ROWS_PER_PARTITION + 1, scratch)
         # Few partitions would fit in memory, which is then better spent on larger ones.
         scratch.free_bytes /= 8
-        return cls(min(rows // (2 * ROWS_A_PARTITION) + 1, _MAX_PARTITIONS), scratch)
+        return cls(min(rows // (2 * ROWS_PER_PARTITION) + 1, _MAX_PARTITIONS), scratch)
 
     def new_like(self, frames: Iterable[pl.DataFrame] = ()) -> "Partitions":
         """Returns a new table with as many partitions, and one of the frames in each."""
@@ -177,13 +177,13 @@ class Partitions:
         *aggregates: pl.Expr,
         finish: Callable[[pl.DataFrame], pl.DataFrame] = lambda totals: totals,
     ) -> pl.DataFrame:
-        totals = Totals(self.scratch, by, *aggregates)
+        totals = RunningTotals(self.scratch, by, *aggregates)
         for rows in frames:
             totals.add(rows)
         return totals.result(finish)
 
 
-class Totals:
+class RunningTotals:
     """A group-by over frames that come one at a time.
 
     The aggregates are applied to each frame, and again to the results. So a count has to be written
@@ -196,9 +196,9 @@ class Totals:
         self._spilled: Partitions | None = None
 
     def add(self, rows: pl.DataFrame) -> None:
-        if sum(map(len, self._pending)) > 2 * ROWS_A_PARTITION:
+        if sum(map(len, self._pending)) > 2 * ROWS_PER_PARTITION:
             self._pending = [self.group(pl.concat(self._pending))]
-        if len(self._pending) == 1 and len(self._pending[0]) > ROWS_A_PARTITION:
+        if len(self._pending) == 1 and len(self._pending[0]) > ROWS_PER_PARTITION:
             if self._spilled is None:
                 self._spilled = Partitions(_TOTALS_PARTITIONS, self._scratch)
             self._spilled.distribute(self._pending, self._by[0])
@@ -224,7 +224,7 @@ def _concat_batches(frames: Iterable[pl.DataFrame], partitions: int = 1) -> Iter
     batch: list[pl.DataFrame] = []
     for rows in frames:
         batch.append(rows)
-        if sum(map(len, batch)) >= partitions * ROWS_A_PARTITION:
+        if sum(map(len, batch)) >= partitions * ROWS_PER_PARTITION:
             yield pl.concat(batch)
             batch = []
     if batch:
@@ -290,7 +290,7 @@ def read_run_file(run: Run, file: str, table: Table, query: _Query) -> pl.DataFr
     try:
         return query(_scan_upgraded(run.file(file), table)).collect(engine="in-memory")
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        if isinstance(error, OSError) and file not in run.gone and not run.report.is_local:
+        if isinstance(error, OSError) and file not in run.missing_files and not run.report.is_local:
             raise
         raise run.damage(file) from None
 

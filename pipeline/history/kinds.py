@@ -16,10 +16,10 @@ from typing import NamedTuple
 import polars as pl
 
 from pipeline.history.devices import days_since
-from pipeline.history.frames import COUNT, ONE, Partitions, Totals, category
+from pipeline.history.frames import COUNT, ONE, Partitions, RunningTotals, category
 from pipeline.history.leaves import KEY, SUBTREE_PATH, left_join
 from pipeline.history.problems import IS_OPEN
-from pipeline.history.tables import DAYS_TO_RETURN, MANY_DEVICES, MILD_FACTOR
+from pipeline.history.tables import DAYS_TO_REOPEN, MANY_DEVICES, MILD_FACTOR
 from pipeline.report.tables import MASK
 
 DEVIATION_COLUMNS = ("row", *KEY, "status", "cause")
@@ -75,14 +75,14 @@ def assign_kinds(
     has_peers: bool,
 ) -> Candidates:
     """Takes the `problems` of the date before, and the `former` deviations that left them."""
-    live = problems.filter(days_since("closed", run_date).fill_null(0) <= DAYS_TO_RETURN).select(
+    live = problems.filter(days_since("closed", run_date).fill_null(0) <= DAYS_TO_REOPEN).select(
         "problem_id",
         "opened",
         is_open=pl.col("closed").is_null(),
         is_rollout=pl.col("cause").eq_missing("target"),
-        is_spreading=days_since("last_gain", run_date) <= DAYS_TO_RETURN,
+        is_spreading=days_since("last_gain", run_date) <= DAYS_TO_REOPEN,
     )
-    counts = Totals(
+    counts = RunningTotals(
         changes.scratch,
         ["topic", "scale", "value", "problem_id", "is_tonights"],
         *(COUNT.sum(), pl.col("min_size").min(), pl.col("max_size").max()),
@@ -202,7 +202,7 @@ def _with_last_problem(
     left = members.drop_nulls("left_on").sort("left_on", "problem_id").unique(key, keep="last")
     left = left.select(*key, "left_on", last_id="problem_id", last_observed="observed")
     is_another_fault = (
-        (days_since("left_on", run_date) > DAYS_TO_RETURN)
+        (days_since("left_on", run_date) > DAYS_TO_REOPEN)
         & (pl.col("observed") != pl.col("last_observed"))
         & (_SIZE.is_null() & ~_IS_MOVE)
     )

@@ -76,7 +76,7 @@ def bloom_filter(hashes: Iterable[pl.Series], count: int) -> pl.Expr:
 def read_leaves(run: Run, was_open: pl.Expr) -> Iterator[pl.DataFrame]:
     """Yields the rows that deviate or are waived, tonight or in the state, and a few more."""
     keep = IS_OPEN_OR_WAIVED | was_open
-    if run.manifest and any(rules.expect for rules in run.manifest.rule_layers()):
+    if run.manifest and any(rules.expect for rules in run.manifest.rules_and_overrides()):
         keep |= pl.col("expected").is_not_null() & IS_NUMBERED
 
     @cache
@@ -155,7 +155,7 @@ def read_last_values(new: Partitions, snapshot: Snapshot) -> tuple[Partitions, l
             else:
                 keep = pl.col("doc_id").is_in(pl.concat(partitions)["doc_id"].to_list())
             with skip_if_damaged(snapshot):
-                manifest = run.require_whole()
+                manifest = run.require_intact()
                 yield from _read_values(run, keep)
                 with_every_leaf.extend([] if manifest.only_deviations else [run.run_date])
 

@@ -15,11 +15,11 @@ from pipeline.history.state_folders import State, StateWriter
 from pipeline.history.tables import CAUSES, STATE_TABLES
 from pipeline.report.format import Manifest, Secrets
 from pipeline.report.tables import DOCUMENTS, LEAVES, PATHS, STATUS_NAMES
-from pipeline.secrets.labels import LabelSecrecy, masked_rules, patterns_with_values
-from pipeline.secrets.masking import VALUES
+from pipeline.secrets.labels import LabelSecrecy, mask_rules, patterns_with_values
+from pipeline.secrets.masking import VALUE_COLUMNS
 from pipeline.secrets.remembered import have_defaults_grown
 from pipeline.secrets.stored import StoredSecrecy
-from pipeline.support.storage import Location, scratch_folder_of
+from pipeline.support.storage import Location, make_scratch_folder
 from pipeline.syntax.patterns import PatternSet
 
 _ROW_GROUP_SIZE = 80_000
@@ -71,7 +71,7 @@ class MaskedDate:
         return msgspec.structs.replace(self._manifest, rules=self._masked_rules(), secrets=secrets)
 
     def _masked_rules(self) -> msgspec.Raw:
-        return masked_rules(self._manifest.rules, self._labels, self._masked_patterns)
+        return mask_rules(self._manifest.rules, self._labels, self._masked_patterns)
 
     def _mask(self, name: str, stored: pa.Table) -> pa.Table:
         if name.startswith(f"{PATHS.name}/"):
@@ -85,7 +85,7 @@ class MaskedDate:
     def _note_masked_patterns(self, stored: pa.Table, masked: pa.Table) -> None:
         if not self._with_values.patterns:
             return
-        for name in {*VALUES, "expected"}.intersection(stored.column_names):
+        for name in {*VALUE_COLUMNS, "expected"}.intersection(stored.column_names):
             changed = stored["path"].filter(pc.not_equal(stored[name], masked[name]))
             self._masked_patterns.update(
                 *map(self._with_values.matching, changed.unique().to_pylist())
@@ -141,7 +141,7 @@ class MaskedDate:
 
     @cached_property
     def _scratch(self) -> Location:
-        return scratch_folder_of(self)
+        return make_scratch_folder(self)
 
 
 class StateMasker:

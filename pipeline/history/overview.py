@@ -12,8 +12,8 @@ import polars as pl
 from pipeline.history.changes import IS_NUMERIC_SETTING
 from pipeline.history.devices import IS_COMPARED, count_presences
 from pipeline.history.frames import (
+    RunningTotals,
     Scratch,
-    Totals,
     case_when,
     cast_to_table,
     read_state_file,
@@ -83,7 +83,7 @@ def _severity_rank(severity: str) -> pl.Expr:
     return 1 - is_minor.cast(pl.Int8) + is_critical
 
 
-class _PathTotals(Totals):
+class _PathTotals(RunningTotals):
     """Adds up the deviations of each problem at each path, and keeps the row that is worst."""
 
     def __init__(self, scratch: Scratch) -> None:
@@ -120,10 +120,10 @@ class Overview:
         self._presences: list[tuple[str, bool | None, int]] = []
         self._counts, self._fleet_size = Counter[str](), 0
         count = pl.col("count").sum()
-        self._holders = Totals(scratch, ["value", "label"], count)
-        self._labels = Totals(scratch, [*_GROUP, "label", "value"], count)
-        self._devices = Totals(scratch, ["problem_id"], pl.col(_DEVICE_COUNTS).sum())
-        self._followers = Totals(scratch, ["problem_id"], pl.col("followed").sum())
+        self._holders = RunningTotals(scratch, ["value", "label"], count)
+        self._labels = RunningTotals(scratch, [*_GROUP, "label", "value"], count)
+        self._devices = RunningTotals(scratch, ["problem_id"], pl.col(_DEVICE_COUNTS).sum())
+        self._followers = RunningTotals(scratch, ["problem_id"], pl.col("followed").sum())
         self._paths = _PathTotals(scratch)
 
     def add(self, devices: pl.DataFrame, drift: pl.DataFrame) -> None:
@@ -264,7 +264,7 @@ class Overview:
         )
 
 
-def overview_of(state: State, ids: pl.Series, scratch: Location) -> tuple[_Row, pl.DataFrame]:
+def compute_overview(state: State, ids: pl.Series, scratch: Location) -> tuple[_Row, pl.DataFrame]:
     """Returns the counts and the problems of some devices of a stored state."""
     known = pl.concat(read_state_table(state, LIFECYCLES))
     overview = Overview(Scratch(scratch), known.filter(cause="target")["problem_id"])

@@ -6,9 +6,9 @@ from datetime import date
 import polars as pl
 
 from pipeline.history.devices import days_since
-from pipeline.history.frames import Scratch, Totals, case_when, cast_to_table, category
+from pipeline.history.frames import RunningTotals, Scratch, case_when, cast_to_table, category
 from pipeline.history.leaves import KEY, left_join
-from pipeline.history.tables import DAYS_TO_RETURN, ENDINGS, EPISODES, LIFECYCLES
+from pipeline.history.tables import DAYS_TO_REOPEN, ENDINGS, EPISODES, LIFECYCLES
 
 IS_OPEN = pl.col("deviates") & pl.col("change").is_not_null()
 """Whether a deviation is open. Those of a device that has gone are kept, but have no `change`."""
@@ -46,8 +46,8 @@ class Lifecycles:
 
     def __init__(self, scratch: Scratch) -> None:
         flags = pl.col("is_open", "is_gain").any()
-        self._members = Totals(scratch, ["problem_id"], flags)
-        self._ended = Totals(scratch, ["problem_id"], pl.col("endings", *ENDINGS).sum())
+        self._members = RunningTotals(scratch, ["problem_id"], flags)
+        self._ended = RunningTotals(scratch, ["problem_id"], pl.col("endings", *ENDINGS).sum())
 
     def add(self, drift: pl.DataFrame) -> None:
         members = drift.select("problem_id", "deviates", "is_gain", is_open=IS_OPEN)
@@ -96,7 +96,7 @@ class Lifecycles:
 
 def may_reopen(run_date: date) -> pl.Expr:
     """Whether a problem is open, or can still reopen on the next date."""
-    return days_since("closed", run_date).fill_null(0) < DAYS_TO_RETURN
+    return days_since("closed", run_date).fill_null(0) < DAYS_TO_REOPEN
 
 
 def update_former(earlier: pl.DataFrame, drift: pl.DataFrame, run_date: date) -> pl.DataFrame:
@@ -115,7 +115,7 @@ def expire_former(former: pl.DataFrame, problems: pl.DataFrame, run_date: date) 
     """Drops a former deviation once its problem gains a device 7 days later, or noise piles up."""
     live = problems.filter(may_reopen(run_date))["problem_id", "last_gain"]
     days = (pl.col("last_gain") - pl.col("left_on")).dt.total_days()
-    return former.join(live, "problem_id", maintain_order="left").filter(days < DAYS_TO_RETURN)
+    return former.join(live, "problem_id", maintain_order="left").filter(days < DAYS_TO_REOPEN)
 
 
 def closed_episodes(drift: pl.DataFrame, run_date: date) -> pl.DataFrame:

@@ -18,7 +18,7 @@ from pipeline.history.devices import days_since
 from pipeline.history.frames import category
 from pipeline.history.snapshot import Run
 from pipeline.history.tables import MAX_DAYS_MISSED
-from pipeline.report.format import Manifest, RulesInForce, WaiverTerms, pin_of
+from pipeline.report.format import Manifest, StoredRules, StoredWaiver, pin_checksum
 from pipeline.report.tables import EXPECTATIONS_MET, MASK
 from pipeline.syntax.patterns import PatternSet, specificity
 
@@ -47,7 +47,7 @@ _NO_ROWS = pl.DataFrame(
 
 
 class _Waiver(NamedTuple):
-    terms: WaiverTerms
+    terms: StoredWaiver
     when: _When
     """The `when` of the override that holds the waiver."""
     pins: list[str] | None
@@ -134,8 +134,8 @@ class ManifestRules:
         return set(self.selector_labels).union(*whens)
 
     @cached_property
-    def _layers(self) -> list[RulesInForce]:
-        return self._manifest.rule_layers()
+    def _layers(self) -> list[StoredRules]:
+        return self._manifest.rules_and_overrides()
 
     @cached_property
     def _renamed_arrays(self) -> PatternSet:
@@ -147,7 +147,7 @@ class ManifestRules:
     @cached_property
     def _waivers(self) -> dict[str | None, list[_Waiver]]:
         """The waivers in force, by id. The key None is for those that name no id."""
-        pins, by_id = self._manifest.pins_by_place(), defaultdict[str | None, list[_Waiver]](list)
+        pins, by_id = self._manifest.pins_by_origin(), defaultdict[str | None, list[_Waiver]](list)
         for origin, waiver, when in self._manifest.waivers():
             if (waiver.start or date.min) <= self.run_date <= (waiver.until or date.max):
                 # A waiver with no end is pinned, even if its manifest is too old to say to what.
@@ -232,6 +232,6 @@ def _look_up_rules(rules: ManifestRules, row: dict[str, Any]) -> tuple[bool, str
     labels, path = rules.relevant_labels(row["known_labels"]), row["path"]
     expectation = row["previous_expected"] and (row["previous_rule"] or path)
     is_dropped = not (row["has_same_rules"] or rules.still_judges(labels, path, expectation))
-    pins = [pin_of(path, row["previous_observed_type"], row["previous_observed_value"])]
-    pins += [pin_of(path, None, None)] if row["is_unreported"] else []
+    pins = [pin_checksum(path, row["previous_observed_type"], row["previous_observed_value"])]
+    pins += [pin_checksum(path, None, None)] if row["is_unreported"] else []
     return is_dropped, rules.find_waiver(row["doc_id"], labels, path, pins)

@@ -22,13 +22,13 @@ from pipeline.report.format import (
     date_folder,
     folder_dates,
     is_published,
-    manifest_text,
     parse_manifest,
+    read_manifest_bytes,
     require_report,
 )
-from pipeline.secrets.remembered import fingerprint, have_grown, secrets_of_report
+from pipeline.secrets.remembered import fingerprint, have_secrets_grown, secrets_of_report
 from pipeline.support.errors import TransientError, TwindiffError, UsageError
-from pipeline.support.storage import REQUESTS_AT_ONCE, Location
+from pipeline.support.storage import MAX_PARALLEL_REQUESTS, Location
 
 if TYPE_CHECKING:
     from pipeline.history.masked_files import MaskedDate
@@ -65,7 +65,7 @@ class Run:
         return self.manifest.files if self.manifest else []
 
     @cached_property
-    def gone(self) -> set[str]:
+    def missing_files(self) -> set[str]:
         """The listed files that are not there."""
         with suppress(FileNotFoundError):
             return set(self.files).difference(self.folder.walk())
@@ -85,7 +85,9 @@ class Run:
     @cached_property
     def may_be_exposed(self) -> bool:
         """Whether the files may hold what has become secret since. This opens no file."""
-        is_behind = self.manifest is not None and have_grown(self.secrets, self.manifest.secrets)
+        is_behind = self.manifest is not None and have_secrets_grown(
+            self.secrets, self.manifest.secrets
+        )
         return is_behind and self.noted_exposed is not False
 
     @cached_property
@@ -105,7 +107,7 @@ class Run:
         # A copy of the run, as a cycle would keep the scratch files until garbage is collected.
         return MaskedDate(self.folder, self.secrets, self.manifest, replace(self).damage)
 
-    def require_whole(self) -> Manifest:
+    def require_intact(self) -> Manifest:
         """Returns the manifest, if the files are all there and end as Parquet files do."""
         if self.manifest is None:
             raise self.damage(MANIFEST)
@@ -118,7 +120,7 @@ class Run:
         """Returns the error for a file of the run that is gone or cannot be read."""
         if self.manifest is None:
             return DamagedDateError(self.run_date, self.error_message)
-        reason = "is gone" if name in self.gone else "cannot be read"
+        reason = "is gone" if name in self.missing_files else "cannot be read"
         return DamagedDateError.of(self.report, self.run_date, f"{name} {reason}")
 
     def _name_if_truncated(self, name: str) -> str | None:
@@ -210,7 +212,7 @@ def read_report(report: Location, read: Callable[[Snapshot], _Result]) -> _Resul
 
 def _read_run(report: Location, run_date: date) -> Run | None:
     # A manifest is gone for a moment if its date is rerun just then, so it is looked for twice.
-    text = manifest_text(report, run_date) or manifest_text(report, run_date)
+    text = read_manifest_bytes(report, run_date) or read_manifest_bytes(report, run_date)
     if text is None and not is_published(report, run_date):
         return None
     try:
@@ -227,5 +229,5 @@ def map_requests(
 ) -> list[_Result]:
     if report.is_local:
         return list(map(request, items))
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(MAX_PARALLEL_REQUESTS) as pool:
         return list(pool.map(request, items))

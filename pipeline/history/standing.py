@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from pipeline.support.formatting import percent
+from pipeline.support.formatting import format_percent
 
 NOT_JUDGED = ("silent", "absent", "rejected", "untargeted")
 """The reasons why a known device is not judged, as `sightings.presence` has them."""
@@ -50,12 +50,12 @@ class Standing:
         )
 
     @classmethod
-    def within(cls, totals: Mapping[str, Any]) -> Self:
+    def from_totals(cls, totals: Mapping[str, Any]) -> Self:
         return cls(**{field.name: totals[field.name] for field in fields(cls)})
 
     def in_words(self) -> str:
         """As in `3 conforming (75% of the 4 judged), 1 drifting, 2 not judged (2 silent)`."""
-        share = f" ({percent(self.conforming, self.judged)} of the {self.judged:,} judged)"
+        share = f" ({format_percent(self.conforming, self.judged)} of the {self.judged:,} judged)"
         count = "an unknown number" if self.not_judged is None else f"{self.not_judged:,}"
         why = f" ({self.reasons(*NOT_JUDGED)})" if self.not_judged else ""
         return (

@@ -26,7 +26,7 @@ _FOLDER_NAME = re.compile(
 )
 
 
-class Name(NamedTuple):
+class StateName(NamedTuple):
     """Names a state, whose folder is `KIND.DATE.KEY.CHECKSUM`."""
 
     kind: str
@@ -38,7 +38,7 @@ class Name(NamedTuple):
         return f"{self.kind}.{self.run_date}.{self.key}"
 
     @classmethod
-    def parse(cls, folder: str) -> "Name | None":
+    def parse(cls, folder: str) -> "StateName | None":
         """Returns None for a folder that is not a state's."""
         if match := _FOLDER_NAME.fullmatch(folder):
             with suppress(ValueError):
@@ -144,7 +144,7 @@ class StateWriter:
         for file, info in state.file_infos(table).items():
             self.add(table, info.rows, file.read())
 
-    def store(self, name: Name, origin: StateOrigin, within: Location) -> State:
+    def store(self, name: StateName, origin: StateOrigin, within: Location) -> State:
         marker = Marker(VERSION, origin, self._files, self.inherits)
         text = msgspec.json.encode(marker)
         Path(self._scratch.path, MARKER).write_bytes(text)

@@ -21,10 +21,17 @@ from tempfile import TemporaryDirectory
 from pipeline.history.old_reports import old_files
 from pipeline.history.snapshot import Run, Snapshot, map_requests
 from pipeline.history.standing import Standing
-from pipeline.history.state_folders import MARKER, Name, State, StateOrigin, StateWriter, read_state
+from pipeline.history.state_folders import (
+    MARKER,
+    State,
+    StateName,
+    StateOrigin,
+    StateWriter,
+    read_state,
+)
 from pipeline.history.tables import DRIFT, TOTALS, VERSION
 from pipeline.report.format import HISTORY, DamagedDateError
-from pipeline.support.storage import Location, remove, scratch_folder_of
+from pipeline.support.storage import Location, make_scratch_folder, remove_files
 
 Progress = Callable[[int, int], None]
 """A callback after each step, with the number of steps done and the number in all."""
@@ -46,17 +53,17 @@ class History:
         self.snapshot, self._folder, self._given_scratch = snapshot, folder, scratch
         self._progress = progress or (lambda *_: None)
         self.runs = {run.run_date: run for run in snapshot.runs}
-        self.worked_out: list[date] = []
-        self._folders = defaultdict[Name, dict[Location, list[str]]](dict)
+        self.built_dates: list[date] = []
+        self._folders = defaultdict[StateName, dict[Location, list[str]]](dict)
         """The folders of each state, finished or not, with the names of their files."""
         self._read_state = cache(read_state)
-        self._intact: dict[Name, State] = {}
+        self._intact: dict[StateName, State] = {}
         self._list_folders(snapshot.report / HISTORY, snapshot.history_files)
         if folder not in (None, snapshot.report / HISTORY):
             self._list_folders(folder, folder.files_below())
 
     @cached_property
-    def pruned(self) -> Name | None:
+    def pruned(self) -> StateName | None:
         """The state that `prune` kept. It cannot be rebuilt, so any secret in it is masked."""
         name = self._stored_pruned
         if name is None or self.snapshot.noted_exposure(_digest(name)) is False:
@@ -68,7 +75,7 @@ class History:
         return name
 
     @cached_property
-    def steps(self) -> dict[date, Name]:
+    def steps(self) -> dict[date, StateName]:
         return {day: name for day, (name, _) in self._plan.items()}
 
     def is_pruned(self, run_date: date) -> bool:
@@ -79,19 +86,19 @@ class History:
         manifest = self.runs[run_date].manifest if run_date in self.runs else None
         return self.is_pruned(run_date) or bool(manifest and manifest.numbered_ids)
 
-    def leading_to(self, step: Name) -> list[Name]:
+    def steps_up_to(self, step: StateName) -> list[StateName]:
         """Returns the unpruned steps that went into a state, oldest first, ending with its own."""
         if self._stands_alone(step.run_date):
             return [step]
         dates = (day for day in self.steps if day <= step.run_date and not self._stands_alone(day))
         return [self.steps[day] for day in dates]
 
-    def last_before(self, run_date: date) -> Name | None:
+    def last_before(self, run_date: date) -> StateName | None:
         """Returns the state of the dates before this one, or else that of the pruned dates."""
         earlier = (day for day in self.steps if day < run_date and not self._stands_alone(day))
         return max((self.steps[day] for day in earlier), default=self.pruned)
 
-    def state(self, name: Name, *, check_files: bool = True) -> State:
+    def state(self, name: StateName, *, check_files: bool = True) -> State:
         """Returns a state, built if need be. Unless `check_files`, it need only look intact."""
         if state := self._find_stored(name, check_files=check_files):
             return state
@@ -102,9 +109,9 @@ class History:
         from pipeline.history.frames import read_state_table
 
         state = self.state(self.steps[max(self.steps)], check_files=False)
-        return Standing.within(next(read_state_table(state, TOTALS)).row(0, named=True))
+        return Standing.from_totals(next(read_state_table(state, TOTALS)).row(0, named=True))
 
-    def complete(self, *, check_files: bool) -> None:
+    def build_missing(self, *, check_files: bool) -> None:
         """Works out every step that is missing or damaged."""
         self.read_markers(self.steps.values())
         # The newest comes first, so that those before it are worked out on the way.
@@ -113,12 +120,12 @@ class History:
         if self.pruned and (check_files or not self._folders[self.pruned]):
             self.state(self.pruned)
 
-    def read_markers(self, names: Iterable[Name]) -> None:
+    def read_markers(self, names: Iterable[StateName]) -> None:
         """Reads the states' markers into the cache, many at once if they are in a bucket."""
         wanted = [(folder, name.run_date) for name in names for folder in self._folders[name]]
         map_requests(self.snapshot.report, lambda one: self._read_state(*one), wanted)
 
-    def carry_into(self, first_kept: date) -> None:
+    def store_pruned_before(self, first_kept: date) -> None:
         """Stores what this date and later ones need of earlier dates, so those can be pruned."""
         from pipeline.history.pruning import write_pruned
 
@@ -151,7 +158,7 @@ class History:
             if run.may_be_exposed and run.is_exposed is not None:
                 self._write_note(run.digest, run.is_exposed)
 
-    def unused(self) -> Iterator[Location]:
+    def unused_folders(self) -> Iterator[Location]:
         """Yields the folders that no date needs. `prune` may still be writing a later state.
 
         Two runs at once may both have stored a state. Both then keep the same copy.
@@ -174,7 +181,7 @@ class History:
         step = self.steps.get(run_date)
         return bool(step and not self.is_stored(step) and self._inherited_files(run_date))
 
-    def is_stored(self, *names: Name | None) -> bool:
+    def is_stored(self, *names: StateName | None) -> bool:
         """Whether the report itself has these states, or all that it needs if none is given."""
         states = (
             self._find_stored(name, check_files=name.kind == "pruned")
@@ -188,11 +195,11 @@ class History:
         for folder, _, name in (file.partition("/") for file in files):
             names_in[folder].append(name)
         for folder in sorted(names_in):
-            if name_ := Name.parse(folder):
+            if name_ := StateName.parse(folder):
                 self._folders[name_][root / folder] = names_in[folder]
 
     @cached_property
-    def _stored_pruned(self) -> Name | None:
+    def _stored_pruned(self) -> StateName | None:
         """The last pruned state. No marker means unfinished, or damaged if its date is gone."""
         found = [
             (name, MARKER in names)
@@ -211,7 +218,7 @@ class History:
         return max(ranked)[-1] if ranked else None
 
     @cached_property
-    def _plan(self) -> dict[date, tuple[Name, StateOrigin]]:
+    def _plan(self) -> dict[date, tuple[StateName, StateOrigin]]:
         """The state that each date needs."""
         plan, last = {}, self.pruned
         for day, run in self.runs.items():
@@ -234,7 +241,7 @@ class History:
                     return under_secrets if self._store_masked(state, None) else stored
         return StateOrigin(run_id, follows)
 
-    def _find_stored(self, name: Name, *, check_files: bool = True) -> State | None:
+    def _find_stored(self, name: StateName, *, check_files: bool = True) -> State | None:
         """Returns the first stored copy of a state that is intact."""
         if name in self._intact:
             return self._intact[name]
@@ -246,11 +253,11 @@ class History:
                     return self._intact.setdefault(name, state)
         return None
 
-    def _build(self, wanted: Name) -> State:
+    def _build(self, wanted: StateName) -> State:
         """Goes back to the latest state that is whole, and takes each step from there."""
         from pipeline.history.step import Step
 
-        steps = self.leading_to(wanted)
+        steps = self.steps_up_to(wanted)
         start, state = len(steps) - 1, None
         while start and not (state := self._find_stored(steps[start - 1])):
             start -= 1
@@ -264,7 +271,7 @@ class History:
                 step = Step(state, self.runs[name.run_date], snapshot, pruned, Location.of(scratch))
                 write = partial(step.write_state, inherited=self._inherited_files(name.run_date))
                 state = self._store(name, self._plan[name.run_date][1], write)
-            self.worked_out.append(name.run_date)
+            self.built_dates.append(name.run_date)
             self._progress(done, len(steps) - start)
         return self._intact[wanted]
 
@@ -281,7 +288,7 @@ class History:
                 return [(self.snapshot.report / HISTORY / old.name, old.checksum)]
         return []
 
-    def _migrate(self, name: Name) -> State:
+    def _migrate(self, name: StateName) -> State:
         """Returns what a release before 0.11 kept of the pruned dates, if that is intact."""
         from pipeline.history.old_reports.migration import migrate_pruned
 
@@ -292,7 +299,7 @@ class History:
         remedy = "restore them, or remove them to start the history after that date"
         raise DamagedDateError(day, f"{lost}; {remedy}")
 
-    def _store_masked(self, state: State, name: Name | None) -> bool:
+    def _store_masked(self, state: State, name: StateName | None) -> bool:
         """Returns whether a state holds a secret. If so, stores a masked copy under the name."""
         from pipeline.history.masked_files import StateMasker
 
@@ -305,7 +312,7 @@ class History:
         return True
 
     def _store(
-        self, name: Name, origin: StateOrigin, write: Callable[[StateWriter], None]
+        self, name: StateName, origin: StateOrigin, write: Callable[[StateWriter], None]
     ) -> State:
         with TemporaryDirectory(dir=self._scratch.path) as scratch:
             write(out := StateWriter(Location.of(scratch)))
@@ -321,16 +328,16 @@ class History:
 
     @cached_property
     def _scratch(self) -> Location:
-        return scratch_folder_of(self, within=self._given_scratch)
+        return make_scratch_folder(self, within=self._given_scratch)
 
 
-def sweep(report: Location) -> None:
+def sweep_history(report: Location) -> None:
     """Removes what reruns, backfills, `prune` and upgrades have left unused."""
     folder = report / HISTORY
     # In this order: whatever a run has stored by now, the snapshot has that run or a later one.
     names = folder.names()
     history = History(snapshot := Snapshot.of(report))
-    unused = {one.path for one in history.unused()}
+    unused = {one.path for one in history.unused_folders()}
     for name in (name for name in names if (folder / name).path in unused):
         (folder / name).remove_folder()
     digests = [run.digest for run in snapshot.runs]
@@ -340,14 +347,14 @@ def sweep(report: Location) -> None:
     if (old := old_files(names)) and history.is_stored(history.pruned):
         needed = {day for day in history.steps if history.has_pending_ids(day)}
         files += [file.name for file in old if file.state.run_date not in needed]
-    remove(folder / name for name in files)
+    remove_files(folder / name for name in files)
 
 
-def _step_name(run_date: date, origin: StateOrigin) -> Name:
+def _step_name(run_date: date, origin: StateOrigin) -> StateName:
     text = f"{VERSION} {run_date} {origin.run_id} {origin.follows} {origin.secrets}"
-    return Name("step", run_date, hashlib.sha256(text.encode()).hexdigest()[:16])
+    return StateName("step", run_date, hashlib.sha256(text.encode()).hexdigest()[:16])
 
 
-def _digest(pruned: Name) -> str:
+def _digest(pruned: StateName) -> str:
     """Returns what stands for a pruned state in the note of whether it holds a secret."""
     return hashlib.sha256(str(pruned).encode()).hexdigest()[:32]

@@ -56,7 +56,7 @@ class Step:
         of the others.
         """
         self._earlier, self._run, self._snapshot, self._pruned = earlier, run, snapshot, pruned
-        self._manifest, self._scratch = run.require_whole(), Scratch(scratch)
+        self._manifest, self._scratch = run.require_intact(), Scratch(scratch)
         totals = next(read_state_table(earlier, tables.TOTALS))
         self._last_totals: dict[str, Any] = next(totals.iter_rows(named=True), {})
         self._rules = ManifestRules(run, self._manifest, self._last_totals.get("arrays"))
@@ -188,7 +188,7 @@ class Step:
         before = [earlier for earlier in self._snapshot.runs if earlier.run_date < run.run_date]
         if len(targets) and before:
             with leaves.skip_if_damaged(self._snapshot):
-                if not before[-1].require_whole().only_deviations:
+                if not before[-1].require_intact().only_deviations:
                     had_target = leaves.find_target_holders(before[-1], targets, only_met=False)
                     meets_target = leaves.find_target_holders(run, targets, only_met=True)
                     holders = map(devices.partition_like, (had_target, meets_target))

@@ -14,7 +14,7 @@ import msgspec
 
 from pipeline.history.tables import MILD_FACTOR
 from pipeline.report.tables import MASK
-from pipeline.support.formatting import counted, excerpts, figure, typed
+from pipeline.support.formatting import format_count, format_number, format_side, shorten_values
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,11 +26,11 @@ WORST_COLUMNS = (
     *("delta", "allowed", "unit", "expected", "target_source", "peers", "agreeing", "last_agreed"),
 )
 """The columns of the row that is furthest off, at the path that a problem's title describes."""
-SOURCE = (
+SOURCE_COLUMNS = (
     *("target_source", "peers", "agreeing", "last_agreed"),
     *("target_type", "target_value", "observed_type", "allowed"),
 )
-"""The columns that `source_of` needs."""
+"""The columns that `describe_target_source` needs."""
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _MAX_VALUES_NAMED = 6
@@ -60,10 +60,10 @@ def make_titles(problems: "pl.DataFrame", run_date: date) -> "pl.Series":
     return pl.concat([none, *map(titles_of_slice, slices)])
 
 
-def source_of(leaf: _Facts, run_date: date) -> str | None:
+def describe_target_source(leaf: _Facts, run_date: date) -> str | None:
     """Says where the target of a row of the drift came from. None without layers or peers."""
-    value = excerpts(leaf["target_value"], None)[0]
-    shown = typed(leaf["target_type"], None) if value is None else value
+    value = shorten_values(leaf["target_value"], None)[0]
+    shown = format_side(leaf["target_type"], None) if value is None else value
     return _describe_majority(leaf, run_date, "its {}", shown) or leaf["target_source"]
 
 
@@ -73,7 +73,7 @@ def _title_pattern(facts: _Facts, run_date: date) -> str:
     is_alike = facts["devices_at_path"] == count and facts["has_one_status"]
     peers = _describe_peers(facts, run_date, count, is_alike)
     source, began = _describe_source(facts, peers), _format_day(facts["began"], run_date)
-    more = counted(facts["node_count"] - 1, "more path") if facts["node_count"] > 1 else ""
+    more = format_count(facts["node_count"] - 1, "more path") if facts["node_count"] > 1 else ""
     if facts["is_rollout"] and facts["accepted"] is None:
         has_one_target = facts["has_one_target"] and facts["target_value"] is not None
         moved = f"The target of {{node}} moved{' to {target}' if has_one_target else ''}{source}"
@@ -100,12 +100,12 @@ def _describe_devices(facts: _Facts, count: int) -> str:
     if count == 1:
         return "{doc_id}"
     if facts["label"] is None:
-        return counted(count, "device")
+        return format_count(count, "device")
     share = "all" if facts["with_label"] == count else f"{100 * facts['with_label'] // count}%"
     values = len(facts["label_values"])
     is_short = values <= _MAX_VALUES_NAMED
     label = "{label} {label_values}" if is_short else f"one of {values} values of {{label}}"
-    return f"{counted(count, 'device')}, {share} with {label},"
+    return f"{format_count(count, 'device')}, {share} with {label},"
 
 
 def _describe_fault(facts: _Facts, count: int, names_target: bool) -> str:
@@ -187,9 +187,11 @@ def _describe_majority(leaf: _Facts, run_date: date, whose: str, target: str) ->
 def _describe_progress(facts: _Facts, has_one_target: bool) -> str:
     lagging, followed = facts["devices"], facts["followed"]
     if lagging and not has_one_target:
-        return f"{counted(lagging, 'device')} {'has' if lagging == 1 else 'have'} yet to follow"
+        return (
+            f"{format_count(lagging, 'device')} {'has' if lagging == 1 else 'have'} yet to follow"
+        )
     reached = followed + (lagging or facts["unrepaired"])
-    share = f"{followed:,} of {counted(reached, 'device')}"
+    share = f"{followed:,} of {format_count(reached, 'device')}"
     if lagging or followed == reached:
         return f"{share} {'has' if reached == 1 else 'have'} followed"
     return f"{share} had followed when it {'moved again' if facts['by_target'] else 'ended'}"
@@ -240,7 +242,7 @@ def _describe_distance(facts: _Facts, count: int) -> str:
 
 def _format_number(number: float) -> str:
     """Rounds to four digits. Under 1e15, all the digits before the point are kept."""
-    return figure(round(number, 0) if 1000 <= number < 1e15 else float(f"{number:.4g}"))
+    return format_number(round(number, 0) if 1000 <= number < 1e15 else float(f"{number:.4g}"))
 
 
 def _format_day(day: date, run_date: date) -> str:
@@ -249,9 +251,9 @@ def _format_day(day: date, run_date: date) -> str:
 
 def _fill_placeholder(name: str, facts: _Facts) -> str:
     if name in ("target", "observed"):
-        text = excerpts(facts["target_value"], facts["observed_value"])[name == "observed"]
+        text = shorten_values(facts["target_value"], facts["observed_value"])[name == "observed"]
         is_bare = text is not None and (facts["is_rollout"] or not facts[f"{name}_type"])
-        return str(text) if is_bare else typed(facts[f"{name}_type"], text)
+        return str(text) if is_bare else format_side(facts[f"{name}_type"], text)
     if name == "label_values":
         return ", ".join(facts[name])
     return "--target" if (name, facts[name]) == ("target_source", "target") else str(facts[name])

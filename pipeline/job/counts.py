@@ -12,7 +12,7 @@ from pipeline.engine.compare import ComparedBatch
 from pipeline.read.inventory import Coverage
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import FeedTally, Tally
-from pipeline.report.format import MOST_OWN_ARRAYS
+from pipeline.report.format import MAX_OWN_ARRAYS
 from pipeline.report.tables import STATUS_NAMES
 from pipeline.rules.effects import Effects
 from pipeline.rules.options import ArrayNaming
@@ -51,7 +51,7 @@ class PairTally(Tally):
         def total(column: pa.ChunkedArray) -> int:
             return int(pc.sum(column, min_count=0).as_py())
 
-        rejected, has_both = list(comparison.faults), comparison.pairs["has_both"].to_numpy()
+        rejected, has_both = list(comparison.errors), comparison.pairs["has_both"].to_numpy()
         is_targeted = comparison.is_targeted
         self.documents += len(documents)
         self.conforming += total(documents["conforms"])
@@ -67,7 +67,7 @@ class PairTally(Tally):
         self.joined_rejects += int(has_both[rejected].sum())
         self.note_labels(documents)
         self.effects += comparison.effects
-        self.own_arrays = set(islice(self.own_arrays | comparison.own_arrays, MOST_OWN_ARRAYS + 1))
+        self.own_arrays = set(islice(self.own_arrays | comparison.own_arrays, MAX_OWN_ARRAYS + 1))
 
     def note_labels(self, devices: pa.Table) -> None:
         for chunk in devices["labels"].chunks:

@@ -7,18 +7,18 @@ from pipeline.job.preflight import CheckedJob
 from pipeline.read.files.formats import FORMAT_FLAG
 from pipeline.read.layout import Feed, Layout
 from pipeline.read.outcomes import FeedTally, Outcome
-from pipeline.read.records.addresses import Addresses
-from pipeline.read.records.flat import some_names
+from pipeline.read.records.addresses import FeedPointers
+from pipeline.read.records.flat import list_some_names
 from pipeline.report.stores.store import Draft
 from pipeline.report.tables import MASK
 from pipeline.report.writer import sample_paths
-from pipeline.rules.effects import Effects, idle_rules
+from pipeline.rules.effects import Effects, rule_warnings
 from pipeline.rules.effects import Outcome as RuleOutcome
-from pipeline.support.errors import SEE_INIT, UsageError
-from pipeline.support.formatting import counted, some_of
+from pipeline.support.errors import INIT_ADVICE, UsageError
+from pipeline.support.formatting import format_count, format_list
 from pipeline.syntax import pointers
 from pipeline.targets.layers.files import LayerListing
-from pipeline.targets.settings import FEWEST_PEERS, PeerSettings
+from pipeline.targets.settings import MIN_PEERS, PeerSettings
 from pipeline.targets.source import TargetTally
 
 USE_LAYERS_HINT = (
@@ -54,8 +54,8 @@ def require_something_compared(checked: CheckedJob, tally: RunTally) -> None:
         *_file_warnings(checked, tally),
         *_target_warnings(checked, tally),
     ]
-    if not any(cause.endswith(SEE_INIT) for cause in causes):
-        causes.append(SEE_INIT)
+    if not any(cause.endswith(INIT_ADVICE) for cause in causes):
+        causes.append(INIT_ADVICE)
     raise UsageError(
         "\n  ".join([f"nothing was compared, so nothing is published: {problem}", *causes])
     )
@@ -73,7 +73,7 @@ def collect_warnings(checked: CheckedJob, tally: RunTally, draft: Draft) -> list
         *_document_warnings(checked, tally),
         *_target_warnings(checked, tally),
         *_inventory_warnings(tally),
-        *idle_rules(
+        *rule_warnings(
             checked.own_rules, tally.pairs.effects, lambda: sample_paths(draft), checked.run_date
         ),
     ]
@@ -89,7 +89,7 @@ def _reject_warnings(tally: RunTally, min_share: float) -> Iterator[str]:
                 yield (
                     f"{count:,} of {read.records:,}{whose} records were rejected as"
                     f" {cause.reason}, such as {read.causes.examples[cause]}"
-                    + (f"; {SEE_INIT}" if cause.reason in _MISREAD_REASONS else "")
+                    + (f"; {INIT_ADVICE}" if cause.reason in _MISREAD_REASONS else "")
                 )
 
 
@@ -98,49 +98,49 @@ def _file_warnings(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     if names := [name for feed in found for name in feed.other_extension]:
         may_need_format = any(feed.may_need_format for feed in found)
         fix = f"; to read them, give {FORMAT_FLAG}" if may_need_format else ""
-        yield f"files were passed over for their extension: {some_of(names)}{fix}"
+        yield f"files were passed over for their extension: {format_list(names)}{fix}"
     if names := [name for feed in found for name in feed.hidden]:
         yield (
-            f"names that start with _ or . were passed over: {some_of(names)};"
+            f"names that start with _ or . were passed over: {format_list(names)};"
             " to read one, rename it or give it as an input of its own"
         )
     if feeds.misread_files:
         yield (
             "files whose names do not tell their format are no JSONL:"
-            f" {some_of(feeds.misread_files)}; say what they are with {FORMAT_FLAG}"
+            f" {format_list(feeds.misread_files)}; say what they are with {FORMAT_FLAG}"
         )
     if feeds.empty_files:
-        yield f"files hold no records: {some_of(feeds.empty_files)}"
+        yield f"files hold no records: {format_list(feeds.empty_files)}"
     if rows := [*feeds.rows_left_out, *(tally.inventory.left_out if tally.inventory else ())]:
-        yield f"rows of CSV files were left out: {some_of(rows)}"
+        yield f"rows of CSV files were left out: {format_list(rows)}"
     yield from yaml_warnings(feeds)
 
 
 def yaml_warnings(read: FeedTally) -> Iterator[str]:
     if count := read.ambiguous_values:
         yield (
-            f"YAML 1.1 reads {counted(count, 'plain value')} differently, as it does yes and"
-            f" 1_000; the first is at {next(iter(read.ambiguous_places))}. If the files are"
+            f"YAML 1.1 reads {format_count(count, 'plain value')} differently, as it does yes and"
+            f" 1_000; the first is at {next(iter(read.ambiguous_locations))}. If the files are"
             " written as for Ansible or Kubernetes, give --yaml 1.1, and else --yaml 1.2"
         )
 
 
 def _document_warnings(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
     feeds, pairs = tally.all_feeds(), tally.pairs
-    if pairs.documents and feeds.fields_passed_over:
-        yield f"fields of the records were passed over: {some_names(feeds.fields_passed_over)}"
+    if pairs.documents and feeds.skipped_fields:
+        yield f"fields of the records were passed over: {list_some_names(feeds.skipped_fields)}"
     if pairs.numbered:
         feed: Feed = "pairs" if "pairs" in tally.feeds else "observed"
         where = describe_id_pointer(checked.job.layout, feed)
         yield (
             f"the records have no id{where} and are named FILE:NUMBER,"
-            f" so this date is compared with no other; {SEE_INIT}"
+            f" so this date is compared with no other; {INIT_ADVICE}"
         )
     if pairs.refusals:
         codes = (f"{count:,} with {code}" for code, count in sorted(pairs.refusals.items()))
         yield (
             f"devices refused {pairs.refusals.total():,} desired properties, which deviate whatever"
-            f" their values: {some_of(codes)}"
+            f" their values: {format_list(codes)}"
         )
     if "target" in tally.feeds and not pairs.joined:
         effect = (
@@ -148,9 +148,9 @@ def _document_warnings(checked: CheckedJob, tally: RunTally) -> Iterator[str]:
             if checked.layers
             else "every leaf is missing or unexpected"
         )
-        yield f"no id stands in both feeds, so {effect}; {SEE_INIT}"
+        yield f"no id stands in both feeds, so {effect}; {INIT_ADVICE}"
     if unused := feeds.outcomes[Outcome.UNUSED]:
-        names = some_of(feeds.unused_targets)
+        names = format_list(feeds.unused_targets)
         yield f"golden targets that no observed record uses ({unused:,}): {names}"
     for name, pointer in checked.job.layout.labels.items():
         if name not in pairs.labels:
@@ -179,31 +179,31 @@ def _layer_warnings(layers: Sequence[LayerListing], tally: TargetTally) -> Itera
         skipped = f"the layer {template.shown} was skipped for"
         for label in template.labels:
             if count := tally.missing_label[label]:
-                yield f"{skipped} {counted(count, 'device')} with no label {label}"
+                yield f"{skipped} {format_count(count, 'device')} with no label {label}"
             if count := tally.slash_in_label[label]:
-                yield f"{skipped} {counted(count, 'device')} with a slash in the label {label}"
+                yield f"{skipped} {format_count(count, 'device')} with a slash in the label {label}"
         if not files:
             yield f"no file fits the layer {template.shown}"
     shown = [file.shown for layer in layers for file in layer.files]
     used = {shown[row] for row in tally.files_used}
     near_misses = (name for layer in layers for name in layer.near_misses)
     if unused := [name for name in dict.fromkeys([*near_misses, *shown]) if name not in used]:
-        yield f"files of the layers that no device used ({len(unused):,}): {some_of(unused)}"
+        yield f"files of the layers that no device used ({len(unused):,}): {format_list(unused)}"
 
 
 def _peer_warnings(peers: PeerSettings, tally: TargetTally) -> Iterator[str]:
     for label in peers.by:
         if count := tally.missing_label[label]:
-            yield f"there are no peers for {counted(count, 'device')} with no label {label}"
+            yield f"there are no peers for {format_count(count, 'device')} with no label {label}"
     if count := tally.without_peers:
-        yield f"there are no peers for {counted(count, 'device')}, as no other reported"
+        yield f"there are no peers for {format_count(count, 'device')}, as no other reported"
     if count := tally.in_new_small_groups:
         yield (
-            f"a group of under {FEWEST_PEERS} is judged from its second date on, so this one"
-            f" leaves {counted(count, 'device')} untargeted"
+            f"a group of under {MIN_PEERS} is judged from its second date on, so this one"
+            f" leaves {format_count(count, 'device')} untargeted"
         )
     if count := tally.with_no_agreed_value:
-        yield f"the peers of {counted(count, 'device')} agree on no value; {SEE_INIT}"
+        yield f"the peers of {format_count(count, 'device')} agree on no value; {INIT_ADVICE}"
 
 
 def _array_warnings(checked: CheckedJob, effects: Effects) -> Iterator[str]:
@@ -222,10 +222,10 @@ def _inventory_warnings(tally: RunTally) -> Iterator[str]:
         fix = f"; {coverage.spelling}" if coverage.spelling else ""
         yield (
             f"devices that the inventory does not list ({coverage.unlisted:,}),"
-            f" such as {some_of(coverage.unlisted_ids)}{fix}"
+            f" such as {format_list(coverage.unlisted_ids)}{fix}"
         )
 
 
 def describe_id_pointer(layout: Layout, feed: Feed) -> str:
-    parts = Addresses(layout, feed).id
-    return f" at {pointers.show(parts[0])}" if parts else ""
+    parts = FeedPointers(layout, feed).id
+    return f" at {pointers.to_text(parts[0])}" if parts else ""

@@ -17,15 +17,15 @@ from pipeline.read.layout import Layout, check_layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import batch_of_one
 from pipeline.read.records import raw
-from pipeline.read.records.addresses import Addresses
+from pipeline.read.records.addresses import FeedPointers
 from pipeline.read.records.reader import Record, RecordReader
 from pipeline.report.tables import LEAVES, SIDES, STATUS_NAMES
 from pipeline.rules import RulesSource
 from pipeline.rules.book import Rulebook, load_rules
-from pipeline.rules.effects import Effects, TypesMet, idle_rules, require_secrets_found
+from pipeline.rules.effects import Effects, TypesMet, require_secrets_found, rule_warnings
 from pipeline.rules.options import RecordOptions
 from pipeline.support.errors import RecordError, TransientError, UsageError
-from pipeline.support.formatting import some_of, spelled
+from pipeline.support.formatting import format_list, format_text
 from pipeline.support.storage import Location
 from pipeline.syntax import pointers
 from pipeline.syntax.json_text import encode
@@ -60,7 +60,7 @@ def diff(
         result, effects = _compare_record(record, name, book, run_date)
     require_secrets_found(book.rules, effects)
     paths = [leaf["path"] for leaf in result.leaves]
-    idle = idle_rules(book.rules, effects, lambda: paths, run_date, of_a_fleet=False)
+    idle = rule_warnings(book.rules, effects, lambda: paths, run_date, of_a_fleet=False)
     return msgspec.structs.replace(result, warnings=[*yaml_warnings(tally), *idle])
 
 
@@ -77,20 +77,20 @@ def diff_request(
     types_met = sorted((row for row in effects if isinstance(row.outcome, TypesMet)), key=repr)
     others = (row for row in effects if not isinstance(row.outcome, TypesMet))
     effects = Effects([*others, *{row.rule: row for row in types_met}.values()])
-    return result, idle_rules(book.rules, effects, list, run_date, of_a_fleet=False)
+    return result, rule_warnings(book.rules, effects, list, run_date, of_a_fleet=False)
 
 
 def _compare_record(
     record: Record, name: str, book: Rulebook, run_date: date
 ) -> tuple[Difference, Effects]:
     (comparison,) = compare(batch_of_one(record, name), book, run_date)
-    for error in comparison.faults.values():
+    for error in comparison.errors.values():
         raise RecordError(error.reason, error.advised or error.cause, error.detail)
 
     rows = comparison.rows[[column.name for column in LEAVES.columns if column.name != "doc_id"]]
     named = {"doc_id": comparison.pairs["doc_id"][0].as_py()}
     leaves = [named | row for row in rows.iter_rows(named=True)]
-    leaves.sort(key=lambda leaf: pointers.reading_order(leaf["path"]))
+    leaves.sort(key=lambda leaf: pointers.natural_sort_key(leaf["path"]))
     not_judged = _WHY_NOT_JUDGED.get(comparison.presence[0])
     return Difference(
         conforms=not (not_judged or rows["deviates"].any()),
@@ -104,11 +104,11 @@ def _compare_record(
 def _read_request(members: raw.Members, layout: Layout) -> Record:
     tally = FeedTally()
     (record,) = RecordReader(layout, "pairs", tally).read(members)
-    if unknown := tally.fields_passed_over:
-        names = some_of(name + _spelling_hint(name) for name in map(spelled, unknown))
+    if unknown := tally.skipped_fields:
+        names = format_list(name + _spelling_hint(name) for name in map(format_text, unknown))
         raise RecordError("invalid_record", f"unknown fields in the request: {names}")
-    if record.fault:
-        raise record.fault
+    if record.error:
+        raise record.error
     return record
 
 
@@ -119,7 +119,7 @@ def _spelling_hint(field: str) -> str:
 
 def _join_sides(sides: Sequence[raw.Members], layout: Layout) -> Record:
     target, observed = sides
-    addresses = Addresses(layout, "observed")
+    addresses = FeedPointers(layout, "observed")
     labels = dict(addresses.labels_in(target)) | dict(addresses.labels_in(observed))
     return Record(
         labels=tuple(sorted(labels.items())),
@@ -137,7 +137,7 @@ def _read_object(file: Location, yaml: Yaml) -> raw.Members:
         raise TransientError(f"cannot read {file}: {cause}") from None
     with _as_usage_errors(file):
         if len(content) > MAX_RECORD_BYTES:
-            raise TOO_LARGE.bare()
+            raise TOO_LARGE.without_traceback()
         if file.path.rpartition(".")[2].lower() in Yaml.extensions:
             return yaml.parse_record(content, file.shown)
         return raw.parse_record(content.removeprefix(BOM_UTF8))

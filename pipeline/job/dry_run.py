@@ -9,8 +9,8 @@ from pipeline.history.snapshot import Run, Snapshot, read_report
 from pipeline.history.states import History
 from pipeline.history.step import Step
 from pipeline.job.summary import DryRunSummary, Summary
-from pipeline.query.connection import last_date
-from pipeline.query.database import table_rows
+from pipeline.query.connection import open_last_date
+from pipeline.query.database import scan_draft
 from pipeline.report.format import DamagedDateError, Manifest, published_dates
 from pipeline.report.stores.store import Draft
 from pipeline.report.tables import DOCUMENTS, LEAVES
@@ -48,8 +48,8 @@ def compare_with_published(
 ) -> DryRunSummary:
     """Adds the hidden and revealed deviations to the summary. `manifest` is the draft's."""
     drafted = _DEVIATIONS.format(
-        leaves=table_rows(draft.folder, manifest.files, LEAVES),
-        documents=table_rows(draft.folder, manifest.files, DOCUMENTS),
+        leaves=scan_draft(draft.folder, manifest.files, LEAVES),
+        documents=scan_draft(draft.folder, manifest.files, DOCUMENTS),
     )
     published = _DEVIATIONS.format(leaves="FROM leaves", documents="FROM documents")
     query = _CHANGED_DEVIATIONS.format(published=published, drafted=drafted)
@@ -59,7 +59,7 @@ def compare_with_published(
         is_published = any(run.run_date == draft.run_date for run in snapshot.runs)
         snapshot = snapshot.until(draft.run_date if is_published else None)
         # A published path may hold a name that only the new rules call secret.
-        with last_date(snapshot.under(manifest.secrets)) as db:
+        with open_last_date(snapshot.under(manifest.secrets)) as db:
             rows = db.execute(query).fetchall()
         return DryRunSummary(
             **vars(counted),

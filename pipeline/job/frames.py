@@ -9,30 +9,30 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.engine import compare as engine
-from pipeline.engine.frames import in_parts
+from pipeline.engine.frames import run_in_partitions
 from pipeline.job.diagnosis import collect_warnings
 from pipeline.job.manifest import Stopwatch
 from pipeline.job.preflight import preflight
 from pipeline.job.settings import Job
 from pipeline.job.shard import build_tables
 from pipeline.job.stages import write_tables
-from pipeline.read.files.openers import python_object, require_rows
+from pipeline.read.files.openers import open_python_object, require_rows
 from pipeline.read.files.units import Slice
 from pipeline.read.layout import Feed, Layout, check_layout
 from pipeline.read.options import ArrowStream
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.batch import NO_ID, Origin, Part, numbered, to_batch
+from pipeline.read.pairing.batch import NO_ID, FileRecords, SourceFile, number_records, to_batch
 from pipeline.read.records.reader import RecordReader
-from pipeline.report.format import plain_date
+from pipeline.report.format import date_or_today
 from pipeline.report.stores.store import draft_in_memory
 from pipeline.report.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.report.writer import schema_of
 from pipeline.rules import RulesSource
 from pipeline.rules.book import Rulebook, load_rules
-from pipeline.rules.effects import Effects, idle_rules, require_secrets_found
-from pipeline.rules.options import FILE_FIELDS
+from pipeline.rules.effects import Effects, require_secrets_found, rule_warnings
+from pipeline.rules.options import MAX_FILE_FIELDS
 from pipeline.support.errors import RecordError, TwindiffWarning, UsageError
-from pipeline.support.formatting import visible
+from pipeline.support.formatting import escape_controls
 from pipeline.support.workers import LocalWorkers
 from pipeline.syntax import pointers
 
@@ -63,7 +63,7 @@ def compare(
     A bad row becomes a row of `rejects`, and raises nothing.
     """
     require_rows(records)
-    with draft_in_memory(day := plain_date(run_date)) as draft:
+    with draft_in_memory(day := date_or_today(run_date)) as draft:
         out = draft.folder.shown
         job = Job(inputs=records, out=out, rules=rules, layout=layout or Layout(), run_date=day)
         checked = preflight(job)
@@ -111,10 +111,10 @@ def compare_pairs(
     check_layout(layout, has_feeds=False)
     book = Rulebook(load_rules(rules, layout.labels))
     rows, leaves = _FrameReader(pairs, layout, "pairs"), [schema_of(LEAVES).empty_table()]
-    effects, untargeted, day = Effects(), 0, plain_date(run_date)
+    effects, untargeted, day = Effects(), 0, date_or_today(run_date)
     for batch in rows.good_batches():
         for comparison in engine.compare(batch, book, day):
-            rows.reject(comparison.pairs, comparison.faults)
+            rows.reject(comparison.pairs, comparison.errors)
             by_pair = replace(comparison, rows=comparison.rows.sort("pair", maintain_order=True))
             leaves.append(build_tables(by_pair)[LEAVES].cast(schema_of(LEAVES)))
             effects += comparison.effects
@@ -123,9 +123,11 @@ def compare_pairs(
     require_secrets_found(book.rules, effects)
     result = pl.DataFrame(pa.concat_tables(leaves)).cast({pl.Categorical: pl.String})
     texts = _untargeted_warning(untargeted, rows.count)
-    texts += idle_rules(book.rules, effects, lambda: result["path"].unique(), day, of_a_fleet=False)
+    texts += rule_warnings(
+        book.rules, effects, lambda: result["path"].unique(), day, of_a_fleet=False
+    )
     for text in texts if rows.count else ():
-        warnings.warn(visible(text), TwindiffWarning, stacklevel=2)
+        warnings.warn(escape_controls(text), TwindiffWarning, stacklevel=2)
     return result
 
 
@@ -134,13 +136,15 @@ def explode_documents(documents: ArrowStream, column: str = "document") -> pl.Da
 
     `column` holds the documents, as JSON text, structs or maps. Bad rows raise a `UsageError`.
     """
-    book = Rulebook(load_rules({"max_fields": FILE_FIELDS}, ()))
-    pointer = pointers.show((column,))
+    book = Rulebook(load_rules({"max_fields": MAX_FILE_FIELDS}, ()))
+    pointer = pointers.to_text((column,))
     rows = _FrameReader(documents, Layout(target_at=pointer, observed_at=pointer), "target")
     leaves = [pl.DataFrame(schema=_LONG_TABLE)]
     for batch in rows.good_batches():
-        for pairs, table in in_parts(batch, lambda one: (one, engine.exploded(one, book).table)):
-            rows.reject(pairs, table.faults)
+        for pairs, table in run_in_partitions(
+            batch, lambda one: (one, engine.reshape_and_explode(one, book).table)
+        ):
+            rows.reject(pairs, table.errors)
             leaves.append(table.with_values("target", pl.Series(pairs["doc_id"])).cast(pl.String))
     rows.require_all_good()
     return pl.concat(leaves)
@@ -150,7 +154,7 @@ class _FrameReader:
     """Reads the rows of a frame as records, and collects an error message for each bad row."""
 
     def __init__(self, frame: ArrowStream, layout: Layout, feed: Feed) -> None:
-        self._frame, self._tally = python_object(frame), FeedTally()
+        self._frame, self._tally = open_python_object(frame), FeedTally()
         self._reader = RecordReader(layout, feed, self._tally)
         self._errors: list[str] = []
         self.count = 0
@@ -186,6 +190,8 @@ class _FrameReader:
     def _batches(self) -> Iterator[pa.Table]:
         frame, reader = self._frame, self._reader
         for chunk in frame.format.read(Slice(frame), reader.wanted):
-            part = Part(Origin(frame.name, frame.location.shown), *reader.read_all(chunk.entries))
-            yield numbered(to_batch([part], chunk.sides), self.count)
+            part = FileRecords(
+                SourceFile(frame.name, frame.location.shown), *reader.read_all(chunk.entries)
+            )
+            yield number_records(to_batch([part], chunk.sides), self.count)
             self.count += chunk.length

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, create_model
 
-from pipeline.read.options import STANDARD_INPUT, Kind, Option
-from pipeline.report.format import plain_date
-from pipeline.rules.validation import fault_in_words, parse_file, refusal
+from pipeline.read.options import STANDARD_INPUT, Option, OptionKind
+from pipeline.report.format import date_or_today
+from pipeline.rules.validation import describe_error, parse_file, validation_error
 from pipeline.rules.values import Day, Strict, as_written
 from pipeline.support.storage import Location
-from pipeline.syntax.values import with_dates
+from pipeline.syntax.values import fill_in_dates
 
 _PEER_FLAGS = ("peers", "peers_by", "agreement")
 _KEYS_EXCLUDED_BY = {
@@ -49,18 +49,18 @@ _ONE_OR_MORE = (
 _Paths = Annotated[list[_Path], *_ONE_OR_MORE]
 _Text = Annotated[str, BeforeValidator(_to_text), WithJsonSchema({"type": ["string", "number"]})]
 _Names = Annotated[list[_Text], *_ONE_OR_MORE]
-_TYPES: dict[Kind, Any] = {
-    Kind.TEXT: str,
-    Kind.SCALAR: _Text,
-    Kind.POINTER: str,
-    Kind.POINTERS: Annotated[list[str], *_ONE_OR_MORE],
-    Kind.PATH: _Path,
-    Kind.PATHS: _Paths,
-    Kind.SWITCH: bool,
-    Kind.COUNT: Annotated[int, Field(ge=1)],
-    Kind.DATE: Day,
-    Kind.LABELS: dict[str, str],
-    Kind.NAMES: _Names,
+_TYPES: dict[OptionKind, Any] = {
+    OptionKind.TEXT: str,
+    OptionKind.SCALAR: _Text,
+    OptionKind.POINTER: str,
+    OptionKind.POINTERS: Annotated[list[str], *_ONE_OR_MORE],
+    OptionKind.PATH: _Path,
+    OptionKind.PATHS: _Paths,
+    OptionKind.SWITCH: bool,
+    OptionKind.COUNT: Annotated[int, Field(ge=1)],
+    OptionKind.DATE: Day,
+    OptionKind.LABELS: dict[str, str],
+    OptionKind.NAMES: _Names,
 }
 
 
@@ -92,12 +92,16 @@ def read_job_file(
     file = Location.of(path)
     keys = _parse_and_validate(file, options).model_dump(exclude_none=True, by_alias=True)
     # The date is fixed here, so that the paths and the report agree even across midnight.
-    run_date = plain_date(flags.get("run_date") or keys.get("run_date"))
+    run_date = date_or_today(flags.get("run_date") or keys.get("run_date"))
 
     def resolve(path: str) -> str:
-        return path if path == STANDARD_INPUT else file.beside(with_dates(path, run_date))
+        return (
+            path if path == STANDARD_INPUT else file.resolve_relative(fill_in_dates(path, run_date))
+        )
 
-    for name in [name for name in keys if options[name].kind in (Kind.PATH, Kind.PATHS)]:
+    for name in [
+        name for name in keys if options[name].kind in (OptionKind.PATH, OptionKind.PATHS)
+    ]:
         paths = keys[name]
         keys[name] = resolve(paths) if isinstance(paths, str) else [*map(resolve, paths)]
     for name in flags:
@@ -112,5 +116,5 @@ def _parse_and_validate(file: Location, options: Mapping[str, Option]) -> Strict
         return job_file_model(options).model_validate(parse_file(file, "job file"))
     except ValidationError as error:
         names = [*options, "$schema"]
-        messages = [fault_in_words(detail, names) for detail in error.errors()]
-        raise refusal(f"the job file {file}", messages) from None
+        messages = [describe_error(detail, names) for detail in error.errors()]
+        raise validation_error(f"the job file {file}", messages) from None

@@ -17,14 +17,14 @@ from pipeline.read.files.finding import FeedFiles
 from pipeline.read.layout import Feed
 from pipeline.read.outcomes import Outcome
 from pipeline.report.format import (
-    MOST_OWN_ARRAYS,
-    ArrayNames,
-    Counts,
+    MAX_OWN_ARRAYS,
     Manifest,
-    PeerTerms,
+    ManifestCounts,
+    NamedArray,
     Secrets,
+    StoredPeers,
     date_folder,
-    pin_of,
+    pin_checksum,
 )
 from pipeline.report.stores.store import Draft
 from pipeline.report.tables import STATUS_NAMES
@@ -34,7 +34,7 @@ from pipeline.rules.effects import Effects
 from pipeline.rules.effects import Outcome as RuleOutcome
 from pipeline.rules.options import ArrayNaming, Rules
 from pipeline.secrets.defaults import MAY_BE_A_VARIABLE
-from pipeline.secrets.labels import masked_rules
+from pipeline.secrets.labels import mask_rules
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.syntax.patterns import Place, literal_path
 
@@ -108,15 +108,16 @@ def build_manifest(
         inputs=[_describe_inputs(feed, found) for feed, found in checked.feeds.items()],
         layout=vars(layout) | {"labels": dict(layout.labels)},
         layers=msgspec.Raw(_ENCODER.encode(_describe_layers(checked, tally))),
-        peers=peers and PeerTerms(list(peers.by), float(peers.agreement), tally.earlier_peers_date),
+        peers=peers
+        and StoredPeers(list(peers.by), float(peers.agreement), tally.earlier_peers_date),
         only_deviations=checked.job.only_deviations,
         numbered_ids=tally.pairs.numbered > 0,
-        rules=masked_rules(rules, checked.labels, to_mask),
+        rules=mask_rules(rules, checked.labels, to_mask),
         pins=msgspec.Raw(_ENCODER.encode(_waiver_pins(checked.rules, checked.labels.secrecy))),
         rules_hash=rules_hash(checked.rules),
         secrets=msgspec.structs.replace(checked.secrets, labels=sorted(tally.pairs.secret_labels)),
         own_arrays=_own_arrays(tally.pairs.own_arrays),
-        counts=Counts(
+        counts=ManifestCounts(
             records=summary.records,
             documents=summary.documents,
             conforming=summary.conforming,
@@ -167,11 +168,11 @@ def _describe_layers(checked: CheckedJob, tally: RunTally) -> list[dict[str, obj
     ]
 
 
-def _own_arrays(entries: set[ArrayNaming]) -> list[ArrayNames] | None:
-    if len(entries) > MOST_OWN_ARRAYS:
+def _own_arrays(entries: set[ArrayNaming]) -> list[NamedArray] | None:
+    if len(entries) > MAX_OWN_ARRAYS:
         return None
     namings = sorted((naming.field, naming.members) for naming in entries)
-    return [ArrayNames(field, list(members) or None) for field, members in namings]
+    return [NamedArray(field, list(members) or None) for field, members in namings]
 
 
 def _feed_counts(checked: CheckedJob, tally: RunTally, feed: Feed) -> dict[str, int]:
@@ -198,12 +199,12 @@ def _waiver_pins(rules: Rules, secrecy: Secrecy) -> dict[str, str]:
     def is_public(path: str, type_: str | None, value: str | None) -> bool:
         if type_ not in ("string", "number"):
             return True
-        is_variable = re.search(MAY_BE_A_VARIABLE, path) and not secrecy.shows(path)
+        is_variable = re.search(MAY_BE_A_VARIABLE, path) and not secrecy.is_exempt(path)
         return not (is_variable or secrecy.hides(Place(path), value if type_ == "string" else None))
 
     return {
         f"{prefix}waivers[{index}]": " ".join(
-            pin_of(path, *leaf) for path, leaf in waiver.pins() if is_public(path, *leaf)
+            pin_checksum(path, *leaf) for path, leaf in waiver.pins() if is_public(path, *leaf)
         )
         for prefix, policy in rules.policies()
         for index, waiver in enumerate(policy.waivers)

@@ -10,36 +10,36 @@ from pipeline.history.snapshot import Snapshot
 from pipeline.job.settings import Job, as_strings, parse_peer_settings, validate_feeds
 from pipeline.read.files.finding import (
     FeedFiles,
+    FileOptions,
     OwnFiles,
-    Reading,
+    file_options_of,
     find_files,
-    reading_of,
-    template_in,
+    parse_template,
 )
 from pipeline.read.files.formats import FORMATS
-from pipeline.read.files.openers import saved
+from pipeline.read.files.openers import copy_standard_input
 from pipeline.read.files.units import InputFile
 from pipeline.read.files.walk import Template
-from pipeline.read.layout import Feed, Layout, dated
+from pipeline.read.layout import Feed, Layout, resolve_not_before
 from pipeline.read.options import STANDARD_INPUT, ArrowStream, Input, Path
-from pipeline.read.records.addresses import Addresses
+from pipeline.read.records.addresses import FeedPointers
 from pipeline.read.records.presets import has_manifests, rules_file
 from pipeline.report.format import (
     DamagedDateError,
     Manifest,
     Secrets,
+    date_or_today,
     folder_dates,
-    plain_date,
     read_manifest,
-    require_whole_report,
+    refuse_date_folder,
     today,
 )
-from pipeline.rules.book import Rulebook, laid_over, load_rules, rules_files
+from pipeline.rules.book import Rulebook, load_rules, merge_rules, rules_files
 from pipeline.rules.options import Rules
 from pipeline.rules.validation import require_labels
-from pipeline.rules.waivers import as_set
+from pipeline.rules.waivers import to_bitset
 from pipeline.secrets.labels import LabelSecrecy
-from pipeline.secrets.remembered import carried_on
+from pipeline.secrets.remembered import merge_secrets
 from pipeline.support.errors import UsageError
 from pipeline.support.storage import Location
 from pipeline.syntax import pointers
@@ -82,7 +82,10 @@ class CheckedJob:
 
     def save_standard_input(self, scratch: Location) -> None:
         for files in self.files.values():
-            files[:] = (saved(file, scratch / "stdin") if file.is_piped else file for file in files)
+            files[:] = (
+                copy_standard_input(file, scratch / "stdin") if file.is_piped else file
+                for file in files
+            )
 
     def require_labels(self, defined: Collection[str]) -> None:
         require_labels(self.rules, defined, "the set of rules")
@@ -90,16 +93,16 @@ class CheckedJob:
 
 
 def preflight(job: Job) -> CheckedJob:
-    started, run_date = datetime.now(UTC), plain_date(job.run_date)
-    job = replace(job, layout=dated(job.layout, run_date))
+    started, run_date = datetime.now(UTC), date_or_today(job.run_date)
+    job = replace(job, layout=resolve_not_before(job.layout, run_date))
     inputs, peers = validate_feeds(job), parse_peer_settings(job)
     if inputs.keys() == {"observed"}:
         # Layers and peers give targets shaped like the observed document, so both are read alike.
         job = replace(job, layout=replace(job.layout, target_at=job.layout.observed_at))
     layout = job.layout
-    report = require_whole_report(Location.of(job.out))
+    report = refuse_date_folder(Location.of(job.out))
     given = {
-        feed: [template_in(path, run_date) or path for path in paths]
+        feed: [parse_template(path, run_date) or path for path in paths]
         for feed, paths in inputs.items()
     }
     templated = (one for paths in given.values() for one in paths if isinstance(one, Template))
@@ -107,7 +110,7 @@ def preflight(job: Job) -> CheckedJob:
     # With an inventory, the rules' labels are checked later, once its columns are known.
     rules = own_rules = load_rules(job.rules, label_names if job.inventory is None else None)
     if layout.preset:
-        rules = laid_over([load_rules(rules_file(layout.preset), None), own_rules])
+        rules = merge_rules([load_rules(rules_file(layout.preset), None), own_rules])
     if peers:
         _require_no_ordered_arrays(rules)
     report.require_bucket()
@@ -120,13 +123,13 @@ def preflight(job: Job) -> CheckedJob:
     templates = [Template.of(given, run_date) for given in as_strings(job.layers)]
     if job.inventory is None:
         require_labels_defined(templates, peers, label_names)
-    layers = list_layers(templates, labels.hides, own_files.hold)
+    layers = list_layers(templates, labels.hides, own_files.includes)
     # A file that a layer names is not read as input, and an input in a layer's folder is no layer.
     named = (file for layer in layers for file in layer.files if file.stem is not None)
     layer_paths = {file.location.real_path() for file in named}
     not_input = own_files._replace(settings=own_files.settings | layer_paths)
     feeds = {
-        feed: find_files(paths, reading_of(layout, feed), not_input)
+        feed: find_files(paths, file_options_of(layout, feed), not_input)
         for feed, paths in given.items()
     }
     input_paths = {file.location.path for found in feeds.values() for file in found.files if layers}
@@ -155,7 +158,7 @@ def preflight(job: Job) -> CheckedJob:
 
 def require_plausible_date(job: Job) -> None:
     """Refuses a date over a year ahead, which would stay the newest and hide every real night."""
-    day, now = plain_date(job.run_date), today()
+    day, now = date_or_today(job.run_date), today()
     if not job.dry_run and (day.year - 1, day.month, day.day) > (now.year, now.month, now.day):
         raise UsageError(
             f"--run-date {day} is more than a year ahead; mend the date, or to see how the rules"
@@ -193,7 +196,7 @@ def _collect_secrets(rules: Rules, report: Location) -> Secrets:
     if folder_dates(report):
         # The folder may hold only a killed run's leftovers, and so be no report.
         with suppress(UsageError):
-            merged = carried_on(Snapshot.of(report).secrets, own)
+            merged = merge_secrets(Snapshot.of(report).secrets, own)
     # Tonight's key rewrites also apply to the patterns that come from earlier runs.
     inherited = rules.with_rewritten_keys(merged.fields.keys() - own.fields.keys())
     fields = [*own.fields, *inherited]
@@ -204,18 +207,20 @@ def _respelled_secret_paths(rules: Rules) -> Iterator[str]:
     """Yields secret patterns as the report's paths spell them, since readers apply no rewrites."""
     book = Rulebook(rules)
     for level, (_, policy) in enumerate(rules.policies()):
-        ruleset = book.ruleset(as_set([level - 1] if level else []))
+        ruleset = book.ruleset(to_bitset([level - 1] if level else []))
         patterns = (pattern for pattern in policy.secret_fields if pattern.startswith("/"))
         yield from (book.place(ruleset, pattern).path for pattern in patterns)
 
 
 def _require_ids_not_secret(labels: LabelSecrecy, layout: Layout, feeds: Iterable[Feed]) -> None:
     """Refuses an id that is secret, as the report cannot mask ids."""
-    addresses = [Addresses(layout, feed) for feed in feeds]
-    id_pointers = [(address, pointers.show(part)) for address in addresses for part in address.id]
+    addresses = [FeedPointers(layout, feed) for feed in feeds]
+    id_pointers = [
+        (address, pointers.to_text(part)) for address in addresses for part in address.id
+    ]
     for address, pointer in id_pointers:
         paths = list(labels.paths_at(pointer)) if pointer else []
-        covers = [labels.secrecy.cover(Place(path)) for path in paths]
+        covers = [labels.secrecy.reasons_at(Place(path)) for path in paths]
         patterns = (pattern for cover in covers for pattern in cover.any_value)
         # A record that is the document has its id taken out, so a final `/*` does not cover it.
         if any(not (address.is_document and pattern.endswith("/*")) for pattern in patterns):
@@ -224,7 +229,7 @@ def _require_ids_not_secret(labels: LabelSecrecy, layout: Layout, feeds: Iterabl
                 " take the id from elsewhere, or narrow the pattern"
             )
         for path in paths or [pointer]:
-            if labels.secrecy.cover(Place(path)).names:
+            if labels.secrecy.reasons_at(Place(path)).names:
                 raise UsageError(
                     f"the id at {pointer} is named like a secret, and the report cannot hide ids;"
                     f" take the id from elsewhere, or if it is none, give not_secret: [{path}]"
@@ -249,10 +254,10 @@ def _require_distinct_sides(
             " and what kubectl get prints as --observed"
         )
     if "pairs" in feeds:
-        target, observed = Addresses(layout, "pairs").sides.values()
+        target, observed = FeedPointers(layout, "pairs").sides.values()
         if target is not None and target == observed:
             raise UsageError(
-                f"both sides are read at {pointers.show(target)!r}, so nothing could deviate;"
+                f"both sides are read at {pointers.to_text(target)!r}, so nothing could deviate;"
                 " point --target-at and --observed-at at the two documents of a record"
             )
     # A preset takes two sides out of one record, and a key may name another device of one file.
@@ -292,7 +297,8 @@ def _find_inventory(given: Path, own: OwnFiles) -> FeedFiles:
         raise UsageError("--inventory takes a file, and not standard input")
     if (
         Location.of(given).is_dir()
-        or len((found := find_files([os.fspath(given)], Reading(FORMATS["csv"]), own)).files) > 1
+        or len((found := find_files([os.fspath(given)], FileOptions(FORMATS["csv"]), own)).files)
+        > 1
     ):
         raise UsageError(f"--inventory takes one file, and {Location.of(given)} is several")
     return found

@@ -10,19 +10,19 @@ from pipeline.job.diagnosis import USE_LAYERS_HINT, describe_id_pointer
 from pipeline.job.preflight import CheckedJob
 from pipeline.query.database import (
     ReportFiles,
-    explaining_failures,
     open_database,
-    run_rows,
-    table_rows,
+    scan_draft,
+    scan_run,
+    translate_errors,
 )
 from pipeline.read.layout import Feed, Layout, id_parts
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.records.flat import about_the_masked
+from pipeline.read.records.flat import explain_masked_names
 from pipeline.report.format import DamagedDateError, is_published
 from pipeline.report.stores.store import Draft
 from pipeline.report.tables import DOCUMENTS, MASK
-from pipeline.support.errors import SEE_INIT, TransientError, UsageError
-from pipeline.support.formatting import counted, spelled
+from pipeline.support.errors import INIT_ADVICE, TransientError, UsageError
+from pipeline.support.formatting import format_count, format_text
 from pipeline.support.storage import Location
 
 _MIN_LOST_DEVICES, _MAX_LOST_SHARE = 5, 0.1
@@ -54,7 +54,7 @@ def _require_pointers_found(layout: Layout, name: Feed, feed: FeedTally) -> None
             records = "record" if name == "pairs" else f"{name} record"
             raise UsageError(
                 f"no {records} has anything at {flag} {pointer}{_hint_nearest(pointer, feed)};"
-                f" {SEE_INIT}"
+                f" {INIT_ADVICE}"
             )
 
 
@@ -66,7 +66,7 @@ def _require_ids_to_join_on(layout: Layout, feeds: Mapping[Feed, FeedTally]) -> 
             layers = f"; {USE_LAYERS_HINT}" if name == "target" else ""
             raise UsageError(
                 f"the {name} records have no id{describe_id_pointer(layout, name)}, so the two"
-                f" feeds cannot be joined; {SEE_INIT}{layers}"
+                f" feeds cannot be joined; {INIT_ADVICE}{layers}"
             )
 
 
@@ -103,8 +103,8 @@ def _hint_nearest(pointer: str, feed: FeedTally) -> str:
         return 2 * of_last_segments + ratio(field, pointer)
 
     fields = [field for field in feed.scalars if field not in (pointer, MASK)]
-    hint = f"; the nearest field is {spelled(max(fields, key=likeness))}" if fields else ""
-    return hint + about_the_masked(feed.scalars)
+    hint = f"; the nearest field is {format_text(max(fields, key=likeness))}" if fields else ""
+    return hint + explain_masked_names(feed.scalars)
 
 
 def require_no_lost_devices(report: Location, draft: Draft, files: Sequence[str]) -> None:
@@ -114,9 +114,9 @@ def require_no_lost_devices(report: Location, draft: Draft, files: Sequence[str]
         run = next((run for run in snapshot.runs if run.run_date == draft.run_date), None)
         if run is None or run.manifest is None or run.manifest.numbered_ids:
             return 0, 0
-        before = _REPORTING_DEVICES.format(run_rows(run, DOCUMENTS))
-        now = _REPORTING_DEVICES.format(table_rows(draft.folder, files, DOCUMENTS))
-        with open_database(ReportFiles(report), _MEMORY) as db, explaining_failures(db, snapshot):
+        before = _REPORTING_DEVICES.format(scan_run(run, DOCUMENTS))
+        now = _REPORTING_DEVICES.format(scan_draft(draft.folder, files, DOCUMENTS))
+        with open_database(ReportFiles(report), _MEMORY) as db, translate_errors(db, snapshot):
             lost = f"FROM ({before}) ANTI JOIN ({now}) USING (doc_id)"
             return len(db.sql(lost)), len(db.sql(before))
 
@@ -127,7 +127,7 @@ def require_no_lost_devices(report: Location, draft: Draft, files: Sequence[str]
             lost, reported = read_report(report, count_lost)
     if lost >= _MIN_LOST_DEVICES and lost > _MAX_LOST_SHARE * reported:
         raise TransientError(
-            f"this run lacks {lost:,} of the {counted(reported, 'device')} that reported in the"
-            f" published run of {draft.run_date}, so that run stays. If the input was cut short,"
-            " run again on all of it; to publish this one all the same, give --replace"
+            f"this run lacks {lost:,} of the {format_count(reported, 'device')} that reported in"
+            f" the published run of {draft.run_date}, so that run stays. If the input was cut"
+            " short, run again on all of it; to publish this one all the same, give --replace"
         )

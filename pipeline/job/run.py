@@ -11,7 +11,7 @@ from pipeline.job.summary import Summary
 from pipeline.report.stores import store_at
 from pipeline.report.stores.store import Store, temporary_draft
 from pipeline.support.errors import TransientError
-from pipeline.support.storage import redact, s3_errors
+from pipeline.support.storage import redact, translate_s3_errors
 from pipeline.support.workers import Progress, start_workers
 
 
@@ -33,7 +33,7 @@ def run(job: Job, *, progress: Progress | None = None) -> Summary:
 
 def _run(job: Job, progress: Progress | None) -> Summary:
     try:
-        with s3_errors():
+        with translate_s3_errors():
             return _check_and_run(job, progress)
     except OSError as error:
         raise TransientError(redact(f"the run failed, and published nothing: {error}")) from error

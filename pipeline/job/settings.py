@@ -7,14 +7,22 @@ from datetime import date
 from typing import Annotated, Any, cast
 
 from pipeline.read.layout import Feed, Layout, check_layout
-from pipeline.read.options import STANDARD_INPUT, ArrowStream, Input, Kind, Option, Path, options_of
+from pipeline.read.options import (
+    STANDARD_INPUT,
+    ArrowStream,
+    Input,
+    Option,
+    OptionKind,
+    Path,
+    options_of,
+)
 from pipeline.rules import RulesSource
-from pipeline.support.errors import SEE_INIT, UsageError
+from pipeline.support.errors import INIT_ADVICE, UsageError
 from pipeline.targets.settings import (
     DEFAULT_AGREEMENT,
     TARGET_FLAGS_HINT,
     PeerSettings,
-    agreement_of,
+    parse_agreement,
 )
 
 Inputs = Input | Sequence[Input]
@@ -35,80 +43,97 @@ class Job:
     inputs: Annotated[
         Inputs,
         Option(
-            Kind.PATHS, "INPUT", "Files, folders, globs or URLs with pairs, or - for stdin.", ""
+            OptionKind.PATHS,
+            "INPUT",
+            "Files, folders, globs or URLs with pairs, or - for stdin.",
+            "",
         ),
     ] = ()
-    out: Annotated[Path, Option(Kind.PATH, "DIR", "The report: a folder or a URL.")]
+    out: Annotated[Path, Option(OptionKind.PATH, "DIR", "The report: a folder or a URL.")]
     name: Annotated[
         str | None,
         Option(
-            Kind.SCALAR, "NAME", "The fleet's name, which keeps other fleets out of its report."
+            OptionKind.SCALAR,
+            "NAME",
+            "The fleet's name, which keeps other fleets out of its report.",
         ),
     ] = None
     rules: Annotated[
         RulesSource,
-        Option(Kind.PATHS, "FILE", "Rules in JSON, YAML or TOML, each laid over those before."),
+        Option(
+            OptionKind.PATHS, "FILE", "Rules in JSON, YAML or TOML, each laid over those before."
+        ),
     ] = None
     run_date: Annotated[
         date | None,
-        Option(Kind.DATE, "YYYY-MM-DD", "The date to publish as. Today in UTC if not given."),
+        Option(OptionKind.DATE, "YYYY-MM-DD", "The date to publish as. Today in UTC if not given."),
     ] = None
     target: Annotated[
-        Inputs, Option(Kind.PATHS, "FILES", "A feed of targets, in place of pairs.")
+        Inputs, Option(OptionKind.PATHS, "FILES", "A feed of targets, in place of pairs.")
     ] = ()
-    observed: Annotated[Inputs, Option(Kind.PATHS, "FILES", "The feed of observed documents.")] = ()
+    observed: Annotated[
+        Inputs, Option(OptionKind.PATHS, "FILES", "The feed of observed documents.")
+    ] = ()
     layers: Annotated[
         Path | Sequence[Path],
         Option(
-            Kind.PATHS,
+            OptionKind.PATHS,
             "TEMPLATE",
             "A part of the targets, as site/{site}.yaml, laid over those before.",
             "--layer",
         ),
     ] = ()
     peers: Annotated[
-        bool, Option(Kind.SWITCH, None, "The target is what most devices of the fleet have.")
+        bool, Option(OptionKind.SWITCH, None, "The target is what most devices of the fleet have.")
     ] = False
     peers_by: Annotated[
         str | Sequence[str],
-        Option(Kind.NAMES, "LABEL", "The target is what most devices with the same label have."),
+        Option(
+            OptionKind.NAMES, "LABEL", "The target is what most devices with the same label have."
+        ),
     ] = ()
     agreement: Annotated[
         str | float | None,
-        Option(Kind.SCALAR, "N%", f"How many peers are most. {DEFAULT_AGREEMENT} if not given."),
+        Option(
+            OptionKind.SCALAR, "N%", f"How many peers are most. {DEFAULT_AGREEMENT} if not given."
+        ),
     ] = None
     layout: Layout = field(default_factory=Layout)
     inventory: Annotated[
         Path | None,
-        Option(Kind.PATH, "FILE", "A list of the fleet, with labels: CSV, Parquet or JSONL."),
+        Option(OptionKind.PATH, "FILE", "A list of the fleet, with labels: CSV, Parquet or JSONL."),
     ] = None
     inventory_id: Annotated[
-        str | None, Option(Kind.SCALAR, "COLUMN", "Its column of ids, if not the first.")
+        str | None, Option(OptionKind.SCALAR, "COLUMN", "Its column of ids, if not the first.")
     ] = None
     only_deviations: Annotated[
         bool,
         Option(
-            Kind.SWITCH,
+            OptionKind.SWITCH,
             None,
             "Leave out the leaves that are well in tolerance, or keep them as by default.",
             "--only-deviations/--every-leaf",
         ),
     ] = False
     dry_run: Annotated[
-        bool, Option(Kind.SWITCH, None, "Publish nothing, and say which deviations would change.")
+        bool,
+        Option(OptionKind.SWITCH, None, "Publish nothing, and say which deviations would change."),
     ] = False
     replace: Annotated[
         bool,
-        Option(Kind.SWITCH, None, "Replace the date's run, even if that had many more devices."),
+        Option(
+            OptionKind.SWITCH, None, "Replace the date's run, even if that had many more devices."
+        ),
     ] = False
     workers: Annotated[
-        int | None, Option(Kind.COUNT, "N", "Processes to use. Up to one a core if not given.")
+        int | None,
+        Option(OptionKind.COUNT, "N", "Processes to use. Up to one a core if not given."),
     ] = None
-    scheduler: Annotated[str | None, Option(Kind.TEXT, "ADDRESS", "Run on this Dask cluster.")] = (
-        None
-    )
+    scheduler: Annotated[
+        str | None, Option(OptionKind.TEXT, "ADDRESS", "Run on this Dask cluster.")
+    ] = None
     metrics: Annotated[
-        Path | None, Option(Kind.PATH, "FILE", "Write Prometheus gauges to this file.")
+        Path | None, Option(OptionKind.PATH, "FILE", "Write Prometheus gauges to this file.")
     ] = None
     file: Path | None = None
     """The job file that the settings came from, which is never read as input."""
@@ -119,16 +144,16 @@ class Job:
         # `--help` needs the options above, and should not wait for pydantic.
         from pipeline.job.job_file import read_job_file
 
-        return job_of(read_job_file(file, RUN_OPTIONS, flags))
+        return build_job(read_job_file(file, RUN_OPTIONS, flags))
 
 
 RUN_OPTIONS = options_of(Job) | {
-    "json": Option(Kind.SWITCH, None, "Print the summary as one line on stdout.")
+    "json": Option(OptionKind.SWITCH, None, "Print the summary as one line on stdout.")
 }
 """The flags of `twindiff run`, which are also the keys of a job file."""
 
 
-def job_of(flags: Mapping[str, Any]) -> Job:
+def build_job(flags: Mapping[str, Any]) -> Job:
     """Builds a job from one flat mapping of the fields of `Job` and `Layout`, as in a job file."""
     of_layout = options_of(Layout)
     if "out" not in flags:
@@ -169,7 +194,7 @@ def validate_feeds(job: Job) -> dict[Feed, list[Input]]:
 
 def parse_peer_settings(job: Job) -> PeerSettings | None:
     by = tuple(sorted(set(as_strings(job.peers_by))))
-    return PeerSettings(by, agreement_of(job.agreement)) if by or job.peers else None
+    return PeerSettings(by, parse_agreement(job.agreement)) if by or job.peers else None
 
 
 def _require_one_target_source(job: Job, feeds: Collection[Feed]) -> None:
@@ -195,7 +220,7 @@ def _require_one_target_source(job: Job, feeds: Collection[Feed]) -> None:
         return
     if not (peers or layers):
         raise UsageError(
-            f"--observed needs targets: give --target FILES, {TARGET_FLAGS_HINT}; {SEE_INIT}"
+            f"--observed needs targets: give --target FILES, {TARGET_FLAGS_HINT}; {INIT_ADVICE}"
         )
     for name in ("target_at", "target_id_at", "target_key"):
         if getattr(job.layout, name) is not None:

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from pipeline.engine.arrays import Ints, encode
-from pipeline.engine.columns import children
+from pipeline.engine.columns import flatten_lists
 from pipeline.engine.compare import ComparedBatch
 from pipeline.engine.frames import codes_of
 from pipeline.job.counts import PairTally
@@ -31,7 +31,7 @@ from pipeline.report.tables import (
     Table,
 )
 from pipeline.report.writer import TableWriter
-from pipeline.rules.book import rulebook_of
+from pipeline.rules.book import unpack_rulebook
 from pipeline.secrets.labels import LabelSecrecy
 from pipeline.targets.source import TargetSource
 
@@ -60,7 +60,7 @@ class ShardResult(NamedTuple):
 
 
 def compare_shard(task: ShardTask) -> ShardResult:
-    draft, book, records, pairs = task.draft, rulebook_of(task.rules), FeedTally(), PairTally()
+    draft, book, records, pairs = task.draft, unpack_rulebook(task.rules), FeedTally(), PairTally()
     has_feeds = task.shard.file.feed != "pairs"
     labels = LabelSecrecy(book.secrets, vars(task.layout), has_feeds=has_feeds)
     with ExitStack() as stack:
@@ -83,7 +83,7 @@ def compare_shard(task: ShardTask) -> ShardResult:
                 for table, rows in tables.items():
                     writers[table].write(rows)
                 pairs.count(comparison, tables[DOCUMENTS])
-                records.outcomes[Outcome.COMPARED] -= len(comparison.faults)
+                records.outcomes[Outcome.COMPARED] -= len(comparison.errors)
     return ShardResult([table for table in TABLES if writers[table].is_open], records, pairs)
 
 
@@ -123,7 +123,7 @@ def build_silent_documents(devices: pa.Table) -> pa.Table:
 def _nullify_empty_labels(rejects: pa.Table) -> pa.Table:
     """Turns empty labels into NULL, as a reject may have labels that could not be read."""
     labels = pa.concat_arrays(rejects["labels"].chunks or [pa.nulls(0, rejects["labels"].type)])
-    has_none = children(labels)[1] == 0
+    has_none = flatten_lists(labels)[1] == 0
     known = labels.take(pa.array(np.arange(len(labels)), mask=has_none))
     return rejects.set_column(rejects.schema.get_field_index("labels"), "labels", known)
 
@@ -152,7 +152,7 @@ def _build_documents(comparison: ComparedBatch) -> pa.Table:
         "presence": comparison.presence.to_arrow(),
         **_severity_and_waived(comparison.rows, len(pairs)),
     }
-    is_reject = np.isin(np.arange(len(pairs)), list(comparison.faults))
+    is_reject = np.isin(np.arange(len(pairs)), list(comparison.errors))
     return pa.table(columns | counts).filter(~is_reject)
 
 
@@ -168,11 +168,11 @@ def _build_paths(comparison: ComparedBatch) -> pa.Table:
 
 def _build_rejects(comparison: ComparedBatch) -> pa.Table:
     """Returns `rejects` rows with an extra `cause`, which is counted but not written."""
-    pairs = sorted(comparison.faults)
+    pairs = sorted(comparison.errors)
     rejects = comparison.pairs.select(["source", "record", "doc_id", "labels"])
     rejects = rejects.take(pa.array(pairs, pa.int64()))
     for name in ("reason", "message", "cause"):
-        texts = [getattr(comparison.faults[pair], name) for pair in pairs]
+        texts = [getattr(comparison.errors[pair], name) for pair in pairs]
         rejects = rejects.append_column(name, pa.array(texts, pa.string()))
     return rejects
 

@@ -17,8 +17,8 @@ from pipeline.job.refusals import (
 )
 from pipeline.job.shard import ShardTask, build_silent_documents, compare_shard
 from pipeline.job.summary import Summary
-from pipeline.read.files.finding import unchanged
-from pipeline.read.intake import take_in
+from pipeline.read.files.finding import failing_on_change
+from pipeline.read.intake import read_feeds
 from pipeline.read.inventory import Coverage, Inventory
 from pipeline.read.pairing.batch import SpillFile, read_batches
 from pipeline.read.pairing.ids import settle_ids
@@ -66,10 +66,10 @@ def write_tables(
 
     with watch.timing("read"):
         with _open_inventory(checked, draft) as match_with_inventory:
-            is_own, stored = checked.own_files.hold, draft.scratch / _LAYERS_FILE
+            is_own, stored = checked.own_files.includes, draft.scratch / _LAYERS_FILE
             layers = read_layers(checked.layers, is_own, job.layout, stored, workers)
-            with unchanged(list(checked.feeds.values())):
-                spilled, feeds = take_in(checked.files, job.layout, draft.scratch, workers)
+            with failing_on_change(list(checked.feeds.values())):
+                spilled, feeds = read_feeds(checked.files, job.layout, draft.scratch, workers)
             require_usable_feeds(checked, feeds)
             spilled, inventory = match_with_inventory(spilled)
         outcomes = settle_ids(spilled, job.layout, draft.scratch)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from pipeline.history.snapshot import Run, Snapshot, read_report
-from pipeline.history.states import History, Progress, sweep
+from pipeline.history.states import History, Progress, sweep_history
 from pipeline.report.format import (
     HISTORY,
     MANIFEST,
@@ -25,8 +25,8 @@ from pipeline.report.format import (
 from pipeline.report.stores import store_at
 from pipeline.report.stores.store import Store
 from pipeline.support.errors import TransientError, TwindiffError
-from pipeline.support.formatting import counted
-from pipeline.support.storage import Location, redact, s3_errors
+from pipeline.support.formatting import format_count
+from pipeline.support.storage import Location, redact, translate_s3_errors
 
 
 class PruneResult(NamedTuple):
@@ -39,20 +39,22 @@ def refresh(store: Store, *, check_files: bool = True, progress: Progress | None
 
     def complete(history: History) -> None:
         history.note_secrets()
-        history.complete(check_files=check_files)
+        history.build_missing(check_files=check_files)
 
     try:
         return _write_history(store, complete, progress)
     finally:
-        with store.tidying("they are never read, but take up space and may hold secrets"):
-            sweep(store.report)
+        with store.warn_if_cleanup_fails(
+            "they are never read, but take up space and may hold secrets"
+        ):
+            sweep_history(store.report)
 
 
 def refresh_report(report: Location, progress: Progress, warn: Callable[[str], None]) -> list[date]:
     """Stores the history that a report lacks, and returns the dates that it stored."""
     # This refuses a folder that is no report, before anything is made in it.
     store = store_at(Snapshot.of(report).report)
-    dates = refresh(store, progress=progress).worked_out
+    dates = refresh(store, progress=progress).built_dates
     for warning in store.warnings:
         warn(warning)
     return dates
@@ -83,7 +85,7 @@ def prune(report: Location, keep_days: int, warn: Callable[[str], None]) -> Prun
     return PruneResult(sorted(old), dead_runs)
 
 
-def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> str:
+def export_views(report: Location, warn: Callable[[str], None]) -> str:
     """Returns the views' SQL, after storing the history in the report or, failing that, a cache."""
     # Imported here because every run loads this module, and most runs do not need DuckDB.
     from pipeline.query.views import stock_sql
@@ -91,7 +93,7 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
     store, cache = store_at(Snapshot.of(report).report), None
     try:
         try:
-            with s3_errors():
+            with translate_s3_errors():
                 refresh(store)
         except DamagedDateError:
             raise
@@ -103,7 +105,7 @@ def views_for_a_stock_duckdb(report: Location, warn: Callable[[str], None]) -> s
                     + f" today's history from {cache}; print them again for later dates"
                 )
         for run in Snapshot.of(report).runs:
-            run.require_whole()
+            run.require_intact()
     except DamagedDateError as error:
         warn(f"a stock DuckDB may fail to load these views, or miss rows, as {error}")
     snapshot = Snapshot.of(report)
@@ -117,7 +119,7 @@ def scrub_warnings(snapshot: Snapshot) -> list[str]:
     if not (dates := [run.run_date for run in snapshot.runs if run.is_exposed]):
         return []
     return [
-        f"the files of {counted(len(dates), 'date')}, up to {dates[-1]}, hold values that are"
+        f"the files of {format_count(len(dates), 'date')}, up to {dates[-1]}, hold values that are"
         " secret now. twindiff shows them masked, but other tools do not until you run"
         f" twindiff scrub {shlex.quote(str(snapshot.report))}"
     ]
@@ -141,7 +143,7 @@ def _carry_forward(store: Store, old: set[date], first_kept: date) -> None:
     """Stores what kept dates need of the old ones. A damaged old date in the way is removed."""
     while True:
         try:
-            _write_history(store, lambda history: history.carry_into(first_kept))
+            _write_history(store, lambda history: history.store_pruned_before(first_kept))
             return
         except DamagedDateError as error:
             if error.run_date not in old.intersection(published_dates(store.report)):
@@ -170,7 +172,7 @@ def _explain_full_disk(report: Location, last_pruned: date) -> Iterator[None]:
 def _newest_whole_date(report: Location) -> date | None:
     for run in reversed(Snapshot.of(report).runs):
         with suppress(DamagedDateError):
-            run.require_whole()
+            run.require_intact()
             return run.run_date
     return None
 
@@ -185,8 +187,8 @@ def _make_cache_folder(report: Location) -> Location:
 def _fill_cache(cache: Location, report: Location) -> bool:
     """Leaves in the cache just the states that the report lacks. Returns whether there are any."""
     history = History(Snapshot.of(report), folder=cache, scratch=cache)
-    history.complete(check_files=True)
-    for folder in history.unused():
+    history.build_missing(check_files=True)
+    for folder in history.unused_folders():
         if folder.parent() == cache:
             folder.remove_folder()
     return not history.is_stored()

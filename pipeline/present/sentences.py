@@ -7,7 +7,7 @@ from itertools import combinations
 
 from pipeline.query.date_reader import Row
 from pipeline.query.questions import Digest
-from pipeline.support.formatting import counted, look_alike, spelled
+from pipeline.support.formatting import format_count, format_text, look_alike
 
 
 class Quoted(str):
@@ -53,7 +53,7 @@ def _headlines(digest: Digest) -> Iterator[Sentence]:
         yield [" ".join(notes)]
     yield [f"Problems: {describe_problem_counts(digest)}."]
     if digest.rejects:
-        own = counted(digest.rejects - digest.rejects_without_label, "record")
+        own = format_count(digest.rejects - digest.rejects_without_label, "record")
         more = f", and {digest.rejects_without_label:,} that may be of any device"
         yield [f"Rejected: {own}{more if digest.rejects_without_label else ''}."]
     others = {
@@ -84,7 +84,7 @@ def describe_moved_paths(digest: Digest) -> Sentence:
     return [
         "Most peers changed at once, and their target followed, at ",
         *paths[1:],
-        f" and {counted(more, 'more path')}." if more > 0 else ".",
+        f" and {format_count(more, 'more path')}." if more > 0 else ".",
     ]
 
 
@@ -96,7 +96,7 @@ def describe_problem_counts(digest: Digest) -> str:
 
 
 def history_note(digest: Digest) -> str:
-    start = where_history_starts(digest.history_start, digest.damaged_date)
+    start = describe_history_start(digest.history_start, digest.damaged_date)
     notes = [_NO_IDS if digest.numbered_ids else start]
     if not digest.previous_run_date:
         notes.append("So all drift counts as new.")
@@ -113,17 +113,17 @@ def _problem_lines(digest: Digest) -> Iterator[Sentence]:
 
 def _closing_lines(digest: Digest) -> Iterator[Sentence]:
     if more := digest.open_problems + digest.closed_problems - len(digest.problems):
-        yield [f"And {counted(more, 'more problem')}, which twindiff problems lists."]
+        yield [f"And {format_count(more, 'more problem')}, which twindiff problems lists."]
     for waiver in digest.waivers[:_WAIVERS_SHOWN]:
-        leaves = counted(waiver.leaves, "leaf", "leaves")
+        leaves = format_count(waiver.leaves, "leaf", "leaves")
         yield [f"A waiver of {leaves} ends on {waiver.until}: ", _quote(waiver.reason)]
     if (more := len(digest.waivers) - _WAIVERS_SHOWN) > 0:
-        yield [f"And {counted(more, 'more waiver')} within a week."]
+        yield [f"And {format_count(more, 'more waiver')} within a week."]
     yield [history_note(digest)]
 
 
 def _quote(text: str) -> Quoted:
-    return Quoted(spelled(text, _MAX_QUOTED_LENGTH))
+    return Quoted(format_text(text, _MAX_QUOTED_LENGTH))
 
 
 def _to_markdown(sentence: Sentence) -> str:
@@ -142,7 +142,9 @@ def problem_title(problem: Row) -> Sentence:
     pieces = list(problem["title_parts"])
     quoted = pieces[1::2]
     strictly = any(look_alike(*pair) for pair in combinations(quoted, 2))
-    pieces[1::2] = [Quoted(spelled(text, _MAX_QUOTED_LENGTH, strictly=strictly)) for text in quoted]
+    pieces[1::2] = [
+        Quoted(format_text(text, _MAX_QUOTED_LENGTH, strictly=strictly)) for text in quoted
+    ]
     return pieces
 
 
@@ -163,7 +165,7 @@ def describe_changes(problem: Row, joined: str = "joined") -> list[str]:
     return words if problem["followed"] is None else ["rollout", *words]
 
 
-def where_history_starts(start: date, damaged_date: date | None) -> str:
+def describe_history_start(start: date, damaged_date: date | None) -> str:
     if damaged_date:
         return f"The history starts on {start}: it is cut at {damaged_date}, which is damaged."
     return f"The history starts on {start}; earlier dates were never run, or were pruned."

@@ -20,11 +20,11 @@ from pipeline.query.database import (
     Database,
     ReportFiles,
     duckdb_path,
-    explaining_failures,
-    no_rows,
+    empty_table_sql,
     open_database,
-    run_rows,
+    scan_run,
     schema_option,
+    translate_errors,
 )
 from pipeline.query.views import (
     MANIFEST_COLUMNS,
@@ -40,7 +40,7 @@ from pipeline.report.format import MANIFEST
 from pipeline.report.tables import TABLES
 from pipeline.support.errors import UsageError
 from pipeline.support.sql import list_literal, literal
-from pipeline.support.storage import Location, s3_errors
+from pipeline.support.storage import Location, translate_s3_errors
 
 Warn = Callable[[str], None]
 QueryResult = tuple[list[str], Iterator[Any]]
@@ -62,16 +62,16 @@ def open_report(report: str | os.PathLike[str]) -> duckdb.DuckDBPyConnection:
 
     def connect(snapshot: Snapshot) -> Database:
         reader = ReportReader(snapshot, logging.getLogger("pipeline").warning, memory=None)
-        with explaining_failures(reader.db, snapshot):
+        with translate_errors(reader.db, snapshot):
             reader.db.execute(reader.views_sql(STATE_VIEWS))
         return reader.db
 
-    with s3_errors():
+    with translate_s3_errors():
         return read_report(Location.of(report), connect)
 
 
 @contextmanager
-def query(report: Location, sql: str, warn: Warn) -> Iterator[QueryResult]:
+def run_query(report: Location, sql: str, warn: Warn) -> Iterator[QueryResult]:
     """Runs an analyst's SQL, and yields the result of its last statement."""
 
     def start(snapshot: Snapshot) -> tuple[ExitStack, QueryResult]:
@@ -99,14 +99,14 @@ def stream_result(result: Database) -> QueryResult:
 
 
 @contextmanager
-def last_date(snapshot: Snapshot) -> Iterator[Database]:
+def open_last_date(snapshot: Snapshot) -> Iterator[Database]:
     """Opens a database with only the tables of the snapshot's last date."""
     run = snapshot.runs[-1]
-    run.require_whole()
+    run.require_intact()
     db = open_database(ReportFiles(run.report), _MEMORY_LIMIT)
-    with db, explaining_failures(db, snapshot):
+    with db, translate_errors(db, snapshot):
         for table in TABLES:
-            db.execute(f"CREATE VIEW {table.name} AS {run_rows(run, table)}")
+            db.execute(f"CREATE VIEW {table.name} AS {scan_run(run, table)}")
         yield db
 
 
@@ -117,7 +117,7 @@ class ReportReader:
         report = snapshot.report
 
         def warn_once(*_: int) -> None:
-            if len(self.history.worked_out) == 1:
+            if len(self.history.built_dates) == 1:
                 warn(
                     "the stored history is missing, damaged or behind the dates, so it is worked"
                     f" out again; twindiff refresh {shlex.quote(str(report))} would store it"
@@ -133,7 +133,7 @@ class ReportReader:
     @contextmanager
     def open(self, wanted: Container[str] = ()) -> Iterator[Self]:
         """Creates the views, and closes the database after the block."""
-        with self.db, explaining_failures(self.db, self.snapshot):
+        with self.db, translate_errors(self.db, self.snapshot):
             try:
                 self.db.execute(self.views_sql(wanted))
                 yield self
@@ -168,12 +168,12 @@ class ReportReader:
             for name in (run.files_of(table) if run.manifest else [MANIFEST])
         ]
         if not files:
-            return no_rows({**RUN_DATE, **columns})
+            return empty_table_sql({**RUN_DATE, **columns})
         arguments = list_literal(files), schema_option(columns)
         return dated_scan(self.snapshot.report, "read_parquet", *arguments)
 
     def _file_path(self, run: Run, name: str) -> str:
-        if name in run.gone or run.manifest is None:
+        if name in run.missing_files or run.manifest is None:
             return self._files.add(run.run_date, partial(_raise_damage, run, name))
         if run.may_be_exposed:
             return self._files.add(run.run_date, partial(run.file, name))

@@ -14,9 +14,9 @@ from typing import Any
 import duckdb
 from fsspec import AbstractFileSystem
 
-from pipeline.history.old_reports import filled_in
+from pipeline.history.old_reports import upgrade_query
 from pipeline.history.snapshot import Run, Snapshot
-from pipeline.report.format import Counts, DamagedDateError
+from pipeline.report.format import DamagedDateError, ManifestCounts
 from pipeline.report.tables import Table
 from pipeline.support.errors import TransientError, TwindiffError, UsageError
 from pipeline.support.sql import identifier, list_literal, literal
@@ -123,14 +123,14 @@ def open_database(files: ReportFiles, default_memory: str | None) -> Database:
     return db
 
 
-def limit_threads(db: Database, report: Location, counts: Counts) -> None:
+def limit_threads(db: Database, report: Location, counts: ManifestCounts) -> None:
     """Uses one thread for a small date on a disk. A bucket keeps all threads, which mostly wait."""
     if report.is_local and counts.documents + counts.deviations <= _MAX_ROWS_FOR_ONE_THREAD:
         db.execute("SET threads = 1")
 
 
 @contextmanager
-def explaining_failures(db: Database, snapshot: Snapshot) -> Iterator[None]:
+def translate_errors(db: Database, snapshot: Snapshot) -> Iterator[None]:
     """Turns a DuckDB error into one of ours, if the report or the machine is the cause."""
     try:
         yield
@@ -156,7 +156,7 @@ def _find_damage(
     suspects = [(run, name) for run, name in listed if (run.folder / name).path in str(error)]
     if not suspects and type(error) is duckdb.Error:
         # For a broken footer or page header, DuckDB names neither the file nor a kind of error.
-        suspects = [(run, name) for run, name in listed if name not in run.gone]
+        suspects = [(run, name) for run, name in listed if name not in run.missing_files]
     for run, name in suspects:
         file = literal(duckdb_path(run.folder / name))
         try:
@@ -177,7 +177,7 @@ def duckdb_path(location: Location) -> str:
     return location.path if location.is_local else f"{ReportFiles.protocol}://{location.path}"
 
 
-def no_rows(columns: Columns) -> str:
+def empty_table_sql(columns: Columns) -> str:
     nulls = ", ".join(f"NULL::{type_} AS {identifier(name)}" for name, type_ in columns.items())
     return f"SELECT {nulls} WHERE false"
 
@@ -191,18 +191,20 @@ def schema_option(columns: Columns) -> str:
     return f"schema = MAP {{{', '.join(entries)}}}"
 
 
-def run_rows(run: Run, table: Table) -> str:
+def scan_run(run: Run, table: Table) -> str:
     """Returns a query for one table of a date, as today's release would have written it."""
-    return filled_in(table.name, scan(map(run.file, run.files_of(table.name)), table.sql_types))
+    return upgrade_query(
+        table.name, scan_files(map(run.file, run.files_of(table.name)), table.sql_types)
+    )
 
 
-def table_rows(folder: Location, files: Iterable[str], table: Table) -> str:
+def scan_draft(folder: Location, files: Iterable[str], table: Table) -> str:
     """Returns a query for one table of a draft. `files` are named as in a manifest."""
     names = (name for name in files if name.startswith(f"{table.name}/"))
-    return scan((folder / name for name in names), table.sql_types)
+    return scan_files((folder / name for name in names), table.sql_types)
 
 
-def scan(parquet_files: Iterable[Location], columns: Columns) -> str:
+def scan_files(parquet_files: Iterable[Location], columns: Columns) -> str:
     if not (paths := list(map(duckdb_path, parquet_files))):
-        return no_rows(columns)
+        return empty_table_sql(columns)
     return f"FROM read_parquet({list_literal(paths)}, {schema_option(columns)}, {NO_HIVE})"

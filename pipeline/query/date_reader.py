@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.standing import Standing
-from pipeline.history.state_folders import Name, State
+from pipeline.history.state_folders import State, StateName
 from pipeline.history.tables import DEVICES, DRIFT, PROBLEMS, TOTALS
 from pipeline.query.connection import DEFER_BINDING, QueryResult, ReportReader, Warn, stream_result
-from pipeline.query.database import limit_threads, run_rows
+from pipeline.query.database import limit_threads, scan_run
 from pipeline.query.views import create_views_sql, scan_states
 from pipeline.report.format import DamagedDateError
 from pipeline.report.tables import DOCUMENTS, PEER_PATHS, REJECTS, Table
 from pipeline.support.errors import UsageError
 from pipeline.support.sql import list_literal, literal
-from pipeline.support.storage import Location, scratch_folder_of
+from pipeline.support.storage import Location, make_scratch_folder
 
 Result = TypeVar("Result")
 Row = dict[str, Any]
@@ -35,14 +35,17 @@ class DateReader(ReportReader):
         self, snapshot: Snapshot, where: Where, warn: Warn, damage: DamagedDateError | None = None
     ) -> None:
         """`damage` is the error of a damaged older date, if the history was cut there."""
-        self.run_date, self.manifest = snapshot.runs[-1].run_date, snapshot.runs[-1].require_whole()
+        self.run_date, self.manifest = (
+            snapshot.runs[-1].run_date,
+            snapshot.runs[-1].require_intact(),
+        )
         self.where, self.damage = where, damage
         self.damaged_date = damage.run_date if damage else None
-        self._overviews: dict[Name, tuple[Row, str]] = {}
+        self._overviews: dict[StateName, tuple[Row, str]] = {}
         super().__init__(snapshot, warn)
         limit_threads(self.db, snapshot.report, self.manifest.counts)
         self.db.execute(f"CREATE MACRO tonight() AS DATE '{self.run_date}'; {_SEVERITY_RANK}")
-        self.steps = self.history.leading_to(self.history.steps[self.run_date])
+        self.steps = self.history.steps_up_to(self.history.steps[self.run_date])
 
     @cached_property
     def state(self) -> State:
@@ -57,7 +60,7 @@ class DateReader(ReportReader):
     @cached_property
     def standing(self) -> Standing:
         if not self.where:
-            return Standing.within(self.totals)
+            return Standing.from_totals(self.totals)
         counts = "SELECT presence, conforms, count(*) FROM _history.latest_devices GROUP BY ALL"
         return Standing.of(self.db.execute(counts).fetchall())
 
@@ -72,28 +75,28 @@ class DateReader(ReportReader):
         )
         return self.totals | counts
 
-    def problems_sql(self, step: Name) -> str:
+    def problems_sql(self, step: StateName) -> str:
         """Returns a query for the `PROBLEMS` of any date, counted over the chosen devices."""
         if self.where:
             return f"FROM {self._compute_overview(step)[1]}"
         return self.scan_states(PROBLEMS, [step])
 
-    def _compute_overview(self, step: Name) -> tuple[Row, str]:
+    def _compute_overview(self, step: StateName) -> tuple[Row, str]:
         """Returns the counts of the chosen devices, and the name of a table of their problems."""
         import polars as pl
 
-        from pipeline.history.overview import overview_of
+        from pipeline.history.overview import compute_overview
 
         if step not in self._overviews:
             ids = self.db.sql("SELECT doc_id FROM _history.latest_devices").to_arrow_table()[0]
             state = self.history.state(step, check_files=self.snapshot.report.is_local)
-            counts, problems = overview_of(state, pl.Series(ids), scratch_folder_of(self))
+            counts, problems = compute_overview(state, pl.Series(ids), make_scratch_folder(self))
             table = f"chosen_{step.key}"
             self.db.register(table, problems.cast({pl.Categorical: pl.String}).to_arrow())
             self._overviews[step] = counts, table
         return self._overviews[step]
 
-    def scan_states(self, table: Table, steps: Sequence[Name]) -> str:
+    def scan_states(self, table: Table, steps: Sequence[StateName]) -> str:
         self.history.read_markers(steps)
         states = [self.history.state(step, check_files=False) for step in reversed(steps)]
         return scan_states(table, states)
@@ -115,7 +118,7 @@ class DateReader(ReportReader):
 
     def moved_paths_sql(self) -> str:
         """Returns a query for each path at which a target has followed most of a group of peers."""
-        rows = f"FROM ({run_rows(self.snapshot.runs[-1], PEER_PATHS)}) WHERE change = 'moved'"
+        rows = f"FROM ({scan_run(self.snapshot.runs[-1], PEER_PATHS)}) WHERE change = 'moved'"
         if self.where and self.manifest.peers:
             group = f"[labels[name] FOR name IN {list_literal(self.manifest.peers.by)}::VARCHAR[]]"
             rows += f" AND map_values(labels) IN (SELECT {group} FROM _history.latest_devices)"
@@ -184,7 +187,7 @@ class DateReader(ReportReader):
         raise UsageError(f"no device of {self.run_date} matches --where; {hint}")
 
 
-def ask(
+def query_date(
     report: Location,
     wanted: date | None,
     where: Where,

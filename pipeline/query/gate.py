@@ -13,7 +13,7 @@ from pipeline.query.connection import Warn
 from pipeline.query.date_reader import DateReader, Where
 from pipeline.report.tables import SEVERITIES, Severity
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import percent
+from pipeline.support.formatting import format_percent
 from pipeline.support.storage import Location
 
 
@@ -71,7 +71,7 @@ class GateResult:
         return all(result.passed for result in self.results)
 
 
-def check(
+def check_limits(
     report: Location, wanted: date | None, limits: Limits, where: Where, warn: Warn
 ) -> GateResult:
     """Tests the `wanted` date, or the newest for None, against each limit.
@@ -90,7 +90,7 @@ def check(
 
 
 def _require_critical_fields(reader: DateReader) -> None:
-    if not any(rules.critical_fields for rules in reader.manifest.rule_layers()):
+    if not any(rules.critical_fields for rules in reader.manifest.rules_and_overrides()):
         raise UsageError(
             f"--severity critical would pass any drift, as the rules of {reader.run_date} have no"
             " critical_fields; list some and run that date again, or leave the flag out"
@@ -210,6 +210,8 @@ def _check_max(limit: Limit, count: int, whole: int, what: str) -> LimitResult:
     excess = count - limit.max_count(whole)
     over = f", {excess:,} more than the {limit.max_count(whole):,} allowed" if excess > 0 else ""
     needs_more_digits = 0 < min(count, whole - count) < whole / 10_000  # Nearly 0% or 100%.
-    share = percent(count, whole) if needs_more_digits or not whole else f"{count / whole:.2%}"
+    share = (
+        format_percent(count, whole) if needs_more_digits or not whole else f"{count / whole:.2%}"
+    )
     text = f"{count:,} of {whole:,} {what} ({share}){over}"
     return LimitResult(limit.flag, limit.text, count, excess <= 0, text)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, fields
 from datetime import date
 
 from pipeline.history.standing import Standing
-from pipeline.history.tables import DAYS_TO_RETURN, DRIFT, EPISODES
-from pipeline.history.titles import SOURCE, source_of
+from pipeline.history.tables import DAYS_TO_REOPEN, DRIFT, EPISODES
+from pipeline.history.titles import SOURCE_COLUMNS, describe_target_source
 from pipeline.query.connection import QueryResult
 from pipeline.query.date_reader import DateReader, Row, Where
 from pipeline.query.views import last_of_each_month
-from pipeline.report.format import DAYS_OF_NOTICE
+from pipeline.report.format import WAIVER_NOTICE_DAYS
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from pipeline.support.sql import literal
 
 _LEAF_COLUMNS = (
@@ -79,7 +79,7 @@ class Digest(Standing):
     warnings: list[str]
 
 
-def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
+def read_digest(reader: DateReader, top: int, *, with_paths: bool = False) -> Digest:
     """Returns the digest with the `top` problems. Their `paths` may be many, so are optional."""
     totals, documents = reader.load_overview(), reader.filter_devices("documents")
     (counts,) = reader.fetch_rows(
@@ -116,8 +116,8 @@ def digest_of(reader: DateReader, top: int, *, with_paths: bool = False) -> Dige
     )
 
 
-def digest_for_programs(reader: DateReader, top: int) -> Digest:
-    digest = digest_of(reader, top, with_paths=True)
+def read_json_digest(reader: DateReader, top: int) -> Digest:
+    digest = read_digest(reader, top, with_paths=True)
     for problem in digest.problems:
         del problem["title_parts"]
     return digest
@@ -143,7 +143,7 @@ def list_waivers(reader: DateReader) -> list[WaiverUse]:
     waivers = []
     for origin, waiver, _ in in_rules:
         days_left = ((waiver.until or date.max) - reader.run_date).days
-        ends_soon = days_left <= DAYS_OF_NOTICE
+        ends_soon = days_left <= WAIVER_NOTICE_DAYS
         # On a date from before `waiver_place`, the waivers with one reason share their count.
         found = counts.get((origin, waiver.reason)) or counts.get((None, waiver.reason))
         if days_left >= 0 and (found or (ends_soon and not reader.where)):
@@ -158,7 +158,7 @@ def _warnings(reader: DateReader) -> list[str]:
     """Returns the run's warnings. They may name any device, so under `where` only their count."""
     if not ((warnings := reader.manifest.warnings) and reader.where):
         return warnings
-    count = counted(len(warnings), "warning")
+    count = format_count(len(warnings), "warning")
     return [f"the run gave {count} about the whole fleet, shown only without --where"]
 
 
@@ -169,7 +169,7 @@ def list_closed_problems(reader: DateReader, limit: int, max_ids: int) -> list[R
     """
     found: dict[str, Row] = {}
     for step in reversed(reader.steps):
-        if (reader.run_date - step.run_date).days >= DAYS_TO_RETURN or len(found) >= limit:
+        if (reader.run_date - step.run_date).days >= DAYS_TO_REOPEN or len(found) >= limit:
             break
         closed = reader.fetch_rows(
             f"""SELECT problem_id, title_parts, $day AS closed, recovered
@@ -193,7 +193,7 @@ def list_closed_problems(reader: DateReader, limit: int, max_ids: int) -> list[R
     return list(found.values())
 
 
-def problems_of(reader: DateReader, columns: str) -> QueryResult:
+def list_problems(reader: DateReader, columns: str) -> QueryResult:
     reader.load_overview()
     return reader.materialize(f"SELECT {columns} FROM problems ORDER BY urgency")
 
@@ -209,21 +209,23 @@ def require_problem(reader: DateReader, *problem_ids: str) -> None:
         )
 
 
-def deviations_of(
+def list_deviations(
     reader: DateReader, columns: str, problem_id: str, *, with_source: bool
 ) -> QueryResult:
     require_problem(reader, problem_id)
     rows = f"FROM open_drift WHERE problem_id = {literal(problem_id)} ORDER BY doc_id, path"
     if not with_source:
         return reader.materialize(f"SELECT {columns} {rows}")
-    names, found = reader.materialize(f"SELECT {columns}, struct_pack({', '.join(SOURCE)}) {rows}")
+    names, found = reader.materialize(
+        f"SELECT {columns}, struct_pack({', '.join(SOURCE_COLUMNS)}) {rows}"
+    )
     return [*names[:-1], "source"], (
-        (*row, source_of(leaf, reader.run_date)) for *row, leaf in found
+        (*row, describe_target_source(leaf, reader.run_date)) for *row, leaf in found
     )
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceDetails:
     """One device, as it stood on a date."""
 
     doc_id: str
@@ -242,14 +244,14 @@ class Device:
     rejects: list[Row]
 
 
-def device_of(reader: DateReader, doc_id: str) -> Device:
+def read_device(reader: DateReader, doc_id: str) -> DeviceDetails:
     def rows(columns: str, source: str, condition: str = "true", order: str = "ALL") -> list[Row]:
         query = f"SELECT {columns} FROM {source} WHERE doc_id = $id AND {condition}"
         return reader.fetch_rows(f"{query} ORDER BY {order}", id=doc_id)
 
     def leaves(columns: str, condition: str) -> list[Row]:
         found = rows(f"{_LEAF_COLUMNS}, {columns}", "_history.latest_drift", condition)
-        return [leaf | {"source": source_of(leaf, reader.run_date)} for leaf in found]
+        return [leaf | {"source": describe_target_source(leaf, reader.run_date)} for leaf in found]
 
     start, pruned = reader.totals["history_start"], reader.history.pruned
     presence = "if(presence = 'gone', 'absent', presence) AS presence"
@@ -262,7 +264,7 @@ def device_of(reader: DateReader, doc_id: str) -> Device:
         "closed DESC, path",
     )
     history_columns = "since, runs, may_be_older, problem_id, opened_by AS cause, last_deviated"
-    return Device(
+    return DeviceDetails(
         doc_id=doc_id,
         run_date=reader.run_date,
         history_start=start,

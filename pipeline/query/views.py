@@ -5,12 +5,12 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import groupby
 from string import Template
 
-from pipeline.history.old_reports import filled_in
+from pipeline.history.old_reports import upgrade_query
 from pipeline.history.snapshot import Snapshot
-from pipeline.history.state_folders import MARKER, Name, State
+from pipeline.history.state_folders import MARKER, State, StateName
 from pipeline.history.states import History
 from pipeline.history.tables import DEVICES, DRIFT, EPISODES, PROBLEMS, TOTALS, VERSION
-from pipeline.query.database import NO_HIVE, can_glob, duckdb_path, no_rows
+from pipeline.query.database import NO_HIVE, can_glob, duckdb_path, empty_table_sql
 from pipeline.report.format import HISTORY, MANIFEST, DamagedDateError
 from pipeline.report.tables import DOCUMENTS, LEAVES, STATUS_NAMES, TABLES, Table
 from pipeline.support.sql import identifier, list_literal, literal, sql_file
@@ -54,7 +54,7 @@ _DATE_OF_A_STATE = r"regexp_extract(filename, '([0-9-]{10})\.[^/]*/[^/]*$', 1)::
 _MAX_MANIFEST_BYTES = 64 << 20
 
 
-def meanings() -> dict[str, str]:
+def describe_views() -> dict[str, str]:
     return {
         **{table.name: table.meaning for table in TABLES},
         "manifests": "One row is a date, with the counts and warnings of its manifest.",
@@ -78,7 +78,7 @@ def create_views_sql(
     """
     queries = {identifier(name): query for name, query in tables.items()}
     filled = (name for name in (LEAVES.name, DOCUMENTS.name) if name in tables)
-    queries |= {f"_today.{name}": filled_in(name, f"FROM main.{name}") for name in filled}
+    queries |= {f"_today.{name}": upgrade_query(name, f"FROM main.{name}") for name in filled}
     queries |= {f"_history.{name}": query for name, query in states.items()}
     queries |= {identifier(name): sql_file(name) for name in VIEWS}
     return "CREATE SCHEMA IF NOT EXISTS _history;\nCREATE SCHEMA IF NOT EXISTS _today;\n" + "".join(
@@ -111,7 +111,7 @@ def dated_scan(report: Location, function: str, *arguments: str) -> str:
     return f"SELECT {run_date}, * EXCLUDE (filename) FROM {call}, {NO_HIVE}, filename = true)"
 
 
-def last_of_each_month(steps: Sequence[Name]) -> list[Name]:
+def last_of_each_month(steps: Sequence[StateName]) -> list[StateName]:
     return [max(month) for _, month in groupby(steps, lambda step: step.run_date.replace(day=1))]
 
 
@@ -120,7 +120,11 @@ def scan_states(
 ) -> str:
     """Returns a query for one table of some states."""
     files = [to_path(file) for state in states for file in state.files_of(table)]
-    return _scan_state_files(list_literal(files)) if files else no_rows(RUN_DATE | table.sql_types)
+    return (
+        _scan_state_files(list_literal(files))
+        if files
+        else empty_table_sql(RUN_DATE | table.sql_types)
+    )
 
 
 def listed_state_views(
@@ -132,10 +136,10 @@ def listed_state_views(
 
     Missing states are computed. A state that cannot be, or an unwanted view, fails when read.
     """
-    found: dict[Name, State | DamagedDateError] = {}
+    found: dict[StateName, State | DamagedDateError] = {}
 
     def view(scope: str, table: Table) -> str:
-        chain = history.leading_to(history.steps[max(history.steps)])
+        chain = history.steps_up_to(history.steps[max(history.steps)])
         names = {
             "all": list(history.steps.values()),
             "latest": chain[-1:],
@@ -192,7 +196,7 @@ def stock_sql(history: History) -> str:
 
     for table, columns in known_columns(snapshot).items():
         # The empty query brings the columns that no date has yet.
-        parts = [no_rows(RUN_DATE | columns)] if columns else []
+        parts = [empty_table_sql(RUN_DATE | columns)] if columns else []
         if files := [run.folder / name for run in snapshot.runs for name in run.files_of(table)]:
             found = source(f"{table}/*.parquet", files)
             parts.append(dated_scan(report, "read_parquet", found, "union_by_name = true"))

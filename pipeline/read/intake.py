@@ -13,22 +13,28 @@ from pipeline.read.files.units import (
     Format,
     InputFile,
     Slice,
-    reading,
+    read_errors_as_transient,
     split_into_tasks,
 )
 from pipeline.read.layout import Envelope, Feed, Layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.pairing.batch import Origin, Part, SpillFile, SpillWriter
-from pipeline.read.records.addresses import Addresses, Wanted
+from pipeline.read.pairing.batch import FileRecords, SourceFile, SpillFile, SpillWriter
+from pipeline.read.records.addresses import FeedPointers, WantedFields
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members
 from pipeline.read.records.reader import Record, RecordReader
-from pipeline.support.errors import SEE_INIT, RecordError, TransientError, TwindiffError, UsageError
+from pipeline.support.errors import (
+    INIT_ADVICE,
+    RecordError,
+    TransientError,
+    TwindiffError,
+    UsageError,
+)
 from pipeline.support.storage import Location
 from pipeline.support.workers import Workers
 from pipeline.syntax import pointers
 
-SMALLEST_TASK, LARGEST_TASK = 1 << 20, 8 * BATCH_BYTES
+MIN_TASK_BYTES, MAX_TASK_BYTES = 1 << 20, 8 * BATCH_BYTES
 _TASKS_PER_WORKER = 4
 _FILES_SAMPLED = 8
 _STREAM_SPILL_BYTES = 2 * BATCH_BYTES
@@ -57,7 +63,7 @@ class _ReadResult(NamedTuple):
     tally: FeedTally
 
 
-def take_in(
+def read_feeds(
     feeds: Feeds, layout: Layout, scratch: Location, workers: Workers
 ) -> tuple[list[SpillFile], dict[Feed, FeedTally]]:
     """Returns all the records, in the order of the inputs, and what was noticed in each feed."""
@@ -86,9 +92,9 @@ def take_in(
 
 def _task_bytes(weight: int, workers: int) -> int:
     """Returns a task's size: less than a batch, or whole batches, as a batch has a fixed cost."""
-    even = weight // (_TASKS_PER_WORKER * workers) + 1 if workers > 1 else LARGEST_TASK
+    even = weight // (_TASKS_PER_WORKER * workers) + 1 if workers > 1 else MAX_TASK_BYTES
     rounded = round(even / BATCH_BYTES) * BATCH_BYTES if even > BATCH_BYTES else even
-    return min(max(rounded, SMALLEST_TASK), LARGEST_TASK)
+    return min(max(rounded, MIN_TASK_BYTES), MAX_TASK_BYTES)
 
 
 def _run_task(task: _ReadTask) -> _ReadResult:
@@ -108,11 +114,11 @@ def _read_slice(
     slice_: Slice, task: _ReadTask, reader: RecordReader, writer: SpillWriter, tally: FeedTally
 ) -> int:
     file, lines = slice_.file, 0
-    with reading(file):
+    with read_errors_as_transient(file):
         columns = file.format.columns(file, reader.wanted)
     if columns:
         reader = RecordReader(task.layout, task.feed, tally, columns)
-    chunks = chunks_in(slice_, file.format.for_run(task.layout, tally), reader.wanted)
+    chunks = read_chunks(slice_, file.format.for_run(task.layout, tally), reader.wanted)
     head, head_records = _look_ahead(chunks)
     is_whole_file = slice_ == Slice(file)
     stem = file.stem if is_whole_file and head_records == 1 and file.is_listed else None
@@ -123,8 +129,8 @@ def _read_slice(
     good_minus_bad = 0
     for chunk in chain(head, chunks):
         numbers, records = _read_records(chunk, file, reader, stem)
-        origin = Origin(file.name, file.location.shown)
-        writer.add(Part(origin, [lines + number for number in numbers], records), chunk)
+        origin = SourceFile(file.name, file.location.shown)
+        writer.add(FileRecords(origin, [lines + number for number in numbers], records), chunk)
         lines += chunk.length
         if file.is_format_assumed:
             good_minus_bad += sum(
@@ -156,19 +162,21 @@ def _look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], int]:
     return head, records
 
 
-def chunks_in(slice_: Slice, format_: Format, wanted: Wanted) -> Iterator[Chunk]:
-    with reading(slice_.file):
+def read_chunks(slice_: Slice, format_: Format, wanted: WantedFields) -> Iterator[Chunk]:
+    with read_errors_as_transient(slice_.file):
         if slice_.file.doc_id is None:
             yield from format_.read(slice_, wanted)
         else:
             yield Chunk(1, slice_.file.size, [(1, _read_only_record(slice_.file, format_, wanted))])
 
 
-def _read_only_record(file: InputFile, format_: Format, wanted: Wanted) -> Members | RecordError:
+def _read_only_record(
+    file: InputFile, format_: Format, wanted: WantedFields
+) -> Members | RecordError:
     try:
         return format_.read_whole(file, wanted)
     except RecordError as error:
-        return error.bare()
+        return error.without_traceback()
 
 
 def _assign_envelopes(feeds: Feeds, layout: Layout) -> Feeds:
@@ -189,7 +197,8 @@ def _assign_envelopes(feeds: Feeds, layout: Layout) -> Feeds:
     }
     if not with_records:
         raise UsageError(
-            f"no file of JSON or YAML has records at --records-at {layout.records_at!r}; {SEE_INIT}"
+            f"no file of JSON or YAML has records at --records-at {layout.records_at!r};"
+            f" {INIT_ADVICE}"
         )
     return {**feeds, **with_records}
 
@@ -208,10 +217,10 @@ def _has_records(files: Sequence[InputFile], layout: Layout, feed: Feed) -> bool
     Every object has members at the root, so the members count as records only if most of them are
     objects and none is the id field.
     """
-    wanted, lacking, votes = Addresses(layout, feed).wanted, 0, []
+    wanted, lacking, votes = FeedPointers(layout, feed).wanted, 0, []
     for file in [file for file in files if file.envelope][:_FILES_SAMPLED]:
         # The run itself says what is wrong with a damaged file.
-        with suppress(TwindiffError), reading(file):
+        with suppress(TwindiffError), read_errors_as_transient(file):
             chunks = file.format.for_run(layout, FeedTally()).read(Slice(file), wanted)
             if chunk := next((chunk for chunk in chunks if chunk.entries), None):
                 if not wanted.ids.isdisjoint(chunk.keys.values()):

@@ -15,17 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.read.files.finding import FeedFiles, unchanged
+from pipeline.read.files.finding import FeedFiles, failing_on_change
 from pipeline.read.files.formats.csv import Csv, CsvTable
-from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, reading
+from pipeline.read.files.units import BATCH_RECORDS, InputFile, Slice, read_errors_as_transient
 from pipeline.read.layout import Layout
 from pipeline.read.pairing.batch import LABELS, SpillFile, write_batches
 from pipeline.read.pairing.ids import keys_of
 from pipeline.read.records import raw
-from pipeline.read.records.addresses import Addresses, Wanted
-from pipeline.read.records.flat import mask_unless_a_name, match_name, some_names
+from pipeline.read.records.addresses import FeedPointers, WantedFields
+from pipeline.read.records.flat import list_some_names, mask_unless_a_name, match_name
 from pipeline.support.errors import RecordError, UsageError
-from pipeline.support.sql import load
+from pipeline.support.sql import load_tables
 from pipeline.support.storage import Location
 from pipeline.syntax.values import MAX_NAME_BYTES
 
@@ -69,7 +69,7 @@ class _DeviceReader:
                 names = [mask_unless_a_name(name, self.id_column) for name in names]
             raise UsageError(
                 f"line {line} has no column {self.id_column!r}, only"
-                f" {some_names(names)}; name the ids' with --inventory-id"
+                f" {list_some_names(names)}; name the ids' with --inventory-id"
             )
         if not (doc_id := cells.pop(self.id_column)):
             raise UsageError(f"line {line} has no id in {self.id_column_shown}")
@@ -87,7 +87,7 @@ class _DeviceReader:
         return line, doc_id, [label for label in cells.items() if label[1]]
 
     def _rows(self) -> Iterator[_Row]:
-        with reading(self._file):
+        with read_errors_as_transient(self._file):
             if not isinstance(self._file.format, Csv):
                 yield from self._record_rows()
                 return
@@ -101,7 +101,7 @@ class _DeviceReader:
     def _record_rows(self) -> Iterator[_Row]:
         """Reads any format but CSV as input is read, so a value has the text that a label would."""
         blank, lines = dict.fromkeys(self._columns(), ""), 0
-        for chunk in self._file.format.read(Slice(self._file), Wanted((), None)):
+        for chunk in self._file.format.read(Slice(self._file), WantedFields((), None)):
             for number, record in chunk.entries:
                 try:
                     yield lines + number, blank | self._cells(record)
@@ -169,10 +169,10 @@ class Inventory:
         self, db: "DuckDBPyConnection", found: FeedFiles, id_column: str | None, layout: Layout
     ) -> None:
         (file,) = found.files
-        reader = _DeviceReader(file, id_column, Addresses(layout, "observed").wanted.ids)
+        reader = _DeviceReader(file, id_column, FeedPointers(layout, "observed").wanted.ids)
         self._db, self._file, self._layout = db, file.location, layout
-        with unchanged([found]), self._naming_the_file():
-            load(db, "listed", chain([_SCHEMA.empty_table()], reader.tables()))
+        with failing_on_change([found]), self._naming_the_file():
+            load_tables(db, "listed", chain([_SCHEMA.empty_table()], reader.tables()))
             if not self._count("listed"):
                 raise UsageError("it lists no device below the names of its columns")
             if repeated := db.execute(_REPEATED_ID).fetchone():
@@ -192,7 +192,9 @@ class Inventory:
         has_devices = [file.feed != "target" or layout.target_key is None for file in spilled]
         keys = (rows for rows, wanted in zip(keys_of(spilled), has_devices, strict=True) if wanted)
         empty = pa.schema({"file": pa.int32(), "row": pa.int32(), "doc_id": pa.string()})
-        load(db, "keys", chain([empty.empty_table()], (key.select(empty.names) for key in keys)))
+        load_tables(
+            db, "keys", chain([empty.empty_table()], (key.select(empty.names) for key in keys))
+        )
         db.execute(_UNMATCHED)
         with self._naming_the_file():
             if db.execute("FROM unlisted WHERE doc_id = ?", [self._id_column]).fetchone():

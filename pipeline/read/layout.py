@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Annotated, Literal, NamedTuple, get_args
 
-from pipeline.read.options import Kind, Option, options_of
+from pipeline.read.options import Option, OptionKind, options_of
 from pipeline.support.errors import UsageError
 from pipeline.syntax import pointers
 from pipeline.syntax.pointers import Pointer
@@ -35,7 +35,7 @@ _EXPONENT_BIAS = 500
 
 
 def _pointer_option(help_: str) -> Option:
-    return Option(Kind.POINTER, "P", help_)
+    return Option(OptionKind.POINTER, "P", help_)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,24 +48,29 @@ class Layout:
 
     preset: Annotated[
         PresetName | None,
-        Option(Kind.TEXT, None, "Read this platform's export.", choices=get_args(PresetName)),
+        Option(OptionKind.TEXT, None, "Read this platform's export.", choices=get_args(PresetName)),
     ] = None
     format: Annotated[
         str | None,
         Option(
-            Kind.TEXT, "|".join(_FORMATS), "For files whose name does not tell.", choices=_FORMATS
+            OptionKind.TEXT,
+            "|".join(_FORMATS),
+            "For files whose name does not tell.",
+            choices=_FORMATS,
         ),
     ] = None
     yaml: Annotated[
         str | None,
-        Option(Kind.SCALAR, "|".join(VERSIONS), "The version of YAML in which documents are."),
+        Option(
+            OptionKind.SCALAR, "|".join(VERSIONS), "The version of YAML in which documents are."
+        ),
     ] = None
     nest: Annotated[
         str | None,
-        Option(Kind.TEXT, "SEPARATOR", "Split flat names, as desired.pump.bar, into paths."),
+        Option(OptionKind.TEXT, "SEPARATOR", "Split flat names, as desired.pump.bar, into paths."),
     ] = None
     id_from_path: Annotated[
-        bool, Option(Kind.SWITCH, None, "Each file is one document, named by its path.")
+        bool, Option(OptionKind.SWITCH, None, "Each file is one document, named by its path.")
     ] = False
     records_at: Annotated[
         str | None,
@@ -73,7 +78,7 @@ class Layout:
     ] = None
     id_at: Annotated[
         str | Sequence[str] | None,
-        Option(Kind.POINTERS, "P", "Where the id is, or one part of it, if not at /doc_id."),
+        Option(OptionKind.POINTERS, "P", "Where the id is, or one part of it, if not at /doc_id."),
     ] = None
     target_id_at: Annotated[
         str | None, _pointer_option("Where a target's id is, if that differs.")
@@ -89,11 +94,11 @@ class Layout:
     ] = None
     not_before: Annotated[
         str | None,
-        Option(Kind.SCALAR, "VALUE", "Reject a latest record that is older, as with -36h."),
+        Option(OptionKind.SCALAR, "VALUE", "Reject a latest record that is older, as with -36h."),
     ] = None
     labels: Annotated[
         Mapping[str, str],
-        Option(Kind.LABELS, "NAME=P", "Keep the value at a pointer as a label.", "--label"),
+        Option(OptionKind.LABELS, "NAME=P", "Keep the value at a pointer as a label.", "--label"),
     ] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -123,7 +128,7 @@ def check_layout(layout: Layout, *, has_feeds: bool) -> None:
     given = [
         (option.flag(name), getattr(layout, name))
         for name, option in options.items()
-        if option.kind is Kind.POINTER
+        if option.kind is OptionKind.POINTER
     ]
     given += [("--id-at", pointer) for pointer in id_parts(layout)]
     given += [(f"--label {name}", pointer) for name, pointer in layout.labels.items()]
@@ -157,7 +162,7 @@ def has_ids_from_path(layout: Layout, feed: Feed) -> bool:
     return layout.id_from_path and pointer is None
 
 
-def dated(layout: Layout, run_date: date) -> Layout:
+def resolve_not_before(layout: Layout, run_date: date) -> Layout:
     """Returns the layout with a timestamp in place of an offset in `not_before`."""
     seconds = seconds_at_offset(layout.not_before or "", run_date)
     if seconds is None:

@@ -4,7 +4,7 @@ The command's flags, the job file's keys and its JSON Schema are all made from t
 
 >>> @dataclass
 ... class Settings:
-...     id_at: Annotated[str | None, Option(Kind.POINTER, "P", "Where the id is.")] = None
+...     id_at: Annotated[str | None, Option(OptionKind.POINTER, "P", "Where the id is.")] = None
 >>> options_of(Settings)["id_at"].flag("id_at")
 '--id-at'
 """
@@ -28,7 +28,7 @@ class ArrowStream(Protocol):
 Input = Path | ArrowStream
 
 
-class Kind(Enum):
+class OptionKind(Enum):
     TEXT = auto()
     SCALAR = auto()
     """Text that YAML or TOML may take for a number or a date."""
@@ -45,7 +45,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Option:
-    kind: Kind
+    kind: OptionKind
     metavar: str | None
     help: str
     spelling: str | None = None

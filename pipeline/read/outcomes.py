@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from pipeline.support.errors import Reason, RecordError
+from pipeline.support.errors import RecordError, RejectReason
 
 DAYS_TO_GO_STALE = 7
 _MAX_NAMES = 40
@@ -110,7 +110,7 @@ class Tally:
 
 
 class _RejectCause(NamedTuple):
-    reason: Reason
+    reason: RejectReason
     text: str
 
 
@@ -132,7 +132,7 @@ class FeedTally(Tally):
     records: int = 0
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     """What became of the records that were not rejected."""
-    rejects: Counter[Reason] = field(default_factory=Counter)
+    rejects: Counter[RejectReason] = field(default_factory=Counter)
     causes: _RejectCauses = field(default_factory=_RejectCauses)
     with_an_id: int = 0
     without_an_id: int = 0
@@ -146,7 +146,7 @@ class FeedTally(Tally):
     """How many of a platform's pages do not point to a next page."""
     scalars: _NameSample = field(default_factory=lambda: _NameSample(_MAX_SCALARS))
     """Pointers into the first record that lacks an id, a time or a label, from the top down."""
-    fields_passed_over: _NameSample = field(default_factory=_NameSample)
+    skipped_fields: _NameSample = field(default_factory=_NameSample)
     empty_files: _NameSample = field(default_factory=_NameSample)
     misread_files: _NameSample = field(default_factory=_NameSample)
     """The files that were assumed to be JSONL, and in which most lines are not JSON."""
@@ -155,7 +155,7 @@ class FeedTally(Tally):
     unused_targets: _NameSample = field(default_factory=_NameSample)
     ambiguous_values: int = 0
     """How many unquoted values YAML 1.1 and 1.2 read differently, where no version was given."""
-    ambiguous_places: _NameSample = field(default_factory=_NameSample)
+    ambiguous_locations: _NameSample = field(default_factory=_NameSample)
 
     def count_rejects(self, rejects: pa.Table) -> None:
         """Counts rows of the `rejects` table, which must also have the column `cause`."""

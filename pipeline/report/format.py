@@ -21,10 +21,10 @@ RUNS = ".runs"
 HISTORY = "_history"
 """The folder of the history's states. Spark, Hive and Arrow skip a name that starts with `_`."""
 
-DAYS_OF_NOTICE = 7
+WAIVER_NOTICE_DAYS = 7
 """How many days before its end a waiver is pointed out."""
 
-MOST_OWN_ARRAYS = 1000
+MAX_OWN_ARRAYS = 1000
 """If records bring more entries of `arrays` than this, the manifest lists none."""
 
 NEAR_LIMIT = 0.8 * (1 - 1e-12)
@@ -33,7 +33,7 @@ NEAR_LIMIT = 0.8 * (1 - 1e-12)
 _DATE_FOLDER = re.compile(r"run_date=([0-9]{4}-[0-9]{2}-[0-9]{2})")
 
 
-class Counts(msgspec.Struct, frozen=True):
+class ManifestCounts(msgspec.Struct, frozen=True):
     """A run's counts. One that the first release did not write has to default to None."""
 
     records: int
@@ -87,7 +87,7 @@ class Secrets(msgspec.Struct, frozen=True):
         )
 
 
-class ArrayNames(msgspec.Struct, frozen=True):
+class NamedArray(msgspec.Struct, frozen=True):
     """An array whose elements are named in paths: by the members in `key`, or else by value."""
 
     field: str
@@ -98,11 +98,11 @@ class ArrayNames(msgspec.Struct, frozen=True):
         return [self.key] if isinstance(self.key, str) else self.key or []
 
 
-class _StoredArray(ArrayNames, frozen=True):
+class _StoredArray(NamedArray, frozen=True):
     unordered: bool = False
 
 
-class WaiverTerms(msgspec.Struct, frozen=True):
+class StoredWaiver(msgspec.Struct, frozen=True):
     reason: str
     start: date | None = msgspec.field(default=None, name="from")
     until: date | None = None
@@ -119,19 +119,19 @@ class _StoredExpectation(msgspec.Struct, frozen=True):
     field: str
 
 
-class RulesInForce(msgspec.Struct, frozen=True):
+class StoredRules(msgspec.Struct, frozen=True):
     """The options that readers need from a manifest, so that they need not import `rules`."""
 
-    waivers: list[WaiverTerms] = []
+    waivers: list[StoredWaiver] = []
     arrays: list[_StoredArray] = []
     expect: list[_StoredExpectation] = []
     ignore_fields: list[str] = []
     critical_fields: list[str] = []
     when: dict[str, list[str]] = {}
-    overrides: "list[RulesInForce]" = []
+    overrides: "list[StoredRules]" = []
 
 
-class PeerTerms(msgspec.Struct, frozen=True, omit_defaults=True):
+class StoredPeers(msgspec.Struct, frozen=True, omit_defaults=True):
     by: list[str]
     agreement: float
     remembered: date | None = None
@@ -158,7 +158,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     layout: dict[str, Any] = {}
     layers: msgspec.Raw = msgspec.Raw(b"null")
     """Each template with its files and their SHA-256. They may be many, so stay unparsed."""
-    peers: PeerTerms | None = None
+    peers: StoredPeers | None = None
     only_deviations: bool
     numbered_ids: bool | None = None
     """Whether the records had no ids, in which case the date is compared with no other."""
@@ -168,9 +168,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     pins: msgspec.Raw = msgspec.Raw(b"{}")
     """For the origin of each pinned waiver: the checksums of its values, space-separated."""
     secrets: Secrets = Secrets()
-    own_arrays: list[ArrayNames] | None = None
+    own_arrays: list[NamedArray] | None = None
     """The records' own entries of `arrays` that named elements. None if they are not known."""
-    counts: Counts
+    counts: ManifestCounts
     rejects_by_reason: dict[str, int] = {}
     feeds: dict[str, dict[str, int]] = {}
     inventory: dict[str, Any] | None = None
@@ -182,28 +182,28 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def has_target_sources(self) -> bool:
         return self.peers is not None or self.layers != msgspec.Raw(b"null")
 
-    def rule_layers(self) -> list[RulesInForce]:
+    def rules_and_overrides(self) -> list[StoredRules]:
         """Returns the options of the rules file, and then those of each override."""
-        rules = msgspec.json.decode(self.rules, type=RulesInForce)
+        rules = msgspec.json.decode(self.rules, type=StoredRules)
         return [rules, *rules.overrides]
 
-    def named_arrays(self) -> list[ArrayNames]:
+    def named_arrays(self) -> list[NamedArray]:
         """Returns the entries, of the rules and the records, that give elements their names."""
-        entries = (entry for rules in self.rule_layers() for entry in rules.arrays)
+        entries = (entry for rules in self.rules_and_overrides() for entry in rules.arrays)
         return [
             *(entry for entry in entries if entry.key is not None or entry.unordered),
             *(self.own_arrays or ()),
         ]
 
-    def waivers(self) -> list[tuple[str, WaiverTerms, dict[str, list[str]]]]:
+    def waivers(self) -> list[tuple[str, StoredWaiver, dict[str, list[str]]]]:
         """Returns the origin (as in `waiver_place`), the waiver and its override's `when`."""
         return [
             (f"{f'overrides[{layer - 1}].' if layer else ''}waivers[{index}]", waiver, rules.when)
-            for layer, rules in enumerate(self.rule_layers())
+            for layer, rules in enumerate(self.rules_and_overrides())
             for index, waiver in enumerate(rules.waivers)
         ]
 
-    def pins_by_place(self) -> dict[str, list[str]]:
+    def pins_by_origin(self) -> dict[str, list[str]]:
         pins = msgspec.json.decode(self.pins, type=dict[str, str])
         return {origin: text.split() for origin, text in pins.items()}
 
@@ -234,10 +234,10 @@ class DamagedDateError(UsageError):
         return cls(run_date, f"the run of {run_date} in {report} is damaged: {reason}; {advice}")
 
 
-def pin_of(path: str, type_: str | None, value: str | None) -> str:
+def pin_checksum(path: str, type_: str | None, value: str | None) -> str:
     """Returns a checksum by which the history knows a value that a waiver is pinned to.
 
-    >>> pin_of("/c", "number", "95") == pin_of("/c", "number", "9.50e1")
+    >>> pin_checksum("/c", "number", "95") == pin_checksum("/c", "number", "9.50e1")
     True
     """
     normalized = float(value) if type_ == "number" and value and value != MASK else value
@@ -248,7 +248,7 @@ def today() -> date:
     return datetime.now(UTC).date()
 
 
-def plain_date(given: date | None) -> date:
+def date_or_today(given: date | None) -> date:
     """Returns the given date, or today for None. A `datetime` loses its time."""
     if not isinstance(given, date | None):
         raise UsageError("run_date has to be a datetime.date, such as date(2026, 3, 1)")
@@ -259,7 +259,7 @@ def date_folder(report: Location, run_date: date) -> Location:
     return report / f"run_date={run_date.isoformat()}"
 
 
-def require_whole_report(report: Location) -> Location:
+def refuse_date_folder(report: Location) -> Location:
     if _DATE_FOLDER.fullmatch(report.path.rstrip("/").rpartition("/")[2]):
         raise UsageError(f"{report} is one date of a report; give the folder above it")
     return report
@@ -275,7 +275,7 @@ def folder_dates(report: Location) -> list[date]:
 
 
 def require_report(report: Location) -> Location:
-    if not require_whole_report(report).is_dir():
+    if not refuse_date_folder(report).is_dir():
         raise UsageError(f"there is no report at {report}")
     return report
 
@@ -295,11 +295,11 @@ def is_published(report: Location, run_date: date) -> bool:
 
 def read_manifest(report: Location, run_date: date) -> Manifest | None:
     """Returns a date's manifest, or None. Raises `DamagedDateError` if it cannot be parsed."""
-    text = manifest_text(report, run_date)
+    text = read_manifest_bytes(report, run_date)
     return None if text is None else parse_manifest(text, report, run_date)
 
 
-def manifest_text(report: Location, run_date: date) -> bytes | None:
+def read_manifest_bytes(report: Location, run_date: date) -> bytes | None:
     try:
         return (date_folder(report, run_date) / MANIFEST).read()
     except (FileNotFoundError, NotADirectoryError):

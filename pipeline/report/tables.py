@@ -29,11 +29,11 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 STATUS_NAMES = tuple(member.name.lower() for member in Status)
 
 
-class Type(Enum):
+class ColumnType(Enum):
     """A column's type. Each value is a description, and the type in DuckDB."""
 
     TEXT = "any text", "VARCHAR"
-    WORD = "text with few distinct values, kept in a dictionary", "VARCHAR"
+    CATEGORY = "text with few distinct values, kept in a dictionary", "VARCHAR"
     VALUE = "text that often repeats, and goes from Polars to the file without a copy", "VARCHAR"
     FLAG = "true or false", "BOOLEAN"
     COUNT = "a whole number", "BIGINT"
@@ -49,7 +49,7 @@ class Type(Enum):
 
 class Column(NamedTuple):
     name: str
-    type: Type
+    type: ColumnType
     nullable: bool = True
 
 
@@ -66,7 +66,7 @@ class Table:
         return {column.name: column.type.sql for column in self.columns}
 
 
-def columns_of(type_: Type, *names: str, nullable: bool = True) -> list[Column]:
+def columns_of(type_: ColumnType, *names: str, nullable: bool = True) -> list[Column]:
     return [Column(name, type_, nullable) for name in names]
 
 
@@ -74,61 +74,66 @@ LEAVES = Table(
     "leaves",
     "One row is a date and a path of a document, with both values and the verdict.",
     (
-        *columns_of(Type.WORD, "doc_id", "path", "status", nullable=False),
-        Column("deviates", Type.FLAG, nullable=False),
-        *columns_of(Type.WORD, "target_type", "observed_type"),
-        *columns_of(Type.VALUE, "target_value", "observed_value"),
-        *columns_of(Type.DOUBLE, "delta", "allowed"),
-        *columns_of(Type.WORD, "unit", "rule", "expected", "severity", "waiver", "waiver_place"),
-        Column("target_source", Type.WORD),
+        *columns_of(ColumnType.CATEGORY, "doc_id", "path", "status", nullable=False),
+        Column("deviates", ColumnType.FLAG, nullable=False),
+        *columns_of(ColumnType.CATEGORY, "target_type", "observed_type"),
+        *columns_of(ColumnType.VALUE, "target_value", "observed_value"),
+        *columns_of(ColumnType.DOUBLE, "delta", "allowed"),
+        *columns_of(
+            ColumnType.CATEGORY, "unit", "rule", "expected", "severity", "waiver", "waiver_place"
+        ),
+        Column("target_source", ColumnType.CATEGORY),
     ),
 )
 DOCUMENTS = Table(
     "documents",
     "One row is a date and a pair, with its counts and labels.",
     (
-        Column("doc_id", Type.TEXT),
-        Column("conforms", Type.FLAG),
-        *columns_of(Type.COUNT, *STATUS_NAMES),
-        Column("own_rules", Type.FLAG),
-        Column("labels", Type.LABELS),
-        Column("deviations", Type.COUNT),
-        *columns_of(Type.TEXT, "presence", "severity"),
-        Column("waived", Type.COUNT),
+        Column("doc_id", ColumnType.TEXT),
+        Column("conforms", ColumnType.FLAG),
+        *columns_of(ColumnType.COUNT, *STATUS_NAMES),
+        Column("own_rules", ColumnType.FLAG),
+        Column("labels", ColumnType.LABELS),
+        Column("deviations", ColumnType.COUNT),
+        *columns_of(ColumnType.TEXT, "presence", "severity"),
+        Column("waived", ColumnType.COUNT),
     ),
 )
 PATHS = Table(
     "paths",
     "One row is a date and a path, with its counts over the whole run.",
-    (Column("path", Type.TEXT), *columns_of(Type.COUNT, *STATUS_NAMES, "deviations", "drift")),
+    (
+        Column("path", ColumnType.TEXT),
+        *columns_of(ColumnType.COUNT, *STATUS_NAMES, "deviations", "drift"),
+    ),
     summed_by="path",
 )
 REJECTS = Table(
     "rejects",
     "One row is a date and a bad record: where it is, and why.",
     (
-        Column("source", Type.TEXT),
-        Column("record", Type.COUNT),
-        *columns_of(Type.TEXT, "doc_id", "reason", "message"),
-        Column("labels", Type.LABELS),
+        Column("source", ColumnType.TEXT),
+        Column("record", ColumnType.COUNT),
+        *columns_of(ColumnType.TEXT, "doc_id", "reason", "message"),
+        Column("labels", ColumnType.LABELS),
     ),
 )
 PEER_PATHS = Table(
     "peer_paths",
     "One row is a date, a group of peers and a path, with their target there.",
     (
-        Column("labels", Type.LABELS),
-        *columns_of(Type.TEXT, "path", "agreed", "target_value"),
-        *columns_of(Type.COUNT, "devices", "agreeing", "distinct_values"),
-        Column("target_type", Type.TEXT),
-        *columns_of(Type.DAY, "held_since", "last_agreed"),
-        *columns_of(Type.TEXT, "change", "waiver"),
+        Column("labels", ColumnType.LABELS),
+        *columns_of(ColumnType.TEXT, "path", "agreed", "target_value"),
+        *columns_of(ColumnType.COUNT, "devices", "agreeing", "distinct_values"),
+        Column("target_type", ColumnType.TEXT),
+        *columns_of(ColumnType.DAY, "held_since", "last_agreed"),
+        *columns_of(ColumnType.TEXT, "change", "waiver"),
     ),
 )
 EXPECTATIONS_MET = Table(
     "expectations_met",
     "One row is a date and a value that met its expectation, and that --only-deviations left out.",
-    (*columns_of(Type.WORD, "doc_id", "path", nullable=False),),
+    (*columns_of(ColumnType.CATEGORY, "doc_id", "path", nullable=False),),
 )
 
 TABLES = (LEAVES, DOCUMENTS, PATHS, REJECTS, PEER_PATHS, EXPECTATIONS_MET)

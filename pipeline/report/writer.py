@@ -12,24 +12,24 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.report.stores.store import Draft
-from pipeline.report.tables import PATHS, TABLES, Table, Type
-from pipeline.support.sql import load, scratch_db
+from pipeline.report.tables import PATHS, TABLES, ColumnType, Table
+from pipeline.support.sql import load_tables, scratch_db
 from pipeline.support.storage import Location
 
 _ROW_GROUP_ROWS = 80_000
 _ROW_GROUP_BYTES = 32 << 20
 _ARROW_TYPES = {
-    Type.TEXT: pa.large_string(),
-    Type.WORD: pa.dictionary(pa.int32(), pa.large_string()),
-    Type.VALUE: pa.string_view(),
-    Type.FLAG: pa.bool_(),
-    Type.COUNT: pa.int64(),
-    Type.DOUBLE: pa.float64(),
-    Type.DAY: pa.date32(),
-    Type.LABELS: pa.map_(pa.string(), pa.string()),
+    ColumnType.TEXT: pa.large_string(),
+    ColumnType.CATEGORY: pa.dictionary(pa.int32(), pa.large_string()),
+    ColumnType.VALUE: pa.string_view(),
+    ColumnType.FLAG: pa.bool_(),
+    ColumnType.COUNT: pa.int64(),
+    ColumnType.DOUBLE: pa.float64(),
+    ColumnType.DAY: pa.date32(),
+    ColumnType.LABELS: pa.map_(pa.string(), pa.string()),
 }
 _ROWS_PER_FETCH = 8192
-BYTES_IN_MEMORY = 4 << 20
+MAX_BYTES_IN_MEMORY = 4 << 20
 """Up to this size the shards' rows are summed in Polars, and beyond it in DuckDB."""
 _SAMPLED_PATHS = 20_000
 
@@ -50,7 +50,9 @@ class TableWriter(ExitStack):
         self.location = location
         self._schema = schema_of(table)
         self._dictionary_columns = [
-            column.name for column in table.columns if column.type in (Type.WORD, Type.VALUE)
+            column.name
+            for column in table.columns
+            if column.type in (ColumnType.CATEGORY, ColumnType.VALUE)
         ]
         self._file: pq.ParquetWriter | None = None
         self._pending: list[pa.Table] = []
@@ -139,16 +141,16 @@ def _sum_shards(draft: Draft, table: Table, shards: Sequence[int]) -> Iterator[p
     key, partial_sums = table.summed_by, [draft.shard_file(table, number) for number in shards]
     groups = (rows for file in partial_sums for rows in _read_row_groups(file))
     first, size = [], 0
-    while size <= BYTES_IN_MEMORY and (rows := next(groups, None)) is not None:
+    while size <= MAX_BYTES_IN_MEMORY and (rows := next(groups, None)) is not None:
         first.append(rows)
         size += rows.nbytes
-    if size <= BYTES_IN_MEMORY:
+    if size <= MAX_BYTES_IN_MEMORY:
         if first:
             yield pl.DataFrame(pa.concat_tables(first)).group_by(key).sum().to_arrow()
         return
     sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name, *_ in table.columns if name != key)
     with scratch_db(draft.scratch) as db:
-        load(db, "partial_sums", chain(first, groups))
+        load_tables(db, "partial_sums", chain(first, groups))
         summed = db.sql(f"SELECT {key}, {sums} FROM partial_sums GROUP BY {key}")
         yield from map(pa.table, summed.to_arrow_reader(_ROWS_PER_FETCH))
 

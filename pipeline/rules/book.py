@@ -16,23 +16,30 @@ from msgspec import Raw
 from pipeline.report.format import Secrets
 from pipeline.rules import FileOrOptions, RulesSource
 from pipeline.rules.checks.strings import folds_case
-from pipeline.rules.layers import Layer, Match, PolicyLayer
+from pipeline.rules.layers import Layer, PolicyLayer, RankedEntry
 from pipeline.rules.options import ArrayNaming, Options, Rules
-from pipeline.rules.ruleset import Found, Ruleset
+from pipeline.rules.ruleset import PathMatches, Ruleset
 from pipeline.rules.spellings import AS_WRITTEN, Rewrite, Spelling, scalar_name
 from pipeline.rules.validation import (
-    file_rules,
     merge_expectations,
     parse_file,
     parse_record_options,
     require_labels,
+    validate_rules,
 )
 from pipeline.rules.values import MEMBERS, Labels
-from pipeline.rules.waivers import LabelSelectors, Waivers, members
+from pipeline.rules.waivers import LabelSelectors, Waivers, from_bitset
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.support.storage import Location
 from pipeline.syntax.json_text import encode
-from pipeline.syntax.patterns import REGEX, Patterns, PatternSet, Place, first_use, keys_of
+from pipeline.syntax.patterns import (
+    REGEX_PREFIX,
+    Patterns,
+    PatternSet,
+    Place,
+    literal_keys,
+    strip_repeats,
+)
 from pipeline.syntax.pointers import escape, unescape
 
 _MAX_CACHED_PLACES = 1 << 14
@@ -46,22 +53,22 @@ OTHER_SEGMENT = "~"
 UNNAMED = "~#1"
 """The segment of an array's first unnamed element."""
 
-Overrides = int
+OverrideBits = int
 """The overrides that apply to a document, with one bit for each."""
 
 
-class Part(NamedTuple):
+class NamePart(NamedTuple):
     """How one of the values that make up an element's name is normalised."""
 
     spelling: Spelling
     folds: bool
 
 
-class Naming(NamedTuple):
+class ElementNaming(NamedTuple):
     """How the elements of one array get their names."""
 
     entry: ArrayNaming
-    parts: tuple[Part, ...]
+    parts: tuple[NamePart, ...]
 
     @property
     def folds(self) -> bool:
@@ -76,8 +83,8 @@ class Naming(NamedTuple):
         parts = zip(scalars, self.parts, strict=False)
         return ",".join(scalar_name(*scalar, *part) for scalar, part in parts)
 
-    def as_written(self) -> "Naming":
-        return self._replace(parts=tuple(Part(AS_WRITTEN, part.folds) for part in self.parts))
+    def as_written(self) -> "ElementNaming":
+        return self._replace(parts=tuple(NamePart(AS_WRITTEN, part.folds) for part in self.parts))
 
     def name_of_element(self, element: Any) -> str | None:
         """Returns the name of a parsed element, or None if a value for the name is no scalar."""
@@ -108,7 +115,7 @@ class Naming(NamedTuple):
         return escape(self.name_of((text, "string") for text in texts)) + mark + number
 
 
-class Matcher:
+class OptionMatcher:
     """The patterns of several sets of options, grouped by what they are matched against."""
 
     def __init__(self, options: Sequence[Options]) -> None:
@@ -150,12 +157,12 @@ class Rulebook:
         self.layers = [
             PolicyLayer(policy, level, self.secrecy) for level, policy in enumerate(policies)
         ]
-        self.matcher = Matcher(policies)
+        self.matcher = OptionMatcher(policies)
         self.patterns = self.matcher.rows.patterns
         self.namings = {naming for policy in policies for naming in policy.arrays}
         self.merges_arrays = any(naming.merge for naming in self.namings)
         self.waivers = Waivers(list(rules.all_waivers()))
-        self.treats_silence_apart = any(
+        self.depends_on_silence = any(
             policy.expect or policy.empty_equals_absent or policy.defaults for policy in policies
         )
         self.respells = any(policy.respells_values for policy in policies)
@@ -175,50 +182,50 @@ class Rulebook:
         return PatternSet(chain(*indexes, *(one.case_insensitive_fields for one in self._policies)))
 
     @cached_property
-    def guarding(self) -> PatternSet:
+    def guard_patterns(self) -> PatternSet:
         """The patterns of `expect`, `critical_fields` and `forbid_unexpected`."""
         policies = self._policies
         expected = (entry.field for policy in policies for entry in policy.expect)
         strict = ((*policy.critical_fields, *policy.forbid_unexpected) for policy in policies)
         return PatternSet(chain(expected, *strict))
 
-    def rewrites_of_keys(self, ruleset: Ruleset, place: Place) -> list[Match[Rewrite]]:
+    def rewrites_of_keys(self, ruleset: Ruleset, place: Place) -> list[RankedEntry[Rewrite]]:
         """Returns the rewrites of an object's keys. `/a/*` covers the keys of `/a` too."""
         member, patterns = place.below(OTHER_SEGMENT), self.key_rewrites
         above = (patterns.matching_above(one, place.folded) for one in (member.path, *member.also))
         matching = {*patterns.matching_at(member), *chain(*above)}
         return ruleset.rewrites(tuple(matching), of_keys=True)
 
-    def own_layer(self, options: bytes) -> Layer:
+    def record_layer(self, options: bytes) -> Layer:
         """Parses a record's JSON options into a layer on top of all the file's layers."""
         return Layer(parse_record_options(options), len(self.layers))
 
-    def overrides_for(self, labels: Labels) -> Overrides:
+    def overrides_for(self, labels: Labels) -> OverrideBits:
         return self._overrides.matching(dict(labels))
 
-    def ruleset(self, overrides: Overrides, *, is_silent: bool = False) -> Ruleset:
+    def ruleset(self, overrides: OverrideBits, *, is_silent: bool = False) -> Ruleset:
         """Returns the file's top-level options, overlaid with some overrides."""
-        applying = (self.layers[number + 1] for number in members(overrides))
+        applying = (self.layers[number + 1] for number in from_bitset(overrides))
         return Ruleset((self.layers[0], *applying), is_silent=is_silent)
 
-    def find(self, place: Place) -> Found:
+    def find(self, place: Place) -> PathMatches:
         """Returns the file's patterns that affect a row's place."""
         is_long = len(place.path) > _MAX_CACHED_PATH_LENGTH
         return self._find(place) if is_long else self._cached_find(place)
 
-    def _find(self, place: Place) -> Found:
+    def _find(self, place: Place) -> PathMatches:
         if place.also:
             spellings = (place._replace(path=path, also=()) for path in (place.path, *place.also))
-            return reduce(Found.joined, map(self.find, spellings))
+            return reduce(PathMatches.joined, map(self.find, spellings))
         path, folded = place.path, place.folded
         rows, containers = self.matcher.rows, self.matcher.containers
-        matched = Found(
+        matched = PathMatches(
             here=rows.matching(path, folded),
             above=containers.matching_above(path, folded),
             as_parent=self.parents.matching(path, folded) if self.parents.patterns else (),
-            secrets=self.secrecy.cover(place),
+            secrets=self.secrecy.reasons_at(place),
         )
-        if (first := first_use(path)) != path:
+        if (first := strip_repeats(path)) != path:
             in_first = rows.matching(first, folded)
             matched = matched._replace(
                 here_in_first=tuple(pattern for pattern in in_first if pattern not in matched.here),
@@ -228,10 +235,10 @@ class Rulebook:
         array = place._replace(path=path.rpartition("/")[0])
         if self.matcher.lone.patterns and self.matcher.lone.matching_at(array):
             # A string that is secret where an array should be stays so as that array's element.
-            return matched.joined(Found(secrets=self.secrecy.cover(array)))
+            return matched.joined(PathMatches(secrets=self.secrecy.reasons_at(array)))
         return matched
 
-    def naming(self, ruleset: Ruleset, array: Place, patterns: Patterns) -> Naming | None:
+    def naming(self, ruleset: Ruleset, array: Place, patterns: Patterns) -> ElementNaming | None:
         """Returns the naming of an array that `patterns` match, or None if it goes by index."""
         if not (entry := ruleset.array_entry(patterns)) or not entry.gives_names:
             return None
@@ -239,13 +246,13 @@ class Rulebook:
         element = array.below(UNNAMED)
         sources = [element.below(escape(member)) for member in entry.members] or [element]
         parts = (
-            Part(ruleset.spelling(matched.here), folds_case(ruleset, ruleset.lists(matched)))
+            NamePart(ruleset.spelling(matched.here), folds_case(ruleset, ruleset.lists(matched)))
             for matched in map(self.find, sources)
         )
-        return Naming(entry, tuple(parts))
+        return ElementNaming(entry, tuple(parts))
 
     def element(
-        self, array: Place, naming: Naming, segment: str, written: Iterable[str] = ()
+        self, array: Place, naming: ElementNaming, segment: str, written: Iterable[str] = ()
     ) -> Place:
         """Returns the place of a named element. `written` is its name as the documents have it.
 
@@ -258,11 +265,13 @@ class Rulebook:
         others = (*written, *self._cached_keys_by_name(naming).get(name, ()))
         return array.element(segment, naming.folds, (other + mark + number for other in others))
 
-    def _pattern_keys_by_name(self, naming: Naming) -> dict[str, list[str]]:
+    def _pattern_keys_by_name(self, naming: ElementNaming) -> dict[str, list[str]]:
         all_patterns = self.patterns | self.matcher.arrays.patterns | self.secrecy.patterns
-        patterns = (pattern for pattern in all_patterns if pattern[0] != REGEX)
+        patterns = (pattern for pattern in all_patterns if pattern[0] != REGEX_PREFIX)
         keys = defaultdict(list)
-        for key in sorted({first_use(key) for pattern in patterns for key in keys_of(pattern)}):
+        for key in sorted(
+            {strip_repeats(key) for pattern in patterns for key in literal_keys(pattern)}
+        ):
             keys[naming.respelled(key)].append(key)
         return keys
 
@@ -274,7 +283,7 @@ class Rulebook:
         for segment in path.split("/")[1:]:
             patterns = self.matcher.arrays.matching_at(place) if place.path else ()
             if naming := self.naming(ruleset, place, patterns):
-                written = [first_use(segment)]
+                written = [strip_repeats(segment)]
                 place = self.element(place, naming, naming.respelled(segment), written)
             else:
                 place = place.below(segment)
@@ -283,10 +292,10 @@ class Rulebook:
 
 def load_rules(source: RulesSource, labels: Collection[str] | None) -> Rules:
     """Loads and merges files or mappings. An override or a waiver may use only `labels`."""
-    return laid_over([_load_source(given, labels) for given in _list_sources(source)])
+    return merge_rules([_load_source(given, labels) for given in _list_sources(source)])
 
 
-def laid_over(each: Sequence[Rules]) -> Rules:
+def merge_rules(each: Sequence[Rules]) -> Rules:
     """Merges sets of rules. Each overlays those before it."""
     if len(each) == 1:
         return each[0]
@@ -296,7 +305,7 @@ def laid_over(each: Sequence[Rules]) -> Rules:
         waivers = {"waivers": rules.waivers} if rules.waivers else {}
         for name, value in (_dump_given(rules, exclude=set(waivers)) | waivers).items():
             options[name] = _merge_option(options.get(name), value)
-    return file_rules(options, "the sum of the rules files")
+    return validate_rules(options, "the sum of the rules files")
 
 
 def rules_files(source: RulesSource) -> list[Location]:
@@ -328,7 +337,7 @@ def pack_rules(rules: Rules, secrets: Secrets | None = None) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def rulebook_of(packed: bytes) -> Rulebook:
+def unpack_rulebook(packed: bytes) -> Rulebook:
     return Rulebook(*pickle.loads(packed))
 
 
@@ -359,7 +368,7 @@ def _load_source(source: FileOrOptions, labels: Collection[str] | None) -> Rules
     else:
         file = Location.of(source)
         data, origin = parse_file(file, "rules file"), f"the rules file {file}"
-    rules = merge_expectations(file_rules(data, origin), origin)
+    rules = merge_expectations(validate_rules(data, origin), origin)
     if labels is not None:
         require_labels(rules, labels, origin)
     return rules

@@ -17,19 +17,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from pipeline.report.format import DAYS_OF_NOTICE
+from pipeline.report.format import WAIVER_NOTICE_DAYS
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.conditions.presence import Presence
-from pipeline.rules.meanings import KINDS
+from pipeline.rules.meanings import VALUE_KINDS
 from pipeline.rules.options import ArrayNaming, Options, Rules
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
-from pipeline.rules.values import Listed, as_leaf
+from pipeline.rules.values import PatternList, as_leaf
 from pipeline.rules.waivers import Waiver
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from pipeline.syntax import pointers
-from pipeline.syntax.patterns import PatternSet, Place, likely_mends
+from pipeline.syntax.patterns import PatternSet, Place, guess_corrections
 
 _Item = TypeVar("_Item")
 _MAX_MEMBERS_SHOWN = 8
@@ -61,14 +61,14 @@ class TypesMet(NamedTuple):
     observed: str
 
 
-class EntryCheck(NamedTuple):
+class ToleranceEntry(NamedTuple):
     """Identifies an entry of `tolerances` by its pattern and what its kind of check needs."""
 
     field: str
     needs: str
 
 
-class EntryOf(NamedTuple):
+class OptionEntry(NamedTuple):
     """Identifies an entry of `expect` or of `json_strings`."""
 
     option: str
@@ -76,7 +76,7 @@ class EntryOf(NamedTuple):
 
 
 class Effect(msgspec.Struct, frozen=True):
-    rule: str | EntryCheck | EntryOf | ArrayNaming | Rewrite | CompareAs | Default
+    rule: str | ToleranceEntry | OptionEntry | ArrayNaming | Rewrite | CompareAs | Default
     outcome: Outcome | TypesMet
     count: int
 
@@ -110,7 +110,7 @@ class Effects:
         return {rule for rule, outcome in self._counts if outcome == wanted}
 
 
-def idle_rules(
+def rule_warnings(
     rules: Rules,
     effects: Effects,
     sample_paths: Callable[[], Iterable[str]],
@@ -163,7 +163,7 @@ def idle_rules(
 def require_secrets_found(rules: Rules, effects: Effects) -> None:
     """Refuses a misspelt secret pattern. A warning would come after the secret was shown."""
     matched = effects.rules(Outcome.MATCHED_CONTAINER)
-    for fix, pattern in Secrecy(rules.secrets()).mends.items():
+    for fix, pattern in Secrecy(rules.secrets()).corrections.items():
         if fix in matched and pattern not in matched:
             raise UsageError(
                 f"the pattern {pattern} of secret_fields matches no path; did you mean {fix}?"
@@ -175,7 +175,9 @@ def _pattern_warnings(idle: list[str], what: str, paths: Callable[[], list[str]]
         return
     # An array has no row of its own, so a guess at one is tried on the rows below it.
     below = "/*" if what == "array" else ""
-    guesses = {pattern: likely_mends(pattern, [""] if below else ["", "/*"]) for pattern in idle}
+    guesses = {
+        pattern: guess_corrections(pattern, [""] if below else ["", "/*"]) for pattern in idle
+    }
     candidates = PatternSet(guess + below for found in guesses.values() for guess in found)
     hits = {hit for path in paths() for hit in candidates.matching(path)}
     spellings = {path.casefold(): path for path in paths()}
@@ -204,15 +206,17 @@ def _tolerance_warnings(rules: Rules, effects: Effects) -> Iterator[str]:
             yield f"{unused}: its paths are ignored, or won by other entries; see twindiff explain"
 
 
-def _tolerance_entries(options: Options) -> dict[EntryCheck, None]:
+def _tolerance_entries(options: Options) -> dict[ToleranceEntry, None]:
     checks = (kind.chosen([entry], options, ()) for entry in options.tolerances for kind in CHECKS)
-    return {EntryCheck(check.field, check.needs): None for check in checks if check and check.field}
+    return {
+        ToleranceEntry(check.field, check.needs): None for check in checks if check and check.field
+    }
 
 
 def _expectation_warnings(rules: Rules, effects: Effects) -> Iterator[str]:
     for prefix, policy in rules.policies():
         for field, entry in {entry.field: entry for entry in policy.expect}.items():
-            rule = EntryOf("expect", field)
+            rule = OptionEntry("expect", field)
             unused = f"the expectation for {field} never applied"
             if effects.has(rule, Outcome.DOUBTED) and (warning := entry.kind.doubt_warning(entry)):
                 yield warning
@@ -246,7 +250,7 @@ def _waiver_warnings(
         for remark in _remarks(waiver, secrecy, run_date, has_matched):
             origins[f"({waiver.reason}) {remark}"].append(origin)
     for text, (first, *others) in origins.items():
-        yield f"{first} {text}" + (f", like {counted(len(others), 'other')}" if others else "")
+        yield f"{first} {text}" + (f", like {format_count(len(others), 'other')}" if others else "")
 
 
 def _remarks(waiver: Waiver, secrecy: Secrecy, run_date: date, has_matched: bool) -> Iterator[str]:
@@ -254,7 +258,7 @@ def _remarks(waiver: Waiver, secrecy: Secrecy, run_date: date, has_matched: bool
     if days_left < 0:
         yield f"ended on {waiver.until}"
         return
-    if days_left <= DAYS_OF_NOTICE:
+    if days_left <= WAIVER_NOTICE_DAYS:
         yield f"ends on {waiver.until}"
     if not has_matched:
         yield "matched no document"
@@ -290,7 +294,7 @@ def _spelling_warnings(rules: Rules, effects: Effects) -> Iterator[str]:
         for entry in filter(is_unused, policy.compare_as):
             yield (
                 f"compare_as could read no value at {entry.field} as {entry.kind}, which is written"
-                f" like {KINDS[entry.kind].example}; rewrites can bring values to that form"
+                f" like {VALUE_KINDS[entry.kind].example}; rewrites can bring values to that form"
             )
         for default in filter(is_unused, policy.defaults):
             yield (
@@ -308,7 +312,7 @@ def _is_unused(entry: object, effects: Effects) -> bool:
 
 
 def _was_parsed(pattern: str, effects: Effects) -> bool:
-    return effects.has(EntryOf(Listed.JSON, pattern), Outcome.APPLIED)
+    return effects.has(OptionEntry(PatternList.JSON, pattern), Outcome.APPLIED)
 
 
 def _distinct(items: Iterable[_Item]) -> list[_Item]:

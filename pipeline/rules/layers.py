@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.rules.options import ArrayNaming, Expectation, Options, Policy, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
-from pipeline.rules.values import Listed
+from pipeline.rules.values import PatternList
 from pipeline.secrets.defaults import is_secret_text
 from pipeline.secrets.secrecy import Secrecy
 from pipeline.syntax.patterns import Patterns, literal_path, specificity
@@ -15,7 +15,7 @@ from pipeline.syntax.patterns import Patterns, literal_path, specificity
 _Entry = TypeVar("_Entry", Tolerance, Expectation, ArrayNaming, Rewrite, CompareAs, Default)
 
 
-class Match(NamedTuple, Generic[_Entry]):
+class RankedEntry(NamedTuple, Generic[_Entry]):
     """An entry that matches a path. The tuples sort by precedence: the greatest wins."""
 
     specificity: tuple[int, bool]
@@ -30,12 +30,12 @@ class Layer:
     is_from_record = True
     affects_names = False
     """Whether the layer has options that normalise the values in elements' names."""
-    opens_strings = False
-    rewrites: Mapping[str, list[Match[Rewrite]]] = {}
-    key_rewrites: Mapping[str, list[Match[Rewrite]]] = {}
-    compare_as: Mapping[str, list[Match[CompareAs]]] = {}
-    defaults: Mapping[str, list[Match[Default]]] = {}
-    expectations: Mapping[str, list[Match[Expectation]]] = {}
+    has_json_strings = False
+    rewrites: Mapping[str, list[RankedEntry[Rewrite]]] = {}
+    key_rewrites: Mapping[str, list[RankedEntry[Rewrite]]] = {}
+    compare_as: Mapping[str, list[RankedEntry[CompareAs]]] = {}
+    defaults: Mapping[str, list[RankedEntry[Default]]] = {}
+    expectations: Mapping[str, list[RankedEntry[Expectation]]] = {}
     required_paths: frozenset[str] = frozenset()
     """The paths of the expectations with no wildcard."""
     required_members: Mapping[str, list[str]] = {}
@@ -54,7 +54,7 @@ class Layer:
         self.tolerances = _index_by_pattern(options.tolerances, level)
         self.arrays = _index_by_pattern(options.arrays, level)
         self.scalars = options.scalars()
-        self.lists: dict[str, set[Listed]] = {}
+        self.lists: dict[str, set[PatternList]] = {}
         """For each pattern, the lists that contain it."""
         for name, patterns in options.pattern_lists().items():
             for pattern in patterns:
@@ -79,7 +79,7 @@ class PolicyLayer(Layer):
         self.compare_as = _index_by_pattern(policy.compare_as, level)
         self.defaults = _index_by_pattern(policy.defaults, level)
         self.affects_names = any((policy.case_insensitive_fields, self.rewrites, self.compare_as))
-        self.opens_strings = bool(policy.json_strings)
+        self.has_json_strings = bool(policy.json_strings)
         self.expectations = _index_by_pattern(policy.expect, level)
         self.required_paths = frozenset(filter(None, map(literal_path, self.expectations)))
         self.required_members = by_parent = defaultdict[str, list[str]](list)
@@ -100,8 +100,8 @@ class PolicyLayer(Layer):
 
 
 def rank_entries(
-    indexes: Sequence[Mapping[str, list[Match[_Entry]]]], patterns: Patterns
-) -> list[Match[_Entry]]:
+    indexes: Sequence[Mapping[str, list[RankedEntry[_Entry]]]], patterns: Patterns
+) -> list[RankedEntry[_Entry]]:
     """Returns the entries that have these patterns in any layer's index, best first."""
     matches = [
         match for index in indexes for pattern in patterns for match in index.get(pattern, ())
@@ -117,16 +117,16 @@ def expectations_in_force(layers: Sequence[Layer], fields: Iterable[str]) -> Ite
             yield defining[-1].expectations[field][-1].entry
 
 
-def best_entry(ranked: Sequence[Match[_Entry]]) -> _Entry | None:
+def best_entry(ranked: Sequence[RankedEntry[_Entry]]) -> _Entry | None:
     return ranked[0].entry if ranked else None
 
 
 def _index_by_pattern(
     entries: Sequence[_Entry], level: int, is_wanted: Callable[[_Entry], bool] = bool
-) -> dict[str, list[Match[_Entry]]]:
-    matches: dict[str, list[Match[_Entry]]] = {}
+) -> dict[str, list[RankedEntry[_Entry]]]:
+    matches: dict[str, list[RankedEntry[_Entry]]] = {}
     for position, entry in enumerate(entries):
         if is_wanted(entry):
-            match = Match(specificity(entry.field), level, position, entry)
+            match = RankedEntry(specificity(entry.field), level, position, entry)
             matches.setdefault(entry.field, []).append(match)
     return matches

@@ -1,6 +1,6 @@
 """The kinds of `compare_as`. Each has a reader, which returns a value's canonical spelling.
 
-To add a kind, list its reader in `KINDS`. A reader returns None for invalid text.
+To add a kind, list its reader in `VALUE_KINDS`. A reader returns None for invalid text.
 """
 
 import ipaddress
@@ -18,7 +18,7 @@ _Reader = Callable[[str], str | None]
 _MAX_CACHED_VALUES, _MAX_CACHED_LENGTH = 1 << 14, 200
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     read: _Reader
     """Takes a string as it is, a number in plain decimal, and `true` or `false`."""
     types: tuple[str, ...]
@@ -190,12 +190,12 @@ def _cached(read: _Reader) -> _Reader:
 
 
 _TEXT_OR_NUMBER = ("string", "number")
-KINDS: Mapping[str, Kind] = {
-    "ip": Kind(_read_ip, ("string",), "2001:db8::1 or 10.0.0.1/24"),
-    "mac": Kind(_read_mac, ("string",), "aa:bb:cc:dd:ee:ff"),
-    "duration": Kind(_cached(_read_duration), _TEXT_OR_NUMBER, "1m30s, PT90S or 90", "number"),
-    "quantity": Kind(_cached(_read_quantity), _TEXT_OR_NUMBER, "250m or 1Gi", "number"),
-    "boolean": Kind(_read_boolean, ("string", "number", "boolean"), "yes, off or 1"),
-    "ranges": Kind(_cached(_read_ranges), _TEXT_OR_NUMBER, "1-3,5"),
-    "text": Kind(_read_text, ("string",), "any string", "string"),
+VALUE_KINDS: Mapping[str, ValueKind] = {
+    "ip": ValueKind(_read_ip, ("string",), "2001:db8::1 or 10.0.0.1/24"),
+    "mac": ValueKind(_read_mac, ("string",), "aa:bb:cc:dd:ee:ff"),
+    "duration": ValueKind(_cached(_read_duration), _TEXT_OR_NUMBER, "1m30s, PT90S or 90", "number"),
+    "quantity": ValueKind(_cached(_read_quantity), _TEXT_OR_NUMBER, "250m or 1Gi", "number"),
+    "boolean": ValueKind(_read_boolean, ("string", "number", "boolean"), "yes, off or 1"),
+    "ranges": ValueKind(_cached(_read_ranges), _TEXT_OR_NUMBER, "1-3,5"),
+    "text": ValueKind(_read_text, ("string",), "any string", "string"),
 }

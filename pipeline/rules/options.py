@@ -16,15 +16,15 @@ from pipeline.rules.conditions import CONDITIONS
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.values import (
-    COVERING,
-    FILE_ENTRIES,
+    MAX_FILE_ENTRIES,
+    MAX_RECORD_ENTRIES,
     MEMBERS,
-    RECORD_ENTRIES,
+    SUBTREE_LISTS,
     Allowed,
     Entry,
     Key,
-    Listed,
     Pattern,
+    PatternList,
     Strict,
     Unexpected,
     When,
@@ -34,11 +34,11 @@ from pipeline.rules.values import (
 )
 from pipeline.rules.waivers import Waiver, WaiverEntry
 from pipeline.support.errors import UsageError
-from pipeline.syntax.patterns import REGEX, literal_path, parent_and_key
+from pipeline.syntax.patterns import REGEX_PREFIX, literal_path, parent_and_key
 from pipeline.syntax.pointers import escape, unescape
 
-RECORD_FIELDS = 2000
-FILE_FIELDS = 1_000_000
+MAX_RECORD_FIELDS = 2000
+MAX_FILE_FIELDS = 1_000_000
 _MAX_SPELLINGS = 1024
 _WHOLE_NUMBER = BeforeValidator(whole_number)
 _AllowUnexpected = Unexpected | list[Allowed]
@@ -141,7 +141,7 @@ class ArrayNaming(Strict):
         return (self.key,) if isinstance(self.key, str) else self.key or ()
 
 
-def _list_field(description: str = "", limit: int = FILE_ENTRIES) -> Any:
+def _list_field(description: str = "", limit: int = MAX_FILE_ENTRIES) -> Any:
     return Field(default_factory=list, max_length=limit, description=description)
 
 
@@ -152,33 +152,33 @@ class Options(_CheckOptions):
     ignore_fields: list[Pattern] = _list_field("Matching paths get no row.")
     arrays: list[ArrayNaming] = _list_field("Arrays not compared by position.")
     null_is_absent: bool = Field(default=False, description="A null member counts as not there.")
-    allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(FILE_ENTRIES)] = Field(
+    allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(MAX_FILE_ENTRIES)] = Field(
         default=False,
         description="Unexpected leaves that are no deviations: all, all but extra elements"
         " (members), or those at and below some patterns.",
     )
-    max_fields: Annotated[int, Field(ge=1, le=FILE_FIELDS), _WHOLE_NUMBER] = Field(
-        default=RECORD_FIELDS, description="A pair with more leaves than this is rejected."
+    max_fields: Annotated[int, Field(ge=1, le=MAX_FILE_FIELDS), _WHOLE_NUMBER] = Field(
+        default=MAX_RECORD_FIELDS, description="A pair with more leaves than this is rejected."
     )
 
     def scalars(self) -> dict[str, Any]:
         """Returns the scalar options that are set. A list that has `members` counts as one."""
         given = {name: getattr(self, name) for name in self.model_fields_set & SCALARS.keys()}
         if isinstance(self.allow_unexpected, list):
-            del given[Listed.ALLOWED]
-            given |= {Listed.ALLOWED: MEMBERS} if MEMBERS in self.allow_unexpected else {}
+            del given[PatternList.ALLOWED]
+            given |= {PatternList.ALLOWED: MEMBERS} if MEMBERS in self.allow_unexpected else {}
         return given
 
-    def pattern_lists(self) -> Mapping[Listed, list[str]]:
+    def pattern_lists(self) -> Mapping[PatternList, list[str]]:
         options = vars(self)
-        lists = {name: options[name] for name in Listed if name in options}
+        lists = {name: options[name] for name in PatternList if name in options}
         allowed = self.allow_unexpected if isinstance(self.allow_unexpected, list) else []
-        return lists | {Listed.ALLOWED: [pattern for pattern in allowed if pattern != MEMBERS]}
+        return lists | {PatternList.ALLOWED: [pattern for pattern in allowed if pattern != MEMBERS]}
 
     def container_patterns(self) -> Iterator[str]:
         """Yields the patterns that also affect what is inside a container that they match."""
         for name, patterns in self.pattern_lists().items():
-            yield from patterns if name in COVERING else ()
+            yield from patterns if name in SUBTREE_LISTS else ()
 
     def path_patterns(self) -> Iterator[str]:
         """Yields the patterns that are matched against rows, unlike those of `arrays`."""
@@ -198,11 +198,11 @@ SCALARS = {
 class RecordOptions(Options):
     """Options inside a record, whose limits are lower."""
 
-    tolerances: list[Tolerance] = _list_field(limit=RECORD_ENTRIES)
-    ignore_fields: list[Pattern] = _list_field(limit=RECORD_ENTRIES)
-    arrays: list[ArrayNaming] = _list_field(limit=RECORD_ENTRIES)
-    allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(RECORD_ENTRIES)] = False
-    max_fields: Annotated[int, Field(ge=1, le=RECORD_FIELDS), _WHOLE_NUMBER] = RECORD_FIELDS
+    tolerances: list[Tolerance] = _list_field(limit=MAX_RECORD_ENTRIES)
+    ignore_fields: list[Pattern] = _list_field(limit=MAX_RECORD_ENTRIES)
+    arrays: list[ArrayNaming] = _list_field(limit=MAX_RECORD_ENTRIES)
+    allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(MAX_RECORD_ENTRIES)] = False
+    max_fields: Annotated[int, Field(ge=1, le=MAX_RECORD_FIELDS), _WHOLE_NUMBER] = MAX_RECORD_FIELDS
 
 
 class Policy(Options):
@@ -297,7 +297,7 @@ class Rules(Policy):
         """
         rewrites = [entry for _, policy in self.policies() for entry in policy.key_rewrites]
         for pattern in patterns:
-            start, *segments = [pattern] if pattern.startswith(REGEX) else pattern.split("/")
+            start, *segments = [pattern] if pattern.startswith(REGEX_PREFIX) else pattern.split("/")
             each = [_segment_spellings(segment, rewrites) for segment in segments]
             if math.prod(map(len, each)) > _MAX_SPELLINGS:
                 raise UsageError(

@@ -13,9 +13,9 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any, NamedTuple, Self
 
-from pipeline.rules.book import OTHER_SEGMENT, TYPE_OF_SCALAR, UNNAMED, Matcher, Rulebook
-from pipeline.rules.ruleset import Found, Ruleset
-from pipeline.rules.spellings import NewKeys, Rewrite
+from pipeline.rules.book import OTHER_SEGMENT, TYPE_OF_SCALAR, UNNAMED, OptionMatcher, Rulebook
+from pipeline.rules.ruleset import PathMatches, Ruleset
+from pipeline.rules.spellings import Rewrite, RewrittenKeys
 from pipeline.syntax.patterns import Place
 from pipeline.syntax.pointers import escape, unescape
 from pipeline.syntax.values import MAX_DEPTH, canonical_string
@@ -28,10 +28,10 @@ class _SharedRules(NamedTuple):
 
     book: Rulebook
     ruleset: Ruleset
-    matchers: list[Matcher]
+    matchers: list[OptionMatcher]
     """One for the rules file, and one for the record's own options if it has any."""
     also_spelled: Container[str] | None
-    new_keys: dict[tuple[Rewrite, ...], NewKeys]
+    new_keys: dict[tuple[Rewrite, ...], RewrittenKeys]
 
 
 class PathRules:
@@ -49,7 +49,7 @@ class PathRules:
         self.naming = book.naming(ruleset, place, arrays) if self.entry else None
         self.is_lone = bool(self.entry and self.entry.lone)
         self.is_unordered = bool(self.entry and self.entry.unordered)
-        self.openers = ruleset.openers(Found(here=book.json_strings.matching_at(place)))
+        self.openers = ruleset.openers(PathMatches(here=book.json_strings.matching_at(place)))
         """The patterns of `json_strings` that match."""
         self.converts = bool(self.openers or self.is_lone)
         """Whether a value here may change type: a string to an object, or anything to an array."""
@@ -59,7 +59,7 @@ class PathRules:
         wraps = any(one.lone.may_match_below(place) for one in matchers)
         parses_json = book.json_strings.may_match_below(place)
         rewrites = tuple(match.entry for match in book.rewrites_of_keys(ruleset, place))
-        self.new_keys = new_keys.setdefault(rewrites, NewKeys(rewrites)) if rewrites else None
+        self.new_keys = new_keys.setdefault(rewrites, RewrittenKeys(rewrites)) if rewrites else None
         renames = bool(rewrites) or book.key_rewrites.may_match_below(place)
         self.drops_nulls = ruleset.null_is_absent
         self.converts_below = wraps or parses_json
@@ -80,11 +80,11 @@ class PathRules:
         cls, book: Rulebook, ruleset: Ruleset, also_spelled: Container[str] | None = ()
     ) -> Self:
         """Builds the root. Places keep the segments in `also_spelled` (folded), or all if None."""
-        own = [Matcher([ruleset.layers[-1].options])] if ruleset.has_own_options else []
+        own = [OptionMatcher([ruleset.layers[-1].options])] if ruleset.has_record_options else []
         return cls(_SharedRules(book, ruleset, [book.matcher, *own], also_spelled, {}), Place(""))
 
     @property
-    def all_new_keys(self) -> Iterable[NewKeys]:
+    def all_new_keys(self) -> Iterable[RewrittenKeys]:
         """The rewritten keys of every path visited so far."""
         return self._rules.new_keys.values()
 
@@ -124,7 +124,7 @@ class PathRules:
             return repeat(self.element())
         return (at for _, _, at in self.children(list(array)))
 
-    def members_that_count(self, value: Any) -> Any:
+    def normalise_members(self, value: Any) -> Any:
         """Rewrites an object's keys and drops ignored nulls. Other values stay as they are."""
         if type(value) is not dict:
             return value

@@ -9,19 +9,25 @@ from pipeline.report.tables import MASK, Severity
 from pipeline.rules.checks import CHECKS
 from pipeline.rules.checks.check import Check
 from pipeline.rules.conditions.condition import Condition
-from pipeline.rules.layers import Layer, Match, best_entry, expectations_in_force, rank_entries
+from pipeline.rules.layers import (
+    Layer,
+    RankedEntry,
+    best_entry,
+    expectations_in_force,
+    rank_entries,
+)
 from pipeline.rules.options import SCALARS, ArrayNaming, Expectation, Tolerance
 from pipeline.rules.spellings import AS_WRITTEN, CompareAs, Default, Rewrite, Spelling
-from pipeline.rules.values import COVERING, Listed, Unexpected
+from pipeline.rules.values import SUBTREE_LISTS, PatternList, Unexpected
 from pipeline.secrets.secrecy import MaskLevel, SecretReasons
 from pipeline.syntax.patterns import ANY_DEPTH, ANY_PARENT, Patterns, literal_path, specificity
 
-_ALL_LISTS = frozenset(Listed)
-_GUARD_LISTS = frozenset({Listed.CRITICAL, Listed.FORBIDDEN})
+_ALL_LISTS = frozenset(PatternList)
+_GUARD_LISTS = frozenset({PatternList.CRITICAL, PatternList.FORBIDDEN})
 """The stricter lists. Neither a record's own options nor a repeated element name evades them."""
 
 
-class Found(NamedTuple):
+class PathMatches(NamedTuple):
     """The patterns that affect a path."""
 
     here: Patterns = ()
@@ -41,13 +47,13 @@ class Found(NamedTuple):
         return self.here + self.here_in_first
 
     @property
-    def around(self) -> Patterns:
+    def all_above(self) -> Patterns:
         """The patterns that match a container above, in this element or the first of its name."""
         return self.above + self.above_in_first
 
-    def joined(self, other: "Found") -> "Found":
+    def joined(self, other: "PathMatches") -> "PathMatches":
         """Returns the patterns that affect either of two spellings of a path."""
-        return Found(
+        return PathMatches(
             _union(self.here, other.here),
             _union(self.here_in_first, other.here_in_first),
             _union(self.above, other.above),
@@ -105,19 +111,19 @@ class Ruleset:
         for layer in layers:
             vars(self).update(layer.scalars)
         self._allow_level = max(
-            (layer.level for layer in layers if Listed.ALLOWED in layer.scalars), default=0
+            (layer.level for layer in layers if PatternList.ALLOWED in layer.scalars), default=0
         )
         """A scalar `allow_unexpected` also replaces the lists of the layers below this level."""
         self._guard_layers = [layer for layer in layers if layer.has_guards]
         self._expect_layers = [] if is_silent else self._guard_layers
-        self.has_own_options = layers[-1].is_from_record
-        self.of_the_file = self
+        self.has_record_options = layers[-1].is_from_record
+        self.file_ruleset = self
         """This ruleset without the record's own options. It applies at guarded paths."""
-        self._cached_rules: dict[Found, Rule] = {}
+        self._cached_rules: dict[PathMatches, Rule] = {}
 
     def under(self, own: Layer) -> "Ruleset":
         ruleset = Ruleset((*self.layers, own), is_silent=self.is_silent)
-        ruleset.of_the_file = self
+        ruleset.file_ruleset = self
         return ruleset
 
     @cached_property
@@ -125,18 +131,18 @@ class Ruleset:
         """The paths of expectations with no wildcard, and of the members that the root needs."""
         each = [layer.required_paths for layer in self._expect_layers]
         # `**/id` also requires `/id`, as the root is always there.
-        fields = (entry.field for entry in self.requiring((ANY_PARENT,)))
+        fields = (entry.field for entry in self.member_expectations((ANY_PARENT,)))
         paths = (literal_path(field.removeprefix(ANY_DEPTH)) for field in fields)
         if in_root := frozenset(filter(None, paths)):
             each.append(in_root)
         return each[0] if len(each) == 1 else frozenset().union(*each)
 
-    def required_keys(self, matched: Found) -> tuple[str, ...]:
+    def required_keys(self, matched: PathMatches) -> tuple[str, ...]:
         """Returns the keys that `present: true` under a wildcard requires in a container."""
-        members = (entry.required_member for entry in self.requiring(matched.as_parent))
+        members = (entry.required_member for entry in self.member_expectations(matched.as_parent))
         return tuple(key for _, key in filter(None, members))
 
-    def requiring(self, parents: Patterns) -> Iterator[Expectation]:
+    def member_expectations(self, parents: Patterns) -> Iterator[Expectation]:
         fields = (
             field
             for layer in self._expect_layers
@@ -147,9 +153,9 @@ class Ruleset:
         return (entry for entry in entries if entry.required_member)
 
     @cached_property
-    def guards_against_own_paths(self) -> bool:
+    def may_evade_guards(self) -> bool:
         """Whether the record's own options could move or drop a path that the file guards."""
-        file, has_guards = self.of_the_file, self._guard_layers or self.layers[0].has_secret_fields
+        file, has_guards = self.file_ruleset, self._guard_layers or self.layers[0].has_secret_fields
         return bool(has_guards) and (
             self.null_is_absent != file.null_is_absent
             or self.naming_options() != file.naming_options()
@@ -157,8 +163,10 @@ class Ruleset:
 
     def reshaping_options(self) -> Hashable:
         """The options that decide what the reshape makes of a document."""
-        guards = self.of_the_file if self.guards_against_own_paths else None
-        layers = tuple(layer for layer in self.layers if layer.opens_strings or layer.key_rewrites)
+        guards = self.file_ruleset if self.may_evade_guards else None
+        layers = tuple(
+            layer for layer in self.layers if layer.has_json_strings or layer.key_rewrites
+        )
         return self.naming_options(), self.null_is_absent, layers, guards
 
     def naming_options(self) -> Hashable:
@@ -169,23 +177,23 @@ class Ruleset:
         spelling = tuple(layer for layer in self.layers if layer.affects_names)
         return namings, self.case_insensitive_strings, spelling
 
-    def guards(self, matched: Found) -> set[str]:
+    def guards(self, matched: PathMatches) -> set[str]:
         """Returns the patterns that shield a path from a record's own options."""
-        strict = (pattern for name, pattern in self.listings(matched) if name in _GUARD_LISTS)
+        strict = (pattern for name, pattern in self.list_matches(matched) if name in _GUARD_LISTS)
         return {*matched.secrets.any_value, *strict, *_expect_patterns(matched, self._guard_layers)}
 
-    def lists(self, matched: Found) -> set[Listed]:
+    def lists(self, matched: PathMatches) -> set[PatternList]:
         """Returns the lists of patterns that a path is on."""
-        lists = {name for name, _ in self.listings(matched)}
+        lists = {name for name, _ in self.list_matches(matched)}
         if self.is_silent:
-            lists.discard(Listed.MAY_BE_EMPTY)
+            lists.discard(PatternList.MAY_BE_EMPTY)
         return lists
 
-    def listings(self, matched: Found) -> Iterator[tuple[Listed, str]]:
+    def list_matches(self, matched: PathMatches) -> Iterator[tuple[PatternList, str]]:
         """Yields each list that a path is on, with each pattern of that list that matches."""
-        reaches: list[tuple[Patterns, Container[Listed]]] = [
+        reaches: list[tuple[Patterns, Container[PatternList]]] = [
             (matched.here, _ALL_LISTS),
-            (matched.above, COVERING),
+            (matched.above, SUBTREE_LISTS),
             (matched.here_in_first + matched.above_in_first, _GUARD_LISTS),
         ]
         for layer in self.layers:
@@ -193,49 +201,49 @@ class Ruleset:
             for patterns, lists in reaches:
                 for pattern in patterns:
                     for name in layer.lists.get(pattern, ()):
-                        if name in lists and not (is_replaced and name == Listed.ALLOWED):
+                        if name in lists and not (is_replaced and name == PatternList.ALLOWED):
                             yield name, pattern
 
-    def _patterns_on(self, wanted: Listed, matched: Found) -> list[str]:
-        return [pattern for name, pattern in self.listings(matched) if name == wanted]
+    def _patterns_on(self, wanted: PatternList, matched: PathMatches) -> list[str]:
+        return [pattern for name, pattern in self.list_matches(matched) if name == wanted]
 
-    def ignoring(self, matched: Found, also_under: Layer | None = None) -> list[str]:
+    def ignore_patterns(self, matched: PathMatches, also_under: Layer | None = None) -> list[str]:
         """Returns the patterns of `ignore_fields` that apply to a path.
 
         A pattern that ends in `/*` loses to an expectation or a critical field with more literal
         segments, as `/meta/*` does to `/meta/c`. Those of the layer `also_under` compete too.
         """
-        ignores = self._patterns_on(Listed.IGNORED, matched)
+        ignores = self._patterns_on(PatternList.IGNORED, matched)
         if not ignores:
             return []
         more = [also_under] if also_under else []
         critical = (
             pattern
             for layer in self._guard_layers + more
-            for pattern in matched.at + matched.around
-            if Listed.CRITICAL in layer.lists.get(pattern, ())
+            for pattern in matched.at + matched.all_above
+            if PatternList.CRITICAL in layer.lists.get(pattern, ())
         )
         expected = (_expect_patterns(matched, layers) for layers in (self._expect_layers, more))
         literals = max((specificity(rival)[0] for rival in chain(critical, *expected)), default=0)
         ranked = zip(ignores, map(specificity, ignores), strict=True)
         return [pattern for pattern, (count, is_exact) in ranked if is_exact or count >= literals]
 
-    def tolerances(self, patterns: Patterns) -> list[Match[Tolerance]]:
+    def tolerances(self, patterns: Patterns) -> list[RankedEntry[Tolerance]]:
         return rank_entries([layer.tolerances for layer in self.layers], patterns)
 
-    def expectations(self, matched: Found) -> list[Match[Expectation]]:
+    def expectations(self, matched: PathMatches) -> list[RankedEntry[Expectation]]:
         return rank_entries([layer.expectations for layer in self._expect_layers], matched.at)
 
-    def rewrites(self, patterns: Patterns, *, of_keys: bool = False) -> list[Match[Rewrite]]:
+    def rewrites(self, patterns: Patterns, *, of_keys: bool = False) -> list[RankedEntry[Rewrite]]:
         """Returns the matching rewrites in the order in which they apply."""
         indexes = [layer.key_rewrites if of_keys else layer.rewrites for layer in self.layers]
         matches = rank_entries(indexes, patterns)
         return sorted(matches, key=lambda match: (match.layer, match.position))
 
-    def readings(self, patterns: Patterns) -> list[Match[CompareAs]]:
+    def readings(self, patterns: Patterns) -> list[RankedEntry[CompareAs]]:
         return rank_entries([layer.compare_as for layer in self.layers], patterns)
 
-    def defaults(self, patterns: Patterns) -> list[Match[Default]]:
+    def defaults(self, patterns: Patterns) -> list[RankedEntry[Default]]:
         layers = () if self.is_silent else self.layers
         return rank_entries([layer.defaults for layer in layers], patterns)
 
@@ -245,33 +253,35 @@ class Ruleset:
         rewrites = tuple(match.entry for match in self.rewrites(patterns))
         return Spelling(rewrites, best_entry(self.readings(patterns)))
 
-    def openers(self, matched: Found) -> Patterns:
+    def openers(self, matched: PathMatches) -> Patterns:
         """Returns the patterns of `json_strings` that match."""
-        return tuple(self._patterns_on(Listed.JSON, matched))
+        return tuple(self._patterns_on(PatternList.JSON, matched))
 
     def array_entry(self, patterns: Patterns) -> ArrayNaming | None:
         return best_entry(rank_entries([layer.arrays for layer in self.layers], patterns))
 
-    def rule(self, matched: Found) -> Rule:
+    def rule(self, matched: PathMatches) -> Rule:
         """Returns a path's rule. Where a record's options change nothing, it is the file's."""
-        if self.has_own_options:
+        if self.has_record_options:
             if self.layers[-1].affects(matched.here + matched.above) and not self.guards(matched):
                 return self._build_rule(matched)
-            return self.of_the_file.rule(matched)
+            return self.file_ruleset.rule(matched)
         if matched not in self._cached_rules:
             self._cached_rules[matched] = self._build_rule(matched)
         return self._cached_rules[matched]
 
-    def compared(self, matched: Found, policies: Sequence[Layer]) -> Rule:
+    def compared(self, matched: PathMatches, policies: Sequence[Layer]) -> Rule:
         """Returns the rule by which peers vote: that of the comparison, without expectations.
 
         A path is ignored only if none of the `policies` could undo that, as it then needs a target.
         """
         rule = self._comparison_rule(matched, self.lists(matched))
-        is_ignored = rule.ignored and all(self.ignoring(matched, layer) for layer in policies)
+        is_ignored = rule.ignored and all(
+            self.ignore_patterns(matched, layer) for layer in policies
+        )
         return rule._replace(ignored=is_ignored)
 
-    def _build_rule(self, matched: Found) -> Rule:
+    def _build_rule(self, matched: PathMatches) -> Rule:
         lists = self.lists(matched)
         compared = self._comparison_rule(matched, lists)
         if not self._guard_layers or not (ranked := self.expectations(matched)):
@@ -302,19 +312,20 @@ class Ruleset:
         fallback = with_condition(fixed) if fixed else compared
         return with_condition(condition)._replace(otherwise=fallback)
 
-    def _comparison_rule(self, matched: Found, lists: set[Listed]) -> Rule:
+    def _comparison_rule(self, matched: PathMatches, lists: set[PatternList]) -> Rule:
         """The rule of a path whose value is compared with the target's."""
         entries = [match.entry for match in self.tolerances(matched.here)]
         expected_above = _expect_patterns_above(matched, self._guard_layers)
-        is_strict = Listed.FORBIDDEN in lists or any(expected_above)
-        is_on_both = {Listed.FORBIDDEN, Listed.MAY_BE_EMPTY} <= lists
+        is_strict = PatternList.FORBIDDEN in lists or any(expected_above)
+        is_on_both = {PatternList.FORBIDDEN, PatternList.MAY_BE_EMPTY} <= lists
         if is_on_both and self._may_be_empty_wins(matched):
-            lists = lists - {Listed.FORBIDDEN}
+            lists = lists - {PatternList.FORBIDDEN}
         waived = (layer.waiver_patterns.intersection(matched.here) for layer in self.layers)
         return Rule(
-            ignored=bool(self.ignoring(matched)),
+            ignored=bool(self.ignore_patterns(matched)),
             unit=entries[0].unit if entries else None,
-            allow_unexpected=not is_strict and (Listed.ALLOWED in lists or self.allow_unexpected),
+            allow_unexpected=not is_strict
+            and (PatternList.ALLOWED in lists or self.allow_unexpected),
             checks=tuple(filter(None, [kind.chosen(entries, self, lists) for kind in CHECKS])),
             severity=_severity(lists),
             hides=matched.secrets.hides,
@@ -323,28 +334,28 @@ class Ruleset:
             default=best_entry(self.defaults(matched.here)),
         )
 
-    def _may_be_empty_wins(self, matched: Found) -> bool:
+    def _may_be_empty_wins(self, matched: PathMatches) -> bool:
         """Whether `empty_equals_absent` has a better pattern here than `forbid_unexpected`."""
         may_be_empty, forbidden = (
             max(map(specificity, self._patterns_on(wanted, matched)))
-            for wanted in (Listed.MAY_BE_EMPTY, Listed.FORBIDDEN)
+            for wanted in (PatternList.MAY_BE_EMPTY, PatternList.FORBIDDEN)
         )
         return may_be_empty > forbidden
 
 
-def _expect_patterns(matched: Found, layers: Sequence[Layer]) -> Iterator[str]:
+def _expect_patterns(matched: PathMatches, layers: Sequence[Layer]) -> Iterator[str]:
     """Yields the patterns of the expectations that affect a path."""
     yield from (entry.field for entry in expectations_in_force(layers, matched.at))
     yield from _expect_patterns_above(matched, layers)
 
 
-def _expect_patterns_above(matched: Found, layers: Sequence[Layer]) -> Iterator[str]:
+def _expect_patterns_above(matched: PathMatches, layers: Sequence[Layer]) -> Iterator[str]:
     """Yields the patterns of expectations on a container above, whose leaves stand in for it."""
-    entries = expectations_in_force(layers, matched.around)
+    entries = expectations_in_force(layers, matched.all_above)
     return (entry.field for entry in entries if not entry.is_required)
 
 
-def _severity(lists: set[Listed]) -> Severity:
-    if Listed.CRITICAL in lists:
+def _severity(lists: set[PatternList]) -> Severity:
+    if PatternList.CRITICAL in lists:
         return "critical"
-    return "minor" if Listed.MINOR in lists else "major"
+    return "minor" if PatternList.MINOR in lists else "major"

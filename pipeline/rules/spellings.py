@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 import polars as pl
 from pydantic import AfterValidator, Field, model_serializer, model_validator
 
-from pipeline.rules.meanings import KINDS, Kind
+from pipeline.rules.meanings import VALUE_KINDS, ValueKind
 from pipeline.rules.values import AnyScalar, Pattern, Strict
 from pipeline.secrets.defaults import NAME_MEMBERS, VALUE_MEMBERS, is_secret_name
 from pipeline.syntax import regexes
@@ -25,7 +25,7 @@ from pipeline.syntax.values import element_name
 if TYPE_CHECKING:
     _KindName = str
 else:
-    _KindName = Literal[tuple(KINDS)]
+    _KindName = Literal[tuple(VALUE_KINDS)]
 
 _MAX_CACHED_NAMES = 1 << 12
 
@@ -41,7 +41,7 @@ class Rewrite(Strict):
     """Replaces the first match in the strings or keys of both sides, before they are compared."""
 
     field: Pattern
-    match: Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
+    match: Annotated[str, Field(max_length=4000), AfterValidator(regexes.validate_regex)]
     to: str = Field(max_length=400, description="$1 or ${name} is a group, and $$ a dollar sign.")
     of_keys: bool = Field(
         default=False, alias="keys", description="Rewrite the keys at and below field, not values."
@@ -52,19 +52,21 @@ class Rewrite(Strict):
         """Refuses a reference to a missing group, which Rust's regex would replace by nothing."""
         if re.search(r"\\[1-9]", self.to):
             raise ValueError(r"in to, write $1 for a group, and not \1")
-        regex = f"({regexes.grouped(self.match)})"
+        regex = f"({regexes.wrap_in_group(self.match)})"
         groups = pl.Series([""]).str.extract_groups(regex).struct.fields
         known = {*(name for name in groups if not name.isdigit()), *map(str, range(len(groups)))}
-        if not known.issuperset(filter(None, map("".join, regexes.REFERENCE.findall(self.to)))):
+        if not known.issuperset(
+            filter(None, map("".join, regexes.GROUP_REFERENCE.findall(self.to)))
+        ):
             raise ValueError("to refers to a group that match lacks; for a dollar sign, write $$")
         return self
 
-    def applied(self, texts: pl.Series) -> pl.Series:
-        return regexes.replaced(texts, self.match, self.to)
+    def rewrite_strings(self, texts: pl.Series) -> pl.Series:
+        return regexes.replace_first(texts, self.match, self.to)
 
     def rewrite_key(self, key: str) -> str:
         """Rewrites a key, unless the new key would expose a value that is secret by default."""
-        new = regexes.replaced_in(key, self.match, self.to)
+        new = regexes.replace_first_in_text(key, self.match, self.to)
         return key if new == key or _would_expose_secret(key, new) else new
 
 
@@ -74,10 +76,10 @@ def _would_expose_secret(key: str, new: str) -> bool:
     )
 
 
-class NewKeys(dict[str, str]):
+class RewrittenKeys(dict[str, str]):
     """Maps each key to its rewritten form, which is computed on the first lookup.
 
-    >>> keys = NewKeys((Rewrite(field="/*", match="^[a-z-]+:", to="", keys=True),))
+    >>> keys = RewrittenKeys((Rewrite(field="/*", match="^[a-z-]+:", to="", keys=True),))
     >>> keys["openconfig-vlan:vlan"], keys["mtu"], keys.unchanged
     ('vlan', 'mtu', {'mtu'})
     """
@@ -114,18 +116,18 @@ class Spelling(NamedTuple):
     """How a path's values are normalised: its `rewrites` in order, and its best `compare_as`."""
 
     rewrites: tuple[Rewrite, ...] = ()
-    reading: CompareAs | None = None
+    compare_as: CompareAs | None = None
 
     @property
-    def kind(self) -> Kind | None:
-        return KINDS[self.reading.kind] if self.reading else None
+    def kind(self) -> ValueKind | None:
+        return VALUE_KINDS[self.compare_as.kind] if self.compare_as else None
 
     def rewritten(self, texts: Sequence[str], types: Sequence[str]) -> Sequence[str]:
         if not self.rewrites:
             return texts
         column = pl.Series(texts, dtype=pl.String)
         for rewrite in self.rewrites:
-            column = rewrite.applied(column)
+            column = rewrite.rewrite_strings(column)
         both = zip(texts, column.to_list(), types, strict=True)
         return [new if type_ == "string" else old for old, new, type_ in both]
 

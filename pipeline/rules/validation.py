@@ -25,19 +25,19 @@ from pipeline.rules.options import (
     Tolerance,
 )
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
-from pipeline.rules.values import RECORD_ENTRIES, NoLeadingSlashError, WrittenInt
+from pipeline.rules.values import MAX_RECORD_ENTRIES, NoLeadingSlashError, WrittenInt
 from pipeline.rules.waivers import Waiver
 from pipeline.support.errors import RecordError, UsageError
-from pipeline.support.storage import Location, s3_errors
+from pipeline.support.storage import Location, translate_s3_errors
 from pipeline.syntax import pointers, regexes
-from pipeline.syntax.patterns import LONGEST_PATTERN, REGEX
-from pipeline.syntax.yaml_text import SETTINGS, Number, YamlError, YamlText
+from pipeline.syntax.patterns import MAX_PATTERN_LENGTH, REGEX_PREFIX
+from pipeline.syntax.yaml_text import SETTINGS_DIALECT, YamlError, YamlNumber, YamlText
 
 _MAX_BYTES = 16 << 20
 _MAX_ERRORS_SHOWN = 20
 _MAX_NAME_SHOWN = 64
 _REGEXES_TOO_LARGE = (
-    f"the record's regular expressions do not compile within {regexes.MIB_TOGETHER} MiB together;"
+    f"the record's regular expressions do not compile within {regexes.MAX_TOTAL_MIB} MiB together;"
     r" use fewer or shorter repeats, or [^/] in place of \w"
 )
 _ENTRY_MODELS: dict[str, type[BaseModel]] = {
@@ -66,7 +66,7 @@ def parse_file(file: Location, what: str) -> object:
 def read_content(file: Location, what: str) -> bytes:
     """Reads a file, stopping one byte past the size limit."""
     try:
-        with s3_errors(), file.open() as stream:
+        with translate_s3_errors(), file.open() as stream:
             return stream.read(_MAX_BYTES + 1)
     except (FileNotFoundError, IsADirectoryError):
         raise UsageError(f"there is no {what} {file}") from None
@@ -102,7 +102,7 @@ def parse_json(text: str) -> object:
 def _parse_yaml(text: str) -> object:
     """Parses YAML 1.2, in which `1e-3` is a number and `no` is not a boolean."""
     try:
-        parsed = YamlText(text, SETTINGS)
+        parsed = YamlText(text, SETTINGS_DIALECT)
         documents = parsed.documents()
     except YamlError as error:
         if error.kind == "size":
@@ -124,7 +124,7 @@ def _with_exact_numbers(value: object) -> object:
         return {key: _with_exact_numbers(member) for key, member in value.items()}
     if isinstance(value, list):
         return list(map(_with_exact_numbers, value))
-    if not isinstance(value, Number):
+    if not isinstance(value, YamlNumber):
         return value
     if "." in value.written or not value.json.removeprefix("-").isdigit():
         return Decimal(value.json)
@@ -141,12 +141,12 @@ _PARSERS: dict[str, tuple[str, Callable[[str], object]]] = {
 }
 
 
-def file_rules(data: object, origin: str) -> Rules:
+def validate_rules(data: object, origin: str) -> Rules:
     try:
         return Rules.model_validate(data)
     except ValidationError as error:
-        errors = [fault_in_words(detail) + _quote_entry(detail, data) for detail in error.errors()]
-        raise refusal(origin, errors) from None
+        errors = [describe_error(detail) + _quote_entry(detail, data) for detail in error.errors()]
+        raise validation_error(origin, errors) from None
 
 
 def merge_expectations(rules: Rules, origin: str) -> Rules:
@@ -174,7 +174,7 @@ def merge_expectations(rules: Rules, origin: str) -> Rules:
 
     file, *overrides = (merge(prefix, policy) for prefix, policy in rules.policies())
     if errors:
-        raise refusal(origin, errors)
+        raise validation_error(origin, errors)
     return cast(Rules, file.model_copy(update={"overrides": overrides}) if overrides else file)
 
 
@@ -204,8 +204,8 @@ def parse_record_options(text: bytes) -> RecordOptions:
         return RecordOptions.model_validate(options)
     except ValidationError as error:
         details = error.errors()[:_MAX_ERRORS_SHOWN]
-        cause = "; ".join(map(fault_in_words, details))
-        advised = "; ".join(fault_in_words(detail) + _slash_hint(detail) for detail in details)
+        cause = "; ".join(map(describe_error, details))
+        advised = "; ".join(describe_error(detail) + _slash_hint(detail) for detail in details)
         raise RecordError("invalid_rules", cause, advised=advised) from None
     except (ArithmeticError, RecursionError):
         raise RecordError("invalid_rules", "an option's value is far out of range") from None
@@ -213,12 +213,14 @@ def parse_record_options(text: bytes) -> RecordOptions:
 
 def _regexes_in(options: Mapping[str, Any]) -> frozenset[str]:
     """Returns the regexes in a record's raw options, before validation compiles each one."""
-    lists = (value[:RECORD_ENTRIES] for value in options.values() if isinstance(value, list))
+    lists = (value[:MAX_RECORD_ENTRIES] for value in options.values() if isinstance(value, list))
     fields = (item.get("field") if isinstance(item, dict) else item for item in chain(*lists))
     return frozenset(
         field
         for field in fields
-        if isinstance(field, str) and field.startswith(REGEX) and len(field) <= LONGEST_PATTERN
+        if isinstance(field, str)
+        and field.startswith(REGEX_PREFIX)
+        and len(field) <= MAX_PATTERN_LENGTH
     )
 
 
@@ -234,16 +236,16 @@ def require_labels(rules: Rules, defined: Collection[str], origin: str) -> None:
         if name not in defined
     ]
     if errors:
-        raise refusal(origin, errors)
+        raise validation_error(origin, errors)
 
 
-def refusal(origin: str, errors: list[str]) -> UsageError:
+def validation_error(origin: str, errors: list[str]) -> UsageError:
     if len(errors) > _MAX_ERRORS_SHOWN:
         errors[_MAX_ERRORS_SHOWN:] = [f"and {len(errors) - _MAX_ERRORS_SHOWN} more"]
     return UsageError("\n  ".join([f"{origin} is not valid:", *errors]))
 
 
-def fault_in_words(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -> str:
+def describe_error(detail: Mapping[str, Any], names: Collection[str] = _NAMES) -> str:
     """Describes one Pydantic error. A misspelt option is looked up among `names`."""
     steps = (
         f"[{step}]" if isinstance(step, int) else f".{step[:_MAX_NAME_SHOWN]}"
@@ -276,7 +278,7 @@ def _quote_entry(detail: Mapping[str, Any], data: Any) -> str:
         if isinstance(data, list) or (isinstance(data, dict) and step in data):
             data = data[step]
         if isinstance(data, dict) and isinstance(data.get("field"), str):
-            return f" (the entry for {data['field'][:LONGEST_PATTERN]})"
+            return f" (the entry for {data['field'][:MAX_PATTERN_LENGTH]})"
     return ""
 
 

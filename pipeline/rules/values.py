@@ -23,19 +23,19 @@ from pydantic import (
 )
 
 from pipeline.syntax import regexes
-from pipeline.syntax.patterns import ANY_DEPTH, LONGEST_PATTERN, REGEX
+from pipeline.syntax.patterns import ANY_DEPTH, MAX_PATTERN_LENGTH, REGEX_PREFIX
 from pipeline.syntax.values import EXACT
 
 Scalar = str | bool | Decimal | None
 Unexpected = bool | Literal["members"]
 
 MEMBERS: Final = "members"
-RECORD_ENTRIES = 200
-FILE_ENTRIES = 10_000
+MAX_RECORD_ENTRIES = 200
+MAX_FILE_ENTRIES = 10_000
 _MAX_KEY_MEMBERS = 16
 
 
-class Listed(StrEnum):
+class PatternList(StrEnum):
     """The options that are lists of patterns. A path is on a list if any of its patterns match."""
 
     IGNORED = "ignore_fields"
@@ -50,7 +50,9 @@ class Listed(StrEnum):
     JSON = "json_strings"
 
 
-COVERING = frozenset({Listed.ALLOWED, Listed.FORBIDDEN, Listed.CRITICAL, Listed.MINOR})
+SUBTREE_LISTS = frozenset(
+    {PatternList.ALLOWED, PatternList.FORBIDDEN, PatternList.CRITICAL, PatternList.MINOR}
+)
 """The lists whose patterns also cover everything below a container. Secrets are handled apart."""
 
 
@@ -112,8 +114,8 @@ def not_null(value: object) -> object:
 
 
 def _check_pattern(text: str) -> str:
-    if text.startswith(REGEX):
-        return regexes.checked(text)
+    if text.startswith(REGEX_PREFIX):
+        return regexes.validate_regex(text)
     if not text.startswith(("/", f"{ANY_DEPTH}/")):
         raise NoLeadingSlashError(
             "a pattern starts with /, **/ or ^, and has slashes for dots, as in /pump/rpm"
@@ -177,7 +179,9 @@ Amount = Annotated[Decimal, Field(ge=0), _TO_DECIMAL, WithJsonSchema(_NUMBER)]
 Ratio = Annotated[Decimal, Field(ge=0, le=1), _TO_DECIMAL, WithJsonSchema(_NUMBER | {"maximum": 1})]
 Pattern = Annotated[
     str,
-    Field(min_length=1, max_length=LONGEST_PATTERN, json_schema_extra={"pattern": _PATTERN_START}),
+    Field(
+        min_length=1, max_length=MAX_PATTERN_LENGTH, json_schema_extra={"pattern": _PATTERN_START}
+    ),
     AfterValidator(_check_pattern),
 ]
 AnyScalar = Annotated[
@@ -198,7 +202,7 @@ Labels = tuple[tuple[str, str], ...]
 """A document's labels: names with their values."""
 
 
-def meets(labels: Mapping[str, str], when: Mapping[str, list[str]]) -> bool:
+def labels_match(labels: Mapping[str, str], when: Mapping[str, list[str]]) -> bool:
     return all(labels.get(name) in values for name, values in when.items())
 
 

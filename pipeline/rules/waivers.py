@@ -4,7 +4,7 @@ A set of waivers or overrides is a bitset: an integer with a bit for each. One l
 rules out thousands at once, so the cost hardly grows with their number.
 
 >>> selectors = LabelSelectors([[{"site": ["Oslo"]}], [{"site": ["Oslo"]}, {"model": ["AP"]}], []])
->>> members(selectors.matching({"site": "Oslo"}))
+>>> from_bitset(selectors.matching({"site": "Oslo"}))
 [0, 2]
 """
 
@@ -27,7 +27,7 @@ from pydantic import (
 )
 
 from pipeline.rules.values import (
-    FILE_ENTRIES,
+    MAX_FILE_ENTRIES,
     Day,
     Labels,
     Pattern,
@@ -44,7 +44,7 @@ _LabelCondition = Mapping[str, Sequence[str]]
 _Leaf = tuple[str | None, str | None]
 """The type and value of one side of a row. An absent path has neither."""
 
-MOST_IDS = 100_000
+MAX_WAIVER_IDS = 100_000
 _MAX_CACHED_LABELS = 1 << 14
 _MAX_CACHED_PATHS = 1 << 12
 _CONTAINERS: list[tuple[object, _Leaf]] = [
@@ -56,11 +56,11 @@ _CONTAINERS: list[tuple[object, _Leaf]] = [
 """The last two are YAML's `{...}` and `[...]`: containers whose content has its own pins."""
 
 
-def as_set(numbers: Iterable[int]) -> int:
+def to_bitset(numbers: Iterable[int]) -> int:
     return sum(1 << number for number in set(numbers))
 
 
-def members(bits: int) -> list[int]:
+def from_bitset(bits: int) -> list[int]:
     found = []
     while bits:
         found.append(bits.bit_length() - 1)
@@ -79,7 +79,7 @@ class LabelSelectors:
                 by_label[name].append(number)
                 for value in set.intersection(*(set(when[name]) for when in whens if name in when)):
                     self._by_value[name, value].append(number)
-        self._indifferent = {name: self._all ^ as_set(using) for name, using in by_label.items()}
+        self._indifferent = {name: self._all ^ to_bitset(using) for name, using in by_label.items()}
         self._cached_accepting = lru_cache(_MAX_CACHED_LABELS)(self._accepting)
 
     @property
@@ -93,7 +93,7 @@ class LabelSelectors:
         return found
 
     def _accepting(self, name: str, value: str) -> int:
-        return self._indifferent[name] | as_set(self._by_value.get((name, value), ()))
+        return self._indifferent[name] | to_bitset(self._by_value.get((name, value), ()))
 
 
 def _parse_id(value: object) -> str:
@@ -142,7 +142,7 @@ _Path = Annotated[str, AfterValidator(_check_path)]
 class Waiver(Strict):
     """Rows that would deviate do not, if all that is given here matches."""
 
-    fields: list[Pattern] | None = Field(default=None, min_length=1, max_length=FILE_ENTRIES)
+    fields: list[Pattern] | None = Field(default=None, min_length=1, max_length=MAX_FILE_ENTRIES)
     observed: dict[_Path, Annotated[Any, BeforeValidator(_parse_pin)]] | None = Field(
         default=None, min_length=1, description="Paths that are waived while they have this value."
     )
@@ -150,7 +150,7 @@ class Waiver(Strict):
         default=None, min_length=1, description="Paths that are waived while they are missing."
     )
     when: When | None = None
-    ids: list[_Id] | None = Field(default=None, min_length=1, max_length=MOST_IDS)
+    ids: list[_Id] | None = Field(default=None, min_length=1, max_length=MAX_WAIVER_IDS)
     start: Day | None = Field(default=None, alias="from", description="Its first run date.")
     until: Day | None = Field(default=None, description="Its last run date.")
     reason: _Reason = Field(description="Shown in the report.")
@@ -186,7 +186,7 @@ class Waiver(Strict):
 
 
 class WaiverEntry(NamedTuple):
-    place: str
+    origin: str
     """The waiver's origin, such as `overrides[2].waivers[0]`."""
     waiver: Waiver
     whens: tuple[Mapping[str, list[str]], ...]
@@ -196,44 +196,44 @@ class WaiverEntry(NamedTuple):
 class Waivers:
     """All the waivers of a run, numbered. The methods return sets of them as bitsets."""
 
-    def __init__(self, placed: Sequence[WaiverEntry]) -> None:
-        self.placed = placed
-        self._selectors = LabelSelectors([entry.whens for entry in placed])
+    def __init__(self, entries: Sequence[WaiverEntry]) -> None:
+        self.entries = entries
+        self._selectors = LabelSelectors([entry.whens for entry in entries])
         self.need_labels = self._selectors.need_labels
         self._by_id, self._by_field = defaultdict[str, list[int]](list), defaultdict[str, int](int)
         self.pinned: dict[str, dict[int, list[_Leaf]]] = {}
         """What is accepted at each path, by the number of the waiver."""
-        for number, (_, waiver, _) in enumerate(placed):
+        for number, (_, waiver, _) in enumerate(entries):
             for doc_id in waiver.ids or ():
                 self._by_id[doc_id].append(number)
             for pattern in waiver.fields or ():
                 self._by_field[pattern] |= 1 << number
             for path, leaf in waiver.pins():
                 self.pinned.setdefault(path, {}).setdefault(number, []).append(leaf)
-        self.with_no_end = [origin for origin, waiver, _ in placed if not waiver.until]
+        self.open_ended = [origin for origin, waiver, _ in entries if not waiver.until]
         """The origins of waivers with no `until`. Only they may move a target, as a move lasts."""
         self._for_any_id = self._where(lambda waiver: not waiver.ids)
         self._for_any_field = self._where(lambda waiver: not (waiver.fields or waiver.is_pinned))
         self.in_force = cache(lambda day: self._where(lambda waiver: waiver.is_in_force(day)))
-        self.pinned_at = lru_cache(_MAX_CACHED_PATHS)(lambda at: as_set(self.pinned.get(at, ())))
+        self.pinned_at = lru_cache(_MAX_CACHED_PATHS)(lambda at: to_bitset(self.pinned.get(at, ())))
 
     def lists(self, doc_id: str) -> bool:
         return doc_id in self._by_id
 
-    def of_document(self, doc_id: str | None, labels: Labels) -> int:
+    def matching_document(self, doc_id: str | None, labels: Labels) -> int:
         """Returns the waivers of a document, on any date. None stands for an unlisted id."""
-        by_id = 0 if doc_id is None else as_set(self._by_id.get(doc_id, ()))
+        by_id = 0 if doc_id is None else to_bitset(self._by_id.get(doc_id, ()))
         return (self._for_any_id | by_id) & self._selectors.matching(dict(labels))
 
-    def of_path(self, patterns: Iterable[str]) -> int:
+    def matching_path(self, patterns: Iterable[str]) -> int:
         """Returns the waivers that cover any value at a path that these patterns match."""
         by_pattern = (self._by_field.get(pattern, 0) for pattern in patterns)
         return reduce(or_, by_pattern, self._for_any_field)
 
     def pins_at(self, path: str, among: int) -> Iterator[tuple[int, _Leaf]]:
         """Yields the number and the accepted leaf of each waiver in `among` that pins a path."""
-        for number in members(among & self.pinned_at(path)):
+        for number in from_bitset(among & self.pinned_at(path)):
             yield from ((number, leaf) for leaf in self.pinned[path][number])
 
     def _where(self, test: Callable[[Waiver], bool]) -> int:
-        return as_set(number for number, entry in enumerate(self.placed) if test(entry.waiver))
+        return to_bitset(number for number, entry in enumerate(self.entries) if test(entry.waiver))

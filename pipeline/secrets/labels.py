@@ -16,7 +16,7 @@ import pyarrow as pa
 from pipeline.report.format import Manifest, Secrets
 from pipeline.report.tables import MASK, SIDES
 from pipeline.secrets.defaults import MAY_BE_A_VARIABLE, SECRET_TEXT
-from pipeline.secrets.masking import ask
+from pipeline.secrets.masking import map_distinct
 from pipeline.secrets.secrecy import MAY_BE_JSON, Secrecy
 from pipeline.syntax.patterns import Place
 from pipeline.syntax.pointers import escape
@@ -59,7 +59,7 @@ class LabelSecrecy:
         if name in self._pointers and (paths := list(self.paths_at(pointer))):
             return any(
                 self.secrecy.hides(Place(path), text)
-                or (re.search(MAY_BE_A_VARIABLE, spelling) and not self.secrecy.shows(path))
+                or (re.search(MAY_BE_A_VARIABLE, spelling) and not self.secrecy.is_exempt(path))
                 for path in paths
                 for spelling in self.secrecy.spellings(path)
             )
@@ -97,7 +97,7 @@ class LabelSecrecy:
         # Few texts can change the answer. Blanking the rest leaves one lookup for most labels.
         may_matter = text.str.contains(SECRET_TEXT) | text.str.contains(MAY_BE_JSON)
         lookups = entries.select(name, text=pl.when(may_matter).then(text).otherwise(pl.lit("")))
-        is_secret = ask(self.hides, lookups) & entries["text"].ne_missing(MASK)
+        is_secret = map_distinct(self.hides, lookups) & entries["text"].ne_missing(MASK)
         found.update(entries["name"].filter(is_secret).unique())
         if are_bad and self.secrecy.patterns:
             is_secret |= entries["text"].str.contains(MAY_BE_JSON)
@@ -113,7 +113,7 @@ class LabelSecrecy:
         )
 
 
-def masked_rules(text: msgspec.Raw, labels: LabelSecrecy, suspects: Container[str]) -> msgspec.Raw:
+def mask_rules(text: msgspec.Raw, labels: LabelSecrecy, suspects: Container[str]) -> msgspec.Raw:
     """Masks the secret values in a manifest's rules. Returns `text` itself if there are none.
 
     `suspects` are the patterns that have matched a secret.
@@ -123,7 +123,7 @@ def masked_rules(text: msgspec.Raw, labels: LabelSecrecy, suspects: Container[st
         for entry in _entries_with_values(options):
             values = {name: value for name, value in entry.items() if name not in _NEVER_MASKED}
             pattern = entry["field"]
-            if pattern in suspects or labels.secrecy.tells(pattern, _strings(values)):
+            if pattern in suspects or labels.secrecy.reveals_secret(pattern, _strings(values)):
                 entry.update(dict.fromkeys(values, MASK))
         for selector in (options, *options.get("waivers", ())):
             when = selector.get("when", {})

@@ -2,7 +2,7 @@
 
 >>> from pipeline.report.format import Secrets
 >>> rows = pl.DataFrame({"doc_id": "a", "path": ["/psk", "/hub"], "observed_value": ["x", "y"]})
->>> context = Known("doc_id", pl.Series([MaskLevel.STRINGS_AND_NUMBERS, MaskLevel.NOTHING]))
+>>> context = MaskContext("doc_id", pl.Series([MaskLevel.STRINGS_AND_NUMBERS, MaskLevel.NOTHING]))
 >>> mask(rows, Secrecy(Secrets()), context)["observed_value"].to_list()
 ['***', 'y']
 """
@@ -19,7 +19,7 @@ from pipeline.report.tables import MASK, SIDES
 from pipeline.secrets import defaults
 from pipeline.secrets.secrecy import MAY_BE_JSON, MaskLevel, Secrecy
 
-VALUES = [f"{when}{side}_value" for when in ("", "previous_") for side in SIDES]
+VALUE_COLUMNS = [f"{when}{side}_value" for when in ("", "previous_") for side in SIDES]
 DERIVED_COLUMNS = ["delta", "allowed", "size"]
 """The columns that are computed from the values, and so would reveal them."""
 
@@ -31,7 +31,7 @@ _UNNAMED_ELEMENT = "/~#([0-9]{1,18})$"
 _TYPES = {"true": "boolean", "false": "boolean", "null": "null", "{}": "object", "[]": "array"}
 
 
-class Known(NamedTuple):
+class MaskContext(NamedTuple):
     """What masking needs to know that a single row does not show."""
 
     owner: str
@@ -44,9 +44,9 @@ class Known(NamedTuple):
     """The owner and path of each `element` whose name is secret, in document order."""
 
 
-def mask(rows: pl.DataFrame, secrecy: Secrecy, context: Known) -> pl.DataFrame:
+def mask(rows: pl.DataFrame, secrecy: Secrecy, context: MaskContext) -> pl.DataFrame:
     """Masks rows that have a `path`, and any other columns of `leaves` or of the history."""
-    sides = {name: select_side(rows, name) for name in VALUES if name in rows}
+    sides = {name: select_side(rows, name) for name in VALUE_COLUMNS if name in rows}
     is_secret = are_among(rows, context.secret_values)
     is_secret |= are_secret(sides.values(), context.hides, secrecy)
     if is_secret.any():
@@ -91,11 +91,11 @@ def are_secret(sides: Iterable[pl.DataFrame], hides: pl.Series, secrecy: Secrecy
         strings, earlier = side["value"].filter(is_new), side["value"]
         if (found := strings.str.contains(defaults.SECRET_TEXT)).any():
             row = is_new.arg_true().filter(found)
-            is_exempt = ask(secrecy.shows, side[["path"]][row])
+            is_exempt = map_distinct(secrecy.is_exempt, side[["path"]][row])
             is_secret = is_secret.scatter(row.filter(~is_exempt), True)
         if secrecy.patterns and (found := strings.str.contains(MAY_BE_JSON)).any():
             row = is_new.arg_true().filter(found)
-            in_json = ask(secrecy.matches_in_json, side["path", "value"][row])
+            in_json = map_distinct(secrecy.matches_in_json, side["path", "value"][row])
             is_secret = is_secret.scatter(row.filter(in_json), True)
     return is_secret
 
@@ -111,12 +111,12 @@ def are_among(rows: pl.DataFrame, wanted: pl.DataFrame | None) -> pl.Series:
     return found.scatter(candidates.join(wanted, wanted.columns, "semi")["row"].sort(), True)
 
 
-def named_values(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
+def find_variables(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
     """Finds variables among distinct paths. Pairs the path of each `name` with its value's `path`.
 
     >>> from pipeline.report.format import Secrets
     >>> paths = pl.Series(["/env/0/name", "/env/0/value", "/site/name", "/dial/value"])
-    >>> named_values(paths, Secrecy(Secrets())).rows()
+    >>> find_variables(paths, Secrecy(Secrets())).rows()
     [('/env/0/name', '/env/0/value')]
     """
     names: dict[str, list[str]] = {}
@@ -127,15 +127,15 @@ def named_values(paths: pl.Series, secrecy: Secrecy) -> pl.DataFrame:
         for path in (paths.filter(paths.str.contains(_MAY_HAVE_VALUE_MEMBER)) if names else ())
         for member in _VALUE_MEMBER.finditer(path)
         for name in names.get(path[: member.start()], ())
-        if not secrecy.shows(path)
+        if not secrecy.is_exempt(path)
     ]
     return pl.DataFrame(found, {"name": pl.String, "path": pl.String}, orient="row")
 
 
-def beside_secret_names(names: pl.DataFrame, variables: pl.DataFrame, owner: str) -> pl.DataFrame:
+def find_secret_variables(names: pl.DataFrame, variables: pl.DataFrame, owner: str) -> pl.DataFrame:
     """Returns the owner and `path` of the values of variables that have a secret name.
 
-    `names` has the owner, `path` and `value` of each name. `variables` is from `named_values`.
+    `names` has the owner, `path` and `value` of each name. `variables` is from `find_variables`.
     """
     texts = names["value"].unique()
     candidates = texts.filter(texts.str.contains(defaults.MAY_BE_SECRET_NAME))
@@ -144,10 +144,10 @@ def beside_secret_names(names: pl.DataFrame, variables: pl.DataFrame, owner: str
     return names.join(variables, "name").select(owner, "path")
 
 
-def secret_flags(texts: pa.Array) -> list[str]:
+def find_secret_flags(texts: pa.Array) -> list[str]:
     """Returns the flags that make the next argument secret, unless it too starts with a dash.
 
-    >>> secret_flags(pa.array(["--db-password", "password", "--port", "-1"]))
+    >>> find_secret_flags(pa.array(["--db-password", "password", "--port", "-1"]))
     ['--db-password']
     """
     dashed = texts.filter(pc.starts_with(texts, "-"))
@@ -155,7 +155,7 @@ def secret_flags(texts: pa.Array) -> list[str]:
     return [flag for flag in flags.to_pylist() if defaults.is_secret_name(flag.lstrip("-"))]
 
 
-def ask(predicate: Callable[..., bool], arguments: pl.DataFrame) -> pl.Series:
+def map_distinct(predicate: Callable[..., bool], arguments: pl.DataFrame) -> pl.Series:
     """Evaluates a predicate for each row of arguments, calling it once per distinct row."""
     distinct = arguments.unique()
     answers = pl.Series("answer", [predicate(*row) for row in distinct.iter_rows()], pl.Boolean)

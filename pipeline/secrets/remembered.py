@@ -1,9 +1,9 @@
 """The secrets of a whole report. Each run keeps earlier patterns until `not_secret` names them.
 
 >>> named = Secrets.of(["/door"], not_secret=[])
->>> list(carried_on(named, Secrets.of([], not_secret=[])).fields)
+>>> list(merge_secrets(named, Secrets.of([], not_secret=[])).fields)
 ['/door']
->>> list(carried_on(named, Secrets.of([], not_secret=["/door"])).fields)
+>>> list(merge_secrets(named, Secrets.of([], not_secret=["/door"])).fields)
 []
 """
 
@@ -16,7 +16,7 @@ import msgspec
 from pipeline.report.format import Manifest, Secrets
 
 
-def carried_on(earlier: Secrets, later: Secrets) -> Secrets:
+def merge_secrets(earlier: Secrets, later: Secrets) -> Secrets:
     """Returns the later secrets plus the earlier patterns that `not_secret` does not name."""
     released = {pattern.casefold() for pattern in later.not_secret or ()}
     dropped = [
@@ -32,10 +32,10 @@ def carried_on(earlier: Secrets, later: Secrets) -> Secrets:
 
 def secrets_of_report(manifests: Iterable[Manifest]) -> Secrets:
     """Merges manifests, oldest first. So a backfill can add a secret, but never remove one."""
-    return reduce(carried_on, (manifest.secrets for manifest in manifests), Secrets.of([], []))
+    return reduce(merge_secrets, (manifest.secrets for manifest in manifests), Secrets.of([], []))
 
 
-def have_grown(now: Secrets, since: Secrets) -> bool:
+def have_secrets_grown(now: Secrets, since: Secrets) -> bool:
     """Whether data that was masked under `since` may hold a value that is secret `now`."""
     return (
         have_defaults_grown(now, since)

@@ -26,14 +26,14 @@ from pipeline.secrets import defaults
 from pipeline.syntax import regexes
 from pipeline.syntax.patterns import (
     ANY_DEPTH,
-    REGEX,
-    Branch,
+    REGEX_PREFIX,
     Patterns,
     PatternSet,
     Place,
-    first_use,
-    keys_of,
-    likely_mends,
+    TrieBranch,
+    guess_corrections,
+    literal_keys,
+    strip_repeats,
 )
 from pipeline.syntax.pointers import ancestors, escape, unescape
 from pipeline.syntax.values import MAX_DEPTH
@@ -94,22 +94,24 @@ class _Via(Enum):
     """The path has an index where the pattern has a name. It counts once a later key matches."""
 
 
-_Reached = tuple[Branch, _Via]
+_Reached = tuple[TrieBranch, _Via]
 
 
 class Secrecy:
     def __init__(self, secrets: Secrets) -> None:
         self.patterns = frozenset(secrets.fields)
-        self.mends = {
+        self.corrections = {
             correction: pattern
             for pattern in sorted(self.patterns)
             # A final `/*` makes no difference to a secret.
-            for correction in likely_mends(pattern.removesuffix("/*"), ends=[""])
+            for correction in guess_corrections(pattern.removesuffix("/*"), ends=[""])
             if correction not in self.patterns
         }
         """Maps likely corrections to their pattern, as `/lock/door` to `/lock.door`. Both hide."""
-        self._all = PatternSet([*self.patterns, *self.mends])
-        self._regexes = PatternSet(pattern for pattern in self.patterns if pattern[0] == REGEX)
+        self._all = PatternSet([*self.patterns, *self.corrections])
+        self._regexes = PatternSet(
+            pattern for pattern in self.patterns if pattern[0] == REGEX_PREFIX
+        )
         self._not_secret = PatternSet(secrets.not_secret or ())
         self._named_arrays = PatternSet(secrets.arrays or (), subtrees=False)
         self._last_keys = {
@@ -118,14 +120,14 @@ class Secrecy:
         self._key_rewrites = secrets.key_rewrites
         self._rewrite_key = lru_cache(_CACHE_SIZE)(_rewrite_key)
         self._cached_follow = lru_cache(_CACHE_SIZE)(self._follow)
-        self.cover = lru_cache(_CACHE_SIZE)(self._find_reasons)
+        self.reasons_at = lru_cache(_CACHE_SIZE)(self._find_reasons)
 
     def hides(self, place: Place, string: str | None = None) -> bool:
         """Whether `string` is secret at a place. With no string: whether a number is."""
-        hides = self.cover(place).hides
+        hides = self.reasons_at(place).hides
         if string is None:
             return hides >= MaskLevel.STRINGS_AND_NUMBERS
-        if hides or (defaults.is_secret_text(string) and not self.shows(place.path)):
+        if hides or (defaults.is_secret_text(string) and not self.is_exempt(place.path)):
             return True
         return self.matches_in_json(place.path, string)
 
@@ -142,17 +144,17 @@ class Secrecy:
             found.append("".join(f"/{self._rewrite_key(one, rewrites)}" for one in segments))
         return list(dict.fromkeys(found))
 
-    def shows(self, path: str) -> bool:
+    def is_exempt(self, path: str) -> bool:
         """Whether `not_secret` exempts a path from what is secret by default."""
         patterns = self._not_secret
         spellings = self.spellings(path) if patterns.patterns else ()
         paths = (one for spelling in spellings for one in (spelling, *ancestors(spelling)))
         return any(patterns.matching(one, _ANY_CASE) for one in paths)
 
-    def tells(self, pattern: str, strings: Iterable[str]) -> bool:
+    def reveals_secret(self, pattern: str, strings: Iterable[str]) -> bool:
         """Whether an entry of the rules reveals a secret, judged by its pattern and strings."""
-        path = pattern.removeprefix(ANY_DEPTH).strip(f"{REGEX}$").replace("/*", "/0")
-        is_matched = bool(self.cover(Place.of_any_shape(path)).any_value)
+        path = pattern.removeprefix(ANY_DEPTH).strip(f"{REGEX_PREFIX}$").replace("/*", "/0")
+        is_matched = bool(self.reasons_at(Place.assuming_names(path)).any_value)
         return is_matched or any(self.hides(Place(path), text) for text in ("", *strings))
 
     def may_hide(self, paths: "pl.Series") -> "pl.Series":
@@ -166,7 +168,7 @@ class Secrecy:
         has_a_key = paths.str.contains_any(self._required_keys, ascii_case_insensitive=True)
         return found | has_a_key | paths.str.contains(r"[^\x00-\x7f]")
 
-    def goes_by_names(self, elements: "pl.Series") -> bool:
+    def depends_on_names(self, elements: "pl.Series") -> bool:
         """Whether it can matter that these paths end in element names rather than keys."""
         names = elements.str.extract("([^/]*)$")
         return bool(self.patterns) or names.str.contains(defaults.MAY_BE_SECRET_NAME).any()
@@ -181,7 +183,7 @@ class Secrecy:
         """Whether a pattern would match inside a string, if it were parsed as JSON."""
         stack: list[tuple[Place, object]] = []
         if self.patterns and self.may_match_in_json(string):
-            stack.append((Place.of_any_shape(path), string))
+            stack.append((Place.assuming_names(path), string))
         while stack:
             place, value = stack.pop()
             if not self.could_match_below(place):
@@ -195,7 +197,7 @@ class Secrecy:
                         return True
             for key, child in _children(value):
                 below = Place(f"{place.path}/{key}", place.names)
-                reasons = self.cover(below)
+                reasons = self.reasons_at(below)
                 if reasons.any_value or (reasons.strings and isinstance(child, str)):
                     return True
                 stack += [(below, child)] if isinstance(child, str | list) else []
@@ -204,7 +206,7 @@ class Secrecy:
     @cached_property
     def _required_keys(self) -> list[str] | None:
         """Keys of which a path needs one for a pattern to affect it. None if any path may do."""
-        keys = [keys_of(pattern) for pattern in self._all.patterns]
+        keys = [literal_keys(pattern) for pattern in self._all.patterns]
         if self._regexes.patterns or self._key_rewrites or not all(keys):
             return None
         return list({f"/{key.casefold()}" for some in keys for key in some})
@@ -222,7 +224,7 @@ class Secrecy:
         return (place._replace(path=path) for path in self.spellings(place.path))
 
     def _reasons_for_spelling(self, place: Place) -> SecretReasons:
-        names = () if self.shows(place.path) else tuple(_secret_keys(place))
+        names = () if self.is_exempt(place.path) else tuple(_secret_keys(place))
         if not self.patterns:
             return SecretReasons(names=names)
         reached, found = self._cached_follow(place)
@@ -233,7 +235,7 @@ class Secrecy:
         return SecretReasons(tuple(sorted(found)), tuple(sorted(strings)), names)
 
     def could_match_below(self, place: Place) -> bool:
-        anywhere = self._all.starts_again or self._regexes.patterns
+        anywhere = self._all.any_depth_roots or self._regexes.patterns
         return place.path.count("/") <= _MAX_JSON_DEPTH and bool(
             anywhere or any(self._cached_follow(one)[0] for one in self._spelled_places(place))
         )
@@ -244,7 +246,7 @@ class Secrecy:
             return frozenset(), self.patterns
         if place.path:
             above, found = self._cached_follow(place._replace(path=place.path.rpartition("/")[0]))
-            anew = _skip_stars((branch, _Via.NO_SEGMENT) for branch in self._all.starts_again)
+            anew = _skip_stars((branch, _Via.NO_SEGMENT) for branch in self._all.any_depth_roots)
             reached = _skip_stars(self._step(above | anew, place))
             found = found.union(self._regex_matches(place), *(branch.below for branch, _ in anew))
         else:
@@ -260,7 +262,7 @@ class Secrecy:
         is_index = is_element and segment.isdigit() and not place.names >> depth & 1
         has_any_name = is_index and self._named_arrays.matching(array, place.folded)
         for branch, via in reached:
-            for spelling in {segment, first_use(segment)}:
+            for spelling in {segment, strip_repeats(segment)}:
                 children = branch.children(spelling, in_any_case=True)
                 yield from ((child, _Via.KEY) for child in children)
             if branch.any:
@@ -280,14 +282,14 @@ class Secrecy:
             return
         segments = enumerate(place.path.split("/")[1:])
         keys = "".join(f"/{key}" for depth, key in segments if not place.is_element(depth, key))
-        for path in {place.path, first_use(place.path), keys}:
+        for path in {place.path, strip_repeats(place.path), keys}:
             yield from self._regexes.matching(path, _ANY_CASE)
 
 
 def _rewrite_key(segment: str, rewrites: tuple[tuple[str, str], ...]) -> str:
     key = unescape(segment)
     for expression, to in () if segment.isdigit() else rewrites:
-        key = regexes.replaced_in(key, expression, to)
+        key = regexes.replace_first_in_text(key, expression, to)
     return segment if key == unescape(segment) else escape(key)
 
 
@@ -302,7 +304,7 @@ def _skip_stars(reached: Iterable[_Reached]) -> frozenset[_Reached]:
 
 def _secret_keys(place: Place) -> Iterator[str]:
     """Yields a path's secret keys. An element's name counts only as in `/env/PASSWORD/value`."""
-    segments = first_use(place.path).split("/")[1:]
+    segments = strip_repeats(place.path).split("/")[1:]
     for depth, (segment, below) in enumerate(zip_longest(segments, segments[1:], fillvalue="")):
         is_key = not place.names >> depth & 1
         if defaults.is_secret_name(segment) and (is_key or below.lower() in defaults.VALUE_MEMBERS):
@@ -322,7 +324,7 @@ def _required_words(patterns: Iterable[str]) -> set[str] | None:
         keys = pattern.removesuffix("/*").split("/")[1:]
         ends_in_a_key = keys and keys[-1] != "*" and not keys[-1].isdigit()
         are_words = "~" not in pattern and all(map(_WORD.fullmatch, keys))
-        if pattern.startswith(REGEX) or not (ends_in_a_key and are_words):
+        if pattern.startswith(REGEX_PREFIX) or not (ends_in_a_key and are_words):
             return None
         found.update(map(str.casefold, keys))
     return found

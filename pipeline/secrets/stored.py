@@ -7,25 +7,25 @@ from functools import cache
 import polars as pl
 import pyarrow as pa
 
-from pipeline.report.format import ArrayNames
+from pipeline.report.format import NamedArray
 from pipeline.secrets.defaults import MAY_BE_A_VARIABLE, SECRET_TEXT
 from pipeline.secrets.masking import (
     DERIVED_COLUMNS,
-    VALUES,
-    Known,
+    VALUE_COLUMNS,
+    MaskContext,
     are_among,
-    ask,
-    beside_secret_names,
+    find_secret_flags,
+    find_secret_variables,
+    find_variables,
+    map_distinct,
     mask,
-    named_values,
-    secret_flags,
     select_side,
 )
 from pipeline.secrets.secrecy import MAY_BE_JSON, MaskLevel, Secrecy
-from pipeline.syntax.patterns import PatternSet, Place, first_use
+from pipeline.syntax.patterns import PatternSet, Place, strip_repeats
 from pipeline.syntax.pointers import escape, unescape
 
-_MASKED_COLUMNS = ["path", *VALUES, *DERIVED_COLUMNS, "expected"]
+_MASKED_COLUMNS = ["path", *VALUE_COLUMNS, *DERIVED_COLUMNS, "expected"]
 _COLUMNS = ["doc_id", "target_type", "observed_type", *_MASKED_COLUMNS]
 _OWNER = "owner"
 _MIN_NAME_LENGTH = 4
@@ -33,7 +33,7 @@ _MIN_NAME_LENGTH = 4
 
 
 class StoredSecrecy:
-    def __init__(self, secrecy: Secrecy, arrays: Iterable[ArrayNames], lacks_names: bool) -> None:
+    def __init__(self, secrecy: Secrecy, arrays: Iterable[NamedArray], lacks_names: bool) -> None:
         """`arrays` are the entries that named elements when the tables were written.
 
         `lacks_names` means that a table may have a variable's value without the row of its name.
@@ -59,28 +59,30 @@ class StoredSecrecy:
                 table = table.set_column(index, field, masked[name].to_arrow().cast(field.type))
         return table
 
-    def _infer_context(self, rows: pl.DataFrame) -> Known:
+    def _infer_context(self, rows: pl.DataFrame) -> MaskContext:
         paths = rows["path"].unique()
         hides = self._mask_levels(rows["path"], paths)
         owner = rows[_OWNER]
-        sides = [select_side(rows, name).with_columns(owner) for name in VALUES if name in rows]
+        sides = [
+            select_side(rows, name).with_columns(owner) for name in VALUE_COLUMNS if name in rows
+        ]
         values = self._secret_values(sides, paths) if sides else None
         elements = pl.concat(
             [self._named_by_secrets(rows, paths, values)]
             + [self._named_by_their_values(side.filter(hides > 0)) for side in sides]
         )
-        return Known(_OWNER, hides, values, elements.unique(maintain_order=True))
+        return MaskContext(_OWNER, hides, values, elements.unique(maintain_order=True))
 
     def _mask_levels(self, path: pl.Series, distinct: pl.Series) -> pl.Series:
         candidates = distinct.filter(self._secrecy.may_hide(distinct))
-        levels = [self._secrecy.cover(self._place(one)).hides for one in candidates]
+        levels = [self._secrecy.reasons_at(self._place(one)).hides for one in candidates]
         by_candidate = pl.Series(levels, dtype=pl.Int8)
         return path.replace_strict(candidates, by_candidate, default=MaskLevel.NOTHING)
 
     def _secret_values(self, sides: list[pl.DataFrame], paths: pl.Series) -> pl.DataFrame:
-        named, path = named_values(paths, self._secrecy), pl.col("path")
+        named, path = find_variables(paths, self._secrecy), pl.col("path")
         names = pl.concat(side.filter(path.is_in(named["name"].implode())) for side in sides)
-        found = beside_secret_names(names, named, _OWNER)
+        found = find_secret_variables(names, named, _OWNER)
         found = pl.concat([found, *map(self._secret_arguments, sides)])
         if not self._lacks_names:
             return found
@@ -90,11 +92,11 @@ class StoredSecrecy:
         return pl.concat([found, self._drop_exempt(nameless)])
 
     def _drop_exempt(self, rows: pl.DataFrame) -> pl.DataFrame:
-        return rows.filter(~ask(self._secrecy.shows, rows[["path"]]))
+        return rows.filter(~map_distinct(self._secrecy.is_exempt, rows[["path"]]))
 
     def _secret_arguments(self, side: pl.DataFrame) -> pl.DataFrame:
         path, value = pl.col("path"), pl.col("value")
-        flags = side.filter(value.is_in(secret_flags(side["value"].to_arrow())))
+        flags = side.filter(value.is_in(find_secret_flags(side["value"].to_arrow())))
         index = path.str.extract("/([0-9]{1,18})$").cast(pl.Int64)
         following = flags.select(
             _OWNER, path=pl.format("{}{}", path.str.replace("[^/]*$", ""), index + 1)
@@ -111,7 +113,9 @@ class StoredSecrecy:
         may_be_secret = name.str.contains(SECRET_TEXT) | name.str.contains(MAY_BE_JSON)
         may_be_secret |= self._secrecy.may_hide(named["source"])
         candidates = named.filter(may_be_secret)
-        secret = candidates.filter(ask(self._is_secret_name, candidates["element", "source"]))
+        secret = candidates.filter(
+            map_distinct(self._is_secret_name, candidates["element", "source"])
+        )
         if values is not None:
             by_a_value = named.filter(pl.col("source").is_in(values["path"].implode()))
             secret = pl.concat([secret, by_a_value])
@@ -141,15 +145,15 @@ class StoredSecrecy:
         is_its_value = name.str.to_lowercase() == value.str.to_lowercase()
         found = values.filter(is_its_value, value.str.len_bytes() >= _MIN_NAME_LENGTH)
         arrays = found.select(pl.col("path").str.replace("/[^/]*$", ""))
-        is_in_a_secret = ask(lambda array: self._secrecy.hides(self._place(array)), arrays)
+        is_in_a_secret = map_distinct(lambda array: self._secrecy.hides(self._place(array)), arrays)
         return found.filter(is_in_a_secret).select(_OWNER, element="path")
 
     def _is_secret_name(self, element: str, source: str) -> bool:
-        name = unescape(first_use(element.rpartition("/")[2]))
+        name = unescape(strip_repeats(element.rpartition("/")[2]))
         return self._secrecy.hides(self._place(source), name)
 
     def _sources_of_elements(self, array: str) -> set[str]:
-        patterns = self._arrays.matching(array, Place.of_any_shape(array).folded)
+        patterns = self._arrays.matching(array, Place.assuming_names(array).folded)
         return {source for pattern in patterns for source in self._sources[pattern]}
 
     def _place(self, path: str) -> Place:

@@ -22,8 +22,8 @@ from pipeline.support.errors import RecordError, TransientError, TwindiffError, 
 from pipeline.syntax.json_text import to_json
 
 MAX_BODY_BYTES = 4 << 20
-MOST_AT_ONCE = 64
-MOST_BYTES_HELD = 64 << 20
+MAX_IN_FLIGHT = 64
+MAX_BYTES_HELD = 64 << 20
 """The limit on all request bodies and unread answers in memory, together."""
 _CHUNK_BYTES = 64 << 10
 """An answer is sent in chunks of this size. What fits in one is exempt from the limit above."""
@@ -103,8 +103,8 @@ class _Endpoint:
 
     @contextmanager
     def _count_in_flight(self) -> Iterator[None]:
-        if self._in_flight >= MOST_AT_ONCE:
-            raise _HttpError(503, "busy", f"{MOST_AT_ONCE} requests are in flight already")
+        if self._in_flight >= MAX_IN_FLIGHT:
+            raise _HttpError(503, "busy", f"{MAX_IN_FLIGHT} requests are in flight already")
         self._in_flight += 1
         try:
             yield
@@ -113,8 +113,8 @@ class _Endpoint:
 
     def _reserve_bytes(self, request: Request, size: int) -> None:
         self._bytes_held[request] = size
-        if size > _CHUNK_BYTES and sum(self._bytes_held.values()) > MOST_BYTES_HELD:
-            message = f"the requests in flight hold {MOST_BYTES_HELD >> 20} MiB already"
+        if size > _CHUNK_BYTES and sum(self._bytes_held.values()) > MAX_BYTES_HELD:
+            message = f"the requests in flight hold {MAX_BYTES_HELD >> 20} MiB already"
             raise _HttpError(503, "busy", message)
 
     async def _sell_answer(self, request: Request, seller: Seller) -> Response:

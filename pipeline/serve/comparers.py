@@ -19,9 +19,9 @@ from typing import NamedTuple, Self
 from pipeline.job.diff import diff_request
 from pipeline.read.layout import Layout
 from pipeline.report.format import today
-from pipeline.rules.book import rulebook_of
+from pipeline.rules.book import unpack_rulebook
 from pipeline.support.errors import RecordError, TwindiffError, locate_error
-from pipeline.support.formatting import visible
+from pipeline.support.formatting import escape_controls
 from pipeline.support.workers import Call, HelperProcess
 from pipeline.syntax import patterns, regexes
 from pipeline.syntax.json_text import to_json
@@ -90,7 +90,7 @@ class ComparerPool:
         for warning in rule_warnings:
             if warning not in self._logged_warnings:
                 self._logged_warnings.add(warning)
-                _log.warning("in a request, %s", visible(warning))
+                _log.warning("in a request, %s", escape_controls(warning))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -103,7 +103,7 @@ class ComparerPool:
             reply = await asyncio.wrap_future(future)
         except Exception as error:
             is_out_of_time = process.helper.exit_code == -signal.SIGPROF
-            reply = _Reply(_TOO_COSTLY.bare() if is_out_of_time else error)
+            reply = _Reply(_TOO_COSTLY.without_traceback() if is_out_of_time else error)
         if reply.has_grown or process.helper.exit_code is not None:
             process.helper.stop()
             process = self._start_process()
@@ -120,7 +120,7 @@ def _compare_request(task: tuple[bytes, ComparerSettings]) -> _Reply:
     request, settings = task
     # A service manager signals every process at once, and the server still needs this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    book, initial_memory = rulebook_of(settings.rules), _initial_peak_memory()
+    book, initial_memory = unpack_rulebook(settings.rules), _initial_peak_memory()
     # SIGPROF has no handler, so it ends the process, also in the midst of native code.
     signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)
     try:
@@ -128,7 +128,7 @@ def _compare_request(task: tuple[bytes, ComparerSettings]) -> _Reply:
         text = to_json(answer).encode()
         reply = _Reply(text if len(text) <= MAX_ANSWER_BYTES else _ANSWER_TOO_LARGE, rule_warnings)
     except RecordError as error:
-        reply = _Reply(error.bare())
+        reply = _Reply(error.without_traceback())
     except Exception as error:
         reply = _Reply(TwindiffError(locate_error(error)))
     signal.setitimer(signal.ITIMER_PROF, 0)

@@ -4,9 +4,9 @@ from typing import Any, get_args
 
 from pipeline import __version__
 from pipeline.read.layout import Layout
-from pipeline.report.tables import LEAVES, SIDES, STATUS_NAMES, Column, Type
+from pipeline.report.tables import LEAVES, SIDES, STATUS_NAMES, Column, ColumnType
 from pipeline.rules.options import RecordOptions
-from pipeline.support.errors import Reason
+from pipeline.support.errors import RejectReason
 from pipeline.syntax import pointers
 
 Schema = dict[str, Any]
@@ -31,7 +31,7 @@ EXAMPLE = {
     ],
 }
 
-_SINGLE_RECORD_REASONS = get_args(Reason)[:5]
+_SINGLE_RECORD_REASONS = get_args(RejectReason)[:5]
 """The later reasons, such as `duplicate_id`, arise only in a run of many records."""
 _ERRORS = {
     400: (
@@ -119,7 +119,7 @@ def _object(members: Schema) -> Schema:
 
 
 def _column_schema(column: Column) -> Schema:
-    type_ = {Type.FLAG: "boolean", Type.DOUBLE: "number"}.get(column.type, "string")
+    type_ = {ColumnType.FLAG: "boolean", ColumnType.DOUBLE: "number"}.get(column.type, "string")
     schema = {"type": [type_, "null"] if column.nullable else type_}
     return schema | ({"enum": list(STATUS_NAMES)} if column.name == "status" else {})
 

@@ -22,7 +22,7 @@ from pipeline.serve.payment import Offer, Seller
 from pipeline.serve.schemas import ROUTE, openapi, request_schema
 from pipeline.support.errors import UsageError
 
-MOST_CONNECTIONS = 512
+MAX_CONNECTIONS = 512
 """Well within the 1,024 open files that a process is usually allowed."""
 _SECONDS_FOR_HEADERS, SECONDS_TO_READ = 10, 30
 _MAX_PIPELINED_BYTES = 1 << 20
@@ -97,7 +97,7 @@ class _TimedConnection(H11Protocol):
         transport.set_write_buffer_limits(high=0)
         self._routes, self.app = self.app, self._answer_in_time
         self._set_deadline(_SECONDS_FOR_HEADERS)
-        if len(self.connections) > MOST_CONNECTIONS:
+        if len(self.connections) > MAX_CONNECTIONS:
             self._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -4,7 +4,7 @@ import os
 import traceback
 from typing import Literal
 
-Reason = Literal[
+RejectReason = Literal[
     "invalid_json",
     "invalid_record",
     "invalid_rules",
@@ -16,7 +16,7 @@ Reason = Literal[
 ]
 """Why a record is rejected."""
 
-SEE_INIT = "twindiff init FILE prints a job that fits a file"
+INIT_ADVICE = "twindiff init FILE prints a job that fits a file"
 """The end of a message about flags that do not fit the input, as a run never guesses them."""
 
 
@@ -40,14 +40,18 @@ class RecordError(Exception):
     """One record is bad. It becomes a row of `rejects`, so the message never quotes it."""
 
     def __init__(
-        self, reason: Reason, cause: str, detail: str | None = None, advised: str | None = None
+        self,
+        reason: RejectReason,
+        cause: str,
+        detail: str | None = None,
+        advised: str | None = None,
     ) -> None:
         """Many records may share a `cause`. `detail` is specific to this one, such as a position.
 
         `advised` is the cause plus advice that quotes the record, so only its sender may see it.
         """
         super().__init__(reason, cause, detail, advised)
-        self.reason: Reason = reason
+        self.reason: RejectReason = reason
         self.cause = cause
         self.detail = detail
         self.advised = advised
@@ -56,12 +60,12 @@ class RecordError(Exception):
     def message(self) -> str:
         return f"{self.cause} ({self.detail})" if self.detail else self.cause
 
-    def bare(self) -> "RecordError":
+    def without_traceback(self) -> "RecordError":
         """Returns a copy with no traceback, which would keep the whole record in memory."""
         return RecordError(self.reason, self.cause, self.detail, self.advised)
 
 
-def type_of(error: BaseException) -> str:
+def format_error_type(error: BaseException) -> str:
     """Names an error without its message, which may quote the input. Raise `from` the error."""
     return f"{type(error).__name__} (for its message, see __cause__ or set TWINDIFF_DEBUG=1)"
 

@@ -20,7 +20,7 @@ _JOINER_OR_WIDE_SPACE = re.compile(r"(?<=[^\0-\x7f])[\u200c\u200d](?=.)|(?<=.)\u
 _WITHOUT_BLANKS = dict.fromkeys(map(ord, " \u200c\u200d\u3000"))
 
 
-def visible(text: str) -> str:
+def escape_controls(text: str) -> str:
     r"""Escapes control characters for a terminal, as `\n` and `\x1b`."""
     return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
@@ -49,19 +49,19 @@ def yaml_scalar(value: object) -> str:
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
+def format_count(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def some_of(names: Iterable[str], limit: int = 20) -> str:
+def format_list(names: Iterable[str], limit: int = 20) -> str:
     first = list(islice(names, limit + 1))
     return ", ".join(first[:limit]) + (" and more" if len(first) > limit else "")
 
 
-def percent(part: float, whole: float) -> str:
+def format_percent(part: float, whole: float) -> str:
     """Formats a share with enough digits to distinguish it from 0% and from 100%.
 
-    >>> [percent(*pair) for pair in ((2, 20_000), (19_998, 20_000), (27, 38), (0, 0))]
+    >>> [format_percent(*pair) for pair in ((2, 20_000), (19_998, 20_000), (27, 38), (0, 0))]
     ['0.01%', '99.99%', '71.1%', '0%']
     """
     share = 100 * part / whole if whole else 0
@@ -70,10 +70,10 @@ def percent(part: float, whole: float) -> str:
     return f"{share:.{decimals}f}".rstrip("0").rstrip(".") + "%"
 
 
-def rounded(delta: float | None, allowed: float | None) -> tuple[float | None, float | None]:
+def round_delta(delta: float | None, allowed: float | None) -> tuple[float | None, float | None]:
     """Rounds both to four digits, or more if they would look equal. Integer digits are kept.
 
-    >>> rounded(12345.6, 0.08261), rounded(0.20001, 0.2)
+    >>> round_delta(12345.6, 0.08261), round_delta(0.20001, 0.2)
     ((12346.0, 0.08261), (0.20001, 0.2))
     """
     for digits in range(4, 18):
@@ -89,10 +89,10 @@ def _round_to_digits(number: float | None, digits: int) -> float | None:
     return round(number, 0) if abs(number) >= 10**digits else float(f"{number:.{digits}g}")
 
 
-def figure(number: float) -> str:
+def format_number(number: float) -> str:
     """Formats a number, with an exponent only if it has too many zeros to count.
 
-    >>> figure(12100.0), figure(0.00002), figure(3e40)
+    >>> format_number(12100.0), format_number(0.00002), format_number(3e40)
     ('12,100', '0.00002', '3e+40')
     """
     if number and not 1e-9 <= abs(number) < 1e15:
@@ -100,14 +100,14 @@ def figure(number: float) -> str:
     return f"{Decimal(repr(number)).normalize():,f}"
 
 
-def spelled(text: str, max_length: int = _MAX_LENGTH, *, strictly: bool = False) -> str:
+def format_text(text: str, max_length: int = _MAX_LENGTH, *, strictly: bool = False) -> str:
     r"""Shortens a text in the middle, and escapes every invisible character.
 
     Joiners and the wide space are part of Persian and Japanese, so they stay unless `strictly`.
 
-    >>> spelled("a\xa0b"), spelled("rack-0000000017", 9)
+    >>> format_text("a\xa0b"), format_text("rack-0000000017", 9)
     ('a\\xa0b', 'rack-0…017')
-    >>> spelled("東京\u3000駅") == "東京\u3000駅"
+    >>> format_text("東京\u3000駅") == "東京\u3000駅"
     True
     """
     if len(text) > max_length:
@@ -126,10 +126,10 @@ def look_alike(one: str, other: str) -> bool:
     return one != other and one.translate(_WITHOUT_BLANKS) == other.translate(_WITHOUT_BLANKS)
 
 
-def excerpts(target: str | None, observed: str | None) -> tuple[str | None, str | None]:
+def shorten_values(target: str | None, observed: str | None) -> tuple[str | None, str | None]:
     """Shortens two values. Long ones start a little before their first difference.
 
-    >>> excerpts("x" * 200 + "a", "x" * 200 + "b")[1]
+    >>> shorten_values("x" * 200 + "a", "x" * 200 + "b")[1]
     '…xxxxxxxxxxxxxxxxxxxxxxxxb'
     """
     if len(target or "") <= _MAX_LENGTH and len(observed or "") <= _MAX_LENGTH:
@@ -148,28 +148,28 @@ def excerpts(target: str | None, observed: str | None) -> tuple[str | None, str 
 
 def contrast_values(target: str | None, observed: str | None) -> tuple[str | None, str | None]:
     """Shortens and escapes two values so that their difference shows."""
-    target, observed = excerpts(target, observed)
+    target, observed = shorten_values(target, observed)
     is_subtle = look_alike(target or "", observed or "")
-    escape = partial(spelled, max_length=2 * _MAX_LENGTH, strictly=is_subtle)
+    escape = partial(format_text, max_length=2 * _MAX_LENGTH, strictly=is_subtle)
     return target and escape(target), observed and escape(observed)
 
 
-def typed(type_: str | None, text: str | None) -> str:
+def format_side(type_: str | None, text: str | None) -> str:
     """Formats one side's value. A string is quoted, so that `"8883"` is not taken for `8883`."""
     if type_ is None or text is None:
         return f"an {type_}" if type_ else "absent"
     return f'"{text}"' if type_ == "string" else text
 
 
-def typed_sides(
+def format_sides(
     target: tuple[str | None, str | None],
     observed: tuple[str | None, str | None],
     expected: str | None,
 ) -> tuple[str, str]:
     """Returns the texts for what is wanted and what was observed. A side is its type and text."""
     if expected:
-        return expected, typed(*observed)
+        return expected, format_side(*observed)
     if target == observed == ("array", None):
         return "one order", "another order"
     # A row with no type on either side is for a path that most peers have, and this device lacks.
-    return typed(*target) if target[0] or observed[0] else "present", typed(*observed)
+    return format_side(*target) if target[0] or observed[0] else "present", format_side(*observed)

@@ -54,7 +54,7 @@ def scratch_db(scratch: Location) -> Iterator["DuckDBPyConnection"]:
             raise TransientError(f"working in {scratch} failed: {error}") from None
 
 
-def load(db: "DuckDBPyConnection", name: str, tables: Iterable["pa.Table"]) -> None:
+def load_tables(db: "DuckDBPyConnection", name: str, tables: Iterable["pa.Table"]) -> None:
     """Copies tables of one schema into a new table, one at a time. There must be at least one."""
     for number, table in enumerate(tables):
         relation = db.from_arrow(table.__arrow_c_stream__())

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pipeline.support.errors import TransientError, UsageError
 
-REQUESTS_AT_ONCE = 16
+MAX_PARALLEL_REQUESTS = 16
 """How many small requests to object storage may be under way together."""
 
 _NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -49,7 +49,7 @@ def redact(text: str) -> str:
 
 
 @contextmanager
-def s3_errors() -> Iterator[None]:
+def translate_s3_errors() -> Iterator[None]:
     """Turns botocore's errors into ours. s3fs converts only a server's refusals, to `OSError`."""
     try:
         yield
@@ -81,7 +81,7 @@ class Location:
         if not text:
             raise UsageError("a path is empty; is a variable unset?")
         if not _URL.match(text):
-            return cls(os.path.abspath(os.path.expanduser(text)), printable(text))
+            return cls(os.path.abspath(os.path.expanduser(text)), escape_file_name(text))
         if text.startswith("s3") and _USER_INFO.search(text):
             raise UsageError("give S3 credentials in the environment or a profile, not in the URL")
         return cls(_connect(text)[1], redact(text), text)
@@ -91,9 +91,9 @@ class Location:
 
     def __truediv__(self, name: str) -> "Location":
         path, shown = self.path.rstrip("/"), self.shown.rstrip("/")
-        return replace(self, path=f"{path}/{name}", shown=f"{shown}/{printable(name)}")
+        return replace(self, path=f"{path}/{name}", shown=f"{shown}/{escape_file_name(name)}")
 
-    def beside(self, path: str) -> str:
+    def resolve_relative(self, path: str) -> str:
         """Resolves a path that is written in this file: a relative one starts at its folder."""
         if _URL.match(path) or path.startswith(("/", "~")):
             return path
@@ -103,7 +103,7 @@ class Location:
     def private(self) -> "Location":
         return replace(self, is_private=True)
 
-    def suffixed(self, suffix: str) -> "Location":
+    def add_suffix(self, suffix: str) -> "Location":
         return replace(self, path=self.path + suffix, shown=self.shown + suffix)
 
     @property
@@ -188,7 +188,7 @@ class Location:
 
     def remove_folder(self) -> None:
         """Removes this folder, even if another process is removing it too, or adding to it."""
-        remove(self / name for name in self.files_below())
+        remove_files(self / name for name in self.files_below())
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self.path)
@@ -205,7 +205,7 @@ class Location:
         stream: BinaryIO = self.fs.open(self.path, "rb", block_size=_BLOCK_BYTES, cache_type=cache)
         return stream
 
-    def ready_to_write(self) -> "Location":
+    def prepare_to_write(self) -> "Location":
         """Makes the folder of an output file that a user has named, and follows a symbolic link."""
         if not self.is_local:
             return self
@@ -254,25 +254,25 @@ class Location:
             os.unlink(self.path)
 
 
-def scratch_folder_of(owner: object, within: Location | None = None) -> Location:
+def make_scratch_folder(owner: object, within: Location | None = None) -> Location:
     """Makes a private local folder, which is removed when `owner` is garbage collected."""
     path = tempfile.mkdtemp(prefix="twindiff-", dir=within.path if within else None)
     weakref.finalize(owner, shutil.rmtree, path, ignore_errors=True)
     return Location.of(path)
 
 
-def remove(files: Iterable[Location]) -> None:
+def remove_files(files: Iterable[Location]) -> None:
     """Removes files, of which another process may have removed some already."""
 
     def remove_one(file: Location) -> None:
         with suppress(FileNotFoundError):
             (os.unlink if file.is_local else file.fs.rm_file)(file.path)
 
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(MAX_PARALLEL_REQUESTS) as pool:
         list(pool.map(remove_one, files))
 
 
-def printable(name: str) -> str:
+def escape_file_name(name: str) -> str:
     """Escapes the bytes of a file's name that are not UTF-8, as the report's text must be."""
     return os.fsencode(name).decode(errors="backslashreplace")
 

@@ -249,12 +249,12 @@ def start_workers(
     if scheduler is not None:
         return _ClusterWorkers(scheduler, progress)
     worthwhile = max(input_bytes // _MIN_INPUT_BYTES_PER_WORKER, 1)
-    max_count = room_for_workers()
+    max_count = max_worker_count()
     count = wanted or (max_count if may_grow else min(max_count, worthwhile))
     return LocalWorkers(count, min(count, worthwhile), progress)
 
 
-def room_for_workers(root: Path = Path("/")) -> int:
+def max_worker_count(root: Path = Path("/")) -> int:
     """Returns how many workers the cores and the memory allow. `root` has `proc` and `sys`.
 
     loky's `cpu_count` reads only the topmost cgroup, so it misses the quota of a systemd service

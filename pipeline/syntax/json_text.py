@@ -13,18 +13,18 @@ from pipeline.syntax.values import MAX_DEPTH
 
 _VALIDATOR = msgspec.json.Decoder(Raw)
 _OUTPUT_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
-WHOLE = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
+LOSSLESS_DECODER = json.JSONDecoder(parse_int=Raw, parse_float=Raw, parse_constant=Raw)
 """Decodes all levels, accepts NaN and Infinity, and leaves each number as it was written."""
 _FAST_DECODER = msgspec.json.Decoder(float_hook=Raw)
 _MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
 
 
-def parsed(text: bytes) -> Any:
+def parse_lossless(text: bytes) -> Any:
     """Parses valid JSON. A number becomes a `Raw`, or an `int` if that keeps its spelling.
 
     msgspec saves an eighth of a run that reshapes every document, but knows no `-0` or NaN.
 
-    >>> [bytes(encode(parsed(text))) for text in (b"[1.50, 7]", b"[-0, NaN]")]
+    >>> [bytes(encode(parse_lossless(text))) for text in (b"[1.50, 7]", b"[-0, NaN]")]
     [b'[1.50,7]', b'[-0,NaN]']
     """
     try:
@@ -32,10 +32,10 @@ def parsed(text: bytes) -> Any:
             return _FAST_DECODER.decode(text)
     except msgspec.DecodeError:
         pass
-    return WHOLE.decode(text.decode())
+    return LOSSLESS_DECODER.decode(text.decode())
 
 
-def validated(text: bytes, what: str) -> Raw:
+def validate_json(text: bytes, what: str) -> Raw:
     """Raises unless the text is JSON. msgspec decides, or Python's parser for NaN and Infinity."""
     try:
         decoded = text.decode()
@@ -44,9 +44,9 @@ def validated(text: bytes, what: str) -> Raw:
         except msgspec.DecodeError:
             if "NaN" not in decoded and "Infinity" not in decoded:
                 raise
-        return encode(WHOLE.decode(decoded))
+        return encode(LOSSLESS_DECODER.decode(decoded))
     except RecursionError:
-        raise too_deep(what) from None
+        raise too_deep_error(what) from None
     except UnicodeDecodeError as error:
         cause, detail = "is not UTF-8", f"byte {error.start}"
     except UnicodeEncodeError:
@@ -67,7 +67,7 @@ def to_json(value: object) -> str:
     return escape_controls_in_json(_OUTPUT_ENCODER.encode(value).decode())
 
 
-def too_deep(what: str) -> RecordError:
+def too_deep_error(what: str) -> RecordError:
     return RecordError("too_large", f"{what} is nested deeper than {MAX_DEPTH}")
 
 

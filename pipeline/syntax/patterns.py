@@ -25,8 +25,8 @@ Patterns = tuple[str, ...]
 
 ANY_DEPTH = "**"
 ANY_PARENT = f"{ANY_DEPTH}/*"
-REGEX = "^"
-LONGEST_PATTERN = 400
+REGEX_PREFIX = "^"
+MAX_PATTERN_LENGTH = 400
 _MAX_SPELLINGS = 256
 """The limit on a path's spellings, which multiply where named arrays are nested."""
 _REPEAT_NUMBER = re.compile(r"(?<=[^/])~#[0-9]+(?=/|$)")
@@ -58,7 +58,7 @@ class Place(NamedTuple):
         return Place(path, self.names | bit, self.folded | bit * is_folded, tuple(others))
 
     @classmethod
-    def of_any_shape(cls, path: str) -> "Place":
+    def assuming_names(cls, path: str) -> "Place":
         """Treats every segment that could be a folded name as one, so that no secret is missed."""
         segments = enumerate(path.split("/")[1:])
         names = sum(1 << depth for depth, segment in segments if depth and not segment.isdigit())
@@ -70,34 +70,34 @@ class Place(NamedTuple):
         )
 
 
-def first_use(path: str) -> str:
+def strip_repeats(path: str) -> str:
     """Removes the `~#2` that marks a repeated name, giving the path in its first element.
 
-    >>> first_use("/users/root~#2/keys/~#2")
+    >>> strip_repeats("/users/root~#2/keys/~#2")
     '/users/root/keys/~#2'
     """
     return _REPEAT_NUMBER.sub("", path) if "~#" in path else path
 
 
-class Branch:
+class TrieBranch:
     """A node of a trie of patterns, one level for each segment."""
 
     def __init__(self) -> None:
-        self.literal: dict[str, Branch] = {}
-        self.any: Branch | None = None
+        self.literal: dict[str, TrieBranch] = {}
+        self.any: TrieBranch | None = None
         self.here: Patterns = ()  # The patterns that end at this node.
         self.below: Patterns = ()  # The patterns that end in `/*` after this node.
 
-    def add_child(self, segment: str) -> "Branch":
+    def add_child(self, segment: str) -> "TrieBranch":
         if segment == "*":
-            self.any = self.any or Branch()
+            self.any = self.any or TrieBranch()
             return self.any
         key = segment.replace("~2", "*")
         if key not in self.literal:
-            self.literal[key] = Branch()
+            self.literal[key] = TrieBranch()
         return self.literal[key]
 
-    def children(self, segment: str, *, in_any_case: bool) -> Sequence["Branch"]:
+    def children(self, segment: str, *, in_any_case: bool) -> Sequence["TrieBranch"]:
         if in_any_case:
             return self.by_folded_key.get(canonical_string(segment, fold_case=True), ())
         return (self.literal[segment],) if segment in self.literal else ()
@@ -115,7 +115,7 @@ class Branch:
         return tuple(pattern for child in children for pattern in child.here + child.deeper)
 
     @cached_property
-    def keys_on_the_way(self) -> list["Branch"]:
+    def keys_on_the_way(self) -> list["TrieBranch"]:
         """The children that are no index, and below which a pattern spells out another key."""
         children = self.literal.items()
         return [child for key, child in children if child._has_a_key_below and not key.isdigit()]
@@ -125,7 +125,7 @@ class Branch:
         return bool(self.literal or (self.any and self.any._has_a_key_below))
 
     @cached_property
-    def by_folded_key(self) -> dict[str, list["Branch"]]:
+    def by_folded_key(self) -> dict[str, list["TrieBranch"]]:
         children = defaultdict(list)
         for key, child in self.literal.items():
             children[canonical_string(key, fold_case=True)].append(child)
@@ -141,10 +141,10 @@ class PatternSet:
 
     def __init__(self, patterns: Iterable[str], *, subtrees: bool = True) -> None:
         self.patterns = frozenset(patterns)
-        self.top, self._anywhere = Branch(), Branch()
+        self.top, self._anywhere = TrieBranch(), TrieBranch()
         self._regexes = []
         for pattern in sorted(self.patterns):
-            if pattern.startswith(REGEX):
+            if pattern.startswith(REGEX_PREFIX):
                 self._regexes.append((pattern, regexes.matcher(regexes.anchor_start(pattern))))
                 continue
             is_prefix = subtrees and pattern.endswith("/*")
@@ -156,8 +156,8 @@ class PatternSet:
             else:
                 branch.here += (pattern,)
         any_depth = [pattern for pattern in self.patterns if pattern.startswith(ANY_DEPTH)]
-        self._keys_anywhere = list({key for pattern in any_depth for key in keys_of(pattern)})
-        self.starts_again = [self._anywhere] if any_depth else []
+        self._keys_anywhere = list({key for pattern in any_depth for key in literal_keys(pattern)})
+        self.any_depth_roots = [self._anywhere] if any_depth else []
 
     def matching(self, path: str, folded: int = 0) -> Patterns:
         """Returns the matches. If `folded` (see `Place`) is set, regexes ignore all case."""
@@ -170,7 +170,7 @@ class PatternSet:
                 for pattern, matches in self._regexes
                 if matches(path) or (folded and self._caseless[pattern](path))
             )
-        return tuple(dict.fromkeys(found)) if self.starts_again else found
+        return tuple(dict.fromkeys(found)) if self.any_depth_roots else found
 
     def matching_at(self, place: Place) -> Patterns:
         found = (self.matching(path, place.folded) for path in (place.path, *place.also))
@@ -193,7 +193,7 @@ class PatternSet:
         [True, False]
         """
         walks = (self._walk(path, place.folded) for path in (place.path, *place.also))
-        return bool(self._regexes or self.starts_again) or any(
+        return bool(self._regexes or self.any_depth_roots) or any(
             found or any(branch.deeper for branch in branches) for found, branches in walks
         )
 
@@ -202,7 +202,7 @@ class PatternSet:
         if self._regexes:
             return None
         walks = (self._walk(path, place.folded)[1] for path in (place.path, *place.also))
-        return [one.by_folded_key for one in chain(self.starts_again, *walks) if one.literal]
+        return [one.by_folded_key for one in chain(self.any_depth_roots, *walks) if one.literal]
 
     def may_cover(self, paths: "pa.Array") -> "pa.Array":
         """Returns false for each path whose keys alone show that no pattern covers it.
@@ -215,9 +215,9 @@ class PatternSet:
 
         if self._regexes or any(root.any or root.below for root in (self.top, self._anywhere)):
             return pa.repeat(True, len(paths))
-        keys = pc.split_pattern(paths, "/", max_splits=None if self.starts_again else 2)
+        keys = pc.split_pattern(paths, "/", max_splits=None if self.any_depth_roots else 2)
         found = pc.is_in(pc.list_element(keys, 1), pa.array(self.top.literal, paths.type))
-        if self.starts_again:
+        if self.any_depth_roots:
             is_wanted = pc.is_in(keys.flatten(), pa.array(self._keys_anywhere, paths.type))
             rows = keys.value_parent_indices().filter(is_wanted)
             found = pc.or_(found, pc.is_in(pa.arange(0, len(paths)), rows))
@@ -231,13 +231,13 @@ class PatternSet:
             for pattern, _ in self._regexes
         }
 
-    def _walk(self, path: str, folded: int) -> tuple[Patterns, list[Branch]]:
+    def _walk(self, path: str, folded: int) -> tuple[Patterns, list[TrieBranch]]:
         """Returns the patterns whose final `/*` covers a path, and the branches that it reaches."""
         found: Patterns = ()
         branches = [self.top]
         for segment in path.split("/")[1:]:
-            deeper: list[Branch] = []
-            for branch in branches + self.starts_again:
+            deeper: list[TrieBranch] = []
+            for branch in branches + self.any_depth_roots:
                 found += branch.below
                 if folded & 1:
                     deeper += branch.children(segment, in_any_case=True)
@@ -245,20 +245,20 @@ class PatternSet:
                     deeper.append(branch.literal[segment])
                 if branch.any:
                     deeper.append(branch.any)
-            if not deeper and not self.starts_again:
+            if not deeper and not self.any_depth_roots:
                 return found, deeper
             branches, folded = deeper, folded >> 1
         return found, branches
 
 
-def keys_of(pattern: str) -> list[str]:
+def literal_keys(pattern: str) -> list[str]:
     return [segment.replace("~2", "*") for segment in pattern.split("/")[1:] if segment != "*"]
 
 
 @lru_cache(maxsize=1 << 14)
 def specificity(pattern: str) -> tuple[int, bool]:
     """Ranks a pattern. The greater wins: more literal segments, then not ending in `/*`."""
-    if pattern.startswith(REGEX):
+    if pattern.startswith(REGEX_PREFIX):
         return 0, True
     segments = pattern.split("/")[1:]
     return len(segments) - segments.count("*"), segments[-1] != "*"
@@ -271,18 +271,18 @@ def parent_and_key(pattern: str) -> tuple[str, str] | None:
     [('/disks/*', 'serial'), ('**/*', 'id'), None, None]
     """
     parent, _, key = pattern.rpartition("/")
-    if pattern.startswith(REGEX) or key == "*":
+    if pattern.startswith(REGEX_PREFIX) or key == "*":
         return None
     return ANY_PARENT if parent == ANY_DEPTH else parent, key.replace("~2", "*")
 
 
-def likely_mends(pattern: str, ends: Sequence[str]) -> list[str]:
+def guess_corrections(pattern: str, ends: Sequence[str]) -> list[str]:
     """Returns what a pattern that matches nothing may have been meant to be.
 
-    >>> [likely_mends(pattern, ends=[""]) for pattern in ("/pump.rpm", "/**/etag")]
+    >>> [guess_corrections(pattern, ends=[""]) for pattern in ("/pump.rpm", "/**/etag")]
     [['/pump/rpm'], ['**/etag']]
     """
-    if pattern.startswith(REGEX):
+    if pattern.startswith(REGEX_PREFIX):
         return []
     stripped = pattern.strip().removesuffix("*").removesuffix("/")
     stems = [stripped]

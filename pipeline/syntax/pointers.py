@@ -25,7 +25,7 @@ def parse(text: str) -> Pointer:
     return tuple(map(unescape, text.split("/")[1:]))
 
 
-def show(pointer: Pointer) -> str:
+def to_text(pointer: Pointer) -> str:
     return "".join(f"/{escape(key)}" for key in pointer)
 
 
@@ -35,7 +35,7 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
-def reading_order(path: str) -> list[tuple[int, str]]:
+def natural_sort_key(path: str) -> list[tuple[int, str]]:
     """A key for sorting paths, with /9 before /10."""
     return [(len(key) - len(key.lstrip("0123456789")), key) for key in path.split("/")]
 

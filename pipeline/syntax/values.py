@@ -100,10 +100,10 @@ def seconds_since_1970(text: str) -> Decimal | None:
     return EXACT.add((moment - _EPOCH) // timedelta(seconds=1), Decimal(second or 0))
 
 
-def with_dates(path: str, run_date: date) -> str:
+def fill_in_dates(path: str, run_date: date) -> str:
     """Fills in the run date, or a day before or after it.
 
-    >>> with_dates("{date}/{date-7d}.jsonl", date(2026, 3, 1))
+    >>> fill_in_dates("{date}/{date-7d}.jsonl", date(2026, 3, 1))
     '2026-03-01/2026-02-22.jsonl'
     """
     try:

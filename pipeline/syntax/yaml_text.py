@@ -19,13 +19,13 @@ from typing import Any, Literal, cast
 from pipeline.syntax.values import MAX_DEPTH, MAX_RECORD_BYTES
 
 VERSIONS = ("1.1", "1.2")
-SETTINGS = "settings"
+SETTINGS_DIALECT = "settings"
 """The dialect of rules and job files: YAML 1.2, in which a number may also be written `1_000`."""
 
-Event = dict[str, Any]
+YamlEvent = dict[str, Any]
 
 
-class Number:
+class YamlNumber:
     """A number in two spellings: as it was `written` in YAML, and as `json`."""
 
     def __init__(self, json: str, written: str) -> None:
@@ -41,11 +41,11 @@ class YamlError(ValueError):
     def __init__(
         self,
         problem: str,
-        place: str | None = None,
+        position: str | None = None,
         kind: Literal["syntax", "size", "version"] = "syntax",
     ) -> None:
-        super().__init__(f"{problem} ({place})" if place else problem)
-        self.problem, self.place, self.kind = problem, place, kind
+        super().__init__(f"{problem} ({position})" if position else problem)
+        self.problem, self.position, self.kind = problem, position, kind
 
 
 TOO_DEEP = f"is nested deeper than {MAX_DEPTH}"
@@ -82,7 +82,7 @@ _NUMBERS = {
     "1.2": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|0x[0-9a-fA-F]+|0o[0-7]+",
     "1.1": r"[-+]?((\.[0-9][0-9_]*|[0-9][0-9_]*\.[0-9_]*|[1-9][0-9_]*)([eE][-+]?[0-9]+)?"
     r"|0[0-7_]*|0x_*[0-9a-fA-F][0-9a-fA-F_]*|0b_*[01][01_]*)",
-    SETTINGS: r"[-+]?((\._*[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
+    SETTINGS_DIALECT: r"[-+]?((\._*[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
     r"|0x_*[0-9a-fA-F][0-9a-fA-F_]*|0o_*[0-7][0-7_]*|0b_*[01][01_]*)",
 }
 _IS_NUMBER = {key: re.compile(f"{one}|{_INF_OR_NAN}").fullmatch for key, one in _NUMBERS.items()}
@@ -104,10 +104,14 @@ def _resolve_scalar(text: str, version: str) -> object:
     is_octal = version == "1.1" and re.fullmatch(r"[-+]?0[0-7]+", digits)
     if not is_octal and (parts := _DECIMAL.fullmatch(digits)):
         sign, whole, fraction, exponent = parts.groups("")
-        return Number(f"{sign.strip('+')}{whole or 0}{fraction and '.'}{fraction}{exponent}", text)
+        return YamlNumber(
+            f"{sign.strip('+')}{whole or 0}{fraction and '.'}{fraction}{exponent}", text
+        )
     if len(digits) > _MAX_NON_DECIMAL_LENGTH:
         return text
-    return Number(_NOT_FINITE.get(digits.lower()) or str(int(digits, 8 if is_octal else 0)), text)
+    return YamlNumber(
+        _NOT_FINITE.get(digits.lower()) or str(int(digits, 8 if is_octal else 0)), text
+    )
 
 
 class YamlText:
@@ -115,7 +119,9 @@ class YamlText:
 
     def __init__(self, text: str, version: str | None) -> None:
         """The text's own `%YAML` beats `version`. With neither, it is 1.2."""
-        if (declared := _DIRECTIVE.search(text)) and (declared[1] == "1.1" or version != SETTINGS):
+        if (declared := _DIRECTIVE.search(text)) and (
+            declared[1] == "1.1" or version != SETTINGS_DIALECT
+        ):
             version = "1.1" if declared[1] == "1.1" else "1.2"
         self._version, self._is_version_assumed = version or "1.2", version is None
         self._anchors: dict[str, tuple[object, int]] = {}
@@ -124,7 +130,7 @@ class YamlText:
         """If no version was given, the line of each value that YAML 1.1 reads differently."""
         self.unknown_tags: dict[str, int] = {}
         """Each unknown tag and its first line. Such a tag joins its value: see `_attach_tag`."""
-        self._events: Iterator[Event] = (
+        self._events: Iterator[YamlEvent] = (
             event for event in self._parse() if event["type"] != "comment"
         )
 
@@ -133,22 +139,22 @@ class YamlText:
         documents = (self._node(root, depth=0) for root in self._roots())
         return [document for document in documents if document not in (None, "")]
 
-    def _parse(self) -> Iterator[Event]:
+    def _parse(self) -> Iterator[YamlEvent]:
         # The parser loads in a tenth of a second, which a run with no YAML need not pay.
         from pyrs_yaml import YamlParseError, parse_stream
 
         try:
-            return cast(Iterator[Event], parse_stream(self._text))
+            return cast(Iterator[YamlEvent], parse_stream(self._text))
         except YamlParseError as error:
-            raise parser_fault(error) from None
+            raise to_yaml_error(error) from None
 
-    def _roots(self) -> Iterator[Event]:
+    def _roots(self) -> Iterator[YamlEvent]:
         while (event := next(self._events, None)) is not None:
             if event["type"] == "document_start":
                 self._anchors.clear()
                 yield next(self._events)
 
-    def _node(self, event: Event, depth: int, *, is_key: bool = False) -> object:
+    def _node(self, event: YamlEvent, depth: int, *, is_key: bool = False) -> object:
         kind, anchor, size_before = event["type"], event["anchor"], self._size
         if depth > 2 * MAX_DEPTH:
             raise YamlError(TOO_DEEP, kind="size")
@@ -201,10 +207,10 @@ class YamlText:
                 own[name] = value
         return merged | own if merged else own
 
-    def _key(self, event: Event, value: object) -> str:
+    def _key(self, event: YamlEvent, value: object) -> str:
         """Returns a key as it was written. The parser gives `~` for an empty one too."""
         if event["type"] == "alias" or event["tag"] in self.unknown_tags:
-            text = value.written if isinstance(value, Number) else value
+            text = value.written if isinstance(value, YamlNumber) else value
             return text if isinstance(text, str) else json.dumps(text)
         if event["value"] == "~" and event["style"] == "plain":
             line = self._lines[min(event["line"], len(self._lines) - 1)]
@@ -215,11 +221,11 @@ class YamlText:
     def _lines(self) -> list[str]:
         return [*re.split(r"\r\n?|\n", self._text), ""]
 
-    def _until(self, end: str) -> Iterator[Event]:
+    def _until(self, end: str) -> Iterator[YamlEvent]:
         while (event := next(self._events))["type"] != end:
             yield event
 
-    def _scalar(self, event: Event, tag: str | None, *, is_key: bool) -> object:
+    def _scalar(self, event: YamlEvent, tag: str | None, *, is_key: bool) -> object:
         text: str = event["value"]
         if tag == "null":
             return None
@@ -235,7 +241,7 @@ class YamlText:
                 self.ambiguous_lines.append(event["line"] + 1)
         return value
 
-    def _tag(self, event: Event) -> str:
+    def _tag(self, event: YamlEvent) -> str:
         if known := _KNOWN_TAG.fullmatch(tag := event["tag"]):
             return known[1]
         if tag != "!":
@@ -256,11 +262,11 @@ def _attach_tag(value: object, tag: str) -> object:
     return f"{tag} {value}" if value else tag
 
 
-def _line(event: Event) -> str:
+def _line(event: YamlEvent) -> str:
     return f"line {event['line'] + 1}"
 
 
-def parser_fault(error: Exception) -> YamlError:
+def to_yaml_error(error: Exception) -> YamlError:
     """Rewords the parser's error for people. It has no attributes, only its message."""
     if not (parts := _PARSER_MESSAGE.match(str(error))):
         return YamlError("it cannot be parsed")

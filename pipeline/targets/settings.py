@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pipeline.read.files.walk import Template
 from pipeline.support.errors import UsageError
 
-FEWEST_PEERS = 5
+MIN_PEERS = 5
 """In a smaller group 80% is every device, so a device can deviate only from an earlier date."""
 MIN_VOTERS = 2
 DEFAULT_AGREEMENT = "80%"
@@ -26,10 +26,10 @@ class PeerSettings(NamedTuple):
     agreement: Fraction
 
 
-def agreement_of(given: str | float | None) -> Fraction:
+def parse_agreement(given: str | float | None) -> Fraction:
     """Parses `--agreement`. It must be over half, so 90 and 0.9 can both only mean 90%.
 
-    >>> agreement_of("90%") == agreement_of(90) == agreement_of("0.9")
+    >>> parse_agreement("90%") == parse_agreement(90) == parse_agreement("0.9")
     True
     """
     text = DEFAULT_AGREEMENT if given is None else str(given).strip()

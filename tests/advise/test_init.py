@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from pipeline.advise.init.sample import MOST_RECORDS
+from pipeline.advise.init.sample import MAX_RECORDS
 from tests.read.test_inventory import parquet
 from tests.read.test_kubernetes import MANIFESTS, cluster
 from tests.support import SAMPLES, lines, query, write, write_lines
@@ -313,7 +313,7 @@ def test_nor_does_one_that_has_drifted_within_a_model(drafted):
 
 
 def test_a_large_export_that_is_sorted_is_sampled_all_over(drafted):
-    records = sorted(meters(3 * MOST_RECORDS), key=lambda one: one["type"])
+    records = sorted(meters(3 * MAX_RECORDS), key=lambda one: one["type"])
     file = write_lines("a.jsonl", [one | {"pad": "x" * 300} for one in records])
     assert drafted(file, runs=False)["peers_by"] == "type"
     assert "from a sample of" in Path("job.yaml").read_text()

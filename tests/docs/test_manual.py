@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 import pipeline
 from pipeline.cli import app
-from pipeline.query.views import meanings
+from pipeline.query.views import describe_views
 from pipeline.rules.options import ArrayNaming, Expectation, Rules, Tolerance
 from pipeline.rules.spellings import CompareAs, Default, Rewrite
 from pipeline.rules.waivers import Waiver
@@ -95,7 +95,7 @@ def test_every_command_flag_and_view_is_in_the_manual(cli):
         flags = [one.opts[0] for one in command.params if one.opts[0].startswith("--")]
         assert [word for word in (name, *flags) if word not in section] == []
         assert f"twindiff {name} " in cli(name, "--help").out.partition("Example")[2]
-    assert [view for view in meanings() if view not in text_of("report.md")] == []
+    assert [view for view in describe_views() if view not in text_of("report.md")] == []
 
 
 @pytest.mark.parametrize("page", PAGES)

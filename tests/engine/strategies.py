@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from pipeline.rules.meanings import KINDS
+from pipeline.rules.meanings import VALUE_KINDS
 from tests.reference.rules import matches
 from tests.reference.values import SPECIAL, Number
 
@@ -273,7 +273,8 @@ POLICY = OPTIONS | {
         waivers | idle_waivers.map({"fields": ["/*"], "reason": "idle"}.__or__), max_size=3
     ),
     "compare_as": st.lists(
-        st.fixed_dictionaries({"field": patterns, "as": st.sampled_from(list(KINDS))}), max_size=4
+        st.fixed_dictionaries({"field": patterns, "as": st.sampled_from(list(VALUE_KINDS))}),
+        max_size=4,
     ),
     "rewrites": st.lists(rewrites(REWRITES) | key_rewrites, max_size=3),
     "defaults": st.lists(st.fixed_dictionaries({"field": patterns, "value": listed}), max_size=2),

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.read.files.formats.json import as_lines
+from pipeline.read.files.formats.json import to_json_lines
 from pipeline.read.records.raw import parse_record
 from pipeline.support.errors import RecordError
 from tests import reference
@@ -220,7 +220,7 @@ def test_cutting_text_finds_the_leaves_that_a_parser_does(documents, seed):
 def test_cutting_an_array_finds_the_records_that_a_parser_does(documents, seed, block_size):
     text = write(documents, random.Random(seed)).replace("\r", "\n").encode()
     blocks = (text[start : start + block_size] for start in range(0, len(text), block_size))
-    found = b"".join(as_lines(blocks)).split(b"\n")
+    found = b"".join(to_json_lines(blocks)).split(b"\n")
     assert [reference.parse(line) for line in found if line.strip()] == documents
 
 

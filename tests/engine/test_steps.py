@@ -9,10 +9,10 @@ import pytest
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.compare import compare
 from pipeline.engine.reshape.batch import reshape
-from pipeline.read.pairing.batch import Origin, Part, to_batch
+from pipeline.read.pairing.batch import FileRecords, SourceFile, to_batch
 from pipeline.read.records.reader import Record
 from pipeline.rules.book import Rulebook, load_rules
-from pipeline.rules.effects import EntryOf, Outcome
+from pipeline.rules.effects import OptionEntry, Outcome
 from tests.support import nested_strings, pair
 
 OPENS_ALL = {"json_strings": ["/*"]}
@@ -20,7 +20,7 @@ OPENS_ALL = {"json_strings": ["/*"]}
 
 def batch_of(*pairs):
     records = [Record(None, target.encode(), observed.encode()) for target, observed in pairs]
-    return to_batch([Part(Origin("f", "f"), range(len(records)), records)])
+    return to_batch([FileRecords(SourceFile("f", "f"), range(len(records)), records)])
 
 
 def effects_of(batch, rules):
@@ -31,14 +31,14 @@ def effects_of(batch, rules):
 @pytest.mark.parametrize("number", ["1.50", "1E+2", "-0", "-0.0", "1e999", "NaN", "9" * 30])
 def test_numbers_stay_as_written(number):
     side = f'{{"n": {number}, "p": "[{number}]"}}'
-    reshaped = reshape(batch_of((side, side)), BatchRules.of_options(OPENS_ALL, pairs=1))
+    reshaped = reshape(batch_of((side, side)), BatchRules.from_options(OPENS_ALL, pairs=1))
     assert reshaped.observed.to_pylist() == [f'{{"n":{number},"p":[{number}]}}'.encode()]
 
 
 def test_a_deep_record_leaves_the_text_of_the_others_as_it_is():
     deep, plain = json.dumps({"p": nested_strings(60)}), '{"p":  1}'
     batch = batch_of((plain, plain), (deep, deep))
-    reshaped = reshape(batch, BatchRules.of_options(OPENS_ALL, pairs=2))
+    reshaped = reshape(batch, BatchRules.from_options(OPENS_ALL, pairs=2))
     assert reshaped.observed.to_pylist() == [plain.encode(), b'{"p":%b%b}' % (b"[" * 60, b"]" * 60)]
 
 
@@ -46,7 +46,7 @@ def test_a_shared_target_is_reshaped_once():
     batch = batch_of(*[("{}", '{"p": [1]}')] * 3).drop_columns("target")
     shared = pa.DictionaryArray.from_arrays([0] * 3, pa.array([b'{"p": "[1]"}'], pa.large_binary()))
     effects = effects_of(batch.append_column("target", shared), OPENS_ALL)
-    assert effects[EntryOf("json_strings", "/*"), Outcome.APPLIED] == 1
+    assert effects[OptionEntry("json_strings", "/*"), Outcome.APPLIED] == 1
 
 
 def test_the_effects_count_every_pair_of_a_template():

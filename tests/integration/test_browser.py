@@ -14,7 +14,7 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 import pipeline
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from tests.support import ROOT, fleet, pair, run_the_demo, unpacked, write, write_lines
 
 PHONE = {"width": 375, "height": 700}
@@ -88,8 +88,8 @@ def in_sql(report, where):
     """The heading that a filter has to give, and its rows."""
     with pipeline.open_report(report) as db:
         rows = db.sql(f"SELECT doc_id, path FROM open_drift WHERE {where} ORDER BY ALL").fetchall()
-    devices = counted(len({doc_id for doc_id, _ in rows}), "device")
-    return f"{counted(len(rows), 'open deviation')} on {devices}", rows
+    devices = format_count(len({doc_id for doc_id, _ in rows}), "device")
+    return f"{format_count(len(rows), 'open deviation')} on {devices}", rows
 
 
 def find(page, words, heading):

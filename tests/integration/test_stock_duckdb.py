@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.query.views import meanings
+from pipeline.query.views import describe_views
 from tests.bench.inputs import released
 from tests.query.test_growing_reports import grow
 from tests.support import ROOT, TWINDIFF, fleet, write, write_lines
@@ -44,7 +44,7 @@ def test_every_view_over_dates_of_two_releases(cli, run, old_python, day):
     shutil.copytree(ROOT / "tests/reports/format-1", "report")
     grow(run(fleet(2, observed=2), day=day))
     write("views.sql", cli("views", "report").out)
-    assert_same_counts(old_python, [*meanings(), "notes"])
+    assert_same_counts(old_python, [*describe_views(), "notes"])
 
 
 def test_the_views_of_peers_that_agree_and_then_do_not(cli, run, old_python):
@@ -53,16 +53,16 @@ def test_the_views_of_peers_that_agree_and_then_do_not(cli, run, old_python):
         devices = ({"doc_id": f"d{n}", "v": v, "w": n == 4} for n, v in enumerate(values))
         run(observed=write_lines("f.jsonl", devices), peers=True, day=day)
     write("views.sql", cli("views", "report").out)
-    assert_same_counts(old_python, meanings())
+    assert_same_counts(old_python, describe_views())
 
 
 @pytest.mark.parametrize("name", ["format-1", "def4c54"])
 def test_the_views_of_a_released_report_see_later_dates(cli, run, old_python, name):
     shutil.copytree(ROOT / "tests/reports" / name, "report")
     write("views.sql", cli("views", "report").out)
-    assert_same_counts(old_python, meanings())
+    assert_same_counts(old_python, describe_views())
     run(fleet(2, observed=2), day=9)
-    assert_same_counts(old_python, meanings())
+    assert_same_counts(old_python, describe_views())
 
     earlier_release = [*released("def4c54"), "run", "fleet.jsonl", "--out", "report"]
     subprocess.run([*earlier_release, "--run-date", "2026-03-08"], check=True, capture_output=True)
@@ -71,7 +71,7 @@ def test_the_views_of_a_released_report_see_later_dates(cli, run, old_python, na
     )
     assert "run `twindiff refresh`" in behind.stderr
     assert cli("prune", "report", "--keep-days", 0).code == 0
-    assert_same_counts(old_python, meanings())
+    assert_same_counts(old_python, describe_views())
     assert cli("show", "report", "d0", "--json").json["deviations"][0]["since"] == "2026-03-08"
 
 
@@ -90,5 +90,5 @@ def test_a_released_report_on_a_read_only_disk(old_python, name):
     views = twindiff("views", "report")
     assert "report cannot be written" in views.stderr
     write("views.sql", views.stdout)
-    assert_same_counts(old_python, meanings())
+    assert_same_counts(old_python, describe_views())
     assert not Path("report/_history").exists()

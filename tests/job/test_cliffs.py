@@ -20,7 +20,7 @@ from pipeline.read.files import streams
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.pairing import shards
 from pipeline.report import writer
-from pipeline.support.workers import room_for_workers
+from pipeline.support.workers import max_worker_count
 from tests.bench.bad_days import parquet_pairs, small_then_large, wide_struct
 from tests.support import fleet, in_small_partitions, pair, write, write_lines
 
@@ -105,14 +105,14 @@ def test_a_batch_whose_rows_outgrow_it_is_compared_in_parts(run, watch, monkeypa
     joined = watch(compare, "join", lambda _, result: len(result))
     report = run(**golden(40, observed), rules={"max_fields": 10_000})
     assert report.rows("documents", "count(*)", "missing_in_observed = 5000") == [(40,)]
-    assert max(*sizes, *joined) <= 50_000 < frames.MOST_ROWS
+    assert max(*sizes, *joined) <= 50_000 < frames.MAX_BATCH_ROWS
 
 
 def test_a_shuffle_of_many_shards_takes_several_passes_and_few_pieces(run, watch, monkeypatch):
-    monkeypatch.setattr(intake, "SMALLEST_TASK", 1)
-    monkeypatch.setattr(intake, "LARGEST_TASK", 1000)
+    monkeypatch.setattr(intake, "MIN_TASK_BYTES", 1)
+    monkeypatch.setattr(intake, "MAX_TASK_BYTES", 1000)
     monkeypatch.setattr(shards, "TARGET_BYTES", 1000)
-    monkeypatch.setattr(shards, "MOST_WAYS", 4)
+    monkeypatch.setattr(shards, "MAX_FAN_OUT", 4)
     pieces = watch(shards, "Piece", lambda file, *_, result: Path(file.path).name)
     order = [number * 37 % 800 for number in range(800)]
     report = run(
@@ -160,13 +160,13 @@ def test_the_default_count_keeps_to_a_containers_limits(monkeypatch, groups, fil
     write("proc/self/cgroup", groups)
     for name, text in files.items():
         write(f"sys/fs/cgroup/{name}", f"{text}\n")
-    assert room_for_workers(Path()) == room_for
+    assert max_worker_count(Path()) == room_for
 
 
 def test_paths_that_never_repeat_are_added_up_on_disk(run, monkeypatch):
     records = [pair(n, {f"k{n}": 1, "v": 1}, {"v": 1}) for n in range(300)]
     in_memory = run(records).rows("paths")
-    monkeypatch.setattr(writer, "BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(writer, "MAX_BYTES_IN_MEMORY", 100)
     assert run(records).rows("paths") == in_memory
 
 

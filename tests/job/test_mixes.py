@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from tests.secrets.test_secrets import everything_in
 from tests.support import write, write_lines
 
@@ -252,7 +252,7 @@ def test_any_mix_of_options(cli, seed):
     )
     assert chosen == whole
     assert (run["waived"], metrics["untargeted"]) == (summary["waived"], summary["untargeted"])
-    has_rejects = f">{counted(summary['rejects'], 'record')}</a> could not be compared" in page
+    has_rejects = f">{format_count(summary['rejects'], 'record')}</a> could not be compared" in page
     assert has_rejects == (summary["rejects"] > 0)
 
     ask("show", "out/report", "d1", "--json", codes=(0, 2))

@@ -9,7 +9,7 @@ import duckdb
 import pytest
 
 import pipeline
-from pipeline.query.connection import query
+from pipeline.query.connection import run_query
 from pipeline.support.storage import Location
 from tests.support import fleet
 
@@ -214,11 +214,11 @@ def test_queries_beside_reruns_each_see_one_run(run):
     seen = set()
     while reruns.is_alive():
         try:
-            with query(Location.of("report"), f"{counts} FROM runs", print) as (_, rows):
+            with run_query(Location.of("report"), f"{counts} FROM runs", print) as (_, rows):
                 seen.update(rows)
         except pipeline.TransientError:
             continue
-    with query(Location.of("report"), f"{counts} FROM runs", print) as (_, rows):
+    with run_query(Location.of("report"), f"{counts} FROM runs", print) as (_, rows):
         seen.update(rows)
     assert (11, 11, 11) in seen
     assert [row for row in seen if len(set(row)) > 1] == []

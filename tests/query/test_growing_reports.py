@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from pipeline.query.views import meanings
+from pipeline.query.views import describe_views
 from tests.support import ROOT, fleet
 
 OLD = date(2026, 3, 7)
@@ -38,7 +38,7 @@ def grown(cli, request, run):
 
 
 def every_view(db):
-    views = [*meanings(), "notes"]
+    views = [*describe_views(), "notes"]
     return {view: db.sql(f"FROM {view} ORDER BY ALL").to_arrow_table() for view in views}
 
 
@@ -57,7 +57,7 @@ def test_every_view_in_our_commands_and_in_a_stock_duckdb(cli, grown):
 
 @pytest.mark.sample(1)
 def test_every_command(cli, run, grown):
-    for view in [*meanings(), "notes"]:
+    for view in [*describe_views(), "notes"]:
         assert cli("query", "report", f"FROM {view}").code == 0
     for day in (OLD, grown):
         assert cli("html", "report", "--out", "page.html", "--run-date", day).code == 0

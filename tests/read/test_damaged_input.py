@@ -11,7 +11,7 @@ import pipeline
 from pipeline.read.files.formats import FORMATS
 from pipeline.read.files.units import InputFile, Slice
 from pipeline.read.layout import Envelope
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.addresses import WantedFields
 from pipeline.support.errors import RecordError, TwindiffError
 from pipeline.support.storage import Location
 from tests.support import FAULTS, fleet, lines, pair, write
@@ -66,7 +66,7 @@ def damage(text, rng):
 def entries_of(format_name, content, envelope=None):
     location, format_ = Location.of(write("f", content)), FORMATS[format_name]
     file = InputFile(location, "f", 1, None, "f", format_, False, None, (), envelope=envelope)
-    chunks = format_.read(Slice(file), Wanted((), None))
+    chunks = format_.read(Slice(file), WantedFields((), None))
     return [entry for chunk in chunks for _, entry in chunk.entries]
 
 

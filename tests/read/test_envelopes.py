@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.read.files.formats.json import NO_RECORDS_LINE, as_lines
+from pipeline.read.files.formats.json import NO_RECORDS_LINE, to_json_lines
 from pipeline.read.layout import Envelope
 from tests.support import fleet, lines, pair, query, write, write_lines
 
@@ -66,9 +66,9 @@ VALUES = st.recursive(
 def test_blocks_may_end_anywhere(before, records, after, size):
     text = json.dumps({"a": before, "d": {"b": after, "r": records}, "z": after}, indent=1).encode()
     blocks = (text[start : start + size] for start in range(0, 2 * len(text), size))
-    found = b"".join(as_lines(blocks, Envelope(("d", "r"))))
+    found = b"".join(to_json_lines(blocks, Envelope(("d", "r"))))
     assert [json.loads(line) for line in found.split(b"\n") if line.strip()] == records
-    assert b"".join(as_lines(iter([text]), Envelope(("d", "x")))) == NO_RECORDS_LINE
+    assert b"".join(to_json_lines(iter([text]), Envelope(("d", "x")))) == NO_RECORDS_LINE
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.yaml"])

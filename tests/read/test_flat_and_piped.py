@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import UsageError
-from pipeline.read.files.finding import OwnFiles, Reading, find_files
+from pipeline.read.files.finding import FileOptions, OwnFiles, find_files
 from pipeline.read.files.formats.csv import CsvTable
 from pipeline.syntax.values import MAX_RECORD_BYTES
 from tests.read.test_inventory import parquet
@@ -81,7 +81,7 @@ def test_a_cell_in_quotes_is_read_as_it_was_written(rows, separator):
     rows = [["id", "a", "b"], *([f"d{n}", *cells] for n, cells in enumerate(rows))]
     with open("a.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL).writerows(rows)
-    (file,) = find_files(["a.csv"], Reading(), OwnFiles("", frozenset())).files
+    (file,) = find_files(["a.csv"], FileOptions(), OwnFiles("", frozenset())).files
     assert [cells for _, cells in CsvTable(file, ["id"]).rows()] == rows
 
 

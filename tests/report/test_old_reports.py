@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.query.views import meanings
+from pipeline.query.views import describe_views
 from tests.secrets.test_secrets import everything_in
 from tests.support import (
     ROOT,
@@ -39,7 +39,7 @@ def test_it_opens_untouched_and_can_be_continued(cli, run, name, last_day, rows)
     files = sorted(Path("report").rglob("*"))
     for more in (0, 1):
         with pipeline.open_report("report") as db:
-            found = {view: len(db.execute(f"FROM {view}").fetchall()) for view in meanings()}
+            found = {view: len(db.execute(f"FROM {view}").fetchall()) for view in describe_views()}
         assert found["runs"] == rows[0] + more
         assert (found["deviations"], found["rejects"]) == rows[1:]
         page = cli("html", "report", "--out", "page.html")

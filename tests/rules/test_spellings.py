@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pipeline.rules.meanings import KINDS
+from pipeline.rules.meanings import VALUE_KINDS
 from tests.secrets.test_secrets import everything_in
 from tests.support import pair, query, write, write_lines
 
@@ -73,7 +73,7 @@ def ports(name, **members):
     ],
 )
 def test_each_kind_has_one_fixed_spelling(kind, name, spellings, unread):
-    read = KINDS[kind].read
+    read = VALUE_KINDS[kind].read
     assert [read(one) for one in (name, *spellings)] == [name] * (1 + len(spellings))
     assert [read(one) for one in unread] == [None] * len(unread)
 
@@ -365,4 +365,4 @@ def test_explain_and_the_schema_know_them(cli):
         "read as text (any string), by compare_as[0] **/name",
         'default "x" for a side that lacks it, by defaults[0] /ports/Gi1/*',
     ]
-    assert cli("schema").json["$defs"]["CompareAs"]["properties"]["as"]["enum"] == list(KINDS)
+    assert cli("schema").json["$defs"]["CompareAs"]["properties"]["as"]["enum"] == list(VALUE_KINDS)

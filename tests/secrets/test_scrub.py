@@ -13,7 +13,7 @@ import pytest
 
 import pipeline
 from pipeline.job.upkeep import scrub
-from pipeline.query.views import meanings
+from pipeline.query.views import describe_views
 from pipeline.report.format import today
 from pipeline.support.storage import Location
 from tests.secrets.test_secrets import assert_no_secret_in, everything_in
@@ -40,7 +40,7 @@ def answers():
         columns = "COLUMNS(lambda name: name <> 'run_id')"
         return {
             view: db.sql(f"SELECT {columns} FROM {view} ORDER BY ALL").fetchall()
-            for view in meanings()
+            for view in describe_views()
         }
 
 

@@ -15,10 +15,10 @@ import jsonschema
 import psutil
 import pytest
 
-from pipeline.serve.app import MAX_BODY_BYTES, MOST_AT_ONCE, MOST_BYTES_HELD
+from pipeline.serve.app import MAX_BODY_BYTES, MAX_BYTES_HELD, MAX_IN_FLIGHT
 from pipeline.serve.comparers import MAX_ANSWER_BYTES
 from pipeline.serve.schemas import EXAMPLE, ROUTE
-from pipeline.serve.server import MOST_CONNECTIONS
+from pipeline.serve.server import MAX_CONNECTIONS
 from tests.docs.test_manual import blocks
 from tests.engine.test_cases import CASES, POLICIES
 from tests.serve.support import endpoint, with_long_rows
@@ -188,7 +188,7 @@ def test_an_answer_has_a_limit(server):
 def test_answers_that_are_not_read_leave_room_for_small_requests_only(server):
     large = json.dumps(with_long_rows(2600)).encode()
     with ExitStack() as stack:
-        for _ in range(MOST_BYTES_HELD // MAX_ANSWER_BYTES):
+        for _ in range(MAX_BYTES_HELD // MAX_ANSWER_BYTES):
             unread = stack.enter_context(server.begin(len(large), start=large))
             assert unread.recv(12) == b"HTTP/1.1 200"
         assert reason_of(server.post(large)) == (503, "busy")
@@ -204,7 +204,7 @@ def test_a_connection_too_many_is_closed(server):
     with ExitStack() as stack:
         *_, last = (
             stack.enter_context(socket.create_connection(address, 5))
-            for _ in range(MOST_CONNECTIONS + 1)
+            for _ in range(MAX_CONNECTIONS + 1)
         )
         assert last.recv(1) == b""
     wait_until(lambda: len(psutil.Process(server.process.pid).net_connections()) < 9)
@@ -240,7 +240,7 @@ def test_413_reaches_a_client_that_sends_all_before_it_reads(server):
 def test_a_full_server_says_so_and_is_healthy(server):
     with ExitStack() as stack:
         asking = {"Expect": "100-continue"}
-        held = [stack.enter_context(server.begin(len(BODY), asking)) for _ in range(MOST_AT_ONCE)]
+        held = [stack.enter_context(server.begin(len(BODY), asking)) for _ in range(MAX_IN_FLIGHT)]
         # The server asks for a body once the request has its place.
         assert {one.recv(100) for one in held} == {b"HTTP/1.1 100 Continue\r\n\r\n"}
         assert server.client.get("/health").status_code == 200

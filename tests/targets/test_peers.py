@@ -186,7 +186,7 @@ def test_a_secret_label_makes_groups_and_is_not_shown(night, for_all):
 def test_shards_and_shares_change_nothing(night, monkeypatch):
     records = [one for model in "ABCDEFG" for one in having("aaaaaaab-a", model=model)]
     whole = night(records, out="whole")
-    monkeypatch.setattr(majority, "SHARE_BYTES", 1000)
+    monkeypatch.setattr(majority, "PARTITION_BYTES", 1000)
     files = [write_lines(f"parts/{n}.jsonl", records[n::3]) for n in range(3)]
     parts = night([], out="parts-out", workers=2, observed=files)
     assert parts.tables() == whole.tables()

@@ -20,14 +20,14 @@ from pipeline.advise.init.fields import (
 from pipeline.advise.init.sample import Sample, take_sample
 from pipeline.advise.init.targets import JobText, TargetMatcher, choose_grouping, flatten
 from pipeline.read.layout import PresetName
-from pipeline.read.records.flat import Tree, tree_of
+from pipeline.read.records.flat import NameTree, nest_names
 from pipeline.read.records.presets import PRESETS
-from pipeline.rules.options import RECORD_FIELDS
+from pipeline.rules.options import MAX_RECORD_FIELDS
 from pipeline.support.errors import RecordError
-from pipeline.support.formatting import counted, some_of
-from pipeline.support.storage import Location, redact, s3_errors
-from pipeline.syntax.pointers import Pointer, show
-from pipeline.targets.settings import FEWEST_PEERS
+from pipeline.support.formatting import format_count, format_list
+from pipeline.support.storage import Location, redact, translate_s3_errors
+from pipeline.syntax.pointers import Pointer, to_text
+from pipeline.targets.settings import MIN_PEERS
 
 _REPORT_FOLDER = "report"
 _DATE = re.compile("[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -45,7 +45,7 @@ _TAG_MEMBERS = ("tags", "attributes", "thingTypeName")
 
 
 def draft_job(export: str, targets: str | None = None) -> str:
-    with tempfile.TemporaryDirectory(prefix="twindiff-") as scratch, s3_errors():
+    with tempfile.TemporaryDirectory(prefix="twindiff-") as scratch, translate_s3_errors():
         locations = Location.of(_REPORT_FOLDER), Location.of(scratch)
         sample = take_sample(export, *locations)
         if _is_one_file_per_night(sample):
@@ -70,7 +70,7 @@ class _JobDrafter:
 
     def draft(self) -> JobText:
         export, text = self._export, self._text
-        count = counted(len(export.records), "record")
+        count = format_count(len(export.records), "record")
         text.offer(
             f"Drafted by twindiff init from {'' if export.is_complete else 'a sample of '}{count}."
             " Paths are relative to this file, so save it in the folder where you ran init. Then:"
@@ -102,7 +102,9 @@ class _JobDrafter:
             members = "members of an object here, and their keys are their ids"
             are = members if samples[0].keys else "in a list here"
             root = ' "" is the whole file.' if samples[0].records_at == () else ""
-            text.choose(f"{whose} are {are}.{root}", records_at=show(samples[0].records_at or ()))
+            text.choose(
+                f"{whose} are {are}.{root}", records_at=to_text(samples[0].records_at or ())
+            )
         if len({sample.records_at for sample in samples}) > 1:
             text.undecided(
                 "how to read the targets. They are wrapped in another way, and a job has one"
@@ -157,7 +159,7 @@ class _JobDrafter:
         labels = [at for at in find_labels(self._fields) if at not in self._id.parts[:1]]
         if has_pairs:
             why = "Where a record has its target, and what was observed."
-            text.choose(why, target_at=show(sides[0]), observed_at=show(sides[1]))
+            text.choose(why, target_at=to_text(sides[0]), observed_at=to_text(sides[1]))
             # Within a side, a field is a setting unless its name says otherwise.
             self._choose_labels(
                 at
@@ -180,7 +182,7 @@ class _JobDrafter:
         names = list(dict.fromkeys(name for record in self._export.records for name in record))
         for separator in _SEPARATORS:
             with suppress(RecordError):
-                tree = tree_of(names, separator)
+                tree = nest_names(names, separator)
                 tops = {top: branch for top, branch in tree.items() if isinstance(branch, dict)}
                 if all(find_sides(Fields([tops]))) or (wanted & tops.keys()) - set(names):
                     self._fields = Fields([_nest_record(tree, one) for one in self._export.records])
@@ -210,18 +212,19 @@ class _JobDrafter:
             why = "The id."
         if found.repeats:
             why = (
-                f"The id, though {counted(found.repeats, 'record')} would repeat one. Such devices"
-                " are rejected, unless latest_by points at a time that orders their records."
+                f"The id, though {format_count(found.repeats, 'record')} would repeat one. Such"
+                " devices are rejected, unless latest_by points at a time that orders their"
+                " records."
             )
-        text.choose(why, id_at=list(map(show, found.parts)))
+        text.choose(why, id_at=list(map(to_text, found.parts)))
         if found.latest_by:
             self._choose_latest_by(found.latest_by)
         elif not export.is_complete and (time := find_times(self._fields)[:1]):
             why = "from a sample whether a device has several records. If so, take its newest:"
-            text.undecided(why, latest_by=show(time[0]))
+            text.undecided(why, latest_by=to_text(time[0]))
 
     def _choose_latest_by(self, time: Pointer) -> None:
-        self._text.choose("An id has several records. The newest counts.", latest_by=show(time))
+        self._text.choose("An id has several records. The newest counts.", latest_by=to_text(time))
 
     def _define_label(self, at: Pointer) -> str:
         """Returns the name of a field's label, and adds the label to the job if it is new."""
@@ -241,12 +244,12 @@ class _JobDrafter:
             if is_wanted and len(self._labels) < _MAX_LABELS:
                 self._define_label(at)
             elif at not in self._labels.values():
-                others.append(show(at))
+                others.append(to_text(at))
         why = "Labels say which devices a problem is on, and choose some with --where."
         if self._labels:
             if others:
-                why += f" Add any of these that is no setting: {some_of(others, _MAX_LABELS)}."
-            self._text.choose(why, labels={k: show(at) for k, at in self._labels.items()})
+                why += f" Add any of these that is no setting: {format_list(others, _MAX_LABELS)}."
+            self._text.choose(why, labels={k: to_text(at) for k, at in self._labels.items()})
         elif others:
             hint = "No field is named like a site or a model. If this one is such a thing, name it:"
             self._text.offer(f"{why} {hint}", labels={"NAME": others[0]})
@@ -259,8 +262,8 @@ class _JobDrafter:
         # One member is taken for the document only if no setting lies outside that member.
         wrappers = [at for at in fields.objects if at in (observed, ("state",))]
         if len(rest) == 1 and (only := rest.pop()) in wrappers:
-            text.choose("The part of a record that is compared.", observed_at=show(only))
-            documents, prefix = [one or {} for one in fields.columns[only]], show(only)
+            text.choose("The part of a record that is compared.", observed_at=to_text(only))
+            documents, prefix = [one or {} for one in fields.columns[only]], to_text(only)
         else:
             documents, prefix = [_drop_fields(one, metadata) for one in fields.records], ""
         ids = zip(*map(fields.texts, self._id.parts), strict=True)
@@ -269,13 +272,15 @@ class _JobDrafter:
         candidates = {
             name: [dict(file.labels).get(name) for file in sources] for name, _ in sources[0].labels
         }
-        candidates |= {show(at): fields.texts(at) for at in labels[:_MAX_GROUPINGS]}
+        candidates |= {to_text(at): fields.texts(at) for at in labels[:_MAX_GROUPINGS]}
         groupings = {
             name: (name.removeprefix(prefix), [values[row] for row in rows])
             for name, values in candidates.items()
         }
         found = choose_grouping([documents[row] for row in rows], groupings)
-        by = next((self._define_label(at) for at in labels if show(at) == found.field), found.field)
+        by = next(
+            (self._define_label(at) for at in labels if to_text(at) == found.field), found.field
+        )
         self._choose_labels(labels)
         why = "It has no targets, so each device is compared with what most"
         if by:
@@ -286,8 +291,8 @@ class _JobDrafter:
                 f" {found.as_one_group.deviating:,} would stand out.",
                 peers_by=by,
             )
-        elif len(rows) < FEWEST_PEERS:
-            few = f" Fewer than {FEWEST_PEERS} devices are judged from their second night on."
+        elif len(rows) < MIN_PEERS:
+            few = f" Fewer than {MIN_PEERS} devices are judged from their second night on."
             text.choose(f"{why} others have.{few}", peers=True)
         elif found.score.targeted:
             text.choose(f"{why} others have. No field splits them into better groups.", peers=True)
@@ -302,7 +307,7 @@ class _JobDrafter:
         samples = [self._export, *filter(None, [self._targets])]
         errors = [error for sample in samples for error in sample.errors]
         for cause, count in Counter(error.cause for error in errors).most_common(1):
-            self._text.offer(f"{counted(count, 'record')} could not be read: {cause}.")
+            self._text.offer(f"{format_count(count, 'record')} could not be read: {cause}.")
         if any(sample.tally.ambiguous_values for sample in samples):
             self._text.undecided(
                 "the version of YAML, on which values such as yes and no depend. If the files are"
@@ -310,15 +315,17 @@ class _JobDrafter:
                 yaml="1.1",
             )
         some = self._fields.records[:: 1 + len(self._fields.records) // _MAX_SIZE_CHECKS]
-        if not self._export.preset and any(len(list(flatten(one))) > RECORD_FIELDS for one in some):
+        if not self._export.preset and any(
+            len(list(flatten(one))) > MAX_RECORD_FIELDS for one in some
+        ):
             self._text.offer(
-                f"Some records have over {RECORD_FIELDS:,} values, and may be rejected. To compare"
-                " them, raise max_fields in a rules file:",
+                f"Some records have over {MAX_RECORD_FIELDS:,} values, and may be rejected. To"
+                " compare them, raise max_fields in a rules file:",
                 rules="rules.yaml",
             )
 
 
-def _nest_record(tree: Tree, record: dict[str, Any]) -> dict[str, Any]:
+def _nest_record(tree: NameTree, record: dict[str, Any]) -> dict[str, Any]:
     members = {
         key: record.get(branch) if isinstance(branch, str) else _nest_record(branch, record) or None
         for key, branch in tree.items()

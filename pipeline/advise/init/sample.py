@@ -15,22 +15,28 @@ from pydantic_core import from_json
 
 from pipeline.advise.init.fields import Fields, NumberText, find_sides, is_number, rank_as_id
 from pipeline.read.files.finding import (
+    FileOptions,
     OwnFiles,
-    Reading,
     find_files,
-    input_file,
     may_need_format,
-    template_in,
+    parse_template,
+    to_input_file,
 )
 from pipeline.read.files.formats import FORMATS
-from pipeline.read.files.formats.csv import SEPARATORS, cells_in
-from pipeline.read.files.openers import saved
-from pipeline.read.files.units import InputFile, Slice, evenly, read_blocks, reading
+from pipeline.read.files.formats.csv import SEPARATORS, split_cells
+from pipeline.read.files.openers import copy_standard_input
+from pipeline.read.files.units import (
+    InputFile,
+    Slice,
+    even_starts,
+    read_blocks,
+    read_errors_as_transient,
+)
 from pipeline.read.files.walk import walk
-from pipeline.read.intake import chunks_in
+from pipeline.read.intake import read_chunks
 from pipeline.read.layout import Envelope, Layout, PresetName
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.addresses import WantedFields
 from pipeline.read.records.presets import PRESETS
 from pipeline.report.format import today
 from pipeline.secrets.defaults import is_secret_text
@@ -40,7 +46,7 @@ from pipeline.syntax.json_text import encode
 from pipeline.syntax.pointers import Pointer
 from pipeline.syntax.yaml_text import YamlError, YamlText
 
-MOST_RECORDS, _MAX_BYTES, _MAX_FILES = 10_000, 8 << 20, 1000
+MAX_RECORDS, _MAX_BYTES, _MAX_FILES = 10_000, 8 << 20, 1000
 _MAX_SLICES = 16
 _FILES_TO_SNIFF, _BLOCKS_TO_SNIFF, _VALUES_TO_SNIFF, _LINES_TO_SNIFF = 8, 4, 200, 200
 _MAX_ENVELOPE_DEPTH, _MAX_MEMBERS = 5, 50
@@ -94,7 +100,7 @@ class Sample:
 
 def take_sample(given: str, report: Location, scratch: Location) -> Sample:
     sample = _list_files(given, OwnFiles(report.real_path(), frozenset()), scratch)
-    files = [sample.files[n] for n in evenly(len(sample.files), _MAX_FILES)]
+    files = [sample.files[n] for n in even_starts(len(sample.files), _MAX_FILES)]
     ids = _detect_layout(sample, [file for file in files if file.format.is_text and file.size])
     preset = PRESETS[sample.preset] if sample.preset else None
     envelope = None if sample.records_at is None else Envelope(sample.records_at)
@@ -107,7 +113,7 @@ def take_sample(given: str, report: Location, scratch: Location) -> Sample:
     seen: set[object] = set()
     sample.is_complete = len(files) == len(sample.files)
     for slice_ in slices:
-        _read_slice(sample, slice_, Wanted((), None, ids=ids), len(slices), seen)
+        _read_slice(sample, slice_, WantedFields((), None, ids=ids), len(slices), seen)
     if not sample.records:
         why = "".join(f": {error.message}" for error in sample.errors[:1])
         raise UsageError(f"found no record in {Location.of(given)}{why}")
@@ -116,19 +122,23 @@ def take_sample(given: str, report: Location, scratch: Location) -> Sample:
 
 def _list_files(given: str, own: OwnFiles, scratch: Location) -> Sample:
     """Finds the files as a run would, under the `--format` that their content asks for."""
-    inputs = [template_in(given, today()) or given]
+    inputs = [parse_template(given, today()) or given]
     try:
-        files, name = find_files(inputs, Reading(), own).files, None
+        files, name = find_files(inputs, FileOptions(), own).files, None
     except UsageError:
-        found = (one for one in walk(given, own.hold) if not one.is_hidden and may_need_format(one))
-        named = (input_file(one._replace(is_named=True), Reading()) for one in found)
+        found = (
+            one for one in walk(given, own.includes) if not one.is_hidden and may_need_format(one)
+        )
+        named = (to_input_file(one._replace(is_named=True), FileOptions()) for one in found)
         if not (first := next((file for file in named if file and file.size), None)):
             raise
         name = _detect_format(first) if first.is_format_assumed else first.format.name
-        files = find_files(inputs, Reading(FORMATS[name]), own).files
+        files = find_files(inputs, FileOptions(FORMATS[name]), own).files
         # A folder that needs `--format` may also hold files that are not data, like `hosts.ini`.
         files = [one for one in files if splitext(one.name)[1] != ".ini"] or files
-    files = [saved(file, scratch / "stdin") if file.is_piped else file for file in files]
+    files = [
+        copy_standard_input(file, scratch / "stdin") if file.is_piped else file for file in files
+    ]
     if assumed := next((file for file in files if file.is_format_assumed and file.size), None):
         name = _detect_format(assumed)
         files = [
@@ -179,18 +189,18 @@ def _choose_slices(files: Sequence[InputFile]) -> Iterator[Slice]:
     for file in files:
         starts = [0]
         if len(files) < _MAX_SLICES and file.weight > _MAX_BYTES and not file.envelope:
-            with reading(file):
+            with read_errors_as_transient(file):
                 starts = file.format.slice_starts(file, _MAX_SLICES // len(files), 1)
         yield from (Slice(file, start or 0, stop) for start, stop in pairwise([*starts, None]))
 
 
 def _read_slice(
-    sample: Sample, slice_: Slice, wanted: Wanted, slices: int, seen: set[object]
+    sample: Sample, slice_: Slice, wanted: WantedFields, slices: int, seen: set[object]
 ) -> None:
     file = slice_.file
     format_ = file.format.for_run(Layout(preset=sample.preset), sample.tally)
-    records_left, bytes_left = MOST_RECORDS // slices, _MAX_BYTES // slices // file.format.effort
-    for chunk in chunks_in(slice_, format_, wanted):
+    records_left, bytes_left = MAX_RECORDS // slices, _MAX_BYTES // slices // file.format.effort
+    for chunk in read_chunks(slice_, format_, wanted):
         for number, entry in chunk.entries:
             if min(records_left, bytes_left) <= 0:
                 sample.is_complete = False
@@ -223,7 +233,7 @@ def _parse_string(value: Any) -> Any:
 
 def _read_head(file: InputFile) -> str:
     """Returns the first text of a file. Refuses a file that no flag would make readable."""
-    with reading(file):
+    with read_errors_as_transient(file):
         head = b"".join(islice(read_blocks(Slice(file)), _BLOCKS_TO_SNIFF))
     for signature, advice in _SIGNATURES.items():
         if re.match(signature, head[:4096]):
@@ -255,7 +265,7 @@ def _split_csv(head: str) -> list[list[str]]:
         return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
     lines = [line for line in head.splitlines()[:_LINES_TO_SNIFF] if line.strip()] or [""]
-    tables = ([cells_in(line, separator) for line in lines] for separator in SEPARATORS[::-1])
+    tables = ([split_cells(line, separator) for line in lines] for separator in SEPARATORS[::-1])
     rows = max(tables, key=evenness)
     return [row for row in rows if len(row) > 1] or rows
 

@@ -15,11 +15,11 @@ import polars as pl
 
 from pipeline.advise.init.fields import NEARLY_ALL, Fields, find_id, find_labels, is_named_as_label
 from pipeline.advise.init.sample import Sample
-from pipeline.support.formatting import some_of, visible, yaml_scalar
+from pipeline.support.formatting import escape_controls, format_list, yaml_scalar
 from pipeline.support.storage import Location, redact
-from pipeline.syntax.pointers import Pointer, escape, show
+from pipeline.syntax.pointers import Pointer, escape, to_text
 from pipeline.syntax.values import MAX_DEPTH
-from pipeline.targets.settings import FEWEST_PEERS, agreement_of
+from pipeline.targets.settings import MIN_PEERS, parse_agreement
 
 _PLAIN_WORD = re.compile(r"(?!(?i:true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*", re.ASCII)
 _DEVIATION_PENALTY = 10
@@ -52,7 +52,9 @@ class JobText:
         self.offer(f"Could not decide {what}", **keys)
 
     def _add(self, why: str, lines: Iterable[str]) -> None:
-        comment = textwrap.wrap(visible(why), 98, break_long_words=False, break_on_hyphens=False)
+        comment = textwrap.wrap(
+            escape_controls(why), 98, break_long_words=False, break_on_hyphens=False
+        )
         self._paragraphs.append("\n".join([*(f"# {line}" for line in comment), *lines]))
 
     def __str__(self) -> str:
@@ -134,7 +136,7 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 def _vote(table: pl.DataFrame, groups: Sequence[str | None]) -> pl.DataFrame:
     """Votes as a run does. Counts, by group and path, the values with a target and deviating."""
-    share, size = float(agreement_of(None)), pl.col("size")
+    share, size = float(parse_agreement(None)), pl.col("size")
     holders, agreeing = pl.col("holders"), pl.col("agreeing")
     votes = table.with_columns(group=pl.Series(groups, dtype=pl.Categorical)[table["device"]])
     sizes = votes.drop_nulls("group").group_by("group").agg(size=pl.col("device").n_unique())
@@ -143,7 +145,7 @@ def _vote(table: pl.DataFrame, groups: Sequence[str | None]) -> pl.DataFrame:
         .len()
         .group_by("group", "path")
         .agg(holders=pl.sum("len"), agreeing=pl.max("len"))
-        .join(sizes.filter(size >= FEWEST_PEERS), "group")
+        .join(sizes.filter(size >= MIN_PEERS), "group")
     )
     is_agreed = agreeing >= share * size
     deviating = (
@@ -188,7 +190,7 @@ class TargetMatcher:
         same_id = self._target_id == self._id_parts or (() in unique and not self._id_parts)
 
         def id_at(at: Pointer) -> dict[str, str]:
-            return {} if not at or [at] == self._id_parts else {"target_id_at": show(at)}
+            return {} if not at or [at] == self._id_parts else {"target_id_at": to_text(at)}
 
         if same_id and (len(self._id_parts) > 1 or not self._are_complete):
             text.choose(why, target=given)
@@ -198,7 +200,7 @@ class TargetMatcher:
             text.choose("What they should be. Each file lies over those before.", layers=layers)
         elif keys := self._find_target_key(unique):
             why = "Devices share their targets. Each names its own at target_key."
-            text.choose(why, target=given, **id_at(keys[1]), target_key=show(keys[0]))
+            text.choose(why, target=given, **id_at(keys[1]), target_key=to_text(keys[0]))
         else:
             text.choose(why, target=given)
             text.undecided(
@@ -259,7 +261,7 @@ class TargetMatcher:
             elif names:
                 unknown.append(folder)
         if layers and unknown:
-            text.undecided(f"which devices the files in {some_of(unknown)} are for.")
+            text.undecided(f"which devices the files in {format_list(unknown)} are for.")
         return [layer for _, layer in sorted(layers)]
 
     def _choose_documents(self, text: JobText) -> None:
@@ -270,7 +272,7 @@ class TargetMatcher:
             (one, other) for one in ([()] if "layers" in text.keys else wanted) for other in found
         ]
         target, observed = max(pairs, key=lambda pair: len(wanted[pair[0]] & found[pair[1]]))
-        sides = {"target_at": show(target), "observed_at": show(observed)}
+        sides = {"target_at": to_text(target), "observed_at": to_text(observed)}
         if not wanted[target] & found[observed]:
             alike = _case_hint(wanted[()], found[()])
             text.undecided(f"where the documents are: the two sides have no path in common{alike}.")

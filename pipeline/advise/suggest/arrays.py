@@ -17,7 +17,7 @@ from pipeline.advise.suggest.proposals import Proposal, first_doubt, percent
 from pipeline.advise.suggest.survey import A_FEW, A_THIRD, MIN_DEVICES, MOST, NEARLY_ALL, Survey
 from pipeline.report.tables import SIDES
 from pipeline.secrets.defaults import is_secret_name
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from pipeline.support.sql import sql_file
 from pipeline.syntax.patterns import PatternSet
 from pipeline.syntax.pointers import ancestors, unescape
@@ -240,7 +240,10 @@ def propose_peer_keys(survey: Survey, by: list[str]) -> Iterator[Proposal]:
             reordered = best.reordered_devices()
             doubt = first_doubt(
                 (_is_per_device(best, array, votes), "some peers each have their own values here"),
-                (reordered, f"it would hide the changed order on {counted(reordered, 'device')}"),
+                (
+                    reordered,
+                    f"it would hide the changed order on {format_count(reordered, 'device')}",
+                ),
                 (array in held, "its peers would vote afresh; settle its open problems first"),
                 (array in waived, "a waiver here may count on positions"),
                 (_may_be_chance(best), "this key may tell the elements apart only by chance"),
@@ -333,5 +336,8 @@ def _is_per_device(matching: _Matching, array: str, votes: dict[str, _Votes]) ->
 
 def _peer_evidence(matching: _Matching) -> str:
     if moved := matching.moves["device"].n_unique():
-        return f"On {counted(moved, 'device')}, elements are at other positions than on the peers."
-    return f"On {counted(matching.uneven_devices(), 'device')}, an element is missing or extra."
+        devices = format_count(moved, "device")
+        return f"On {devices}, elements are at other positions than on the peers."
+    return (
+        f"On {format_count(matching.uneven_devices(), 'device')}, an element is missing or extra."
+    )

@@ -40,17 +40,17 @@ from pipeline.advise.suggest.survey import (
 )
 from pipeline.advise.suggest.values import add_noise_columns, propose_for_noise
 from pipeline.history.snapshot import Snapshot, read_report
-from pipeline.query.connection import last_date
-from pipeline.query.database import Database, explaining_failures, run_rows
+from pipeline.query.connection import open_last_date
+from pipeline.query.database import Database, scan_run, translate_errors
 from pipeline.report.tables import LEAVES
 from pipeline.rules.book import Rulebook, load_rules
-from pipeline.rules.meanings import KINDS
-from pipeline.rules.values import FILE_ENTRIES
+from pipeline.rules.meanings import VALUE_KINDS
+from pipeline.rules.values import MAX_FILE_ENTRIES
 from pipeline.support.errors import UsageError
-from pipeline.support.formatting import counted
+from pipeline.support.formatting import format_count
 from pipeline.support.sql import sql_file
 from pipeline.support.storage import Location
-from pipeline.syntax.patterns import LONGEST_PATTERN, PatternSet
+from pipeline.syntax.patterns import MAX_PATTERN_LENGTH, PatternSet
 from pipeline.syntax.pointers import ancestors
 
 _MAX_ENTRIES, _MAX_DOUBTS = 500, 12
@@ -73,14 +73,14 @@ def suggest(report: Location, wanted: date | None) -> DraftRules:
 
 def _draft_rules(snapshot: Snapshot) -> DraftRules:
     run = snapshot.runs[-1]
-    with last_date(snapshot) as db:
-        survey = Survey(db, run.require_whole(), run.run_date, _earlier_leaves_query(db, snapshot))
+    with open_last_date(snapshot) as db:
+        survey = Survey(db, run.require_intact(), run.run_date, _earlier_leaves_query(db, snapshot))
         entries = _propose_entries(survey) if survey.sample_size else []
-    deviations = counted(int(survey.paths["deviations"].sum()), "deviation")
+    deviations = format_count(int(survey.paths["deviations"].sum()), "deviation")
     against = f", set against {snapshot.runs[-2].run_date}" if survey.has_two_dates else ""
     heading = (
         f"A draft to lay over the rules of {run.run_date}, from"
-        f" {counted(survey.fleet_size, 'device')} with {deviations}{against}. It adds to those"
+        f" {format_count(survey.fleet_size, 'device')} with {deviations}{against}. It adds to those"
         " rules, so keep it in a file of its own. Read it, and try it with twindiff run --dry-run."
     )
     notes, warnings = [heading], []
@@ -130,9 +130,9 @@ def _why_nothing(survey: Survey) -> str:
 def _earlier_leaves_query(db: Database, snapshot: Snapshot) -> str | None:
     """Returns a query for the leaves of the date before, unless that date is absent or damaged."""
     for run in snapshot.runs[-2:-1]:
-        with suppress(UsageError), explaining_failures(db, snapshot):
-            run.require_whole()
-            rows = run_rows(run, LEAVES)
+        with suppress(UsageError), translate_errors(db, snapshot):
+            run.require_intact()
+            rows = scan_run(run, LEAVES)
             checksum = "max(hash(doc_id, path, observed_type, observed_value))"
             db.execute(f"SELECT {checksum} FROM ({rows})")
             return rows
@@ -159,7 +159,7 @@ def _within_limits(entries: Iterable[Proposal], survey: Survey) -> Iterator[Prop
     in_force = json.loads(bytes(survey.manifest.rules))
     sizes = Counter({name: len(one) for name, one in in_force.items() if isinstance(one, list)})
     for entry in entries:
-        if len(entry.pattern) <= LONGEST_PATTERN and sizes[entry.option] < FILE_ENTRIES:
+        if len(entry.pattern) <= MAX_PATTERN_LENGTH and sizes[entry.option] < MAX_FILE_ENTRIES:
             sizes[entry.option] += 1
             yield entry
 
@@ -232,7 +232,7 @@ _SPELLINGS = {
     "numeric_strings": "are the target's number, in quotes on one side",
     "case_insensitive_fields": "differ from their target in case alone",
     "text": "differ from their target in white space alone",
-    **{kind: f"are their target when read as {kind}" for kind in KINDS if kind != "text"},
+    **{kind: f"are their target when read as {kind}" for kind in VALUE_KINDS if kind != "text"},
     _JSON: "hold their target's JSON. A real difference will show leaf by leaf",
 }
 """The options and `compare_as` kinds, with their evidence. Of equally good ones, the first wins."""
@@ -250,7 +250,7 @@ def _add_spelling_columns(rows: pl.DataFrame) -> pl.DataFrame:
             passes = pl.Series(found, dtype=pl.Boolean)
         else:
             compare_as = {"compare_as": [{"field": "/*", "as": name}]}
-            book = Rulebook(load_rules(compare_as if name in KINDS else {name: ["/*"]}, None))
+            book = Rulebook(load_rules(compare_as if name in VALUE_KINDS else {name: ["/*"]}, None))
             passes = judge_rows(candidates, book)["passes"]
         agreeing = candidates["row"].filter(passes).implode()
         rows = rows.with_columns(pl.col("row").is_in(agreeing).alias(name))
@@ -266,7 +266,7 @@ def _propose_spellings(group: PathGroup, survey: Survey) -> Iterator[tuple[Propo
                 (group.share(rows) < A_FEW or has_few_devices(rows), "only a few devices do so"),
                 (name == _JSON and _may_be_too_large(group, survey), "it may exceed max_fields"),
             )
-            option, members = ("compare_as", {"as": name}) if name in KINDS else (name, {})
+            option, members = ("compare_as", {"as": name}) if name in VALUE_KINDS else (name, {})
             evidence = f"{percent(group.share(rows))} of the values {_EVIDENCE[name]}."
             entry = Proposal.of(group, option, evidence, members, doubt)
             yield replace(entry, is_outlier=lambda rows: rows["both_quoted"]), group.rows[name]

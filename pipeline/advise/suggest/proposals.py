@@ -21,13 +21,13 @@ import polars as pl
 from pipeline.advise.suggest.survey import Flags, PathGroup, Records, Survey, as_records
 from pipeline.engine.arrays import encode_arrow
 from pipeline.engine.batch_rules import BatchRules
-from pipeline.engine.frames import TYPE, by_rule
+from pipeline.engine.frames import TYPE, flag_by_rule
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.expectations import status_under_conditions
 from pipeline.engine.judge.rows import STATUS_BY_TYPES
 from pipeline.rules.book import Rulebook, load_rules
 from pipeline.rules.ruleset import Ruleset
-from pipeline.support.formatting import counted, spelled, yaml_scalar
+from pipeline.support.formatting import format_count, format_text, yaml_scalar
 from pipeline.support.sql import list_literal
 from pipeline.syntax.patterns import specificity
 
@@ -144,17 +144,17 @@ def judge_rows(rows: pl.DataFrame, book: Rulebook, run_date: date = date.min) ->
     labels = rows["labels"] if book.rules.overrides else rows["labels"].clear(len(rows))
     profile, distinct = encode_arrow(labels.fill_null("{}").to_arrow())
     label_sets = (tuple(json.loads(text).items()) for text in distinct.to_pylist())
-    batch = BatchRules.of_overrides(book, map(book.overrides_for, label_sets))
+    batch = BatchRules.from_overrides(book, map(book.overrides_for, label_sets))
     path, paths = encode_arrow(rows["path"].to_arrow())
     places = pl.DataFrame({"path": path})
-    rule_id, rules = batch.answers(Ruleset.rule, batch.of_pair.take(profile), places, paths)
+    rule_id, rules = batch.look_up(Ruleset.rule, batch.of_pair.take(profile), places, paths)
     types = pl.col("target_type", "observed_type").cast(TYPE)
     frame = rows.select(types, "^.*_value$", rule_id=rule_id).with_row_index("pair")
     status = pl.coalesce(status_under_conditions(frame, rules), STATUS_BY_TYPES)
     checked = check_values(frame.with_columns(status=status), rules, run_date)
     return checked.frame.select(
-        passes=_PASSED | pl.Series(by_rule((rule.ignored for rule in rules), frame)),
-        is_refused=pl.col("pair").is_in(list(checked.faults)),
+        passes=_PASSED | pl.Series(flag_by_rule((rule.ignored for rule in rules), frame)),
+        is_refused=pl.col("pair").is_in(list(checked.errors)),
         allowance="allowed",
     )
 
@@ -254,10 +254,10 @@ def _apply_outcome(
     stood_still = tally["unchanged"] > by_chance + _SIGMAS * math.sqrt(by_chance)
     doubt = first_doubt(
         (tally["guarded"], "it reaches a field that is critical or has an expectation"),
-        (tally["added"], f"it would make {counted(tally['added'], 'new deviation')}"),
-        (tally["odd"], f"it would hide {counted(tally['odd'], 'deviation')} unlike the rest"),
+        (tally["added"], f"it would make {format_count(tally['added'], 'new deviation')}"),
+        (tally["odd"], f"it would hide {format_count(tally['odd'], 'deviation')} unlike the rest"),
         (tally["overridden"], "it would beat the tolerance of an override"),
-        (stood_still, f"{counted(tally['unchanged'], 'value')} stood still"),
+        (stood_still, f"{format_count(tally['unchanged'], 'value')} stood still"),
         (is_expectation and survey.has_own_rules, "it would set aside the records' own options"),
         (replaces_a_check and has_unseen_rows, "it may break rows that the report left out"),
     )
@@ -288,13 +288,15 @@ def _format_option(option: str, entries: list[Proposal]) -> Iterator[str]:
 
 
 def _format_reasons(entry: Proposal) -> str:
-    removes = f" Removes {'' if entry.is_exact else 'up to '}{counted(entry.removes, 'deviation')}."
+    removes = (
+        f" Removes {'' if entry.is_exact else 'up to '}{format_count(entry.removes, 'deviation')}."
+    )
     decide = f"Yours to decide, as {entry.doubt}. " if entry.doubt else ""
     return f"{decide}{entry.evidence}{removes if entry.removes else ''}"
 
 
 def _format_comment(text: str, indent: str) -> list[str]:
     """Wraps text as YAML comments. Line breaks are escaped, so a device's text cannot end one."""
-    text = spelled(text, _MAX_COMMENT_LENGTH)
+    text = format_text(text, _MAX_COMMENT_LENGTH)
     lines = textwrap.wrap(text, 94, break_long_words=False, break_on_hyphens=False)
     return [f"{indent}# {line}" for line in lines]

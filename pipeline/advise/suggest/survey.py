@@ -144,7 +144,9 @@ class Survey:
         self.has_two_dates, self.only_deviations = earlier is not None, manifest.only_deviations
         self.options = _rules_in_force(manifest)
         self.policies = [policy for _, policy in load_rules(self.options, None).policies()]
-        expected = (entry.field for rules in manifest.rule_layers() for entry in rules.expect)
+        expected = (
+            entry.field for rules in manifest.rules_and_overrides() for entry in rules.expect
+        )
         self._critical = PatternSet(self._option_items("critical_fields"))
         self.guards = PatternSet([*self._critical.patterns, *expected])
         self.forbidden = PatternSet(self._option_items("forbid_unexpected"))

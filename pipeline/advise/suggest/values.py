@@ -30,7 +30,7 @@ from pipeline.advise.suggest.survey import (
     count_distinct,
     has_few_devices,
 )
-from pipeline.support.formatting import counted, figure
+from pipeline.support.formatting import format_count, format_number
 
 _TWO_DIGITS_UP = Context(prec=2, rounding=ROUND_CEILING)
 _MIN_SIDE_SHARE = 0.2  # At least this share of noise lies on each side of the target.
@@ -232,7 +232,7 @@ class _NoiseProposer:
         )
         if unit := survey.rows["unit"].gather(rows["row"]).drop_nulls().first():
             members["unit"] = unit
-        median = figure(float(f"{_quantiles(abs(distance), 0.5)[0]:.2g}"))
+        median = format_number(float(f"{_quantiles(abs(distance), 0.5)[0]:.2g}"))
         evidence = (
             f"{percent(self._share)} differ from their target, half of them by {median} or less"
             f"{', on both sides' if tolerance.is_two_sided else ''}.{note}"
@@ -299,7 +299,7 @@ class _NoiseProposer:
         if not doubt and (has_elements or (group.rows["deviates"] & is_outlier(group.rows)).any()):
             has_outliers = bool(is_outside(rows).any())
             option, members, hides = self._narrower_option(bounds, has_outliers=has_outliers)
-        differ = f"differ from their target, with {counted(distinct, 'value')} in the sample"
+        differ = f"differ from their target, with {format_count(distinct, 'value')} in the sample"
         since = f", and {percent(self._moved_share)} of those have moved since the date before"
         evidence = f"{percent(self._share)} {differ if self._type else 'lack it'}"
         evidence += f"{since if self._has_history else ''}. Hides {hides}."

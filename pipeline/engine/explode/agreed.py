@@ -11,14 +11,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.arrays import Bools, Ints, starts_of
-from pipeline.engine.batch_rules import MARKS, merge_name_bits
+from pipeline.engine.arrays import Bools, Ints, offsets_of
+from pipeline.engine.batch_rules import NAME_BITS, merge_name_bits
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, UNDECIDED
-from pipeline.engine.explode.table import Demands, LongTable
-from pipeline.engine.frames import MOST_ROWS, TYPE, check_size, copy_groups
+from pipeline.engine.explode.table import ExplodeOptions, LongTable
+from pipeline.engine.frames import MAX_BATCH_ROWS, TYPE, check_size, copy_groups
 
-GROUP = "peer_group"
-"""The column of a batch that has each pair's group, as an index into `Agreement.groups`."""
+PEER_GROUP = "peer_group"
+"""The column of a batch that has each pair's group, as an index into `AgreedTargets.groups`."""
 
 _AGREED = pl.col("agreed")
 _SLOT = (
@@ -30,29 +30,31 @@ _SLOT = (
 )
 
 
-class GroupTerms(NamedTuple):
+class GroupSettings(NamedTuple):
     has_target: bool = False
     needs_all: bool = False
     """Whether a majority takes every peer. An unlisted path is then `nothing`, not `absent`."""
 
 
 @dataclass(frozen=True)
-class Agreement:
+class AgreedTargets:
     """What the groups of a batch agree on."""
 
-    groups: list[GroupTerms]
+    groups: list[GroupSettings]
     rows: pl.DataFrame | None = None
     """A row for each `group` and `path`, unless most of the group lack it. None before the vote.
 
-    It is sorted by group, and has `agreed`, `type`, `value`, the `MARKS`, `is_secret` and
+    It is sorted by group, and has `agreed`, `type`, `value`, the `NAME_BITS`, `is_secret` and
     `has_secret_name`.
     """
 
-    def explode_options(self, pairs: pa.Table) -> Demands:
-        return Demands(template_key=pairs[GROUP].to_numpy())
+    def explode_options(self, pairs: pa.Table) -> ExplodeOptions:
+        return ExplodeOptions(template_key=pairs[PEER_GROUP].to_numpy())
 
     def have_targets(self, pairs: pa.Table) -> Bools:
-        have_targets: Bools = np.take([group.has_target for group in self.groups], pairs[GROUP])
+        have_targets: Bools = np.take(
+            [group.has_target for group in self.groups], pairs[PEER_GROUP]
+        )
         return have_targets
 
     def fill_targets(self, table: LongTable, pairs: pa.Table) -> LongTable:
@@ -61,11 +63,11 @@ class Agreement:
             return table
         targets = _target_rows(self.rows, pairs)
         table = table.with_paths(targets["path"])
-        group_of_pair, path_enum = pairs[GROUP].to_numpy(), table.observed["path"].dtype
-        group = table.of_templates(group_of_pair)
+        group_of_pair, path_enum = pairs[PEER_GROUP].to_numpy(), table.observed["path"].dtype
+        group = table.per_template(group_of_pair)
         targets = targets.cast({"path": path_enum, "type": TYPE})
         sizes = np.bincount(targets["group"], minlength=len(self.groups))
-        check_size(sizes.take(group).sum(), MOST_ROWS, len(pairs))
+        check_size(sizes.take(group).sum(), MAX_BATCH_ROWS, len(pairs))
         values = targets["value"].fill_null("").to_arrow()
         targets = targets.with_columns(slot=_SLOT).drop("agreed", "value")
         template, rows = copy_groups(targets, "group", group)
@@ -75,7 +77,7 @@ class Agreement:
         return replace(
             table,
             target=rows.select(*table.target.columns, "is_secret").cast(table.target.schema),
-            documents=table.documents.with_target_values(values, starts_of(sizes)[group_of_pair]),
+            documents=table.documents.with_target_values(values, offsets_of(sizes)[group_of_pair]),
             name_bits=_add_name_bits(table.name_bits, rows),
             # Sorted, so that a masked element keeps its number from one night to the next.
             known_secret_elements=elements.sort("template", pl.col("path").cast(pl.String)),
@@ -98,12 +100,12 @@ class Agreement:
 
 
 def _target_rows(rows: pl.DataFrame, pairs: pa.Table) -> pl.DataFrame:
-    is_wanted = pl.col("group").is_in(pl.Series(pairs[GROUP]).unique().implode())
+    is_wanted = pl.col("group").is_in(pl.Series(pairs[PEER_GROUP]).unique().implode())
     return rows.filter(is_wanted, ~_AGREED.is_in(["nothing", "absent"]))
 
 
 def _add_name_bits(name_bits: pl.DataFrame | None, rows: pl.DataFrame) -> pl.DataFrame | None:
-    added = rows.select("template", "path", *MARKS).filter(pl.col(MARKS[0]) != 0)
+    added = rows.select("template", "path", *NAME_BITS).filter(pl.col(NAME_BITS[0]) != 0)
     if name_bits is None:
         return added if len(added) else None
     both = pl.concat([name_bits, added], how="diagonal_relaxed").cast(name_bits.schema)

@@ -17,16 +17,16 @@ from pipeline.engine.arrays import (
     Bools,
     Bytes,
     Ints,
+    bytes_and_offsets,
     concat_ranges,
     encode,
     encode_arrow,
     encode_runs,
     encode_together,
     encode_with_examples,
-    pieces,
-    starts_of,
+    offsets_of,
+    slice_bytes,
     take_unchecked,
-    unpack,
 )
 from pipeline.engine.explode.documents import EMPTY_CONTAINERS, LETTERS, Documents
 from pipeline.engine.frames import GAP
@@ -85,11 +85,11 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
     # Each gap borrows the first byte of the next scalar, and its copy gets the letter there:
     #   {"a": 9|e2|, "b": "|x"|}   gives   {"a": n, "b": s}
     cuts[_SCALAR_STARTS] += 1
-    shape_text, gap_cuts = unpack(take_unchecked(pieces(text, cuts), gap_pieces))
+    shape_text, gap_cuts = bytes_and_offsets(take_unchecked(slice_bytes(text, cuts), gap_pieces))
     shape_text[gap_cuts[1:-1] - 1] = letters
     # A document starts in the gap before its first scalar, and its shape as far into the copy.
     into_gap = document_cuts - cuts[_GAP_STARTS][first_scalar]
-    shape, shapes = encode_arrow(pieces(shape_text, gap_cuts[first_scalar] + into_gap))
+    shape, shapes = encode_arrow(slice_bytes(shape_text, gap_cuts[first_scalar] + into_gap))
 
     # A string leaves its opening quote there and drops the closing one. Others get their byte back:
     #   {"a": |9e2|, "b": "|x|"}
@@ -98,7 +98,7 @@ def cut_text(target: pa.Array, observed: pa.Array) -> Documents:
     cuts[_SCALAR_ENDS] -= is_string.astype(np.int8)
     if len(backslashes):
         _unescape_in_place(text, cuts, backslashes)
-    return Documents(shape, shapes, pieces(text, cuts), gap_pieces + 1, first_scalar)
+    return Documents(shape, shapes, slice_bytes(text, cuts), gap_pieces + 1, first_scalar)
 
 
 def count_leaves(documents: pa.Array) -> Ints:
@@ -108,8 +108,10 @@ def count_leaves(documents: pa.Array) -> Ints:
     [3, 0]
     """
     text, cuts = _concat_texts(documents)
-    quotes, backslash, comma = lexer.masks(text, lexer.is_quote, lexer.is_backslash, _is_comma)
-    commas = lexer.positions(comma & ~lexer.strings(quotes, lexer.positions(backslash)))
+    quotes, backslash, comma = lexer.build_masks(
+        text, lexer.is_quote, lexer.is_backslash, _is_comma
+    )
+    commas = lexer.positions(comma & ~lexer.find_strings(quotes, lexer.positions(backslash)))
     has_members = ~np.asarray(pc.match_substring_regex(documents, EMPTY_DOCUMENT))
     leaves: Ints = np.diff(np.searchsorted(commas, cuts)) + has_members
     return leaves
@@ -121,7 +123,7 @@ def _is_comma(text: Bytes) -> Bools:
 
 def _concat_texts(*sides: pa.Array) -> tuple[Bytes, Ints]:
     """Returns a copy of all the text, after `_HEAD`, and the cuts between its documents."""
-    texts, cuts = zip(*map(unpack, sides), strict=True)
+    texts, cuts = zip(*map(bytes_and_offsets, sides), strict=True)
     lengths = np.concatenate([[len(_HEAD)], *map(np.diff, cuts)])
     return np.concatenate([_HEAD, *texts]), np.cumsum(lengths)
 
@@ -132,7 +134,7 @@ def _find_scalars(text: Bytes) -> tuple[Ints, Ints]:
     >>> _find_scalars(np.frombuffer(b'{"a": 10, "b": "x:y"}', np.uint8))[0].tolist()
     [6, 8, 15, 20]
     """
-    quotes, backslash, colon, space, bracket, comma = lexer.masks(
+    quotes, backslash, colon, space, bracket, comma = lexer.build_masks(
         text,
         lexer.is_quote,
         lexer.is_backslash,
@@ -142,7 +144,7 @@ def _find_scalars(text: Bytes) -> tuple[Ints, Ints]:
         _is_comma,
     )
     backslashes = lexer.positions(backslash)
-    outside_strings = ~lexer.strings(quotes, backslashes)
+    outside_strings = ~lexer.find_strings(quotes, backslashes)
     keys_and_scalars = ~((colon | comma | bracket) & outside_strings)
     padding_bits = -len(text) % 8
     keys_and_scalars[-1] &= (0xFF << padding_bits) & 0xFF
@@ -175,7 +177,9 @@ def _unescape_in_place(text: Bytes, cuts: Ints, backslashes: Ints) -> None:
     piece = np.searchsorted(cuts, backslashes, "right") - 1
     is_first_in_a_scalar = (piece % 2 == 1) & (np.diff(piece, prepend=0) > 0)
     escaped = piece[is_first_in_a_scalar]
-    unescaped, unescaped_cuts = unpack(lexer.unescape(take_unchecked(pieces(text, cuts), escaped)))
+    unescaped, unescaped_cuts = bytes_and_offsets(
+        lexer.unescape(take_unchecked(slice_bytes(text, cuts), escaped))
+    )
     lengths = np.diff(unescaped_cuts)
     text[concat_ranges(cuts[escaped], lengths)] = unescaped
     cuts[escaped + 1] = cuts[escaped] + lengths
@@ -229,7 +233,7 @@ def _cut_structs(target_side: pa.Array, observed_side: pa.Array) -> Documents:
     """
     pool, pairs = _ValuePool(), len(target_side)
     target, observed = _cut_column(target_side, pool), _cut_column(observed_side, pool)
-    first_scalar = starts_of(np.concatenate([target.scalar_counts, observed.scalar_counts]))
+    first_scalar = offsets_of(np.concatenate([target.scalar_counts, observed.scalar_counts]))
     # A slot that no column fills is a null in a list or a map.
     scalars = np.full(first_scalar[-1] + 1, _NULL_IN_POOL, np.int32)
     target.fill(scalars, first_scalar[:pairs])
@@ -244,7 +248,7 @@ def _cut_structs(target_side: pa.Array, observed_side: pa.Array) -> Documents:
 
 
 def _cut_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
-    array = columns.plain(array)
+    array = columns.decode_dictionary(array)
     if pa.types.is_struct(array.type):
         return _cut_struct_column(array, pool)
     if columns.is_list(array.type):
@@ -301,7 +305,7 @@ def _cut_struct_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
 def _cut_list_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
     """Cuts a column of lists or maps. A map is a list whose items have keys."""
     is_valid, is_map = _validity(array), pa.types.is_map(array.type)
-    values, lengths = columns.children(array)
+    values, lengths = columns.flatten_lists(array)
     keys, values = values.flatten() if is_map else (None, values)
     items = _cut_column(values, pool)
     item_shape, item_shapes = items.shape, [text or _NULL for text in items.shapes]
@@ -310,7 +314,7 @@ def _cut_list_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
 
     # Rows have one shape if their runs of items do. The factor 2 keeps a null apart from `[]`.
     shape, examples = encode_with_examples(encode_runs(item_shape, lengths) * 2 + is_valid)
-    first_item = starts_of(lengths)
+    first_item = offsets_of(lengths)
     opening, closing = "{}" if is_map else "[]"
 
     def shape_of_row(row: int) -> str:
@@ -320,7 +324,7 @@ def _cut_list_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
     shapes = [shape_of_row(row) if is_valid[row] else _ABSENT for row in examples.tolist()]
     # Unlike a null field, a null item is a scalar, and so takes a slot.
     is_null_item = ~_validity(values)
-    scalars_before_item = starts_of(items.scalar_counts + is_null_item)
+    scalars_before_item = offsets_of(items.scalar_counts + is_null_item)
     scalars_before_row = scalars_before_item.take(first_item)
 
     def fill(scalars: Ints, starts: Ints) -> None:
@@ -332,7 +336,7 @@ def _cut_list_column(array: pa.Array, pool: _ValuePool) -> _CutColumn:
 
 def _with_keys(keys: pa.Array, shape: Ints, shapes: list[str]) -> tuple[Ints, list[str]]:
     """Turns the shapes of a map's values into those of its members, as `n` into `"rpm":n`."""
-    key, distinct_keys = encode_arrow(columns.scalar_text(columns.plain(keys)))
+    key, distinct_keys = encode_arrow(columns.scalar_text(columns.decode_dictionary(keys)))
     member, key, shape = encode_together(key, shape)
     quoted = map(columns.quote, distinct_keys.take(key).to_pylist())
     return member, [f"{text}:{shapes[n]}" for text, n in zip(quoted, shape, strict=True)]
@@ -369,12 +373,12 @@ def cut_shapes(shapes: pa.Array) -> _Tokens:
     >>> tokens.keys.take(tokens.key_codes).to_pylist()
     ['rpm', 'tags']
     """
-    text, _ = unpack(shapes)
+    text, _ = bytes_and_offsets(shapes)
     # Outside its keys, a shape has no byte above the colon but letters, brackets and `GAP`.
-    quotes, backslashes, is_token = lexer.masks(
+    quotes, backslashes, is_token = lexer.build_masks(
         text, lexer.is_quote, lexer.is_backslash, lambda window: window > ord(":")
     )
-    in_key = lexer.strings(quotes, lexer.positions(backslashes))
+    in_key = lexer.find_strings(quotes, lexer.positions(backslashes))
     tokens = text.take(lexer.positions(is_token & ~in_key))
     kinds = np.frombuffer(tokens.tobytes().translate(_KIND_OF_BYTE), np.uint8)
     return _Tokens(kinds, *_cut_keys(text, in_key), is_gap=tokens == ord(GAP))
@@ -384,7 +388,9 @@ def _cut_keys(text: Bytes, in_key: Bytes) -> tuple[Ints, pa.Array]:
     # With a cut after each opening quote and before each closing one, every other piece is a key.
     cuts = np.append(lexer.positions(lexer.edges(in_key)), len(text))
     cuts[:-1:2] += 1
-    written = take_unchecked(pieces(text, cuts), np.arange(0, len(cuts) - 1, 2, dtype=np.int32))
+    written = take_unchecked(
+        slice_bytes(text, cuts), np.arange(0, len(cuts) - 1, 2, dtype=np.int32)
+    )
     spelling, spellings = encode_arrow(written)
     if not pc.any(pc.match_substring(spellings, "\\")).as_py():
         return spelling, spellings.view(pa.large_string())

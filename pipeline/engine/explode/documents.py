@@ -27,15 +27,15 @@ import pyarrow as pa
 
 from pipeline.engine.arrays import (
     Ints,
+    bytes_and_offsets,
     encode_arrow,
     encode_runs,
     encode_together,
     encode_with_examples,
     join_indices,
     take_unchecked,
-    unpack,
 )
-from pipeline.engine.frames import MOST_ROWS, MOST_SHAPE_BYTES, check_size
+from pipeline.engine.frames import MAX_BATCH_ROWS, MAX_SHAPE_BYTES, check_size
 from pipeline.report.tables import SIDES
 
 LETTERS = b"nsbz{["
@@ -49,7 +49,7 @@ ANY_LEAF, UNDECIDED = -4, -5
 REORDERED = -6
 """The slot of an `ordered` array, on both sides, if its elements stand in another order."""
 
-_MAX_NAME_VALUES = 4 * MOST_ROWS
+_MAX_NAME_VALUES = 4 * MAX_BATCH_ROWS
 """The limit on the values that are read at once to split templates."""
 
 
@@ -118,8 +118,10 @@ class Templates:
         self.pair_of_document = np.tile(examples, 2)
         """For each document, the pair that stands for its template."""
         self._in_batch = np.concatenate([examples, examples + documents.pairs])
-        sizes = np.diff(unpack(documents.shapes)[1]).take(documents.shape[self._in_batch])
-        check_size(sizes.sum(), MOST_SHAPE_BYTES, self.count)
+        sizes = np.diff(bytes_and_offsets(documents.shapes)[1]).take(
+            documents.shape[self._in_batch]
+        )
+        check_size(sizes.sum(), MAX_SHAPE_BYTES, self.count)
 
     @classmethod
     def by_shape(cls, documents: Documents, options: Ints) -> Self:

@@ -37,7 +37,7 @@ from pipeline.engine.batch_rules import WRITTEN, BatchRules
 from pipeline.engine.columns import TEXT, concat
 from pipeline.engine.explode.documents import Templates
 from pipeline.engine.explode.nodes import Nodes
-from pipeline.rules.book import Naming, Part
+from pipeline.rules.book import ElementNaming, NamePart
 from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.spellings import AS_WRITTEN
 from pipeline.syntax.pointers import escape
@@ -104,12 +104,12 @@ class ElementNamer:
         return self._name_elements(depth, rows, sources, naming_of_node, namings)
 
     def places(self, node: Ints, path: Ints) -> pl.DataFrame:
-        """Returns the nodes' paths as a frame, with their `MARKS` if any element has a name."""
+        """Returns the nodes' paths as a frame, with their `NAME_BITS` if any element has a name."""
         bits: dict[str, Ints] = {"names": self.names, "folded": self.folded, WRITTEN: self.written}
         used = [name for name in bits if len(bits[name]) and self.has_names]
         return pl.DataFrame({"path": path} | {name: bits[name].take(node) for name in used})
 
-    def _find_namings(self, depth: int, paths: pa.Array) -> tuple[Ints, list[Naming | None]]:
+    def _find_namings(self, depth: int, paths: pa.Array) -> tuple[Ints, list[ElementNaming | None]]:
         """Returns a code for each node's naming, and the namings. Code 0 is None: by index."""
         nodes, rules, level = self.nodes, self._rules, self.nodes.levels[depth]
         arrays = level[nodes.type.take(level) == JsonType.ARRAY.value]
@@ -117,7 +117,7 @@ class ElementNamer:
         ruleset = rules.of_pair.take(self.templates.pair_of_document.take(document))
         columns = (encode_arrow(column.to_arrow())[0] for column in places)
         case, example = encode_rows(ruleset, *columns)
-        numbers, chosen = ruleset[example].tolist(), list[Naming | None]()
+        numbers, chosen = ruleset[example].tolist(), list[ElementNaming | None]()
         counts = np.bincount(case, self.templates.count_pairs(document)).tolist()
         cases = zip(numbers, rules.places_of(numbers, places[example], paths), counts, strict=True)
         for number, place, count in cases:
@@ -131,7 +131,7 @@ class ElementNamer:
         return naming_of_node, namings
 
     def _find_elements(
-        self, depth: int, naming_of_node: Ints, namings: list[Naming | None]
+        self, depth: int, naming_of_node: Ints, namings: list[ElementNaming | None]
     ) -> tuple[Ints, Ints]:
         """Returns the positions in a level of named arrays' elements, and their sources by part."""
         level = self.nodes.levels[depth]
@@ -161,13 +161,13 @@ class ElementNamer:
         rows: Ints,
         sources: Ints,
         naming_of_node: Ints,
-        namings: list[Naming | None],
+        namings: list[ElementNaming | None],
     ) -> _NamedLevel:
         elements = self.nodes.levels[depth].take(rows)
         array = self.nodes.parent.take(elements)
         naming = naming_of_node.take(array)
 
-        def flag(question: Callable[[Naming], bool]) -> Bools:
+        def flag(question: Callable[[ElementNaming], bool]) -> Bools:
             return np.array([bool(one and question(one)) for one in namings]).take(naming)
 
         has_name = sources[0] != _NO_SOURCE
@@ -198,7 +198,7 @@ class ElementNamer:
         depth: int,
         elements: Ints,
         naming_of_node: Ints,
-        namings: list[Naming | None],
+        namings: list[ElementNaming | None],
         part: int,
     ) -> Ints:
         """Returns the node whose value is this part of each element's name, or `_NO_SOURCE`."""
@@ -221,14 +221,16 @@ class ElementNamer:
         source = source_of_node.take(elements)
         return np.where(nodes.is_container[source] | nodes.is_gap[source], _NO_SOURCE, source)
 
-    def _spell(self, sources: Ints, naming: Ints, namings: Sequence[Naming | None]) -> _Names:
+    def _spell(
+        self, sources: Ints, naming: Ints, namings: Sequence[ElementNaming | None]
+    ) -> _Names:
         def spell_part(part: int) -> _Names:
             part_code, parts = encode_objects(_part_of_name(one, part) for one in namings)
             return self._spell_part(sources[part], part_code.take(naming), parts)
 
         return reduce(_join_names, map(spell_part, range(len(sources))))
 
-    def _spell_part(self, source: Ints, part_code: Ints, parts: list[Part]) -> _Names:
+    def _spell_part(self, source: Ints, part_code: Ints, parts: list[NamePart]) -> _Names:
         nodes, has_name = self.nodes, source != _NO_SOURCE
         source, part_code = source[has_name], part_code[has_name]
         code_of_text, texts = encode_arrow(
@@ -268,9 +270,9 @@ class ElementNamer:
         self.written[elements] = np.take(codes, case)
 
 
-def _part_of_name(naming: Naming | None, number: int) -> Part:
+def _part_of_name(naming: ElementNaming | None, number: int) -> NamePart:
     parts = naming.parts[number:] if naming else ()
-    return parts[0] if parts else Part(AS_WRITTEN, folds=False)
+    return parts[0] if parts else NamePart(AS_WRITTEN, folds=False)
 
 
 def _join_names(first: _Names, second: _Names) -> _Names:

@@ -25,7 +25,7 @@ import pyarrow as pa
 from pipeline.engine.arrays import Bools, Ints, join_indices
 from pipeline.engine.explode.cutting import CLOSING_BRACKET, cut_shapes
 from pipeline.report.tables import SIDES
-from pipeline.rules.options import FILE_FIELDS
+from pipeline.rules.options import MAX_FILE_FIELDS
 from pipeline.support.errors import RecordError
 from pipeline.syntax.values import MAX_DEPTH, MAX_PATH_BYTES, JsonType
 
@@ -184,7 +184,7 @@ def enforce_limits(nodes: Nodes, max_fields: Ints) -> tuple[Nodes, _Errors]:
     too_many = {
         template: RecordError(
             "too_many_fields",
-            f"more leaves than max_fields, which a rules file can raise to {FILE_FIELDS}",
+            f"more leaves than max_fields, which a rules file can raise to {MAX_FILE_FIELDS}",
             f"the pair has {leaves[template]}, the limit is {max_fields[template]}",
         )
         for template in np.flatnonzero(leaves > max_fields).tolist()

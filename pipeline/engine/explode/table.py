@@ -4,7 +4,7 @@ Pairs of one shape share a template, and the frames hold each template's rows on
 value, a row has the slot at which every pair of the template keeps its own.
 
 >>> side = pa.array([b'{"rpm": 900}', b'{"rpm": 880}'], pa.large_binary())
->>> table = explode(side, side, BatchRules.of_options({}, pairs=2))
+>>> table = explode(side, side, BatchRules.from_options({}, pairs=2))
 >>> table.target.rows(named=True)
 [{'template': 0, 'path': '/rpm', 'type': 'number', 'slot': 0}]
 >>> table.with_values("target", pl.Series(["a", "b"])).rows()
@@ -20,8 +20,15 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.engine.arrays import Bools, Ints, encode, encode_arrow, encode_together, unpack
-from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules, merge_name_bits
+from pipeline.engine.arrays import (
+    Bools,
+    Ints,
+    bytes_and_offsets,
+    encode,
+    encode_arrow,
+    encode_together,
+)
+from pipeline.engine.batch_rules import NAME_BITS, WRITTEN, BatchRules, merge_name_bits
 from pipeline.engine.columns import TEXT, concat
 from pipeline.engine.explode.cutting import cut_documents
 from pipeline.engine.explode.documents import (
@@ -33,7 +40,7 @@ from pipeline.engine.explode.documents import (
 )
 from pipeline.engine.explode.naming import ElementNamer
 from pipeline.engine.explode.nodes import build_nodes, enforce_limits, long_path_errors
-from pipeline.engine.frames import TYPE, BatchTooLargeError, errors_by_pair, for_every_pair
+from pipeline.engine.frames import TYPE, BatchTooLargeError, errors_by_pair, repeat_for_pairs
 from pipeline.rules.effects import Effect
 from pipeline.support.errors import RecordError
 from pipeline.syntax.values import MAX_PATH_BYTES, JsonType
@@ -61,19 +68,19 @@ class LongTable:
     names: pl.DataFrame | None
     """The `path` of each named element, and each `source` of its name."""
     name_bits: pl.DataFrame | None
-    """The `MARKS` of each `template` and `path` with a name in it, if they matter."""
+    """The `NAME_BITS` of each `template` and `path` with a name in it, if they matter."""
     ordered_elements: pl.DataFrame | None
     """The elements of `ordered` arrays, in order: `template`, `is_observed`, `array`, `path`."""
     template_of_pair: Ints
     documents: Documents
     """The values, by pair and slot."""
-    faults: dict[int, RecordError]
+    errors: dict[int, RecordError]
     """The pairs that are rejects. Their templates have no rows."""
     effects: Sequence[Effect]
     known_secret_elements: pl.DataFrame | None = None
     """Each `template` and `path` of a target's element whose name is known to be secret."""
 
-    def of_templates(self, number_of_pair: Ints) -> Ints:
+    def per_template(self, number_of_pair: Ints) -> Ints:
         """Returns for each template the number of one of its pairs."""
         numbers = np.zeros(self.template_of_pair.max() + 1, np.int32)
         numbers[self.template_of_pair] = number_of_pair
@@ -95,19 +102,19 @@ class LongTable:
             paths=paths,
         )
 
-    def with_marks(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Adds the `MARKS` of each row's `template` and `path`. Rows may have some already."""
+    def with_name_bits(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Adds the `NAME_BITS` of each row's `template` and `path`. Rows may have some already."""
         if self.name_bits is not None:
             lacking = (item for item in self.name_bits.schema.items() if item[0] not in rows)
             rows = rows.with_columns(pl.lit(None, type_).alias(name) for name, type_ in lacking)
             rows = rows.update(self.name_bits, on=["template", "path"], maintain_order="left")
-        name_bits = [rows[name].fill_null(0) for name in (*MARKS, WRITTEN) if name in rows]
+        name_bits = [rows[name].fill_null(0) for name in (*NAME_BITS, WRITTEN) if name in rows]
         return rows.with_columns(name_bits) if name_bits else rows
 
     def with_values(self, side: str, doc_ids: pl.Series) -> pl.DataFrame:
         """Returns `(doc_id, path, value, type)` for every leaf on one side of every pair."""
         rows = getattr(self, side).filter(pl.col("slot") != NO_VALUE)
-        rows = for_every_pair(rows, "template", self.template_of_pair)
+        rows = repeat_for_pairs(rows, "template", self.template_of_pair)
         rows = rows.sort("pair", maintain_order=True)
         values = self.documents.values_of(side, rows["pair"].to_numpy(), rows["slot"].to_numpy())
         return rows.select(
@@ -120,7 +127,7 @@ def cast_paths(longer: pl.DataType) -> pl.Expr:
     return pl.col("^(path|array)$").to_physical().cast(pl.UInt32).cat.to(longer)
 
 
-class Demands(NamedTuple):
+class ExplodeOptions(NamedTuple):
     """What targets from layers or peers need of the long table."""
 
     node_numbers: bool = False
@@ -129,11 +136,14 @@ class Demands(NamedTuple):
     """Pairs share a template only if they have the same code here."""
 
 
-DEFAULT_OPTIONS = Demands()
+DEFAULT_OPTIONS = ExplodeOptions()
 
 
 def explode(
-    target: pa.Array, observed: pa.Array, rules: BatchRules, options: Demands = DEFAULT_OPTIONS
+    target: pa.Array,
+    observed: pa.Array,
+    rules: BatchRules,
+    options: ExplodeOptions = DEFAULT_OPTIONS,
 ) -> LongTable:
     """Builds the long table. Raises `BatchTooLargeError` if the batch has to be split."""
     max_fields = np.take([ruleset.max_fields for ruleset in rules.rulesets], rules.of_pair)
@@ -152,9 +162,9 @@ def explode(
         if not is_one_pair:
             raise
         empty = pa.array([b"{}"], pa.large_binary())
-        return replace(explode(empty, empty, rules, options), faults={0: _TOO_MANY_PATH_BYTES})
+        return replace(explode(empty, empty, rules, options), errors={0: _TOO_MANY_PATH_BYTES})
     table = _build_table(namer, paths, rules, options)
-    return replace(table, faults=errors | table.faults)
+    return replace(table, errors=errors | table.errors)
 
 
 @dataclass(frozen=True)
@@ -171,7 +181,7 @@ def _number_paths(namer: ElementNamer, max_bytes: int) -> _Paths:
 
     >>> sides = pa.array([b'{"a/b": [1]}', b'{"a/b": {"0": 1}}'], pa.large_binary())
     >>> templates = Templates(cut_documents(sides[:1], sides[1:]), codes=np.array([0]))
-    >>> rules = BatchRules.of_options({}, pairs=1)
+    >>> rules = BatchRules.from_options({}, pairs=1)
     >>> namer = ElementNamer(build_nodes(templates.shapes()), templates, rules)
     >>> paths = _number_paths(namer, max_bytes=100)
     >>> paths.of_node.tolist(), paths.text.to_pylist()
@@ -225,7 +235,7 @@ def _drop_long_paths(of_node: Ints, text: pa.Array) -> _Paths:
 
 
 def _byte_lengths(texts: pa.Array) -> Ints:
-    sizes: Ints = np.diff(unpack(texts)[1])
+    sizes: Ints = np.diff(bytes_and_offsets(texts)[1])
     return np.where(texts.is_null(), MAX_PATH_BYTES, sizes) if texts.null_count else sizes
 
 
@@ -234,7 +244,7 @@ def _escape_keys(keys: pa.Array) -> pa.Array:
 
 
 def _build_table(
-    namer: ElementNamer, paths: _Paths, rules: BatchRules, options: Demands
+    namer: ElementNamer, paths: _Paths, rules: BatchRules, options: ExplodeOptions
 ) -> LongTable:
     nodes, templates = namer.nodes, namer.templates
     has_row = (nodes.depth > 0) & ~nodes.is_gap
@@ -246,7 +256,7 @@ def _build_table(
     needs_name_bits = bool(namer.folded.any() or namer.written.any())
     if names is not None and not needs_name_bits:
         named_paths = pl.Series(paths.text)[names["path"].unique()]
-        needs_name_bits = rules.book.secrecy.goes_by_names(named_paths)
+        needs_name_bits = rules.book.secrecy.depends_on_names(named_paths)
     ordered = _list_ordered(namer, paths, has_row, path_enum) if namer.is_in_order.any() else None
     return LongTable(
         target=target,
@@ -257,13 +267,13 @@ def _build_table(
         ordered_elements=ordered,
         template_of_pair=templates.of_pair,
         documents=templates.documents,
-        faults=errors_by_pair(too_long, templates.of_pair),
+        errors=errors_by_pair(too_long, templates.of_pair),
         effects=namer.effects,
     )
 
 
 def _rows_by_side(
-    namer: ElementNamer, paths: _Paths, has_row: Bools, path_enum: pl.Enum, options: Demands
+    namer: ElementNamer, paths: _Paths, has_row: Bools, path_enum: pl.Enum, options: ExplodeOptions
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     nodes, template_count = namer.nodes, namer.templates.count
     slot = nodes.slot.copy()

@@ -14,11 +14,11 @@ import polars as pl
 from pipeline.engine.frames import (
     STATUS,
     TYPE,
-    by_rule,
     collect,
     count_by_rule,
+    flag_by_rule,
     overwrite_rows,
-    words,
+    to_categories,
 )
 from pipeline.engine.judge.respelling import respell, respell_side
 from pipeline.engine.judge.rows import STATUS_BY_TYPES
@@ -28,9 +28,9 @@ from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.effects import (
     Effect,
-    EntryCheck,
-    EntryOf,
+    OptionEntry,
     Outcome,
+    ToleranceEntry,
     TypesMet,
     chosen_and_applied,
 )
@@ -50,7 +50,7 @@ _CHECK_INPUTS = ["rule_id", "target_value", "observed_value"]
 class CheckedRows:
     frame: pl.DataFrame
     """The rows with their final `status`, and with `delta`, `allowed` and `rule`."""
-    faults: dict[int, RecordError]
+    errors: dict[int, RecordError]
     """The pairs with a value that a check refused."""
     effects: list[Effect]
 
@@ -61,7 +61,7 @@ def check_values(rows: pl.DataFrame, rules: Sequence[Rule], run_date: date) -> C
     return _try_defaults(checked, rules, run_date) if "takes_default" in rows else checked
 
 
-def are_alike(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
+def sides_agree(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
     """Whether the two sides of each row agree under its `rule_id`, which has no condition.
 
     A side may be absent, or a container with content, which agrees with any other of its type.
@@ -94,9 +94,9 @@ def _try_defaults(checked: CheckedRows, rules: Sequence[Rule], run_date: date) -
         effects += chosen_and_applied(rule.default, chosen, applied) if rule.default else []
     agreeing = again.frame.filter(~has_failed).select("row", "status", "delta", "allowed", "rule")
     # Each frame has an enum of its own for `rule`.
-    patterns = words([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype
+    patterns = to_categories([*frame["rule"].unique(), *agreeing["rule"].unique()]).dtype
     frame, agreeing = (half.cast({"rule": patterns}) for half in (frame, agreeing))
-    return CheckedRows(overwrite_rows(frame, [agreeing]), checked.faults | again.faults, effects)
+    return CheckedRows(overwrite_rows(frame, [agreeing]), checked.errors | again.errors, effects)
 
 
 def _run_checks(written: pl.DataFrame, rules: Sequence[Rule], run_date: date) -> CheckedRows:
@@ -131,7 +131,7 @@ def meanings_of(leaves: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
         if any(checks):
             meanings = kind.meanings(kind.with_settings(leaves, checks, date.min))
             texts = meanings.zip_with(
-                meanings.is_not_null() & pl.Series(by_rule(checks, leaves)), texts
+                meanings.is_not_null() & pl.Series(flag_by_rule(checks, leaves)), texts
             )
     return texts
 
@@ -151,7 +151,7 @@ def _run_kind(
     rows: pl.DataFrame, kind: type[Check], checks: _Checks, run_date: date
 ) -> pl.DataFrame:
     """Returns the rows that one kind judges, each with its `row` number and its verdict."""
-    takes = kind.takes if all(checks) else kind.takes & pl.Series(by_rule(checks, rows))
+    takes = kind.takes if all(checks) else kind.takes & pl.Series(flag_by_rule(checks, rows))
     taken = rows[[*_CHECK_INPUTS, *kind.also_reads]].with_row_index("row")
     taken = taken.filter(rows.select_seq(takes).to_series())
     if taken.is_empty():
@@ -171,12 +171,12 @@ def _settle_exactly(
     for number, (rule_id, target, observed) in enumerate(cases[_CHECK_INPUTS].iter_rows()):
         check = cast(Check, checks[rule_id])
         if check.field and check.doubts(target, observed):
-            doubts.append(Effect(EntryOf("expect", check.field), Outcome.DOUBTED, 1))
+            doubts.append(Effect(OptionEntry("expect", check.field), Outcome.DOUBTED, 1))
         try:
             answers.append(check.settle(target, observed))
         except RecordError as error:
             answers.append(Verdict(agrees=False))
-            refused |= dict.fromkeys(cases["row"][number], error.bare())
+            refused |= dict.fromkeys(cases["row"][number], error.without_traceback())
     settled = cases.hstack(pl.DataFrame(answers, _VERDICT, orient="row")).explode("row")
     return settled, refused, doubts
 
@@ -185,7 +185,7 @@ def _effects_of_tolerances(
     rows: pl.DataFrame, judged: pl.DataFrame, checks: _Checks
 ) -> Iterator[Effect]:
     entries = {
-        rule_id: EntryCheck(check.field, check.needs)
+        rule_id: ToleranceEntry(check.field, check.needs)
         for rule_id, check in enumerate(checks)
         if check and check.field
     }
@@ -232,5 +232,5 @@ class _Verdicts:
             status=pl.Series(self._status).cat.to(STATUS),
             delta=pl.Series(self._delta, nan_to_null=True),
             allowed=pl.Series(self._allowed, nan_to_null=True),
-            rule=words(self._patterns)[pl.Series(self._pattern_of_row)],
+            rule=to_categories(self._patterns)[pl.Series(self._pattern_of_row)],
         )

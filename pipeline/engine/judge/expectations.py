@@ -19,23 +19,23 @@ import polars as pl
 import pyarrow.compute as pc
 
 from pipeline.engine.arrays import Ints, encode_arrow, encode_objects, encode_rows
-from pipeline.engine.batch_rules import MARKS, BatchRules
+from pipeline.engine.batch_rules import NAME_BITS, BatchRules
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import (
-    MOST_ROWS,
+    MAX_BATCH_ROWS,
     STATUS,
-    by_rule,
     check_size,
     copy_groups,
     count_by_rule,
+    flag_by_rule,
 )
 from pipeline.engine.judge.respelling import respell_side
 from pipeline.report.tables import SIDES
 from pipeline.rules.conditions.condition import Condition
-from pipeline.rules.effects import Effect, EntryOf, Outcome
+from pipeline.rules.effects import Effect, OptionEntry, Outcome
 from pipeline.rules.ruleset import Rule, Ruleset
-from pipeline.syntax.patterns import Place, first_use
+from pipeline.syntax.patterns import Place, strip_repeats
 from pipeline.syntax.pointers import ancestors
 from pipeline.syntax.values import TYPE_NAMES
 
@@ -91,13 +91,13 @@ def find_required_paths(table: LongTable, rules: BatchRules) -> RequiredPaths | 
         return None
     repeats = defaultdict[str, list[str]](list)
     for element in table.paths.filter(pc.match_substring(table.paths, "~#")).to_pylist():
-        if first_use(element) != element:
-            repeats[first_use(element)].append(element)
+        if strip_repeats(element) != element:
+            repeats[strip_repeats(element)].append(element)
     members = _required_members(table, rules, repeats)
     literal = _required_literals(table, rules, repeats)
     code = np.concatenate([members.code, literal.code + len(members.requirements)])
     lists = members.requirements + literal.requirements
-    check_size(np.take(list(map(len, lists)), code).sum(), MOST_ROWS, len(rules.of_pair))
+    check_size(np.take(list(map(len, lists)), code).sum(), MAX_BATCH_ROWS, len(rules.of_pair))
     rows = [
         (number, *item.place[:3], *item[1:])
         for number, requirements in enumerate(lists)
@@ -115,12 +115,12 @@ def _required_members(table: LongTable, rules: BatchRules, repeats: _Repeats) ->
     _, template, ruleset = rules.group_pairs(table.template_of_pair)
     parents = table.observed.filter(pl.col("type").is_in(["object", "array"]))
     parents = parents.select("template", "path", is_array=pl.col("type") == "array")
-    parents = table.with_marks(parents).with_columns(pl.col("path").to_physical())
+    parents = table.with_name_bits(parents).with_columns(pl.col("path").to_physical())
     group, parents = copy_groups(parents, "template", template)
     if parents.is_empty():
         return empty
     ruleset = ruleset.take(group)
-    answer, keys = rules.answers(Ruleset.required_keys, ruleset, parents, table.paths)
+    answer, keys = rules.look_up(Ruleset.required_keys, ruleset, parents, table.paths)
     row = np.flatnonzero(np.array(list(map(bool, keys))).take(answer))
     if not len(row):
         return empty
@@ -145,11 +145,11 @@ def _require_member(
     rules: BatchRules, ruleset: int, parent: Place, is_array: bool, key: str, repeats: _Repeats
 ) -> Iterator[_Requirement]:
     written = parent.below(key)
-    if not (is_array and (naming := rules.naming(rules.rulesets[ruleset].of_the_file, parent))):
+    if not (is_array and (naming := rules.naming(rules.rulesets[ruleset].file_ruleset, parent))):
         yield _Requirement(written)
         return
     element = parent.element(naming.respelled(key), naming.folds)
-    for repeat in repeats.get(first_use(element.path), ()):
+    for repeat in repeats.get(strip_repeats(element.path), ()):
         if repeat.startswith(f"{element.path}~#"):
             yield _Requirement(element._replace(path=repeat), repeat, "there")
     if element.path == written.path:
@@ -161,7 +161,7 @@ def _require_member(
 
 def _required_literals(table: LongTable, rules: BatchRules, repeats: _Repeats) -> _RequirementLists:
     """Returns a list of requirements for each distinct ruleset: its paths with no wildcard."""
-    rulesets = [ruleset.of_the_file for ruleset in rules.rulesets]
+    rulesets = [ruleset.file_ruleset for ruleset in rules.rulesets]
     keys = [(ruleset.required_paths, ruleset.naming_options()) for ruleset in rulesets]
     code_of_ruleset, distinct = encode_objects(keys)
     examples = dict(zip(keys, rulesets, strict=True))
@@ -218,7 +218,7 @@ def with_required_rows(
         return rows
     lacking = _with_types(lacking, table, "path")
     lacking = lacking.with_columns(target_slot=NO_VALUE, observed_slot=NO_VALUE)
-    name_bits = MARKS if (lacking["names"] != 0).any() else []
+    name_bits = NAME_BITS if (lacking["names"] != 0).any() else []
     return _append_rows(rows, lacking.select(*rows.columns, *name_bits).cast(rows.schema))
 
 
@@ -239,7 +239,7 @@ def with_fallback_rows(rows: pl.DataFrame, rules: list[Rule]) -> tuple[pl.DataFr
     """
     if not any(rule.otherwise for rule in rules):
         return rows, rules
-    doubles = rows.filter(by_rule((rule.otherwise for rule in rules), rows))
+    doubles = rows.filter(flag_by_rule((rule.otherwise for rule in rules), rows))
     rows = _append_rows(rows, doubles.with_columns(pl.col("rule_id") + len(rules)))
     return rows, rules + [rule.otherwise or rule for rule in rules]
 
@@ -262,7 +262,9 @@ def resolve_fallbacks(
     conditions = [rule.condition if rule.otherwise else None for rule in rules[:half]] * 2
     is_kept, effects = np.ones(len(rows), np.bool_), []
     for kind in {type(condition) for condition in conditions if condition}:
-        row = np.flatnonzero(by_rule((type(condition) is kind for condition in conditions), rows))
+        row = np.flatnonzero(
+            flag_by_rule((type(condition) is kind for condition in conditions), rows)
+        )
         doubled = rows.select("pair", "rule_id", "target_type", "target_slot")[row]
         pair, slot = doubled["pair"].to_numpy(), doubled["target_slot"].to_numpy()
         doubled = doubled.with_columns(target_value=table.documents.values_of("target", pair, slot))
@@ -290,7 +292,7 @@ def _condition_effects(
     conditions: Sequence[Condition | None], outcome: Outcome, counts: Sequence[int]
 ) -> list[Effect]:
     return [
-        Effect(EntryOf("expect", condition.field), outcome, count)
+        Effect(OptionEntry("expect", condition.field), outcome, count)
         for condition, count in zip(conditions, counts, strict=True)
         if condition and condition.field
     ]

@@ -13,7 +13,7 @@ from pipeline.engine.arrays import encode_objects
 from pipeline.engine.frames import TYPE, overwrite_rows
 from pipeline.report.tables import SIDES
 from pipeline.rules.effects import Effect, chosen_and_applied
-from pipeline.rules.meanings import Kind
+from pipeline.rules.meanings import ValueKind
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.spellings import AS_WRITTEN, Spelling
 
@@ -30,13 +30,13 @@ def respell(rows: pl.DataFrame, rules: Sequence[Rule]) -> tuple[pl.DataFrame, li
             sides.append(values)
             effects += rewrite_effects
         status = rows["status"][row]
-        if (kind := spelling.kind) and spelling.reading:
+        if (kind := spelling.kind) and spelling.compare_as:
             # Most values are written alike, and only numbers then have a `delta` to work out.
             is_wanted = ~_are_equal_strings(*sides) | (kind.compares_as == "number")
             target, observed = meanings = [_read_meanings(side, kind, is_wanted) for side in sides]
             is_read = observed.is_not_null() & (target.is_not_null() | has_condition)
             read = int(is_read.sum()) or _can_read_any(pl.concat(sides), kind)
-            effects += chosen_and_applied(spelling.reading, len(row), read)
+            effects += chosen_and_applied(spelling.compare_as, len(row), read)
             if not has_condition:
                 meanings = [meaning.set(~is_read, None) for meaning in meanings]
             sides = [_use_meanings(*both, kind) for both in zip(sides, meanings, strict=True)]
@@ -92,13 +92,13 @@ def _rewrite(values: pl.DataFrame, spelling: Spelling) -> tuple[pl.DataFrame, li
     is_string, effects = values["type"].eq_missing("string"), []
     written = texts = values["value"].filter(is_string).unique()
     for rewrite in spelling.rewrites:
-        before, texts = texts, rewrite.applied(texts)
+        before, texts = texts, rewrite.rewrite_strings(texts)
         effects += chosen_and_applied(rewrite, len(values), int((texts != before).sum()))
     rewritten = values["value"].replace(written, texts)
     return values.with_columns(value=rewritten.zip_with(is_string, values["value"])), effects
 
 
-def _read_meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl.Series:
+def _read_meanings(values: pl.DataFrame, kind: ValueKind, is_wanted: pl.Series) -> pl.Series:
     """Returns each value's meaning, or null if it has none. Each distinct value is read once."""
     result = pl.repeat(None, len(values), dtype=pl.String, eager=True)
     for type_ in kind.types:
@@ -115,13 +115,13 @@ def _read_meanings(values: pl.DataFrame, kind: Kind, is_wanted: pl.Series) -> pl
     return result
 
 
-def _use_meanings(values: pl.DataFrame, meaning: pl.Series, kind: Kind) -> pl.DataFrame:
+def _use_meanings(values: pl.DataFrame, meaning: pl.Series, kind: ValueKind) -> pl.DataFrame:
     type_ = pl.when(meaning.is_not_null()).then(pl.lit(kind.compares_as or "string", TYPE))
     # With a sign before it, no check takes the set `7` for a number in quotes.
     text = meaning if kind.compares_as else "=" + meaning
     return values.select(type=type_.otherwise("type"), value=pl.coalesce(text, "value"))
 
 
-def _can_read_any(values: pl.DataFrame, kind: Kind) -> bool:
+def _can_read_any(values: pl.DataFrame, kind: ValueKind) -> bool:
     distinct = values.drop_nulls().unique().iter_rows()
     return any(kind.meaning(type_, text) is not None for type_, text in distinct)

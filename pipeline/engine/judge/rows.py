@@ -11,26 +11,26 @@ import numpy as np
 import polars as pl
 
 from pipeline.engine.arrays import Bools, Ints
-from pipeline.engine.batch_rules import MARKS, WRITTEN, BatchRules
+from pipeline.engine.batch_rules import NAME_BITS, WRITTEN, BatchRules
 from pipeline.engine.explode.documents import ANY_LEAF, NO_VALUE, REORDERED, UNDECIDED
 from pipeline.engine.explode.table import LongTable
 from pipeline.engine.frames import (
-    MOST_ROWS,
+    MAX_BATCH_ROWS,
     STATUS,
-    by_rule,
     check_size,
     copy_groups,
     count_by_rule,
-    for_every_pair,
-    words,
+    flag_by_rule,
+    repeat_for_pairs,
+    to_categories,
 )
 from pipeline.engine.join import IS_JOINED, OBSERVED_IS_LEAF, TARGET_IS_LEAF
 from pipeline.engine.judge import expectations
 from pipeline.engine.judge.expectations import RequiredPaths
 from pipeline.report.tables import SIDES
 from pipeline.rules.book import Rulebook
-from pipeline.rules.effects import Effect, EntryCheck, Outcome
-from pipeline.rules.ruleset import Found, Rule, Ruleset
+from pipeline.rules.effects import Effect, Outcome, ToleranceEntry
+from pipeline.rules.ruleset import PathMatches, Rule, Ruleset
 
 _TARGET_TYPE, _OBSERVED_TYPE = pl.col("target_type"), pl.col("observed_type")
 
@@ -76,7 +76,7 @@ def rows_to_judge(
     rows = rows.with_columns_seq(group=group, template=template.astype(np.int32).take(group))
     if required:
         rows = expectations.with_required_rows(rows, required, table, template)
-    rows, group_sizes = table.with_marks(rows), np.bincount(group_of_pair)
+    rows, group_sizes = table.with_name_bits(rows), np.bincount(group_of_pair)
 
     def count_pairs(rows: pl.DataFrame) -> Ints:
         return group_sizes.take(rows["group"].to_numpy())
@@ -85,8 +85,8 @@ def rows_to_judge(
     match, matches = batch_rules.match_patterns(ruleset, rows, table.paths)
     rule_id, rules = batch_rules.look_up_by_match(Ruleset.rule, ruleset, match, matches)
     effects = list(_match_effects(matches, np.bincount(match, count_pairs(rows)), batch_rules.book))
-    rows = rows.select_seq(pl.exclude(*MARKS, WRITTEN), rule_id=rule_id)
-    rows = rows.filter(~by_rule((rule.ignored for rule in rules), rows))
+    rows = rows.select_seq(pl.exclude(*NAME_BITS, WRITTEN), rule_id=rule_id)
+    rows = rows.filter(~flag_by_rule((rule.ignored for rule in rules), rows))
     rows, rules = expectations.with_fallback_rows(rows, rules)
     effects += _chosen_effects(rules, count_by_rule(rows, rules, count_pairs(rows)))
 
@@ -96,8 +96,8 @@ def rows_to_judge(
     if has_special_slots := (rows["target_slot"].to_numpy() < NO_VALUE).any():
         has_row, is_target = _has_row_under_peers(has_row, rules, rows), is_target & ~_IS_UNDECIDED
     if has_conditions:
-        has_row |= pl.Series(by_rule((rule.is_required for rule in rules), rows))
-        needs_no_target = by_rule(((rule.otherwise or rule).condition for rule in rules), rows)
+        has_row |= pl.Series(flag_by_rule((rule.is_required for rule in rules), rows))
+        needs_no_target = flag_by_rule(((rule.otherwise or rule).condition for rule in rules), rows)
         is_target |= has_row & pl.Series(needs_no_target)
         status = pl.coalesce(expectations.status_under_conditions(rows, rules), status)
     if has_special_slots:
@@ -108,7 +108,7 @@ def rows_to_judge(
 
     rows = rows.with_columns_seq(decided["status"]).filter(decided["has_row"])
     rows = rows.with_columns_seq(
-        unit=words([rule.unit for rule in rules])[rows["rule_id"]],
+        unit=to_categories([rule.unit for rule in rules])[rows["rule_id"]],
         is_excused=_are_excused(rows, rules, table),
     )
     if any(rule.default for rule in rules):
@@ -117,7 +117,7 @@ def rows_to_judge(
         rows = rows.join(table.target.drop("type", "slot"), _KEY, "left", maintain_order="left")
     rows.drop_in_place("template")
     _check_copied_size(rows["group"], group_of_pair)
-    frame = for_every_pair(rows, "group", group_of_pair)
+    frame = repeat_for_pairs(rows, "group", group_of_pair)
     if has_conditions:
         frame, fallback_effects = expectations.resolve_fallbacks(frame, rules, table)
         counts = count_by_rule(rows, rules, count_pairs(rows))
@@ -125,12 +125,14 @@ def rows_to_judge(
     return _RowsToJudge(_with_values(frame, table), rules, is_targeted.take(group_of_pair), effects)
 
 
-def _match_effects(matches: Sequence[Found], counts: Ints, book: Rulebook) -> Iterator[Effect]:
+def _match_effects(
+    matches: Sequence[PathMatches], counts: Ints, book: Rulebook
+) -> Iterator[Effect]:
     """Yields what each pattern matched, from the distinct sets of patterns and their row counts."""
     for found, count in zip(matches, counts.tolist(), strict=False):
         outcomes = {
             Outcome.MATCHED_PATH: book.patterns.intersection(found.here),
-            Outcome.MATCHED_CONTAINER: book.patterns.intersection(found.around).union(
+            Outcome.MATCHED_CONTAINER: book.patterns.intersection(found.all_above).union(
                 found.secrets.any_value
             ),
             Outcome.MATCHED_SECRET: book.patterns.intersection(
@@ -145,12 +147,12 @@ def _chosen_effects(rules: Sequence[Rule], counts: Sequence[int]) -> Iterator[Ef
     for rule, count in zip(rules, counts, strict=True):
         for check in () if rule.condition else rule.checks:
             if check.field:
-                yield Effect(EntryCheck(check.field, check.needs), Outcome.CHOSEN, count)
+                yield Effect(ToleranceEntry(check.field, check.needs), Outcome.CHOSEN, count)
 
 
 def _has_row_under_peers(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataFrame) -> pl.Expr:
     """Narrows `has_row` where peers agree on no value: to missing paths and expected leaves."""
-    is_expected = pl.Series(by_rule((rule.condition for rule in rules), rows))
+    is_expected = pl.Series(flag_by_rule((rule.condition for rule in rules), rows))
     is_lacking = (pl.col("target_slot") == ANY_LEAF) & _OBSERVED_TYPE.is_null()
     return (
         pl.when(_HAS_NO_VALUE)
@@ -161,7 +163,7 @@ def _has_row_under_peers(has_row: pl.Expr, rules: Sequence[Rule], rows: pl.DataF
 
 def _check_copied_size(owner_of_row: pl.Series, wanted: Ints) -> None:
     rows = np.bincount(owner_of_row.to_numpy(), minlength=wanted.max() + 1).take(wanted).sum()
-    check_size(rows, MOST_ROWS, len(wanted))
+    check_size(rows, MAX_BATCH_ROWS, len(wanted))
 
 
 def _with_values(rows: pl.DataFrame, table: LongTable) -> pl.DataFrame:
@@ -178,7 +180,7 @@ def _are_excused(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable) ->
     is_unexpected = rows["status"] == "unexpected_in_observed"
 
     def under(*options: object) -> pl.Series:
-        is_allowed = by_rule((rule.allow_unexpected in options for rule in rules), rows)
+        is_allowed = flag_by_rule((rule.allow_unexpected in options for rule in rules), rows)
         return is_unexpected & pl.Series(is_allowed)
 
     excused, only_members = under(True, "members"), under("members")
@@ -209,7 +211,7 @@ def _may_take_default(rows: pl.DataFrame, rules: Sequence[Rule], table: LongTabl
     """Returns where a default may stand in: one side lacks a scalar, but has its container."""
     has_a_scalar = pl.max_horizontal("target_slot", "observed_slot") >= 0
     is_one_sided = _TARGET_TYPE.is_null() | _OBSERVED_TYPE.is_null()
-    has_default = pl.Series(by_rule((rule.default for rule in rules), rows))
+    has_default = pl.Series(flag_by_rule((rule.default for rule in rules), rows))
     wanted = rows.with_row_index("row").filter(has_default, has_a_scalar, is_one_sided)
     parent = _parent_paths(table, rows["path"].dtype)[wanted["path"].to_physical()]
     wanted = wanted.select("row", "template", path=parent)

@@ -7,22 +7,22 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.arrays import unpack
+from pipeline.engine.arrays import bytes_and_offsets
 from pipeline.engine.batch_rules import BatchRules
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import for_every_pair
+from pipeline.engine.frames import repeat_for_pairs
 from pipeline.report.tables import SIDES
 from pipeline.rules.effects import Effect, Outcome
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import (
-    Known,
+    MaskContext,
     are_among,
     are_secret,
-    ask,
-    beside_secret_names,
+    find_secret_flags,
+    find_secret_variables,
+    find_variables,
+    map_distinct,
     mask,
-    named_values,
-    secret_flags,
 )
 from pipeline.secrets.secrecy import Secrecy
 
@@ -31,18 +31,18 @@ def mask_secrets(
     rows: pl.DataFrame, rules: Sequence[Rule], table: LongTable, batch_rules: BatchRules
 ) -> tuple[pl.DataFrame, pa.Array, list[Effect]]:
     """Returns the masked rows, the categories of their `path`, and what the patterns matched."""
-    values = secret_values(table, batch_rules)
+    values = find_secret_values(table, batch_rules)
     effects = [
         Effect(pattern, Outcome.MATCHED_SECRET, count)
         for path, count in ([] if values is None else values["path"].value_counts().iter_rows())
         for pattern in batch_rules.book.matcher.rows.matching(path)
     ]
-    elements = secret_elements(table, batch_rules, values)
+    elements = find_secret_elements(table, batch_rules, values)
     if "is_secret" in rows:
         # A value that is secret for one of the peers is secret in the target of all.
         of_peers = rows.filter("is_secret").select("pair", pl.col("path").cast(pl.String))
         values = of_peers if values is None else pl.concat([values, of_peers])
-    known = Known("pair", hides_of(rows, rules), values, elements)
+    known = MaskContext("pair", hides_of(rows, rules), values, elements)
     masked = mask(rows, batch_rules.book.secrecy, known)
     if elements is None:
         return masked, table.paths, effects
@@ -56,7 +56,7 @@ def hides_of(rows: pl.DataFrame, rules: Sequence[Rule]) -> pl.Series:
     return pl.Series(hides.take(rows["rule_id"].to_numpy()))
 
 
-def secret_values(table: LongTable, batch_rules: BatchRules) -> pl.DataFrame | None:
+def find_secret_values(table: LongTable, batch_rules: BatchRules) -> pl.DataFrame | None:
     """Returns each `pair` and `path` that a neighbouring name or flag makes secret, on either side.
 
     It searches the documents, as a name or a flag that is ignored has no row.
@@ -67,15 +67,15 @@ def secret_values(table: LongTable, batch_rules: BatchRules) -> pl.DataFrame | N
 
 
 def _beside_secret_names(table: LongTable, secrecy: Secrecy) -> Iterator[pl.DataFrame]:
-    named = named_values(pl.Series(table.paths), secrecy)
+    named = find_variables(pl.Series(table.paths), secrecy)
     if named.is_empty():
         return
     is_a_name = pl.col("path").is_in(named["name"].to_list()) & (pl.col("type") == "string")
     for side in SIDES:
         nodes = getattr(table, side).filter(is_a_name).select("template", "path", "slot")
-        rows = for_every_pair(nodes, "template", table.template_of_pair)
+        rows = repeat_for_pairs(nodes, "template", table.template_of_pair)
         names = rows.select("pair", "path", value=_values_at(table, side, rows, "slot"))
-        yield beside_secret_names(names, named, "pair")
+        yield find_secret_variables(names, named, "pair")
 
 
 def _after_secret_flags(table: LongTable, secrecy: Secrecy) -> Iterator[pl.DataFrame]:
@@ -84,15 +84,17 @@ def _after_secret_flags(table: LongTable, secrecy: Secrecy) -> Iterator[pl.DataF
     It goes by slots, as the paths in an `unordered` array do not say what came next.
     """
     # NumPy finds the values that start with a dash in a third of the time that Arrow takes.
-    text, cuts = unpack(values := table.documents.pool)
-    if not (flags := secret_flags(values.filter(text.take(cuts[:-1], mode="clip") == ord("-")))):
+    text, cuts = bytes_and_offsets(values := table.documents.pool)
+    if not (
+        flags := find_secret_flags(values.filter(text.take(cuts[:-1], mode="clip") == ord("-")))
+    ):
         return
     for side in SIDES:
         nodes = _after_strings(getattr(table, side))
-        rows = for_every_pair(nodes, "template", table.template_of_pair)
+        rows = repeat_for_pairs(nodes, "template", table.template_of_pair)
         rows = rows.filter(_values_at(table, side, rows, "flag").is_in(flags))
         rows = rows.filter(~_values_at(table, side, rows, "slot").str.starts_with("-"))
-        yield rows.filter(~ask(secrecy.shows, rows[["path"]])).select("pair", "path")
+        yield rows.filter(~map_distinct(secrecy.is_exempt, rows[["path"]])).select("pair", "path")
 
 
 def _after_strings(nodes: pl.DataFrame) -> pl.DataFrame:
@@ -109,13 +111,13 @@ def _values_at(table: LongTable, side: str, rows: pl.DataFrame, slot: str) -> pl
     return table.documents.values_of(side, rows["pair"].to_numpy(), rows[slot].to_numpy())
 
 
-def secret_elements(
+def find_secret_elements(
     table: LongTable, batch_rules: BatchRules, values: pl.DataFrame | None
 ) -> pl.DataFrame | None:
     """Returns each `pair` and `element` whose name has a secret in it, in order."""
     found = []
     if table.known_secret_elements is not None and len(table.known_secret_elements):
-        known = for_every_pair(table.known_secret_elements, "template", table.template_of_pair)
+        known = repeat_for_pairs(table.known_secret_elements, "template", table.template_of_pair)
         found.append(known.select("pair", pl.col("path").to_physical()))
     if table.names is not None:
         found.append(_named_by_secrets(table.names, table, batch_rules, values))
@@ -129,13 +131,13 @@ def _named_by_secrets(
     names: pl.DataFrame, table: LongTable, batch_rules: BatchRules, values: pl.DataFrame | None
 ) -> pl.DataFrame:
     """Returns the elements named by a secret. Each template is checked once, for all its pairs."""
-    ruleset = table.of_templates(batch_rules.of_pair).take(names["template"].to_numpy())
+    ruleset = table.per_template(batch_rules.of_pair).take(names["template"].to_numpy())
     sources = names.with_columns(path="source")
     hides = batch_rules.hides(ruleset, sources, table.paths)
     paths = pl.Series(table.paths)[names["source"]]
     is_secret = are_secret([sources.with_columns(path=paths)], hides, batch_rules.book.secrecy)
     names = names.select("template", element="path", path=paths, is_secret=is_secret)
     may_be_secret = is_secret | paths.is_in([] if values is None else values["path"].implode())
-    names = for_every_pair(names.filter(may_be_secret), "template", table.template_of_pair)
+    names = repeat_for_pairs(names.filter(may_be_secret), "template", table.template_of_pair)
     secret = names.filter(names["is_secret"] | are_among(names, values))
     return secret.select("pair", path="element")

@@ -17,24 +17,24 @@ from pipeline.engine.frames import (
     SEVERITY,
     STATUS,
     TYPE,
-    by_rule,
+    flag_by_rule,
     null_column,
     sparse_column,
-    words,
+    to_categories,
 )
-from pipeline.engine.judge.checking import are_alike, check_values
+from pipeline.engine.judge.checking import check_values, sides_agree
 from pipeline.engine.judge.expectations import find_required_paths
 from pipeline.engine.judge.rows import rows_to_judge
 from pipeline.engine.judge.secret_rows import mask_secrets
 from pipeline.report.tables import MASK
 from pipeline.rules.book import Rulebook
-from pipeline.rules.effects import Effect, Effects, EntryCheck, Outcome
+from pipeline.rules.effects import Effect, Effects, Outcome, ToleranceEntry
 from pipeline.rules.options import ArrayNaming
 from pipeline.rules.ruleset import Rule
 from pipeline.rules.waivers import Waivers
 from pipeline.support.errors import RecordError
 
-REMOVED = "removed"
+REMOVED_PATHS = "removed"
 """A column that a batch may have: the paths that layers took out of each target."""
 
 _NO_CATEGORIES = pl.Enum([])
@@ -49,7 +49,7 @@ class JudgedBatch:
     """The categories of the enum `path`."""
     is_targeted: Bools
     """For each pair: whether anything of its target, or an expectation, is left to judge."""
-    faults: dict[int, RecordError]
+    errors: dict[int, RecordError]
     """The pairs that turned out to be rejects. They have no rows."""
     refusals: Counter[int]
     """How many desired properties the devices refused, by their code."""
@@ -68,7 +68,7 @@ def judge(
         joined = joined.with_columns(cast_paths(table.target["path"].dtype))
     rows = rows_to_judge(joined, required, table, batch_rules)
     checked = check_values(rows.frame, rows.rules, run_date)
-    errors = checked.faults | table.faults | batch_rules.faults
+    errors = checked.errors | table.errors | batch_rules.errors
     kept = checked.frame.filter(~pl.col("pair").is_in(list(errors))) if errors else checked.frame
     decided, refusals = _decide_deviations(kept, rows.rules, pairs, batch_rules)
     masked, paths, of_secrets = mask_secrets(decided, rows.rules, table, batch_rules)
@@ -83,7 +83,7 @@ def judge(
         rows=leaves,
         paths=paths,
         is_targeted=rows.is_targeted,
-        faults=errors,
+        errors=errors,
         refusals=refusals,
         effects=Effects(effect for effect in effects if _is_from_rules_file(effect, book)),
         own_arrays={one for one in named if isinstance(one, ArrayNaming)} - book.namings,
@@ -102,7 +102,7 @@ def _is_from_rules_file(effect: Effect, book: Rulebook) -> bool:
     """Leaves out the records' own entries, which get no warnings and may number millions."""
     if isinstance(effect.rule, ArrayNaming):
         return effect.rule in book.namings
-    return not isinstance(effect.rule, EntryCheck) or effect.rule.field in book.patterns
+    return not isinstance(effect.rule, ToleranceEntry) or effect.rule.field in book.patterns
 
 
 def presence_of(pairs: pa.Table, is_targeted: Bools, observes_nothing: Bools) -> pl.Series:
@@ -125,12 +125,12 @@ def _decide_deviations(
     one go by types, values and rules alone, and cannot tell two devices apart.
     """
     rows, refusals = _fail_refused(rows, rules, pairs["refusals"], batch_rules)
-    if REMOVED in pairs.column_names:
-        rows = _unexcuse_removed(rows, pairs[REMOVED].combine_chunks())
+    if REMOVED_PATHS in pairs.column_names:
+        rows = _unexcuse_removed(rows, pairs[REMOVED_PATHS].combine_chunks())
     has_failed = rows["status"] != "in_tolerance"
     severities = pl.Series([rule.severity for rule in rules], dtype=SEVERITY)
     failed = has_failed.arg_true()
-    expected = words([rule.expected for rule in rules])
+    expected = to_categories([rule.expected for rule in rules])
     all_null = null_column(_NO_CATEGORIES, len(rows))
     rows = rows.select_seq(
         pl.exclude("is_excused"),
@@ -188,7 +188,7 @@ def _fail_refused(
     desired = rows.with_row_index("row").filter(pl.col("target_type").is_not_null())
     refused = _join_at_or_below(desired.select("row", "path", owner="pair"), refusals)
     is_refused = pl.int_range(pl.len()).is_in(refused["row"].to_list())
-    is_expected = pl.Series(by_rule((rule.condition for rule in rules), rows))
+    is_expected = pl.Series(flag_by_rule((rule.condition for rule in rules), rows))
     flips = is_refused & (pl.col("status") == "in_tolerance")
     rows = rows.with_columns(
         # A distance within what is allowed would contradict the status.
@@ -207,11 +207,11 @@ def _apply_waivers(
     It sees the rows as the report will show them. So a pin goes by the path that users read, and no
     pin can match a secret.
     """
-    if not waivers.placed:
+    if not waivers.entries:
         return rows, []
     set_of_pair, sets = _waivers_of_pairs(pairs, waivers)
     effects = [
-        Effect(waivers.placed[number].place, Outcome.MATCHED_DOCUMENT, count)
+        Effect(waivers.entries[number].origin, Outcome.MATCHED_DOCUMENT, count)
         for number, count in count_pairs_by_bit(sets, set_of_pair).items()
     ]
     in_force = [bits & waivers.in_force(run_date) for bits in sets]
@@ -227,11 +227,15 @@ def _apply_waivers(
 
     row = row.filter(number != _NO_WAIVER)
     code, used = encode(number[number != _NO_WAIVER])
-    placed = [waivers.placed[one] for one in used.tolist()]
-    reason = sparse_column(words([one.waiver.reason for one in placed])[code], row, len(rows))
+    entries = [waivers.entries[one] for one in used.tolist()]
+    reason = sparse_column(
+        to_categories([one.waiver.reason for one in entries])[code], row, len(rows)
+    )
     return rows.with_columns(
         waiver=reason,
-        waiver_place=sparse_column(words([one.place for one in placed])[code], row, len(rows)),
+        waiver_place=sparse_column(
+            to_categories([one.origin for one in entries])[code], row, len(rows)
+        ),
         deviates=pl.col("deviates") & reason.is_null(),
     ), effects
 
@@ -241,7 +245,9 @@ def _waivers_of_pairs(pairs: pa.Table, waivers: Waivers) -> tuple[Ints, list[int
     ids = (doc_id if waivers.lists(doc_id) else None for doc_id in pairs["doc_id"].to_pylist())
     labels = map(tuple, pairs["labels"].to_pylist()) if waivers.need_labels else repeat(())
     profile_of_pair, profiles = encode_objects(zip(ids, labels, strict=False))
-    set_of_profile, sets = encode_objects(waivers.of_document(*profile) for profile in profiles)
+    set_of_profile, sets = encode_objects(
+        waivers.matching_document(*profile) for profile in profiles
+    )
     return set_of_profile.take(profile_of_pair), sets
 
 
@@ -252,7 +258,7 @@ def _last_waiver_by_path(
     case_of_row, set_of_case, rule_of_case = encode_together(
         deviations["set"].to_numpy(), deviations["rule_id"].to_numpy()
     )
-    of_rule = [waivers.of_path(rule.waived_by) for rule in rules]
+    of_rule = [waivers.matching_path(rule.waived_by) for rule in rules]
     numbers = [
         (sets[set_id] & of_rule[rule_id]).bit_length() - 1
         for set_id, rule_id in zip(set_of_case.tolist(), rule_of_case.tolist(), strict=True)
@@ -278,4 +284,4 @@ def _matching_pins(
         orient="row",
     )
     candidates = rows.join(pins, cases.columns)
-    return candidates.filter(are_alike(candidates, [rule.compared or rule for rule in rules]))
+    return candidates.filter(sides_agree(candidates, [rule.compared or rule for rule in rules]))

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from pipeline.engine.arrays import Bools, encode_objects
 from pipeline.engine.batch_rules import BatchRules
-from pipeline.engine.columns import as_json
+from pipeline.engine.columns import side_to_json
 from pipeline.engine.frames import GAP, check_size
 from pipeline.engine.reshape.cells import with_typed_cells
 from pipeline.engine.reshape.documents import (
@@ -28,13 +28,13 @@ from pipeline.engine.reshape.documents import (
     reshape_contents,
 )
 from pipeline.rules.book import Rulebook
-from pipeline.rules.effects import Effect, EntryOf, Outcome, chosen_and_applied
+from pipeline.rules.effects import Effect, OptionEntry, Outcome, chosen_and_applied
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.ruleset import Ruleset
-from pipeline.rules.values import Listed
+from pipeline.rules.values import PatternList
 from pipeline.support.errors import RecordError
-from pipeline.syntax.json_text import encode, parsed, too_deep
-from pipeline.syntax.patterns import REGEX, first_use, keys_of
+from pipeline.syntax.json_text import encode, parse_lossless, too_deep_error
+from pipeline.syntax.patterns import REGEX_PREFIX, literal_keys, strip_repeats
 from pipeline.syntax.values import MAX_DEPTH, canonical_string
 
 _WITH_GAPS = msgspec.json.Encoder(enc_hook=lambda _: msgspec.Raw(GAP))
@@ -55,7 +55,7 @@ class ReshapedBatch:
     observed: pa.Array
     has_changed: bool = False
     """If true, the targets are a dictionary of text, and the observed documents are text."""
-    faults: dict[int, RecordError] = field(default_factory=dict)
+    errors: dict[int, RecordError] = field(default_factory=dict)
     """The pairs that are rejects. Both their sides are empty."""
     emptied: Sequence[int] = ()
     """The pairs whose observed documents had members, but only nulls that count as absent."""
@@ -66,14 +66,14 @@ def reshape(pairs: pa.Table, rules: BatchRules) -> ReshapedBatch:
     target, observed = with_typed_cells(pairs, rules)
     unchanged = ReshapedBatch(_single_chunk(target), _single_chunk(observed))
     options, examples = rules.by_reshaping_options()
-    triggers = [set(_signs(ruleset)) for ruleset in examples]
+    triggers = [set(_trigger_regexes(ruleset)) for ruleset in examples]
     if not any(triggers):
         return unchanged
     if pa.types.is_dictionary(target.type):
         targets, target_id = unchanged.target.dictionary, unchanged.target.indices.to_numpy()
     else:
-        targets, target_id = as_json(target), np.arange(len(pairs))
-    observed, all_triggers = as_json(observed), set[str]().union(*triggers)
+        targets, target_id = side_to_json(target), np.arange(len(pairs))
+    observed, all_triggers = side_to_json(observed), set[str]().union(*triggers)
     in_target = _match_triggers(all_triggers, targets).take(target_id)
     is_triggered = in_target | _match_triggers(all_triggers, observed)
     wanted = np.flatnonzero(is_triggered & np.take(list(map(bool, triggers)), options))
@@ -91,16 +91,16 @@ def _single_chunk(side: pa.ChunkedArray) -> pa.Array:
     return side.chunk(0) if side.num_chunks == 1 else side.combine_chunks()
 
 
-def _signs(ruleset: Ruleset) -> Iterator[str]:
+def _trigger_regexes(ruleset: Ruleset) -> Iterator[str]:
     """Yields regular expressions, one of which a pair's text must match for a rule to change it."""
-    file = ruleset.of_the_file if ruleset.guards_against_own_paths else ruleset
+    file = ruleset.file_ruleset if ruleset.may_evade_guards else ruleset
     if ruleset.naming_options() != file.naming_options():
         yield r"\["  # an array, whose guarded paths the record could move
     if ruleset.null_is_absent or file.null_is_absent:
         yield r":\s*null"
     if any(layer.key_rewrites for layer in ruleset.layers):
         yield ":"
-    if any(layer.opens_strings for layer in ruleset.layers):
+    if any(layer.has_json_strings for layer in ruleset.layers):
         yield r'"(?: |\\[nrt])*[\[{]'  # a string that starts with a bracket
     for entry in (entry for layer in ruleset.layers for entry in layer.options.arrays):
         if entry.lone:
@@ -112,7 +112,7 @@ def _signs(ruleset: Ruleset) -> Iterator[str]:
 
 def _before_value(pattern: str) -> str:
     key = pattern.rpartition("/")[2]
-    is_a_key = _PLAIN_KEY.fullmatch(key) and not pattern.startswith(REGEX)
+    is_a_key = _PLAIN_KEY.fullmatch(key) and not pattern.startswith(REGEX_PREFIX)
     return rf'"{key}"\s*:\s*' if is_a_key else r"[:,\[]\s*"
 
 
@@ -139,14 +139,14 @@ def _reshape_pairs(
             try:
                 target, pairers = reshaper.reshape_target(targets[pairs[0]])
             except RecordError as error:
-                errors |= dict.fromkeys(pairs, error.bare())
+                errors |= dict.fromkeys(pairs, error.without_traceback())
                 continue
             size += len(target)
             for pair in pairs:
                 try:
                     text = reshaper.reshape_observed(observed[pair], pairers)
                 except RecordError as error:
-                    errors[pair] = error.bare()
+                    errors[pair] = error.without_traceback()
                     continue
                 if text == b"{}" and b":" in observed[pair]:
                     emptied.append(pair)
@@ -160,7 +160,7 @@ def _reshape_pairs(
         target=pa.DictionaryArray.from_arrays(target_id, pa.array(distinct, pa.large_binary())),
         observed=pa.array(observed, pa.large_binary()),
         has_changed=True,
-        faults=errors,
+        errors=errors,
         emptied=emptied,
         effects=effects,
     )
@@ -174,13 +174,13 @@ class _Reshaper:
     """
 
     def __init__(self, book: Rulebook, ruleset: Ruleset) -> None:
-        self._guarded = _GuardedPaths(book, ruleset) if ruleset.guards_against_own_paths else None
+        self._guarded = _GuardedPaths(book, ruleset) if ruleset.may_evade_guards else None
         self._roots = self._guarded.roots if self._guarded else [PathRules.of_root(book, ruleset)]
         self._parse_counts = [Counter[str]() for _ in self._roots]
 
     def effects(self) -> Iterator[Effect]:
         for pattern, count in self._parse_counts[0].items():
-            yield Effect(EntryOf(Listed.JSON, pattern), Outcome.APPLIED, count)
+            yield Effect(OptionEntry(PatternList.JSON, pattern), Outcome.APPLIED, count)
         for keys in self._roots[0].all_new_keys:
             for rewrite, changed in keys.changed_by.items():
                 yield from chosen_and_applied(rewrite, len(keys), changed)
@@ -200,14 +200,14 @@ class _Reshaper:
     def _make_versions(self, text: bytes) -> list[Any]:
         versions = []
         for root, parse_counts in zip(self._roots, self._parse_counts, strict=True):
-            versions.append(document := parsed(text))
+            versions.append(document := parse_lossless(text))
             if root.changes_below:
                 reshape_contents(document, root, parse_counts)
         return versions
 
     def _encode(self, versions: list[Any]) -> bytes:
         if self._guarded and self._guarded.are_moved(*versions):
-            raise _MOVES_A_GUARDED_PATH.bare()
+            raise _MOVES_A_GUARDED_PATH.without_traceback()
         return _WITH_GAPS.encode(versions[0])
 
 
@@ -216,7 +216,7 @@ def _errors_as_rejects(document: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise too_deep(document) from None
+        raise too_deep_error(document) from None
     except KeyCollisionError:
         cause = f"rewrites make two keys of one object the same in {document}"
         raise RecordError("invalid_record", cause) from None
@@ -247,7 +247,7 @@ class _SegmentSet:
 
     def __contains__(self, segment: Any) -> bool:
         is_a_number = segment.isdigit() or segment.startswith("~#")
-        return is_a_number or segment in self.keys or first_use(segment) in self.keys
+        return is_a_number or segment in self.keys or strip_repeats(segment) in self.keys
 
 
 class _GuardedPaths:
@@ -258,7 +258,7 @@ class _GuardedPaths:
     """
 
     def __init__(self, book: Rulebook, ruleset: Ruleset) -> None:
-        rulesets = ruleset, ruleset.of_the_file
+        rulesets = ruleset, ruleset.file_ruleset
         self.roots = [PathRules.of_root(book, one, _guarded_segments(book)) for one in rulesets]
         self._guards_at = cache(_guards_at)
 
@@ -289,22 +289,24 @@ class _GuardedPaths:
 
 @lru_cache(maxsize=1)
 def _guarded_segments(book: Rulebook) -> Container[str] | None:
-    patterns = {*book.guarding.patterns, *book.secrecy.patterns, *book.secrecy.mends}
-    if any(pattern.startswith(REGEX) for pattern in patterns):
+    patterns = {*book.guard_patterns.patterns, *book.secrecy.patterns, *book.secrecy.corrections}
+    if any(pattern.startswith(REGEX_PREFIX) for pattern in patterns):
         return None
-    return _SegmentSet({canonical_string(key, True) for one in patterns for key in keys_of(one)})
+    return _SegmentSet(
+        {canonical_string(key, True) for one in patterns for key in literal_keys(one)}
+    )
 
 
 def _guards_at(at: PathRules) -> _Guards:
-    book, ruleset, place = at.book, at.ruleset.of_the_file, at.place
+    book, ruleset, place = at.book, at.ruleset.file_ruleset, at.place
     found = book.find(place)
     patterns = ruleset.guards(found)
     # A required member that is absent has no path, so its parent stands in for it.
-    as_a_parent = (entry.field for entry in ruleset.requiring(found.as_parent))
+    as_a_parent = (entry.field for entry in ruleset.member_expectations(found.as_parent))
     spellings = (place._replace(path=path, also=()) for path in (place.path, *place.also))
     has_more = any(
-        book.guarding.may_match_below(one)
-        or book.guarding.may_match_below(one._replace(path=first_use(one.path)))
+        book.guard_patterns.may_match_below(one)
+        or book.guard_patterns.may_match_below(one._replace(path=strip_repeats(one.path)))
         or book.secrecy.could_match_below(one)
         for one in spellings
     )

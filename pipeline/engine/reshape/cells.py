@@ -17,7 +17,7 @@ from pipeline.engine.batch_rules import BatchRules
 from pipeline.report.tables import SIDES
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.values import as_leaf
-from pipeline.syntax.json_text import WHOLE
+from pipeline.syntax.json_text import LOSSLESS_DECODER
 from pipeline.syntax.patterns import Place
 from pipeline.syntax.pointers import escape
 
@@ -75,7 +75,7 @@ def with_typed_cells(pairs: pa.Table, rules: BatchRules) -> list[pa.ChunkedArray
 
 def _parse(text: bytes) -> Any:
     try:
-        return WHOLE.decode(text.decode())
+        return LOSSLESS_DECODER.decode(text.decode())
     except RecursionError:
         # The explode rejects it.
         return {}

@@ -17,10 +17,10 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.rules.path_rules import PathRules
-from pipeline.rules.spellings import NewKeys
+from pipeline.rules.spellings import RewrittenKeys
 from pipeline.support.errors import RecordError
 from pipeline.syntax import regexes
-from pipeline.syntax.json_text import parsed, validated
+from pipeline.syntax.json_text import parse_lossless, validate_json
 from pipeline.syntax.values import canonical_string, exact_number, plain_decimal
 
 
@@ -57,7 +57,7 @@ def reshape_contents(container: Any, at: PathRules, counts: Counter[str]) -> Non
                 reshape_contents(value, below, counts)
 
 
-def _rewrite_keys(members: dict[str, Any], new_keys: NewKeys) -> None:
+def _rewrite_keys(members: dict[str, Any], new_keys: RewrittenKeys) -> None:
     written = members.copy()
     members.clear()
     for key, value in written.items():
@@ -75,7 +75,7 @@ def _reshape_elements(array: list[Any], at: PathRules, counts: Counter[str]) -> 
             _convert(item, below, counts, may_wrap=may_wrap) if below.converts else item
             for item, below in with_rules
         ]
-    named = map(unnamed.members_that_count, array) if at.naming else array
+    named = map(unnamed.normalise_members, array) if at.naming else array
     for element, below in zip(array, at.elements(named), strict=False):
         if below.changes_below and type(element) in CONTAINERS:
             reshape_contents(element, below, counts)
@@ -96,12 +96,12 @@ def _parse_json_string(string: str) -> Any:
     if not string.lstrip().startswith(("{", "[")):
         return None
     try:
-        validated(text := string.encode(), "the string")
+        validate_json(text := string.encode(), "the string")
     except RecordError as error:
         if error.reason == "too_large":
             raise RecursionError from None
         return None
-    return parsed(text)
+    return parse_lossless(text)
 
 
 _SORTED = msgspec.json.Encoder(order="sorted")

@@ -5,7 +5,7 @@ default. Where NULL would be wrong, `FILLS` has the right value, as SQL for Duck
 
 >>> import duckdb
 >>> old = "SELECT true AS deviates, NULL::VARCHAR AS severity"
->>> duckdb.sql(filled_in("leaves", old)).fetchall()
+>>> duckdb.sql(upgrade_query("leaves", old)).fetchall()
 [(True, 'major')]
 
 Before 0.11 each table of a state was an `OldStateFile`. `migration` converts what `prune` kept, and
@@ -21,7 +21,7 @@ from contextlib import suppress
 from datetime import date
 from typing import NamedTuple
 
-from pipeline.history.state_folders import Name
+from pipeline.history.state_folders import StateName
 
 _SEVERITY = "coalesce(severity, CASE WHEN deviates THEN 'major' END)"
 FILLS = {
@@ -41,7 +41,7 @@ _OLD_FILE = re.compile(
 )
 
 
-def filled_in(table: str, rows: str) -> str:
+def upgrade_query(table: str, rows: str) -> str:
     """Wraps a query for a table's stored rows, so that it gives them as today's release would."""
     if table not in FILLS:
         return rows
@@ -53,7 +53,7 @@ class OldStateFile(NamedTuple):
     """One table of a state before 0.11: `KIND.DATE.PARENT.KEY.TABLE.CHECKSUM.parquet`."""
 
     name: str
-    state: Name
+    state: StateName
     parent: str
     table: str
     checksum: str
@@ -70,6 +70,6 @@ def old_files(names: Iterable[str]) -> list[OldStateFile]:
     for match in filter(None, map(_OLD_FILE.fullmatch, sorted(names))):
         kind, day, parent, key, table, checksum = match.groups()
         with suppress(ValueError):
-            state = Name(kind, date.fromisoformat(day), key)
+            state = StateName(kind, date.fromisoformat(day), key)
             files.append(OldStateFile(match[0], state, parent, table, checksum))
     return files

@@ -20,7 +20,7 @@ from pipeline.history.leaves import FIRST_SEGMENT, IS_NUMBERED, KEY
 from pipeline.history.problems import IS_OPEN
 from pipeline.history.pruning import read_causes
 from pipeline.history.snapshot import Snapshot
-from pipeline.history.state_folders import Name, StateWriter, checksum
+from pipeline.history.state_folders import StateName, StateWriter, checksum
 from pipeline.report.format import HISTORY
 from pipeline.support.storage import Location
 
@@ -29,7 +29,7 @@ _FIRST_VERSION_WITH_PROBLEMS = 3
 _PROBLEM_TABLES = (tables.PROBLEMS, tables.FORMER, tables.FOLLOWERS)
 
 
-def migrate_pruned(snapshot: Snapshot, name: Name, out: StateWriter) -> None:
+def migrate_pruned(snapshot: Snapshot, name: StateName, out: StateWriter) -> None:
     """Writes what a release before 0.11 kept. Raises `FileNotFoundError` if it is not intact."""
     pruned, *steps = _old_states(snapshot, name)
     if "notes" not in pruned:
@@ -67,7 +67,7 @@ def _fill_devices(devices: pl.DataFrame, pruned: date) -> pl.DataFrame:
     )
 
 
-def _old_states(snapshot: Snapshot, name: Name) -> list[dict[str, Location]]:
+def _old_states(snapshot: Snapshot, name: StateName) -> list[dict[str, Location]]:
     """Returns the intact file of each table: for the pruned state, and then for each later step.
 
     A pruned state was stored again whenever it was masked, with the time in place of a parent.

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pipeline.history.titles import source_of
+from pipeline.history.titles import describe_target_source
 from pipeline.present.sentences import problem_title
 from pipeline.query.date_reader import DateReader
 from pipeline.query.questions import list_closed_problems
-from pipeline.support.formatting import excerpts, rounded, typed_sides
+from pipeline.support.formatting import format_sides, round_delta, shorten_values
 
 _MAX_ROWS = 400_000
 _LIKELY_TO_FIT = 150_000
@@ -105,7 +105,7 @@ _SOURCE = """if(agreeing IS NULL AND last_agreed IS NULL, {target_source: target
     target_type: target_type, target_value: left(target_value, 100), observed_type: observed_type,
     allowed: allowed > 0
 })"""
-"""Only what `source_of` needs, so that rows with the same source can share one entry."""
+"""Only what `describe_target_source` needs, so that rows with one source share an entry."""
 _SHARED_COLUMNS = (
     f"{_GROUP_COLUMNS}, unit, waiver, size IS NOT NULL,"
     f" since::VARCHAR || if(may_be_older, ' or earlier', ''), opened_by, {_SOURCE}"
@@ -275,7 +275,7 @@ def _row_columns(
     for *kind, leaf, text in found:
         members = sorted(msgspec.json.decode(text), key=itemgetter(0))
         kind_of_row += [len(kinds)] * len(members)
-        kinds.append([*kind, source_of(leaf, reader.run_date)])
+        kinds.append([*kind, describe_target_source(leaf, reader.run_date)])
         numbers += map(itemgetter(0), members)
         details += (format_details(*values) if values else _NO_DETAILS for _, values in members)
     return {
@@ -297,9 +297,13 @@ def _format_details(
     size: float | None,
 ) -> tuple[object, ...]:
     """Returns what is wanted and observed, the delta, and the allowance or else the size."""
-    target, observed = excerpts(target, observed)
+    target, observed = shorten_values(target, observed)
     sides = (target_type, target), (observed_type, observed)
-    return *typed_sides(*sides, excerpts(expected, None)[0]), *rounded(delta, allowed), size
+    return (
+        *format_sides(*sides, shorten_values(expected, None)[0]),
+        *round_delta(delta, allowed),
+        size,
+    )
 
 
 def _pack(columns: object) -> str:

@@ -20,8 +20,8 @@ from pipeline.history.tables import DEVICES, TOTALS
 from pipeline.present import sentences
 from pipeline.present.page.pack import ENDING, Packs, build_packs
 from pipeline.query.connection import Warn
-from pipeline.query.date_reader import DateReader, Row, Where, ask
-from pipeline.query.questions import digest_of, list_waivers
+from pipeline.query.date_reader import DateReader, Row, Where, query_date
+from pipeline.query.questions import list_waivers, read_digest
 from pipeline.support import formatting
 from pipeline.support.errors import UsageError
 from pipeline.support.storage import Location
@@ -78,8 +78,8 @@ def write_page(
     """Writes the page of the `wanted` date, or of the newest for None. Returns the date."""
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder, and has to be a file")
-    run_date, page = ask(report, wanted, where, partial(_render_page, top=top), warn)
-    with out.ready_to_write().create() as stream:
+    run_date, page = query_date(report, wanted, where, partial(_render_page, top=top), warn)
+    with out.prepare_to_write().create() as stream:
         stream.write(page)
     return run_date
 
@@ -93,7 +93,7 @@ def _render_page(reader: DateReader, top: int) -> tuple[date, bytes]:
         )
         return _Section(rows, rows[0]["total"] if rows else 0)
 
-    digest, folder = digest_of(reader, min(top, _MAX_PROBLEMS)), files(__package__)
+    digest, folder = read_digest(reader, min(top, _MAX_PROBLEMS)), files(__package__)
     script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
     waivers = list_waivers(reader)
     content = {
@@ -173,11 +173,11 @@ def _jinja_environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "text": formatting.spelled,
+        "text": formatting.format_text,
         "quoted": shlex.quote,
         "count": "{:,}".format,
-        "counted": formatting.counted,
-        "percent": formatting.percent,
+        "counted": formatting.format_count,
+        "percent": formatting.format_percent,
         "sentence": sentences.problem_title,
         "severity": sentences.describe_severity,
         "news": partial(sentences.describe_changes, joined="newly affected"),

@@ -12,15 +12,15 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from pipeline.read.files.formats import DEFAULT_FORMAT, FORMATS
-from pipeline.read.files.openers import open_delta_table, open_standard_input, python_object
+from pipeline.read.files.openers import open_delta_table, open_python_object, open_standard_input
 from pipeline.read.files.units import Format, InputFile
-from pipeline.read.files.walk import ID, FoundFile, Template, walk
+from pipeline.read.files.walk import ID_NAME, FoundFile, Template, walk
 from pipeline.read.layout import Feed, Layout, has_ids_from_path
 from pipeline.read.options import STANDARD_INPUT, Input
 from pipeline.read.records.presets import has_manifests
 from pipeline.report.format import HISTORY, RUNS
-from pipeline.support.errors import SEE_INIT, TransientError, UsageError
-from pipeline.support.storage import REQUESTS_AT_ONCE, Location, printable
+from pipeline.support.errors import INIT_ADVICE, TransientError, UsageError
+from pipeline.support.storage import MAX_PARALLEL_REQUESTS, Location, escape_file_name
 
 _FORMAT_OF_EXTENSION = {end: format_ for format_ in FORMATS.values() for end in format_.extensions}
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
@@ -37,7 +37,7 @@ _AZURE_EXPORT = ("devices", "txt")
 _MAX_NAMES_SHOWN = 5
 
 
-class Reading(NamedTuple):
+class FileOptions(NamedTuple):
     """The options that decide which of a feed's files are read, and how."""
 
     format: Format | None = None
@@ -46,11 +46,11 @@ class Reading(NamedTuple):
     has_manifests: bool = False
 
 
-def reading_of(layout: Layout, feed: Feed) -> Reading:
+def file_options_of(layout: Layout, feed: Feed) -> FileOptions:
     if layout.format not in (None, *FORMATS):
         raise UsageError(f"--format is one of {', '.join(FORMATS)}")
     format_ = FORMATS[layout.format] if layout.format else None
-    return Reading(format_, has_ids_from_path(layout, feed), has_manifests(layout))
+    return FileOptions(format_, has_ids_from_path(layout, feed), has_manifests(layout))
 
 
 class OwnFiles(NamedTuple):
@@ -63,7 +63,7 @@ class OwnFiles(NamedTuple):
         parts = ("run_date=", f"{RUNS}/", f"{HISTORY}/")
         return f"{path}/".startswith(tuple(f"{self.report}/{part}" for part in parts))
 
-    def hold(self, path: str) -> bool:
+    def includes(self, path: str) -> bool:
         return path in self.settings or self.in_report(path)
 
 
@@ -83,7 +83,7 @@ class FeedFiles:
     """Whether `--format` would make some of the files in `other_extension` readable."""
 
 
-def template_in(given: Input, run_date: date) -> Template | None:
+def parse_template(given: Input, run_date: date) -> Template | None:
     """Returns the input as a template, if it has names in braces and is not an existing path."""
     if not isinstance(given, str | os.PathLike) or "{" not in os.fspath(given):
         return None
@@ -91,7 +91,9 @@ def template_in(given: Input, run_date: date) -> Template | None:
     return template if template.names and not Location.of(given).entry() else None
 
 
-def find_files(inputs: Sequence[Input | Template], options: Reading, own: OwnFiles) -> FeedFiles:
+def find_files(
+    inputs: Sequence[Input | Template], options: FileOptions, own: OwnFiles
+) -> FeedFiles:
     feed = FeedFiles(own)
     by_real_path: dict[str, InputFile] = {}
     for number, given in enumerate(inputs, start=1):
@@ -111,12 +113,12 @@ def find_files(inputs: Sequence[Input | Template], options: Reading, own: OwnFil
 
 
 def _files_of(
-    given: Input | Template, number: int, options: Reading, feed: FeedFiles
+    given: Input | Template, number: int, options: FileOptions, feed: FeedFiles
 ) -> dict[str, InputFile]:
     if isinstance(given, Template):
         return _readable_files(given, given.shown, options, feed)
     if not isinstance(given, str | os.PathLike):
-        file = python_object(given, number)
+        file = open_python_object(given, number)
     elif given == STANDARD_INPUT:
         file = open_standard_input(options.format)
     elif table := open_delta_table(Location.of(given)):
@@ -130,7 +132,7 @@ def _files_of(
 
 
 def _readable_files(
-    given: str | Template, shown: str, options: Reading, feed: FeedFiles
+    given: str | Template, shown: str, options: FileOptions, feed: FeedFiles
 ) -> dict[str, InputFile]:
     """Returns the files of one INPUT by their real paths, and notes the others in `feed`."""
     feed.given.append(shown)
@@ -150,7 +152,7 @@ def _readable_files(
             if _may_hold_records(found):
                 feed.hidden.append(found.location.shown)
                 skipped.append(found.name)
-        elif file := input_file(found, options):
+        elif file := to_input_file(found, options):
             file = file if isinstance(given, str) else _with_template_values(file, given)
             readable.setdefault(found.real_path, file)
         else:
@@ -168,11 +170,11 @@ def _nothing_to_read(
 ) -> TransientError | UsageError:
     """Returns the error for an input with no readable file. An empty one may be a late export."""
     if skipped:
-        names = ", ".join(map(printable, skipped[:_MAX_NAMES_SHOWN]))
+        names = ", ".join(map(escape_file_name, skipped[:_MAX_NAMES_SHOWN]))
         return UsageError(
             f"{shown} holds no file that can be read, only such as {names}. Names that start with"
             " _ or . are passed over, and other files than JSON and Parquet need --format or"
-            f" --id-from-path; {SEE_INIT}"
+            f" --id-from-path; {INIT_ADVICE}"
         )
     return TransientError(
         f"{shown} holds no files yet" if is_a_folder else f"no file matches {shown}"
@@ -181,9 +183,9 @@ def _nothing_to_read(
 
 def _walk(given: str | Template, own: OwnFiles) -> list[FoundFile]:
     if isinstance(given, str):
-        return walk(given, own.hold)
+        return walk(given, own.includes)
     matching = []
-    for found in given.files(own.hold, every_name=False):
+    for found in given.files(own.includes, every_name=False):
         is_named = given.stem_of(found.name) is not None
         # A link to nothing may stand for a folder, as a hidden name may.
         is_unknown = (found.is_hidden and found.entry.is_folder) or found.entry.version is None
@@ -194,21 +196,21 @@ def _walk(given: str | Template, own: OwnFiles) -> list[FoundFile]:
 
 def _with_template_values(file: InputFile, template: Template) -> InputFile:
     values = _template_values(template, file.name)
-    return replace(file, doc_id=values.pop(ID, file.doc_id), labels=tuple(values.items()))
+    return replace(file, doc_id=values.pop(ID_NAME, file.doc_id), labels=tuple(values.items()))
 
 
 def _template_values(template: Template, name: str) -> dict[str, str]:
     """Returns a template's values in a path. With no id or extension, it may match a folder."""
-    takes_folders = ID not in template.names and not template.extension
+    takes_folders = ID_NAME not in template.names and not template.extension
     stems = [template.stem_of(name), *(template.folders_of(name) if takes_folders else ())]
     return next((template.values_in(stem) or {} for stem in stems if stem), {})
 
 
-def input_file(found: FoundFile, options: Reading) -> InputFile | None:
+def to_input_file(found: FoundFile, options: FileOptions) -> InputFile | None:
     """Works out a file's format, compression and partitions. Returns None if it is skipped."""
     if found.entry.version is None:
         raise TransientError(f"the input {found.location} is a link to nothing")
-    name = printable(found.name)
+    name = escape_file_name(found.name)
     stem, extension, codec = _split_name(name)
     format_ = _format_by_name(extension, options, is_named=found.is_named)
     is_meant = (
@@ -247,7 +249,7 @@ def _may_hold_records(hidden: FoundFile) -> bool:
     """A dotfile belongs to a tool, as `.gitignore` does, unless it has a format's extension."""
     if hidden.entry.is_folder or not hidden.name.rpartition("/")[2].startswith("."):
         return True
-    return _format_by_name(_split_name(hidden.name)[1], Reading()) is not None
+    return _format_by_name(_split_name(hidden.name)[1], FileOptions()) is not None
 
 
 def may_need_format(found: FoundFile) -> bool:
@@ -265,7 +267,9 @@ def _split_name(name: str) -> tuple[str, str, str]:
     return parts["stem"], (parts["extension"] or "").lower(), (parts["codec"] or "").lower()
 
 
-def _format_by_name(extension: str, options: Reading, *, is_named: bool = False) -> Format | None:
+def _format_by_name(
+    extension: str, options: FileOptions, *, is_named: bool = False
+) -> Format | None:
     format_ = _FORMAT_OF_EXTENSION.get(extension)
     if format_ and format_.needs_format_flag and format_ is not options.format:
         are_documents = options.by_path or options.has_manifests
@@ -273,10 +277,10 @@ def _format_by_name(extension: str, options: Reading, *, is_named: bool = False)
     return format_
 
 
-def _path_id(name: str, options: Reading) -> str:
+def _path_id(name: str, options: FileOptions) -> str:
     """Returns the id that a path gives. Only a format's extension is cut, so host names stay whole.
 
-    >>> [_path_id(name, Reading()) for name in ("oslo/sw1.JSON.gz", "sw1.example.com")]
+    >>> [_path_id(name, FileOptions()) for name in ("oslo/sw1.JSON.gz", "sw1.example.com")]
     ['oslo/sw1', 'sw1.example.com']
     """
     _, extension, codec = _split_name(name)
@@ -298,7 +302,7 @@ def _refuse_lake_tables(parquet_files: Iterable[Location]) -> None:
     Every folder above the files is checked, as an INPUT may be just a part of a table.
     """
     folders = list(_folders_above(parquet_files))
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(MAX_PARALLEL_REQUESTS) as pool:
         for folder, kind in zip(folders, pool.map(_kind_of_table, folders), strict=True):
             if kind:
                 raise UsageError(
@@ -330,7 +334,7 @@ def _kind_of_table(folder: Location) -> str | None:
 
 
 @contextmanager
-def unchanged(feeds: Sequence[FeedFiles]) -> Iterator[None]:
+def failing_on_change(feeds: Sequence[FeedFiles]) -> Iterator[None]:
     """Fails if a file changes before the block ends, as what was read may then mix two versions.
 
     A change is also the likely cause of any other error in the block, so it is reported instead.

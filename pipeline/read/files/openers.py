@@ -22,7 +22,7 @@ from pipeline.read.files.formats import DEFAULT_FORMAT
 from pipeline.read.files.streams import Stream
 from pipeline.read.files.units import Format, InputFile
 from pipeline.read.options import ArrowStream
-from pipeline.support.errors import TransientError, UsageError, type_of
+from pipeline.support.errors import TransientError, UsageError, format_error_type
 from pipeline.support.storage import Location, redact
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def open_standard_input(format_: Format | None) -> InputFile:
     return replace(file, is_format_assumed=format_ is None, is_piped=True)
 
 
-def saved(piped: InputFile, copy: Location) -> InputFile:
+def copy_standard_input(piped: InputFile, copy: Location) -> InputFile:
     """Copies standard input to a file, which can have any format and be read by all workers."""
     with copy.create() as stream:
         shutil.copyfileobj(sys.stdin.buffer, stream)
@@ -61,7 +61,7 @@ def require_rows(rows: object) -> None:
         )
 
 
-def python_object(rows: ArrowStream, number: int = 1) -> InputFile:
+def open_python_object(rows: ArrowStream, number: int = 1) -> InputFile:
     """Wraps a table in memory. `number`, its position among the inputs, keeps ids apart."""
     require_rows(rows)
     name = "frame" if number == 1 else f"frame-{number}"
@@ -120,7 +120,11 @@ def open_delta_table(folder: Location) -> InputFile | None:
             UsageError if isinstance(error, exceptions.DeltaProtocolError) else TransientError
         )
         # deltalake's message about a damaged log quotes the log, which holds values.
-        cause = error if error_type is UsageError or isinstance(error, OSError) else type_of(error)
+        cause = (
+            error
+            if error_type is UsageError or isinstance(error, OSError)
+            else format_error_type(error)
+        )
         raise error_type(redact(f"{failure}: {cause}")) from error
     file = _virtual_file(folder, folder.shown.rstrip("/").rpartition("/")[2], Stream(table.scan))
     size = pc.sum(files["size_bytes"], min_count=0).as_py()

@@ -18,7 +18,7 @@ from msgspec import Raw
 from pyarrow import types
 
 from pipeline.engine import columns
-from pipeline.engine.arrays import starts_of
+from pipeline.engine.arrays import offsets_of
 from pipeline.engine.columns import TEXT, to_json
 from pipeline.read.files.units import (
     BATCH_BYTES,
@@ -28,13 +28,13 @@ from pipeline.read.files.units import (
     Chunk,
     Format,
     Slice,
-    evenly,
+    even_starts,
 )
 from pipeline.read.options import ArrowStream
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.addresses import WantedFields
 from pipeline.read.records.flat import nest_columns
 from pipeline.read.records.raw import EMPTY_OBJECT, Members, Text
-from pipeline.support.errors import RecordError, TransientError, UsageError, type_of
+from pipeline.support.errors import RecordError, TransientError, UsageError, format_error_type
 from pipeline.syntax.values import MAX_RECORD_BYTES
 
 _REFUSED_EXTENSIONS = ("arrow.opaque", "pandas.period")
@@ -63,7 +63,7 @@ class Stream(Format):
     def __init__(self, opener: Callable[[], ArrowStream], fix_field: _Fixer | None = None) -> None:
         self._opener, self._fix_field = opener, fix_field or (lambda field: field)
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    def read(self, slice_: Slice, wanted: WantedFields) -> Iterator[Chunk]:
         source = slice_.file.location.shown
 
         def fix_if_wanted(field: pa.Field) -> pa.Field:
@@ -96,7 +96,9 @@ def _read_stream(
                 " column of dicts, of mixed types or of other Python objects as text"
             ) from error
         position = f" past row {rows:,}" if rows else ""
-        raise TransientError(f"cannot read {source}{position}: {type_of(error)}") from error
+        raise TransientError(
+            f"cannot read {source}{position}: {format_error_type(error)}"
+        ) from error
 
 
 def _cast_to(fields: list[pa.Field], batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -113,14 +115,18 @@ def _is_row_number(field: pa.Field) -> bool:
 
 
 def to_chunks(
-    batches: Iterable[pa.RecordBatch], wanted: Wanted, source: str, *, keep_in_arrow: bool = True
+    batches: Iterable[pa.RecordBatch],
+    wanted: WantedFields,
+    source: str,
+    *,
+    keep_in_arrow: bool = True,
 ) -> Iterator[Chunk]:
     for batch in _resize_batches(_normalize_layouts(batches, wanted)):
         yield chunk_of(batch, wanted, source, keep_in_arrow=keep_in_arrow)
 
 
 def _normalize_layouts(
-    batches: Iterable[pa.RecordBatch], wanted: Wanted
+    batches: Iterable[pa.RecordBatch], wanted: WantedFields
 ) -> Iterator[pa.RecordBatch]:
     """Normalizes batches of one schema. An unusual column that is not `wanted` becomes nulls."""
     unusual: list[int] | None = None
@@ -189,11 +195,11 @@ def map_children(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.
         children = [change(array.field(index)) for index in range(array.type.num_fields)]
         fields = [old.with_type(new.type) for old, new in zip(array.type, children, strict=True)]
         return pa.StructArray.from_arrays(children, fields=fields, mask=is_null)
-    items, lengths = columns.children(array)
+    items, lengths = columns.flatten_lists(array)
     if types.is_map(array.type):
         keys, values = map(change, items.flatten())
-        return pa.MapArray.from_arrays(starts_of(lengths), keys, values, mask=is_null)
-    return pa.LargeListArray.from_arrays(starts_of(lengths), change(items), mask=is_null)
+        return pa.MapArray.from_arrays(offsets_of(lengths), keys, values, mask=is_null)
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), change(items), mask=is_null)
 
 
 def _resize_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -203,7 +209,7 @@ def _resize_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatc
 
     def flush() -> Iterator[pa.RecordBatch]:
         batch = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
-        starts = evenly(rows, max(size // max_bytes, 1))
+        starts = even_starts(rows, max(size // max_bytes, 1))
         return (batch[start:stop] for start, stop in pairwise([*starts, rows]))
 
     for incoming in filter(len, batches):
@@ -249,7 +255,9 @@ def dictionary_columns(batch: pa.RecordBatch) -> list[pa.Array]:
     ]
 
 
-def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arrow: bool) -> Chunk:
+def chunk_of(
+    batch: pa.RecordBatch, wanted: WantedFields, source: str, *, keep_in_arrow: bool
+) -> Chunk:
     arrays = _columns_of(batch, wanted, source)
     is_large = batch.nbytes * _json_bytes_per_byte(batch.schema) > MAX_RECORD_BYTES
     sides = _sides_in_arrow(arrays, wanted, source) if keep_in_arrow and not is_large else None
@@ -276,11 +284,13 @@ def chunk_of(batch: pa.RecordBatch, wanted: Wanted, source: str, *, keep_in_arro
     return Chunk(len(batch), batch.nbytes, list(enumerate(entries, start=1)), sides)
 
 
-def _columns_of(batch: pa.RecordBatch, wanted: Wanted, source: str) -> dict[str, pa.Array]:
+def _columns_of(batch: pa.RecordBatch, wanted: WantedFields, source: str) -> dict[str, pa.Array]:
     uses = Counter(batch.schema.names)
     if repeated := [name for name, count in uses.items() if count > 1 and wanted.has(name)]:
         raise UsageError(f"{source}: two columns are named {repeated[0]!r}")
-    arrays = dict(zip(batch.schema.names, map(columns.plain, batch.columns), strict=True))
+    arrays = dict(
+        zip(batch.schema.names, map(columns.decode_dictionary, batch.columns), strict=True)
+    )
     try:
         return nest_columns(arrays, wanted.nest) if wanted.nest else arrays
     except RecordError as error:
@@ -288,7 +298,7 @@ def _columns_of(batch: pa.RecordBatch, wanted: Wanted, source: str) -> dict[str,
 
 
 def _sides_in_arrow(
-    arrays: dict[str, pa.Array], wanted: Wanted, source: str
+    arrays: dict[str, pa.Array], wanted: WantedFields, source: str
 ) -> tuple[pa.Array, ...] | None:
     """Returns both sides if they are structs or maps, which the engine can take as they are."""
     if len(wanted.sides) < 2 or wanted.others is None or not wanted.others.isdisjoint(wanted.sides):

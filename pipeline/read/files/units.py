@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from pipeline.read.layout import Envelope, Layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.addresses import WantedFields
 from pipeline.read.records.flat import CsvColumns
 from pipeline.read.records.raw import Members, parse_record
 from pipeline.support.errors import RecordError, TransientError
@@ -60,22 +60,22 @@ class Format(ABC):
         """Returns the format as the flags configure it, with a `tally` for what it notices."""
         return self
 
-    def columns(self, file: "InputFile", wanted: Wanted) -> CsvColumns | None:
+    def columns(self, file: "InputFile", wanted: WantedFields) -> CsvColumns | None:
         """Returns a file's columns if its cells have no types, as in CSV."""
         return None
 
     @abstractmethod
-    def read(self, slice_: "Slice", wanted: Wanted) -> Iterator["Chunk"]:
+    def read(self, slice_: "Slice", wanted: WantedFields) -> Iterator["Chunk"]:
         """Raises `OSError` for a file that is cut short, and `UsageError` if no retry can help."""
 
-    def read_whole(self, file: "InputFile", wanted: Wanted) -> Members:
+    def read_whole(self, file: "InputFile", wanted: WantedFields) -> Members:
         """Returns the record of a file that has to hold just one, or raises a `RecordError`."""
         entries = (entry for chunk in self.read(Slice(file), wanted) for _, entry in chunk.entries)
         record, *more = list(islice(entries, 2)) or [NOT_ONE_RECORD]
         if more:
-            raise NOT_ONE_RECORD.bare()
+            raise NOT_ONE_RECORD.without_traceback()
         if isinstance(record, RecordError):
-            raise record.bare()
+            raise record.without_traceback()
         return record
 
     def slice_starts(self, file: "InputFile", count: int, workers: int) -> list[int]:
@@ -143,10 +143,10 @@ class Chunk(NamedTuple):
     """The keys of the entries that were members of an object, by the entries' numbers."""
 
 
-def evenly(length: int, count: int) -> list[int]:
+def even_starts(length: int, count: int) -> list[int]:
     """Returns the starts of up to `count` ranges of even length.
 
-    >>> evenly(10, 4)
+    >>> even_starts(10, 4)
     [0, 2, 5, 7]
     """
     return sorted({length * number // count for number in range(count)})
@@ -164,7 +164,7 @@ def split_into_tasks(
             bundle, bundle_weight = [], 0
         starts = [0]
         if file.weight > weight and file.doc_id is None and file.envelope is None:
-            with reading(file):
+            with read_errors_as_transient(file):
                 starts = file.format.slice_starts(file, -(-file.weight // weight), workers)
         if len(starts) > 1 or not file.format.is_file:
             for start, stop in pairwise([*starts, None]):
@@ -177,7 +177,7 @@ def split_into_tasks(
 
 
 @contextmanager
-def reading(file: InputFile) -> Iterator[None]:
+def read_errors_as_transient(file: InputFile) -> Iterator[None]:
     """Makes a read error a `TransientError`, as the file may be an unfinished export."""
     try:
         yield
@@ -240,7 +240,7 @@ def read_whole_text(file: InputFile) -> bytes:
     for block in read_blocks(Slice(file)):
         content += block
         if len(content) > MAX_RECORD_BYTES:
-            raise TOO_LARGE.bare()
+            raise TOO_LARGE.without_traceback()
     return bytes(content.removeprefix(BOM_UTF8))
 
 
@@ -265,4 +265,4 @@ def _parse_line(line: bytes) -> Members | RecordError | None:
     try:
         return parse_record(line)
     except RecordError as error:
-        return error.bare()
+        return error.without_traceback()

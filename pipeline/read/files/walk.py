@@ -18,9 +18,9 @@ from typing import NamedTuple, Self
 from unicodedata import normalize
 
 from pipeline.support.errors import TransientError
-from pipeline.support.storage import FileInfo, Location, printable, redact
+from pipeline.support.storage import FileInfo, Location, escape_file_name, redact
 from pipeline.syntax.pointers import ancestors
-from pipeline.syntax.values import with_dates
+from pipeline.syntax.values import fill_in_dates
 
 _TOOL_FILES = re.compile(
     r"_(SUCCESS|STARTED|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_.*)"
@@ -95,7 +95,7 @@ def walk(given: str, is_left_out: Callable[[str], bool]) -> list[FoundFile]:
     location = Location.of(given)
     with _listing_errors_as_transient(location):
         if location.is_dir():
-            return below(location, "", is_left_out)
+            return list_matching(location, "", is_left_out)
         # A file that exists is meant, even if its name has brackets.
         if entry := location.entry():
             name = location.shown.rpartition("/")[2]
@@ -106,10 +106,10 @@ def walk(given: str, is_left_out: Callable[[str], bool]) -> list[FoundFile]:
         location.require_bucket()
         if not glob.has_magic(given):
             raise TransientError(f"the input {location} is not there")
-        return below(*_split_pattern(given, r"[*?\[]"), is_left_out)
+        return list_matching(*_split_pattern(given, r"[*?\[]"), is_left_out)
 
 
-def below(
+def list_matching(
     root: Location, pattern: str, is_left_out: Callable[[str], bool], *, every_name: bool = False
 ) -> list[FoundFile]:
     """Returns the files under `root` that match a glob, sorted by name.
@@ -196,8 +196,8 @@ def _split_pattern(given: str, special: str) -> tuple[Location, str]:
     return Location.of(folder), "/".join(segments[count:])
 
 
-ID = "id"
-YAML = (".yaml", ".yml")
+ID_NAME = "id"
+YAML_EXTENSIONS = (".yaml", ".yml")
 
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}/]+\})")
 _EXTENSION = re.compile(r"(?i)\.(json|ya?ml|toml)$")
@@ -230,7 +230,7 @@ class Template:
 
     @classmethod
     def of(cls, given: str, run_date: date) -> Self:
-        folder, pattern = _split_pattern(with_dates(given, run_date), "[{}*]")
+        folder, pattern = _split_pattern(fill_in_dates(given, run_date), "[{}*]")
         texts, names = [""], []
         for number, piece in enumerate(_BRACES.split(re.sub(r"/+(\./+)*", "/", pattern))):
             if number % 2 and piece not in ("{{", "}}"):
@@ -244,22 +244,33 @@ class Template:
 
     @property
     def labels(self) -> list[str]:
-        return [name for name in dict.fromkeys(self.names) if name != ID]
+        return [name for name in dict.fromkeys(self.names) if name != ID_NAME]
 
     @property
     def extensions(self) -> list[str]:
         """The extensions that match: either of YAML's two also finds the other."""
-        return sorted({self.extension, *(YAML if self.extension.lower() in YAML else ())})
+        return sorted(
+            {
+                self.extension,
+                *(YAML_EXTENSIONS if self.extension.lower() in YAML_EXTENSIONS else ()),
+            }
+        )
 
     def files(self, is_left_out: Callable[[str], bool], *, every_name: bool) -> list[FoundFile]:
-        """Returns the files that may match, and those in folders that may. See `below`."""
-        texts = (*self.texts[: self.names.index(ID) + 1], "") if ID in self.names else self.texts
+        """Returns the files that may match, and those in folders that may. See `list_matching`."""
+        texts = (
+            (*self.texts[: self.names.index(ID_NAME) + 1], "")
+            if ID_NAME in self.names
+            else self.texts
+        )
         glob = "*".join(re.sub(r"[?\[]", r"[\g<0>]", text) for text in texts)
-        if ID not in self.names:
-            glob += {"": "", **dict.fromkeys(YAML, "*")}.get(self.extension.lower(), ".*")
+        if ID_NAME not in self.names:
+            glob += {"": "", **dict.fromkeys(YAML_EXTENSIONS, "*")}.get(
+                self.extension.lower(), ".*"
+            )
         self.folder.require_bucket()
         glob = re.sub(r"(?<=[^/])\*\*+|\*\*+(?!/)", "*", glob)
-        return below(self.folder, glob, is_left_out, every_name=every_name)
+        return list_matching(self.folder, glob, is_left_out, every_name=every_name)
 
     def stem_for(self, values: Mapping[str, str]) -> str:
         """Fills in a value for each name. The result is in NFC, as macOS decomposes accents."""
@@ -281,7 +292,11 @@ class Template:
         return dict(zip(dict.fromkeys(self.names), found.groups(), strict=True)) if found else None
 
     def path_of(self, name: str) -> str:
-        return printable(name) if self.folder.shown == "." else redact((self.folder / name).shown)
+        return (
+            escape_file_name(name)
+            if self.folder.shown == "."
+            else redact((self.folder / name).shown)
+        )
 
     @cached_property
     def _format(self) -> str:
@@ -293,6 +308,6 @@ class Template:
         texts = [re.sub(r"\\\*\\\*/|\\\*", lambda star: _STARS[star[0]], one) for one in literals]
         for position, name in enumerate(self.names):
             first = self.names.index(name)
-            value = f"(?P<n{first}>{'.+' if name == ID else '[^/]+'})"
+            value = f"(?P<n{first}>{'.+' if name == ID_NAME else '[^/]+'})"
             texts[position] += value if first == position else f"(?P=n{first})"
         return re.compile("".join(texts), re.DOTALL)

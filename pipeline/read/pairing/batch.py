@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from msgspec import Raw
 from msgspec.structs import asdict, astuple
 
-from pipeline.engine.arrays import Ints, pieces, starts_of, unpack
+from pipeline.engine.arrays import Ints, bytes_and_offsets, offsets_of, slice_bytes
 from pipeline.read.files.units import BATCH_BYTES, BATCH_RECORDS, STRUCT_TO_JSON, Chunk
 from pipeline.read.layout import Feed
 from pipeline.read.records.reader import Record
@@ -46,21 +46,21 @@ _KEY_COLUMNS = ["record", "doc_id", "is_numbered", "reason", "rank", "target_id"
 _MAX_RECORDS_PER_FILE = 250_000
 
 
-class Origin(NamedTuple):
+class SourceFile(NamedTuple):
     name: str
     """The FILE of a FILE:NUMBER id."""
     source: str
 
 
-class Part(NamedTuple):
+class FileRecords(NamedTuple):
     """Some records of one file, and their numbers in that file."""
 
-    origin: Origin
+    origin: SourceFile
     numbers: Sequence[int]
     records: Sequence[Record]
 
 
-def to_batch(groups: Sequence[Part], sides: Sequence[pa.Array] | None = None) -> pa.Table:
+def to_batch(groups: Sequence[FileRecords], sides: Sequence[pa.Array] | None = None) -> pa.Table:
     """Builds a batch. `sides` that have stayed in Arrow replace the records' own."""
     records = list(chain.from_iterable(group.records for group in groups))
     fields = dict(
@@ -75,9 +75,9 @@ def to_batch(groups: Sequence[Part], sides: Sequence[pa.Array] | None = None) ->
         return pa.array(values, type_)
 
     def error_column(name: str) -> pa.Array:
-        if not any(fields["fault"]):
+        if not any(fields["error"]):
             return pa.nulls(len(records), pa.string())
-        return pa.array([error and getattr(error, name) for error in fields["fault"]], pa.string())
+        return pa.array([error and getattr(error, name) for error in fields["error"]], pa.string())
 
     of_record = np.repeat(np.arange(len(groups)), [len(group.records) for group in groups])
     origins = zip(*(group.origin for group in groups), strict=True)
@@ -110,13 +110,13 @@ def batch_of_one(record: Record, name: str) -> pa.Table:
 
 def _to_binary_array(texts: Sequence[Raw]) -> pa.Array:
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    return pieces(np.frombuffer(b"".join(texts), np.uint8), starts_of(lengths))
+    return slice_bytes(np.frombuffer(b"".join(texts), np.uint8), offsets_of(lengths))
 
 
 def _sizes(side: pa.Array) -> Ints:
     """Returns about how many bytes of JSON each document is."""
     if side.type == pa.large_binary():
-        return np.diff(unpack(side)[1])
+        return np.diff(bytes_and_offsets(side)[1])
     return np.full(len(side), side.nbytes * STRUCT_TO_JSON // len(side))
 
 
@@ -132,7 +132,7 @@ def _reject_missing_ids(batch: pa.Table) -> pa.Table:
     return batch
 
 
-def numbered(batch: pa.Table, lines_before: int) -> pa.Table:
+def number_records(batch: pa.Table, lines_before: int) -> pa.Table:
     """Gives each record its number in its file, which also completes a FILE:NUMBER id."""
     number = pc.add(batch["record"], lines_before)
     doc_id = batch["doc_id"]
@@ -158,7 +158,7 @@ class SpillFile:
     @property
     def inventory_rows(self) -> Location:
         """The file with the `labels` of each `row` that the inventory lists, if it lists any."""
-        return self.location.suffixed(".listed")
+        return self.location.add_suffix(".listed")
 
     def batches(self) -> Iterator[pa.Table]:
         with self.location.open(read_ahead=False) as stream:
@@ -168,12 +168,12 @@ class SpillFile:
 
     def keys(self) -> pa.Table:
         """Returns the few columns that settle ids, which lie in a small file of their own."""
-        with self.location.suffixed(".keys").open() as stream:
+        with self.location.add_suffix(".keys").open() as stream:
             return self._complete_ids(pa.ipc.open_stream(stream).read_all())
 
     def _complete_ids(self, records: pa.Table) -> pa.Table:
         checked = _reject_missing_ids(records) if self.needs_ids else records
-        return numbered(checked, self.lines_before)
+        return number_records(checked, self.lines_before)
 
 
 class SpillWriter(ExitStack):
@@ -186,11 +186,11 @@ class SpillWriter(ExitStack):
         self._options = pa.ipc.IpcWriteOptions(
             compression="lz4" if compress else None, use_threads=False
         )
-        self._pending: list[Part] = []
+        self._pending: list[FileRecords] = []
         self._pending_records = self._pending_bytes = 0
         self._schema: pa.Schema | None = None
 
-    def add(self, group: Part, chunk: Chunk) -> None:
+    def add(self, group: FileRecords, chunk: Chunk) -> None:
         """Adds the records of one chunk."""
         if chunk.sides:
             self.flush()
@@ -223,11 +223,11 @@ class SpillWriter(ExitStack):
 
     def _start_file(self, batch: pa.Table) -> None:
         self.close()
-        location = self._prefix.suffixed(f"-{len(self.files)}")
+        location = self._prefix.add_suffix(f"-{len(self.files)}")
         self.files.append(SpillFile(self._feed, location, 0, 0))
         self._schema = batch.schema
         records = self.enter_context(location.create())
-        keys = self.enter_context(location.suffixed(".keys").create())
+        keys = self.enter_context(location.add_suffix(".keys").create())
         self._records = self.enter_context(
             pa.ipc.new_file(records, batch.schema, options=self._options)
         )

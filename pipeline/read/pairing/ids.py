@@ -15,13 +15,13 @@ import msgspec
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.columns import as_json
+from pipeline.engine.columns import side_to_json
 from pipeline.read.layout import NO_RANK, Layout, days_before, oldest_allowed
 from pipeline.read.outcomes import DAYS_TO_GO_STALE, Outcome
 from pipeline.read.pairing.batch import SpillFile
 from pipeline.read.records.presets import has_manifests
 from pipeline.report.tables import SIDES
-from pipeline.support.sql import load, scratch_db
+from pipeline.support.sql import load_tables, scratch_db
 from pipeline.support.storage import Location
 from pipeline.syntax.values import EXACT
 
@@ -152,7 +152,7 @@ def settle_ids(files: Sequence[SpillFile], layout: Layout, scratch: Location) ->
     if not files or (has_one_feed and layout.latest_by is None and _are_distinct(files)):
         return pl.DataFrame(schema={"file": pl.Int32, "row": pl.Int32, "outcome": pl.String})
     with scratch_db(scratch) as db:
-        load(db, "keys", keys_of(files))
+        load_tables(db, "keys", keys_of(files))
         matches_manifests = has_manifests(layout) and not has_one_feed and not layout.target_key
         if matches_manifests:
             db.execute(_MATCH_LIVE_OBJECTS)
@@ -208,7 +208,7 @@ def _drop_copies(db: "DuckDBPyConnection", files: Sequence[SpillFile]) -> None:
         rivals = pl.DataFrame(db.sql("SELECT file, row FROM rivals ORDER BY ALL").to_arrow_table())
         if len(rivals):
             by_file = rivals.partition_by("file")
-            load(
+            load_tables(
                 db,
                 "digests",
                 (_add_digests(files[rows["file"][0]], rows, normalize) for rows in by_file),
@@ -221,7 +221,7 @@ def _add_digests(
 ) -> pa.Table:
     """Adds to each wanted `row` of a file a `digest` of all that its verdict depends on."""
     records = pa.concat_tables(file.batches()).take(wanted["row"].to_arrow())
-    texts = [as_json(records[side]) for side in SIDES] + [records["options"].fill_null(b"{}")]
+    texts = [side_to_json(records[side]) for side in SIDES] + [records["options"].fill_null(b"{}")]
     columns = [map(normalize, column.to_pylist()) for column in texts]
     columns += [records[name].to_pylist() for name in ("labels", "target_id", "refusals")]
     contents = map(msgspec.msgpack.encode, zip(*columns, strict=True))

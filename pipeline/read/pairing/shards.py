@@ -19,8 +19,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.engine.arrays import starts_of
-from pipeline.engine.columns import as_json, children
+from pipeline.engine.arrays import offsets_of
+from pipeline.engine.columns import flatten_lists, side_to_json
 from pipeline.read.files.units import BATCH_BYTES
 from pipeline.read.outcomes import REJECTIONS, FeedTally, Outcome
 from pipeline.read.pairing.batch import ERROR_COLUMNS, LABELS, SpillFile, read_batches
@@ -30,7 +30,7 @@ from pipeline.syntax.values import EMPTY_DOCUMENT
 
 TARGET_BYTES = 64 << 20
 """About the most bytes of targets that a shard needs, a piece holds, or a task reads."""
-MOST_WAYS = 128
+MAX_FAN_OUT = 128
 """Into how many spans of shards one pass of the shuffle may split its targets."""
 _TARGET_ROW_ID = ["target_file", "target_row"]
 _REJECTIONS = pl.DataFrame(
@@ -149,7 +149,7 @@ def _spans(shards: int) -> list[int]:
     >>> _spans(100), _spans(10_000)
     ([1], [100, 1])
     """
-    passes = next(levels for levels in count(1) if MOST_WAYS**levels >= shards)
+    passes = next(levels for levels in count(1) if MAX_FAN_OUT**levels >= shards)
     fan_out = math.ceil(shards ** (1 / passes))
     return [fan_out**power for power in reversed(range(passes))]
 
@@ -258,7 +258,7 @@ def _listed_labels(file: SpillFile, first_row: int, count: int) -> pa.Array:
 def _mark_leavers(outcomes: pl.DataFrame, records: pa.Table, is_listed: pa.Array) -> pl.DataFrame:
     """Marks as `LEFT` each unlisted device that reports nothing, so that it gets no document."""
     unlisted = ((outcomes["outcome"] == Outcome.COMPARED) & ~pl.Series(is_listed)).arg_true()
-    observed = as_json(records["observed"].take(unlisted.to_arrow()))
+    observed = side_to_json(records["observed"].take(unlisted.to_arrow()))
     leavers = unlisted.filter(pl.Series(pc.match_substring_regex(observed, EMPTY_DOCUMENT)))
     return outcomes.with_columns(outcomes["outcome"].clone().scatter(leavers, Outcome.LEFT.value))
 
@@ -314,13 +314,13 @@ def _merge_labels(below: pa.Array, above: pa.Array, owned: Collection[str] = ())
     lower = lower.filter(~(pl.col("name").is_in(list(owned)) & is_covered))
     labels = pl.concat([lower, _explode_labels(above)]).unique(["row", "name"], keep="last")
     labels = labels.sort("row", "name")
-    starts = starts_of(np.bincount(labels["row"], minlength=len(below)))
+    starts = offsets_of(np.bincount(labels["row"], minlength=len(below)))
     names, values = (labels[name].to_arrow().cast(pa.string()) for name in ("name", "value"))
     return pa.MapArray.from_arrays(starts.astype(np.int32), names, values, LABELS)
 
 
 def _explode_labels(labels: pa.Array) -> pl.DataFrame:
-    entries, lengths = children(labels)
+    entries, lengths = flatten_lists(labels)
     name, value = entries.flatten()
     row = np.repeat(np.arange(len(labels)), lengths)
     return pl.DataFrame({"row": row, "name": name, "value": value})

@@ -18,7 +18,7 @@ _OPTION_FIELDS = frozenset(Policy.model_fields) | {"overrides", "not_secret"}
 _FEEDS: tuple[Feed, ...] = ("target", "observed")
 
 
-class Wanted(NamedTuple):
+class WantedFields(NamedTuple):
     """The top-level fields, or the columns, that a run looks at."""
 
     sides: tuple[str, ...]
@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
         return self.others is None or top in self.others or top in self.sides
 
 
-class Addresses:
+class FeedPointers:
     """Where one feed's records have their id, sides and labels.
 
     A missing pointer means that the preset or the path decides, or that the record is the document.
@@ -46,7 +46,7 @@ class Addresses:
         """A pointer for each part of the id."""
         self.is_id_given = bool(layout.id_at or (feed == "target" and layout.target_id_at))
         self.id_flag = "--target-id-at" if feed == "target" else "--id-at"
-        self._id_names = [f"the id at {pointers.show(part)}" for part in self.id]
+        self._id_names = [f"the id at {pointers.to_text(part)}" for part in self.id]
         given = {"target": layout.target_at, "observed": layout.observed_at}
         is_plain_pair = feed == "pairs" and not layout.preset
         self.sides = {
@@ -59,7 +59,7 @@ class Addresses:
         documents = [side for side in _FEEDS if given[side] is None]
         taken = [*(at for side in documents for at in _id_of(layout, side)), target_key, latest_by]
         has_documents = documents and feed != "pairs" and not layout.preset
-        self.taken_out = list(dict.fromkeys(filter(None, taken))) if has_documents else []
+        self.removed_fields = list(dict.fromkeys(filter(None, taken))) if has_documents else []
         """The fields removed from a record that is the document, and from the other feed's too."""
         self.target_key = None if feed == "target" else target_key
         self.latest_by = None if feed == "target" else latest_by
@@ -70,7 +70,7 @@ class Addresses:
         """The fields read as options. One that a pointer leads into, as `/defaults`, is data."""
         self.is_document = not layout.preset and None in self.sides.values()
         """Whether a record is itself the document."""
-        wanted = Wanted((), None) if layout.preset else self._wanted()
+        wanted = WantedFields((), None) if layout.preset else self._wanted()
         self.wanted = wanted._replace(nest=layout.nest, ids=columns_of(self.id, layout.nest))
 
     def id_in(self, members: Members) -> str | None:
@@ -95,14 +95,14 @@ class Addresses:
             if value is not None and not raw.is_absent(value):
                 yield name, raw.label_text(value)
 
-    def _wanted(self) -> Wanted:
+    def _wanted(self) -> WantedFields:
         sides = [at for at in self.sides.values() if at]
         inner = [at for at in sides if len(at) > 1]
         others = [*self._bookkeeping, *(at for _, at in self.labels), *inner]
         if len(sides) < len(self.sides) or () in others:
-            return Wanted((), None)
+            return WantedFields((), None)
         whole = tuple(at[0] for at in sides if len(at) == 1)
-        return Wanted(whole, frozenset(at[0] for at in others) | self.options)
+        return WantedFields(whole, frozenset(at[0] for at in others) | self.options)
 
 
 def _id_of(layout: Layout, feed: Feed) -> list[Pointer]:

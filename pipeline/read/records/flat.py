@@ -14,7 +14,7 @@ from pipeline.read.layout import Feed, Layout, id_parts
 from pipeline.read.records.raw import Entries, Members
 from pipeline.report.tables import MASK
 from pipeline.support.errors import RecordError
-from pipeline.support.formatting import some_of
+from pipeline.support.formatting import format_list
 from pipeline.syntax import pointers
 from pipeline.syntax.json_text import encode
 from pipeline.syntax.pointers import Pointer
@@ -40,7 +40,7 @@ class CsvColumns(NamedTuple):
         """Returns the layout with its pointers, the default ones too, as these names spell them."""
 
         def match(pointer: str) -> str:
-            return pointers.show(self._match_pointer(pointers.parse(pointer), layout.nest))
+            return pointers.to_text(self._match_pointer(pointers.parse(pointer), layout.nest))
 
         is_plain = not (layout.preset or layout.id_from_path)
         defaults = _PAIR_DEFAULTS if feed == "pairs" and not layout.preset else {}
@@ -112,39 +112,39 @@ def mask_unless_a_name(text: str, given: str) -> str:
     return text if words and all(are_names) else MASK
 
 
-def about_the_masked(names: Iterable[str]) -> str:
+def explain_masked_names(names: Iterable[str]) -> str:
     why = " (a CSV file's first row is not quoted unless it names the id column; is it a header?)"
     return why if MASK in names else ""
 
 
-def some_names(names: Iterable[str]) -> str:
+def list_some_names(names: Iterable[str]) -> str:
     distinct = dict.fromkeys(names)
-    return some_of(distinct) + about_the_masked(distinct)
+    return format_list(distinct) + explain_masked_names(distinct)
 
 
-Tree = dict[str, "Tree | str"]
+NameTree = dict[str, "NameTree | str"]
 """Each leaf is the flat name whose value belongs there."""
 
 _MAX_NAME_PARTS = 32
 """Arrow cannot store structs much deeper."""
 
 
-def tree_of(
+def nest_names(
     names: Iterable[str], separator: str, show: Callable[[str], str] = lambda name: repr(name[:200])
-) -> Tree:
+) -> NameTree:
     """Splits flat names into a tree. If two clash, the `RecordError` has them as `show` gives them.
 
-    >>> tree_of(["id", "desired.pump.bar", "desired.fw"], ".")
+    >>> nest_names(["id", "desired.pump.bar", "desired.fw"], ".")
     {'id': 'id', 'desired': {'pump': {'bar': 'desired.pump.bar'}, 'fw': 'desired.fw'}}
     """
-    root: Tree = {}
+    root: NameTree = {}
     for name in names:
         *above, last = name.split(separator, _MAX_NAME_PARTS)
         if len(above) == _MAX_NAME_PARTS:
             raise RecordError(
                 "too_large", f"--nest splits a name into over {_MAX_NAME_PARTS} parts"
             )
-        branch: Tree | str = root
+        branch: NameTree | str = root
         for part in above:
             branch = branch.setdefault(part, {}) if isinstance(branch, dict) else branch
         other = branch.setdefault(last, name) if isinstance(branch, dict) else branch
@@ -170,25 +170,25 @@ def nest_entries(entries: Entries, separator: str) -> tuple[Entries, dict[int, R
 
 
 def _nest_members(members: Members, separator: str) -> Members:
-    def build(branch: Tree | str) -> object:
+    def build(branch: NameTree | str) -> object:
         if isinstance(branch, str):
             return members[branch]
         return {key: build(child) for key, child in branch.items()}
 
     return {
         key: members[branch] if isinstance(branch, str) else encode(build(branch))
-        for key, branch in tree_of(members, separator).items()
+        for key, branch in nest_names(members, separator).items()
     }
 
 
 def nest_columns(columns: Mapping[str, pa.Array], separator: str) -> dict[str, pa.Array]:
     """Nests columns into structs. A struct is null in the rows that have none of its members."""
 
-    def build(branch: Tree | str) -> pa.Array:
+    def build(branch: NameTree | str) -> pa.Array:
         if isinstance(branch, str):
             return columns[branch]
         fields = list(map(build, branch.values()))
         is_empty = reduce(pc.and_, (field.is_null() for field in fields))
         return pa.StructArray.from_arrays(fields, list(branch), mask=is_empty)
 
-    return {key: build(branch) for key, branch in tree_of(columns, separator).items()}
+    return {key: build(branch) for key, branch in nest_names(columns, separator).items()}

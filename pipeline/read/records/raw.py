@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Raw
 
 from pipeline.support.errors import RecordError
-from pipeline.syntax.json_text import WHOLE, encode, too_deep, validated
+from pipeline.syntax.json_text import LOSSLESS_DECODER, encode, too_deep_error, validate_json
 from pipeline.syntax.pointers import Pointer
 from pipeline.syntax.values import EMPTY_DOCUMENT, MAX_NAME_BYTES
 
@@ -50,7 +50,7 @@ def parse_record(text: bytes) -> Members:
         text.decode()
         members: Members = _MEMBERS.decode(text)
     except (ValueError, RecursionError):
-        if not is_object(value := validated(text, "the record")):
+        if not is_object(value := validate_json(text, "the record")):
             raise RecordError("invalid_record", "the record is not a JSON object") from None
         members = _decode_level(value, _MEMBERS)
     return members
@@ -109,11 +109,11 @@ def require_short(name: str, what: str) -> str:
 def as_object(value: Value, what: str) -> Raw:
     """Returns an object as it is, or the object that a string holds. `what` names it in errors."""
     if isinstance(value, Text):
-        value = validated(value, what)
+        value = validate_json(value, what)
     elif (first := memoryview(value)[0]) == _BRACE:
         return value
     elif first == QUOTE:
-        value = validated(_STRING.decode(value).encode(), what)
+        value = validate_json(_STRING.decode(value).encode(), what)
     if not is_object(value):
         raise RecordError("invalid_record", f"{what} is not a JSON object")
     return value
@@ -179,12 +179,12 @@ def _decode_level(value: Raw, decoder: msgspec.json.Decoder[_Decoded]) -> _Decod
     try:
         with suppress(msgspec.DecodeError):
             return decoder.decode(value)
-        tree = WHOLE.decode(bytes(value).decode())
+        tree = LOSSLESS_DECODER.decode(bytes(value).decode())
         if isinstance(tree, dict):
             return cast(_Decoded, {key: encode(child) for key, child in tree.items()})
         return cast(_Decoded, list(map(encode, tree)))
     except RecursionError:
-        raise too_deep("the record") from None
+        raise too_deep_error("the record") from None
 
 
 def at_each(records: Sequence[Members], pointer: Pointer) -> list[Value | None]:

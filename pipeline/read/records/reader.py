@@ -21,7 +21,7 @@ from pipeline.read.layout import (
 )
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.records import raw
-from pipeline.read.records.addresses import Addresses
+from pipeline.read.records.addresses import FeedPointers
 from pipeline.read.records.flat import CsvColumns, mask_unless_a_name, nest_entries
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.presets.preset import Preset, Refusals, Twin, split_into_twins
@@ -40,7 +40,7 @@ class Record(msgspec.Struct, gc=False):
     doc_id: str | None = None
     target: Raw = EMPTY_OBJECT
     observed: Raw = EMPTY_OBJECT
-    fault: RecordError | None = None
+    error: RecordError | None = None
     rank: Rank = NO_RANK
     target_id: str | None = None
     labels: tuple[tuple[str, str], ...] = ()
@@ -61,7 +61,7 @@ class RecordReader:
     ) -> None:
         """With the `columns` of a CSV file, the reader is for that file alone."""
         layout = columns.match_case(layout, feed) if columns else layout
-        self._tally, self._at = tally, Addresses(layout, feed)
+        self._tally, self._at = tally, FeedPointers(layout, feed)
         self._preset = PRESETS[layout.preset] if layout.preset else None
         self._oldest, self._is_csv = oldest_allowed(layout), columns is not None
         self._decimal_marks = {
@@ -84,7 +84,7 @@ class RecordReader:
         whose id is its file's path or its key.
         """
         if isinstance(entry, RecordError):
-            return [Record(doc_id, fault=entry)]
+            return [Record(doc_id, error=entry)]
         if self._preset:
             self._count_page(entry, self._preset)
             own_id = self._id_in if doc_id is None else lambda _: doc_id
@@ -108,10 +108,10 @@ class RecordReader:
             for record in records:
                 setattr(record, name, marks)
         for number, record in zip(numbers, records, strict=True) if clashes else ():
-            record.fault = clashes.get(number, record.fault)
+            record.error = clashes.get(number, record.error)
         without_id = [record for record in records if record.doc_id is None]
         self._tally.with_an_id += len(records) - len(without_id)
-        self._tally.without_an_id += sum(not record.fault for record in without_id)
+        self._tally.without_an_id += sum(not record.error for record in without_id)
         return numbers, records
 
     def ids_from_keys(self, entries: Entries, keys: Mapping[int, str]) -> dict[int, str]:
@@ -151,7 +151,7 @@ class RecordReader:
             return None
         if None in ids or not all(map(raw.are_objects, sides.values())):
             return None
-        if at.taken_out and not at.is_document:
+        if at.removed_fields and not at.is_document:
             sides = {side: list(map(self._remove_fields, found)) for side, found in sides.items()}
         records = list(map(Record, ids, *(sides.get(side, repeat(EMPTY_OBJECT)) for side in SIDES)))
         self._tally.flags_found.add(at.id_flag)
@@ -181,16 +181,16 @@ class RecordReader:
     def _sides(self, pointer: Pointer | None, entries: Sequence[Members]) -> list[Any]:
         if pointer is not None:
             return raw.at_each(entries, pointer)
-        return [raw.without(entry, self._at.taken_out) for entry in entries]
+        return [raw.without(entry, self._at.removed_fields) for entry in entries]
 
     def _remove_fields(self, document: Raw) -> Raw:
-        members, removed = raw.members_of(document, ""), self._at.taken_out
+        members, removed = raw.members_of(document, ""), self._at.removed_fields
         return raw.without(members, removed) if any(p[0] in members for p in removed) else document
 
     def _note_fields(self, fields: Collection[str]) -> None:
         if self._known_fields is not None and not self._known_fields.issuperset(fields):
             others = (key for key in fields if key not in self._known_fields)
-            self._tally.fields_passed_over += self._mask_names(others, fields)
+            self._tally.skipped_fields += self._mask_names(others, fields)
 
     def _mask_names(self, names: Iterable[str], fields: Collection[str]) -> Iterable[str]:
         """Masks names from a CSV file's first row for messages, unless that row names the id."""
@@ -246,7 +246,7 @@ class RecordReader:
                 if twin.refusals and at.sides["observed"] is None:
                     record.refusals = twin.refusals
         except RecordError as error:
-            record.fault = error.bare()
+            record.error = error.without_traceback()
         return record
 
     def _id_in(self, members: Members) -> str | None:
@@ -269,14 +269,14 @@ class RecordReader:
         elif twin is not None:
             value = getattr(twin, side)
         else:
-            return raw.without(members, self._at.taken_out)
+            return raw.without(members, self._at.removed_fields)
         if twin is not None and raw.is_absent(value):
             return EMPTY_OBJECT
         if value is None:
-            where = pointers.show(pointer or ())
+            where = pointers.to_text(pointer or ())
             raise RecordError("invalid_record", f"the record has no {side} at {where}")
         document = raw.as_object(value, f"the {side} side")
-        return self._remove_fields(document) if self._at.taken_out else document
+        return self._remove_fields(document) if self._at.removed_fields else document
 
     def _rank(self, value: Value | None) -> Rank:
         if value is None or raw.is_absent(value):
@@ -301,7 +301,7 @@ def _scalar_pointers(members: Members) -> Iterator[str]:
         pointer, inner = queue.popleft()
         for name, value in inner.items():
             if not raw.is_object(value):
-                yield pointers.show((*pointer, name))
+                yield pointers.to_text((*pointer, name))
             elif len(pointer) < _MAX_SAMPLE_DEPTH:
                 with suppress(RecordError):
                     queue.append(((*pointer, name), raw.members_of(value, "")))

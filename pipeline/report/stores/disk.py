@@ -103,7 +103,7 @@ class DiskStore(Store):
         return len(folders)
 
     def _sweep_if_possible(self) -> None:
-        with self.tidying("they are never read, but take up space"):
+        with self.warn_if_cleanup_fails("they are never read, but take up space"):
             self.sweep()
 
     def _make_link(self, run_id: str) -> Path:

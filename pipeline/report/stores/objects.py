@@ -21,7 +21,7 @@ from pipeline.report.format import (
     read_manifest,
 )
 from pipeline.report.stores.store import SCRATCH, Draft, Store, is_run_id, new_run_id, run_id_of
-from pipeline.support.storage import REQUESTS_AT_ONCE, Location, remove
+from pipeline.support.storage import MAX_PARALLEL_REQUESTS, Location, remove_files
 
 _HEARTBEAT = "heartbeat"
 DEAD_AFTER = timedelta(hours=1)
@@ -50,25 +50,27 @@ class ObjectStore(Store):
         def copy(name: str) -> None:
             final.fs.cp_file((draft.folder / name).path, (final / name).path)
 
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(MAX_PARALLEL_REQUESTS) as pool:
             list(pool.map(copy, manifest.files))
         return self._write_manifest(final, draft.run_date, manifest, instead_of)
 
     def withdraw(self, run_date: date) -> None:
-        remove([date_folder(self.report, run_date) / MANIFEST])
+        remove_files([date_folder(self.report, run_date) / MANIFEST])
 
     def sweep(self) -> int:
         dead = set()
         for run in filter(self._has_ended, (self.report / RUNS).names()):
             # Some servers list a finished run's folder for a while after its files have gone.
             if files := _files_in(self.report / RUNS / run):
-                remove(files)
+                remove_files(files)
                 dead.add(run)
         return len(dead.union(*map(self._sweep_date, folder_dates(self.report))))
 
     def _clean_up(self, folder: Location, run_date: date) -> None:
-        with self.tidying("until they are, a plain glob may see two runs of this date"):
-            remove(_files_in(folder))
+        with self.warn_if_cleanup_fails(
+            "until they are, a plain glob may see two runs of this date"
+        ):
+            remove_files(_files_in(folder))
             self._sweep_date(run_date)
 
     def _sweep_date(self, run_date: date) -> set[str]:
@@ -82,7 +84,7 @@ class ObjectStore(Store):
             # The published run is unknown, so all files stay until the date is rerun or removed.
             return set()
         dead = ended - {manifest.run_id} if manifest else ended
-        remove([folder / name for name in names if run_id_of(name) in dead])
+        remove_files([folder / name for name in names if run_id_of(name) in dead])
         return dead
 
     def _has_ended(self, run_id: str) -> bool:

@@ -84,7 +84,7 @@ class Store(ABC):
         self.warnings: list[str] = []
 
     @contextmanager
-    def tidying(self, consequence: str) -> Iterator[None]:
+    def warn_if_cleanup_fails(self, consequence: str) -> Iterator[None]:
         """Turns an error in cleaning up into a warning, as the run's own result matters more."""
         try:
             yield

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import msgspec
 import polars as pl
 
-from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.rules.values import Entry, PatternList, Strict
 
 TARGET, OBSERVED = pl.col("target_value"), pl.col("observed_value")
 
@@ -50,7 +50,9 @@ class Check(msgspec.Struct, frozen=True):
     """The pattern of the entry that set the check, which the report shows as `rule`."""
 
     @classmethod
-    def chosen(cls, entries: Sequence[Any], options: Any, lists: Collection[Listed]) -> Self | None:
+    def chosen(
+        cls, entries: Sequence[Any], options: Any, lists: Collection[PatternList]
+    ) -> Self | None:
         """Returns the check for a path, or None if this kind does not apply there.
 
         `entries` are the tolerances that match the path, best first. `options` are the options in

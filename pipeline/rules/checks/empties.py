@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import polars as pl
 
 from pipeline.rules.checks.check import Check
-from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.rules.values import Entry, PatternList, Strict
 
 _HAS_A_SIDE = pl.any_horizontal(pl.col("target_type", "observed_type").is_not_null())
 
@@ -32,10 +32,10 @@ class Empties(Check, frozen=True):
 
     @classmethod
     def chosen(
-        cls, entries: Sequence[Entry], options: Strict, lists: Collection[Listed]
+        cls, entries: Sequence[Entry], options: Strict, lists: Collection[PatternList]
     ) -> Self | None:
-        may_be_unexpected = Listed.FORBIDDEN not in lists
-        return cls(None, may_be_unexpected) if Listed.MAY_BE_EMPTY in lists else None
+        may_be_unexpected = PatternList.FORBIDDEN not in lists
+        return cls(None, may_be_unexpected) if PatternList.MAY_BE_EMPTY in lists else None
 
     @staticmethod
     def judge(rows: pl.LazyFrame) -> pl.LazyFrame:

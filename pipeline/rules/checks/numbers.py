@@ -15,7 +15,7 @@ import polars as pl
 from pydantic import Field, model_validator
 
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, map_where
-from pipeline.rules.values import Amount, Entry, Listed, Ratio, Strict
+from pipeline.rules.values import Amount, Entry, PatternList, Ratio, Strict
 from pipeline.support.errors import RecordError
 from pipeline.syntax.values import EXACT, exact_number, plain_decimal
 
@@ -71,7 +71,7 @@ class Numbers(Check, frozen=True):
 
     @classmethod
     def chosen(
-        cls, entries: Sequence[Members], options: Options, lists: Collection[Listed]
+        cls, entries: Sequence[Members], options: Options, lists: Collection[PatternList]
     ) -> Self | None:
         for entry in entries:
             if entry.tolerance_abs is not None:
@@ -116,7 +116,7 @@ class Numbers(Check, frozen=True):
 
 def parse_number(text: str) -> Decimal:
     if (number := exact_number(text)) is None:
-        raise BEYOND_A_DOUBLE.bare()
+        raise BEYOND_A_DOUBLE.without_traceback()
     return number
 
 
@@ -207,9 +207,9 @@ class NumericStrings(Numbers, frozen=True):
 
     @classmethod
     def chosen(
-        cls, entries: Sequence[Members], options: Options, lists: Collection[Listed]
+        cls, entries: Sequence[Members], options: Options, lists: Collection[PatternList]
     ) -> Self | None:
-        return super().chosen(entries, options, lists) if Listed.NUMERIC in lists else None
+        return super().chosen(entries, options, lists) if PatternList.NUMERIC in lists else None
 
     def settle(self, target: str, observed: str) -> Verdict:
         """Lets equal texts agree even if out of range: the hash `12e4567` looks like a number."""

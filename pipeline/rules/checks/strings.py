@@ -8,7 +8,7 @@ import polars as pl
 from pydantic import Field
 
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, Verdict, both_are, map_where
-from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.rules.values import Entry, PatternList, Strict
 from pipeline.syntax.values import canonical_string
 
 
@@ -18,8 +18,8 @@ class Options(Strict):
     )
 
 
-def folds_case(options: Any, lists: Collection[Listed]) -> bool:
-    return bool(options.case_insensitive_strings) or Listed.ANY_CASE in lists
+def folds_case(options: Any, lists: Collection[PatternList]) -> bool:
+    return bool(options.case_insensitive_strings) or PatternList.ANY_CASE in lists
 
 
 def is_ascii(text: pl.Expr) -> pl.Expr:
@@ -34,7 +34,9 @@ class Strings(Check, frozen=True):
     fold_case: bool
 
     @classmethod
-    def chosen(cls, entries: Sequence[Entry], options: Options, lists: Collection[Listed]) -> Self:
+    def chosen(
+        cls, entries: Sequence[Entry], options: Options, lists: Collection[PatternList]
+    ) -> Self:
         return cls(None, folds_case(options, lists))
 
     @staticmethod

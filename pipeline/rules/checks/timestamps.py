@@ -8,7 +8,7 @@ import polars as pl
 from pydantic import Field
 
 from pipeline.rules.checks.check import OBSERVED, TARGET, Check, both_are
-from pipeline.rules.values import Amount, Entry, Listed, Strict
+from pipeline.rules.values import Amount, Entry, PatternList, Strict
 from pipeline.syntax.values import EXACT
 
 RFC_3339 = (
@@ -41,7 +41,7 @@ class Timestamps(Check, frozen=True):
 
     @classmethod
     def chosen(
-        cls, entries: Sequence[Members], options: Strict, lists: Collection[Listed]
+        cls, entries: Sequence[Members], options: Strict, lists: Collection[PatternList]
     ) -> Self | None:
         for entry in entries:
             if entry.tolerance_seconds is not None:

@@ -16,7 +16,7 @@ from pipeline.rules.checks.check import OBSERVED, TARGET, Verdict
 from pipeline.rules.checks.numbers import Numbers, as_double, is_numeric, parse_number
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import Entry, Listed, Strict, exact_decimal
+from pipeline.rules.values import Entry, PatternList, Strict, exact_decimal
 
 _NO_TOLERANCE = Numbers(None, Decimal(0), Decimal(0))
 
@@ -63,13 +63,13 @@ class Bounds(Condition, frozen=True):
 
     @classmethod
     def of(
-        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+        cls, entry: Members, options: Strict, lists: Collection[PatternList], spelling: Spelling
     ) -> "Bounds":
         low, high = (
             f"{bound:f}" if isinstance(bound, Decimal) else bound
             for bound in (entry.min, entry.max)
         )
-        return (NumericBounds if Listed.NUMERIC in lists else Bounds)(entry.field, low, high)
+        return (NumericBounds if PatternList.NUMERIC in lists else Bounds)(entry.field, low, high)
 
     @staticmethod
     def applicable_spelling(spelling: Spelling) -> Spelling:

@@ -8,7 +8,7 @@ import polars as pl
 from pipeline.report.tables import Status
 from pipeline.rules.checks.check import Check
 from pipeline.rules.spellings import AS_WRITTEN, Spelling
-from pipeline.rules.values import Listed
+from pipeline.rules.values import PatternList
 from pipeline.syntax.values import TYPE_NAMES
 
 FROM_TARGET = "target"
@@ -27,7 +27,9 @@ class Condition(Check, frozen=True):
     """With `uses_target`: the rows whose target gives a bound. `needs` says what others lack."""
 
     @classmethod
-    def of(cls, entry: Any, options: Any, lists: Collection[Listed], spelling: Spelling) -> Self:
+    def of(
+        cls, entry: Any, options: Any, lists: Collection[PatternList], spelling: Spelling
+    ) -> Self:
         """Builds the condition of an entry, for a path that is on these `lists`."""
         raise NotImplementedError
 

@@ -9,10 +9,10 @@ from pydantic import AfterValidator, Field
 from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.rules.values import Entry, PatternList, Strict
 from pipeline.syntax import regexes
 
-_Regex = Annotated[str, Field(max_length=4000), AfterValidator(regexes.checked)]
+_Regex = Annotated[str, Field(max_length=4000), AfterValidator(regexes.validate_regex)]
 
 
 class Members(Entry):
@@ -29,13 +29,13 @@ class Matches(Condition, frozen=True):
 
     @classmethod
     def of(
-        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+        cls, entry: Members, options: Strict, lists: Collection[PatternList], spelling: Spelling
     ) -> Self:
         return cls(entry.field, entry.matches or "")
 
     @property
     def whole(self) -> str:
-        return regexes.whole(self.expression)
+        return regexes.anchor_both_ends(self.expression)
 
     @property
     def description(self) -> str:

@@ -16,13 +16,21 @@ from pipeline.rules.checks.check import OBSERVED, Verdict
 from pipeline.rules.checks.numbers import JSON_NUMBER
 from pipeline.rules.checks.strings import folds_case, is_ascii
 from pipeline.rules.conditions.condition import Condition
-from pipeline.rules.meanings import Kind
+from pipeline.rules.meanings import ValueKind
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import FILE_ENTRIES, AnyScalar, Entry, Listed, Strict, as_json, as_leaf
+from pipeline.rules.values import (
+    MAX_FILE_ENTRIES,
+    AnyScalar,
+    Entry,
+    PatternList,
+    Strict,
+    as_json,
+    as_leaf,
+)
 from pipeline.syntax.values import canonical_string, exact_number, plain_decimal
 
 _MAX_VALUES_SHOWN = 20
-_Scalars = Annotated[list[AnyScalar], Field(min_length=1, max_length=FILE_ENTRIES)]
+_Scalars = Annotated[list[AnyScalar], Field(min_length=1, max_length=MAX_FILE_ENTRIES)]
 
 
 class Members(Entry):
@@ -38,7 +46,7 @@ class OneOf(Condition, frozen=True):
     fold_case: bool
     is_numeric: bool
     listing: str
-    kind: Kind | None
+    kind: ValueKind | None
     canonical: frozenset[str]
     """Under `compare_as`: the canonical form of each item that can be read."""
     unreadable: frozenset[str]
@@ -46,10 +54,10 @@ class OneOf(Condition, frozen=True):
 
     @classmethod
     def of(
-        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+        cls, entry: Members, options: Strict, lists: Collection[PatternList], spelling: Spelling
     ) -> Self:
         values = entry.one_of or []
-        modes = folds_case(options, lists), Listed.NUMERIC in lists
+        modes = folds_case(options, lists), PatternList.NUMERIC in lists
         listing = ", ".join(map(as_json, values[:_MAX_VALUES_SHOWN]))
         if len(values) > _MAX_VALUES_SHOWN:
             listing += f" and {len(values) - _MAX_VALUES_SHOWN:,} more"
@@ -122,7 +130,7 @@ class OneOf(Condition, frozen=True):
         return Verdict(_canonical(observed, *modes) in self.allowed)
 
 
-def _meaning(typed: str, kind: Kind | None, fold_case: bool, is_numeric: bool) -> str | None:
+def _meaning(typed: str, kind: ValueKind | None, fold_case: bool, is_numeric: bool) -> str | None:
     type_, _, text = typed.partition(":")
     if kind is None or (meaning := kind.meaning(type_, text)) is None:
         return None

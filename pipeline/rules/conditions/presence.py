@@ -9,7 +9,7 @@ from pydantic import Field
 from pipeline.report.tables import Status
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.rules.values import Entry, PatternList, Strict
 
 
 class Members(Entry):
@@ -25,7 +25,7 @@ class Presence(Condition, frozen=True):
 
     @classmethod
     def of(
-        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+        cls, entry: Members, options: Strict, lists: Collection[PatternList], spelling: Spelling
     ) -> Self:
         return cls(entry.field, bool(entry.present))
 

@@ -14,7 +14,7 @@ from pipeline.rules.checks.check import OBSERVED
 from pipeline.rules.checks.timestamps import RFC_3339, nanoseconds_of
 from pipeline.rules.conditions.condition import Condition
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import Entry, Listed, Strict
+from pipeline.rules.values import Entry, PatternList, Strict
 from pipeline.syntax.values import EXACT, seconds_at_offset, seconds_since_1970
 
 _DATE_LENGTH = len("2026-03-01")
@@ -70,7 +70,7 @@ class Times(Condition, frozen=True):
 
     @classmethod
     def of(
-        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+        cls, entry: Members, options: Strict, lists: Collection[PatternList], spelling: Spelling
     ) -> Self:
         return cls(entry.field, entry.after, entry.before)
 

@@ -32,7 +32,7 @@ from pydantic import (
 from pipeline.rules.checks.check import TARGET, Verdict
 from pipeline.rules.conditions.condition import FROM_TARGET, Condition
 from pipeline.rules.spellings import Spelling
-from pipeline.rules.values import Entry, Listed, Strict, as_written
+from pipeline.rules.values import Entry, PatternList, Strict, as_written
 
 _Scheme = Literal["semver", "debian", "rpm", "loose"]
 _SortKey = tuple[Any, ...]
@@ -178,7 +178,7 @@ class Versions(Condition, frozen=True):
 
     @classmethod
     def of(
-        cls, entry: Members, options: Strict, lists: Collection[Listed], spelling: Spelling
+        cls, entry: Members, options: Strict, lists: Collection[PatternList], spelling: Spelling
     ) -> "Versions":
         return _CLASS_OF_SCHEME[entry.scheme](entry.field, entry.min_version or "")
 

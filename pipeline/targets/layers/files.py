@@ -18,15 +18,15 @@ from msgspec import Raw
 
 from pipeline.read.files.formats.yaml import Yaml
 from pipeline.read.files.units import TOO_LARGE
-from pipeline.read.files.walk import YAML, FoundFile, Template, below
+from pipeline.read.files.walk import YAML_EXTENSIONS, FoundFile, Template, list_matching
 from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.batch import write_batches
 from pipeline.read.records import raw
-from pipeline.read.records.addresses import Addresses
+from pipeline.read.records.addresses import FeedPointers
 from pipeline.report.tables import MASK
 from pipeline.support.errors import RecordError, TransientError, UsageError
-from pipeline.support.storage import REQUESTS_AT_ONCE, FileInfo, Location, redact
+from pipeline.support.storage import MAX_PARALLEL_REQUESTS, FileInfo, Location, redact
 from pipeline.support.workers import Workers
 from pipeline.syntax.json_text import encode
 from pipeline.syntax.values import MAX_DEPTH, MAX_RECORD_BYTES
@@ -111,7 +111,7 @@ def _list_layer(
     for location, name, info, *_ in _find_files(template, is_left_out):
         stem, (bare, extension) = template.stem_of(name), splitext(normalize("NFC", name))
         is_a_layer = _LAYER_EXTENSION.fullmatch(extension) and not name.endswith("~")
-        takes_folders = is_a_layer and template.extension.lower() in YAML
+        takes_folders = is_a_layer and template.extension.lower() in YAML_EXTENSIONS
         folders = template.folders_of(name) if takes_folders else []
         if stem is not None or folders:
             depth = name.count("/") - folders[-1].count("/") if folders else 0
@@ -135,8 +135,8 @@ def _find_files(template: Template, is_left_out: Callable[[str], bool]) -> list[
     for name in (stem + extension for extension in template.extensions):
         if (info := (file := template.folder / name).entry()) and not info.is_folder:
             found.append(FoundFile(file, name, info, file.real_path()))
-    if template.extension.lower() in YAML:
-        inside = below(template.folder / stem, "", is_left_out, every_name=True)
+    if template.extension.lower() in YAML_EXTENSIONS:
+        inside = list_matching(template.folder / stem, "", is_left_out, every_name=True)
         found += [one._replace(name=f"{stem}/{one.name}") for one in inside if not one.is_hidden]
     return found
 
@@ -222,8 +222,8 @@ def _require_unchanged(
 def _read_files(task: _ReadTask) -> tuple[pa.RecordBatch, LayerReadResult]:
     result, rows = LayerReadResult([], FeedTally()), []
     yaml = Yaml().for_run(task.layout, result.tally)
-    taken_out = Addresses(task.layout, "observed").taken_out
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    taken_out = FeedPointers(task.layout, "observed").removed_fields
+    with ThreadPoolExecutor(MAX_PARALLEL_REQUESTS) as pool:
         map_files = map if task.files[0].location.is_local else pool.map
         contents = list(map_files(_read_bytes, task.files))
     for file, content in zip(task.files, contents, strict=True):
@@ -259,7 +259,7 @@ def _read_bytes(file: LayerFile) -> bytes:
 def _parse_file(file: LayerFile, content: bytes, yaml: Yaml) -> raw.Members:
     """Parses by the extension. An unknown extension means YAML, as it does in Ansible."""
     if len(content) > MAX_RECORD_BYTES:
-        raise TOO_LARGE.bare()
+        raise TOO_LARGE.without_traceback()
     content = content.removeprefix(BOM_UTF8)
     extension = file.location.path.rpartition(".")[2].lower()
     if not content.strip():

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from pipeline.rules.book import Naming
+from pipeline.rules.book import ElementNaming
 from pipeline.rules.path_rules import PathRules
-from pipeline.syntax.json_text import WHOLE
+from pipeline.syntax.json_text import LOSSLESS_DECODER
 from pipeline.syntax.pointers import escape
 from pipeline.syntax.values import MAX_DEPTH
 
@@ -58,7 +58,7 @@ def apply_patch(
     base: MergedNode, patch: bytes, source: int, rules: PathRules | None = None
 ) -> MergedNode:
     """Merges a valid JSON object that is not too deep onto `base`. Merging arrays needs `rules`."""
-    node = _merge_value(base.value, WHOLE.decode(patch.decode()), source, rules)
+    node = _merge_value(base.value, LOSSLESS_DECODER.decode(patch.decode()), source, rules)
     if node.value is _REMOVED:
         raise PatchError(f"{_DIRECTIVE}: delete cannot remove a whole target")
     return node
@@ -91,7 +91,13 @@ def _merge_value(
 
 
 def _merge_array(
-    base: Any, patch: list[Any], source: int, rules: PathRules, naming: Naming, *, was_lone: bool
+    base: Any,
+    patch: list[Any],
+    source: int,
+    rules: PathRules,
+    naming: ElementNaming,
+    *,
+    was_lone: bool,
 ) -> MergedNode:
     """Merges elements by name, the nth duplicate with the nth. Unnamed elements are appended."""
     elements, uses = _MergedArray(base if type(base) is _MergedArray else ()), Counter[str | None]()
@@ -120,11 +126,11 @@ def _require_no_directive(value: Any) -> None:
         _require_no_directive(child)
 
 
-def _element_name(element: Any, naming: Naming, unnamed: PathRules) -> str | None:
+def _element_name(element: Any, naming: ElementNaming, unnamed: PathRules) -> str | None:
     # A patch removes members that are null, so a null key names nothing.
     if type(element) is dict:
         element = {key: value for key, value in element.items() if value is not None}
-    return naming.name_of_element(unnamed.members_that_count(element))
+    return naming.name_of_element(unnamed.normalise_members(element))
 
 
 def serialize_target(target: MergedNode) -> tuple[bytes, list[int], list[str]]:
@@ -179,7 +185,7 @@ def is_too_deep(document: bytes) -> bool:
     if document.count(b"{") + document.count(b"[") <= MAX_DEPTH:
         return False
     try:
-        level = [WHOLE.decode(document.decode())]
+        level = [LOSSLESS_DECODER.decode(document.decode())]
     except RecursionError:
         return True
     for _ in range(MAX_DEPTH):

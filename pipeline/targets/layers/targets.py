@@ -12,21 +12,21 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from pipeline.engine.arrays import Ints, encode_objects, encode_together, starts_of
+from pipeline.engine.arrays import Ints, encode_objects, encode_together, offsets_of
 from pipeline.engine.batch_rules import overrides_of
 from pipeline.engine.compare import ComparedBatch, compare
-from pipeline.engine.explode.table import Demands
-from pipeline.engine.frames import words
-from pipeline.engine.judge.verdicts import REMOVED
+from pipeline.engine.explode.table import ExplodeOptions
+from pipeline.engine.frames import to_categories
+from pipeline.engine.judge.verdicts import REMOVED_PATHS
 from pipeline.read.files.units import BATCH_BYTES
-from pipeline.read.files.walk import ID, Template
+from pipeline.read.files.walk import ID_NAME, Template
 from pipeline.read.pairing.batch import SpillFile, read_batches
 from pipeline.read.records import raw
-from pipeline.rules.book import Overrides, Rulebook
+from pipeline.rules.book import OverrideBits, Rulebook
 from pipeline.rules.path_rules import PathRules
 from pipeline.support.errors import RecordError, UsageError
 from pipeline.support.storage import Location
-from pipeline.syntax.json_text import WHOLE, validated
+from pipeline.syntax.json_text import LOSSLESS_DECODER, validate_json
 from pipeline.targets.layers.files import LayerListing
 from pipeline.targets.layers.merging import (
     EMPTY,
@@ -54,7 +54,7 @@ class _TargetInputs(NamedTuple):
     """Everything that decides a target, and so its key in the cache."""
 
     files: _FileRows
-    overrides: Overrides
+    overrides: OverrideBits
     """Overrides may say which arrays are merged, and which keys are rewritten."""
     record: bytes
 
@@ -93,7 +93,7 @@ class LayeredTargets(TargetSource):
                 is_wanted = (first <= of_pair) & (of_pair < stop)
                 pairs = batch if is_wanted.all() else batch.filter(is_wanted)
                 pairs = _with_targets(pairs, of_pair[is_wanted] - first, targets)
-                for comparison in compare(pairs, book, run_date, Demands(node_numbers=True)):
+                for comparison in compare(pairs, book, run_date, ExplodeOptions(node_numbers=True)):
                     yield _with_sources(comparison, targets, builder.sources)
                 first, targets, size = stop, [], 0
 
@@ -112,7 +112,7 @@ def find_device_stems(
     `pump/radio.yaml` is a layer of `pump`, unless `pump/radio` is a device too.
     """
     stem_of_id = [
-        ((template.values_in(file.stem) or {})[ID], file.stem)
+        ((template.values_in(file.stem) or {})[ID_NAME], file.stem)
         for template, layer_files, _ in listings
         for file in layer_files
         if file.stem and file.folders
@@ -135,7 +135,7 @@ class _TargetBuilder:
             for name in (name for name in names if name is not None):
                 self._rows[template, name].append(row)
         self.sources = [*stored["shown"].to_pylist(), _FEED_SOURCE]
-        self._merged: dict[tuple[_FileRows, Overrides], MergedNode] = {}
+        self._merged: dict[tuple[_FileRows, OverrideBits], MergedNode] = {}
         self._targets: dict[_TargetInputs, _MergedTarget] = {}
         self._size = 0
 
@@ -151,8 +151,10 @@ class _TargetBuilder:
                 tally.slash_in_label[label] += count * ("/" in "".join(values[code].get(label, ())))
         columns = []
         for number, template in enumerate(self._templates):
-            if ID in template.names:
-                own = (values[code] | {ID: [one]} for code, one in zip(codes, ids, strict=True))
+            if ID_NAME in template.names:
+                own = (
+                    values[code] | {ID_NAME: [one]} for code, one in zip(codes, ids, strict=True)
+                )
                 files = [self._matching_files(number, wanted) for wanted in own]
             else:
                 by_code = [self._matching_files(number, wanted) for wanted in values]
@@ -214,7 +216,7 @@ def _split_label(label: str) -> list[str]:
     """
     if label.startswith("["):
         with suppress(RecordError):
-            elements = raw.elements_of(validated(label.encode(), ""), "")
+            elements = raw.elements_of(validate_json(label.encode(), ""), "")
             return [raw.scalar_text(one) for one in elements if not raw.is_absent(one)]
     return [label]
 
@@ -230,7 +232,9 @@ def _with_targets(pairs: pa.Table, position: Ints, targets: list[_MergedTarget])
     shared = pa.DictionaryArray.from_arrays(position, texts)
     if any(target.removed for target in targets):
         removed = pa.array([target.removed for target in targets], pa.large_list(pa.large_string()))
-        pairs = pairs.append_column(REMOVED, pa.DictionaryArray.from_arrays(position, removed))
+        pairs = pairs.append_column(
+            REMOVED_PATHS, pa.DictionaryArray.from_arrays(position, removed)
+        )
     return pairs.drop_columns("target").append_column("target", shared)
 
 
@@ -239,7 +243,7 @@ def _reshaped_sources(reshaped: bytes, target: _MergedTarget) -> Ints:
     # A reject's target is empty, and has no rows.
     if reshaped in (target.json, b"{}") or is_too_deep(reshaped):
         return target.sources
-    old, new = (WHOLE.decode(text.decode()) for text in (target.json, reshaped))
+    old, new = (LOSSLESS_DECODER.decode(text.decode()) for text in (target.json, reshaped))
     return np.fromiter(trace_sources(old, new, iter(target.sources.tolist())), np.int32)
 
 
@@ -254,8 +258,8 @@ def _with_sources(
         texts = reshaped.target.dictionary.take(new).to_pylist()
         of_targets = list(map(_reshaped_sources, texts, map(targets.__getitem__, old.tolist())))
     used, of_node = np.unique(np.concatenate(of_targets), return_inverse=True)
-    first_of_pair = starts_of(np.array(list(map(len, of_targets)))).take(of_pair)
+    first_of_pair = offsets_of(np.array(list(map(len, of_targets)))).take(of_pair)
     node = rows["target_node"] + pl.Series(first_of_pair.take(rows["pair"].to_numpy()))
     node = rows.select(pl.when(pl.col("target_value").is_not_null()).then(node)).to_series()
-    sources = words([names[row] for row in used])[of_node]
+    sources = to_categories([names[row] for row in used])[of_node]
     return replace(comparison, rows=rows.with_columns(target_source=sources.gather(node)))

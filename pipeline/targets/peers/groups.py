@@ -15,17 +15,17 @@ import pyarrow.compute as pc
 
 from pipeline.engine.arrays import Ints, encode_objects
 from pipeline.engine.batch_rules import overrides_of
-from pipeline.engine.columns import as_json
+from pipeline.engine.columns import side_to_json
 from pipeline.engine.explode.cutting import count_leaves
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
-from pipeline.rules.book import Overrides, rulebook_of
+from pipeline.rules.book import OverrideBits, unpack_rulebook
 from pipeline.support.storage import Location
 from pipeline.support.workers import Workers
 
 _GroupKey = tuple[str, ...]
 """The values of the `--peers-by` labels."""
-_Members = tuple[list[int], Overrides]
+_Members = tuple[list[int], OverrideBits]
 """The leaf count of each device found so far in a group, and the overrides that they all have."""
 
 
@@ -36,11 +36,11 @@ class PeerGroup(NamedTuple):
     stubs: int
     """The devices with too few leaves to vote, as where an export only says "unreachable"."""
     min_leaves: int
-    overrides: Overrides
+    overrides: OverrideBits
     """The overrides that apply to every device of the group. Votes are counted under these."""
 
     @classmethod
-    def of(cls, number: int, leaves: Sequence[int], overrides: Overrides) -> "PeerGroup":
+    def of(cls, number: int, leaves: Sequence[int], overrides: OverrideBits) -> "PeerGroup":
         """Counts voters and stubs. Among 3 or more, a stub has under half the median of leaves."""
         leaves = [count for count in leaves if count]
         min_leaves = math.ceil(statistics.median(leaves) / 2) if len(leaves) > 2 else 1
@@ -100,7 +100,7 @@ def find_groups(
 
 
 def _find_in_shard(task: _FindTask) -> tuple[dict[_GroupKey, _Members], dict[str, _GroupKey]]:
-    book = rulebook_of(task.rules)
+    book = unpack_rulebook(task.rules)
     groups, key_of_device = dict[_GroupKey, _Members](), dict[str, _GroupKey]()
     for batch, _ in open_shard(task.shard, FeedTally()):
         keys, ids = _group_keys(batch, task.labels), batch["doc_id"].to_pylist()
@@ -120,7 +120,7 @@ def _add_members(groups: dict[_GroupKey, _Members], key: _GroupKey, more: _Membe
 
 
 def count_observed_leaves(batch: pa.Table) -> Ints:
-    return count_leaves(as_json(batch["observed"]))
+    return count_leaves(side_to_json(batch["observed"]))
 
 
 def label_values(batch: pa.Table, name: str) -> pa.ChunkedArray:

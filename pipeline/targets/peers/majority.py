@@ -17,9 +17,9 @@ import pyarrow as pa
 from pipeline.query.database import Database
 from pipeline.read.pairing.batch import LABELS
 from pipeline.read.pairing.shards import Shard
-from pipeline.rules.book import rulebook_of
+from pipeline.rules.book import unpack_rulebook
 from pipeline.rules.checks.numbers import Numbers
-from pipeline.support.sql import load, scratch_db, sql_file
+from pipeline.support.sql import load_tables, scratch_db, sql_file
 from pipeline.support.storage import Location
 from pipeline.support.workers import Workers
 from pipeline.targets.peers.groups import (
@@ -38,9 +38,9 @@ from pipeline.targets.peers.targets import (
     count_waived,
 )
 from pipeline.targets.peers.votes import PATH_VOTES, VALUE_VOTES, ShardVotes, VoteTask, count_votes
-from pipeline.targets.settings import FEWEST_PEERS, MIN_VOTERS, PeerSettings
+from pipeline.targets.settings import MIN_PEERS, MIN_VOTERS, PeerSettings
 
-SHARE_BYTES = 16 << 20
+PARTITION_BYTES = 16 << 20
 """The input per partition. DuckDB can spill a few paths' values, but not millions of paths."""
 _MAX_PARTITIONS = 128
 _VOTE_QUERIES = ("places", "ballots", "modes", "medians", "near_medians")
@@ -64,7 +64,7 @@ SELECT *, quorum = devices + stubs AS needs_all FROM voting LEFT JOIN (
 _GROUP_STATUSES = f"""SELECT
     group_id,
     needs_all,
-    devices + stubs < {FEWEST_PEERS} AND last_vote IS NULL,
+    devices + stubs < {MIN_PEERS} AND last_vote IS NULL,
     group_id IN (SELECT group_id FROM decided WHERE agreed = 'value')
 FROM groups"""
 _OUTVOTED = "SELECT outcomes.*, quorum FROM outcomes JOIN groups USING (group_id) WHERE is_outvoted"
@@ -94,19 +94,19 @@ def find_majorities(
         groups = _find_groups(db, shards, peers, rules, workers)
         shard_votes = _tally_votes(db, shards, groups, peers, rules, scratch, workers)
         overrides = [group.overrides for group in groups.by_key.values()]
-        holder = TargetHolder(rulebook_of(rules), overrides, earlier.reshaped)
+        holder = TargetHolder(unpack_rulebook(rules), overrides, earlier.reshaped)
         _compare_with_earlier(db, holder)
         targets = _write_targets(db, groups, shard_votes, scratch / "agreed")
 
         # A held target gives way if the new value is waived. Finding that out takes a comparison.
         outvoted = pl.DataFrame(db.sql(_OUTVOTED).to_arrow_table())
-        if len(outvoted) and holder.book.waivers.with_no_end:
+        if len(outvoted) and holder.book.waivers.open_ended:
             tasks = [
                 CountWaivedTask(shard, source, rules, current.run_date, outvoted[GROUP_PATH])
                 for shard, source in zip(shards, targets, strict=True)
             ]
             waived = pl.concat(workers.map("counting what is waived", count_waived, tasks))
-            load(db, "accepted", [holder.find_accepted(outvoted, waived).to_arrow()])
+            load_tables(db, "accepted", [holder.find_accepted(outvoted, waived).to_arrow()])
             db.execute(_MARK_ACCEPTED)
             targets = _write_targets(db, groups, shard_votes, scratch / "accepted")
 
@@ -123,7 +123,7 @@ def _find_groups(
     groups = find_groups(shards, peers.by, rules, devices, workers)
     if found := groups.key_of_device:
         keys = pa.array(found.values(), _KEY_TYPE)
-        load(db, "regrouped", [pa.table({"doc_id": list(found), "group_key": keys})])
+        load_tables(db, "regrouped", [pa.table({"doc_id": list(found), "group_key": keys})])
         db.execute(_REGROUP)
     return groups
 
@@ -138,15 +138,17 @@ def _tally_votes(
     workers: Workers,
 ) -> list[ShardVotes]:
     """Fills the table `groups` with the groups that vote, and `voted` with their results."""
-    partitions = min(sum(shard.file.size for shard in shards) // SHARE_BYTES + 1, _MAX_PARTITIONS)
+    partitions = min(
+        sum(shard.file.size for shard in shards) // PARTITION_BYTES + 1, _MAX_PARTITIONS
+    )
     tasks = [
         VoteTask(shard, of_shard, rules, partitions, scratch / f"votes-{shard.number}")
         for shard, of_shard in zip(shards, groups.of_shards, strict=True)
     ]
     shard_votes = workers.map("counting what peers have", count_votes, tasks)
-    load(db, "voting", [_voting_groups(groups, shard_votes, peers)])
+    load_tables(db, "voting", [_voting_groups(groups, shard_votes, peers)])
     db.execute(_CREATE_GROUPS)
-    load(db, "groups_of_shards", _shard_group_tables(groups.of_shards))
+    load_tables(db, "groups_of_shards", _shard_group_tables(groups.of_shards))
     db.create_function("agree_exactly", _agree_exactly)
     for index in range(partitions):
         paths = [votes.path_votes.get(index) for votes in shard_votes]
@@ -168,7 +170,7 @@ def _compare_with_earlier(db: Database, holder: TargetHolder) -> None:
     with db.cursor() as reading:
         batches = reading.sql("FROM contested").to_arrow_reader(_BATCH_ROWS)
         frames = map(pl.DataFrame, chain([batches.schema.empty_table()], batches))
-        load(db, "outcomes", (holder.decide_outcomes(rows).to_arrow() for rows in frames))
+        load_tables(db, "outcomes", (holder.decide_outcomes(rows).to_arrow() for rows in frames))
     db.execute(f"CREATE VIEW decided AS {sql_file('peers/decided')}")
 
 
@@ -196,7 +198,7 @@ def _voting_groups(
         voters.update(votes.voters)
     for key, group in groups.by_key.items():
         if (devices := voters[group.number]) >= MIN_VOTERS:
-            share = peers.agreement if devices + group.stubs >= FEWEST_PEERS else 1
+            share = peers.agreement if devices + group.stubs >= MIN_PEERS else 1
             labels = list(zip(peers.by, key, strict=True))
             row = group.number, devices, group.stubs, math.ceil(share * devices), key, labels
             rows.append(dict(zip(_GROUPS_SCHEMA.names, row, strict=True)))

@@ -18,22 +18,22 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from pipeline.engine.arrays import encode_arrow
-from pipeline.engine.batch_rules import MARKS, BatchRules
-from pipeline.engine.judge.checking import are_alike
+from pipeline.engine.batch_rules import NAME_BITS, BatchRules
+from pipeline.engine.judge.checking import sides_agree
 from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.history.states import History
 from pipeline.history.tables import DEVICES, DRIFT
 from pipeline.query.database import (
     Database,
     ReportFiles,
-    explaining_failures,
-    no_rows,
-    run_rows,
-    scan,
+    empty_table_sql,
+    scan_files,
+    scan_run,
+    translate_errors,
 )
-from pipeline.report.format import ArrayNames, DamagedDateError, Manifest, Secrets, published_dates
+from pipeline.report.format import DamagedDateError, Manifest, NamedArray, Secrets, published_dates
 from pipeline.report.tables import MASK, PEER_PATHS
-from pipeline.rules.book import Overrides, Rulebook
+from pipeline.rules.book import OverrideBits, Rulebook
 from pipeline.support.sql import sql_file
 from pipeline.support.storage import Location
 from pipeline.syntax.patterns import PatternSet
@@ -68,7 +68,7 @@ def load_earlier_date(db: Database, current: CurrentRun) -> EarlierDate:
 
     def read(snapshot: Snapshot) -> EarlierDate:
         try:
-            with explaining_failures(db, snapshot):
+            with translate_errors(db, snapshot):
                 return _load_from_snapshot(db, snapshot, current)
         except DamagedDateError as error:
             if snapshot.is_outdated():
@@ -95,15 +95,15 @@ def _load_from_snapshot(db: Database, snapshot: Snapshot, current: CurrentRun) -
         else (history.runs.get(current.run_date), history.pruned)
     )
     is_earlier = state is not None and state.run_date < current.run_date
-    manifest = run.require_whole() if run and is_earlier else None
+    manifest = run.require_intact() if run and is_earlier else None
     if not (run and state and manifest and _has_the_same_groups(manifest, current)):
         _create_tables(db, current, date.min, {})
         return EarlierDate()
     found = history.state(state)
     stored = {
-        table.name: scan(found.files_of(table), table.sql_types) for table in (DRIFT, DEVICES)
+        table.name: scan_files(found.files_of(table), table.sql_types) for table in (DRIFT, DEVICES)
     }
-    _create_tables(db, current, state.run_date, stored | {"paths": run_rows(run, PEER_PATHS)})
+    _create_tables(db, current, state.run_date, stored | {"paths": scan_run(run, PEER_PATHS)})
     earlier_rules = json.loads(bytes(manifest.rules))
     changed = set(_path_deciding_rules(earlier_rules)) ^ set(_path_deciding_rules(current.rules))
     return EarlierDate(state.run_date, PatternSet(pattern for pattern, _ in changed))
@@ -125,7 +125,9 @@ def _create_tables(
         "devices": DEVICES.sql_types,
     }
     for name, columns in tables.items():
-        db.execute(f"CREATE OR REPLACE VIEW stored_{name} AS {stored.get(name, no_rows(columns))}")
+        db.execute(
+            f"CREATE OR REPLACE VIEW stored_{name} AS {stored.get(name, empty_table_sql(columns))}"
+        )
     for table, parameter in {"earlier_paths": run_date, "earlier_drift": list(current.by)}.items():
         db.execute(f"CREATE OR REPLACE TABLE {table} AS {sql_file(f'peers/{table}')}", [parameter])
 
@@ -155,7 +157,7 @@ def _path_deciding_rules(rules: dict[str, Any]) -> Iterator[tuple[str, str]]:
     respelled = PatternSet(patterns("case_insensitive_fields", "compare_as", "rewrites"))
     folds = any(policy.get("case_insensitive_strings") for policy in policies)
     for entry in chain(*(policy.get("arrays", ()) for policy in policies)):
-        array = ArrayNames(entry["field"], entry.get("key"))
+        array = NamedArray(entry["field"], entry.get("key"))
         keys = [f"/{escape(member)}" for member in array.members] or [""]
         spellings = [sorted(respelled.matching(f"{array.field}/0{key}")) for key in keys]
         yield array.field, repr((keys, entry.get("unordered"), entry.get("lone"), spellings, folds))
@@ -188,7 +190,7 @@ class TargetHolder:
     """Decides which earlier targets are held, comparing values by the same rules as the vote."""
 
     book: Rulebook
-    overrides: Sequence[Overrides]
+    overrides: Sequence[OverrideBits]
     """The overrides of each group, by group number."""
     reshaped: PatternSet
     """The patterns at which the earlier targets no longer apply."""
@@ -229,10 +231,10 @@ class TargetHolder:
 
     def _matching_the_vote(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Keeps the rows whose observed side is the group's vote. A masked value matches any."""
-        batch = BatchRules.of_overrides(self.book, self.overrides)
+        batch = BatchRules.from_overrides(self.book, self.overrides)
         path, paths = encode_arrow(rows["path"].to_arrow())
         ruleset = batch.of_pair.take(rows["group_id"].to_numpy())
-        rule_id, rules = batch.compared(ruleset, rows[MARKS].with_columns(path=path), paths)
+        rule_id, rules = batch.compared(ruleset, rows[NAME_BITS].with_columns(path=path), paths)
         is_secret = _OBSERVED_VALUE.eq_missing(MASK)
         sides = rows.with_columns(
             target_type="type",
@@ -240,19 +242,19 @@ class TargetHolder:
             observed_type=pl.when(is_secret).then(pl.lit("string")).otherwise(_OBSERVED_TYPE),
             rule_id=rule_id,
         )
-        is_alike = (is_secret & (_VOTE == "value")) | are_alike(sides, rules)
+        is_alike = (is_secret & (_VOTE == "value")) | sides_agree(sides, rules)
         return rows.filter(
             pl.when(_VOTE == "present").then(_OBSERVED_TYPE.is_not_null()).otherwise(is_alike)
         )
 
     def _with_marks(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Fills in `MARKS` from the rules, for the paths that no device has any more."""
+        """Fills in `NAME_BITS` from the rules, for the paths that no device has any more."""
         row = rows["names"].is_null().arg_true()
         places = [
             self.book.place(self.book.ruleset(self.overrides[group]), path)
             for group, path in (rows[GROUP_PATH][row].iter_rows() if self.book.namings else ())
         ]
-        marks = (rows[name].fill_null(0) for name in MARKS)
+        marks = (rows[name].fill_null(0) for name in NAME_BITS)
         return rows.with_columns(
             mark.scatter(row[: len(places)], [getattr(place, mark.name) for place in places])
             for mark in marks

@@ -11,12 +11,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.engine.batch_rules import MARKS
+from pipeline.engine.batch_rules import NAME_BITS
 from pipeline.engine.compare import ComparedBatch, compare
-from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
+from pipeline.engine.explode.agreed import PEER_GROUP, AgreedTargets, GroupSettings
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
-from pipeline.rules.book import Rulebook, rulebook_of
+from pipeline.rules.book import Rulebook, unpack_rulebook
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
 from pipeline.targets.peers.groups import (
     NO_GROUP,
@@ -33,7 +33,7 @@ AGREED_PATHS = pa.schema(
     {
         "group_id": pa.int32(),
         **dict.fromkeys(("path", "agreed", "type", "value"), pa.large_string()),
-        **dict.fromkeys(MARKS, pa.uint64()),
+        **dict.fromkeys(NAME_BITS, pa.uint64()),
         **dict.fromkeys(("is_secret", "has_secret_name"), pa.bool_()),
     }
 )
@@ -69,7 +69,7 @@ class PeerTargets(TargetSource):
     ) -> Iterator[ComparedBatch]:
         codes, groups = self.groups.encode(batch)
         agreement = self._load_agreement(groups)
-        batch = batch.append_column(GROUP, pa.array(codes))
+        batch = batch.append_column(PEER_GROUP, pa.array(codes))
         for comparison in compare(batch, book, run_date, agreement):
             comparison = self._with_rejects(comparison)
             self._count_untargeted(comparison, groups, tally)
@@ -77,10 +77,10 @@ class PeerTargets(TargetSource):
             source = pl.when(rows["target_value"].is_not_null()).then(_PEERS_SOURCE)
             yield replace(comparison, rows=rows.with_columns(target_source=source))
 
-    def _load_agreement(self, groups: list[PeerGroup]) -> Agreement:
+    def _load_agreement(self, groups: list[PeerGroup]) -> AgreedTargets:
         """Loads the agreed paths of one batch's groups only, as a shard may have far more."""
         terms = [
-            GroupTerms(one.has_a_value and not one.is_too_new, one.needs_all)
+            GroupSettings(one.has_a_value and not one.is_too_new, one.needs_all)
             for one in (self.statuses.get(group.number, GroupStatus()) for group in groups)
         ]
         numbers = pa.array([group.number for group in groups], pa.int32())
@@ -90,26 +90,26 @@ class PeerTargets(TargetSource):
             for chunk in chain([empty], self.agreed.read() if self.agreed else ())
         )
         wanted = pa.Table.from_batches(chunk.filter(chunk["group"].is_valid()) for chunk in chunks)
-        return Agreement(terms, pl.DataFrame(wanted).sort("group"))
+        return AgreedTargets(terms, pl.DataFrame(wanted).sort("group"))
 
     def _with_rejects(self, comparison: ComparedBatch) -> ComparedBatch:
         if not self.out_of_range:
             return comparison
         is_out_of_range = pl.Series(comparison.pairs["doc_id"]).is_in(list(self.out_of_range))
-        faults = dict.fromkeys(is_out_of_range.arg_true(), BEYOND_A_DOUBLE) | comparison.faults
-        rows = comparison.rows.filter(~pl.col("pair").is_in(list(faults)))
-        return replace(comparison, rows=rows, faults=faults)
+        errors = dict.fromkeys(is_out_of_range.arg_true(), BEYOND_A_DOUBLE) | comparison.errors
+        rows = comparison.rows.filter(~pl.col("pair").is_in(list(errors)))
+        return replace(comparison, rows=rows, errors=errors)
 
     def _count_untargeted(
         self, comparison: ComparedBatch, groups: list[PeerGroup], tally: TargetTally
     ) -> None:
         pairs = comparison.pairs
         is_seen = ~pairs["is_silent"].to_numpy()
-        is_seen[list(comparison.faults)] = False
+        is_seen[list(comparison.errors)] = False
         for name in self.groups.labels:
             lacks_label = label_values(pairs, name).is_null().to_numpy()
             tally.missing_label[name] += int((is_seen & lacks_label).sum())
-        sizes = np.bincount(pairs[GROUP].to_numpy()[is_seen], minlength=len(groups)).tolist()
+        sizes = np.bincount(pairs[PEER_GROUP].to_numpy()[is_seen], minlength=len(groups)).tolist()
         for group, devices in zip(groups, sizes, strict=True):
             if (status := self.statuses.get(group.number)) is None:
                 tally.without_peers += devices * (group != NO_GROUP)
@@ -130,7 +130,7 @@ class CountWaivedTask(NamedTuple):
 
 def count_waived(task: CountWaivedTask) -> pl.DataFrame:
     """Counts the `devices` with a waiver that never ends, by group, path, value and `waiver`."""
-    book, found = rulebook_of(task.rules), [_WAIVED_ROWS.to_frame()]
+    book, found = unpack_rulebook(task.rules), [_WAIVED_ROWS.to_frame()]
 
     def group_ids(pairs: pa.Table) -> pl.Series:
         codes, groups = task.targets.groups.encode(pairs)
@@ -139,7 +139,7 @@ def count_waived(task: CountWaivedTask) -> pl.DataFrame:
     for batch, _ in open_shard(task.shard, FeedTally()):
         wanted = batch.filter(group_ids(batch).is_in(task.paths["group_id"].implode()).to_arrow())
         for comparison in task.targets.compare(wanted, book, task.run_date, TargetTally()):
-            has_no_end = pl.col("waiver_place").cast(pl.String).is_in(book.waivers.with_no_end)
+            has_no_end = pl.col("waiver_place").cast(pl.String).is_in(book.waivers.open_ended)
             rows = comparison.rows.filter(has_no_end)
             rows = rows.filter((comparison.presence == "compared")[rows["pair"]])
             rows = rows.with_columns(group_id=group_ids(comparison.pairs)[rows["pair"]])

@@ -13,17 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.engine.arrays import Ints, encode_rows
-from pipeline.engine.batch_rules import MARKS, BatchRules
-from pipeline.engine.compare import exploded
-from pipeline.engine.explode.agreed import GROUP, Agreement, GroupTerms
+from pipeline.engine.batch_rules import NAME_BITS, BatchRules
+from pipeline.engine.compare import reshape_and_explode
+from pipeline.engine.explode.agreed import PEER_GROUP, AgreedTargets, GroupSettings
 from pipeline.engine.explode.documents import NO_VALUE
 from pipeline.engine.explode.table import LongTable
-from pipeline.engine.frames import by_rule, codes_of, for_every_pair, in_parts
+from pipeline.engine.frames import codes_of, flag_by_rule, repeat_for_pairs, run_in_partitions
 from pipeline.engine.judge.checking import meanings_of
-from pipeline.engine.judge.secret_rows import hides_of, secret_elements, secret_values
+from pipeline.engine.judge.secret_rows import find_secret_elements, find_secret_values, hides_of
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
-from pipeline.rules.book import Overrides, Rulebook, rulebook_of
+from pipeline.rules.book import OverrideBits, Rulebook, unpack_rulebook
 from pipeline.rules.checks.numbers import Numbers
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import are_among, are_secret
@@ -41,7 +41,7 @@ PATH_VOTES = pa.schema(
     [
         *_KEY_SCHEMA,
         *((name, pa.uint32()) for name in ("holders", "leaves", "objects", "arrays", "numbers")),
-        *((name, pa.uint64()) for name in MARKS),
+        *((name, pa.uint64()) for name in NAME_BITS),
         *((name, pa.bool_()) for name in ("is_secret", "has_secret_name")),
         *((name, pa.large_string()) for name in ("floor", "ratio")),
     ]
@@ -94,23 +94,25 @@ class _BatchVotes(NamedTuple):
 
 
 def count_votes(task: VoteTask) -> ShardVotes:
-    book, voters, out_of_range = rulebook_of(task.rules), Counter[int](), list[str]()
+    book, voters, out_of_range = unpack_rulebook(task.rules), Counter[int](), list[str]()
     # An array's secret element names are numbered together, so its paths must share a partition.
     by_first_key = bool(book.namings)
     with (
-        PartitionWriter(task.out.suffixed("-paths"), PATH_VOTES) as paths,
-        PartitionWriter(task.out.suffixed("-values"), VALUE_VOTES) as values,
+        PartitionWriter(task.out.add_suffix("-paths"), PATH_VOTES) as paths,
+        PartitionWriter(task.out.add_suffix("-values"), VALUE_VOTES) as values,
     ):
         for batch, _ in open_shard(task.shard, FeedTally()):
             codes, groups = task.groups.encode(batch)
             numbers = np.array([group.number for group in groups], np.int32)
-            batch = batch.append_column(GROUP, pa.array(codes))
+            batch = batch.append_column(PEER_GROUP, pa.array(codes))
             has_enough = np.array([group.voters >= MIN_VOTERS for group in groups], np.bool_)
             min_leaves = np.array([group.min_leaves for group in groups]).take(codes)
             is_stub = count_observed_leaves(batch) < min_leaves
             batch = batch.filter(has_enough.take(codes) & ~is_stub)
             overrides = [group.overrides for group in groups]
-            for votes in in_parts(batch, partial(_count_batch, overrides=overrides, book=book)):
+            for votes in run_in_partitions(
+                batch, partial(_count_batch, overrides=overrides, book=book)
+            ):
                 path_hashes = _hash_paths(votes.categories, by_first_key=by_first_key)
                 for writer, rows in ((paths, votes.paths), (values, votes.values)):
                     group_id = numbers.take(rows["group"].to_numpy())
@@ -128,14 +130,16 @@ def _hash_paths(paths: pa.Array, *, by_first_key: bool) -> Ints:
     return np.fromiter(map(zlib.crc32, keys.cast(pa.large_binary()).to_pylist()), np.int64)
 
 
-def _count_batch(pairs: pa.Table, overrides: Sequence[Overrides], book: Rulebook) -> _BatchVotes:
+def _count_batch(pairs: pa.Table, overrides: Sequence[OverrideBits], book: Rulebook) -> _BatchVotes:
     # A device's own rules name its paths. Its group's rules say what is ignored, and what is equal.
-    own_rules, _, table = exploded(pairs, book, Agreement([GroupTerms()] * len(overrides)))
-    group_rules = BatchRules.of_overrides(book, overrides)
+    own_rules, _, table = reshape_and_explode(
+        pairs, book, AgreedTargets([GroupSettings()] * len(overrides))
+    )
+    group_rules = BatchRules.from_overrides(book, overrides)
     group_rules.written = own_rules.written
-    group_of_pair = pairs[GROUP].to_numpy()
+    group_of_pair = pairs[PEER_GROUP].to_numpy()
     nodes, rules = _nodes_with_rules(table, group_of_pair, group_rules)
-    is_voter = ~np.isin(np.arange(len(pairs)), list(table.faults))
+    is_voter = ~np.isin(np.arange(len(pairs)), list(table.errors))
 
     leaves = _leaf_values(nodes, table)
     values = _count_values(leaves, nodes, rules)
@@ -152,8 +156,8 @@ def _count_batch(pairs: pa.Table, overrides: Sequence[Overrides], book: Rulebook
     paths = _set_flag(paths, secret, "is_secret")
     if book.respells:
         paths = _set_flag(paths, _secret_by_own_rules(nodes, table, own_rules), "is_secret")
-    named = secret_values(table, own_rules)
-    elements = secret_elements(table, own_rules, named)
+    named = find_secret_values(table, own_rules)
+    elements = find_secret_elements(table, own_rules, named)
     for found, flag in ((named, "is_secret"), (elements, "has_secret_name")):
         if found is not None:
             group = group_of_pair.take(found["pair"].to_numpy())
@@ -169,12 +173,12 @@ def _nodes_with_rules(
 
     An ignored container stays, as its content need not be ignored.
     """
-    nodes = table.with_marks(table.observed)
-    group = table.of_templates(group_of_pair).take(nodes["template"].to_numpy())
+    nodes = table.with_name_bits(table.observed)
+    group = table.per_template(group_of_pair).take(nodes["template"].to_numpy())
     rule_id, rules = group_rules.compared(group_rules.of_pair.take(group), nodes, table.paths)
-    no_marks = {name: pl.lit(0, pl.UInt64) for name in MARKS if name not in nodes}
+    no_marks = {name: pl.lit(0, pl.UInt64) for name in NAME_BITS if name not in nodes}
     nodes = nodes.with_columns(group=group, rule_id=rule_id, **no_marks)
-    is_ignored = pl.Series(by_rule((rule.ignored for rule in rules), nodes))
+    is_ignored = pl.Series(flag_by_rule((rule.ignored for rule in rules), nodes))
     return nodes.filter(~(_IS_LEAF & is_ignored)), rules
 
 
@@ -182,7 +186,7 @@ def _leaf_values(nodes: pl.DataFrame, table: LongTable) -> pl.DataFrame:
     """Returns each leaf's `pair`, `value` and `kind`: a row of `nodes` with its `_LEAF_KIND`."""
     codes, examples = encode_rows(*(codes_of(nodes[name]) for name in _LEAF_KIND))
     leaves = nodes.select("template", "slot", kind=examples.take(codes).astype(np.uint32))
-    leaves = for_every_pair(leaves.filter(_IS_LEAF), "template", table.template_of_pair)
+    leaves = repeat_for_pairs(leaves.filter(_IS_LEAF), "template", table.template_of_pair)
     pair, slot = leaves["pair"].to_numpy(), leaves["slot"].to_numpy()
     return leaves.select("pair", "kind", value=table.documents.values_of("observed", pair, slot))
 
@@ -191,7 +195,7 @@ def _count_values(leaves: pl.DataFrame, nodes: pl.DataFrame, rules: Sequence[Rul
     values = leaves.group_by("kind", "value").len("devices")
     values = values.hstack(nodes[_LEAF_KIND][values["kind"]])
     meaning = meanings_of(values, rules)
-    has_tolerance = by_rule((one.floor or one.ratio for one in map(_tolerance, rules)), values)
+    has_tolerance = flag_by_rule((one.floor or one.ratio for one in map(_tolerance, rules)), values)
     number = pl.when(pl.Series(has_tolerance)).then(meaning.cast(pl.Float64, strict=False))
     return values.with_columns(meaning=meaning, number=number.fill_nan(None))
 
@@ -206,7 +210,7 @@ def _count_paths(nodes: pl.DataFrame, values: pl.DataFrame, rules: Sequence[Rule
         nodes.filter(devices > 0)
         .group_by(_KEY)
         .agg(
-            pl.col(MARKS).bitwise_or(),
+            pl.col(NAME_BITS).bitwise_or(),
             pl.col("rule_id").first(),
             holders=devices.sum(),
             leaves=(devices * _IS_LEAF).sum(),
@@ -228,7 +232,7 @@ def _secret_by_own_rules(
     nodes: pl.DataFrame, table: LongTable, own_rules: BatchRules
 ) -> pl.DataFrame:
     """Returns the leaves that are secret by a device's own overrides, which may respell names."""
-    ruleset = table.of_templates(own_rules.of_pair).take(nodes["template"].to_numpy())
+    ruleset = table.per_template(own_rules.of_pair).take(nodes["template"].to_numpy())
     hides = own_rules.hides(ruleset, nodes, table.paths)
     values = nodes.with_columns(value=pl.lit(""))
     return nodes.filter(_IS_LEAF, are_secret([values], hides, own_rules.book.secrecy))

@@ -22,8 +22,8 @@ from pipeline.read.files.units import (
 )
 from pipeline.read.layout import Layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.records.addresses import Wanted
-from pipeline.read.records.flat import CsvColumns, tree_of
+from pipeline.read.records.addresses import WantedFields
+from pipeline.read.records.flat import CsvColumns, nest_names
 from pipeline.support.errors import RecordError, UsageError
 from pipeline.syntax.values import MAX_RECORD_BYTES
 
@@ -60,13 +60,13 @@ class Csv(Format):
     def for_run(self, layout: Layout, tally: FeedTally) -> "Csv":
         return Csv(tally)
 
-    def columns(self, file: InputFile, wanted: Wanted) -> CsvColumns:
+    def columns(self, file: InputFile, wanted: WantedFields) -> CsvColumns:
         table = CsvTable(file, wanted.ids)
         with _naming_the_file(file):
             _, names = next(table.rows())
         return CsvColumns(names, decimal_marks=".," if table.separator == ";" else ".")
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    def read(self, slice_: Slice, wanted: WantedFields) -> Iterator[Chunk]:
         errors: dict[int, RecordError] = {}
         file, before = slice_.file, 0
         table = CsvTable(file, wanted.ids)
@@ -203,7 +203,7 @@ def _find_header(head: list[str], ids: set[str]) -> tuple[int, str]:
     for choices, min_cells in ((separators, 2), (_NO_SEPARATOR, 1)):
         for number, line in enumerate(head):
             for separator in choices:
-                cells = cells_in(line, separator)
+                cells = split_cells(line, separator)
                 if len(cells) >= min_cells and not ids.isdisjoint(map(str.casefold, cells)):
                     return number, separator
     if "".join(head).lstrip().startswith(("{", "[", "- ", "---")):
@@ -222,7 +222,7 @@ def _require_distinct(names: list[str], line: int, nest: str | None) -> None:
             )
     try:
         if nest:
-            tree_of(numbers, nest, lambda name: f"column {numbers[name]}")
+            nest_names(numbers, nest, lambda name: f"column {numbers[name]}")
     except RecordError as error:
         raise UsageError(f"{error.message}; is line {line} a header?") from None
 
@@ -247,7 +247,7 @@ def _detect_separator(head: list[str]) -> str:
     return found[0]
 
 
-def cells_in(line: str, separator: str) -> list[str]:
+def split_cells(line: str, separator: str) -> list[str]:
     """Splits one line into cells. Any line is taken, even a title with a stray quote."""
     with suppress(csv.Error):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

@@ -3,9 +3,9 @@ r"""Reads JSON Lines, and `.json` files: one record, an array or envelope, or re
 All of these become one record a line. Records are found by their brackets, a block at a time. Only
 white space and the gaps between records change, and the parser says whether a record is valid.
 
->>> b"".join(as_lines(iter([b'[{"a":\n"},', b'{"}, {"b": 2}]'])))
+>>> b"".join(to_json_lines(iter([b'[{"a":\n"},', b'{"}, {"b": 2}]'])))
 b'{"a":\r"},{"}\n {"b": 2}\n'
->>> b"".join(as_lines(iter([b'{"n": 2, "hosts": {"a": {}, "b": {}}}']), Envelope(("hosts",))))
+>>> b"".join(to_json_lines(iter([b'{"n": 2, "hosts": {"a": {}, "b": {}}}']), Envelope(("hosts",))))
 b'"a": {}\n "b": {}\n'
 
 Where brackets alone separate the records, a lost bracket or quote can merge several into one line.
@@ -33,14 +33,14 @@ from pipeline.read.files.units import (
     Format,
     InputFile,
     Slice,
-    evenly,
+    even_starts,
     parse_lines,
     read_blocks,
     read_whole_text,
     whole_lines,
 )
 from pipeline.read.layout import Envelope
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.addresses import WantedFields
 from pipeline.read.records.raw import Members, parse_record
 from pipeline.support.errors import RecordError
 from pipeline.syntax.values import MAX_PATH_BYTES, MAX_RECORD_BYTES
@@ -58,7 +58,7 @@ _FIRST_KEY = rb'\{\s*"[^"\\]*"\s*:'
 _RECORD_AFTER_RECORD = re.compile(rb"\}[ \t\r]*" + _FIRST_KEY)
 _OBJECT_OUT_OF_PLACE = re.compile(rb"[^\s:\[,]\s*+" + _FIRST_KEY)
 _INDENTED_OPENING = re.compile(rb'\{\r+[ \t]+"')
-"""In what `as_lines` yields, a record's own line breaks are carriage returns."""
+"""In what `to_json_lines` yields, a record's own line breaks are carriage returns."""
 
 
 class Json(Format):
@@ -66,19 +66,19 @@ class Json(Format):
     extensions: ClassVar[tuple[str, ...]] = ("json",)
     has_envelopes = True
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    def read(self, slice_: Slice, wanted: WantedFields) -> Iterator[Chunk]:
         file, blocks = slice_.file, read_blocks(slice_)
         if file.envelope:
-            return _parse_chunks(file, as_lines(blocks, file.envelope), _may_hide_a_record)
+            return _parse_chunks(file, to_json_lines(blocks, file.envelope), _may_hide_a_record)
         head, blocks = _look_ahead(blocks)
         if _is_jsonl(head):
             lines = map(_split_joined_records, whole_lines(blocks))
             return _parse_chunks(file, lines, lambda line: bool(_RECORD_AFTER_RECORD.search(line)))
-        return _parse_chunks(file, as_lines(blocks), _may_hide_a_record)
+        return _parse_chunks(file, to_json_lines(blocks), _may_hide_a_record)
 
-    def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
+    def read_whole(self, file: InputFile, wanted: WantedFields) -> Members:
         if not (text := read_whole_text(file)).strip():
-            raise NOT_ONE_RECORD.bare()
+            raise NOT_ONE_RECORD.without_traceback()
         return parse_record(text)
 
 
@@ -86,14 +86,14 @@ class JsonLines(Json):
     name = "jsonl"
     extensions = ("jsonl", "ndjson")
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    def read(self, slice_: Slice, wanted: WantedFields) -> Iterator[Chunk]:
         if slice_.file.envelope:
             return super().read(slice_, wanted)
         blocks = whole_lines(read_blocks(slice_))
         return (parse_lines(block, is_piped=slice_.file.is_piped) for block in blocks)
 
     def slice_starts(self, file: InputFile, count: int, workers: int) -> list[int]:
-        return [0] if file.codec else evenly(file.size, count)
+        return [0] if file.codec else even_starts(file.size, count)
 
 
 def _parse_chunks(
@@ -166,7 +166,7 @@ def _split_joined_records(block: bytes) -> bytes:
     lines = []
     for line in io.BytesIO(block):
         may_be_several = len(line) <= MAX_RECORD_BYTES and line.lstrip().startswith(b"{")
-        records = b"".join(as_lines(iter([line.strip()]))) if may_be_several else line
+        records = b"".join(to_json_lines(iter([line.strip()]))) if may_be_several else line
         lines.append(records if all(map(_is_record, io.BytesIO(records))) else line)
     return b"".join(lines)
 
@@ -214,7 +214,7 @@ class _MarkedBlock(NamedTuple):
     """How many brackets are open after each mark."""
 
 
-def as_lines(blocks: Iterator[bytes], envelope: Envelope | None = None) -> Iterator[bytes]:
+def to_json_lines(blocks: Iterator[bytes], envelope: Envelope | None = None) -> Iterator[bytes]:
     """Gives each record a line. With no envelope, the text is an array, or records end to end."""
     stripped = (block.removeprefix(BOM_UTF8) for block in blocks)
     first = next(dropwhile(lambda block: not block.strip(), stripped), b"")
@@ -245,8 +245,8 @@ def _find_marks(blocks: Iterator[bytes]) -> Iterator[_MarkedBlock]:
         # The context reopens a string or an escape that the block before left open,
         # and the two last bytes show whether this one does.
         padded = np.frombuffer(context + block.replace(b"\n", b"\r") + b'" ', np.uint8)
-        quotes, backslash = lexer.masks(padded, lexer.is_quote, lexer.is_backslash)
-        in_string = lexer.strings(quotes, lexer.positions(backslash))
+        quotes, backslash = lexer.build_masks(padded, lexer.is_quote, lexer.is_backslash)
+        in_string = lexer.find_strings(quotes, lexer.positions(backslash))
         is_inside = np.unpackbits(in_string, count=len(padded)).view(np.bool_)
         text, is_outside = padded[len(context) : -2], ~is_inside[len(context) : -2]
         context = (b'"\\' if is_inside[-1] else b'"') if is_inside[-3] else b""

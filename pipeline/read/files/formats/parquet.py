@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.engine.columns import is_shredded, with_shredded_read
+from pipeline.engine.columns import is_shredded, read_shredded_variants
 from pipeline.read.files.streams import (
     chunk_bytes,
     decoded_size,
@@ -19,8 +19,8 @@ from pipeline.read.files.streams import (
     map_children,
     to_chunks,
 )
-from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, evenly
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.files.units import BATCH_RECORDS, Chunk, Format, InputFile, Slice, even_starts
+from pipeline.read.records.addresses import WantedFields
 from pipeline.support.errors import UsageError
 
 _FIRST_ROWS, _ROWS_PER_READ = 16, 128
@@ -40,7 +40,7 @@ class Parquet(Format):
     extensions = ("parquet", "parq", "pq")
     is_text = False
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    def read(self, slice_: Slice, wanted: WantedFields) -> Iterator[Chunk]:
         source = str(slice_.file.location)
         with _open_with_metadata(slice_.file) as (stream, metadata):
             starts = _row_group_starts(metadata)
@@ -56,7 +56,7 @@ class Parquet(Format):
             )
             batches = (_with_partitions(to_utc(batch), slice_.file) for batch in batches)
             if shredded := _shredded_columns(file.schema_arrow, wanted):
-                batches = with_shredded_read(batches, shredded, slice_.file.location, rows)
+                batches = read_shredded_variants(batches, shredded, slice_.file.location, rows)
             keep_in_arrow = starts[-1] >= _MIN_ROWS_KEPT_IN_ARROW
             yield from to_chunks(batches, wanted, source, keep_in_arrow=keep_in_arrow)
 
@@ -65,8 +65,8 @@ class Parquet(Format):
             *starts, rows = _row_group_starts(metadata)
         readers = min(count, workers, _MAX_READERS_PER_ROW_GROUP)
         if len(starts) < readers:
-            return evenly(rows, readers)
-        return [starts[group] for group in evenly(len(starts), count)]
+            return even_starts(rows, readers)
+        return [starts[group] for group in even_starts(len(starts), count)]
 
 
 @contextmanager
@@ -110,7 +110,7 @@ def _parquet_file(stream: BinaryIO, metadata: pq.FileMetaData, int96_unit: str) 
     )
 
 
-def _shredded_columns(schema: pa.Schema, wanted: Wanted) -> list[int]:
+def _shredded_columns(schema: pa.Schema, wanted: WantedFields) -> list[int]:
     fields = enumerate(schema)
     return [index for index, field in fields if is_shredded(field.type) and wanted.has(field.name)]
 

@@ -29,13 +29,13 @@ from pipeline.read.files.units import (
 )
 from pipeline.read.layout import Envelope, Layout
 from pipeline.read.outcomes import FeedTally
-from pipeline.read.records.addresses import Wanted
+from pipeline.read.records.addresses import WantedFields
 from pipeline.read.records.presets import PRESETS
 from pipeline.read.records.raw import Members, parse_record
 from pipeline.support.errors import RecordError, UsageError
 from pipeline.syntax.pointers import Pointer
 from pipeline.syntax.values import MAX_RECORD_BYTES
-from pipeline.syntax.yaml_text import TOO_DEEP, Event, YamlError, YamlText, parser_fault
+from pipeline.syntax.yaml_text import TOO_DEEP, YamlError, YamlEvent, YamlText, to_yaml_error
 
 _NOTHING_THERE = object()
 _NESTING = {"mapping_start": 1, "sequence_start": 1, "mapping_end": -1, "sequence_end": -1}
@@ -60,7 +60,7 @@ class Yaml(Format):
     def for_run(self, layout: Layout, tally: FeedTally) -> "Yaml":
         return Yaml(layout.yaml or (PRESETS[layout.preset].yaml if layout.preset else None), tally)
 
-    def read(self, slice_: Slice, wanted: Wanted) -> Iterator[Chunk]:
+    def read(self, slice_: Slice, wanted: WantedFields) -> Iterator[Chunk]:
         file, has_yielded = slice_.file, False
         content = _FileContent(read_blocks(slice_))
         try:
@@ -75,14 +75,14 @@ class Yaml(Format):
                 raise UsageError(
                     f"cannot tell the records of {file.location} apart: {error.message}"
                 ) from None
-            yield Chunk(1, 0, [(1, error.bare())])
+            yield Chunk(1, 0, [(1, error.without_traceback())])
 
-    def read_whole(self, file: InputFile, wanted: Wanted) -> Members:
+    def read_whole(self, file: InputFile, wanted: WantedFields) -> Members:
         return self.parse_record(read_whole_text(file), file.location.shown)
 
     def parse_record(self, content: bytes, source: str) -> Members:
         if (document := self._parse_document(content, source)) is None:
-            raise NOT_ONE_RECORD.bare()
+            raise NOT_ONE_RECORD.without_traceback()
         return parse_record(_as_json(document))
 
     def parse_layer(self, content: bytes, source: str) -> Members:
@@ -103,7 +103,7 @@ class Yaml(Format):
 
     def _count_ambiguous_values(self, text: YamlText, source: str) -> None:
         self._tally.ambiguous_values += len(text.ambiguous_lines)
-        self._tally.ambiguous_places += (f"{source}:{line}" for line in text.ambiguous_lines[:1])
+        self._tally.ambiguous_locations += (f"{source}:{line}" for line in text.ambiguous_lines[:1])
 
 
 class _Candidate(NamedTuple):
@@ -141,7 +141,7 @@ class _RecordParser(YamlText):
         self._depth = 0
         """How many lists and mappings are open."""
         self._bytes_left = MAX_RECORD_BYTES
-        self._kept: list[Event] | None = None
+        self._kept: list[YamlEvent] | None = None
         super().__init__(utf_8_decode(content.start, "strict", not content.is_large)[0], version)
         self._events = self._track_events(self._events)
 
@@ -154,18 +154,18 @@ class _RecordParser(YamlText):
             elif root["type"] != "scalar" or self._parse_value(root) not in (None, ""):
                 yield from self._unwrap(root, envelope)
 
-    def _parse(self) -> Iterator[Event]:
+    def _parse(self) -> Iterator[YamlEvent]:
         if not self._content.is_large:
             yield from super()._parse()
             return
         from pyrs_yaml import YAML, YamlParseError
 
         try:
-            yield from cast(Iterator[Event], YAML().load_stream(self._content))
+            yield from cast(Iterator[YamlEvent], YAML().load_stream(self._content))
         except YamlParseError as error:
-            raise self._content.read_error or parser_fault(error) from None
+            raise self._content.read_error or to_yaml_error(error) from None
 
-    def _track_events(self, events: Iterator[Event]) -> Iterator[Event]:
+    def _track_events(self, events: Iterator[YamlEvent]) -> Iterator[YamlEvent]:
         for event in events:
             if event["type"] == "scalar":
                 self._bytes_left += _MAX_ALIAS_GROWTH * (len(event["value"]) + 1)
@@ -175,7 +175,7 @@ class _RecordParser(YamlText):
                 self._kept.append(event)
             yield event
 
-    def _unwrap(self, event: Event, envelope: Envelope | None) -> Iterator[_Candidate]:
+    def _unwrap(self, event: YamlEvent, envelope: Envelope | None) -> Iterator[_Candidate]:
         if envelope is None:
             yield _Candidate(None, self._parse_value(event))
             return
@@ -194,7 +194,7 @@ class _RecordParser(YamlText):
             yield _Candidate(None, self._parse_value(next(self._events)))
             self._events = rest
 
-    def _members_at(self, event: Event, pointer: Pointer) -> Generator[_Candidate, None, bool]:
+    def _members_at(self, event: YamlEvent, pointer: Pointer) -> Generator[_Candidate, None, bool]:
         """Yields the members of the list or mapping at a pointer, and returns whether there is one.
 
         The values beside the pointer are parsed too, as they may define anchors.
@@ -215,7 +215,7 @@ class _RecordParser(YamlText):
                 self._parse_value(value)
         return has_records
 
-    def _parse_value(self, event: Event) -> object:
+    def _parse_value(self, event: YamlEvent) -> object:
         """Returns the value that starts at `event`, or skips the rest of it and returns its error.
 
         A syntax error is raised. So is a repeated key, which may be two records that lost a dash.
@@ -269,15 +269,15 @@ def _to_entry(value: object) -> Members | RecordError:
     try:
         return parse_record(text) if len(text := _as_json(value)) <= MAX_RECORD_BYTES else TOO_LARGE
     except RecordError as error:
-        return error.bare()
+        return error.without_traceback()
 
 
 def _to_record_error(error: YamlError) -> RecordError:
     if error.kind == "size":
         return RecordError("too_large", f"the record {error.problem}")
     if error.kind == "version":
-        return RecordError("invalid_record", error.problem, error.place)
-    return RecordError("invalid_json", f"the file is not YAML: {error.problem}", error.place)
+        return RecordError("invalid_record", error.problem, error.position)
+    return RecordError("invalid_json", f"the file is not YAML: {error.problem}", error.position)
 
 
 def _as_json(value: object) -> bytes:

@@ -105,7 +105,7 @@ def _clean(members: Members, at: Pointer, refusals: list[tuple[str, int]]) -> Va
         inner = members_of(value, "")
         if inner.keys() - {"ad"} == _ACKNOWLEDGEMENT:
             if code := _REFUSAL_CODE.fullmatch(raw.scalar_text(inner["ac"])):
-                refusals.append((pointers.show((*at, key)), int(code[0])))
+                refusals.append((pointers.to_text((*at, key)), int(code[0])))
             value = inner["value"]
             inner = _members(value)
         kept[key] = _clean(inner, (*at, key), refusals) if is_object(value) else value
