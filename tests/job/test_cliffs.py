@@ -99,8 +99,8 @@ def test_a_golden_target_is_cut_once_for_all_its_devices(run, watch):
 
 @pytest.mark.parametrize("observed", [lambda _: {}, lambda number: {f"own{number}": 1}])
 def test_a_batch_whose_rows_outgrow_it_is_compared_in_parts(run, watch, monkeypatch, observed):
-    monkeypatch.setattr(judged_rows, "MOST_ROWS", 50_000)
-    monkeypatch.setattr(documents, "MOST_SHAPE_BYTES", 500_000)
+    monkeypatch.setattr(judged_rows, "MAX_BATCH_ROWS", 50_000)
+    monkeypatch.setattr(documents, "MAX_SHAPE_BYTES", 500_000)
     sizes = watch(compare, "judge", lambda *_, result: len(result.rows))
     joined = watch(compare, "join", lambda _, result: len(result))
     report = run(**golden(40, observed), rules={"max_fields": 10_000})
