@@ -352,8 +352,9 @@ def database():
         ("a.csv", lambda: "m1,S3CR,on\nm2,x,off\n", "seems to have no header"),
         ("a.txt", lambda: "Dear all\n", "is no JSON, YAML, CSV or Parquet"),
         ("a.json", lambda: "", "found no record"),
+        ("a.json", lambda: '{"kind": "List", "items": []}', "found no record"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_that_no_job_could_read_is_named_for_what_it_is(cli, name, content, message):
     outcome = cli("init", write(name, content()))

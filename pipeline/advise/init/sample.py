@@ -318,7 +318,7 @@ def _preset_of(value: dict[str, Any]) -> PresetName | None:
         return isinstance(holder, dict) and not holder.keys().isdisjoint(("desired", "reported"))
 
     page = value.get("things") or value.get("items")
-    if isinstance(page, list) and isinstance(page[0], dict):
+    if page and isinstance(page, list) and isinstance(page[0], dict):
         return _preset_of(page[0])
     if value.get("kind") == "List" or ("kind" in value and isinstance(value.get("metadata"), dict)):
         return "kubernetes"
