@@ -56,7 +56,8 @@ MAY_BE_SECRET_NAME = f"(?i){_name_regex('(?:^|/)', '[^a-z/]*')}{_REMARK}(?:/|$)"
 """Matches every secret name, every path that contains one, and little else."""
 
 MAY_BE_A_VARIABLE = (
-    r"(?i)/[^/]*(?:(?:env|header|param|var)[^/]*/[0-9]+/value|(?:arg[sv]|command)/[1-9][0-9]*)$"
+    f"(?i)/[^/]*(?:(?:env|header|param|var)[^/]*/[0-9]+/(?:{VALUE_MEMBER_REGEX})(?:/|$)"
+    "|(?:arg[sv]|command)/[1-9][0-9]*$)"
 )
 """Paths of variables and arguments. They count as secret when their name or flag is unknown."""
 

@@ -290,3 +290,14 @@ def test_a_misspelt_pattern_is_refused_before_anything_is_shown(cli, run, patter
 def test_a_key_with_a_dot_is_no_misspelling():
     found = shown({"lock.door": "S3CR", "lock": "shut"}, {"secret_fields": ["/lock.door"]})
     assert found == {"/lock.door": "***", "/lock": "shut"}
+
+
+@pytest.mark.parametrize(
+    ("variable", "pointer"),
+    [({"values": ["S3CR"]}, "/values/0"), ({"value": {"text": "S3CR"}}, "/value/text")],
+)
+def test_a_label_from_within_a_variables_value_is_masked(run, variable, pointer):
+    document = {"headers": [{"name": "Authorization", **variable}]}
+    run([pair("a", document, document)], labels={"header": f"/observed/headers/0{pointer}"})
+    assert query("SELECT labels.header FROM documents") == [("***",)]
+    assert "S3CR" not in everything_in("report")
