@@ -34,6 +34,7 @@ def test_each_step_prints_the_lines_that_the_page_shows():
                 assert [line for line in shell(command) if line in shown] == shown
         elif language == "crontab":
             shutil.copy("export/2026-03-01.jsonl", f"export/{today()}.jsonl")
-            command = text.split(maxsplit=5)[-1].replace("/opt/twindiff/bin", str(BIN))
+            command = text.splitlines()[-1].split(maxsplit=5)[-1].replace(r"\%", "%")
             shell(command.replace("/srv/fleet", "."))
     assert str(today()) in Path("drift.html").read_text()
+    assert f"{today()} passes the gate" in Path("night.log").read_text()
