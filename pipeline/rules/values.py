@@ -177,6 +177,8 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 _TO_DECIMAL = BeforeValidator(exact_decimal)
 Amount = Annotated[Decimal, Field(ge=0), _TO_DECIMAL, WithJsonSchema(_NUMBER)]
 Ratio = Annotated[Decimal, Field(ge=0, le=1), _TO_DECIMAL, WithJsonSchema(_NUMBER | {"maximum": 1})]
+Count = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
+"""Use these three for numbers. Options are parsed exactly, so a plain `int` would refuse `3`."""
 Pattern = Annotated[
     str,
     Field(

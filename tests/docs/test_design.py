@@ -26,11 +26,11 @@ import polars as pl
 import pipeline
 import pipeline.rules.checks as checks
 from pipeline.rules.checks.check import OBSERVED, Check, Verdict, both_are
-from pipeline.rules.values import Entry
+from pipeline.rules.values import Count, Entry
 
 
 class Members(Entry):
-    longest: int | None = None
+    longest: Count | None = None
 
 
 class ShortStrings(Check, frozen=True):

@@ -10,6 +10,7 @@ import polars as pl
 from pipeline.rules.values import Entry, PatternList, Strict
 
 TARGET, OBSERVED = pl.col("target_value"), pl.col("observed_value")
+"""The two values of a row, as text. A number is as it was written, and a string has no quotes."""
 
 
 def both_are(type_: str) -> pl.Expr:
@@ -23,6 +24,8 @@ def map_where(texts: pl.Series, where: pl.Series, spell: Callable[[str], str | N
 
 
 class Verdict(NamedTuple):
+    """`delta` is observed less target, and `allowed` its limit. None where there is no distance."""
+
     agrees: bool
     delta: float | None = None
     allowed: float | None = None
@@ -36,7 +39,7 @@ class Check(msgspec.Struct, frozen=True):
     set_by: ClassVar[tuple[str, ...]] = ()
     """The members that select this kind. An entry may have only one, across all kinds."""
     needs: ClassVar[str] = "it takes none of those"
-    """Ends the warning about an entry that never applied, after the types that it met."""
+    """Ends the warning "the tolerance for /a never applied: its values are string, and ..."."""
     options: ClassVar[type[Strict] | None] = None
     """The options that this kind adds to a rules file, an override and a record."""
     takes: ClassVar[pl.Expr]
@@ -56,7 +59,8 @@ class Check(msgspec.Struct, frozen=True):
         """Returns the check for a path, or None if this kind does not apply there.
 
         `entries` are the tolerances that match the path, best first. `options` are the options in
-        force, and `lists` the pattern lists that the path is on.
+        force, and `lists` the pattern lists that the path is on. Each kind chooses by itself, so
+        to yield to a better entry of another kind, return None on meeting that entry.
         """
         raise NotImplementedError
 
@@ -64,7 +68,7 @@ class Check(msgspec.Struct, frozen=True):
     def with_settings(
         cls, rows: pl.DataFrame, checks: Sequence[Self | None], run_date: date
     ) -> pl.DataFrame:
-        """Adds the `columns` of each row's check. There is one check for each `rule_id`."""
+        """Adds the `columns` of each row's check. A row's `rule_id` is its index in `checks`."""
         settings = (
             pl.Series(name, [one and getattr(one, name) for one in checks], type_, strict=False)
             for name, type_ in cls.columns.items()
@@ -98,5 +102,5 @@ class Check(msgspec.Struct, frozen=True):
         return False
 
     def explain(self) -> tuple[str, str]:
-        """Returns a heading and a line for `twindiff explain`."""
+        """Returns a heading of one word, and a line, for `twindiff explain`."""
         raise NotImplementedError
