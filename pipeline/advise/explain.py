@@ -5,8 +5,9 @@ from typing import Any
 
 from pipeline.report.tables import MASK
 from pipeline.rules import RulesSource
-from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.book import Rulebook
 from pipeline.rules.conditions.one_of import OneOf
+from pipeline.rules.files import load_rules
 from pipeline.rules.layers import Layer, RankedEntry
 from pipeline.rules.meanings import VALUE_KINDS
 from pipeline.rules.options import ArrayNaming, Expectation, Tolerance

@@ -14,7 +14,8 @@ from typer.core import TyperCommand, TyperOption
 
 from pipeline import __version__
 from pipeline.cli import reports, rules, run, summaries
-from pipeline.cli.terminal import Exit, Stopped, say, stop_on_signals
+from pipeline.cli.stopping import Stopped, stop_on_signals
+from pipeline.cli.terminal import Exit, say
 from pipeline.support.errors import TwindiffError, UsageError, locate_error
 from pipeline.support.storage import redact, translate_s3_errors
 from pipeline.support.workers import collect_garbage_seldom

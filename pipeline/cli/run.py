@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from pipeline.cli.arguments import AsJson, Labels, RulesFiles, option, parse_date, parse_labels
+from pipeline.cli.stopping import Stopped
 from pipeline.cli.terminal import (
     Exit,
-    Stopped,
     print_table,
     say,
     say_dry_run_changes,

@@ -32,7 +32,8 @@ from pipeline.engine.arrays import (
     encode_with_examples,
 )
 from pipeline.engine.frames import BatchTooLargeError, check_size, codes_of, errors_by_pair
-from pipeline.rules.book import ElementNaming, OptionMatcher, OverrideBits, Rulebook, load_rules
+from pipeline.rules.book import ElementNaming, OptionMatcher, OverrideBits, Rulebook
+from pipeline.rules.files import load_rules
 from pipeline.rules.options import Options
 from pipeline.rules.path_rules import PathRules
 from pipeline.rules.ruleset import PathMatches, Rule, Ruleset

@@ -21,8 +21,9 @@ from pipeline.read.records.addresses import FeedPointers
 from pipeline.read.records.reader import Record, RecordReader
 from pipeline.report.tables import LEAVES, SIDES, STATUS_NAMES
 from pipeline.rules import RulesSource
-from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.book import Rulebook
 from pipeline.rules.effects import Effects, TypesMet, require_secrets_found, rule_warnings
+from pipeline.rules.files import load_rules
 from pipeline.rules.options import RecordOptions
 from pipeline.support.errors import RecordError, TransientError, UsageError
 from pipeline.support.formatting import format_list, format_text

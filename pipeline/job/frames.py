@@ -28,8 +28,9 @@ from pipeline.report.stores.store import draft_in_memory
 from pipeline.report.tables import DOCUMENTS, LEAVES, REJECTS
 from pipeline.report.writer import schema_of
 from pipeline.rules import RulesSource
-from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.book import Rulebook
 from pipeline.rules.effects import Effects, require_secrets_found, rule_warnings
+from pipeline.rules.files import load_rules
 from pipeline.rules.options import MAX_FILE_FIELDS
 from pipeline.support.errors import RecordError, TwindiffWarning, UsageError
 from pipeline.support.formatting import escape_controls

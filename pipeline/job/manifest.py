@@ -29,9 +29,9 @@ from pipeline.report.format import (
 from pipeline.report.stores.store import Draft
 from pipeline.report.tables import STATUS_NAMES
 from pipeline.report.writer import paths_by_drift
-from pipeline.rules.book import rules_hash, rules_in_force
 from pipeline.rules.effects import Effects
 from pipeline.rules.effects import Outcome as RuleOutcome
+from pipeline.rules.files import rules_hash, rules_in_force
 from pipeline.rules.options import ArrayNaming, Rules
 from pipeline.secrets.defaults import MAY_BE_A_VARIABLE
 from pipeline.secrets.labels import mask_rules

@@ -34,7 +34,8 @@ from pipeline.report.format import (
     refuse_date_folder,
     today,
 )
-from pipeline.rules.book import Rulebook, load_rules, merge_rules, rules_files
+from pipeline.rules.book import Rulebook
+from pipeline.rules.files import load_rules, merge_rules, rules_files
 from pipeline.rules.options import Rules
 from pipeline.rules.validation import require_labels
 from pipeline.rules.waivers import to_bitset

@@ -31,7 +31,7 @@ from pipeline.report.tables import (
     Table,
 )
 from pipeline.report.writer import TableWriter
-from pipeline.rules.book import unpack_rulebook
+from pipeline.rules.files import unpack_rulebook
 from pipeline.secrets.labels import LabelSecrecy
 from pipeline.targets.source import TargetSource
 

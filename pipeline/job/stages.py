@@ -26,8 +26,8 @@ from pipeline.read.pairing.shards import Shard, make_shards
 from pipeline.report.stores.store import Draft, Store
 from pipeline.report.tables import DOCUMENTS, PEER_PATHS, Table
 from pipeline.report.writer import TableWriter, finish_tables
-from pipeline.rules.book import pack_rules, rules_in_force
 from pipeline.rules.effects import require_secrets_found
+from pipeline.rules.files import pack_rules, rules_in_force
 from pipeline.support.sql import scratch_db
 from pipeline.support.workers import Workers
 from pipeline.targets.layers.files import read_layers

@@ -1,6 +1,6 @@
 """Follows the rules down a parsed document, for the code that reshapes or merges one.
 
->>> from pipeline.rules.book import load_rules
+>>> from pipeline.rules.files import load_rules
 >>> options = {"arrays": [{"field": "/env", "key": "name"}], "json_strings": ["/env/CFG/value"]}
 >>> book = Rulebook(load_rules(options, labels=()))
 >>> env = PathRules.of_root(book, book.ruleset(overrides=0)).member("env")

@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 from pipeline.job.diff import diff_request
 from pipeline.read.layout import Layout
 from pipeline.report.format import today
-from pipeline.rules.book import unpack_rulebook
+from pipeline.rules.files import unpack_rulebook
 from pipeline.support.errors import RecordError, TwindiffError, locate_error
 from pipeline.support.formatting import escape_controls
 from pipeline.support.workers import Call, HelperProcess

@@ -15,7 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from pipeline.read.layout import Layout, check_layout
 from pipeline.rules import RulesSource
-from pipeline.rules.book import load_rules, pack_rules
+from pipeline.rules.files import load_rules, pack_rules
 from pipeline.serve.app import make_app
 from pipeline.serve.comparers import ComparerPool, ComparerSettings
 from pipeline.serve.payment import Offer, Seller

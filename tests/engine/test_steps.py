@@ -11,8 +11,9 @@ from pipeline.engine.compare import compare
 from pipeline.engine.reshape.batch import reshape
 from pipeline.read.pairing.batch import FileRecords, SourceFile, to_batch
 from pipeline.read.records.reader import Record
-from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.book import Rulebook
 from pipeline.rules.effects import OptionEntry, Outcome
+from pipeline.rules.files import load_rules
 from tests.support import nested_strings, pair
 
 OPENS_ALL = {"json_strings": ["/*"]}

@@ -43,7 +43,8 @@ from pipeline.history.snapshot import Snapshot, read_report
 from pipeline.query.connection import open_last_date
 from pipeline.query.database import Database, scan_run, translate_errors
 from pipeline.report.tables import LEAVES
-from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.book import Rulebook
+from pipeline.rules.files import load_rules
 from pipeline.rules.meanings import VALUE_KINDS
 from pipeline.rules.values import MAX_FILE_ENTRIES
 from pipeline.support.errors import UsageError

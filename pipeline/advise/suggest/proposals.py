@@ -25,7 +25,8 @@ from pipeline.engine.frames import TYPE, flag_by_rule
 from pipeline.engine.judge.checking import check_values
 from pipeline.engine.judge.expectations import status_under_conditions
 from pipeline.engine.judge.rows import STATUS_BY_TYPES
-from pipeline.rules.book import Rulebook, load_rules
+from pipeline.rules.book import Rulebook
+from pipeline.rules.files import load_rules
 from pipeline.rules.ruleset import Ruleset
 from pipeline.support.formatting import format_count, format_text, yaml_scalar
 from pipeline.support.sql import list_literal

@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from pipeline.query.database import Database
 from pipeline.report.format import Manifest
 from pipeline.report.tables import MASK, SIDES, STATUS_NAMES
-from pipeline.rules.book import load_rules
 from pipeline.rules.checks.numbers import is_numeric
 from pipeline.rules.checks.timestamps import nanoseconds_of
+from pipeline.rules.files import load_rules
 from pipeline.rules.validation import parse_json
 from pipeline.support.sql import sql_file
 from pipeline.syntax.patterns import PatternSet

@@ -19,7 +19,8 @@ from pipeline.engine.columns import side_to_json
 from pipeline.engine.explode.cutting import count_leaves
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
-from pipeline.rules.book import OverrideBits, unpack_rulebook
+from pipeline.rules.book import OverrideBits
+from pipeline.rules.files import unpack_rulebook
 from pipeline.support.storage import Location
 from pipeline.support.workers import Workers
 

@@ -17,8 +17,8 @@ import pyarrow as pa
 from pipeline.query.database import Database
 from pipeline.read.pairing.batch import LABELS
 from pipeline.read.pairing.shards import Shard
-from pipeline.rules.book import unpack_rulebook
 from pipeline.rules.checks.numbers import Numbers
+from pipeline.rules.files import unpack_rulebook
 from pipeline.support.sql import load_tables, scratch_db, sql_file
 from pipeline.support.storage import Location
 from pipeline.support.workers import Workers

@@ -16,8 +16,9 @@ from pipeline.engine.compare import ComparedBatch, compare
 from pipeline.engine.explode.agreed import PEER_GROUP, AgreedTargets, GroupSettings
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
-from pipeline.rules.book import Rulebook, unpack_rulebook
+from pipeline.rules.book import Rulebook
 from pipeline.rules.checks.numbers import BEYOND_A_DOUBLE
+from pipeline.rules.files import unpack_rulebook
 from pipeline.targets.peers.groups import (
     NO_GROUP,
     PeerGroup,

@@ -23,8 +23,9 @@ from pipeline.engine.judge.checking import meanings_of
 from pipeline.engine.judge.secret_rows import find_secret_elements, find_secret_values, hides_of
 from pipeline.read.outcomes import FeedTally
 from pipeline.read.pairing.shards import Shard, open_shard
-from pipeline.rules.book import OverrideBits, Rulebook, unpack_rulebook
+from pipeline.rules.book import OverrideBits, Rulebook
 from pipeline.rules.checks.numbers import Numbers
+from pipeline.rules.files import unpack_rulebook
 from pipeline.rules.ruleset import Rule
 from pipeline.secrets.masking import are_among, are_secret
 from pipeline.support.storage import Location
