@@ -117,8 +117,7 @@ def check(
     Example:
       twindiff check report --max-nonconforming 2% --max-rejects 10 --max-absent 1%
     """
-    from pipeline.query.gate import Limit, Limits
-    from pipeline.query.gate import check_limits as check_gate
+    from pipeline.query.gate import Limit, Limits, check_limits
 
     limits = Limits(
         max_nonconforming=Limit("--max-nonconforming", max_nonconforming),
@@ -132,7 +131,7 @@ def check(
         else Limit("--max-untargeted", max_untargeted),
     )
     day = today() if run_date is None else parse_date_or_latest(run_date)
-    outcome = check_gate(Location.of(report), day, limits, parse_where(where), warn)
+    outcome = check_limits(Location.of(report), day, limits, parse_where(where), warn)
     if as_json:
         verdict = {"run_date": outcome.run_date, "passed": outcome.passed}
         print(to_json(verdict | vars(outcome.standing) | {"limits": outcome.results}))

@@ -5,14 +5,14 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import groupby
 from string import Template
 
-from pipeline.history.old_reports import upgrade_query
+from pipeline.history.old_reports import FILLS, upgrade_query
 from pipeline.history.snapshot import Snapshot
 from pipeline.history.state_folders import MARKER, State, StateName
 from pipeline.history.states import History
 from pipeline.history.tables import DEVICES, DRIFT, EPISODES, PROBLEMS, TOTALS, VERSION
 from pipeline.query.database import NO_HIVE, can_glob, duckdb_path, empty_table_sql
 from pipeline.report.format import HISTORY, MANIFEST, DamagedDateError
-from pipeline.report.tables import DOCUMENTS, LEAVES, STATUS_NAMES, TABLES, Table
+from pipeline.report.tables import STATUS_NAMES, TABLES, Table
 from pipeline.support.sql import identifier, list_literal, literal, sql_file
 from pipeline.support.storage import Location
 
@@ -77,7 +77,7 @@ def create_views_sql(
     which fill in what old dates lack.
     """
     queries = {identifier(name): query for name, query in tables.items()}
-    filled = (name for name in (LEAVES.name, DOCUMENTS.name) if name in tables)
+    filled = (table.name for table in TABLES if table.name in FILLS and table.name in tables)
     queries |= {f"_today.{name}": upgrade_query(name, f"FROM main.{name}") for name in filled}
     queries |= {f"_history.{name}": query for name, query in states.items()}
     queries |= {identifier(name): sql_file(name) for name in VIEWS}

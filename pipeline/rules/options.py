@@ -20,6 +20,7 @@ from pipeline.rules.values import (
     MAX_RECORD_ENTRIES,
     MEMBERS,
     SUBTREE_LISTS,
+    WHOLE_NUMBER,
     Allowed,
     Entry,
     Key,
@@ -30,7 +31,6 @@ from pipeline.rules.values import (
     When,
     not_null,
     unexpected_validator,
-    whole_number,
 )
 from pipeline.rules.waivers import Waiver, WaiverEntry
 from pipeline.support.errors import UsageError
@@ -40,7 +40,6 @@ from pipeline.syntax.pointers import escape, unescape
 MAX_RECORD_FIELDS = 2000
 MAX_FILE_FIELDS = 1_000_000
 _MAX_SPELLINGS = 1024
-_WHOLE_NUMBER = BeforeValidator(whole_number)
 _AllowUnexpected = Unexpected | list[Allowed]
 
 
@@ -157,7 +156,7 @@ class Options(_CheckOptions):
         description="Unexpected leaves that are no deviations: all, all but extra elements"
         " (members), or those at and below some patterns.",
     )
-    max_fields: Annotated[int, Field(ge=1, le=MAX_FILE_FIELDS), _WHOLE_NUMBER] = Field(
+    max_fields: Annotated[int, Field(ge=1, le=MAX_FILE_FIELDS), WHOLE_NUMBER] = Field(
         default=MAX_RECORD_FIELDS, description="A pair with more leaves than this is rejected."
     )
 
@@ -202,7 +201,7 @@ class RecordOptions(Options):
     ignore_fields: list[Pattern] = _list_field(limit=MAX_RECORD_ENTRIES)
     arrays: list[ArrayNaming] = _list_field(limit=MAX_RECORD_ENTRIES)
     allow_unexpected: Annotated[_AllowUnexpected, unexpected_validator(MAX_RECORD_ENTRIES)] = False
-    max_fields: Annotated[int, Field(ge=1, le=MAX_RECORD_FIELDS), _WHOLE_NUMBER] = MAX_RECORD_FIELDS
+    max_fields: Annotated[int, Field(ge=1, le=MAX_RECORD_FIELDS), WHOLE_NUMBER] = MAX_RECORD_FIELDS
 
 
 class Policy(Options):

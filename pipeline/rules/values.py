@@ -99,7 +99,7 @@ def as_leaf(value: Scalar) -> tuple[str, str]:
     return type_, as_json(value)
 
 
-def whole_number(value: object) -> int:
+def _whole_number(value: object) -> int:
     number = exact_decimal(value)
     if number != number.to_integral_value():
         raise ValueError("expected a whole number")
@@ -177,8 +177,8 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 _TO_DECIMAL = BeforeValidator(exact_decimal)
 Amount = Annotated[Decimal, Field(ge=0), _TO_DECIMAL, WithJsonSchema(_NUMBER)]
 Ratio = Annotated[Decimal, Field(ge=0, le=1), _TO_DECIMAL, WithJsonSchema(_NUMBER | {"maximum": 1})]
-Count = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
-"""Use these three for numbers. Options are parsed exactly, so a plain `int` would refuse `3`."""
+WHOLE_NUMBER = BeforeValidator(_whole_number)
+"""Annotate each `int` with this. Options are parsed exactly, so a plain one would refuse `3`."""
 Pattern = Annotated[
     str,
     Field(

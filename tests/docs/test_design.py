@@ -19,18 +19,18 @@ PLAIN_TABLES = pl.Config(
 )
 
 SHORT_STRINGS = """
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import polars as pl
 
 import pipeline
 import pipeline.rules.checks as checks
 from pipeline.rules.checks.check import OBSERVED, Check, Verdict, both_are
-from pipeline.rules.values import Count, Entry
+from pipeline.rules.values import WHOLE_NUMBER, Entry
 
 
 class Members(Entry):
-    longest: Count | None = None
+    longest: Annotated[int, WHOLE_NUMBER] | None = None
 
 
 class ShortStrings(Check, frozen=True):
